@@ -1,0 +1,23 @@
+"""The tank's errors."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class TankError(Exception):
+    """The base of every tank error that a user can cause. Its text names the cause and the remedy."""
+
+
+@contextmanager
+def writing_to(place: Path, elsewhere: str) -> Iterator[None]:
+    """Turns a failure to write into a TankError. `elsewhere` tells how to choose another place."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space there" if is_full else "Make it a folder that you may write to"
+        raise TankError(f"Cannot write to {place}: {error.strerror or error}.\n{remedy}, or {elsewhere}.") from error

@@ -1,0 +1,129 @@
+"""Declaring a flag once, as a field of a frozen dataclass, and reading its value from any source.
+
+This lives in `tank` because the tank owns a group of flags and imports nothing from `runner`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+Parse = Callable[[Any], Any]
+"""Takes text or a value of the right type, and gives the value. Raises ValueError with what it expects."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    parse: Parse
+    help: str
+    group: str
+    name: str = ""
+    default: Any = None
+    metavar: str = "VALUE"
+    aliases: tuple[str, ...] = ()
+    variable: str | None = None
+    """Its environment variable, where that is not TANKRUN_ and the name. Empty for none."""
+    words: str | None = None
+    """For a flag that takes any number of values, a pattern that tells them from the arguments that follow."""
+    repeats: Literal["no", "append", "extend"] = "no"
+    """Whether it may be given again, and then whether each time gives one item or several."""
+    shared: bool = False
+    """Whether the global namespace holds it."""
+    keyed: bool = False
+    """Whether it changes the compiled program."""
+
+    @property
+    def is_switch(self) -> bool:
+        return self.parse is boolean
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        if self.variable == "":
+            return ()
+        names = [f"TANKRUN_{name.upper()}" for name in (self.name, *self.aliases)]
+        return tuple(filter(None, (self.variable, *names)))
+
+    def convert(self, value: Any) -> Any:
+        """The value of a keyword or a variable."""
+        if self.repeats == "no":
+            return self.parse(value)
+        if self.repeats == "extend":
+            return tuple(self.parse(value))
+        is_several = isinstance(value, list | tuple) and not any(isinstance(item, int) for item in value)
+        return tuple(map(self.parse, value if is_several else [value]))
+
+    def combine(self, occurrences: Sequence[Any]) -> Any:
+        """The value of a flag that was given these times."""
+        values = [self.convert(occurrence) for occurrence in occurrences]
+        if self.repeats != "no":
+            return tuple(item for value in values for item in value)
+        if len(set(values)) > 1:
+            raise ValueError(f"is given as both {values[0]} and {next(v for v in values if v != values[0])}")
+        return values[0]
+
+
+def flag(default: T, parse: Parse, help: str, group: str, **details: Any) -> T:
+    """A dataclass field that is also a flag."""
+    field: T = dataclasses.field(default=default, metadata={"flag": Flag(parse, help, group, **details)})
+    return field
+
+
+def flags_of(options: type[Any]) -> dict[str, Flag]:
+    return {
+        field.name: dataclasses.replace(field.metadata["flag"], name=field.name, default=field.default)
+        for field in dataclasses.fields(options)
+        if "flag" in field.metadata
+    }
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"must be true or false, not {value!r}")
+    return word in ("true", "yes", "on", "1")
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("needs a value" if value == "" else f"must be text, not {value!r}")
+    return os.fsdecode(value)
+
+
+def integer(low: int, high: int) -> Parse:
+    def parse(value: Any) -> int:
+        if not re.fullmatch(r"\s*[+-]?[0-9]{1,30}\s*", str(value)) or not low <= int(value) <= high:
+            raise ValueError(f"must be a whole number from {low} to {high}, not {value!r}")
+        return int(value)
+
+    return parse
+
+
+def number(*, allow_zero: bool) -> Parse:
+    def parse(value: Any) -> float:
+        try:
+            result = float(value)
+        except (TypeError, ValueError):
+            result = math.nan
+        if not math.isfinite(result) or result < 0 or not (result or allow_zero):
+            raise ValueError(f"must be a number {'from 0 up' if allow_zero else 'above 0'}, not {value!r}")
+        return result
+
+    return parse
+
+
+def shell_words(value: Any) -> list[str]:
+    """Text is split as a shell would split it. A list is taken as split already."""
+    if isinstance(value, list | tuple):
+        return [text(item) for item in value]
+    try:
+        return shlex.split(value if value == "" else text(value))
+    except ValueError as error:
+        raise ValueError(f"cannot be split into words ({error}): {value!r}") from error
