@@ -1,0 +1,123 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.build.job import Job
+from runner.errors import UsageError, warn
+from runner.interface import userfiles
+from runner.interface.arrays import Array, to_numpy
+from runner.options import FLAGS, Options
+from runner.parser import options_from_keywords
+from runner.runtime.artifact import Artifact
+from runner.runtime.loaded import Loaded
+from runner.runtime.model import CompiledModel
+from runner.sources import naming
+from runner.sources.source import Arguments
+from tank import bundle
+
+if TYPE_CHECKING:
+    from runner.measure.records import Benchmark
+
+
+def compile(
+    model: Any = None,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> CompiledModel:
+    """Compiles a model for an example call, proves it against the original, and keeps it in the tank.
+
+    `model` is an nn.Module, a function, an ExportedProgram, a hub id, or the path of a model folder, a
+    Python file or a bundle. Without `args` and `kwargs`, the inputs are inferred or taken from the options,
+    which are the command line's flags with underscores.
+    """
+    settings = options_from_keywords(options | ({"dynamic": True} if dynamic_shapes else {}))
+    return obtain(model, _arguments(model, args, kwargs), settings).model
+
+
+def load(path: str | os.PathLike[str], **options: Any) -> CompiledModel:
+    """Opens a bundle after checking its hashes. Imports neither torch nor the compiler."""
+    return _open(Path(path), options_from_keywords(options))
+
+
+def benchmark(
+    model: Any = None,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    against: Sequence[str] = ("eager",),
+    **options: Any,
+) -> Benchmark:
+    """Compiles a model as `compile` does, and times it beside the peers: `eager` and `onnxruntime`."""
+    return measure(model, _arguments(model, args, kwargs), against, options_from_keywords(options))
+
+
+@dataclass(frozen=True)
+class Found:
+    """A compiled model, with the request that it answers."""
+
+    name: str
+    model: CompiledModel
+    job: Job | None
+    """Holds the original, unless the model came already compiled."""
+    arguments: Arguments
+    options: Options
+
+    def own_inputs(self) -> list[Array] | None:
+        """The caller's inputs for a model that was already compiled with others. A job's are its example."""
+        signature = self.model.signature
+        if self.job:
+            return None
+        if not self.arguments.is_empty:
+            return list(map(to_numpy, signature.tensors(self.arguments.args, self.arguments.kwargs)))
+        return userfiles.read_for(signature, Path(self.options.inputs)) if self.options.inputs else None
+
+
+def obtain(model: Any, arguments: Arguments, options: Options) -> Found:
+    if isinstance(model, CompiledModel):
+        return Found("compiled model", model, None, arguments, options)
+    if naming.is_bundle(model):
+        for name in sorted(options.given):
+            if FLAGS[name].keyed or name in ("input_shape", "random_weights", "class_name", "pretrained"):
+                warn(f"--{name} has no effect on a bundle, which is already built.")
+        return Found(os.fspath(model), _open(Path(model), options), None, arguments, options)
+    job = Job(naming.resolve(model, options), arguments, options)
+    return Found(job.source.name, job.compile(), job, arguments, options)
+
+
+def measure(model: Any, arguments: Arguments, against: Sequence[str], options: Options) -> Benchmark:
+    from runner.measure import bench, peers
+
+    names = peers.chosen(against, options)
+    found = obtain(model, arguments, options)
+    inputs = found.own_inputs() or found.model._loaded.artifact.example()
+    return bench.run(found.name, found.model, found.job and found.job.program, inputs, names, options)
+
+
+def _open(path: Path, options: Options) -> CompiledModel:
+    return CompiledModel(Loaded(Artifact.of(bundle.read(path.expanduser())), options), "hit")
+
+
+def _arguments(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise UsageError(
+            f"kwargs must be a dict, not {type(kwargs).__name__}.\nPass several arguments as one tuple: (x, y)."
+        )
+    if isinstance(args, Mapping):
+        raise UsageError(
+            "args must be a tuple, not a dict.\nPass keywords as kwargs, or one dict argument as (the_dict,)."
+        )
+    arguments = Arguments(
+        tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,), dict(kwargs or {})
+    )
+    if arguments.is_empty and naming.is_exported(model) and model.example_inputs:
+        return Arguments(*model.example_inputs)
+    return arguments

@@ -1,0 +1,49 @@
+"""Running a child process that may hang or crash."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def crash(self) -> str | None:
+        """The signal that ended the child, if one did."""
+        return signal.Signals(-self.status).name if self.status < 0 else None
+
+
+def run(
+    command: Sequence[str | Path],
+    stdin: bytes,
+    timeout_s: float,
+    folder: Path | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> Outcome:
+    """On a time-out (subprocess.TimeoutExpired) or an interrupt, ends the child and all that it started."""
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=folder,
+        env={**os.environ, **(variables or {})},
+        process_group=0,
+    ) as child:
+        try:
+            stdout, stderr = child.communicate(stdin, min(timeout_s, 10**6))
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            raise
+    return Outcome(child.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"))

@@ -1,0 +1,84 @@
+"""The names under which a build's results are kept. Each holds all that went into what it names.
+
+source    what a model is called, where that settles what it is      ->  a model key
+model     a program, weights, an example and the bounds              ->  an artifact for each target
+program   a graph, a signature, the options and the code generators  ->  a vmfb for each target and recipe
+weights   a program, a recipe and the original weights               ->  the packed weights
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from runner import toolchain
+from runner.build.compiler import is_dump
+from runner.interface.arrays import Array, as_bytes
+from runner.interface.signature import Signature
+from runner.options import FLAGS, Options
+from runner.recipes import Recipe
+from runner.results import plain
+from tank.manifest import Key, digest_of_json
+from tank.store import Store
+
+# The parts of the package that cannot change what is built.
+_NOT_GENERATORS = ("cli", "measure", "report")
+
+
+def source_key(identity: dict[str, Any], options: Options, store: Store) -> Key:
+    inputs = {
+        "file": store.hash(Path(options.inputs)).sha256 if options.inputs else None,
+        "shapes": plain(options.input_shape),
+        "seed": options.seed,
+    }
+    return Key("source", {"model": identity, "inputs": inputs, "bounds": _bounds(options), **_request(options, store)})
+
+
+def program_key(graph: str, signature: Signature, options: Options, store: Store) -> Key:
+    parts = {"graph": graph, "signature": digest_of_json(signature), "torch": toolchain.version("torch")}
+    return Key("program", parts | _request(options, store))
+
+
+def weights_key(program: Key, recipe: Recipe, weights: str) -> Key:
+    return Key("weights", {"program": program.digest, "recipe": plain(recipe), "weights": weights})
+
+
+def model_key(program: Key, weights: str, example: str, options: Options) -> Key:
+    return Key("model", {**program.parts, "weights": weights, "example": example, "bounds": _bounds(options)})
+
+
+def digest_of_arrays(arrays: Iterable[Array]) -> str:
+    """Of their bytes alone: the graph and the signature hold their shapes."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(as_bytes(array).data)
+    return digest.hexdigest()
+
+
+@functools.cache
+def generators_digest() -> str:
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        if (name := path.relative_to(package)).parts[0] not in _NOT_GENERATORS:
+            digest.update(name.as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
+    return digest.hexdigest()
+
+
+def _request(options: Options, store: Store) -> dict[str, Any]:
+    settings = {name: getattr(options, name) for name, flag in FLAGS.items() if flag.keyed}
+    pairs = (flag.partition("=")[::2] for flag in options.additional_compile_args)
+    files = {path: store.hash(Path(path)).sha256 for name, path in pairs if os.path.isfile(path) and not is_dump(name)}
+    return {
+        "options": plain(settings),
+        "files": files,
+        "iree": toolchain.iree_version(),
+        "generators": generators_digest(),
+    }
+
+
+def _bounds(options: Options) -> dict[str, Any]:
+    return {"verify": options.verify, "rtol": options.rtol, "atol": options.atol}

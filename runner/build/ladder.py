@@ -1,0 +1,203 @@
+"""The build: each recipe in turn, until one compiles, runs and agrees with the original."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+import torch
+
+from runner import toolchain
+from runner.build import compiler, keys, lookup, trial
+from runner.build.lowering import lower
+from runner.build.proof import Proof
+from runner.errors import BuildError, CompileTimeoutError, VerificationError, summarize
+from runner.graph.nodes import is_tensor, numel
+from runner.interface import tensorfile
+from runner.interface.arrays import Array, to_numpy
+from runner.interface.dtypes import name_of
+from runner.interface.signature import Signature, TensorSpec
+from runner.ops.fused import FusedOp
+from runner.options import Options
+from runner.recipes import Recipe, Rejection, ladder
+from runner.results import plain
+from runner.rewrite.pipeline import Rewritten, rewrite
+from runner.runtime import devices
+from runner.runtime.artifact import GOLDENS, INPUTS, PROGRAM, SOURCE, WEIGHTS, Artifact, Description
+from runner.sources.program import Program
+from runner.targets import cpu
+from runner.verify.records import Verification
+from tank.manifest import Entry, Key
+from tank.store import Store
+
+_log = logging.getLogger("tankrun")
+
+_TRIAL_TIMEOUT_S = 3600
+
+
+@dataclass(frozen=True)
+class Request:
+    program_key: Key
+    weights_digest: str
+    model_key: Key
+
+
+@dataclass(frozen=True)
+class _ProgramNotes:
+    rejected: tuple[Rejection, ...]
+
+
+class Build:
+    """Reuses a stored program or stored weights wherever it can, and stores nothing until the whole is proved."""
+
+    def __init__(self, program: Program, request: Request, options: Options, store: Store) -> None:
+        self._program, self._request, self._options, self._store = program, request, options, store
+        self._target = compiler.resolve_target(options.target, options.additional_compile_args)
+        self._dtype = options.dtype or name_of(program.dtype)
+        self._proof = Proof(program, self._dtype, options)
+        self._source = self._proof.source
+        self._tried: set[tuple[str, tuple[str, ...]]] = set()
+        self.made_anything = False
+
+    def run(self) -> Artifact:
+        recipes, rejected = self._remaining_recipes()
+        errors: list[BuildError] = []
+        for recipe in recipes:
+            try:
+                with self._store.staging() as folder, self._store.writing():
+                    if artifact := self._attempt(recipe, tuple(rejected), folder):
+                        return artifact
+            except BuildError as error:
+                timeout_s = self._options.compile_timeout if isinstance(error, CompileTimeoutError) else None
+                rejected.append(Rejection(recipe.name, str(error).partition("\n")[0].removesuffix("."), timeout_s))
+                errors.append(error)
+                _log.info("The recipe `%s` failed", recipe.name)
+        raise _failure(errors, rejected) from errors[0]
+
+    def _remaining_recipes(self) -> tuple[list[Recipe], list[Rejection]]:
+        """Starts from the best recipe that has served this program before."""
+        recipes = ladder(self._options)
+        for position, recipe in enumerate(recipes):
+            if entry := self._stored_program(recipe):
+                rejected = msgspec.convert(entry.manifest.metadata, _ProgramNotes).rejected
+                if lookup.still_stand(rejected, self._options):
+                    return recipes[position:], list(rejected)
+        return recipes, []
+
+    def _attempt(self, recipe: Recipe, rejected: tuple[Rejection, ...], folder: Path) -> Artifact | None:
+        """Gives None if the recipe comes to the same program as one that has failed."""
+        try:
+            rewritten = rewrite(self._source, recipe, own_dtype=self._program.dtype, dtype=getattr(torch, self._dtype))
+        except Exception as error:
+            raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
+        flags = (*self._target.compiler_flags, *recipe.compiler_flags, *self._options.additional_compile_args)
+        if (outcome := (repr([node.target for node in rewritten.graph.nodes]), flags)) in self._tried:
+            return None
+        self._tried.add(outcome)
+
+        program_files = self._program_files(recipe, rewritten, flags, folder)
+        weights_key = keys.weights_key(self._request.program_key, recipe, self._request.weights_digest)
+        files = {**program_files, WEIGHTS: self._weights_file(weights_key, rewritten, folder), INPUTS: folder / INPUTS}
+        signature, work = self._signature(rewritten), _work(rewritten)
+        tensorfile.write(files[INPUTS], signature.inputs, self._program.example)
+        verification, goldens = self._verify(files, signature, work, folder)
+        if goldens:
+            files[GOLDENS] = folder / GOLDENS
+            tensorfile.write(files[GOLDENS], signature.outputs, goldens)
+
+        store, program_key = self._store, self._request.program_key
+        files |= store.put(program_key, program_files, _ProgramNotes(rejected), self._variant(recipe)).paths
+        files |= store.put(weights_key, {WEIGHTS: files[WEIGHTS]}, {}).paths
+        description = Description(
+            signature, self._dtype, self._target, recipe, rejected, flags, toolchain.iree_version(), work, verification
+        )
+        return Artifact(store.put(self._request.model_key, files, description, self._target), description)
+
+    def _variant(self, recipe: Recipe) -> object:
+        return plain({"target": self._target, "recipe": recipe})
+
+    def _stored_program(self, recipe: Recipe) -> Entry | None:
+        manifests = [
+            item for item in self._store.variants(self._request.program_key) if item.variant == self._variant(recipe)
+        ]
+        return self._store.open(manifests[0]) if manifests else None
+
+    def _program_files(
+        self, recipe: Recipe, rewritten: Rewritten, flags: tuple[str, ...], folder: Path
+    ) -> dict[str, Path]:
+        if entry := self._stored_program(recipe):
+            return entry.paths
+        _log.info("Compiling for %s with the recipe `%s`", self._target.name, recipe.name)
+        self.made_anything = True
+        mlir = lower(rewritten.graph, self._target.vector_unit)
+        (folder / SOURCE).write_text(mlir, encoding="utf-8")
+        compiler.compile_module(
+            mlir, compiler.with_absolute_paths(flags), folder / PROGRAM, self._options.compile_timeout
+        )
+        return {name: folder / name for name in (PROGRAM, SOURCE)}
+
+    def _weights_file(self, key: Key, rewritten: Rewritten, folder: Path) -> Path:
+        if entry := self._store.get(key):
+            return entry.paths[WEIGHTS]
+        _log.info("Packing the weights")
+        self.made_anything = True
+        specs = [TensorSpec.of(name, constant.node.meta["val"]) for name, constant in rewritten.constants.items()]
+        tensorfile.write(folder / WEIGHTS, specs, self._computed(rewritten))
+        return folder / WEIGHTS
+
+    def _computed(self, rewritten: Rewritten) -> Iterator[Array]:
+        for constant in rewritten.constants.values():
+            try:
+                yield to_numpy(constant.compute())
+            except (RuntimeError, IndexError):
+                self._program.run_original(self._program.example)  # Where the original fails too, it explains why.
+                raise
+
+    def _signature(self, rewritten: Rewritten) -> Signature:
+        signature, checks = self._program.signature, rewritten.checks
+        inputs = tuple(replace(spec, indexes=checks.inputs.get(n)) for n, spec in enumerate(signature.inputs))
+        return replace(signature, inputs=inputs, guards=checks.guards)
+
+    def _verify(
+        self, files: dict[str, Path], signature: Signature, work: int, folder: Path
+    ) -> tuple[Verification, list[Array]]:
+        if not self._options.verify:
+            return Verification(None, "verification was turned off"), []
+        _log.info("Verifying against the original")
+        names = [spec.name for spec in signature.outputs]
+        if reason := self._target.why_not_here():
+            checks, goldens = zip(*self._proof.example.standards(names), strict=True)
+            return Verification(None, reason, checks=checks), list(goldens)
+
+        settings = devices.DeviceSettings.choose(self._options, work)
+        devices.get(settings)  # A bad runtime flag is the user's to mend, and no reason to step down.
+        judges = self._proof.judges(signature.inputs)
+        draws = [judge.inputs for judge in judges]
+        outputs = trial.run(
+            files[PROGRAM], files[WEIGHTS], signature, settings, draws, timeout_s=_TRIAL_TIMEOUT_S, folder=folder
+        )
+        verdicts = [judge.judge(names, actual) for judge, actual in zip(judges, outputs, strict=True)]
+        verification = Verification.of((check for draw in verdicts for check, _ in draw), cpu.host_name())
+        return verification.or_raise(), [golden for _, golden in verdicts[0]]
+
+
+def _work(rewritten: Rewritten) -> int:
+    nodes = rewritten.graph.nodes
+    flops = sum(node.target.flops for node in nodes if isinstance(node.target, FusedOp))
+    return flops // 16 + sum(numel(node) for node in nodes if is_tensor(node))
+
+
+def _failure(errors: list[BuildError], rejected: list[Rejection]) -> BuildError:
+    """One error for the whole ladder. A wrong answer is the most telling, so it leads."""
+    if wrong := next((error for error in errors if isinstance(error, VerificationError)), None):
+        return VerificationError(f"{wrong}\nNo other recipe did better, and nothing was cached.")
+    if all(isinstance(error, CompileTimeoutError) for error in errors):
+        return CompileTimeoutError(f"With every recipe, {errors[0]}.\nRaise --compile-timeout.")
+    reasons = {rejection.reason: rejection.recipe for rejection in reversed(rejected)}
+    lines = [f"  {recipe}: {reason}" for reason, recipe in reversed(reasons.items())]
+    return BuildError(
+        "\n".join(["No recipe could build the model:", *lines, "Replace the op named there, and try again."])
+    )

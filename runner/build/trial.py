@@ -1,0 +1,81 @@
+"""A new program's first run, in a child process, where a crash costs only its recipe."""
+
+from __future__ import annotations
+
+import errno
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from runner.build import child
+from runner.errors import BuildError, RunnerError
+from runner.interface import tensorfile
+from runner.interface.arrays import Array
+from runner.interface.signature import Signature
+from runner.runtime.devices import DeviceSettings
+from runner.runtime.session import Session
+
+# The parent's import path, and not the working folder, where a user's own runner.py may lie.
+_START = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from runner.build import trial; trial.main()"
+
+
+@dataclass(frozen=True)
+class _Request:
+    program: str
+    weights: str
+    signature: Signature
+    settings: DeviceSettings
+    files: list[str]
+    """Each holds a set of inputs, and is replaced by their outputs."""
+
+
+def run(
+    program: Path,
+    weights: Path,
+    signature: Signature,
+    settings: DeviceSettings,
+    draws: Sequence[Sequence[Array]],
+    *,
+    timeout_s: float,
+    folder: Path,
+) -> list[list[Array]]:
+    """The program's outputs for each set of inputs."""
+    files = [folder / f"trial{number}.safetensors" for number in range(len(draws))]
+    for file, inputs in zip(files, draws, strict=True):
+        _save(file, inputs)
+    request = _Request(str(program), str(weights), signature, settings, list(map(str, files)))
+    try:
+        command = [sys.executable, "-P", "-c", _START, json.dumps([path for path in sys.path if isinstance(path, str)])]
+        outcome = child.run(command, json.dumps(msgspec.to_builtins(request)).encode(), timeout_s)
+    except subprocess.TimeoutExpired:
+        raise BuildError(f"the compiled program was still running after {timeout_s:g} s") from None
+    if outcome.crash:
+        raise BuildError(f"the compiled program crashed with {outcome.crash}")
+    if outcome.status == errno.ENOSPC:
+        raise OSError(errno.ENOSPC, outcome.stderr.strip())
+    if outcome.status:
+        lines = outcome.stderr.strip().splitlines() or [f"the trial exited with status {outcome.status}"]
+        raise BuildError(lines[-1])
+    return [list(tensorfile.load(file).values()) for file in files]
+
+
+def main() -> None:
+    request = msgspec.convert(json.load(sys.stdin), _Request)
+    try:
+        session = Session(Path(request.program), Path(request.weights), request.signature, request.settings)
+        for file in map(Path, request.files):
+            _save(file, session.run(list(tensorfile.load(file).values())))
+    except RunnerError as error:
+        sys.exit(str(error).replace("\n", " "))
+    except OSError as error:
+        print(error.strerror, file=sys.stderr)
+        sys.exit(errno.ENOSPC if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else 1)
+
+
+def _save(file: Path, arrays: Sequence[Array]) -> None:
+    tensorfile.save(file, {str(position): array for position, array in enumerate(arrays)})

@@ -1,0 +1,1 @@
+"""The `tankrun` command: a file for each subcommand."""

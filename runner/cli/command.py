@@ -1,0 +1,54 @@
+"""What a subcommand is."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from runner.options import BUILD, MODEL, RUN, VERIFY, Options
+from runner.results import plain
+from runner.runtime.model import CompiledModel
+from runner.verify.records import Verification
+from tank.options import TANK
+
+BUILDING = (MODEL, BUILD, VERIFY, RUN, TANK)
+"""The groups of flags that every command with a model uses."""
+
+
+@dataclass(frozen=True)
+class Report:
+    text: str
+    data: dict[str, Any]
+    status: int = 0
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    example: str
+    groups: tuple[str, ...]
+    """The groups of flags that apply, and that its help lists."""
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace, Options], Report]
+
+
+def add_model(parser: argparse.ArgumentParser, count: str = "?") -> None:
+    parser.add_argument("MODEL", nargs=count, help="a hub id, a model folder, a Python file or a bundle")
+
+
+def describe(name: str, model: CompiledModel, verification: Verification) -> dict[str, Any]:
+    return {
+        "model": name,
+        "verified": verification.verified,
+        "reason": verification.reason,
+        "relative_error": verification.relative_error,
+        "cache": model.cache,
+        "recipe": model.recipe.name,
+        "target": model._loaded.artifact.description.target.name,
+        "threads": model._loaded.settings.threads,
+        "inputs": plain(model.signature.inputs),
+        "outputs": plain(model.signature.outputs),
+        "verification": verification.to_json(),
+    }

@@ -1,0 +1,35 @@
+"""tankrun compile"""
+
+from __future__ import annotations
+
+import argparse
+
+from runner import api
+from runner.cli.command import BUILDING, Command, Report, add_model, describe
+from runner.options import Options
+from runner.report import text
+from runner.sources.source import Arguments
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("-o", "--output", metavar="DIR", help="also write a self-contained bundle")
+
+
+def _run(args: argparse.Namespace, options: Options) -> Report:
+    found = api.obtain(args.MODEL, Arguments(), options)
+    model = found.model
+    rows = text.compiled(found.name, model, model.verification)
+    if args.output:
+        model.save(args.output)
+        rows.append(("bundle", args.output))
+    return Report(text.table(rows), describe(found.name, model, model.verification) | {"bundle": args.output})
+
+
+COMMAND = Command(
+    summary="build a model, verify it and store it",
+    example="tankrun compile microsoft/resnet-50 --input-shape 8,3,224,224 -o resnet.tankrun",
+    groups=BUILDING,
+    add_arguments=_add_arguments,
+    run=_run,
+)

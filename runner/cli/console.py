@@ -1,0 +1,73 @@
+"""Standard output for the result, and standard error for all else."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from runner.errors import RunnerWarning
+
+
+def say(kind: str, message: object) -> None:
+    print(f"tankrun: {kind}: {message}".replace("\n", "\n  "), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def working() -> Iterator[None]:
+    """While a command works: progress and warnings are shown, and whatever a model prints is kept off the result."""
+    logger = logging.getLogger("tankrun")
+    with _stdout_to_stderr(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        warnings.showwarning = _show_warning
+        warnings.simplefilter("default", RunnerWarning)
+        handler = _Progress(_spinner(stack) if sys.stderr.isatty() else lambda line: print(line, file=sys.stderr))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        stack.callback(logger.removeHandler, handler)
+        yield
+
+
+class _Progress(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(record.getMessage())
+
+
+def _spinner(stack: contextlib.ExitStack) -> Callable[[str], None]:
+    """Starts at the first message, so that a cached run draws and imports nothing."""
+    started: list[Any] = []
+
+    def show(line: str) -> None:
+        from rich.console import Console
+        from rich.text import Text
+
+        if not started:
+            started.append(stack.enter_context(Console(stderr=True).status("", refresh_per_second=4)))
+        started[0].update(Text(line))
+
+    return show
+
+
+def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> None:
+    say("warning", message)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By descriptor too, for native code."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

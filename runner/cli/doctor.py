@@ -1,0 +1,101 @@
+"""tankrun doctor"""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from runner import toolchain
+from runner.build import compiler
+from runner.cli.command import Command, Report
+from runner.errors import RunnerError, UsageError
+from runner.options import RUN, Options
+from runner.report import text
+from runner.runtime import cores, devices
+from runner.runtime.binding import iree
+from runner.targets import cpu
+from tank.errors import TankError
+from tank.options import TANK
+from tank.store import Store
+
+_CORE = ("tankrun", "torch", "iree-base-compiler", "iree-base-runtime", "numpy")
+_EXTRAS = {"transformers": "hub", "onnxruntime": "peers", "onnxscript": "peers"}
+_SAMPLE = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = arith.addf %x, %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}"""
+
+
+def _run(args: argparse.Namespace, options: Options) -> Report:
+    store, level = Store(options.local_tank_cache), cpu.host_level()
+    versions = {"python": platform.python_version(), **{name: toolchain.version(name) for name in (*_CORE, *_EXTRAS)}}
+    checks = {
+        "packages": _attempt(_check_packages),
+        "compiler": _attempt(_check_compiler),
+        "runtime": _attempt(lambda: devices.get(devices.DeviceSettings.choose(options, work=2**62))),
+        "cache": _attempt(lambda: _check_cache(store)),
+    }
+    existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
+    data = {
+        "versions": versions,
+        "processor": cpu.host_name(),
+        "target": level and level.name,
+        "usable_cores": cores.usable_cores(),
+        "drivers": sorted(iree.HalDriver.query()),
+        "devices": ["cpu", "cpu-task", "cpu-sync"],
+        "cache_root": str(store.root),
+        "cache_free_mb": shutil.disk_usage(existing).free // 2**20,
+        "problems": {name: problem for name, problem in checks.items() if problem},
+    }
+    rows = [(name, version or _missing(name)) for name, version in versions.items()]
+    rows += [
+        ("processor", f"{cpu.host_name()}, {cores.usable_cores()} usable cores"),
+        ("devices", "cpu, cpu-task, cpu-sync"),
+        ("IREE's drivers", ", ".join(sorted(iree.HalDriver.query()))),
+        ("cache", f"{store.root} ({data['cache_free_mb']} MB free)"),
+        *((f"{name} check", problem.replace("\n", " ") if problem else "ok") for name, problem in checks.items()),
+    ]
+    return Report(text.table(rows), data, status=int(any(checks.values())))
+
+
+def _missing(name: str) -> str:
+    return (
+        f"not installed: pip install '.[{_EXTRAS[name]}]' in tankrun's checkout" if name in _EXTRAS else "not installed"
+    )
+
+
+def _attempt(check: Callable[[], object]) -> str | None:
+    try:
+        check()
+    except (RunnerError, TankError, OSError) as error:
+        return str(error)
+    return None
+
+
+def _check_packages() -> None:
+    if not toolchain.version("torch") or toolchain.version("iree-base-compiler") != toolchain.iree_version():
+        raise UsageError("Building needs torch, and IREE's compiler at the runtime's version.\nInstall tankrun again.")
+
+
+def _check_compiler() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = compiler.resolve_target(None, ()).compiler_flags
+        compiler.compile_module(_SAMPLE, flags, Path(folder, "sample.vmfb"), timeout_s=60)
+
+
+def _check_cache(store: Store) -> None:
+    with store.staging() as folder, store.writing():
+        (folder / "sample").write_bytes(bytes(4096))
+
+
+COMMAND = Command(
+    summary="show the devices and versions, and what to install",
+    example="tankrun doctor --json -",
+    groups=(RUN, TANK),
+    add_arguments=lambda parser: None,
+    run=_run,
+)

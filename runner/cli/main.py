@@ -1,0 +1,143 @@
+"""Parses the command line, runs one command, and turns what happens into output and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from runner import toolchain
+from runner.cli import bench, compile, console, doctor, run
+from runner.cli.command import Command, Report
+from runner.errors import RunnerError, UsageError, VerificationError, summarize, warn
+from runner.options import FLAGS
+from runner.parser import Occurrences, nearest_flag, resolve
+from runner.results import SCHEMA_VERSION
+from tank import argv as flag_syntax
+from tank.errors import TankError, writing_to
+from tank.files import write_atomically
+
+COMMANDS = {"compile": compile.COMMAND, "run": run.COMMAND, "bench": bench.COMMAND, "doctor": doctor.COMMAND}
+
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}.\nSee {self.prog} --help.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    destination = None
+    try:
+        command, args = _parse(words)
+        destination = _checked_destination(args.json)
+        with console.working():
+            report = _execute(command, args)
+        _emit(report, destination)
+    except KeyboardInterrupt:
+        console.say("error", "Interrupted.")
+        return _INTERRUPTED
+    except Exception as error:
+        if "--debug" in words:
+            raise
+        return _fail(error, destination)
+    return report.status
+
+
+def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
+    if not words or words[0] not in COMMANDS:
+        _top_level(words)
+    name, command = words[0], COMMANDS[words[0]]
+    parser = _Parser(
+        prog=f"tankrun {name}",
+        usage=f"tankrun {name} {'[MODEL] ' * (name != 'doctor')}[flags]",
+        description=command.summary,
+        epilog=f"example:\n  {command.example}\n\nA flag is spelled with _ or -. A switch is turned off with --no-.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    parser.add_argument("--json", metavar="PATH", help="write the result as JSON; - for standard output")
+    parser.add_argument("--debug", action="store_true", help="show tracebacks")
+    groups = {title: parser.add_argument_group(title) for title in command.groups}
+    for flag in FLAGS.values():
+        flag_syntax.declare(groups.get(flag.group, parser), flag, hidden=flag.group not in groups)
+    args, rest = parser.parse_known_args(flag_syntax.normalize(words[1:], FLAGS.values(), aliases=True))
+    if stray := next((word for word in rest if word.startswith("-")), None):
+        spellings = [*FLAGS, *(alias for flag in FLAGS.values() for alias in flag.aliases), "no_verify", *vars(args)]
+        nearest = nearest_flag(stray.partition("=")[0], spellings)
+        parser.error(f"There is no flag {stray.partition('=')[0]}" + (f". Did you mean --{nearest}" if nearest else ""))
+    if rest and not isinstance(getattr(args, "MODEL", None), list):
+        parser.error(f"{rest[0]!r} is one argument too many")
+    if rest:
+        args.MODEL += rest
+    return command, args
+
+
+def _top_level(words: list[str]) -> NoReturn:
+    if words == ["--version"]:
+        print(", ".join(f"{name} {toolchain.version(name)}" for name in ("tankrun", "iree-base-compiler", "torch")))
+    elif words in (["-h"], ["--help"]):
+        commands = "\n".join(f"  {name:<9}{command.summary}" for name, command in COMMANDS.items())
+        print(f"usage: tankrun COMMAND [flags], or tankrun --version\n\n{commands}\n\nSee tankrun COMMAND --help.")
+    else:
+        nearest = words and nearest_flag(words[0], COMMANDS)
+        problem = f"There is no command {words[0]!r}." if words else "Name a command."
+        raise UsageError(f"{problem}{f' Did you mean {nearest}?' if nearest else ''}\nUse {', '.join(COMMANDS)}.")
+    sys.exit(0)
+
+
+def _execute(command: Command, args: argparse.Namespace) -> Report:
+    given = {name: Occurrences(values) for name, values in vars(args).items() if name in FLAGS}
+    for name in given:
+        if FLAGS[name].group not in command.groups:
+            warn(f"--{name} has no effect on this command.")
+    return command.run(args, resolve({}, given))
+
+
+def _checked_destination(destination: str | None) -> str | None:
+    """A mistake here should not wait for the end of a long build."""
+    if destination not in (None, "-") and (not destination or os.path.isdir(destination)):
+        raise UsageError(f"--json needs a file, or - for standard output, not {destination!r}.")
+    return destination
+
+
+def _emit(report: Report, destination: str | None) -> None:
+    if destination != "-" and report.text:
+        sys.stdout.buffer.write(f"{report.text}\n".encode(sys.stdout.encoding or "utf-8", "backslashreplace"))
+    if destination is None:
+        return
+    document = json.dumps({"schema_version": SCHEMA_VERSION, **report.data}, indent=2, allow_nan=False) + "\n"
+    if destination == "-":
+        sys.stdout.write(document)
+        return
+    path = Path(destination)
+    with writing_to(path, "give --json another path"):
+        if path.exists() and not path.is_file():  # A pipe or a device, which a rename would replace.
+            path.write_text(document)
+        else:
+            write_atomically(path.resolve(), document.encode())
+
+
+def _fail(error: Exception, destination: str | None) -> int:
+    if isinstance(error, RunnerError | TankError):
+        message, status = str(error), getattr(error, "exit_status", UsageError.exit_status)
+    else:
+        message, status = (
+            f"{summarize(error)}\nThis is a fault in tankrun. Run again with --debug for the traceback.",
+            1,
+        )
+    console.say("error", message)
+    data: dict[str, Any] = {"error": message, "exit_status": status}
+    if isinstance(error, VerificationError):
+        data |= {"verified": False, "reason": message}
+    with contextlib.suppress(TankError):
+        _emit(Report("", data), destination)
+    return status

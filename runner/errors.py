@@ -1,0 +1,60 @@
+"""The errors and warnings that a user can cause."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from types import ModuleType
+
+
+class RunnerError(Exception):
+    """The base of every error that a user can cause. Its text names the cause and the remedy."""
+
+    exit_status = 1
+
+
+class UsageError(RunnerError):
+    """A flag, a model name or an input is wrong."""
+
+    exit_status = 2
+
+
+class ModelError(RunnerError):
+    """The model is well named but cannot be captured as a graph."""
+
+
+class BuildError(RunnerError):
+    """The model could not be compiled, or the compiled program could not run."""
+
+
+class CompileTimeoutError(BuildError):
+    """The compiler was ended because it ran past its time limit."""
+
+
+class VerificationError(BuildError):
+    """The compiled program disagrees with the original."""
+
+
+class RunnerWarning(UserWarning):
+    """The work goes on, but not as it was asked for or not as fast as it could."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RunnerWarning, stacklevel=2)
+
+
+def summarize(error: BaseException) -> str:
+    """One line for an exception from another library, whose messages can fill a screen."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:400]}"
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"{purpose} needs {module}, which cannot be imported ({error}).\n"
+            f"Install the `{extra}` extra: in tankrun's checkout, run pip install '.[{extra}]'"
+        ) from error

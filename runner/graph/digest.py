@@ -1,0 +1,28 @@
+"""A name for a graph that is the same in every process."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.fx.node import map_aggregate
+
+
+def graph_digest(module: GraphModule) -> str:
+    """Covers every op, argument, shape and dtype, in nested graphs too, and no weight's values."""
+    digest = hashlib.sha256()
+    for path, part in module.named_modules():
+        if isinstance(part, GraphModule):
+            for node in part.graph.nodes:
+                target = getattr(node.target, "__qualname__", node.target)
+                facts = (path, node.op, node.name, target, node.args, node.kwargs, node.meta.get("val"))
+                digest.update(repr(map_aggregate(facts, _describe)).encode())
+    return digest.hexdigest()
+
+
+def _describe(item: Any) -> str:
+    if isinstance(item, torch.Tensor):
+        return f"{item.dtype}{list(item.shape)}{list(item.stride())}"
+    return repr(item)

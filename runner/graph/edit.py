@@ -1,0 +1,92 @@
+"""Adding and replacing nodes, with their shapes and origins kept up to date."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from runner.graph.nodes import Shape, aten, mark_constancy, shape, value
+
+Rule = Callable[[Node], Node | None]
+"""Looks at one node and emits its replacement, or returns None to leave it."""
+
+_ORIGIN = ("nn_module_stack", "stack_trace")
+
+
+def emit(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """Adds a call at the insertion point of the graph that its arguments belong to."""
+    sources: list[Node] = []
+    map_arg((args, kwargs), sources.append)
+    node = sources[0].graph.call_function(target, args, kwargs)
+    fake_args, fake_kwargs = map_arg((args, kwargs), lambda source: source.meta["val"])
+    node.meta["val"] = target(*fake_args, **fake_kwargs)
+    mark_constancy(node)
+    return node
+
+
+def reshape(node: Node, sizes: Sequence[int]) -> Node:
+    return node if shape(node) == tuple(sizes) else emit(aten.reshape.default, node, list(sizes))
+
+
+def permute(node: Node, order: Sequence[int]) -> Node:
+    return emit(aten.permute.default, node, list(order))
+
+
+def narrow(node: Node, dim: int, start: int, length: int) -> Node:
+    return emit(aten.slice.Tensor, node, dim, start, start + length)
+
+
+def cast(node: Node, dtype: Any) -> Node:
+    return node if value(node).dtype == dtype else emit(aten._to_copy.default, node, dtype=dtype)
+
+
+def with_rank(node: Node, rank: int) -> Node:
+    """The node with the leading axes that broadcasting would give it."""
+    sizes: Shape = shape(node)
+    return reshape(node, (1,) * (rank - len(sizes)) + sizes)
+
+
+def replace(node: Node, rule: Rule) -> None:
+    """Runs the rule just before `node`. What it emits is credited to the same source line."""
+    previous = node.prev
+    with node.graph.inserting_before(node):
+        replacement = rule(node)
+    while (previous := previous.next) is not node:
+        previous.meta.update({key: node.meta[key] for key in _ORIGIN if key in node.meta})
+    if replacement is not None and replacement is not node:
+        node.replace_all_uses_with(replacement)
+        _erase_unused(node)
+
+
+def apply(graph: Graph, targets: Container[Any], rule: Rule) -> None:
+    """Offers the rule every live call of one of the targets, in execution order."""
+    for node in list(graph.nodes):
+        if node.op == "call_function" and node.users and node.target in targets:
+            replace(node, rule)
+    prune(graph)
+
+
+def prune(graph: Graph) -> None:
+    """Drops unused calls. Captured graphs are functional, so no call matters for its effects."""
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users:
+            graph.erase_node(node)
+
+
+def copy(graph: Graph) -> Graph:
+    result = Graph()
+    result.output(result.graph_copy(graph, {}))
+    return result
+
+
+def _erase_unused(node: Node) -> None:
+    """Erases a dead node and what only it used, so that later rules count users rightly."""
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if node.op == "call_function" and not node.users and not node._erased:
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)

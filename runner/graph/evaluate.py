@@ -1,0 +1,60 @@
+"""Running a graph, or a part of one, in PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate, map_arg
+
+
+def ancestors(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes and all that they are computed from, in execution order."""
+    found: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return sorted(found)
+
+
+def outputs_of(graph: Graph) -> list[Node]:
+    results: Any = graph.output_node().args[0]
+    return list(results)
+
+
+@torch.no_grad()
+def evaluate(
+    wanted: Sequence[Node], placeholders: Mapping[str, torch.Tensor], precision: torch.dtype | None = None
+) -> list[torch.Tensor]:
+    """Computes the wanted nodes, freeing every other value after its last use.
+
+    With a `precision`, all floating-point arithmetic is done in that type. Weights are converted
+    as each op needs them, so that a float64 run never holds a second copy of the model.
+    """
+
+    def convert(argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor) and argument.is_floating_point() and precision:
+            return argument.to(precision)
+        if isinstance(argument, torch.dtype) and argument.is_floating_point and precision:
+            return precision
+        if isinstance(argument, float) and precision and torch.finfo(precision).max < abs(argument) < float("inf"):
+            return torch.finfo(precision).max * (1 if argument > 0 else -1)  # A mask's "most negative float".
+        return argument
+
+    order = ancestors(wanted)
+    last_user = {source: node for node in order for source in node.all_input_nodes}
+    values: dict[Node, Any] = {}
+    for node in order:
+        if callable(node.target):
+            args, kwargs = map_aggregate(map_arg((node.args, node.kwargs), values.__getitem__), convert)
+            values[node] = node.target(*args, **kwargs)
+        else:
+            values[node] = placeholders[node.name]
+        for source in node.all_input_nodes:
+            if last_user[source] is node and source not in wanted:
+                del values[source]
+    return [values[node] for node in wanted]

@@ -1,0 +1,51 @@
+"""The element types that can cross a model's boundary, under torch's and NumPy's names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+@dataclass(frozen=True)
+class Dtype:
+    size: int
+    iree: str
+    safetensors: str
+
+
+DTYPES = {
+    "float32": Dtype(4, "FLOAT_32", "F32"),
+    "float64": Dtype(8, "FLOAT_64", "F64"),
+    "float16": Dtype(2, "FLOAT_16", "F16"),
+    "bfloat16": Dtype(2, "BFLOAT_16", "BF16"),
+    "int64": Dtype(8, "INT_64", "I64"),
+    "int32": Dtype(4, "INT_32", "I32"),
+    "int16": Dtype(2, "INT_16", "I16"),
+    "int8": Dtype(1, "INT_8", "I8"),
+    "uint8": Dtype(1, "INT_8", "U8"),
+    "bool": Dtype(1, "BOOL_8", "BOOL"),
+    "complex64": Dtype(8, "COMPLEX_64", "C64"),
+}
+NAMES = tuple(DTYPES)
+
+
+def is_float(name: str) -> bool:
+    return "float" in name or "complex" in name
+
+
+def name_of(dtype: object) -> str:
+    """A torch or NumPy dtype's name."""
+    return getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    import numpy as np
+
+    if name == "bfloat16":
+        import ml_dtypes  # Takes most of a second, so only those who need it pay.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)

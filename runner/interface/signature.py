@@ -1,0 +1,113 @@
+"""What a compiled model takes and gives, and the checks that IREE leaves to its caller."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from runner.errors import UsageError
+from runner.interface import dtypes
+from runner.interface.arrays import Array
+from runner.interface.tree import Tree, literal
+
+
+@dataclass(frozen=True)
+class IndexRange:
+    start: int
+    stop: int
+
+    def within(self, other: IndexRange) -> IndexRange:
+        return IndexRange(max(self.start, other.start), min(self.stop, other.stop))
+
+    def check(self, lowest: int, highest: int, subject: str) -> None:
+        if lowest < self.start or highest >= self.stop:
+            raise UsageError(
+                f"{subject} holds the index {lowest if lowest < self.start else highest}, "
+                f"and only {self.start} to {self.stop - 1} are valid."
+            )
+
+
+@dataclass(frozen=True)
+class Guard:
+    """An index that the model computes. The program returns its least and greatest value."""
+
+    op: str
+    valid: IndexRange
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    indexes: IndexRange | None = None
+    """The values that it may hold, if the model uses it as an index."""
+
+    @classmethod
+    def of(cls, name: str, tensor: Any) -> TensorSpec:
+        dtype = dtypes.name_of(tensor.dtype)
+        if dtype not in dtypes.DTYPES:
+            raise UsageError(f"`{name}` has the dtype {dtype}.\nConvert it to one of {', '.join(dtypes.NAMES)}.")
+        return cls(name, tuple(tensor.shape), dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.DTYPES[self.dtype].size
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    positional: tuple[str, ...]
+    """The names of the parameters that may be given by position."""
+    arguments: dict[str, Tree]
+    """The arguments that the model was compiled with, by name."""
+    inputs: tuple[TensorSpec, ...]
+    result: Tree
+    outputs: tuple[TensorSpec, ...]
+    defaults: dict[str, str] = field(default_factory=dict)
+    """The parameters' defaults, where they are constants. Passing one is the same as leaving it out."""
+    fills: dict[str, int] = field(default_factory=dict)
+    """Tensors that a call may leave out, and the value that they are then full of."""
+    guards: tuple[Guard, ...] = ()
+
+    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """A call's tensors, in the order of `inputs`."""
+        given = by_name(self.positional, args, kwargs)
+        leaves: list[Any] = []
+        for name, tree in self.arguments.items():
+            if name in given:
+                tree.collect(given.pop(name), name, leaves)
+            elif name in self.fills:
+                leaves.append(self.filled(self.inputs[len(leaves)]))
+            elif tree.kind != "constant" or tree.text != self.defaults.get(name):
+                raise UsageError(f"The argument `{name}` is missing. {self._takes()}")
+        for name, value in given.items():
+            if name not in self.defaults or literal(value) != self.defaults[name]:
+                raise UsageError(f"The model was compiled without `{name}`. {self._takes()}")
+        return leaves
+
+    def filled(self, spec: TensorSpec) -> Array:
+        return np.full(spec.shape, self.fills[spec.name], spec.dtype)
+
+    def _takes(self) -> str:
+        return f"It takes: {', '.join(self.arguments) or 'nothing'}."
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})"
+
+
+def by_name(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Names a call's arguments. Those beyond the named parameters are arg0, arg1 and so on by their position."""
+    given = {positional[n] if n < len(positional) else f"arg{n}": value for n, value in enumerate(args)}
+    for name, value in kwargs.items():
+        if name in given:
+            raise UsageError(f"The argument `{name}` is given twice: by position and by keyword.")
+        given[name] = value
+    return given

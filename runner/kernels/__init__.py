@@ -1,0 +1,1 @@
+"""Code generators: a fused op in, a dispatch out."""

@@ -1,0 +1,36 @@
+"""CPU kernels, generated as MLIR for any shape and vector width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from runner.kernels.cpu import attention, gemm, normalization, window, winograd
+from runner.kernels.cpu.emitter import Kernel
+from runner.ops.attention import Attention
+from runner.ops.convolution import Convolution
+from runner.ops.depthwise import Depthwise
+from runner.ops.fused import FusedOp
+from runner.ops.linear import Linear
+from runner.ops.normalization import LayerNorm
+from runner.ops.pooling import MaxPool
+from runner.ops.winograd import WinogradInput, WinogradOutput
+from runner.targets.cpu import VectorUnit
+
+GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = {
+    Attention: attention.attention,
+    Convolution: gemm.convolution,
+    Depthwise: window.depthwise,
+    LayerNorm: normalization.layer_norm,
+    Linear: gemm.linear,
+    MaxPool: window.max_pool,
+    WinogradInput: winograd.transform_input,
+    WinogradOutput: winograd.transform_output,
+}
+
+
+def generate(op: FusedOp, name: str, unit: VectorUnit) -> str:
+    """A `stream.executable` that computes the op, with one export of the same name."""
+    kernel = Kernel(unit.lanes)
+    GENERATORS[type(op)](kernel, op, unit)
+    return kernel.executable(name)

@@ -1,0 +1,194 @@
+"""Flash attention, with queries along the vector lanes.
+
+A task takes one tile of queries from one head. Scores and results are held transposed, a key or a
+feature to a row, so the softmax never reduces across lanes, and keys and values are only ever
+broadcast: they are read in place, whatever their strides. Keys come in blocks, under a running
+maximum and total, so memory does not grow with their number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from runner.graph.views import View
+from runner.kernels.cpu.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector
+from runner.kernels.cpu.functions import at_least, exp
+from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, lane_counts, sweep
+from runner.ops.attention import Attention
+from runner.targets.cpu import VectorUnit
+
+_KEY_BLOCK = 240
+_UNROLL = 4
+
+
+def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
+    batches, queries, heads, _ = op.shape
+    q, key, value = (k.bind(view.extent) for view in (op.query, op.key, op.value))
+    mask = k.bind(op.mask.extent) if op.mask else None
+    result = k.bind(op.size)
+    scratch_rows = op.key.shape[3] + _KEY_BLOCK + op.value.shape[3]
+    width = min(unit.tile[1], ceil_div(queries, k.lanes), SCRATCH_LIMIT // scratch_rows // k.lanes) * k.lanes
+    batch, head, tile = k.tasks(batches, heads, ceil_div(queries, width))
+    # The last tile overlaps the one before it rather than hang over the edge, and stores only its own queries.
+    first = k.max(0, k.min(tile * width, queries - width))
+    task = _Task(k, op, unit.tile[0], min(width, queries), batch, head, first)
+    task.load_queries(q)
+    task.attend(key, value, mask)
+    task.store_results(result, tile * width - first)
+
+
+class _Task:
+    def __init__(
+        self, k: Kernel, op: Attention, tile_rows: int, queries: int, batch: Offset, head: Offset, first: Offset
+    ) -> None:
+        self.k, self.op, self.tile_rows = k, op, tile_rows
+        self.queries, self.batch, self.head, self.first = queries, batch, head, first
+        self.counts = lane_counts(queries, k.lanes)
+        self.width = len(self.counts) * k.lanes
+        self.keys, self.features = op.key.shape[2:]
+        self.value_features = op.value.shape[3]
+        self.q = k.scratch(self.features * self.width)
+        self.scores = k.scratch(min(self.keys, _KEY_BLOCK) * self.width)
+        self.sums = k.scratch(self.value_features * self.width)
+
+    def start(self, view: View) -> Offset:
+        """Where this task's head begins. Grouped query heads share a key head."""
+        group_size = self.op.query.shape[1] // view.shape[1]
+        return view.offset + self.batch * view.strides[0] + self.head // group_size * view.strides[1]
+
+    def load_row(self, buffer: Buffer, row: Offset) -> list[Vector]:
+        return [buffer.load(row * self.width + lane) for lane in range(0, self.width, self.k.lanes)]
+
+    def store_row(self, buffer: Buffer, row: Offset, vectors: list[Vector]) -> None:
+        for j, vector in enumerate(vectors):
+            buffer.store(row * self.width + j * self.k.lanes, vector)
+
+    def fill(self, value: float) -> list[Vector]:
+        return [self.k.vector(value)] * len(self.counts)
+
+    def load_queries(self, source: Buffer) -> None:
+        view = self.op.query
+        start = self.start(view) + self.first * view.strides[2]
+        with self.k.loop(0, self.features) as feature:
+            if self.queries < self.width:
+                self.store_row(self.q, feature, self.fill(0.0))
+            at = start + feature * view.strides[3]
+            for query in range(self.queries):
+                self.q.copy_element(feature * self.width + query, source, at + query * view.strides[2])
+
+    def attend(self, key: Buffer, value: Buffer, mask: Buffer | None) -> None:
+        k, vectors = self.k, len(self.counts)
+        with k.loop(0, self.value_features) as feature:
+            self.store_row(self.sums, feature, self.fill(0.0))
+        # The maximum starts finite, so that a block of masked keys gives exp(-inf) and not exp(NaN).
+        running = self.fill(torch.finfo(torch.float32).min) + self.fill(0.0)
+
+        def visit(start: Offset, length: int) -> list[Vector]:
+            peaks, totals = running[:vectors], running[vectors:]
+            visible = k.min(length, self.first + self.queries - start) if self.op.causal else length
+            new_peaks = self.score(key, mask, start, length, visible, peaks)
+            decays = [exp(old - new) for old, new in zip(peaks, new_peaks, strict=True)]
+            totals = [total * decay for total, decay in zip(totals, decays, strict=True)]
+            with k.loop(0, visible, carry=totals) as row:
+                weights = [
+                    exp(score - peak) for score, peak in zip(self.load_row(self.scores, row), new_peaks, strict=True)
+                ]
+                self.store_row(self.scores, row, weights)
+                totals[:] = [total + weight for total, weight in zip(totals, weights, strict=True)]
+            self.accumulate(value, start, visible, decays)
+            return new_peaks + totals
+
+        def block(start: Offset, length: int) -> None:
+            is_visible = k.less(start, self.first + self.queries) if self.op.causal else True
+            running[:] = k.branch(is_visible, partial(visit, start, length), lambda: running)
+
+        sweep(k, self.keys, _KEY_BLOCK, block, running)
+        scales = [k.where_less(0.0, total, 1.0 / total, total) for total in running[vectors:]]
+        with k.loop(0, self.value_features) as feature:
+            sums = self.load_row(self.sums, feature)
+            self.store_row(self.sums, feature, [total * scale for total, scale in zip(sums, scales, strict=True)])
+
+    def score(
+        self, key: Buffer, mask: Buffer | None, start: Offset, length: int, visible: Offset, peaks: list[Vector]
+    ) -> list[Vector]:
+        """Fills the scores of a block's visible keys, and gives the maxima with them included."""
+        k, view = self.k, self.op.key
+        tiles = RowTiles(length, self.tile_rows)
+
+        def tile(_: Offset, row: Offset, height: int) -> None:
+            keys = [self.start(view) + (start + row + i) * view.strides[2] for i in range(height)]
+            sums = self.fill(0.0) * height
+            self.multiply(sums, lambda i, d: key.broadcast(keys[i] + d * view.strides[3]), self.q, self.features)
+            for i in range(height):
+                self.store_row(self.scores, row + i, sums[i * len(self.counts) : (i + 1) * len(self.counts)])
+
+        shortest = length // tiles.count
+        tiles.each(k, 0, k.min(tiles.count, (visible + (shortest - 1)) // shortest), tile)
+        peaks = list(peaks)
+        with k.loop(0, visible, carry=peaks) as row:
+            scores = [
+                self.masked(score, mask, start + row, j) for j, score in enumerate(self.load_row(self.scores, row))
+            ]
+            self.store_row(self.scores, row, scores)
+            peaks[:] = [at_least(peak, score) for peak, score in zip(peaks, scores, strict=True)]
+        return peaks
+
+    def masked(self, score: Vector, mask: Buffer | None, key: Offset, j: int) -> Vector:
+        k, view, query = self.k, self.op.mask, self.first + j * self.k.lanes
+        score *= self.op.scale
+        if mask and view:
+            at = self.start(view) + key * view.strides[2]
+            score += mask.load(at + query, self.counts[j]) if view.strides[3] else mask.broadcast(at)
+        return k.where(k.first_lanes(key - query), -torch.inf, score) if self.op.causal else score
+
+    def accumulate(self, value: Buffer, start: Offset, visible: Offset, decays: list[Vector]) -> None:
+        """sums = sums * decay + values.T @ weights"""
+        view, vectors = self.op.value, len(self.counts)
+        tiles = RowTiles(self.value_features, self.tile_rows)
+
+        def tile(_: Offset, row: Offset, height: int) -> None:
+            at = self.start(view) + start * view.strides[2] + row * view.strides[3]
+            sums = [
+                total * decay
+                for i in range(height)
+                for total, decay in zip(self.load_row(self.sums, row + i), decays, strict=True)
+            ]
+            self.multiply(
+                sums,
+                lambda i, key: value.broadcast(at + key * view.strides[2] + i * view.strides[3]),
+                self.scores,
+                visible,
+            )
+            for i in range(height):
+                self.store_row(self.sums, row + i, sums[i * vectors : (i + 1) * vectors])
+
+        tiles.each(self.k, 0, tiles.count, tile)
+
+    def multiply(self, sums: list[Vector], left: Callable[[int, Offset], Vector], right: Buffer, depth: Offset) -> None:
+        """sums[i] += left(i, d) * right[d], for every d up to `depth`."""
+        height = len(sums) // len(self.counts)
+
+        def steps(first: Offset, count: int) -> None:
+            for d in range(count):
+                column = [partial(left, i, first + d) for i in range(height)]
+                add_outer_product(sums, column, self.load_row(right, first + d))
+
+        if isinstance(depth, int):
+            sweep(self.k, depth, _UNROLL, steps, sums)
+        else:
+            with self.k.loop(0, depth, carry=sums) as d:
+                steps(d, 1)
+
+    def store_results(self, result: Buffer, first_own: Offset) -> None:
+        _, queries, heads, features = self.op.shape
+        with self.k.loop(first_own, self.queries) as query:
+            at = ((self.batch * queries + self.first + query) * heads + self.head) * features
+
+            def copy(first: Offset, count: int) -> None:
+                for n in range(count):
+                    result.copy_element(at + first + n, self.sums, (first + n) * self.width + query)
+
+            sweep(self.k, features, 16, copy)

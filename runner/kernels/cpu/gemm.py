@@ -1,0 +1,225 @@
+"""The matrix product behind linear layers and convolutions.
+
+The loop nest is BLIS's, less the packing: weights are packed at build time, and the rows of the
+left side are read where they lie, one broadcast element at a time.
+
+    task:        a group, a range of row tiles, a range of column tiles
+    depth block: short enough that one column tile's weights stay in L1 ...
+    column tile:
+    row tile:    ... while every row passes over them; the sums stay in registers
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from runner.kernels.cpu.emitter import Kernel, Offset, Vector, unravel
+from runner.kernels.cpu.results import Results
+from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, lane_counts, part, sweep
+from runner.ops.convolution import Convolution
+from runner.ops.linear import Linear
+from runner.ops.panels import PANEL, panel_count
+from runner.targets.cpu import VectorUnit
+
+_ELEMENT = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_UNROLL = int(os.environ.get("UNROLL", 4))
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each group, [rows, depth] times [depth, columns].
+
+    A row's depth lies in memory as `runs` stretches of `run_length` adjacent elements. A linear
+    layer has one; a convolution has one for each row of its window, or for each tap.
+    """
+
+    groups: int
+    rows: int
+    columns: int
+    runs: int
+    run_length: int
+    input_size: int
+    row_start: Callable[[Offset, Offset], Offset]
+    run_start: Callable[[Offset], Offset]
+
+    @property
+    def depth(self) -> int:
+        return self.runs * self.run_length
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tile_rows: int
+    tile_vectors: int
+    depth_block: int
+    row_tasks: int
+    column_tasks: int
+
+
+def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
+    product = Product(
+        groups=1,
+        rows=op.rows,
+        columns=op.columns,
+        runs=1,
+        run_length=op.depth,
+        input_size=op.rows * op.depth,
+        row_start=lambda group, row: row * op.depth,
+        run_start=lambda run: 0,
+    )
+    _Gemm(k, op, product, choose_schedule(product, unit)).emit()
+
+
+def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
+    window, group_channels = op.window, op.channels // op.groups
+    (height, width), (taps_down, taps_across) = window.image, window.size
+    taps_per_run = taps_across if op.groups == 1 and window.dilation[1] == 1 else 1
+
+    def row_start(group: Offset, pixel: Offset) -> Offset:
+        if window.result != window.image or window.stride != (1, 1):
+            image, y, x = unravel(pixel, (window.batch, *window.result))
+            pixel = (image * height + y * window.stride[0]) * width + x * window.stride[1]
+        return pixel * op.channels + group * group_channels
+
+    def run_start(run: Offset) -> Offset:
+        y, x = unravel(run, (taps_down, taps_across // taps_per_run))
+        return (y * window.dilation[0] * width + x * window.dilation[1]) * op.channels
+
+    product = Product(
+        groups=op.groups,
+        rows=window.pixels,
+        columns=op.filters // op.groups,
+        runs=window.taps // taps_per_run,
+        run_length=taps_per_run * group_channels,
+        input_size=window.batch * height * width * op.channels,
+        row_start=row_start,
+        run_start=run_start,
+    )
+    _Gemm(k, op, product, choose_schedule(product, unit)).emit()
+
+
+def choose_schedule(product: Product, unit: VectorUnit) -> Schedule:
+    E = lambda n, d: int(os.environ.get(n, d))
+    tile_rows, tile_vectors = unit.tile
+    while product.rows * tile_vectors * 2 <= unit.tile[0] * unit.tile[1] and tile_vectors < 8:
+        tile_vectors *= 2  # Few rows leave registers free, and a wider tile keeps more sums in flight.
+    width = tile_vectors * unit.lanes
+    row_tiles, column_tiles = ceil_div(product.rows, tile_rows), ceil_div(product.columns, width)
+    depth_block = product.depth if row_tiles == 1 else min(product.depth, E("KC", 384))
+    row_tasks = ceil_div(product.rows * depth_block, E("AB", 80000))
+    work = product.groups * product.rows * product.columns * product.depth
+    tasks = max(1, min(E("T", 32), work // E("W", 200000)))
+    row_tasks, column_tasks = min(row_tasks, row_tiles), 1
+    while product.groups * row_tasks * column_tasks < tasks and (row_tasks < row_tiles or column_tasks < column_tiles):
+        if column_tasks < column_tiles and (
+            row_tasks == row_tiles or product.columns / column_tasks * E("R", 2) > product.rows / row_tasks
+        ):
+            column_tasks = min(column_tiles, column_tasks * 2)
+        else:
+            row_tasks = min(row_tiles, row_tasks * 2)
+    return Schedule(tile_rows, tile_vectors, depth_block, row_tasks, column_tasks)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return next(divisor for divisor in range(max(1, min(number, limit)), 0, -1) if number % divisor == 0)
+
+
+class _Gemm:
+    def __init__(self, k: Kernel, op: Linear | Convolution, product: Product, schedule: Schedule) -> None:
+        self.k, self.product, self.schedule = k, product, schedule
+        self.group_size = panel_count(product.columns) * PANEL * product.depth
+        self.x = k.bind(product.input_size)
+        self.weights = k.bind(product.groups * self.group_size, _ELEMENT[op.storage])
+        self.results = Results(k, op)
+
+        self.row_tiles = RowTiles(product.rows, schedule.tile_rows)
+        self.width = schedule.tile_vectors * k.lanes
+        # A depth block is a whole number of pieces, and a run is too.
+        self.piece = _largest_divisor(product.run_length, schedule.depth_block)
+        if self.piece * 4 < min(product.run_length, schedule.depth_block):
+            self.piece = product.run_length
+        pieces = product.depth // self.piece
+        self.block_pieces = _largest_divisor(pieces, schedule.depth_block // self.piece)
+        self.blocks = pieces // self.block_pieces
+
+        self.group, row_task, column_task = k.tasks(product.groups, schedule.row_tasks, schedule.column_tasks)
+        self.row_range = part(row_task, schedule.row_tasks, self.row_tiles.count)
+        self.column_range = part(column_task, schedule.column_tasks, ceil_div(product.columns, self.width))
+
+    def emit(self) -> None:
+        k, (first, stop) = self.k, self.column_range
+        whole_tiles, edge = divmod(self.product.columns, self.width)
+        with k.loop(0, self.blocks) as block, k.loop(first, stop) as tile:
+            more = k.less(tile + 1, stop)
+            upcoming = self.weights_at(k.pick(more, block, block + 1), k.pick(more, tile + 1, first) * self.width)
+            if self.blocks == 1:
+                upcoming = self.weights_at(0, (tile + 1) * self.width)
+
+            def column_tile(columns: int) -> None:
+                body = partial(self.tile, block, tile * self.width, lane_counts(columns, k.lanes), upcoming)
+                self.row_tiles.each(k, *self.row_range, body)
+
+            is_whole = k.less(tile, whole_tiles) if edge and whole_tiles else not edge
+            k.branch(is_whole, partial(column_tile, self.width), partial(column_tile, edge))
+
+    def weights_at(self, block: Offset, column: Offset) -> Offset:
+        depth = block * (self.block_pieces * self.piece)
+        within_panel = column % PANEL if self.width < PANEL else 0
+        return self.group * self.group_size + (column // PANEL * self.product.depth + depth) * PANEL + within_panel
+
+    def tile(
+        self, block: Offset, column: Offset, counts: list[int], upcoming: Offset, tile: Offset, row: Offset, height: int
+    ) -> None:
+        """One register tile's share of one depth block."""
+        k, product = self.k, self.product
+        first_column = self.group * product.columns + column
+        places = [(row + i, first_column + j * k.lanes, count) for i in range(height) for j, count in enumerate(counts)]
+        sums = k.branch(
+            k.less(0, block),
+            lambda: [self.results.resume(*place) for place in places],
+            lambda: [k.vector(0.0) for _ in places],
+        )
+
+        rows = [product.row_start(self.group, row + i) for i in range(height)]
+        vectors = [j * k.lanes // PANEL * product.depth * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
+        panels = vectors[:: max(1, PANEL // k.lanes)]
+        # Each row tile fetches its share of the weights that come next, so memory is never waited for.
+        sharers = self.row_tiles.count // self.schedule.row_tasks
+        pace = ceil_div(PANEL, sharers)
+        ahead = upcoming + (tile - self.row_range[0]) * (self.block_pieces * self.piece * pace)
+        weights = self.weights_at(block, column)
+
+        with k.loop(0, self.block_pieces, carry=sums) as piece:
+            run, part_of_run = unravel(
+                block * self.block_pieces + piece, (product.runs, product.run_length // self.piece)
+            )
+            start = product.run_start(run) + part_of_run * self.piece
+
+            def steps(first: Offset, count: int) -> None:
+                depth = piece * self.piece + first
+                if E_PF and (sharers > 1):
+                    for panel in panels:
+                        for line in range(0, count * pace, PANEL):
+                            self.weights.prefetch(ahead + depth * pace + (panel + line))
+                for step in range(count):
+                    add_outer_product(
+                        sums,
+                        [partial(self.x.broadcast, at + start + first + step) for at in rows],
+                        [self.weights.load(weights + depth * PANEL + (step * PANEL + at)) for at in vectors],
+                    )
+
+            sweep(k, self.piece, _UNROLL, steps, sums)
+
+        def store(through: Callable[[Offset, Offset, Vector, int], None]) -> None:
+            for (at_row, at_column, count), total in zip(places, sums, strict=True):
+                through(at_row, at_column, total, count)
+
+        k.branch(k.less(block, self.blocks - 1), partial(store, self.results.park), partial(store, self.results.finish))
+
+
+E_PF = int(os.environ.get("PF", 1))

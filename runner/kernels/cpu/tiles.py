@@ -1,0 +1,79 @@
+"""Cutting loops into register tiles and tasks, edges included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from runner.kernels.cpu.emitter import Kernel, Offset, Vector
+
+# A task should outweigh the cost of claiming it, in a kernel that is bound by memory.
+_ELEMENTS_PER_TASK = 8192
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def lane_counts(columns: int, lanes: int) -> list[int]:
+    """How many lanes each vector uses, when `columns` values are held in a row of vectors."""
+    return [min(lanes, columns - start) for start in range(0, columns, lanes)]
+
+
+def share(k: Kernel, items: int, elements_each: int) -> tuple[Offset, Offset]:
+    """Deals the items out to tasks, and gives this task's range."""
+    count = max(1, min(items, items * elements_each // _ELEMENTS_PER_TASK))
+    (task,) = k.tasks(count)
+    return part(task, count, items)
+
+
+def part(index: Offset, parts: int, items: int) -> tuple[Offset, Offset]:
+    """One of `parts` ranges that differ in length by one at most."""
+    return index * items // parts, (index + 1) * items // parts
+
+
+def sweep(
+    k: Kernel, total: int, step: int, body: Callable[[Offset, int], None], carry: list[Vector] | None = None
+) -> None:
+    """Covers range(total) with body(start, length): a loop of whole steps, then what is left."""
+    whole = total - total % step
+    if whole:
+        with k.loop(0, whole, step, carry) as start:
+            body(start, step)
+    if whole < total:
+        body(whole, total - whole)
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """Rows cut into tiles whose heights differ by one at most.
+
+    A short last tile would have too few accumulators to hide the latency of a multiply-add.
+    """
+
+    rows: int
+    most: int
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.rows, self.most)
+
+    def each(self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, Offset, int], None]) -> None:
+        """Runs body(tile, row, height) for the tiles from `first` up to `stop`."""
+        short, tall_tiles = divmod(self.rows, self.count)
+        if tall_tiles:
+            with k.loop(first, k.min(stop, tall_tiles)) as tile:
+                body(tile, tile * (short + 1), short + 1)
+        with k.loop(k.max(first, tall_tiles), stop) as tile:
+            body(tile, tile * short + tall_tiles, short)
+
+
+def add_outer_product(sums: list[Vector], column: Sequence[Callable[[], Vector]], row: Sequence[Vector]) -> None:
+    """The heart of every matrix product: sums[i][j] += column[i] * row[j], held in registers.
+
+    The column's items are fetched one at a time, because there is a register for only one.
+    """
+    for i, fetch in enumerate(column):
+        scalar = fetch()
+        for n, vector in enumerate(row, i * len(row)):
+            sums[n] = scalar.kernel.fma(scalar, vector, sums[n])

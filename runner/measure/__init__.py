@@ -1,0 +1,1 @@
+"""Timing models, ours and the peers'."""

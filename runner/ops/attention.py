@@ -1,0 +1,99 @@
+"""Scaled dot-product attention, with masks, causality and grouped heads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from runner.graph.edit import apply, emit, permute, reshape, with_rank
+from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape
+from runner.graph.views import View, as_view
+from runner.ops import masks
+from runner.ops.fused import FusedOp
+
+MAX_FEATURES = 1792
+"""The most that a key's and a value's features may number together, so that a tile of queries stays in cache."""
+
+
+@dataclass(frozen=True)
+class Attention(FusedOp):
+    """Reads [batch, head, position, feature] views and writes [batch, position, head, feature].
+
+    The views let it read a fused projection in place, and the result is in the order that the
+    output projection wants, so no transpose runs on either side. The mask is added to the scores,
+    and is seen as [batch, head, key, query]. A query that may see no key gets zeros, as in PyTorch.
+    """
+
+    query: View
+    key: View
+    value: View
+    mask: View | None
+    scale: float
+    causal: bool
+
+    @property
+    def shape(self) -> Shape:
+        batch, heads, queries, _ = self.query.shape
+        return batch, queries, heads, self.value.shape[-1]
+
+    @property
+    def flops(self) -> int:
+        scores = math.prod(self.query.shape[:3]) * self.key.shape[2]
+        return 2 * scores * (self.key.shape[-1] + self.value.shape[-1])
+
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        q, k, v = (
+            view.read(buffer) for view, buffer in zip((self.query, self.key, self.value), operands, strict=False)
+        )
+        mask = self.mask.read(operands[3]).transpose(2, 3) if self.mask else q.new_zeros(q.shape[2], k.shape[2])
+        if self.causal:
+            mask = mask + torch.full_like(mask, -math.inf).triu(1)
+        result = functional.scaled_dot_product_attention(q, k, v, mask, scale=self.scale, enable_gqa=True)
+        return result.transpose(1, 2)
+
+
+def fuse(graph: Graph) -> None:
+    apply(graph, {aten.scaled_dot_product_attention.default}, _fuse)
+
+
+def _fuse(node: Node) -> Node | None:
+    named = arguments(node)
+    q, k, v, mask = named["query"], named["key"], named["value"], named["attn_mask"]
+    if is_constant(node) or not is_float32(q, k, v) or shape(k)[-1] + shape(v)[-1] > MAX_FEATURES:
+        return None
+    if len(shape(node)) > 4:
+        return None
+    batch, heads, queries, _ = shape(with_rank(node, 4))
+    q, k, v = with_rank(q, 4), _without_repeated_heads(with_rank(k, 4)), _without_repeated_heads(with_rank(v, 4))
+    keys = shape(k)[2]
+
+    buffers, views = [], []
+    for tensor, head_count in ((q, heads), (k, shape(k)[1]), (v, shape(v)[1])):
+        buffer, view = as_view(tensor)
+        buffers.append(buffer)
+        views.append(view.broadcast((batch, head_count, *view.shape[2:])))
+
+    mask, causal = (None, named["is_causal"]) if mask is None else masks.separate(mask, queries, keys)
+    mask_view = None
+    if mask is not None:
+        buffers.append(masks.additive(mask))
+        mask_view = View.dense(shape(buffers[-1])).broadcast((batch, heads, keys, queries))
+
+    scale = shape(q)[-1] ** -0.5 if named["scale"] is None else named["scale"]
+    op = Attention(views[0], views[1], views[2], mask_view, scale, causal)
+    return reshape(permute(emit(op, *buffers), (0, 2, 1, 3)), shape(node))
+
+
+def _without_repeated_heads(node: Node) -> Node:
+    """Undoes the expand and reshape with which a model gives each query head a copy of its key head."""
+    if node.target is not aten.reshape.default or operand(node).target is not aten.expand.default:
+        return node
+    expanded, (batch, _, positions, features) = operand(node), shape(node)
+    groups = shape(expanded)[1] if len(shape(expanded)) == 5 else 0
+    if shape(operand(expanded)) != (batch, groups, 1, positions, features) or shape(expanded)[3:] != shape(node)[2:]:
+        return node
+    return reshape(operand(expanded), (batch, groups, positions, features)) if shape(expanded)[0] == batch else node

@@ -1,0 +1,87 @@
+"""A matrix product with a constant weight."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.fx import Graph, Node
+
+from runner.graph.edit import apply, emit, permute, reshape
+from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape
+from runner.graph.views import as_view
+from runner.ops import panels
+from runner.ops.epilogue import EpilogueOp
+
+
+@dataclass(frozen=True)
+class Linear(EpilogueOp):
+    """epilogue(x @ weight.T), with x as [rows, depth] and the weight packed in panels of `storage`."""
+
+    rows: int
+    columns: int
+    depth: int
+    storage: torch.dtype = torch.float32
+
+    @property
+    def shape(self) -> Shape:
+        return self.rows, self.columns
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.rows * self.columns * self.depth
+
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        x, packed, *extra = operands
+        weight = panels.unpack(packed, self.columns)[0].to(x.dtype)
+        return self.epilogue.reference(x @ weight.T, extra)
+
+
+def recognize(graph: Graph) -> None:
+    """Spells every product with a constant matrix as `aten.linear`."""
+    apply(graph, {aten.mm.default, aten.addmm.default}, _from_matrix_product)
+    apply(graph, {aten.bmm.default}, _from_batched_product)
+
+
+def fuse(graph: Graph, storage: torch.dtype) -> None:
+    apply(graph, {aten.linear.default}, partial(_fuse, storage=storage))
+
+
+def is_supported(node: Node) -> bool:
+    x, weight = operand(node, 0), operand(node, 1)
+    return is_float32(x, weight) and is_constant(weight) and not is_constant(x) and len(shape(weight)) == 2
+
+
+def _from_matrix_product(node: Node) -> Node | None:
+    *addend, x, matrix = node.args
+    assert isinstance(x, Node) and isinstance(matrix, Node)
+    scales = arguments(node)
+    if (
+        not is_constant(matrix)
+        or not is_float32(x, matrix)
+        or (scales.get("alpha", 1), scales.get("beta", 1)) != (1, 1)
+    ):
+        return None
+    weight = permute(matrix, (1, 0))
+    if addend and shape(operand(node)) != shape(weight)[:1]:
+        return emit(aten.add.Tensor, emit(aten.linear.default, x, weight), *addend)
+    return emit(aten.linear.default, x, weight, *addend)
+
+
+def _from_batched_product(node: Node) -> Node | None:
+    x, matrices = operand(node, 0), operand(node, 1)
+    if not is_constant(matrices) or not is_float32(x, matrices) or as_view(matrices)[1].strides[0]:
+        return None
+    return emit(aten.linear.default, x, permute(emit(aten.select.int, matrices, 0, 0), (1, 0)))
+
+
+def _fuse(node: Node, storage: torch.dtype) -> Node | None:
+    if not is_supported(node):
+        return None
+    x, weight, bias = arguments(node).values()
+    columns, depth = shape(weight)
+    op = Linear(torch.Size(shape(x)[:-1]).numel(), columns, depth, storage)
+    packed = emit(panels.pack, reshape(weight, (1, columns, depth)), storage)
+    result = reshape(emit(op, reshape(x, (op.rows, depth)), packed), shape(node))
+    return result if bias is None else emit(aten.add.Tensor, result, bias)

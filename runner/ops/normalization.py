@@ -1,0 +1,53 @@
+"""Layer normalisation over the last axes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from runner.graph.edit import apply, emit, reshape
+from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, numel, operand, shape, sole_user
+from runner.ops.epilogue import EpilogueOp
+
+
+@dataclass(frozen=True)
+class LayerNorm(EpilogueOp):
+    """Gives each row mean 0 and variance 1. The learned scale and shift are the epilogue's."""
+
+    rows: int
+    columns: int
+    epsilon: float
+
+    @property
+    def shape(self) -> Shape:
+        return self.rows, self.columns
+
+    @property
+    def flops(self) -> int:
+        return 6 * self.size
+
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        x, *extra = operands
+        return self.epilogue.reference(torch.layer_norm(x, [self.columns], eps=self.epsilon), extra)
+
+
+def fuse(graph: Graph) -> None:
+    apply(graph, {operator.getitem}, _fuse)
+
+
+def _fuse(node: Node) -> Node | None:
+    norm = operand(node)
+    if norm.target is not aten.native_layer_norm.default or node.args[1] != 0 or not sole_user(norm):
+        return None
+    x, axes, scale, shift, epsilon = arguments(norm).values()
+    if not is_float32(x) or is_constant(x):
+        return None
+    op = LayerNorm(numel(x) // math.prod(axes), math.prod(axes), epsilon)
+    result = reshape(emit(op, reshape(x, op.shape)), shape(x))
+    if scale is not None:
+        result = emit(aten.mul.Tensor, result, scale)
+    return result if shift is None else emit(aten.add.Tensor, result, shift)

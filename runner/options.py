@@ -1,0 +1,82 @@
+"""The flag table. Each field of `Options` is one setting, and the only place where its flag is declared."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from runner import values
+from runner.values import InputShape
+from tank.flags import boolean, flag, flags_of, integer, number, shell_words, text
+from tank.options import TankOptions
+
+MODEL, BUILD, VERIFY, RUN, OUTPUT, BENCH = "model", "build", "verification", "running", "output", "timing"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TankOptions):
+    """Every setting, checked. Below the public API, a setting travels only in one of these."""
+
+    given: frozenset[str] = frozenset()
+    """The settings that the user chose, as opposed to those left at their defaults."""
+
+    # fmt: off
+    model: str | None = flag(None, text, "a Python file that defines the model", MODEL, metavar="FILE.py", variable="")
+    module: str | None = flag(None, text, "an importable module that defines the model", MODEL, metavar="PKG", variable="")
+    class_name: str | None = flag(None, text, "the model's class or factory function", MODEL, metavar="NAME", variable="")
+    pretrained: str | None = flag(
+        None, text, "build the class with from_pretrained(ID)", MODEL, metavar="ID", variable="")
+    random_weights: bool = flag(False, boolean, "build a hub model from its configuration alone", MODEL)
+    input_shape: tuple[InputShape, ...] = flag(
+        (), values.input_shape, "1,128 or 1x128 or name=1,128:int64; once for each input", MODEL,
+        metavar="SHAPE", repeats="append")
+    inputs: str | None = flag(None, text, "inputs from a .npy, .npz or .safetensors file", MODEL, metavar="FILE")
+    seed: int = flag(42, integer(0, 2**63 - 1), "seeds generated inputs and random weights", MODEL, metavar="N")
+    dynamic: bool = flag(False, boolean, "one artifact for every batch size and length", MODEL, keyed=True)
+
+    dtype: str | None = flag(
+        None, values.precision, "float32, float16 or bfloat16 (default: the model's own)", BUILD,
+        metavar="DTYPE", aliases=("kernel_type",), keyed=True)
+    target: str | None = flag(
+        None, text, "x86-64, x86-64-v3, x86-64-v4, aarch64 or an LLVM CPU name (default: this machine's level)", BUILD,
+        metavar="CPU", keyed=True)
+    compile_timeout: float = flag(
+        900.0, number(allow_zero=False), "seconds that the compiler may take", BUILD, metavar="SECONDS")
+    additional_compile_args: tuple[str, ...] = flag(
+        (), shell_words, "more flags for iree-compile", BUILD, metavar="FLAGS", repeats="extend", shared=True, keyed=True)
+    enable_conv_transform: bool = flag(False, boolean, "force channels-last convolutions", BUILD, shared=True, keyed=True)
+    enable_img2col_transform: bool = flag(
+        False, boolean, "force convolutions as matrix products", BUILD, shared=True, keyed=True)
+    use_winograd: bool = flag(False, boolean, "force Winograd wherever it applies", BUILD, shared=True, keyed=True)
+    enable_tf32: bool = flag(False, boolean, "TF32 matrix math on cuda", BUILD, shared=True)
+    model_config_path: str | None = flag(
+        None, text, "a tuning file, or a folder of them", BUILD, metavar="PATH", shared=True)
+
+    verify: bool = flag(True, boolean, "compare with the original; --no-verify turns it off", VERIFY)
+    rtol: float | None = flag(None, number(allow_zero=True), "the bound on the relative L2 error", VERIFY, metavar="X")
+    atol: float | None = flag(None, number(allow_zero=True), "the bound on any one element's error", VERIFY, metavar="X")
+
+    device: str = flag("cpu", values.device, "cpu, cpu-task or cpu-sync", RUN, metavar="DEVICE", shared=True)
+    task_topology_max_group_count: int | None = flag(
+        None, integer(1, 64), "CPU workers, also --threads (default: the usable cores)", RUN,
+        metavar="N", aliases=("threads",), shared=True)
+    device_allocator: tuple[str, ...] = flag(
+        ("caching",), values.allocators, "any of debug and caching", RUN,
+        metavar="NAMES", repeats="extend", words=r"(debug|caching|[ ,])+", shared=True)
+    additional_runtime_args: tuple[str, ...] = flag(
+        (), shell_words, "flags for IREE's runtime", RUN, metavar="FLAGS", repeats="extend", shared=True)
+    vulkan_debug_utils: bool = flag(False, boolean, "Vulkan's debug utilities", RUN, shared=True)
+    vulkan_validation_layers: bool = flag(False, boolean, "Vulkan's validation layers", RUN, shared=True)
+    save_outputs: str | None = flag(None, text, "save the outputs as .npy, .npz or .safetensors", OUTPUT, metavar="FILE")
+
+    num_warmup_iterations: int = flag(5, integer(0, 10**6), "untimed calls", BENCH, metavar="N", shared=True)
+    num_iterations: int = flag(100, integer(1, 10**7), "timed calls", BENCH, metavar="N", shared=True)
+    onnx_bench: bool = flag(False, boolean, "time ONNX Runtime too", BENCH, shared=True)
+    dispatch_benchmarks: str | None = flag(
+        None, values.dispatch_selection, "time these dispatches alone: All, None or indices", BENCH,
+        metavar="WHICH", words=r"all|none|[0-9, ]+", shared=True)
+    dispatch_benchmarks_dir: str = flag(
+        "temp_dispatch_benchmarks", text, "where the dispatch dumps go", BENCH, metavar="DIR", shared=True)
+    # fmt: on
+
+
+FLAGS = flags_of(Options)

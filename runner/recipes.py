@@ -1,0 +1,60 @@
+"""Recipes: the choices for one build, and the order in which they are tried."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from runner.options import Options
+
+# IREE would otherwise compute a float64 model in float32.
+_ALWAYS = ("--iree-input-demote-f64-to-f32=false",)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    own_kernels: bool = True
+    """Without them the graph is only tidied, and every op is IREE's."""
+    winograd: Literal["never", "where_faster", "always"] = "never"
+    convolutions_as_products: bool = False
+    """Whether depthwise convolutions too go through the matrix product."""
+    compiler_flags: tuple[str, ...] = _ALWAYS
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """Why a build stepped down from a recipe."""
+
+    recipe: str
+    reason: str
+    timeout_s: float | None = None
+    """The time limit, if that was the reason. A build with a longer one tries the recipe again."""
+
+
+def ladder(options: Options) -> list[Recipe]:
+    """Fastest first. A choice that the user forces holds on every rung."""
+    fused = Recipe("fused", convolutions_as_products=options.enable_img2col_transform)
+    if options.use_winograd:
+        ours = [replace(fused, winograd="always")]
+    elif options.enable_img2col_transform:
+        ours = [fused]
+    else:
+        ours = [replace(fused, winograd="where_faster"), replace(fused, name="fused-direct")]
+    plain = (*_ALWAYS, *_forced_convolution_flags(options))
+    return [
+        *ours,
+        Recipe("iree-tiled", own_kernels=False, compiler_flags=(*plain, "--iree-opt-data-tiling")),
+        Recipe("iree", own_kernels=False, compiler_flags=plain),
+    ]
+
+
+def _forced_convolution_flags(options: Options) -> list[str]:
+    passes = []
+    if options.enable_conv_transform or options.use_winograd:
+        passes.append("iree-preprocessing-convert-conv-to-channels-last")
+    if options.use_winograd:
+        passes.append("util.func(iree-linalg-ext-convert-conv2d-to-winograd{replace-all-convs=true})")
+    # The option takes one pipeline: a second use of it would replace the first.
+    flags = [f"--iree-preprocessing-pass-pipeline=builtin.module({','.join(passes)})"] if passes else []
+    return [*flags, "--iree-global-opt-use-im2col-for-convs"] if options.enable_img2col_transform else flags

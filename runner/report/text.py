@@ -1,0 +1,74 @@
+"""Plain text, so that a user's names are never taken for markup and a cached run imports nothing more."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from runner.interface.arrays import Array
+from runner.interface.signature import TensorSpec
+from runner.measure.records import Benchmark, Engine
+from runner.runtime.model import CompiledModel
+from runner.verify.records import Verification
+
+_PREVIEW = 6
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """A row's last cell may be long without widening its column."""
+    widths = [max((len(row[n]) for row in rows if n < len(row) - 1), default=0) for n in range(max(map(len, rows)))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def compiled(name: str, model: CompiledModel, verification: Verification) -> list[tuple[str, str]]:
+    return [
+        ("model", name),
+        ("inputs", ", ".join(map(str, model.signature.inputs))),
+        ("outputs", ", ".join(map(str, model.signature.outputs))),
+        ("recipe", model.recipe.name),
+        ("cache", model.cache),
+        ("verified", _verdict(verification.verified, verification.reason, verification.relative_error)),
+    ]
+
+
+def outputs(arrays: Mapping[str, Array]) -> str:
+    def preview(array: Array) -> str:
+        values = array.reshape(-1)[:_PREVIEW]
+        shown = np.array2string(values.astype(np.float32) if values.dtype.kind == "V" else values, precision=4)
+        return f"{shown[:-1]} ...]" if array.size > _PREVIEW else shown
+
+    return table([(str(TensorSpec.of(name, array)), preview(array)) for name, array in arrays.items()])
+
+
+def benchmark(result: Benchmark) -> str:
+    heading = [
+        ("model", result.model),
+        ("signature", result.signature),
+        ("machine", f"{result.processor}, {result.threads} thread{'s' * (result.threads > 1)}, {result.dtype}"),
+        ("recipe", f"{result.recipe} (cache {result.cache})"),
+        ("verified", _verdict(result.verified, result.reason, result.engine().relative_error)),
+    ]
+    columns = ("engine", "median ms", "10% to 90%", "calls", "error", "tankrun's speed-up")
+    return f"{table(heading)}\n\n{table([columns, *map(_engine, result.engines)])}"
+
+
+def _engine(engine: Engine) -> tuple[str, ...]:
+    if (timing := engine.timing) is None:
+        return engine.name, f"failed: {engine.failure}"
+    return (
+        engine.name,
+        f"{timing.median_ms:.4g}",
+        f"{timing.p10_ms:.4g} to {timing.p90_ms:.4g}",
+        str(timing.iterations),
+        "" if engine.relative_error is None else f"{engine.relative_error:.1e}",
+        str(engine.speedup or ""),
+    )
+
+
+def _verdict(verified: bool | None, reason: str | None, relative_error: float | None) -> str:
+    if verified is None:
+        return f"no: {reason}"
+    if not verified:
+        return f"INCORRECT in {reason}"
+    return "yes" if relative_error is None else f"yes, relative error {relative_error:.1e}"

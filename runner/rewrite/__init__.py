@@ -1,0 +1,1 @@
+"""Graph to graph: from what PyTorch exported to what is lowered."""

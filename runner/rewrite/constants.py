@@ -1,0 +1,54 @@
+"""Splits a graph into the program, and the tensors that are computed for it at build time.
+
+Whatever derives from weights becomes a weight, so the program never depends on their values.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from runner.graph.evaluate import evaluate
+from runner.graph.nodes import aten, is_constant, is_tensor, numel
+
+# Cheaper to run than to store.
+_GENERATED = {aten.expand.default, aten.full.default, aten.scalar_tensor.default}
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A tensor of the weights file. It is computed on request, so that only one is ever in memory."""
+
+    node: Node
+    weights: Mapping[str, torch.Tensor]
+
+    def compute(self) -> torch.Tensor:
+        return evaluate([self.node], self.weights)[0]
+
+
+def split(graph: Graph, weights: Mapping[str, torch.Tensor]) -> tuple[Graph, dict[str, Constant]]:
+    """The program reads each constant through a `get_attr` node of its name."""
+    program = Graph()
+    constants: dict[str, Constant] = {}
+
+    @functools.cache
+    def translate(node: Node) -> Node:
+        if not is_tensor(node) or not is_constant(node) or node.target in _GENERATED:
+            return program.node_copy(node, translate)
+        if numel(node):
+            copy = program.create_node("get_attr", node.name, name=node.name)
+            constants[copy.name] = Constant(node, weights)
+        else:
+            empty = node.meta["val"]
+            copy = program.call_function(aten.full.default, (list(empty.shape), 0), {"dtype": empty.dtype})
+        copy.meta["val"] = node.meta["val"]
+        return copy
+
+    for node in graph.nodes:
+        if node.op == "output" or not is_constant(node):
+            translate(node)
+    return program, constants

@@ -1,0 +1,77 @@
+"""Folds batch norm into convolutions, and chooses an algorithm for each."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch.fx import Graph, Node
+
+from runner.graph.edit import apply, emit, reshape, with_rank
+from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, operand, shape, sole_user
+from runner.ops import convolution, depthwise, winograd
+from runner.ops.window import Window, channels_first, channels_last, pair
+from runner.recipes import Recipe
+
+
+def fold_batch_norm(graph: Graph) -> None:
+    """Takes a constant scale or shift for each channel into the weight and the bias."""
+    apply(graph, {aten.mul.Tensor, aten.add.Tensor}, _fold)
+
+
+def fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
+    apply(graph, {aten.convolution.default}, partial(_fuse, recipe=recipe, storage=storage))
+
+
+def _is_supported(node: Node) -> bool:
+    if node.target is not aten.convolution.default or arguments(node)["transposed"]:
+        return False
+    x, weight = operand(node, 0), operand(node, 1)
+    return is_float32(x, weight, node) and is_constant(weight) and not is_constant(x) and len(shape(x)) in (3, 4)
+
+
+def _fold(node: Node) -> Node | None:
+    conv, factor = operand(node), node.args[1]
+    if not _is_supported(conv) or not sole_user(conv) or not is_tensor(factor) or arguments(node).get("alpha", 1) != 1:
+        return None
+    assert isinstance(factor, Node)
+    x, weight, bias, *geometry = arguments(conv).values()
+    filters, ones = shape(weight)[0], (1,) * (len(shape(x)) - 2)
+    if (
+        not is_constant(factor)
+        or not is_float32(factor)
+        or shape(with_rank(factor, len(shape(x)))) != (1, filters, *ones)
+    ):
+        return None
+    factor = reshape(factor, (filters,))
+    if node.target is aten.mul.Tensor:
+        weight = emit(aten.mul.Tensor, weight, reshape(factor, (filters, 1, *ones)))
+        bias = bias and emit(aten.mul.Tensor, bias, factor)
+    else:
+        bias = emit(aten.add.Tensor, bias, factor) if bias else factor
+    return emit(aten.convolution.default, x, weight, bias, *geometry)
+
+
+def _fuse(node: Node, recipe: Recipe, storage: torch.dtype) -> Node | None:
+    if not _is_supported(node):
+        return None
+    x, weight, bias, stride, padding, dilation, *_ = arguments(node).values()
+    result_size = shape(node)[2:]
+    if len(shape(x)) == 3:  # A sequence is an image of one row.
+        x, weight = (reshape(item, (*shape(item)[:2], 1, shape(item)[2])) for item in (x, weight))
+        result_size, stride, padding, dilation = (1, *result_size), (1, *stride), (0, *padding), (1, *dilation)
+    geometry = map(pair, (shape(x)[2:], result_size, shape(weight)[2:], stride, padding, dilation))
+    window, x = Window(shape(x)[0], *geometry), channels_last(x)
+
+    block = None
+    if recipe.winograd != "never" and winograd.applies(x, weight, window):
+        block = winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
+    if block:
+        result = winograd.convolve(x, weight, winograd.Tiling(window, block))
+    elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:
+        result = depthwise.convolve(x, weight, window)
+    else:
+        result = convolution.convolve(x, weight, window, storage)
+    if bias is not None:
+        result = emit(aten.add.Tensor, result, bias)
+    return reshape(channels_first(result), shape(node))

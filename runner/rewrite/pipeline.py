@@ -1,0 +1,51 @@
+"""The rewrites, in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph
+
+from runner.graph import edit
+from runner.ops import attention, linear, normalization, pooling
+from runner.recipes import Recipe
+from runner.rewrite import constants, convolutions, epilogues, indices, layout, precision, projections, views
+from runner.rewrite.decompose import Decomposed
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    graph: Graph
+    constants: dict[str, constants.Constant]
+    checks: indices.IndexChecks
+
+
+def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype: torch.dtype) -> Rewritten:
+    """Rewrites a model of `own_dtype` to keep its matrices in `dtype`. No choice depends on a weight's value."""
+    graph = edit.copy(source.graph)
+    if own_dtype in precision.SIXTEEN_BIT:
+        precision.widen(graph)
+    views.canonicalize(graph)
+    checks = indices.guard(graph)
+    if recipe.own_kernels:
+        _fuse(graph, recipe, storage=dtype if dtype in precision.SIXTEEN_BIT else torch.float32)
+    return Rewritten(*constants.split(graph, source.weights), checks)
+
+
+def _fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
+    linear.recognize(graph)
+    views.simplify(graph)
+    projections.merge(graph)
+    linear.fuse(graph, storage)
+    attention.fuse(graph)
+    normalization.fuse(graph)
+
+    convolutions.fold_batch_norm(graph)
+    convolutions.fuse(graph, recipe, storage)
+    pooling.fuse(graph)
+    layout.sink_permutes(graph)
+
+    views.simplify(graph)
+    epilogues.fuse(graph)
+    views.simplify(graph)

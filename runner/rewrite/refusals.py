@@ -1,0 +1,61 @@
+"""Models that cannot be compiled faithfully, each refused with its cause."""
+
+from __future__ import annotations
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from runner.errors import ModelError, UsageError
+from runner.graph.nodes import arguments, describe, is_tensor, shape
+
+
+def check(exported: ExportedProgram, *, is_training: bool) -> None:
+    """Training mode is refused only where it shows in the graph, as randomness or as statistics being updated."""
+    changed = [spec for spec in exported.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
+    random = [node for node in exported.graph.nodes if _is_random(node)]
+    if is_training and (random or any(spec.kind == OutputKind.BUFFER_MUTATION for spec in changed)):
+        effect = f"runs {describe(random[0])} at random" if random else f"updates `{_name(changed[0].target)}`"
+        raise UsageError(f"The model is in training mode, where it {effect}.\nCall model.eval() before compiling it.")
+    if random:
+        raise ModelError(
+            f"The model draws random numbers ({describe(random[0])}), so it cannot be verified.\nPass them in as an input."
+        )
+    if changed:
+        what = (
+            "one of its inputs"
+            if changed[0].kind == OutputKind.USER_INPUT_MUTATION
+            else f"`{_name(changed[0].target)}`"
+        )
+        raise ModelError(
+            f"The model changes {what} in place, and a compiled model keeps no state and changes no input.\n"
+            "Return the new value instead, or work on a clone."
+        )
+    for node in exported.graph.nodes:
+        _check_is_static(node)
+
+
+def _name(target: str | None) -> str:
+    return (target or "").removeprefix("model.")
+
+
+def _is_random(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    named = arguments(node)
+    return all(named.get(switch, True) not in (0, False) for switch in ("dropout_p", "train", "training"))
+
+
+def _check_is_static(node: Node) -> None:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        raise ModelError(
+            f"The model branches or loops on its data ({describe(node)}), which tankrun does not compile.\n"
+            "Use torch.where, or compile each branch as a model of its own."
+        )
+    is_symbolic = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    if is_symbolic or (is_tensor(node) and not all(isinstance(size, int) for size in shape(node))):
+        raise ModelError(
+            f"A size or a Python number in the model depends on its data ({describe(node)}).\n"
+            "tankrun compiles fixed shapes: use a mask in place of the selection, and keep numbers in tensors."
+        )

@@ -1,0 +1,74 @@
+"""One spelling for each way of viewing a tensor, and no view that leads back to where it began."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from runner.graph.edit import apply, cast, emit, narrow, prune, reshape
+from runner.graph.nodes import arguments, aten, numel, operand, shape, value
+from runner.graph.views import VIEW_OPS, view_sources
+
+_RESHAPES = {
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+}
+
+
+def canonicalize(graph: Graph) -> None:
+    """Leaves only the ops of `VIEW_OPS` to move data about. The graph is functional, so copies mean nothing."""
+    apply(graph, {aten.clone.default, aten.alias.default, aten.lift_fresh_copy.default}, operand)
+    apply(graph, {aten._to_copy.default}, lambda node: cast(operand(node), value(node).dtype))
+    apply(graph, _RESHAPES, lambda node: reshape(operand(node), shape(node)))
+    apply(graph, {operator.getitem}, _split_as_slice)
+    apply(graph, {aten.cat.default}, _without_empty_parts)
+    simplify(graph)
+
+
+def simplify(graph: Graph) -> None:
+    """Shortens every chain of views that keeps the elements' order to one reshape, and merges twins."""
+    apply(graph, VIEW_OPS, _shortcut)
+    seen: dict[Any, Node] = {}
+    for node in graph.nodes:
+        if node.op == "call_function":
+            # Compared as text, because 1, 1.0 and True are equal as numbers but not as arguments.
+            twin = seen.setdefault((node.target, repr(map_aggregate((node.args, node.kwargs), repr))), node)
+            if twin is not node:
+                node.replace_all_uses_with(twin)
+    prune(graph)
+
+
+def _shortcut(node: Node) -> Node | None:
+    if not numel(node):
+        return None
+    source = next(source for source, view in reversed(view_sources(node)) if view.is_whole_buffer)
+    if source is node or (
+        node.target is aten.reshape.default and source is operand(node) and shape(source) != shape(node)
+    ):
+        return None
+    return reshape(source, shape(node))
+
+
+def _split_as_slice(node: Node) -> Node | None:
+    split, index = operand(node), node.args[1]
+    if split.target is not aten.split_with_sizes.default:
+        return None
+    assert isinstance(index, int)
+    x, sizes, dim = arguments(split).values()
+    return narrow(x, dim, sum(sizes[:index]), sizes[index])
+
+
+def _without_empty_parts(node: Node) -> Node | None:
+    """An empty key-value cache is concatenated like a full one."""
+    tensors, dim = arguments(node).values()
+    parts = [cast(part, value(node).dtype) for part in tensors if numel(part)]
+    if len(parts) in (0, len(tensors)):
+        return None
+    return parts[0] if len(parts) == 1 else emit(aten.cat.default, parts, dim)

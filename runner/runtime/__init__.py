@@ -1,0 +1,1 @@
+"""Loading an artifact and calling it. Nothing here imports torch or the compiler."""

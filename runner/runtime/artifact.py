@@ -1,0 +1,69 @@
+"""An artifact: a compiled model's files and its description, as a tank entry or a bundle holds them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from runner.errors import UsageError
+from runner.interface import tensorfile
+from runner.interface.arrays import Array
+from runner.interface.signature import Signature
+from runner.recipes import Recipe, Rejection
+from runner.targets.cpu import CpuTarget
+from runner.verify.records import Verification
+from tank.manifest import Entry
+
+ENTRY_POINT = "main"
+WEIGHTS_SCOPE = "model"
+
+PROGRAM = "model.vmfb"
+SOURCE = "model.mlir"
+WEIGHTS = "weights.safetensors"
+INPUTS = "inputs.safetensors"
+GOLDENS = "goldens.safetensors"
+
+
+@dataclass(frozen=True)
+class Description:
+    signature: Signature
+    dtype: str
+    """The precision that was asked for, or the model's own."""
+    target: CpuTarget
+    recipe: Recipe
+    rejected: tuple[Rejection, ...]
+    """The faster recipes that failed."""
+    compiler_flags: tuple[str, ...]
+    """All that `iree-compile` needs to turn the MLIR into the program."""
+    iree_version: str
+    work: int
+    """A rough count of the elements that one call touches."""
+    verification: Verification
+
+
+@dataclass(frozen=True)
+class Artifact:
+    entry: Entry
+    description: Description
+
+    @classmethod
+    def of(cls, entry: Entry) -> Artifact:
+        try:
+            if missing := {PROGRAM, WEIGHTS, INPUTS} - entry.paths.keys():
+                raise msgspec.ValidationError(f"it has no {min(missing)}")
+            return cls(entry, msgspec.convert(entry.manifest.metadata, Description))
+        except msgspec.ValidationError as error:
+            raise UsageError(f"This is not a compiled model: {error}.\nBuild it again.") from error
+
+    def path(self, name: str) -> Path:
+        return self.entry.paths[name]
+
+    def example(self) -> list[Array]:
+        """The inputs that it was built with."""
+        return list(tensorfile.load(self.path(INPUTS)).values())
+
+    def goldens(self) -> list[Array] | None:
+        """The original's outputs for the example, unless it was built without verification."""
+        return list(tensorfile.load(self.path(GOLDENS)).values()) if GOLDENS in self.entry.paths else None

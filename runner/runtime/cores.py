@@ -1,0 +1,76 @@
+"""The processors that this process may use."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_MAX_WORKERS = 64
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores within the affinity mask, and no more than the cgroup's quota pays for."""
+    return max(1, min(physical_cores(), _MAX_WORKERS, math.floor(min(cgroup_quota(), _MAX_WORKERS))))
+
+
+def physical_cores() -> int:
+    return len({_siblings(cpu) for cpu in allowed_cpus()})
+
+
+def allowed_cpus() -> set[int]:
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    return os.sched_getaffinity(0) | _openmp_places()
+
+
+@contextlib.contextmanager
+def unbound() -> Iterator[None]:
+    """Frees this thread from OpenMP's binding for a moment, so that IREE sees every core."""
+    if not hasattr(os, "sched_getaffinity"):
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, allowed_cpus())
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def cgroup_quota(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU quota from this process's cgroup up, in cores."""
+    groups = {"."}
+    with contextlib.suppress(OSError):
+        groups |= {line.split(":", 2)[2].lstrip("/") for line in membership.read_text().splitlines()}
+    quotas = [math.inf]
+    for folder in {parent for group in groups for parent in (Path(group), *Path(group).parents)}:
+        version_2 = [root / folder / "cpu.max"]
+        version_1 = [root / "cpu" / folder / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in (version_2, version_1):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                quotas += [quota / period] if quota > 0 else []
+    return min(quotas)
+
+
+def _siblings(cpu: int) -> str:
+    try:
+        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
+
+
+def _openmp_places() -> set[int]:
+    """With OMP_PROC_BIND, importing torch pins this thread to one core, and only OpenMP recalls the others."""
+    library, cpus = ctypes.CDLL(None), set[int]()
+    if hasattr(library, "omp_get_num_places"):
+        for place in range(library.omp_get_num_places()):
+            ids = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+            library.omp_get_place_proc_ids(place, ids)
+            cpus.update(ids)
+    return cpus

@@ -1,0 +1,119 @@
+"""IREE devices: one for each distinct set of settings, shared by all models and never destroyed."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import subprocess
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from runner import toolchain
+from runner.errors import UsageError
+from runner.options import Options
+from runner.runtime import cores
+from runner.runtime.binding import iree, keep_forever, status_of
+
+# Below this much work (see `Description.work`), waking the workers takes longer than doing it.
+_INLINE_WORK = 100_000
+# Room for a kernel's scratch. IREE's default is the size of the L2 cache, where it can find that out.
+_WORKER_MEMORY = 2**20
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    driver: str
+    threads: int
+    allocators: tuple[str, ...]
+    flags: tuple[str, ...]
+
+    @classmethod
+    def choose(cls, options: Options, work: int) -> DeviceSettings:
+        threads, flags = options.task_topology_max_group_count, options.additional_runtime_args
+        is_left_to_us = options.device == "cpu" and threads is None and not flags
+        if options.device == "cpu-sync" or (is_left_to_us and work < _INLINE_WORK):
+            return cls("local-sync", 1, options.device_allocator, flags)
+        return cls("local-task", threads or cores.usable_cores(), options.device_allocator, flags)
+
+
+_devices: dict[DeviceSettings, Any] = {}
+_lock = threading.Lock()
+
+
+def get(settings: DeviceSettings) -> Any:
+    with _lock:
+        if settings not in _devices:
+            _devices[settings] = _create(settings)
+        return _devices[settings]
+
+
+@functools.cache
+def vm_instance() -> Any:
+    instance = iree.VmInstance()
+    keep_forever(instance)
+    return instance
+
+
+def _forget_after_fork() -> None:
+    """A forked child has none of its parent's workers, and would wait for them for ever."""
+    global _lock  # noqa: PLW0603
+    _lock = threading.Lock()
+    _devices.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def _create(settings: DeviceSettings) -> Any:
+    """Runtime flags are global and are read as a driver is made, so they are set just before and undone after."""
+    undo = [_default_of(flag) for flag in settings.flags]
+    try:
+        with cores.unbound():
+            iree.parse_flags(*_our_flags(settings), *settings.flags)
+            driver = iree.create_hal_driver(settings.driver)
+            native = driver.create_default_device(allocators=list(settings.allocators))
+    except (RuntimeError, ValueError) as error:
+        remedy = "\nCheck --additional_runtime_args." if settings.flags else ""
+        raise UsageError(f"IREE could not create the device: {status_of(error)}{remedy}") from error
+    finally:
+        iree.parse_flags(*filter(None, undo))
+    keep_forever(native)
+    return native
+
+
+def _our_flags(settings: DeviceSettings) -> list[str]:
+    # IREE pins the workers that it counts itself, from the first core up. That is right only if they get
+    # every core: two processes with half each would share the same half.
+    is_pinned = settings.threads == cores.physical_cores() or any("task_topology" in flag for flag in settings.flags)
+    return [
+        f"--task_topology_group_count={0 if is_pinned else settings.threads}",
+        f"--task_topology_max_group_count={settings.threads}",
+        "--task_topology_nodes=all",
+        f"--task_worker_local_memory={_WORKER_MEMORY}",
+    ]
+
+
+def _default_of(flag: str) -> str | None:
+    """The flag at its default value. IREE's own parser lets a stray word or a number like `abc` pass."""
+    name, _, value = flag.partition("=")
+    default = _flag_defaults().get(name)
+    if default is None:
+        raise UsageError(
+            f"IREE's runtime has no flag {name!r}.\nCheck --additional_runtime_args against iree-run-module --help."
+        )
+    if re.fullmatch(r"-?\d+", default) and not re.fullmatch(r"-?\d+", value):
+        raise UsageError(f"{name} in --additional_runtime_args must be a whole number, not {value!r}.")
+    return None if default == "..." else f"{name}={default}"
+
+
+@functools.cache
+def _flag_defaults() -> dict[str, str]:
+    """A flag that collects a list shows `...`, and cannot be undone."""
+    usage = subprocess.run(
+        [toolchain.runtime_tool("iree-run-module"), "--help"], capture_output=True, text=True, check=False
+    )
+    pairs = re.findall(r"^(?:(--\w+)=(.*)|# (--\w+)=\.\.\.)$", usage.stdout, re.MULTILINE)
+    return {name or list_name: default.strip('"') if name else "..." for name, default, list_name in pairs}

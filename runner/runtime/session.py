@@ -1,0 +1,152 @@
+"""A program and its weights, loaded on a device: arrays in, arrays out."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.errors import BuildError, UsageError
+from runner.interface import tensorfile
+from runner.interface.arrays import Array, aligned, as_bytes
+from runner.interface.dtypes import DTYPES, numpy_dtype
+from runner.interface.signature import Signature, TensorSpec
+from runner.runtime import devices
+from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
+from runner.runtime.binding import iree, keep_forever, status_of
+
+_MEMORY = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
+_USAGE = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
+_EXTREMES = np.dtype(np.int64)
+
+
+class Session:
+    """Safe to call from several threads, which take turns, and from a forked child."""
+
+    def __init__(self, program: Path, weights: Path, signature: Signature, settings: devices.DeviceSettings) -> None:
+        self.settings = settings
+        self._signature = signature
+        self._program, self._weights = _read(program), _read(weights)
+        self._inputs = [(spec, numpy_dtype(spec.dtype), _element_type(spec)) for spec in signature.inputs]
+        self._outputs = [(spec.shape, numpy_dtype(spec.dtype)) for spec in signature.outputs]
+        self._outputs += [((2,), _EXTREMES)] * len(signature.guards)
+        self._borrowed: list[int] | None = None
+        self._lock = threading.Lock()
+        self._context: _Context | None = self._load()
+        _sessions.add(self)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        inputs = [_checked(array, spec, dtype) for array, (spec, dtype, _) in zip(arrays, self._inputs, strict=True)]
+        with self._lock:
+            context = self._context = self._context or self._load()
+            arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(len(self._outputs))
+            for array, (spec, _, element_type) in zip(inputs, self._inputs, strict=True):
+                buffer = context.allocator.import_host_allocation(as_bytes(array), _MEMORY, _USAGE)
+                arguments.push_ref(iree.HalBufferView(buffer, spec.shape, element_type).ref)
+            try:
+                context.vm.invoke(context.function, arguments, results)
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise BuildError(f"The compiled program failed: {status_of(error)}") from error
+        outputs = [
+            results.get_as_object(n, iree.HalBufferView).map().asarray(shape, dtype)
+            for n, (shape, dtype) in enumerate(self._outputs)
+        ]
+        if self._borrowed is None:
+            self._borrowed = _overlapping(outputs, [*inputs, self._program, self._weights])
+        for n in self._borrowed:
+            outputs[n] = outputs[n].copy()
+        for guard in reversed(self._signature.guards):
+            guard.valid.check(*outputs.pop().tolist(), subject=f"With these inputs, the index of {guard.op}")
+        return outputs
+
+    def _load(self) -> _Context:
+        try:
+            return _Context(self._program, self._weights, devices.get(self.settings))
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise BuildError(f"IREE could not load the compiled program: {status_of(error)}") from error
+
+    def _reset_after_fork(self) -> None:
+        keep_forever(self._context)  # Destroying it would wait for the parent's workers.
+        self._lock, self._context = threading.Lock(), None
+
+
+class _Context:
+    def __init__(self, program: Array, weights: Array, device: Any) -> None:
+        instance = devices.vm_instance()
+        index = iree.ParameterIndex()
+        for spec, region in tensorfile.regions(weights).items():
+            index.add_buffer(spec.name, region)
+        module = iree.VmModule.wrap_buffer(instance, program)
+        parameters = iree.create_io_parameters_module(instance, index.create_provider(scope=WEIGHTS_SCOPE))
+        self.vm = iree.VmContext(instance, [parameters, iree.create_hal_module(instance, device), module])
+        self.function = module.lookup_function(ENTRY_POINT)
+        self.allocator = device.allocator
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for session in _sessions:
+        session._reset_after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _read(path: Path) -> Array:
+    """A file in aligned memory of our own, in huge pages where the system has them.
+
+    Mapping the file would be lazier, but anyone who then overwrote it would crash this process.
+    """
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if os.environ.get("MM"):
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        content, filled = np.frombuffer(memory, np.uint8), 0
+        while filled < size:
+            if not (count := file.readinto(content[filled:].data)):
+                raise BuildError(f"{path} was cut short while it was being read.\nTry again.")
+            filled += count
+    return content
+
+
+def _element_type(spec: TensorSpec) -> int:
+    return int(getattr(iree.HalElementType, DTYPES[spec.dtype].iree))
+
+
+def _checked(array: Array, spec: TensorSpec, dtype: np.dtype[Any]) -> Array:
+    if array.dtype != dtype:
+        if array.dtype.newbyteorder("=") != dtype:
+            raise UsageError(
+                f"`{spec.name}` is {array.dtype.name}, and the model was compiled for {spec.dtype}.\n"
+                "Convert it, or compile the model again with an example of that dtype."
+            )
+        array = array.astype(dtype)
+    if array.shape != spec.shape:
+        raise UsageError(
+            f"`{spec.name}` has the shape {list(array.shape)}, and the model was compiled for {list(spec.shape)}.\n"
+            "Pad it to that shape, or compile the model again for this one."
+        )
+    if spec.indexes:
+        spec.indexes.check(int(array.min()), int(array.max()), subject=f"`{spec.name}`")
+    return aligned(array)
+
+
+def _overlapping(outputs: Sequence[Array], others: Sequence[Array]) -> list[int]:
+    """The outputs that IREE passed through rather than computed. The caller must get copies of those."""
+    return [
+        n
+        for n, output in enumerate(outputs)
+        if any(np.may_share_memory(output, other) for other in (*others, *outputs[:n]))
+    ]

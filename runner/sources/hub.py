@@ -1,0 +1,111 @@
+"""A transformers model, by its hub id or from a local folder."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner import toolchain
+from runner.errors import UsageError, import_extra, summarize, warn
+from tank.store import Store
+
+HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class HubSource:
+    name: str
+    class_name: str | None
+    """A class of transformers'. Without one, the architecture that the checkpoint names."""
+    random_weights: bool
+    offline: bool
+    is_live = False
+
+    def identity(self, store: Store) -> dict[str, Any] | None:
+        """A hub model is the commit that was last downloaded. No one is asked whether there is a newer one."""
+        content: object
+        try:
+            if (folder := Path(self.name)).is_dir():
+                content = {path.name: store.hash(path).sha256 for path in folder.iterdir() if self._is_read(path)}
+            else:
+                from huggingface_hub import constants
+
+                repository = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
+                content = (repository / "refs" / "main").read_text().strip()
+        except (OSError, ImportError):
+            return None
+        versions = {name: toolchain.version(name) for name in ("torch", "transformers")}
+        return {"content": content, "class": self.class_name, "random_weights": self.random_weights, **versions}
+
+    def load(self) -> Callable[..., Any]:
+        transformers = import_extra("transformers", "hub", f"Loading {self.name}")
+        # Code that comes with a checkpoint is never run.
+        options = {"local_files_only": self.offline, "trust_remote_code": False}
+        with self._explained(), _quiet(transformers):
+            config = transformers.AutoConfig.from_pretrained(self.name, **options)
+            cls = self._model_class(transformers, config)
+            if hasattr(config, "use_cache"):
+                config.use_cache = False
+            if self.random_weights:
+                model = cls.from_config(config) if hasattr(cls, "from_config") else cls(config)
+            else:
+                model, report = cls.from_pretrained(self.name, config=config, output_loading_info=True, **options)
+                if missing := sorted(report["missing_keys"]):
+                    warn(
+                        f"The checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. They are random."
+                    )
+        result: Callable[..., Any] = model.eval()
+        return result
+
+    def _is_read(self, path: Path) -> bool:
+        return (
+            path.suffix in ((".json",) if self.random_weights else (".json", ".safetensors", ".bin")) and path.is_file()
+        )
+
+    def _model_class(self, transformers: Any, config: Any) -> Any:
+        if self.class_name is None:
+            declared = (getattr(transformers, name, None) for name in config.architectures or ())
+            return next(filter(None, declared), transformers.AutoModel)
+        if not hasattr(transformers, self.class_name):
+            nearest = difflib.get_close_matches(self.class_name, dir(transformers), n=1)
+            raise UsageError(
+                f"transformers has no class {self.class_name!r}." + "".join(f" Did you mean {n}?" for n in nearest)
+            )
+        return getattr(transformers, self.class_name)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            if os.path.isdir(self.name):
+                remedy = "The folder must hold a config.json and weights, as save_pretrained writes them."
+            elif self.offline:
+                remedy = "It must have been downloaded before: run once without --offline."
+            else:
+                remedy = "Check the spelling of the hub id or folder, the network, and HF_TOKEN for a private model."
+            raise UsageError(f"Cannot load the model {self.name!r}: {summarize(error)}\n{remedy}") from error
+
+
+@contextlib.contextmanager
+def _quiet(transformers: Any) -> Iterator[None]:
+    """Silences the load report, of which only missing weights matter, and draws bars only on a terminal."""
+    logging = transformers.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not os.isatty(2):
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,81 @@
+"""From what the user called the model to the source that it is."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from runner.errors import UsageError, warn
+from runner.options import Options
+from runner.sources.hub import HUB_ID, HubSource
+from runner.sources.live import LiveSource
+from runner.sources.python import PythonSource
+from runner.sources.source import Source
+from tank import bundle
+
+_OTHER_FORMATS = (".onnx", ".pt2", ".mlir", ".mlirbc", ".pt", ".pth", ".vmfb", ".safetensors")
+
+
+def is_bundle(model: object) -> bool:
+    if not isinstance(model, str | os.PathLike):
+        return False
+    folder = Path(model)
+    is_named_like_one = folder.suffix == ".tankrun" or os.path.exists(folder / "model.vmfb")
+    return is_named_like_one or (
+        os.path.isdir(folder) and bundle.is_bundle(folder) and not (folder / "config.json").exists()
+    )
+
+
+def is_exported(model: object) -> bool:
+    return type(model).__name__ == "ExportedProgram"
+
+
+def resolve(model: Any, options: Options) -> Source:
+    if model is None:
+        return _from_flags(options.model, options)
+    if options.model or options.module:
+        raise UsageError("The model is named twice: as MODEL, and by --model or --module.\nGive only one of them.")
+    if not isinstance(model, str | os.PathLike):
+        return _live(model, options)
+    name = os.path.expanduser(model)
+    if name.endswith(".py"):
+        return _from_flags(name, options)
+    if options.pretrained:
+        raise UsageError("The model is named twice: as MODEL, and by --pretrained.\nGive only one of them.")
+    return _hub(name, options)
+
+
+def _live(model: Any, options: Options) -> Source:
+    if is_exported(model):
+        model = model.module()
+    if not callable(model) or isinstance(model, type):
+        what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise UsageError(
+            f"The model is {what}.\nPass an nn.Module, a function, an ExportedProgram, a path or a hub id."
+        )
+    for name in ("class_name", "pretrained", "random_weights"):
+        if getattr(options, name):
+            warn(f"--{name} has no effect on a model that is already built.")
+    return LiveSource(model)
+
+
+def _from_flags(file: str | None, options: Options) -> Source:
+    if not file and options.module in (None, "transformers") and options.pretrained:
+        return _hub(options.pretrained, options)
+    if not file and not options.module:
+        raise UsageError("Name a model: a hub id, a folder, a bundle, --model FILE.py or --module PKG.")
+    if file and not os.path.isfile(file):
+        raise UsageError(f"There is no file {file!r}.\nGive the path of a Python file that defines the model.")
+    return PythonSource(
+        Path(file) if file else None, options.module, options.class_name, options.pretrained, options.random_weights
+    )
+
+
+def _hub(name: str, options: Options) -> Source:
+    if os.path.isfile(name) or (name.endswith(_OTHER_FORMATS) and not os.path.isdir(name)):
+        problem = "is of a kind that this version does not read" if os.path.isfile(name) else "does not exist"
+        raise UsageError(f"The file {name!r} {problem}.\nName a hub id, a model folder, a bundle or a Python file.")
+    if not os.path.isdir(name) and not HUB_ID.fullmatch(name):
+        raise UsageError(f"{name!r} is neither a folder nor a hub id.\nCheck the path.")
+    return HubSource(name, options.class_name, options.random_weights, options.offline)

@@ -1,0 +1,97 @@
+"""CPU targets: what this processor can run, and what a kernel may assume of its target."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner import toolchain
+
+HOST_ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    lanes: int
+    """float32 values in one register."""
+    tile: tuple[int, int]
+    """A matrix product's accumulators, as rows and vectors. The registers left over hold its operands."""
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """An LLVM processor, and the features that code compiled for it may use."""
+
+    architecture: str
+    cpu: str
+    features: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.architecture if self.cpu == "generic" else self.cpu
+
+    @property
+    def vector_unit(self) -> VectorUnit:
+        if self.architecture == "aarch64":
+            return VectorUnit(4, (5, 4))
+        if "avx512f" in self.features:
+            return VectorUnit(16, (12, 2))
+        if "avx" in self.features:
+            return VectorUnit(8, (6, 2) if "fma" in self.features else (5, 2))
+        return VectorUnit(4, (5, 2))
+
+    @property
+    def compiler_flags(self) -> tuple[str, ...]:
+        return (
+            "--iree-hal-target-device=local",
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            f"--iree-llvmcpu-target-triple={self.architecture}-unknown-unknown-eabi-elf",
+            f"--iree-llvmcpu-target-cpu={self.cpu}",
+        )
+
+    def why_not_here(self) -> str | None:
+        """What stops this machine from running the target's code. A vmfb checks none of this itself."""
+        if self.architecture != HOST_ARCHITECTURE:
+            return f"it is built for {self.architecture}, and this machine is {HOST_ARCHITECTURE}"
+        missing = [feature for feature in self.features if not host_features().get(feature, True)]
+        return f"it is built for {self.name}, and this processor lacks {', '.join(missing)}" if missing else None
+
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2")
+_V3 = (*_V2, "avx", "avx2", "f16c", "fma")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+LEVELS: Mapping[str, CpuTarget] = {
+    "x86-64-v4": CpuTarget("x86_64", "x86-64-v4", _V4),
+    "x86-64-v3": CpuTarget("x86_64", "x86-64-v3", _V3),
+    "x86-64-v2": CpuTarget("x86_64", "x86-64-v2", _V2),
+    "x86-64": CpuTarget("x86_64", "x86-64"),
+    "aarch64": CpuTarget("aarch64", "generic"),
+}
+"""The targets that a host is sorted into, best first. Many machines share a level, and so an artifact."""
+
+
+@functools.cache
+def host_features() -> Mapping[str, bool]:
+    """The features that IREE can detect, under LLVM's names."""
+    report = subprocess.run([toolchain.runtime_tool("iree-cpuinfo")], capture_output=True, text=True, check=True)
+    return {name: present == "1" for name, present in map(str.split, report.stdout.splitlines())}
+
+
+def host_level() -> CpuTarget | None:
+    return next((target for target in LEVELS.values() if not target.why_not_here()), None)
+
+
+@functools.cache
+def host_name() -> str:
+    """The processor, as a verification records it."""
+    model = platform.machine()
+    if (cpuinfo := Path("/proc/cpuinfo")).exists():
+        with cpuinfo.open() as lines:
+            model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model)
+    level = host_level()
+    return f"{model} ({level.name})" if level else model

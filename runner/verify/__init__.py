@@ -1,0 +1,1 @@
+"""Proving a compiled model against the original."""

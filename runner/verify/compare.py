@@ -1,0 +1,64 @@
+"""Comparing one output with the value that it should have."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from runner.interface.arrays import Array
+from runner.interface.dtypes import is_float
+from runner.verify.records import Check
+
+# A 16-bit output cannot be closer than its own rounding. Anything more must be earned: see `verify.judge`.
+_DEFAULT_RTOL = {"float64": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+# The worst element may be off by this many times rtol, relative to the output's largest.
+_WORST_ELEMENT = 4
+# Masked scores are as low as a float can go, and would drown every other element in a norm.
+_HUGE = 1e30
+
+
+def default_rtol(dtype: str) -> float:
+    return _DEFAULT_RTOL[dtype]
+
+
+def compare(name: str, actual: Array, expected: Array, rtol: float | None = None, atol: float | None = None) -> Check:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        found, wanted = (f"{array.dtype.name}{list(array.shape)}" for array in (actual, expected))
+        return Check(name, problem=f"it is {found}, and should be {wanted}")
+    if not is_float(expected.dtype.name):
+        return Check(name, problem=_first_difference(actual != expected, actual, expected))
+
+    rtol = default_rtol(expected.dtype.name) if rtol is None else rtol
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    ours, theirs = actual.astype(wide), expected.astype(wide)
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_ordinary = np.abs(theirs) < _HUGE
+        agrees = np.isfinite(ours)
+        if not is_ordinary.all():
+            special = ~is_ordinary
+            agrees = np.array(agrees)
+            agrees[special] = np.isclose(ours[special], theirs[special], rtol=rtol, atol=0, equal_nan=True)
+            ours, theirs = np.where(is_ordinary, ours, 0), np.where(is_ordinary, theirs, 0)
+        if problem := _first_difference(~agrees, actual, expected):
+            return Check(name, problem=problem, rtol=rtol, atol=atol)
+        errors = np.abs(ours - theirs)
+        # Against nothing but zeros, the errors are taken as they are.
+        relative = float(np.linalg.norm(errors) / (np.linalg.norm(theirs) or 1))
+    worst = float(errors.max(initial=0))
+    atol = _WORST_ELEMENT * rtol * float(np.abs(theirs).max(initial=0) or 1) if atol is None else atol
+    if relative > rtol or worst > atol:
+        problem = (
+            f"the relative error is {relative:.2g} (at most {rtol:.2g} is allowed) and the worst is {worst:.2g} "
+            f"(at most {atol:.2g}): {_element(int(errors.argmax()), actual, expected)}"
+        )
+    return Check(name, problem=problem, relative_error=relative, worst_error=worst, rtol=rtol, atol=atol)
+
+
+def _first_difference(differs: Array, actual: Array, expected: Array) -> str | None:
+    if not differs.any():
+        return None
+    return f"{np.count_nonzero(differs)} of {differs.size} elements differ: {_element(int(differs.argmax()), actual, expected)}"
+
+
+def _element(position: int, actual: Array, expected: Array) -> str:
+    index = tuple(map(int, np.unravel_index(position, actual.shape)))
+    return f"{list(index)} is {actual[index]!s}, and should be {expected[index]!s}"

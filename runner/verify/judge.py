@@ -1,0 +1,89 @@
+"""Deciding whether a compiled model's outputs are right.
+
+First they are compared with the original's. Rounding alone can fail that: the model may be badly
+conditioned, or a lower precision may have been asked for. Then a float64 run decides, and the bound
+is a small multiple of PyTorch's own distance from it at the same precision.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from runner.interface.arrays import Array
+from runner.interface.dtypes import is_float
+from runner.verify.compare import compare, default_rtol
+from runner.verify.records import Check
+
+_MULTIPLE = 3
+# Past this, PyTorch's own result means too little to vouch for ours.
+_WIDEST_RTOL = 0.2
+
+Run = Callable[[Sequence[Array]], list[Array]]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The ways to compute what a model should give. Each returns arrays of the model's own dtypes."""
+
+    original: Run
+    exact: Run
+    """The captured graph in float64."""
+    rounded: Run
+    """The captured graph in PyTorch, at the precision that is being built."""
+    is_lowered: bool
+    """Whether that precision is below the model's own."""
+
+
+class Judge:
+    """Judges outputs for one set of inputs."""
+
+    def __init__(
+        self, reference: Reference, draw: str, inputs: Sequence[Array], rtol: float | None, atol: float | None
+    ) -> None:
+        self.draw, self.inputs = draw, inputs
+        self._reference, self._rtol, self._atol = reference, rtol, atol
+        self._expected = reference.original(inputs)
+
+    def judge(self, names: Sequence[str], outputs: Sequence[Array]) -> list[tuple[Check, Array]]:
+        """For each output, its check and the value that it was held to."""
+        verdicts = []
+        for position, (name, actual, expected) in enumerate(zip(names, outputs, self._expected, strict=True)):
+            verdict = compare(name, actual, expected, self._rtol, self._atol), expected
+            if not verdict[0].passed:
+                verdict = self._appeal(position, name, actual) or verdict
+            verdicts.append((replace(verdict[0], draw=self.draw), verdict[1]))
+        return verdicts
+
+    def standards(self, names: Sequence[str]) -> list[tuple[Check, Array]]:
+        """The bounds and values to hold outputs to later, on a machine where only they are at hand."""
+        verdicts = self.judge(names, self._expected)
+        if self._reference.is_lowered:
+            verdicts = [
+                self._appeal(n, check.output, golden) or (check, golden) for n, (check, golden) in enumerate(verdicts)
+            ]
+        return [(replace(check, relative_error=None, worst_error=None), golden) for check, golden in verdicts]
+
+    def _appeal(self, position: int, name: str, actual: Array) -> tuple[Check, Array] | None:
+        original = self._expected[position]
+        if self._rtol is not None or not is_float(original.dtype.name) or self._other_runs is None:
+            return None
+        exact, rounded = (run[position] for run in self._other_runs)
+        own = compare(name, rounded, exact)
+        if own.relative_error is None or own.worst_error is None:
+            return None
+        rtol = min(max(default_rtol(original.dtype.name), _MULTIPLE * own.relative_error), _WIDEST_RTOL)
+        # The graph may speak for the original only if the two agree: it was traced, and may have been traced wrongly.
+        faithful = compare(name, original, exact, rtol)
+        if not faithful.passed:
+            return None
+        atol = max(faithful.atol or 0, _MULTIPLE * own.worst_error) if self._atol is None else self._atol
+        return replace(compare(name, actual, exact, rtol, atol), against="a float64 run"), exact
+
+    @functools.cached_property
+    def _other_runs(self) -> tuple[list[Array], list[Array]] | None:
+        try:
+            return self._reference.exact(self.inputs), self._reference.rounded(self.inputs)
+        except RuntimeError:  # PyTorch lacks some ops in some precisions. The first verdict then stands.
+            return None
