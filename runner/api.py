@@ -82,6 +82,15 @@ class Found:
 
 
 def obtain(model: Any, arguments: Arguments, options: Options) -> Found:
+    found = _find(model, arguments, options)
+    if options.dispatch_benchmarks:
+        from runner.measure import dispatches
+
+        dispatches.dump(found.model._loaded, options)
+    return found
+
+
+def _find(model: Any, arguments: Arguments, options: Options) -> Found:
     if isinstance(model, CompiledModel):
         return Found("compiled model", model, None, arguments, options)
     if naming.is_bundle(model):

@@ -72,10 +72,10 @@ class Options(TankOptions):
     num_iterations: int = flag(100, integer(1, 10**7), "timed calls", BENCH, metavar="N", shared=True)
     onnx_bench: bool = flag(False, boolean, "time ONNX Runtime too", BENCH, shared=True)
     dispatch_benchmarks: str | None = flag(
-        None, values.dispatch_selection, "time these dispatches alone: All, None or indices", BENCH,
+        None, values.dispatch_selection, "time these dispatches alone: All, None or indices", RUN,
         metavar="WHICH", words=r"all|none|[0-9, ]+", shared=True)
     dispatch_benchmarks_dir: str = flag(
-        "temp_dispatch_benchmarks", text, "where the dispatch dumps go", BENCH, metavar="DIR", shared=True)
+        "temp_dispatch_benchmarks", text, "where the dispatch dumps go", RUN, metavar="DIR", shared=True)
     # fmt: on
 
 

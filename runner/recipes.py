@@ -7,8 +7,10 @@ from typing import Literal
 
 from runner.options import Options
 
-# IREE would otherwise compute a float64 model in float32.
-_ALWAYS = ("--iree-input-demote-f64-to-f32=false",)
+_ALWAYS = (
+    "--iree-input-demote-f64-to-f32=false",  # IREE would otherwise compute a float64 model in float32.
+    "--iree-torch-emit-async-entry-points=false",
+)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ def lower(graph: Graph, unit: VectorUnit) -> str:
     class Importer(_Importer):
         kernel_names = kernels
 
-    with ir.Context(), ir.Location.unknown():
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
         module = ir.Module.parse("\n".join(declarations))
         # The importer's check of its configuration logs through the root logger, which would configure the host's.
         importer = FxImporter(module=module, config_check=False, graph_node_importer_cls=Importer)

@@ -28,9 +28,12 @@ def to_numpy(tensor: Any) -> Array:
     if isinstance(tensor, np.ndarray):
         return tensor
     torch = sys.modules["torch"]
-    if tensor.dtype == torch.bfloat16:
+    if tensor.dtype is torch.bfloat16:
         return to_numpy(tensor.detach().view(torch.int16)).view(numpy_dtype("bfloat16"))
-    array: Array = tensor.numpy(force=True)
+    try:
+        array: Array = tensor.numpy()
+    except (RuntimeError, TypeError):  # Forcing costs microseconds, and few tensors need it.
+        array = tensor.numpy(force=True)
     return array
 
 

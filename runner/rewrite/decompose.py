@@ -15,7 +15,7 @@ from torch.fx import Graph
 
 from runner.errors import ModelError, summarize
 from runner.graph import edit
-from runner.graph.nodes import aten, mark_constancy
+from runner.graph.nodes import aten, mark_constancy, value
 from runner.rewrite import refusals
 
 # Whole, these become our kernels.
@@ -46,6 +46,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool) -> Decomposed:
     for node in graph.nodes:
         if node.op == "get_attr":
             weights[node.name] = getattr(exported.graph_module, node.target)
+            node.meta["val"] = value(next(iter(graph.nodes))).new_empty(value(node).shape, dtype=value(node).dtype)
         mark_constancy(node)
         if node.op == "placeholder":
             node.meta["constant"] = node.name in weights

@@ -32,6 +32,10 @@ class DeviceSettings:
     @classmethod
     def choose(cls, options: Options, work: int) -> DeviceSettings:
         threads, flags = options.task_topology_max_group_count, options.additional_runtime_args
+        if counts := re.findall(r"--task_topology_(?:max_)?group_count=([1-9][0-9]*)", " ".join(flags)):
+            if threads not in (None, int(counts[-1])):
+                raise UsageError("--threads and --additional_runtime_args contradict each other.\nGive only one count.")
+            threads = int(counts[-1])
         is_left_to_us = options.device == "cpu" and threads is None and not flags
         if options.device == "cpu-sync" or (is_left_to_us and work < _INLINE_WORK):
             return cls("local-sync", 1, options.device_allocator, flags)
@@ -72,7 +76,7 @@ def _create(settings: DeviceSettings) -> Any:
     undo = [_default_of(flag) for flag in settings.flags]
     try:
         with cores.unbound():
-            iree.parse_flags(*_our_flags(settings), *settings.flags)
+            iree.parse_flags(*runtime_flags(settings))
             driver = iree.create_hal_driver(settings.driver)
             native = driver.create_default_device(allocators=list(settings.allocators))
     except (RuntimeError, ValueError) as error:
@@ -84,7 +88,7 @@ def _create(settings: DeviceSettings) -> Any:
     return native
 
 
-def _our_flags(settings: DeviceSettings) -> list[str]:
+def runtime_flags(settings: DeviceSettings) -> list[str]:
     # IREE pins the workers that it counts itself, from the first core up. That is right only if they get
     # every core: two processes with half each would share the same half.
     is_pinned = settings.threads == cores.physical_cores() or any("task_topology" in flag for flag in settings.flags)
@@ -93,6 +97,7 @@ def _our_flags(settings: DeviceSettings) -> list[str]:
         f"--task_topology_max_group_count={settings.threads}",
         "--task_topology_nodes=all",
         f"--task_worker_local_memory={_WORKER_MEMORY}",
+        *settings.flags,
     ]
 
 

@@ -47,7 +47,8 @@ class Session:
             context = self._context = self._context or self._load()
             arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(len(self._outputs))
             for array, (spec, _, element_type) in zip(inputs, self._inputs, strict=True):
-                buffer = context.allocator.import_host_allocation(as_bytes(array), _MEMORY, _USAGE)
+                memory = array if array.dtype.kind != "V" else as_bytes(array)
+                buffer = context.allocator.import_host_allocation(memory, _MEMORY, _USAGE)
                 arguments.push_ref(iree.HalBufferView(buffer, spec.shape, element_type).ref)
             try:
                 context.vm.invoke(context.function, arguments, results)
@@ -87,6 +88,8 @@ class _Context:
         self.vm = iree.VmContext(instance, [parameters, iree.create_hal_module(instance, device), module])
         self.function = module.lookup_function(ENTRY_POINT)
         self.allocator = device.allocator
+        # The device outlives its models, and would keep their buffers cached for ever.
+        weakref.finalize(self, self.allocator.trim).atexit = False
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -108,8 +111,6 @@ def _read(path: Path) -> Array:
     """
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        if os.environ.get("MM"):
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         if hasattr(mmap, "MADV_HUGEPAGE"):
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -4,14 +4,13 @@ The loop nest is BLIS's, less the packing: weights are packed at build time, and
 left side are read where they lie, one broadcast element at a time.
 
     task:        a group, a range of row tiles, a range of column tiles
-    depth block: short enough that one column tile's weights stay in L1 ...
-    column tile:
-    row tile:    ... while every row passes over them; the sums stay in registers
+    depth block: short enough that the task's rows stay in L2
+    column tile: its weights come from memory once, prefetched while the tile before it ran
+    row tile:    its sums stay in registers
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,14 +19,18 @@ import torch
 
 from runner.kernels.cpu.emitter import Kernel, Offset, Vector, unravel
 from runner.kernels.cpu.results import Results
-from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, lane_counts, part, sweep
+from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, lane_counts, part, sweep, task_count
 from runner.ops.convolution import Convolution
 from runner.ops.linear import Linear
 from runner.ops.panels import PANEL, panel_count
 from runner.targets.cpu import VectorUnit
 
 _ELEMENT = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-_UNROLL = int(os.environ.get("UNROLL", 4))
+_UNROLL = 4
+_DEPTH_BLOCK = 768
+# A task's rows of one depth block should fit a 512 KiB L2 cache, beside the weights that stream through it.
+_ROW_BLOCK_FLOATS = 100_000
+_MULTIPLY_ADDS_PER_TASK = 200_000
 
 
 @dataclass(frozen=True)
@@ -104,21 +107,22 @@ def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
 
 
 def choose_schedule(product: Product, unit: VectorUnit) -> Schedule:
-    E = lambda n, d: int(os.environ.get(n, d))
+    """The same for any number of threads, so that one artifact serves them all."""
     tile_rows, tile_vectors = unit.tile
     while product.rows * tile_vectors * 2 <= unit.tile[0] * unit.tile[1] and tile_vectors < 8:
         tile_vectors *= 2  # Few rows leave registers free, and a wider tile keeps more sums in flight.
-    width = tile_vectors * unit.lanes
-    row_tiles, column_tiles = ceil_div(product.rows, tile_rows), ceil_div(product.columns, width)
-    depth_block = product.depth if row_tiles == 1 else min(product.depth, E("KC", 384))
-    row_tasks = ceil_div(product.rows * depth_block, E("AB", 80000))
-    work = product.groups * product.rows * product.columns * product.depth
-    tasks = max(1, min(E("T", 32), work // E("W", 200000)))
-    row_tasks, column_tasks = min(row_tasks, row_tiles), 1
-    while product.groups * row_tasks * column_tasks < tasks and (row_tasks < row_tiles or column_tasks < column_tiles):
-        if column_tasks < column_tiles and (
-            row_tasks == row_tiles or product.columns / column_tasks * E("R", 2) > product.rows / row_tasks
-        ):
+    row_tiles = ceil_div(product.rows, tile_rows)
+    column_tiles = ceil_div(product.columns, tile_vectors * unit.lanes)
+    depth_block = product.depth if row_tiles == 1 else min(product.depth, _DEPTH_BLOCK)
+
+    row_tasks = column_tasks = 1
+    while row_tasks < row_tiles and product.rows * depth_block > row_tasks * _ROW_BLOCK_FLOATS:
+        row_tasks = min(row_tiles, row_tasks * 2)
+    # Halve the longer side until there are tasks enough. A cut between rows costs more: each side reads the weights.
+    wanted = task_count(product.groups * product.rows * product.columns * product.depth // _MULTIPLY_ADDS_PER_TASK)
+    while product.groups * row_tasks * column_tasks < min(wanted, product.groups * row_tiles * column_tiles):
+        is_wide = row_tasks == row_tiles or 4 * product.columns / column_tasks > product.rows / row_tasks
+        if is_wide and column_tasks < column_tiles:
             column_tasks = min(column_tiles, column_tasks * 2)
         else:
             row_tasks = min(row_tiles, row_tasks * 2)
@@ -155,10 +159,10 @@ class _Gemm:
         k, (first, stop) = self.k, self.column_range
         whole_tiles, edge = divmod(self.product.columns, self.width)
         with k.loop(0, self.blocks) as block, k.loop(first, stop) as tile:
-            more = k.less(tile + 1, stop)
-            upcoming = self.weights_at(k.pick(more, block, block + 1), k.pick(more, tile + 1, first) * self.width)
-            if self.blocks == 1:
-                upcoming = self.weights_at(0, (tile + 1) * self.width)
+            # What comes next: the task's next tile, its next block, or the next task's first of both.
+            wraps = k.pick(k.less(tile + 1, stop), 0, k.pick(k.less(block, self.blocks - 1), 1, 0))
+            next_block = k.pick(k.less(tile + 1, stop), block, (block + 1) % self.blocks)
+            upcoming = self.weights_at(next_block, (tile + 1 - wraps * (stop - first)) * self.width)
 
             def column_tile(columns: int) -> None:
                 body = partial(self.tile, block, tile * self.width, lane_counts(columns, k.lanes), upcoming)
@@ -202,7 +206,7 @@ class _Gemm:
 
             def steps(first: Offset, count: int) -> None:
                 depth = piece * self.piece + first
-                if E_PF and (sharers > 1):
+                if sharers > 1:
                     for panel in panels:
                         for line in range(0, count * pace, PANEL):
                             self.weights.prefetch(ahead + depth * pace + (panel + line))
@@ -220,6 +224,3 @@ class _Gemm:
                 through(at_row, at_column, total, count)
 
         k.branch(k.less(block, self.blocks - 1), partial(store, self.results.park), partial(store, self.results.finish))
-
-
-E_PF = int(os.environ.get("PF", 1))

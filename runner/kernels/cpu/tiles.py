@@ -9,6 +9,7 @@ from runner.kernels.cpu.emitter import Kernel, Offset, Vector
 
 # A task should outweigh the cost of claiming it, in a kernel that is bound by memory.
 _ELEMENTS_PER_TASK = 8192
+_MOST_TASKS = 128
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -20,9 +21,14 @@ def lane_counts(columns: int, lanes: int) -> list[int]:
     return [min(lanes, columns - start) for start in range(0, columns, lanes)]
 
 
+def task_count(most: int) -> int:
+    """A power of two, because IREE's workers claim tasks eight at a time and should get equal shares."""
+    return 1 << (max(1, min(most, _MOST_TASKS)).bit_length() - 1)
+
+
 def share(k: Kernel, items: int, elements_each: int) -> tuple[Offset, Offset]:
     """Deals the items out to tasks, and gives this task's range."""
-    count = max(1, min(items, items * elements_each // _ELEMENTS_PER_TASK))
+    count = task_count(min(items, items * elements_each // _ELEMENTS_PER_TASK))
     (task,) = k.tasks(count)
     return part(task, count, items)
 

@@ -1,0 +1,70 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+import runner.parser
+
+# Seeded, and without shrinking, because most examples cost a compile.
+settings.register_profile(
+    "tankrun",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=(Phase.explicit, Phase.generate),
+    suppress_health_check=list(HealthCheck),
+    max_examples=int(os.environ.get("KERNEL_EXAMPLES", "8")),
+)
+settings.load_profile("tankrun")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Gives each test a cache and a working folder of its own, and keeps pytest's command line from steering it."""
+    for name in [name for name in os.environ if name.startswith("TANKRUN_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TANKRUN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    monkeypatch.setattr(runner.parser, "args", runner.parser.Namespace())
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The flags of every real compile in this process."""
+    from runner.build import compiler
+
+    calls, original = [], compiler.compile_module
+
+    def recording(mlir, flags, output, timeout_s):
+        calls.append(flags)
+        original(mlir, flags, output, timeout_s)
+
+    monkeypatch.setattr(compiler, "compile_module", recording)
+    return calls
+
+
+@pytest.fixture
+def tiny_bert(tmp_path):
+    """A checkpoint folder, as the hub would serve it."""
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=24,
+        max_position_embeddings=14, initializer_range=0.5,
+    )  # fmt: skip
+    model = transformers.BertModel(config).eval()
+    model.save_pretrained(tmp_path / "bert")
+    return model, tmp_path / "bert"
+
+
+@pytest.fixture
+def wrong_linear_kernel(monkeypatch):
+    """Plants a fault in the code generator: every multiply-add drops a thousandth of its sum."""
+    from runner.kernels.cpu.emitter import Kernel
+
+    fma = Kernel.fma
+    monkeypatch.setattr(Kernel, "fma", lambda k, a, b, c: fma(k, a, b, k.vector(c) * 0.999))

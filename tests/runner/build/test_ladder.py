@@ -1,0 +1,114 @@
+import pytest
+import torch
+from torch import nn
+
+import runner
+from runner.build import ladder
+from runner.errors import BuildError, CompileTimeoutError, RunnerWarning, VerificationError
+from runner.kernels import cpu
+from runner.ops.linear import Linear
+from runner.options import Options
+from runner.recipes import ladder as recipes_for
+from tests.support import assert_close, mlp, stored_files
+
+X = torch.randn(5, 8)
+
+
+def test_a_wrong_kernel_is_refused_and_not_cached(wrong_linear_kernel, monkeypatch, cache):
+    monkeypatch.setattr(ladder, "ladder", lambda options: recipes_for(options)[:2])
+    with pytest.raises(
+        VerificationError, match=r"wrong in `output`.* is .*, and should be .*\nIt would pass with --rtol"
+    ):
+        runner.compile(mlp(), (X,))
+    assert not stored_files(cache)
+
+
+def test_the_tolerance_that_a_failure_names_does_pass(wrong_linear_kernel, monkeypatch):
+    monkeypatch.setattr(ladder, "ladder", lambda options: recipes_for(options)[:1])
+    model = mlp()
+    with pytest.raises(VerificationError) as failure:
+        runner.compile(model, (X,))
+    _, rtol, _, atol = str(failure.value).split("pass with ")[1].splitlines()[0].removesuffix(".").split()
+    assert runner.compile(model, (X,), rtol=rtol, atol=atol).verification.relative_error > 1e-4
+    with pytest.raises(VerificationError):
+        runner.compile(model, (X,))
+
+
+def test_a_wrong_kernel_steps_down_says_so_and_is_remembered(wrong_linear_kernel, compiles, cache):
+    model = mlp()
+    with pytest.warns(RunnerWarning, match="`iree-tiled`, because `fused` failed: The compiled model is wrong"):
+        compiled = runner.compile(model, (X,))
+    assert_close(compiled(X), model(X))
+    assert len(compiles) == 2
+    assert not any(b"linear_0" in path.read_bytes() for path in stored_files(cache))
+    with pytest.warns(RunnerWarning, match="`fused` failed"):
+        assert runner.compile(mlp(), (X,)).recipe.name == "iree-tiled"
+    assert len(compiles) == 2
+
+
+def test_an_unverified_build_never_passes_for_a_verified_one(wrong_linear_kernel):
+    model = mlp()
+    unverified = runner.compile(model, (X,), verify=False)
+    assert (unverified.verification.verified, unverified.recipe.name) == (None, "fused")
+    with pytest.warns(RunnerWarning):
+        assert runner.compile(model, (X,)).recipe.name == "iree-tiled"
+
+
+def test_a_kernel_that_crashes_costs_only_its_recipe(monkeypatch):
+    def crashing(k, op, unit):
+        buffers = [k.bind(4) for _ in range(3 + len(op.epilogue.operands))]
+        buffers[-1].store(k.tasks(2)[0] + 2**44, k.vector(0.0))
+
+    monkeypatch.setitem(cpu.GENERATORS, Linear, crashing)
+    with pytest.warns(RunnerWarning, match="crashed with SIG"):
+        assert runner.compile(nn.Linear(8, 8), (X,)).verification.verified
+
+
+def test_a_fault_that_the_example_hides_is_found_by_the_second_draw(wrong_linear_kernel):
+    with pytest.warns(RunnerWarning, match="on the second draw"):
+        runner.compile(nn.Linear(8, 8), (torch.zeros(5, 8),))
+
+
+def test_an_op_that_iree_lacks_is_named(cache):
+    with pytest.raises(BuildError, match="linalg_qr") as failure:
+        runner.compile(lambda x: torch.linalg.qr(x)[0], (X,))
+    assert len(str(failure.value).splitlines()) <= 6
+    assert not stored_files(cache)
+
+
+def test_the_time_limit_ends_the_compiler(cache):
+    with pytest.raises(CompileTimeoutError, match=r"time limit of 0\.01 s.*\n.*--compile-timeout"):
+        runner.compile(mlp(), (X,), compile_timeout=0.01)
+    assert not stored_files(cache)
+
+
+def test_a_recipe_that_ran_out_of_time_is_tried_again_with_more(monkeypatch):
+    model, original = mlp(), ladder.compiler.compile_module
+
+    def slow_kernels(mlir, flags, output, timeout_s):
+        original(mlir, flags, output, 0.001 if "linear_0" in mlir and timeout_s < 100 else timeout_s)
+
+    monkeypatch.setattr(ladder.compiler, "compile_module", slow_kernels)
+    with pytest.warns(RunnerWarning, match="time limit"):
+        assert runner.compile(model, (X,), compile_timeout=50).recipe.name == "iree-tiled"
+    assert runner.compile(model, (X,), compile_timeout=200).recipe.name == "fused"
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["enable_conv_transform", "use_winograd", "enable_img2col_transform"],
+)
+def test_a_forced_convolution_holds_on_irees_own_rung(flag, monkeypatch, tmp_path):
+    monkeypatch.setattr(ladder, "ladder", lambda options: recipes_for(options)[-1:])
+    layer, x = nn.Conv2d(4, 8, 3), torch.randn(1, 4, 14, 14)
+    dumps = {}
+    for is_forced in (False, True):
+        dump = f"--iree-hal-dump-executable-sources-to={is_forced}"
+        assert runner.compile(layer, (x,), additional_compile_args=dump, **{flag: is_forced}).verification.verified
+        dumps[is_forced] = "".join(path.read_text() for path in (tmp_path / str(is_forced)).iterdir())
+    assert dumps[True] != dumps[False]
+    assert ("winograd" in dumps[True]) == (flag == "use_winograd")
+
+
+def test_the_ladder_ends_with_iree_alone():
+    assert [recipe.own_kernels for recipe in recipes_for(Options())] == [True, True, False, False]

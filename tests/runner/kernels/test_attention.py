@@ -1,0 +1,59 @@
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import runner
+from runner.targets.cpu import LEVELS
+from tests.support import check_kernels, vector_units
+
+AVX512, AVX2, _, SSE, NEON = (level.vector_unit for level in LEVELS.values())
+MASKS = ["none", "causal", "padding", "boolean", "additive", "per head", "per query"]
+
+
+def make_mask(kind, batch, heads, queries, keys):
+    if kind in ("boolean", "padding", "per query"):
+        sizes = {"boolean": (queries, keys), "padding": (batch, 1, 1, keys), "per query": (batch, 1, queries, 1)}[kind]
+        mask = torch.rand(sizes) > 0.4
+        mask[0] = False  # Queries that may see nothing.
+        return mask
+    mask = torch.randn(batch, heads if kind == "per head" else 1, queries, keys)
+    return mask.masked_fill(mask < -1, -torch.inf)
+
+
+@given(
+    st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 45), st.integers(1, 45), st.integers(1, 24),
+    st.integers(1, 24), st.sampled_from(MASKS), vector_units,
+)  # fmt: skip
+@example(1, 2, 1, 500, 500, 16, 16, "causal", AVX2)  # Several blocks of keys.
+@example(2, 1, 4, 1, 700, 64, 64, "padding", AVX512)  # One token against a long cache.
+@example(1, 2, 2, 37, 270, 7, 13, "boolean", SSE)
+@example(1, 2, 1, 19, 33, 8, 8, "causal", NEON)
+@example(1, 1, 2, 33, 19, 8, 8, "causal", AVX512)
+@example(2, 2, 1, 21, 250, 5, 3, "per head", AVX2)
+@example(2, 2, 1, 21, 10, 5, 3, "per query", AVX2)
+@example(1, 1, 1, 40, 40, 512, 512, "additive", AVX512)  # Too wide for two vectors of queries.
+def test_attention(batch, key_heads, group, queries, keys, features, value_features, kind, unit):
+    def attend(q, k, v, mask):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        mask = None if kind in ("none", "causal") else mask
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=kind == "causal", enable_gqa=True)
+
+    inputs = (
+        torch.randn(batch, queries, key_heads * group, features) * 2,
+        torch.randn(batch, keys, key_heads, features),
+        torch.randn(batch, keys, key_heads, value_features),
+        make_mask(kind, batch, key_heads * group, queries, keys),
+    )
+    check_kernels(attend, inputs, ["Attention"], unit)
+
+
+def test_a_nan_reaches_only_the_queries_that_see_it():
+    q, k, v = torch.randn(3, 1, 2, 20, 8)
+    q[0, 0, 3, 0] = k[0, 1, 5, 0] = torch.nan
+
+    def written_out(q, k, v):
+        return (q @ k.mT / 8**0.5).softmax(-1) @ v
+
+    compiled = runner.compile(F.scaled_dot_product_attention, (q, k, v), verify=False)
+    torch.testing.assert_close(compiled(q, k, v), written_out(q, k, v), equal_nan=True)

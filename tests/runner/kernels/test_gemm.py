@@ -1,0 +1,69 @@
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+import runner
+from runner.targets.cpu import LEVELS
+from tests.support import Lambda, check_kernels, vector_units, with_statistics
+
+AVX512, AVX2, _, SSE, NEON = (level.vector_unit for level in LEVELS.values())
+activations = st.sampled_from([nn.Identity(), nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Tanh(), nn.ReLU6()])
+
+
+@given(
+    st.integers(1, 70), st.integers(1, 100), st.integers(1, 90), st.booleans(), activations, st.booleans(), vector_units
+)
+@example(1, 1000, 33, True, nn.ReLU(), False, AVX2)  # One row, in wide tiles.
+@example(1, 1, 1, False, nn.Identity(), True, AVX512)
+@example(2, 77, 5, True, nn.GELU(), True, SSE)
+@example(197, 70, 1600, True, nn.GELU(), True, AVX2)  # Depth blocks, and tasks both ways.
+@example(29, 50, 1543, True, nn.SiLU(), True, AVX512)  # A prime depth, too long for one block.
+@example(23, 35, 1540, False, nn.Hardswish(), False, NEON)
+def test_linear(rows, columns, depth, bias, activation, residual, unit):
+    model = Lambda(
+        lambda m, x, skip: m.activation(m.layer(x)) + skip if residual else m.activation(m.layer(x)),
+        layer=nn.Linear(depth, columns, bias),
+        activation=activation,
+    )
+    check_kernels(model, (torch.randn(rows, depth), torch.randn(rows, columns)), ["Linear"], unit)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@given(
+    st.integers(1, 2), st.sampled_from([1, 1, 2, 3]), st.integers(2, 11), st.integers(1, 37), pairs(9, 20),
+    pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(1, 2), activations, vector_units,
+)  # fmt: skip
+@example(1, 1, 3, 64, (40, 36), (7, 7), (2, 2), (3, 3), (1, 1), nn.ReLU(), AVX2)  # A stem.
+@example(2, 1, 40, 24, (9, 9), (1, 1), (1, 1), (0, 0), (1, 1), nn.ReLU(), AVX512)
+@example(1, 1, 300, 20, (9, 9), (3, 3), (2, 2), (1, 1), (1, 1), nn.Identity(), SSE)  # Runs longer than a depth block.
+@example(1, 1, 120, 20, (9, 9), (3, 3), (1, 1), (0, 0), (2, 2), nn.Identity(), NEON)  # Several runs in a block.
+@example(1, 1, 3, 33, (32, 32), (16, 16), (16, 16), (0, 0), (1, 1), nn.Identity(), AVX2)  # Patches.
+def test_convolution(batch, groups, channels, filters, image, size, stride, padding, dilation, activation, unit):
+    layer = nn.Conv2d(groups * channels, groups * filters, size, stride, padding, dilation, groups)
+    model = Lambda(
+        lambda m, x, skip: m.activation(m.norm(m.layer(x)) + skip.permute(0, 3, 1, 2)),
+        layer=layer,
+        norm=with_statistics(nn.BatchNorm2d(groups * filters)),
+        activation=activation,
+    )
+    x = torch.randn(batch, groups * channels, *image)
+    skip = torch.randn(layer(x).permute(0, 2, 3, 1).shape)
+    check_kernels(model, (x, skip), ["Convolution"], unit, enable_img2col_transform=True)
+
+
+def test_convolution_of_a_sequence():
+    model = nn.Sequential(nn.Conv1d(5, 19, 4, stride=2, padding=3, dilation=2), nn.GELU())
+    check_kernels(model, (torch.randn(2, 5, 31),), ["Convolution"], AVX2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bit_weights_are_widened_exactly(dtype):
+    layer, x = nn.Linear(70, 37), torch.randn(9, 70)
+    expected = F.linear(x, layer.weight.to(dtype).float(), layer.bias)
+    torch.testing.assert_close(runner.compile(layer, (x,), dtype=dtype)(x), expected)

@@ -1,0 +1,135 @@
+"""What several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+from hypothesis import strategies
+from torch import nn
+
+import runner
+from runner.cli.main import main
+from runner.graph.evaluate import evaluate, outputs_of
+from runner.ops.fused import FusedOp
+from runner.options import Options
+from runner.recipes import ladder
+from runner.rewrite.decompose import decompose
+from runner.rewrite.pipeline import rewrite
+from runner.sources.live import LiveSource
+from runner.sources.program import capture
+from runner.sources.source import Arguments
+from runner.targets.cpu import LEVELS, CpuTarget
+
+TANKRUN = str(Path(sys.executable).with_name("tankrun"))
+
+# LLVM splits or pads vectors to fit the host, so every width and tile can be tested on any machine.
+vector_units = strategies.sampled_from(list(dict.fromkeys(level.vector_unit for level in LEVELS.values())))
+
+
+class Lambda(nn.Module):
+    """function(self, *inputs), with the given layers and weights as attributes."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.Linear(24, 4)).eval()
+
+
+def with_statistics(norm):
+    """A batch norm that is far from the identity."""
+    for tensor in (norm.weight, norm.bias, norm.running_mean):
+        nn.init.normal_(tensor)
+    nn.init.uniform_(norm.running_var, 0.5, 2)
+    return norm.eval()
+
+
+@dataclass
+class Rewrite:
+    fused: list
+    others: list
+    constants: dict
+
+    @property
+    def kernels(self):
+        return [type(op).__name__ for op in self.fused]
+
+
+def rewritten(model, *inputs, **settings):
+    """Rewrites a model, and checks that the fused ops' references still compute what it does."""
+    options = Options(**settings)
+    program = capture(LiveSource(model), Arguments(inputs), options)
+    source = decompose(program.exported, is_training=False)
+    result = rewrite(source, ladder(options)[0], own_dtype=program.dtype, dtype=program.dtype)
+    values = {name: constant.compute() for name, constant in result.constants.items()}
+    placeholders = {node.name: x for node, x in zip(result.graph.find_nodes(op="placeholder"), inputs, strict=True)}
+    outputs = evaluate(outputs_of(result.graph), values | placeholders)
+    with torch.no_grad():
+        for actual, expected in zip(outputs, program.flat(*inputs), strict=False):
+            assert_close(actual, expected)
+    targets = [node.target for node in result.graph.nodes if node.op == "call_function"]
+    others = [target.__name__.partition(".")[0] for target in targets if not isinstance(target, FusedOp)]
+    fused = [target for target in targets if isinstance(target, FusedOp)]
+    return Rewrite(fused, [name for name in others if name != "reshape"], values)
+
+
+def check_kernels(model, inputs, kernels, unit, **settings):
+    """The model must become just these kernels, and they must agree with PyTorch without verification's help."""
+    assert rewritten(model, *inputs, **settings).kernels == kernels
+    with mock.patch.object(CpuTarget, "vector_unit", unit), tempfile.TemporaryDirectory() as cache:
+        compiled = runner.compile(model, inputs, verify=False, threads=2, cache_dir=cache, **settings)
+    assert compiled.recipe.name == "fused"
+    with torch.no_grad():
+        assert_close(compiled(*inputs), model(*inputs))
+
+
+def assert_close(actual, expected):
+    finite = expected[expected.isfinite()].double().abs()
+    scale = float(finite.max()) if finite.numel() else 0.0
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-5 * scale, equal_nan=True)
+
+
+def python(code, *arguments, **variables):
+    """Runs code in a process of its own, and gives what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    result = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=300, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def tankrun(capfd, *arguments):
+    """Runs the command in this process. Gives its exit status, its JSON, and what it told the user."""
+    capfd.readouterr()
+    status = main([*map(str, arguments), "--json", "-"])
+    out, err = capfd.readouterr()
+    assert "Traceback" not in err
+    return status, json.loads(out) if out else None, err
+
+
+def stored_files(cache):
+    return sorted(
+        path for part in ("blobs", "entries", "staging") for path in (cache / part).rglob("*") if path.is_file()
+    )
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
