@@ -108,7 +108,7 @@ def measure(model: Any, arguments: Arguments, against: Sequence[str], options: O
     names = peers.chosen(against, options)
     found = obtain(model, arguments, options)
     inputs = found.own_inputs() or found.model._loaded.artifact.example()
-    return bench.run(found.name, found.model, found.job and found.job.program, inputs, names, options)
+    return bench.run(found.name, found.model, found.job.program if found.job else None, inputs, names, options)
 
 
 def _open(path: Path, options: Options) -> CompiledModel:

@@ -20,9 +20,12 @@ class Options(TankOptions):
     """The settings that the user chose, as opposed to those left at their defaults."""
 
     # fmt: off
-    model: str | None = flag(None, text, "a Python file that defines the model", MODEL, metavar="FILE.py", variable="")
-    module: str | None = flag(None, text, "an importable module that defines the model", MODEL, metavar="PKG", variable="")
-    class_name: str | None = flag(None, text, "the model's class or factory function", MODEL, metavar="NAME", variable="")
+    model: str | None = flag(
+        None, text, "a Python file that defines the model", MODEL, metavar="FILE.py", variable="")
+    module: str | None = flag(
+        None, text, "an importable module that defines the model", MODEL, metavar="PKG", variable="")
+    class_name: str | None = flag(
+        None, text, "the model's class or factory function", MODEL, metavar="NAME", variable="")
     pretrained: str | None = flag(
         None, text, "build the class with from_pretrained(ID)", MODEL, metavar="ID", variable="")
     random_weights: bool = flag(False, boolean, "build a hub model from its configuration alone", MODEL)
@@ -42,8 +45,10 @@ class Options(TankOptions):
     compile_timeout: float = flag(
         900.0, number(allow_zero=False), "seconds that the compiler may take", BUILD, metavar="SECONDS")
     additional_compile_args: tuple[str, ...] = flag(
-        (), shell_words, "more flags for iree-compile", BUILD, metavar="FLAGS", repeats="extend", shared=True, keyed=True)
-    enable_conv_transform: bool = flag(False, boolean, "force channels-last convolutions", BUILD, shared=True, keyed=True)
+        (), shell_words, "more flags for iree-compile", BUILD,
+        metavar="FLAGS", repeats="extend", shared=True, keyed=True)
+    enable_conv_transform: bool = flag(
+        False, boolean, "force channels-last convolutions", BUILD, shared=True, keyed=True)
     enable_img2col_transform: bool = flag(
         False, boolean, "force convolutions as matrix products", BUILD, shared=True, keyed=True)
     use_winograd: bool = flag(False, boolean, "force Winograd wherever it applies", BUILD, shared=True, keyed=True)
@@ -53,7 +58,8 @@ class Options(TankOptions):
 
     verify: bool = flag(True, boolean, "compare with the original; --no-verify turns it off", VERIFY)
     rtol: float | None = flag(None, number(allow_zero=True), "the bound on the relative L2 error", VERIFY, metavar="X")
-    atol: float | None = flag(None, number(allow_zero=True), "the bound on any one element's error", VERIFY, metavar="X")
+    atol: float | None = flag(
+        None, number(allow_zero=True), "the bound on any one element's error", VERIFY, metavar="X")
 
     device: str = flag("cpu", values.device, "cpu, cpu-task or cpu-sync", RUN, metavar="DEVICE", shared=True)
     task_topology_max_group_count: int | None = flag(
@@ -66,7 +72,8 @@ class Options(TankOptions):
         (), shell_words, "flags for IREE's runtime", RUN, metavar="FLAGS", repeats="extend", shared=True)
     vulkan_debug_utils: bool = flag(False, boolean, "Vulkan's debug utilities", RUN, shared=True)
     vulkan_validation_layers: bool = flag(False, boolean, "Vulkan's validation layers", RUN, shared=True)
-    save_outputs: str | None = flag(None, text, "save the outputs as .npy, .npz or .safetensors", OUTPUT, metavar="FILE")
+    save_outputs: str | None = flag(
+        None, text, "save the outputs as .npy, .npz or .safetensors", OUTPUT, metavar="FILE")
 
     num_warmup_iterations: int = flag(5, integer(0, 10**6), "untimed calls", BENCH, metavar="N", shared=True)
     num_iterations: int = flag(100, integer(1, 10**7), "timed calls", BENCH, metavar="N", shared=True)

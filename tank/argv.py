@@ -28,7 +28,7 @@ def normalize(argv: Sequence[str], flags: Iterable[Flag], *, aliases: bool) -> l
     flag with optional values swallow the positional argument after it.
     """
     known = {name: flag for flag in flags for name in (flag.name, *(flag.aliases if aliases else ()))}
-    result, pending = [], list(argv)
+    result, pending = list[str](), list(argv)
     while pending:
         word = pending.pop(0)
         if word == "--":

@@ -69,7 +69,8 @@ class Manifest:
             envelope = msgspec.json.decode(text, type=_Envelope)
             if envelope.format > FORMAT:
                 raise TankError(
-                    f"{path} has format {envelope.format}, and this tankrun reads up to format {FORMAT}.\nUpgrade tankrun."
+                    f"{path} has format {envelope.format}, and this tankrun reads up to format {FORMAT}.\n"
+                    "Upgrade tankrun."
                 )
             manifest = msgspec.json.decode(text, type=cls)
         except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:

@@ -48,9 +48,8 @@ class Job:
                 lookup.remember_source(self._store, loaded, artifact)
         description = artifact.description
         for rejection in description.rejected:
-            warn(
-                f"Built with the recipe `{description.recipe.name}`, because `{rejection.recipe}` failed: {rejection.reason}."
-            )
+            cause = f"`{rejection.recipe}` failed: {rejection.reason}"
+            warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
         constructors = self.program.constructors if self.source.is_live else None
         return CompiledModel(Loaded(artifact, self.options), cache, constructors)
 

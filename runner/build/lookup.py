@@ -30,7 +30,7 @@ def find(store: Store, model: Key, options: Options) -> Artifact | None:
 
 def find_by_source(store: Store, source: Key, options: Options) -> Artifact | None:
     link = store.get(source)
-    return link and find(store, msgspec.convert(link.manifest.metadata, Key), options)
+    return find(store, msgspec.convert(link.manifest.metadata, Key), options) if link else None
 
 
 def remember_source(store: Store, source: Key, artifact: Artifact) -> None:

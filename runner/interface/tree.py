@@ -155,7 +155,7 @@ def _fields(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _constructor(cls: type) -> Callable[[dict[Any, Any]], Any]:
+def _constructor(cls: Any) -> Callable[[dict[Any, Any]], Any]:
     if dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"):
         return lambda fields: cls(**fields)
     return cls if issubclass(cls, Mapping) else lambda fields: cls(fields.values())

@@ -49,9 +49,10 @@ def run(
     errors, failures = {OURS: _error(outputs, expected)}, {}
     with contextlib.ExitStack() as open_peers:
         for peer_name in against if program else ():
+            assert program
             _log.info("Preparing %s", peer_name)
             try:
-                peer = open_peers.enter_context(peers.PEERS[peer_name](program, description.dtype, threads))  # type: ignore[arg-type]
+                peer = open_peers.enter_context(peers.PEERS[peer_name](program, description.dtype, threads))
                 errors[peer_name], calls[peer_name] = _error(peer.outputs(), expected), peer.call
             except Exception as error:  # noqa: BLE001
                 failures[peer_name] = summarize(error)

@@ -113,7 +113,8 @@ def _replace_own_files(folder: Path, files: Mapping[str, bytes]) -> None:
         earlier = {name for name in listed if re.fullmatch(rf"dispatch_\w+/dispatch_\w+\.\w+|{RANKING}", name)}
         if foreign := [name for name in files if name not in earlier and (folder / name).exists()]:
             raise UsageError(
-                f"{folder / foreign[0]} is not a file that tankrun wrote.\nMove it, or choose another --dispatch_benchmarks_dir."
+                f"{folder / foreign[0]} is not a file that tankrun wrote.\n"
+                "Move it, or choose another --dispatch_benchmarks_dir."
             )
         write_atomically(inventory, "\n".join(sorted({*earlier, *files})).encode())
         for name, content in files.items():

@@ -41,7 +41,7 @@ class FusedOp(ABC):
 
     @property
     def __name__(self) -> str:
-        return re.sub(r"(?<=.)([A-Z])", r"_\1", type(self).__name__).lower()
+        return re.sub(r"(?<=.)([A-Z])", r"_\1", type(self).__qualname__).lower()
 
     def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
         if isinstance(operands[0], FakeTensor):

@@ -20,7 +20,8 @@ def check(exported: ExportedProgram, *, is_training: bool) -> None:
         raise UsageError(f"The model is in training mode, where it {effect}.\nCall model.eval() before compiling it.")
     if random:
         raise ModelError(
-            f"The model draws random numbers ({describe(random[0])}), so it cannot be verified.\nPass them in as an input."
+            f"The model draws random numbers ({describe(random[0])}), so it cannot be verified.\n"
+            "Pass them in as an input."
         )
     if changed:
         what = (

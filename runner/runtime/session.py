@@ -63,7 +63,8 @@ class Session:
         for n in self._borrowed:
             outputs[n] = outputs[n].copy()
         for guard in reversed(self._signature.guards):
-            guard.valid.check(*outputs.pop().tolist(), subject=f"With these inputs, the index of {guard.op}")
+            lowest, highest = outputs.pop().tolist()
+            guard.valid.check(lowest, highest, subject=f"With these inputs, the index of {guard.op}")
         return outputs
 
     def _load(self) -> _Context:

@@ -57,9 +57,7 @@ class HubSource:
             else:
                 model, report = cls.from_pretrained(self.name, config=config, output_loading_info=True, **options)
                 if missing := sorted(report["missing_keys"]):
-                    warn(
-                        f"The checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. They are random."
-                    )
+                    warn(f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}, which are left random.")
         result: Callable[..., Any] = model.eval()
         return result
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import io
 import logging
 import traceback
@@ -36,11 +37,14 @@ class FlatModel(torch.nn.Module):
         self.arguments = arguments
         self.training = False
 
+    @property
+    def original(self) -> Any:
+        return self.model if self.method is None else self.method
+
     def bind(self, tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:
         """The model's own call, with these tensors in the example's places."""
         args, kwargs = replace_tensors((self.arguments.args, dict(self.arguments.kwargs)), iter(tensors))
-        model: Any = self.method or self.model
-        return lambda: model(*args, **kwargs)
+        return functools.partial(self.original, *args, **kwargs)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(flatten_result(self.bind(tensors)(), {})[1].values())
@@ -130,7 +134,7 @@ def _export(
             seen.append((tree, tuple(TensorSpec.of(name, leaf) for name, leaf in leaves.items())))
             return tuple(leaves.values())
 
-    observed = Observed(flat.method or flat.model, flat.arguments)
+    observed = Observed(flat.original, flat.arguments)
     try:
         with quiet(), torch.no_grad():
             exported = torch.export.export(observed, tuple(to_torch(array.copy()) for array in example), strict=False)
@@ -149,7 +153,7 @@ def _explain_failure(
     try:
         with torch.no_grad():
             torch.func.functional_call(flat, dict(buffers), tuple(to_torch(array.copy()) for array in example))
-    except Exception as rejection:
+    except Exception as rejection:  # noqa: BLE001
         return _rejected(rejection, inputs)
     return ModelError(
         f"torch.export cannot trace the model{_place_of(error)}: {summarize(error)}\n"

@@ -82,7 +82,8 @@ class PythonSource:
             inspect.signature(factory).bind()
         except TypeError as error:
             raise UsageError(
-                f"{self.name} cannot be built without arguments: {error}.\nName a function that builds it, or use --pretrained."
+                f"{self.name} cannot be built without arguments: {error}.\n"
+                "Name a function that builds it, or use --pretrained."
             ) from error
         return factory()
 

@@ -56,7 +56,8 @@ def compare(name: str, actual: Array, expected: Array, rtol: float | None = None
 def _first_difference(differs: Array, actual: Array, expected: Array) -> str | None:
     if not differs.any():
         return None
-    return f"{np.count_nonzero(differs)} of {differs.size} elements differ: {_element(int(differs.argmax()), actual, expected)}"
+    first = _element(int(differs.argmax()), actual, expected)
+    return f"{np.count_nonzero(differs)} of {differs.size} elements differ: {first}"
 
 
 def _element(position: int, actual: Array, expected: Array) -> str:

@@ -29,7 +29,8 @@ def test_importing_does_no_work(cache):
 
 
 def test_the_namespace_takes_only_sharks_own_flags():
-    theirs = "--dev cuda --threads 3 --cache-dir x --seed 1 --model m --trust_remote --tank_url u -h -- --device cuda".split()
+    line = "--dev cuda --threads 3 --cache-dir x --seed 1 --model m --trust_remote --tank_url u -h -- --device cuda"
+    theirs = line.split()
     args, unknown = parser.parse_known_args(["--num-iterations", "7", *theirs])
     assert (vars(args), unknown) == ({"num_iterations": 7}, theirs)
     assert (args.device, args.num_warmup_iterations, args.device_allocator) == ("cpu", 5, ("caching",))
@@ -49,7 +50,8 @@ def test_the_namespace_takes_only_sharks_own_flags():
         (["--device_allocator", "debug", "caching"], "device_allocator", ("debug", "caching")),
         (["--dispatch_benchmarks", "10", "2,3"], "dispatch_benchmarks", "2,3,10"),
         (["--dispatch_benchmarks", "None"], "dispatch_benchmarks", None),
-        (["--additional_compile_args", "--a='b c' --d", "--additional_compile_args=--e"], "additional_compile_args", ("--a=b c", "--d", "--e")),
+        (["--additional_compile_args", "--a='b c' --d", "--additional_compile_args=--e"],
+         "additional_compile_args", ("--a=b c", "--d", "--e")),
     ],
 )  # fmt: skip
 def test_spellings_and_that_none_swallows_the_model(words, name, value):

@@ -50,7 +50,8 @@ def test_a_bundle_needs_no_cache_no_torch_and_no_compiler(cache):
 
 def test_a_flipped_byte_in_any_file_of_a_bundle_is_refused(tmp_path):
     runner.compile(mlp(), (X,)).save("bundle")
-    assert len(paths := list((tmp_path / "bundle").iterdir())) == 6
+    paths = list((tmp_path / "bundle").iterdir())
+    assert len(paths) == 6
     for path in paths:
         flip_a_byte(path)
         with pytest.raises(tank.TankError, match=path.name):
