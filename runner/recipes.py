@@ -44,11 +44,8 @@ def ladder(options: Options) -> list[Recipe]:
     else:
         ours = [replace(fused, winograd="where_faster"), replace(fused, name="fused-direct")]
     plain = (*_ALWAYS, *_forced_convolution_flags(options))
-    return [
-        *ours,
-        Recipe("iree-tiled", own_kernels=False, compiler_flags=(*plain, "--iree-opt-data-tiling")),
-        Recipe("iree", own_kernels=False, compiler_flags=plain),
-    ]
+    stock = Recipe("iree", False, "always" if options.use_winograd else "never", compiler_flags=plain)
+    return [*ours, replace(stock, name="iree-tiled", compiler_flags=(*plain, "--iree-opt-data-tiling")), stock]
 
 
 def _forced_convolution_flags(options: Options) -> list[str]:

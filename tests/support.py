@@ -99,7 +99,7 @@ def check_kernels(model, inputs, kernels, unit, **settings):
 
 
 def assert_close(actual, expected):
-    finite = expected[expected.isfinite()].double().abs()
+    finite = expected.detach()[expected.isfinite()].double().abs()
     scale = float(finite.max()) if finite.numel() else 0.0
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-5 * scale, equal_nan=True)
 

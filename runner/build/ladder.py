@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -59,6 +58,7 @@ class Build:
         self._dtype = options.dtype or name_of(program.dtype)
         self._proof = Proof(program, self._dtype, options)
         self._source = self._proof.source
+        self._example = self._proof.example  # Inputs that the original rejects are not worth a compile.
         self._tried: set[tuple[str, tuple[str, ...]]] = set()
         self.made_anything = False
 
@@ -145,16 +145,8 @@ class Build:
         _log.info("Packing the weights")
         self.made_anything = True
         specs = [TensorSpec.of(name, constant.node.meta["val"]) for name, constant in rewritten.constants.items()]
-        tensorfile.write(folder / WEIGHTS, specs, self._computed(rewritten))
+        tensorfile.write(folder / WEIGHTS, specs, (to_numpy(item.compute()) for item in rewritten.constants.values()))
         return folder / WEIGHTS
-
-    def _computed(self, rewritten: Rewritten) -> Iterator[Array]:
-        for constant in rewritten.constants.values():
-            try:
-                yield to_numpy(constant.compute())
-            except (RuntimeError, IndexError):
-                self._program.run_original(self._program.example)  # Where the original fails too, it explains why.
-                raise
 
     def _signature(self, rewritten: Rewritten) -> Signature:
         signature, checks = self._program.signature, rewritten.checks
@@ -169,7 +161,7 @@ class Build:
         _log.info("Verifying against the original")
         names = [spec.name for spec in signature.outputs]
         if reason := self._target.why_not_here():
-            checks, goldens = zip(*self._proof.example.standards(names), strict=True)
+            checks, goldens = zip(*self._example.standards(names), strict=True)
             return Verification(None, reason, checks=checks), list(goldens)
 
         settings = devices.DeviceSettings.choose(self._options, work)

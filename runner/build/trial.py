@@ -20,7 +20,7 @@ from runner.interface.signature import Signature
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.session import Session
 
-# The parent's import path, and not the working folder, where a user's own runner.py may lie.
+# The parent's import path, less any folder where a user's own runner.py or tank.py lies.
 _START = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from runner.build import trial; trial.main()"
 
 
@@ -50,7 +50,7 @@ def run(
         _save(file, inputs)
     request = _Request(str(program), str(weights), signature, settings, list(map(str, files)))
     try:
-        command = [sys.executable, "-P", "-c", _START, json.dumps([path for path in sys.path if isinstance(path, str)])]
+        command = [sys.executable, "-P", "-c", _START, json.dumps(_import_path())]
         outcome = child.run(command, json.dumps(msgspec.to_builtins(request)).encode(), timeout_s)
     except subprocess.TimeoutExpired:
         raise BuildError(f"the compiled program was still running after {timeout_s:g} s") from None
@@ -75,6 +75,11 @@ def main() -> None:
     except OSError as error:
         print(error.strerror, file=sys.stderr)
         sys.exit(errno.ENOSPC if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else 1)
+
+
+def _import_path() -> list[str]:
+    folders = [Path(folder) for folder in sys.path]
+    return [str(path) for path in folders if not any((path / name).exists() for name in ("runner.py", "tank.py"))]
 
 
 def _save(file: Path, arrays: Sequence[Array]) -> None:

@@ -27,6 +27,13 @@ def emit(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     return node
 
 
+def scalar(beside: Node, number: complex, dtype: Any) -> Node:
+    """A tensor with no axes, in the same graph."""
+    node = beside.graph.call_function(aten.full.default, ([], number), {"dtype": dtype})
+    node.meta.update(val=value(beside).new_empty((), dtype=dtype), constant=True)
+    return node
+
+
 def reshape(node: Node, sizes: Sequence[int]) -> Node:
     return node if shape(node) == tuple(sizes) else emit(aten.reshape.default, node, list(sizes))
 

@@ -50,8 +50,8 @@ def address(array: Array) -> int:
 
 
 def aligned(array: Array) -> Array:
-    """The array itself if it is dense and aligned, else a copy that is."""
-    if array.flags.c_contiguous and address(array) % ALIGNMENT == 0:
+    """The array itself if it is dense, aligned and writable, as IREE requires, else a copy that is."""
+    if array.flags.carray and address(array) % ALIGNMENT == 0:
         return array
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
     copy = np.ndarray(array.shape, array.dtype, memory, -address(memory) % ALIGNMENT)

@@ -66,8 +66,8 @@ class TensorSpec:
 class Signature:
     positional: tuple[str, ...]
     """The names of the parameters that may be given by position."""
-    arguments: dict[str, Tree]
-    """The arguments that the model was compiled with, by name."""
+    arguments: tuple[tuple[str, Tree], ...]
+    """The arguments that the model was compiled with, by name, in the order of `inputs`."""
     inputs: tuple[TensorSpec, ...]
     result: Tree
     outputs: tuple[TensorSpec, ...]
@@ -81,7 +81,7 @@ class Signature:
         """A call's tensors, in the order of `inputs`."""
         given = by_name(self.positional, args, kwargs)
         leaves: list[Any] = []
-        for name, tree in self.arguments.items():
+        for name, tree in self.arguments:
             if name in given:
                 tree.collect(given.pop(name), name, leaves)
             elif name in self.fills:
@@ -97,7 +97,7 @@ class Signature:
         return np.full(spec.shape, self.fills[spec.name], spec.dtype)
 
     def _takes(self) -> str:
-        return f"It takes: {', '.join(self.arguments) or 'nothing'}."
+        return f"It takes: {', '.join(dict(self.arguments)) or 'nothing'}."
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})"

@@ -83,9 +83,7 @@ def run(
 def _our_call(model: CompiledModel, inputs: list[Array], *, as_torch: bool) -> Callable[[], Any]:
     """The whole public call, with its checks and conversions, on tensors aligned as torch would allocate them."""
     leaves = (to_torch(array) if as_torch else array for array in (aligned(array.copy()) for array in inputs))
-    return functools.partial(
-        model, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments.items()}
-    )
+    return functools.partial(model, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})
 
 
 def _verify_late(program: Program, outputs: list[Array], dtype: str, options: Options) -> Verification:

@@ -23,6 +23,19 @@ def fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
     apply(graph, {aten.convolution.default}, partial(_fuse, recipe=recipe, storage=storage))
 
 
+def separate_biases(graph: Graph) -> None:
+    """IREE's own Winograd convolution drops the bias."""
+    apply(graph, {aten.convolution.default}, _separate_bias)
+
+
+def _separate_bias(node: Node) -> Node | None:
+    x, weight, bias, *geometry = arguments(node).values()
+    if bias is None:
+        return None
+    per_channel = reshape(bias, (*shape(bias), *[1] * (len(shape(x)) - 2)))
+    return emit(aten.add.Tensor, emit(aten.convolution.default, x, weight, None, *geometry), per_channel)
+
+
 def _is_supported(node: Node) -> bool:
     if node.target is not aten.convolution.default or arguments(node)["transposed"]:
         return False

@@ -58,8 +58,20 @@ def guard(graph: Graph) -> IndexChecks:
 
     for node in list(graph.nodes):
         replace(node, protect)
+    for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
+        replace(node, _count_from_start)
     graph.output_node().args = ((*outputs_of(graph), *guards),)
     return IndexChecks(ranges, tuple(guards.values()))
+
+
+def _count_from_start(node: Node) -> None:
+    """IREE's `index_put` takes a negative index as an address before the tensor."""
+    indices, ranges = list(arguments(node)["indices"]), (valid for _, valid in _indices_of(node))
+    for n, index in enumerate(indices):
+        if index is not None and value(index).dtype != torch.bool:
+            wrapped = emit(aten.add.Tensor, index, next(ranges).stop)
+            indices[n] = emit(aten.where.self, emit(aten.lt.Scalar, index, 0), wrapped, index)
+    node.update_arg(1, indices)
 
 
 def _indices_of(node: Node) -> Iterator[tuple[Node, IndexRange]]:
@@ -76,7 +88,7 @@ def _indices_of(node: Node) -> Iterator[tuple[Node, IndexRange]]:
             if index is not None and value(index).dtype == torch.bool:
                 for _ in shape(index):
                     next(sizes)
-            elif (size := next(sizes)) and index is not None:
+            elif (size := next(sizes)) is not None and index is not None:
                 yield index, IndexRange(-size, size)
 
 

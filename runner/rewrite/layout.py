@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from runner.graph.edit import emit, prune, replace, with_rank
+from runner.graph.edit import emit, prune, replace, reshape, with_rank
 from runner.graph.nodes import arguments, aten, is_constant, is_tensor, operand, shape
 from runner.graph.views import View
 from runner.ops.window import CHANNELS_FIRST, CHANNELS_LAST, channels_first, channels_last
@@ -43,17 +43,20 @@ def _unpermuted(node: Node) -> Node:
 
 def _sink(node: Node) -> Node | None:
     target: Any = node.target
-    if not isinstance(target, torch._ops.OpOverload) or len(shape(node)) != 4:
+    if not isinstance(target, torch._ops.OpOverload):
         return None
     named = arguments(node)
+    if target is aten.mean.dim and named["dim"]:
+        axes = [CHANNELS_FIRST[axis] for axis in named["dim"]]
+        mean = emit(target, operand(operand(node)), axes, True, dtype=named["dtype"])
+        return reshape(channels_first(mean), shape(node))
+    if len(shape(node)) != 4:
+        return None
     if torch.Tag.pointwise in target.tags and all(map(_is_free_to_permute, node.all_input_nodes)):
         args, kwargs = map_arg((node.args, node.kwargs), _unpermuted)
         return channels_first(emit(target, *args, **kwargs))
     if target is aten.cat.default and all(map(_is_free_to_permute, node.all_input_nodes)):
         return channels_first(emit(target, list(map(_unpermuted, named["tensors"])), CHANNELS_FIRST[named["dim"]]))
-    if target is aten.mean.dim and named["dim"]:
-        axes = [CHANNELS_FIRST[axis] for axis in named["dim"]]
-        return channels_first(emit(target, operand(operand(node)), axes, True, dtype=named["dtype"]))
     if target is aten.constant_pad_nd.default and len(named["pad"]) == 4:
         return channels_first(emit(target, operand(operand(node)), [0, 0, *named["pad"]], named["value"]))
     return None

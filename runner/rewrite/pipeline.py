@@ -10,7 +10,7 @@ from torch.fx import Graph
 from runner.graph import edit
 from runner.ops import attention, linear, normalization, pooling
 from runner.recipes import Recipe
-from runner.rewrite import constants, convolutions, epilogues, indices, layout, precision, projections, views
+from runner.rewrite import constants, convolutions, epilogues, indices, layout, precision, projections, scatters, views
 from runner.rewrite.decompose import Decomposed
 
 
@@ -30,6 +30,9 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     checks = indices.guard(graph)
     if recipe.own_kernels:
         _fuse(graph, recipe, storage=dtype if dtype in precision.SIXTEEN_BIT else torch.float32)
+    elif recipe.winograd == "always":
+        convolutions.separate_biases(graph)
+    scatters.isolate(graph)
     return Rewritten(*constants.split(graph, source.weights), checks)
 
 

@@ -110,7 +110,7 @@ def capture(source: Source, arguments: Arguments, options: Options) -> Program:
     flat, constructors = FlatModel(model, arguments), Constructors()
     exported, result, outputs = _export(flat, example, inputs, constructors)
     defaults = {name: text for name, value in examples.default_values(model).items() if (text := literal(value))}
-    signature = Signature(positional, trees, inputs, result, outputs, defaults, dict(arguments.fills))
+    signature = Signature(positional, tuple(trees.items()), inputs, result, outputs, defaults, dict(arguments.fills))
     return Program(flat, exported, signature, example, constructors)
 
 
@@ -131,6 +131,8 @@ def _export(
                 raise UsageError(
                     "The model must return torch tensors, alone or in tuples, lists, dicts and dataclasses."
                 )
+            if not all(isinstance(size, int) for leaf in leaves.values() for size in leaf.shape):
+                raise ModelError("The size of an output depends on its data.\nUse a mask in place of the selection.")
             seen.append((tree, tuple(TensorSpec.of(name, leaf) for name, leaf in leaves.items())))
             return tuple(leaves.values())
 

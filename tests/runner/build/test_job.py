@@ -37,7 +37,7 @@ def test_new_weights_are_packed_and_verified_but_never_compiled(compiles):
 
 @pytest.mark.parametrize("part", ["graph", "constant", "shape", "options", "file", "iree", "generators"])
 def test_each_part_of_the_key_forces_a_compile(part, compiles, monkeypatch, tmp_path):
-    (spec := tmp_path / "spec.mlir").write_text("module {}")
+    (spec := tmp_path / "spec.mlir").write_text("module attributes {transform.with_named_sequence} {}")
     request = {"function": lambda x, scale: x * scale + 1, "x": X, "scale": 2, "dtype": None}
     flags = f"--iree-codegen-transform-dialect-library={spec}" if part == "file" else None
 
@@ -55,7 +55,7 @@ def test_each_part_of_the_key_forces_a_compile(part, compiles, monkeypatch, tmp_
         "constant": lambda: request.update(scale=2.0),
         "shape": lambda: request.update(x=X[:4]),
         "options": lambda: request.update(dtype="bf16"),
-        "file": lambda: spec.write_text("module { }"),
+        "file": lambda: spec.write_text(spec.read_text() + " "),
         "iree": lambda: monkeypatch.setattr(toolchain, "iree_version", lambda: "3.15.0"),
         "generators": lambda: monkeypatch.setattr(keys, "generators_digest", lambda: "other"),
     }[part]()

@@ -11,7 +11,7 @@ from runner.interface.tree import Tree
 
 X, IDS = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([4, 5])
 SIGNATURE = Signature(
-    (), {}, (TensorSpec("x", (2, 3), "float32"), TensorSpec("ids", (2,), "int64")), Tree("tensor"), ()
+    (), (), (TensorSpec("x", (2, 3), "float32"), TensorSpec("ids", (2,), "int64")), Tree("tensor"), ()
 )
 
 

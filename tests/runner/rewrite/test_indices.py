@@ -23,7 +23,7 @@ def test_an_input_index_is_checked_before_the_call():
         (lambda x, i: x.index_select(0, i + 1), 0),
         (lambda x, i: x.gather(0, (i + 1)[:, None]), 0),
         (lambda x, i: x.scatter(0, (i + 1)[:, None], 7.0), 0),
-        (lambda x, i: x.index_put((i + 1,), x[:2]), -5),
+        (lambda x, i: x.index_put((i + 1,), -x[:2]), -5),
     ],
 )
 def test_a_computed_index_is_checked_in_the_program(lookup, lowest):

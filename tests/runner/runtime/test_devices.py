@@ -1,11 +1,12 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import runner
-from runner.runtime import cores
+from runner.runtime import cores, session
 from tests.support import mlp, python
 
 linux_only = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads in /proc")
@@ -67,17 +68,16 @@ def test_a_bad_runtime_arg_is_refused(bundle, flag):
         runner.load(bundle, additional_runtime_args=flag)
 
 
-def test_the_caching_allocator_reuses_a_results_memory_and_none_does_not(bundle):
-    def bytes_allocated(allocators):
-        model = runner.load(bundle, device_allocator=allocators, threads=5)
-        allocator = model._loaded._session._context.allocator
-        model(torch.ones(2, 8))
-        before = allocator.statistics["device_bytes_allocated"]
-        for _ in range(10):
-            model(torch.ones(2, 8))
-        return allocator.statistics["device_bytes_allocated"] - before
+@pytest.mark.parametrize(("allocators", "found"), [(["caching"], 7), (["debug"], 0xCD), ([], 0)])
+def test_what_a_new_buffer_holds_tells_the_allocator(bundle, allocators, found):
+    allocator = runner.load(bundle, device_allocator=allocators)._loaded._session._context.allocator
 
-    assert bytes_allocated(["debug", "caching"]) < bytes_allocated([])
+    def memory():
+        buffer = allocator.allocate_buffer(session._MEMORY, session._USAGE, 2**26)  # Fresh from the system.
+        return buffer.map().asarray((2**26,), np.dtype(np.uint8))
+
+    memory()[1000] = 7
+    assert memory()[1000] == found
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ def test_a_folder_tells_its_inputs_and_the_companions_may_be_left_out(tiny_bert)
     ]
     ids, mask = torch.randint(50, (2, 7)), torch.tensor([[1] * 7, [1] * 4 + [0] * 3])
     assert_close(compiled(ids, attention_mask=mask)[0], model(ids, attention_mask=mask)[0])
+    stored = runner.compile(folder, input_shape="2x7")
+    assert_close(stored(ids, attention_mask=mask)[0], model(ids, attention_mask=mask)[0])
     assert_close(compiled(input_ids=ids).pooler_output, model(ids).pooler_output)
 
 
@@ -46,7 +48,7 @@ def test_random_weights_need_only_the_configuration_and_follow_the_seed(tiny_ber
 
 def test_a_class_may_be_chosen_and_missing_weights_are_reported(tiny_bert):
     _, folder = tiny_bert
-    with pytest.warns(runner.RunnerWarning, match="lacks 2 of the model's weights, such as classifier"):
+    with pytest.warns(runner.RunnerWarning, match="lacks 2 weights, such as classifier"):
         compiled = runner.compile(module="transformers", class_name="BertForTokenClassification", pretrained=folder)
     assert [spec.name for spec in compiled.signature.outputs] == ["logits"]
     with pytest.raises(runner.RunnerError, match=r"no class 'BertModle'.*BertModel"):

@@ -1,0 +1,42 @@
+"""Gives each scatter a destination of its own.
+
+IREE scatters in place even where the destination is the caller's input, or holds the values being scattered.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+
+from runner.graph.edit import apply, emit, scalar
+from runner.graph.nodes import aten, is_constant, operand, sole_user, value
+
+_SCATTERS = {
+    aten.index_put.default,
+    aten.scatter.src,
+    aten.scatter.value,
+    aten.scatter_add.default,
+    aten.scatter_reduce.two,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+}
+
+
+def isolate(graph: Graph) -> None:
+    apply(graph, _SCATTERS, _isolate)
+
+
+def _isolate(node: Node) -> Node | None:
+    destination = operand(node)
+    if is_constant(destination) or (_is_private(destination) and node.args.count(destination) == 1):
+        return None
+    # IREE drops a plain copy. This one's condition comes from the weights file, which it cannot see into.
+    always = emit(aten.logical_not.default, scalar(node, False, torch.bool))
+    copy = emit(aten.where.self, always, destination, scalar(node, 0, value(destination).dtype))
+    assert callable(node.target)
+    return emit(node.target, copy, *node.args[1:], **node.kwargs)
+
+
+def _is_private(node: Node) -> bool:
+    """Only another scatter's result is certain to be. Any other op may fold to its operand, as x * 1 does."""
+    return bool(sole_user(node)) and node.target in _SCATTERS
