@@ -10,7 +10,18 @@ from torch.fx import Graph
 from runner.graph import edit
 from runner.ops import attention, linear, normalization, pooling
 from runner.recipes import Recipe
-from runner.rewrite import constants, convolutions, epilogues, indices, layout, precision, projections, scatters, views
+from runner.rewrite import (
+    constants,
+    convolutions,
+    embeddings,
+    epilogues,
+    indices,
+    layout,
+    precision,
+    projections,
+    scatters,
+    views,
+)
 from runner.rewrite.decompose import Decomposed
 
 
@@ -41,6 +52,7 @@ def _fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
     views.simplify(graph)
     projections.merge(graph)
     linear.fuse(graph, storage)
+    embeddings.share_tables(graph)
     attention.fuse(graph)
     normalization.fuse(graph)
 

@@ -14,6 +14,8 @@ _DEFAULT_RTOL = {"float64": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16":
 _WORST_ELEMENT = 4
 # Masked scores are as low as a float can go, and would drown every other element in a norm.
 _HUGE = 1e30
+# Elements compared at a time, so that the float64 copies stay small.
+_BLOCK = 2**16
 
 
 def default_rtol(dtype: str) -> float:
@@ -28,29 +30,36 @@ def compare(name: str, actual: Array, expected: Array, rtol: float | None = None
         return Check(name, problem=_first_difference(actual != expected, actual, expected))
 
     rtol = default_rtol(expected.dtype.name) if rtol is None else rtol
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    ours, theirs = actual.astype(wide), expected.astype(wide)
-    with np.errstate(invalid="ignore", over="ignore"):
-        is_ordinary = np.abs(theirs) < _HUGE
-        agrees = np.isfinite(ours)
-        if not is_ordinary.all():
-            special = ~is_ordinary
-            agrees = np.array(agrees)
-            agrees[special] = np.isclose(ours[special], theirs[special], rtol=rtol, atol=0, equal_nan=True)
-            ours, theirs = np.where(is_ordinary, ours, 0), np.where(is_ordinary, theirs, 0)
-        if problem := _first_difference(~agrees, actual, expected):
-            return Check(name, problem=problem, rtol=rtol, atol=atol)
-        errors = np.abs(ours - theirs)
-        # Against nothing but zeros, the errors are taken as they are.
-        relative = float(np.linalg.norm(errors) / (np.linalg.norm(theirs) or 1))
-    worst = float(errors.max(initial=0))
-    atol = _WORST_ELEMENT * rtol * float(np.abs(theirs).max(initial=0) or 1) if atol is None else atol
+    agrees, squares, worst, worst_at, largest = np.empty(expected.size, bool), np.zeros(2), 0.0, 0, 0.0
+    for start in range(0, expected.size, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        agrees[block], errors, sizes = _errors(actual.flat[block], expected.flat[block], rtol)
+        squares += np.square(errors).sum(), np.square(sizes).sum()
+        largest = max(largest, float(sizes.max()))
+        if errors.max() > worst:
+            worst, worst_at = float(errors.max()), start + int(errors.argmax())
+    if problem := _first_difference(~agrees, actual, expected):
+        return Check(name, problem=problem, rtol=rtol, atol=atol)
+    # Against nothing but zeros, the errors are taken as they are.
+    relative = float(np.sqrt(squares[0] / (squares[1] or 1)))
+    atol = _WORST_ELEMENT * rtol * (largest or 1) if atol is None else atol
     if relative > rtol or worst > atol:
         problem = (
             f"the relative error is {relative:.2g} (at most {rtol:.2g} is allowed) and the worst is {worst:.2g} "
-            f"(at most {atol:.2g}): {_element(int(errors.argmax()), actual, expected)}"
+            f"(at most {atol:.2g}): {_element(worst_at, actual, expected)}"
         )
     return Check(name, problem=problem, relative_error=relative, worst_error=worst, rtol=rtol, atol=atol)
+
+
+def _errors(actual: Array, expected: Array, rtol: float) -> tuple[Array, Array, Array]:
+    """Where the two are of the same kind (ordinary, NaN, infinite or huge), and the ordinary ones' errors and sizes."""
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    ours, theirs = actual.astype(wide), expected.astype(wide)
+    with np.errstate(invalid="ignore", over="ignore"):
+        agrees, special = np.isfinite(ours), ~(np.abs(theirs) < _HUGE)
+        agrees[special] = np.isclose(ours[special], theirs[special], rtol=rtol, atol=0, equal_nan=True)
+        ours[special | ~agrees] = theirs[special | ~agrees] = 0
+        return agrees, np.minimum(np.abs(ours - theirs), 1e150), np.abs(theirs)
 
 
 def _first_difference(differs: Array, actual: Array, expected: Array) -> str | None:

@@ -124,6 +124,13 @@ def test_every_spelling_of_a_product_with_a_weight_is_a_kernel():
     assert rewritten(model, torch.randn(2, 3, 4)).kernels == ["Linear"] * 3
 
 
+def test_a_table_that_is_tied_to_a_linear_layer_is_stored_once():
+    table, head = nn.Embedding(37, 8), nn.Linear(8, 37, bias=False)
+    head.weight = table.weight
+    result = rewritten(nn.Sequential(table, head), torch.tensor([[0, 15, 16], [17, 36, 5]]))
+    assert [value.numel() for value in result.constants.values()] == [48 * 8]
+
+
 def test_what_derives_from_weights_becomes_one_weight():
     model = Lambda(lambda m, x: x * (m.a.exp() + m.b).expand(100, 4), a=torch.randn(4), b=torch.randn(4))
     result = rewritten(model, torch.randn(100, 4))
