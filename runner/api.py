@@ -37,10 +37,10 @@ def compile(
 
     `model` is an nn.Module, a function, an ExportedProgram, a hub id, or the path of a model folder, a
     Python file or a bundle. Without `args` and `kwargs`, the inputs are inferred or taken from the options,
-    which are the command line's flags with underscores.
+    which are the command line's flags with underscores. `dynamic_shapes` is torch.export's, where a name may
+    stand for a Dim.
     """
-    settings = options_from_keywords(options | ({"dynamic": True} if dynamic_shapes else {}))
-    return obtain(model, _arguments(model, args, kwargs), settings).model
+    return obtain(model, _arguments(args, kwargs, dynamic_shapes), options_from_keywords(options)).model
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> CompiledModel:
@@ -54,10 +54,11 @@ def benchmark(
     kwargs: Mapping[str, Any] | None = None,
     *,
     against: Sequence[str] = ("eager",),
+    dynamic_shapes: Any = None,
     **options: Any,
 ) -> Benchmark:
     """Compiles a model as `compile` does, and times it beside the peers: `eager` and `onnxruntime`."""
-    return measure(model, _arguments(model, args, kwargs), against, options_from_keywords(options))
+    return measure(model, _arguments(args, kwargs, dynamic_shapes), against, options_from_keywords(options))
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def _open(path: Path, options: Options) -> CompiledModel:
     return CompiledModel(Loaded(Artifact.of(bundle.read(path.expanduser())), options), "hit")
 
 
-def _arguments(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
+def _arguments(args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise UsageError(
             f"kwargs must be a dict, not {type(kwargs).__name__}.\nPass several arguments as one tuple: (x, y)."
@@ -124,9 +125,5 @@ def _arguments(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Argum
         raise UsageError(
             "args must be a tuple, not a dict.\nPass keywords as kwargs, or one dict argument as (the_dict,)."
         )
-    arguments = Arguments(
-        tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,), dict(kwargs or {})
-    )
-    if arguments.is_empty and naming.is_exported(model) and model.example_inputs:
-        return Arguments(*model.example_inputs)
-    return arguments
+    positional = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
+    return Arguments(positional, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)

@@ -22,7 +22,6 @@ from runner.options import Options
 from runner.recipes import ladder
 from runner.rewrite.decompose import decompose
 from runner.rewrite.pipeline import rewrite
-from runner.sources.live import LiveSource
 from runner.sources.program import capture
 from runner.sources.source import Arguments
 from runner.targets.cpu import LEVELS, CpuTarget
@@ -73,7 +72,7 @@ class Rewrite:
 def rewritten(model, *inputs, **settings):
     """Rewrites a model, and checks that the fused ops' references still compute what it does."""
     options = Options(**settings)
-    program = capture(LiveSource(model), Arguments(inputs), options)
+    program = capture(model, Arguments(inputs), options)
     source = decompose(program.exported, is_training=False)
     result = rewrite(source, ladder(options)[0], own_dtype=program.dtype, dtype=program.dtype)
     values = {name: constant.compute() for name, constant in result.constants.items()}

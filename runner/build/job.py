@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from runner.build import keys, lookup
 from runner.errors import UsageError, warn
-from runner.interface.arrays import to_numpy
 from runner.options import Options
 from runner.runtime.artifact import Artifact
 from runner.runtime.loaded import Loaded
 from runner.runtime.model import CacheOutcome, CompiledModel
+from runner.sources.module import MlirProgram
 from runner.sources.source import Arguments, Source
 from tank.manifest import Key
 from tank.store import Store
@@ -31,11 +31,9 @@ class Job:
         self._store = Store(options.local_tank_cache)
 
     @functools.cached_property
-    def program(self) -> Program:
+    def program(self) -> Program | MlirProgram:
         _log.info("Loading %s", self.source.name)
-        from runner.sources.program import capture
-
-        return capture(self.source, self.arguments, self.options)
+        return self.source.capture(self.arguments, self.options)
 
     def compile(self) -> CompiledModel:
         source_key = self._source_key()
@@ -50,11 +48,12 @@ class Job:
         for rejection in description.rejected:
             cause = f"`{rejection.recipe}` failed: {rejection.reason}"
             warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
-        constructors = self.program.constructors if self.source.is_live else None
+        constructors = getattr(self.program, "constructors", None) if self.source.is_live else None
         return CompiledModel(Loaded(artifact, self.options), cache, constructors)
 
     def _source_key(self) -> Key | None:
-        identity = self.source.identity(self._store) if self.arguments.is_empty else None
+        is_named = self.arguments.is_empty and self.arguments.dynamic_shapes is None
+        identity = self.source.identity(self._store) if is_named else None
         try:
             return keys.source_key(identity, self.options, self._store) if identity else None
         except OSError as error:
@@ -63,16 +62,16 @@ class Job:
     def _find_or_build(self) -> tuple[Artifact, CacheOutcome]:
         program, options, store = self.program, self.options, self._store
         from runner.build.ladder import Build, Request
-        from runner.graph.digest import graph_digest
-        from runner.rewrite.decompose import weights_of
+        from runner.build.subject import subject_of
 
-        program_key = keys.program_key(graph_digest(program.exported.graph_module), program.signature, options, store)
-        weights = keys.digest_of_arrays(map(to_numpy, weights_of(program.exported).values()))
+        subject = subject_of(program, options)
+        graph, weights = subject.digests()
+        program_key = keys.program_key(graph, program.signature, options, store)
         model_key = keys.model_key(program_key, weights, keys.digest_of_arrays(program.example), options)
         if artifact := lookup.find(store, model_key, options):
             return artifact, "hit"
         with store.lock(program_key):
             if artifact := lookup.find(store, model_key, options):
                 return artifact, "hit"
-            build = Build(program, Request(program_key, weights, model_key), options, store)
+            build = Build(subject, Request(program_key, weights, model_key), options, store)
             return build.run(), "miss" if build.made_anything else "hit"

@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import torch
 
 from runner import toolchain
 from runner.build import compiler, keys, lookup, trial
-from runner.build.lowering import lower
 from runner.build.proof import Proof
-from runner.errors import BuildError, CompileTimeoutError, VerificationError, summarize
-from runner.graph.nodes import is_tensor, numel
+from runner.build.subject import Plan, Subject
+from runner.errors import BuildError, CompileTimeoutError, VerificationError
 from runner.interface import tensorfile
-from runner.interface.arrays import Array, to_numpy
-from runner.interface.dtypes import name_of
+from runner.interface.arrays import Array
 from runner.interface.signature import Signature, TensorSpec
-from runner.ops.fused import FusedOp
 from runner.options import Options
 from runner.recipes import Recipe, Rejection, ladder
 from runner.results import plain
-from runner.rewrite.pipeline import Rewritten, rewrite
 from runner.runtime import devices
 from runner.runtime.artifact import GOLDENS, INPUTS, PROGRAM, SOURCE, WEIGHTS, Artifact, Description
-from runner.sources.program import Program
 from runner.targets import cpu
 from runner.verify.records import Verification
 from tank.manifest import Entry, Key
@@ -52,13 +46,12 @@ class _ProgramNotes:
 class Build:
     """Reuses a stored program or stored weights wherever it can, and stores nothing until the whole is proved."""
 
-    def __init__(self, program: Program, request: Request, options: Options, store: Store) -> None:
-        self._program, self._request, self._options, self._store = program, request, options, store
+    def __init__(self, subject: Subject, request: Request, options: Options, store: Store) -> None:
+        self._subject, self._request, self._options, self._store = subject, request, options, store
         self._target = compiler.resolve_target(options.target, options.additional_compile_args)
-        self._dtype = options.dtype or name_of(program.dtype)
-        self._proof = Proof(program, self._dtype, options)
-        self._source = self._proof.source
-        self._example = self._proof.example  # Inputs that the original rejects are not worth a compile.
+        subject.check()
+        # Before any compile, because the original may reject the inputs.
+        self._proof = Proof(subject.reference, subject.program.example, options) if subject.reference else None
         self._tried: set[tuple[str, tuple[str, ...]]] = set()
         self.made_anything = False
 
@@ -88,31 +81,37 @@ class Build:
         return recipes, []
 
     def _attempt(self, recipe: Recipe, rejected: tuple[Rejection, ...], folder: Path) -> Artifact | None:
-        """Gives None if the recipe comes to the same program as one that has failed."""
-        try:
-            rewritten = rewrite(self._source, recipe, own_dtype=self._program.dtype, dtype=getattr(torch, self._dtype))
-        except Exception as error:
-            raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
+        """Gives None if the recipe does not apply, or comes to the same program as one that has failed."""
+        if (plan := self._subject.plan(recipe)) is None:
+            return None
         flags = (*self._target.compiler_flags, *recipe.compiler_flags, *self._options.additional_compile_args)
-        if (outcome := (repr([node.target for node in rewritten.graph.nodes]), flags)) in self._tried:
+        if (outcome := (plan.identity, flags)) in self._tried:
             return None
         self._tried.add(outcome)
 
-        program_files = self._program_files(recipe, rewritten, flags, folder)
+        program_files = self._program_files(recipe, plan, flags, folder)
         weights_key = keys.weights_key(self._request.program_key, recipe, self._request.weights_digest)
-        files = {**program_files, WEIGHTS: self._weights_file(weights_key, rewritten, folder), INPUTS: folder / INPUTS}
-        signature, work = self._signature(rewritten), _work(rewritten)
-        tensorfile.write(files[INPUTS], signature.inputs, self._program.example)
+        files = {**program_files, WEIGHTS: self._weights_file(weights_key, plan, folder), INPUTS: folder / INPUTS}
+        signature, work = self._proof.narrowed(plan.signature) if self._proof else plan.signature, plan.work
+        tensorfile.save(files[INPUTS], _named(signature.inputs, self._subject.program.example))
         verification, goldens = self._verify(files, signature, work, folder)
         if goldens:
             files[GOLDENS] = folder / GOLDENS
-            tensorfile.write(files[GOLDENS], signature.outputs, goldens)
+            tensorfile.save(files[GOLDENS], _named(signature.outputs, goldens))
 
         store, program_key = self._store, self._request.program_key
         files |= store.put(program_key, program_files, _ProgramNotes(rejected), self._variant(recipe)).paths
         files |= store.put(weights_key, {WEIGHTS: files[WEIGHTS]}, {}).paths
         description = Description(
-            signature, self._dtype, self._target, recipe, rejected, flags, toolchain.iree_version(), work, verification
+            signature,
+            self._subject.dtype,
+            self._target,
+            recipe,
+            rejected,
+            flags,
+            toolchain.iree_version(),
+            work,
+            verification,
         )
         return Artifact(store.put(self._request.model_key, files, description, self._target), description)
 
@@ -125,48 +124,42 @@ class Build:
         ]
         return self._store.open(manifests[0]) if manifests else None
 
-    def _program_files(
-        self, recipe: Recipe, rewritten: Rewritten, flags: tuple[str, ...], folder: Path
-    ) -> dict[str, Path]:
+    def _program_files(self, recipe: Recipe, plan: Plan, flags: tuple[str, ...], folder: Path) -> dict[str, Path]:
         if entry := self._stored_program(recipe):
             return entry.paths
         _log.info("Compiling for %s with the recipe `%s`", self._target.name, recipe.name)
         self.made_anything = True
-        mlir = lower(rewritten.graph, self._target.vector_unit)
+        mlir = plan.mlir(self._target.vector_unit)
         (folder / SOURCE).write_text(mlir, encoding="utf-8")
         compiler.compile_module(
             mlir, compiler.with_absolute_paths(flags), folder / PROGRAM, self._options.compile_timeout
         )
         return {name: folder / name for name in (PROGRAM, SOURCE)}
 
-    def _weights_file(self, key: Key, rewritten: Rewritten, folder: Path) -> Path:
+    def _weights_file(self, key: Key, plan: Plan, folder: Path) -> Path:
         if entry := self._store.get(key):
             return entry.paths[WEIGHTS]
         _log.info("Packing the weights")
         self.made_anything = True
-        specs = [TensorSpec.of(name, constant.node.meta["val"]) for name, constant in rewritten.constants.items()]
-        tensorfile.write(folder / WEIGHTS, specs, (to_numpy(item.compute()) for item in rewritten.constants.values()))
+        tensorfile.write(folder / WEIGHTS, plan.weight_specs, plan.weights())
         return folder / WEIGHTS
-
-    def _signature(self, rewritten: Rewritten) -> Signature:
-        signature, checks = self._program.signature, rewritten.checks
-        inputs = tuple(replace(spec, indexes=checks.inputs.get(n)) for n, spec in enumerate(signature.inputs))
-        return replace(signature, inputs=inputs, guards=checks.guards)
 
     def _verify(
         self, files: dict[str, Path], signature: Signature, work: int, folder: Path
     ) -> tuple[Verification, list[Array]]:
         if not self._options.verify:
             return Verification(None, "verification was turned off"), []
+        if self._proof is None:
+            return Verification(None, "the model has no reference to compare with"), []
         _log.info("Verifying against the original")
         names = [spec.name for spec in signature.outputs]
         if reason := self._target.why_not_here():
-            checks, goldens = zip(*self._example.standards(names), strict=True)
+            checks, goldens = zip(*self._proof.example.standards(names), strict=True)
             return Verification(None, reason, checks=checks), list(goldens)
 
         settings = devices.DeviceSettings.choose(self._options, work)
         devices.get(settings)  # A bad runtime flag is the user's to mend, and no reason to step down.
-        judges = self._proof.judges(signature.inputs)
+        judges = self._proof.judges(signature)
         draws = [judge.inputs for judge in judges]
         outputs = trial.run(
             files[PROGRAM], files[WEIGHTS], signature, settings, draws, timeout_s=_TRIAL_TIMEOUT_S, folder=folder
@@ -176,10 +169,8 @@ class Build:
         return verification.or_raise(), [golden for _, golden in verdicts[0]]
 
 
-def _work(rewritten: Rewritten) -> int:
-    nodes = rewritten.graph.nodes
-    flops = sum(node.target.flops for node in nodes if isinstance(node.target, FusedOp))
-    return flops // 16 + sum(numel(node) for node in nodes if is_tensor(node))
+def _named(specs: tuple[TensorSpec, ...], arrays: list[Array]) -> dict[str, Array]:
+    return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
 
 
 def _failure(errors: list[BuildError], rejected: list[Rejection]) -> BuildError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,9 @@ import numpy as np
 from runner.interface.dtypes import numpy_dtype
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+"""A model, from its signature's inputs to its outputs. Raises UsageError for inputs that it rejects."""
 
 ALIGNMENT = 64
 """What IREE requires of any memory that it is to use in place."""

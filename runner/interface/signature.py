@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from runner.errors import UsageError
 from runner.interface import dtypes
-from runner.interface.arrays import Array
+from runner.interface.sizes import Size, Sizes, evaluate, spelled
 from runner.interface.tree import Tree, literal
 
 
@@ -42,10 +41,12 @@ class Guard:
 @dataclass(frozen=True)
 class TensorSpec:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     dtype: str
     indexes: IndexRange | None = None
     """The values that it may hold, if the model uses it as an index."""
+    fixed: str | None = None
+    """Its values as a list, if the program is right for no others."""
 
     @classmethod
     def of(cls, name: str, tensor: Any) -> TensorSpec:
@@ -54,12 +55,11 @@ class TensorSpec:
             raise UsageError(f"`{name}` has the dtype {dtype}.\nConvert it to one of {', '.join(dtypes.NAMES)}.")
         return cls(name, tuple(tensor.shape), dtype)
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * dtypes.DTYPES[self.dtype].size
+    def shape_at(self, dimensions: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(evaluate(size, dimensions) for size in self.shape)
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}{list(self.shape)}"
+        return f"{self.name}: {self.dtype}{spelled(self.shape)}"
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class Signature:
     fills: dict[str, int] = field(default_factory=dict)
     """Tensors that a call may leave out, and the value that they are then full of."""
     guards: tuple[Guard, ...] = ()
+    sizes: Sizes = Sizes()
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """A call's tensors, in the order of `inputs`."""
@@ -85,16 +86,29 @@ class Signature:
             if name in given:
                 tree.collect(given.pop(name), name, leaves)
             elif name in self.fills:
-                leaves.append(self.filled(self.inputs[len(leaves)]))
+                leaves.append(None)
             elif tree.kind != "constant" or tree.text != self.defaults.get(name):
                 raise UsageError(f"The argument `{name}` is missing. {self._takes()}")
         for name, value in given.items():
             if name not in self.defaults or literal(value) != self.defaults[name]:
                 raise UsageError(f"The model was compiled without `{name}`. {self._takes()}")
-        return leaves
+        return self.filled(leaves) if self.fills else leaves
 
-    def filled(self, spec: TensorSpec) -> Array:
-        return np.full(spec.shape, self.fills[spec.name], spec.dtype)
+    def filled(self, tensors: Sequence[Any]) -> list[Any]:
+        """With arrays in place of the Nones, which stand for tensors that were left out."""
+        pairs = list(zip(self.inputs, tensors, strict=True))
+        given = [(spec, tensor.shape) for spec, tensor in pairs if tensor is not None]
+        if len(given) == len(pairs):
+            return list(tensors)
+        values = Sizes().bind({spec.name: spec.shape for spec, _ in given}, [shape for _, shape in given])
+        return [
+            np.full(spec.shape_at(values), self.fills[spec.name], spec.dtype) if tensor is None else tensor
+            for spec, tensor in pairs
+        ]
+
+    def dimensions_of(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """Checks the inputs' shapes, and gives the value of each dynamic dimension."""
+        return self.sizes.bind({spec.name: spec.shape for spec in self.inputs}, shapes)
 
     def _takes(self) -> str:
         return f"It takes: {', '.join(dict(self.arguments)) or 'nothing'}."

@@ -7,6 +7,7 @@ The safetensors library needs every tensor in memory at once, and aligns to 8 by
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,11 @@ _NAMES = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 def write(path: Path, specs: Sequence[TensorSpec], arrays: Iterable[Array], *, padded: bool = True) -> None:
     """`arrays` may be lazy: each is dropped before the next is asked for."""
     header: dict[str, Any] = {}
-    gaps = [-spec.nbytes % ALIGNMENT if padded else 0 for spec in specs]
+    gaps = [-_nbytes(spec) % ALIGNMENT if padded else 0 for spec in specs]
     end = 0
     for number, (spec, gap) in enumerate(zip(specs, gaps, strict=True)):
         for item in (spec, TensorSpec(f"{_PADDING}{number}", (gap,), "uint8"))[: 2 if gap else 1]:
-            start, end = end, end + item.nbytes
+            start, end = end, end + _nbytes(item)
             header[item.name] = {
                 "dtype": DTYPES[item.dtype].safetensors,
                 "shape": item.shape,
@@ -61,4 +62,8 @@ def regions(content: Array) -> dict[TensorSpec, Array]:
 
 def load(path: Path) -> dict[str, Array]:
     items = regions(np.fromfile(path, np.uint8)).items()
-    return {spec.name: region.view(numpy_dtype(spec.dtype)).reshape(spec.shape) for spec, region in items}
+    return {spec.name: region.view(numpy_dtype(spec.dtype)).reshape(spec.shape_at({})) for spec, region in items}
+
+
+def _nbytes(spec: TensorSpec) -> int:
+    return math.prod(spec.shape_at({})) * DTYPES[spec.dtype].size

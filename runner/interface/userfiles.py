@@ -69,10 +69,9 @@ def read_for(signature: Signature, path: Path) -> list[Array]:
         raise UsageError(
             f"{path} holds {', '.join(found)}, and the model takes {', '.join(names)}.\nSave them under those names."
         )
-    return [
-        conform(given[spec.name], spec.dtype, spec.name) if spec.name in given else signature.filled(spec)
-        for spec in signature.inputs
-    ]
+    return signature.filled(
+        [conform(given[spec.name], spec.dtype, spec.name) if spec.name in given else None for spec in signature.inputs]
+    )
 
 
 def conform(array: Array, dtype: str, name: str) -> Array:

@@ -14,6 +14,7 @@ from runner.measure import peers, timer
 from runner.measure.records import OURS, Benchmark, Engine, Speedup, Timing
 from runner.options import Options
 from runner.runtime.model import CompiledModel
+from runner.sources.module import MlirProgram
 from runner.targets import cpu
 from runner.verify.compare import compare
 from runner.verify.records import Verification
@@ -29,7 +30,7 @@ _BUDGET_S = 40.0
 def run(
     name: str,
     model: CompiledModel,
-    program: Program | None,
+    program: Program | MlirProgram | None,
     inputs: list[Array],
     against: Sequence[str],
     options: Options,
@@ -37,22 +38,24 @@ def run(
     """Without a `program` there is no original, and so no peer."""
     loaded = model._loaded
     description, threads = loaded.artifact.description, loaded.settings.threads
-    if program is None and against:
-        warn(f"A model that is already compiled is timed alone: {', '.join(against)} would need the original.")
-    expected = program.run_original(inputs) if program else None
+    graph = None if isinstance(program, MlirProgram) else program
+    if graph is None and against:
+        warn(f"A bundle or an MLIR module is timed alone: {', '.join(against)} would need the original.")
+    original = program.reference if isinstance(program, MlirProgram) else program and program.run_original
+    expected = original(inputs) if original else None
     outputs = loaded.run(inputs)
     verification = model.verification
-    if program and verification.verified is None:  # A timing never goes out without a word on its answer.
-        verification = _verify_late(program, outputs, description.dtype, options)
+    if program and original and verification.verified is None:  # A timing never goes out without a word on its answer.
+        verification = _verify_late(program, outputs, options)
 
-    calls = {OURS: _our_call(model, inputs, as_torch=program is not None)}
+    calls = {OURS: _our_call(model, inputs, as_torch=graph is not None)}
     errors, failures = {OURS: _error(outputs, expected)}, {}
     with contextlib.ExitStack() as open_peers:
-        for peer_name in against if program else ():
-            assert program
+        for peer_name in against if graph else ():
+            assert graph
             _log.info("Preparing %s", peer_name)
             try:
-                peer = open_peers.enter_context(peers.PEERS[peer_name](program, description.dtype, threads))
+                peer = open_peers.enter_context(peers.PEERS[peer_name](graph, description.dtype, threads))
                 errors[peer_name], calls[peer_name] = _error(peer.outputs(), expected), peer.call
             except Exception as error:  # noqa: BLE001
                 failures[peer_name] = summarize(error)
@@ -86,10 +89,13 @@ def _our_call(model: CompiledModel, inputs: list[Array], *, as_torch: bool) -> C
     return functools.partial(model, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})
 
 
-def _verify_late(program: Program, outputs: list[Array], dtype: str, options: Options) -> Verification:
+def _verify_late(program: Program | MlirProgram, outputs: list[Array], options: Options) -> Verification:
     from runner.build.proof import Proof
+    from runner.build.subject import subject_of
 
-    judge = Proof(program, dtype, options).example
+    reference = subject_of(program, options).reference
+    assert reference
+    judge = Proof(reference, program.example, options).example
     verdicts = judge.judge([spec.name for spec in program.signature.outputs], outputs)
     return Verification.of((check for check, _ in verdicts), cpu.host_name())
 

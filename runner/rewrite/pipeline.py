@@ -21,6 +21,8 @@ from runner.rewrite import (
     projections,
     scatters,
     views,
+    written_attention,
+    written_norms,
 )
 from runner.rewrite.decompose import Decomposed
 
@@ -50,6 +52,8 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
 def _fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
     linear.recognize(graph)
     views.simplify(graph)
+    written_attention.recognize(graph)
+    written_norms.recognize(graph)
     projections.merge(graph)
     linear.fuse(graph, storage)
     embeddings.share_tables(graph)

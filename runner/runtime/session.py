@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import threading
@@ -34,30 +35,29 @@ class Session:
         self._signature = signature
         self._program, self._weights = _read(program), _read(weights)
         self._inputs = [(spec, numpy_dtype(spec.dtype), _element_type(spec)) for spec in signature.inputs]
-        self._outputs = [(spec.shape, numpy_dtype(spec.dtype)) for spec in signature.outputs]
-        self._outputs += [((2,), _EXTREMES)] * len(signature.guards)
+        self._outputs = [numpy_dtype(spec.dtype) for spec in signature.outputs] + [_EXTREMES] * len(signature.guards)
+        self._check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
         self._borrowed: list[int] | None = None
         self._lock = threading.Lock()
         self._context: _Context | None = self._load()
         _sessions.add(self)
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
+        self._check_shapes(tuple([array.shape for array in arrays]))
         inputs = [_checked(array, spec, dtype) for array, (spec, dtype, _) in zip(arrays, self._inputs, strict=True)]
         with self._lock:
             context = self._context = self._context or self._load()
             arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(len(self._outputs))
-            for array, (spec, _, element_type) in zip(inputs, self._inputs, strict=True):
+            for array, (_, _, element_type) in zip(inputs, self._inputs, strict=True):
                 memory = array if array.dtype.kind != "V" else as_bytes(array)
                 buffer = context.allocator.import_host_allocation(memory, _MEMORY, _USAGE)
-                arguments.push_ref(iree.HalBufferView(buffer, spec.shape, element_type).ref)
+                arguments.push_ref(iree.HalBufferView(buffer, array.shape, element_type).ref)
             try:
                 context.vm.invoke(context.function, arguments, results)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise BuildError(f"The compiled program failed: {status_of(error)}") from error
-        outputs = [
-            results.get_as_object(n, iree.HalBufferView).map().asarray(shape, dtype)
-            for n, (shape, dtype) in enumerate(self._outputs)
-        ]
+        views = [results.get_as_object(n, iree.HalBufferView) for n in range(len(self._outputs))]
+        outputs = [view.map().asarray(view.shape, dtype) for view, dtype in zip(views, self._outputs, strict=True)]
         if self._borrowed is None:
             self._borrowed = _overlapping(outputs, [*inputs, self._program, self._weights])
         for n in self._borrowed:
@@ -135,12 +135,12 @@ def _checked(array: Array, spec: TensorSpec, dtype: np.dtype[Any]) -> Array:
                 "Convert it, or compile the model again with an example of that dtype."
             )
         array = array.astype(dtype)
-    if array.shape != spec.shape:
+    if spec.fixed and str(array.tolist()) != spec.fixed:
         raise UsageError(
-            f"`{spec.name}` has the shape {list(array.shape)}, and the model was compiled for {list(spec.shape)}.\n"
-            "Pad it to that shape, or compile the model again for this one."
+            f"`{spec.name}` was fixed at {spec.fixed} when the model was compiled, and is now {array.tolist()}.\n"
+            "Compile the model again with that value."
         )
-    if spec.indexes:
+    if spec.indexes and array.size:
         spec.indexes.check(int(array.min()), int(array.max()), subject=f"`{spec.name}`")
     return aligned(array)
 

@@ -13,13 +13,14 @@ from typing import Any
 
 from runner import toolchain
 from runner.errors import UsageError, import_extra, summarize, warn
+from runner.sources.source import TorchSource
 from tank.store import Store
 
 HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
-class HubSource:
+class HubSource(TorchSource):
     name: str
     class_name: str | None
     """A class of transformers'. Without one, the architecture that the checkpoint names."""

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from runner.sources.source import TorchSource
 from tank.store import Store
 
 
 @dataclass(frozen=True)
-class LiveSource:
+class LiveSource(TorchSource):
     model: Callable[..., Any]
     is_live = True
 

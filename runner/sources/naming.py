@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError, warn
 from runner.options import Options
+from runner.sources.exported import ExportedSource
 from runner.sources.hub import HUB_ID, HubSource
 from runner.sources.live import LiveSource
 from runner.sources.python import PythonSource
 from runner.sources.source import Source
 from tank import bundle
 
-_OTHER_FORMATS = (".onnx", ".pt2", ".mlir", ".mlirbc", ".pt", ".pth", ".vmfb", ".safetensors")
+_FILE_SOURCES = {
+    ".pt2": "runner.sources.exported.Pt2Source",
+    ".onnx": "runner.sources.onnx.source.OnnxSource",
+    ".mlir": "runner.sources.mlir.MlirSource",
+    ".mlirbc": "runner.sources.mlir.MlirSource",
+}
+_OTHER_FORMATS = (".pt", ".pth", ".vmfb", ".safetensors")
 
 
 def is_bundle(model: object) -> bool:
@@ -43,21 +51,33 @@ def resolve(model: Any, options: Options) -> Source:
         return _from_flags(name, options)
     if options.pretrained:
         raise UsageError("The model is named twice: as MODEL, and by --pretrained.\nGive only one of them.")
+    if (suffix := Path(name).suffix.lower()) in _FILE_SOURCES and not os.path.isdir(name):
+        if not os.path.isfile(name):
+            raise UsageError(f"There is no file {name!r}.\nCheck the path.")
+        _warn_of_building_flags(options)
+        module, _, class_name = _FILE_SOURCES[suffix].rpartition(".")
+        source: Source = getattr(importlib.import_module(module), class_name)(Path(name))
+        return source
     return _hub(name, options)
 
 
 def _live(model: Any, options: Options) -> Source:
     if is_exported(model):
-        model = model.module()
+        _warn_of_building_flags(options)
+        return ExportedSource(model)
     if not callable(model) or isinstance(model, type):
         what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise UsageError(
             f"The model is {what}.\nPass an nn.Module, a function, an ExportedProgram, a path or a hub id."
         )
+    _warn_of_building_flags(options)
+    return LiveSource(model)
+
+
+def _warn_of_building_flags(options: Options) -> None:
     for name in ("class_name", "pretrained", "random_weights"):
         if getattr(options, name):
             warn(f"--{name} has no effect on a model that is already built.")
-    return LiveSource(model)
 
 
 def _from_flags(file: str | None, options: Options) -> Source:

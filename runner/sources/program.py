@@ -10,7 +10,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,12 @@ import torch
 from torch.export import ExportedProgram
 
 from runner.errors import ModelError, RunnerError, UsageError, summarize
-from runner.interface.arrays import Array, to_numpy, to_torch
+from runner.interface.arrays import Array, Run, to_numpy, to_torch
 from runner.interface.signature import Signature, TensorSpec, by_name
 from runner.interface.tree import Constructors, Tree, flatten, literal, replace_tensors
 from runner.options import Options
 from runner.sources import examples
-from runner.sources.source import Arguments, Source
+from runner.sources.source import Arguments
 
 
 class FlatModel(torch.nn.Module):
@@ -57,6 +57,7 @@ class Program:
     signature: Signature
     example: list[Array]
     constructors: Constructors
+    reference: Run | None = None
 
     @property
     def is_training(self) -> bool:
@@ -77,19 +78,19 @@ class Program:
 
     @torch.no_grad()
     def run_original(self, inputs: Sequence[Array]) -> list[Array]:
+        if self.reference:
+            return self.reference(inputs)
         try:
             return [to_numpy(output).copy() for output in self.flat(*(to_torch(array.copy()) for array in inputs))]
         except Exception as error:
             raise _rejected(error, self.signature.inputs) from error
 
 
-def capture(source: Source, arguments: Arguments, options: Options) -> Program:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(options.seed)
-        model = source.load()
-    if arguments.is_empty:
-        arguments = examples.arguments_for(model, options)
-    elif options.inputs or options.input_shape:
+def capture(model: Callable[..., Any], arguments: Arguments, options: Options, reference: Run | None = None) -> Program:
+    """`reference` is the original, where `model` is only its translation. The caller has then found the inputs."""
+    if arguments.is_empty and not reference:
+        arguments = replace(examples.arguments_for(model, options), dynamic_shapes=arguments.dynamic_shapes)
+    elif (options.inputs or options.input_shape) and not reference:
         raise UsageError(
             "The inputs are given twice: as arguments, and by inputs or input_shape.\nGive only one of them."
         )
@@ -106,12 +107,16 @@ def capture(source: Source, arguments: Arguments, options: Options) -> Program:
         array.astype(array.dtype.name if array.dtype.kind != "V" else array.dtype, order="C")
         for array in map(to_numpy, leaves.values())
     ]
+    inputs = tuple(
+        replace(spec, fixed=str(array.tolist())) if spec.name in arguments.fixed else spec
+        for spec, array in zip(inputs, example, strict=True)
+    )
 
     flat, constructors = FlatModel(model, arguments), Constructors()
     exported, result, outputs = _export(flat, example, inputs, constructors)
     defaults = {name: text for name, value in examples.default_values(model).items() if (text := literal(value))}
     signature = Signature(positional, tuple(trees.items()), inputs, result, outputs, defaults, dict(arguments.fills))
-    return Program(flat, exported, signature, example, constructors)
+    return Program(flat, exported, signature, example, constructors, reference)
 
 
 def flatten_result(result: Any, constructors: Constructors) -> tuple[Tree, dict[str, torch.Tensor]]:

@@ -17,13 +17,14 @@ from types import ModuleType
 from typing import Any
 
 from runner.errors import RunnerError, UsageError, summarize
+from runner.sources.source import TorchSource
 from tank.store import Store
 
 _imported_for_models: set[str] = set()
 
 
 @dataclass(frozen=True)
-class PythonSource:
+class PythonSource(TorchSource):
     file: Path | None
     module: str | None
     class_name: str | None

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from runner.options import Options
+from runner.sources.module import MlirProgram
 from tank.store import Store
+
+if TYPE_CHECKING:
+    from runner.sources.program import Program
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,10 @@ class Arguments:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     fills: Mapping[str, int] = field(default_factory=dict)
     """Keywords that later calls may leave out. See `Signature.fills`."""
+    fixed: frozenset[str] = frozenset()
+    """The tensors whose values the model was made for. See `TensorSpec.fixed`."""
+    dynamic_shapes: Any = None
+    """As torch.export takes them."""
 
     @property
     def is_empty(self) -> bool:
@@ -33,5 +43,23 @@ class Source(Protocol):
     def identity(self, store: Store) -> dict[str, Any] | None:
         """All that decides the model, if that can be known for certain without torch or the network."""
 
+    def capture(self, arguments: Arguments, options: Options) -> Program | MlirProgram:
+        """Loads the model. Where the arguments are empty, it finds an example of its own."""
+
+
+class TorchSource(ABC):
+    """A source of a PyTorch model."""
+
+    @abstractmethod
     def load(self) -> Callable[..., Any]:
         """The model, ready to be called."""
+
+    def capture(self, arguments: Arguments, options: Options) -> Program:
+        import torch
+
+        from runner.sources.program import capture
+
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(options.seed)
+            model = self.load()
+        return capture(model, arguments, options)

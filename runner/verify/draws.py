@@ -19,7 +19,7 @@ def second_draw(specs: Sequence[TensorSpec], example: Sequence[Array], seed: int
 
 
 def _redraw(spec: TensorSpec, array: Array, generator: np.random.Generator) -> Array:
-    if not array.size:
+    if not array.size or spec.fixed:
         return array
     if spec.indexes:
         top = min(spec.indexes.stop, np.iinfo(array.dtype).max)

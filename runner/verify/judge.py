@@ -8,10 +8,10 @@ is a small multiple of PyTorch's own distance from it at the same precision.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from runner.interface.arrays import Array
+from runner.interface.arrays import Array, Run
 from runner.interface.dtypes import is_float
 from runner.verify.compare import compare, default_rtol
 from runner.verify.records import Check
@@ -20,19 +20,17 @@ _MULTIPLE = 3
 # Past this, PyTorch's own result means too little to vouch for ours.
 _WIDEST_RTOL = 0.2
 
-Run = Callable[[Sequence[Array]], list[Array]]
-
 
 @dataclass(frozen=True)
 class Reference:
     """The ways to compute what a model should give. Each returns arrays of the model's own dtypes."""
 
     original: Run
-    exact: Run
+    exact: Run | None = None
     """The captured graph in float64."""
-    rounded: Run
+    rounded: Run | None = None
     """The captured graph in PyTorch, at the precision that is being built."""
-    is_lowered: bool
+    is_lowered: bool = False
     """Whether that precision is below the model's own."""
 
 
@@ -83,6 +81,8 @@ class Judge:
 
     @functools.cached_property
     def _other_runs(self) -> tuple[list[Array], list[Array]] | None:
+        if not self._reference.exact or not self._reference.rounded:
+            return None
         try:
             return self._reference.exact(self.inputs), self._reference.rounded(self.inputs)
         except RuntimeError:  # PyTorch lacks some ops in some precisions. The first verdict then stands.

@@ -1,0 +1,163 @@
+"""What is being built, a graph or an MLIR module, behind the one contract that the ladder needs."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+
+from runner.build import keys
+from runner.build.lowering import lower
+from runner.errors import BuildError, UsageError, summarize
+from runner.graph.digest import graph_digest
+from runner.graph.evaluate import evaluate, outputs_of
+from runner.graph.nodes import is_tensor, numel
+from runner.interface.arrays import Array, to_numpy, to_torch
+from runner.interface.dtypes import is_float, name_of
+from runner.interface.signature import Signature, TensorSpec
+from runner.ops.fused import FusedOp
+from runner.options import Options
+from runner.recipes import Recipe
+from runner.rewrite.decompose import Decomposed, decompose, weights_of
+from runner.rewrite.pipeline import Rewritten, rewrite
+from runner.sources.module import MlirProgram
+from runner.sources.program import Program
+from runner.targets.cpu import VectorUnit
+from runner.verify.judge import Reference
+
+# More than any program that is better off without workers. See `Description.work`.
+_UNKNOWN_WORK = 2**40
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a recipe makes of a subject. The costly parts are made only if the tank lacks them."""
+
+    identity: str
+    """Equal for two recipes that come to the same MLIR."""
+    signature: Signature
+    work: int
+    mlir: Callable[[VectorUnit], str]
+    weight_specs: Sequence[TensorSpec]
+    weights: Callable[[], Iterator[Array]]
+
+
+class Subject(Protocol):
+    @property
+    def program(self) -> Program | MlirProgram: ...
+
+    @property
+    def dtype(self) -> str:
+        """The precision that is being built."""
+
+    @property
+    def reference(self) -> Reference | None: ...
+
+    def digests(self) -> tuple[str, str]:
+        """Of the program without its weights, and of the weights."""
+
+    def check(self) -> None:
+        """Raises if no recipe could build it faithfully."""
+
+    def plan(self, recipe: Recipe) -> Plan | None:
+        """None if the recipe does not apply."""
+
+
+def subject_of(program: Program | MlirProgram, options: Options) -> Subject:
+    if isinstance(program, Program):
+        return GraphSubject(program, options.dtype or name_of(program.dtype))
+    subject = MlirSubject(program)
+    if options.dtype not in (None, subject.dtype):
+        raise UsageError("The precision of an MLIR module cannot be changed.\nLeave out --dtype.")
+    return subject
+
+
+@dataclass(frozen=True)
+class GraphSubject:
+    program: Program
+    dtype: str
+
+    @functools.cached_property
+    def source(self) -> Decomposed:
+        return decompose(self.program.exported, is_training=self.program.is_training)
+
+    @property
+    def reference(self) -> Reference:
+        precision, own = getattr(torch, self.dtype), self.program.dtype
+        return Reference(
+            original=self.program.run_original,
+            exact=functools.partial(self._run_graph, torch.float64),
+            rounded=functools.partial(self._run_graph, None if precision == own else precision),
+            is_lowered=precision.itemsize < own.itemsize,
+        )
+
+    def digests(self) -> tuple[str, str]:
+        exported = self.program.exported
+        return graph_digest(exported.graph_module), keys.digest_of_arrays(map(to_numpy, weights_of(exported).values()))
+
+    def check(self) -> None:
+        _ = self.source
+
+    def plan(self, recipe: Recipe) -> Plan:
+        try:
+            rewritten = rewrite(self.source, recipe, own_dtype=self.program.dtype, dtype=getattr(torch, self.dtype))
+        except Exception as error:
+            raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
+        return plan_of(rewritten, self.program.signature)
+
+    def _run_graph(self, precision: torch.dtype | None, inputs: Sequence[Array]) -> list[Array]:
+        graph, weights = self.source.graph, self.source.weights
+        names = [node.name for node in graph.find_nodes(op="placeholder") if node.name not in weights]
+        tensors = {name: to_torch(array.copy()) for name, array in zip(names, inputs, strict=True)}
+        outputs = outputs_of(graph)
+        results = evaluate(outputs, {**weights, **tensors}, precision)
+        return [to_numpy(result.to(node.meta["val"].dtype)) for node, result in zip(outputs, results, strict=True)]
+
+
+def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
+    nodes, checks, constants = rewritten.graph.nodes, rewritten.checks, rewritten.constants
+    inputs = tuple(replace(spec, indexes=checks.inputs.get(n)) for n, spec in enumerate(signature.inputs))
+    flops = sum(node.target.flops for node in nodes if isinstance(node.target, FusedOp))
+    work = flops // 16 + sum(numel(node) for node in nodes if is_tensor(node))
+    return Plan(
+        identity=repr([node.target for node in nodes]),
+        signature=replace(signature, inputs=inputs, guards=checks.guards),
+        work=work if isinstance(work, int) else _UNKNOWN_WORK,
+        mlir=functools.partial(lower, rewritten.graph),
+        weight_specs=[TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()],
+        weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
+    )
+
+
+@dataclass(frozen=True)
+class MlirSubject:
+    program: MlirProgram
+
+    @property
+    def dtype(self) -> str:
+        specs = (*self.program.signature.outputs, *self.program.signature.inputs)
+        return next((spec.dtype for spec in specs if is_float(spec.dtype)), "float32")
+
+    @property
+    def reference(self) -> Reference | None:
+        return Reference(self.program.reference) if self.program.reference else None
+
+    def digests(self) -> tuple[str, str]:
+        described = f"{self.program.text}\0{self._weight_specs()}"
+        return hashlib.sha256(described.encode()).hexdigest(), keys.digest_of_arrays(self.program.weights.values())
+
+    def check(self) -> None:
+        """Only the compiler can tell."""
+
+    def plan(self, recipe: Recipe) -> Plan | None:
+        if recipe.own_kernels:
+            return None
+        text, weights = self.program.text, self.program.weights.values()
+        return Plan("", self.program.signature, _UNKNOWN_WORK, lambda _: text, self._weight_specs(), weights.__iter__)
+
+    def _weight_specs(self) -> list[TensorSpec]:
+        return [TensorSpec.of(name, array) for name, array in self.program.weights.items()]

@@ -1,0 +1,153 @@
+"""Dynamic sizes, as a signature states them and as each call is checked against them.
+
+IREE checks none of this: sizes that should agree and do not are a crash, or a wrong answer.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from runner.errors import UsageError
+
+Size: TypeAlias = int | str
+"""A number, a dimension's name, or a formula of dimensions in Python's notation."""
+
+_OPERATORS: Mapping[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (min, max, abs, round, float, math.floor, math.ceil, math.trunc, math.sqrt, math.pow, math.log2)
+}
+
+
+@dataclass(frozen=True)
+class Dimension:
+    name: str
+    low: int = 1
+    high: int | None = None
+
+    def allows(self, size: int) -> bool:
+        return self.low <= size and (self.high is None or size <= self.high)
+
+    @property
+    def bounds(self) -> str:
+        return f"from {self.low} {'up' if self.high is None else f'to {self.high}'}"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the inputs' dynamic sizes must satisfy, besides being equal where their names are."""
+
+    dimensions: tuple[Dimension, ...] = ()
+    conditions: tuple[str, ...] = ()
+    """What the model took for granted when it was traced, such as `length % 4 == 0`."""
+
+    def bind(self, stated: Mapping[str, Sequence[Size]], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """The dimensions' values in a call. `stated` has each input's shape as the signature gives it."""
+        values: dict[str, int] = {}
+        origins: dict[str, str] = {}
+        axes = []
+        for (name, sizes), shape in zip(stated.items(), shapes, strict=True):
+            if len(shape) != len(sizes) or any(
+                isinstance(a, int) and a != b for a, b in zip(sizes, shape, strict=True)
+            ):
+                raise UsageError(
+                    f"`{name}` has the shape {list(shape)}, and the model was compiled for {spelled(sizes)}.\n"
+                    "Pad it to that shape, or compile the model again for this one, or with --dynamic."
+                )
+            axes += [
+                (size, actual, f"axis {axis} of `{name}` is {actual}")
+                for axis, (size, actual) in enumerate(zip(sizes, shape, strict=True))
+                if isinstance(size, str)
+            ]
+        for formula, actual, origin in sorted(axes, key=lambda axis: not axis[0].isidentifier()):
+            for unknown in names_in(formula) - values.keys():
+                offset, one = (evaluate(formula, values | {unknown: size}) for size in (0, 1))
+                values[unknown], origins[unknown] = (actual - offset) // (one - offset), origin
+            if evaluate(formula, values) != actual:
+                others = " and ".join(sorted({origins[name] for name in names_in(formula)} - {origin}))
+                because = f"must be {formula}" if not others else f"must be {evaluate(formula, values)}, since {others}"
+                raise UsageError(f"The sizes do not agree: {origin}, and it {because}.")
+        for dimension in self.dimensions:
+            if not dimension.allows(values[dimension.name]):
+                raise UsageError(
+                    f"A size is out of bounds: {origins[dimension.name]}, and `{dimension.name}` may be "
+                    f"{dimension.bounds}."
+                )
+        for condition in self.conditions:
+            if not evaluate(condition, values):
+                given = " and ".join(origins[name] for name in sorted(names_in(condition)))
+                raise UsageError(
+                    f"The model was compiled for sizes with {condition}, and {given}.\n"
+                    "Pad the inputs, or compile it again with an example of these sizes."
+                )
+        return values
+
+    def allow(self, values: Mapping[str, int]) -> bool:
+        is_in_bounds = all(dimension.allows(values[dimension.name]) for dimension in self.dimensions)
+        return is_in_bounds and all(evaluate(condition, values) for condition in self.conditions)
+
+
+def spelled(shape: Sequence[Size]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def evaluate(formula: Size, values: Mapping[str, int]) -> Any:
+    """Formulas come from files, so they are interpreted and never run as Python."""
+
+    def walk(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=int() | float() as number):
+                return number
+            case ast.Name(id=name):
+                return values[name]
+            case ast.UnaryOp(op=op, operand=operand):
+                return _OPERATORS[type(op)](walk(operand))
+            case ast.BinOp(left=left, op=op, right=right) | ast.Compare(left=left, ops=[op], comparators=[right]):
+                return _OPERATORS[type(op)](walk(left), walk(right))
+            case ast.BoolOp(op=op, values=terms):
+                return (all if isinstance(op, ast.And) else any)(map(walk, terms))
+            case ast.IfExp(test=test, body=body, orelse=otherwise):
+                return walk(body if walk(test) else otherwise)
+            case ast.Call(func=ast.Name(id=name), args=args):
+                return _FUNCTIONS[name](*map(walk, args))
+        raise KeyError(ast.unparse(node))
+
+    try:
+        return formula if isinstance(formula, int) else walk(_parse(formula))
+    except ZeroDivisionError:
+        return False
+    except (KeyError, SyntaxError) as error:
+        raise UsageError(f"tankrun cannot check the size {formula}.\nCompile the model for fixed shapes.") from error
+
+
+@functools.cache
+def names_in(formula: str) -> frozenset[str]:
+    nodes = list(ast.walk(_parse(formula)))
+    functions = [node.func for node in nodes if isinstance(node, ast.Call)]
+    return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and node not in functions)
+
+
+@functools.cache
+def _parse(formula: str) -> ast.expr:
+    return ast.parse(formula, mode="eval").body
