@@ -52,9 +52,5 @@ def _refuse_unsupported(options: Options) -> None:
         )
     if re.match(r"sm_\d+", options.target or ""):
         raise UsageError(f"--target {options.target} is a GPU, and this version compiles for the CPU only.")
-    if options.dynamic:
-        raise UsageError(
-            "This version of tankrun compiles fixed shapes only.\nBuild once for each shape, without --dynamic."
-        )
     if options.dtype == "int8":
         raise UsageError("This version of tankrun has no int8 kernels.\nUse --dtype float32, float16 or bfloat16.")

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from iree.compiler import ir
-from iree.compiler.dialects import flow, util
+from iree.compiler.dialects import flow, func, tensor, util
 from iree.compiler.extras.fx_importer import TORCH_DTYPE_TO_MLIR_TYPE_ASM, FxImporter, GraphNodeImporter
 from torch.fx import Graph, Node
 
 from runner.errors import BuildError, summarize
-from runner.graph.nodes import describe, shape, value
+from runner.graph import edit
+from runner.graph.nodes import aten, describe, is_tensor, operand, shape, value
+from runner.graph.sizes import Formula, formulas_in, size_of, substituted
+from runner.interface.sizes import evaluate, names_in
 from runner.kernels import cpu
+from runner.kernels.cpu.emitter import Executable
+from runner.kernels.formulas import INDEX, Formulas
 from runner.ops.fused import FusedOp
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.targets.cpu import VectorUnit
@@ -21,60 +27,144 @@ from runner.targets.cpu import VectorUnit
 def lower(graph: Graph, unit: VectorUnit) -> str:
     """The module's text. It has no source locations, so that equal graphs compile to equal bytes."""
     ops = dict.fromkeys(node.target for node in graph.nodes if isinstance(node.target, FusedOp))
-    kernels = {op: f"{op.__name__}_{number}" for number, op in enumerate(ops)}
-    declarations = [cpu.generate(op, name, unit) for op, name in kernels.items()]
+    kernels = {op: cpu.generate(op, f"{op.__name__}_{number}", unit) for number, op in enumerate(ops)}
+    declarations = [kernel.text for kernel in kernels.values()]
     declarations += [_declare_weight(node) for node in graph.nodes if node.op == "get_attr"]
-
-    class Importer(_Importer):
-        kernel_names = kernels
 
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
         module = ir.Module.parse("\n".join(declarations))
+
+        class Importer(_Importer):
+            executables, body = kernels, module.body
+
         # The importer's check of its configuration logs through the root logger, which would configure the host's.
         importer = FxImporter(module=module, config_check=False, graph_node_importer_cls=Importer)
-        importer.import_stateless_graph(graph, func_name=ENTRY_POINT)
+        importer.import_stateless_graph(_with_formulas_as_nodes(graph), func_name=ENTRY_POINT)
         return str(module)
+
+
+def _formula() -> None:
+    """The target of a node whose value is a formula, since the importer takes numbers only from nodes."""
+
+
+def _with_formulas_as_nodes(graph: Graph) -> Graph:
+    graph, made = edit.copy(graph), dict[Formula, Node]()
+
+    def node_for(formula: Formula) -> Node:
+        if formula not in made:
+            made[formula] = graph.call_function(_formula)
+            made[formula].meta["val"] = formula.symbolic
+        return made[formula]
+
+    for node in list(graph.nodes):
+        if not _is_dynamic_reshape(node):
+            with graph.inserting_before(node):
+                node.args, node.kwargs = substituted((node.args, node.kwargs), node_for)
+    return graph
+
+
+def _is_dynamic_reshape(node: Node) -> bool:
+    """IREE's own lowering gives the wrong shape where it merges two dynamic axes."""
+    return node.target is aten.reshape.default and bool(formulas_in((shape(node), shape(operand(node)))))
 
 
 def _tensor_type(node: Node) -> str:
     element = TORCH_DTYPE_TO_MLIR_TYPE_ASM[value(node).dtype].removeprefix("s").removeprefix("u")
-    return f"tensor<{'x'.join([*map(str, shape(node)), element])}>"
+    sizes = [str(size) if isinstance(size, int) else "?" for size in shape(node)]
+    return f"tensor<{'x'.join([*sizes, element])}>"
 
 
 def _declare_weight(node: Node) -> str:
-    parameter = f'#flow.parameter.named<"{WEIGHTS_SCOPE}"::"{node.name}">'
-    return f"util.global private @weight.{node.name} = {parameter} : {_tensor_type(node)}"
+    parameter = f'#flow.parameter.named<"{WEIGHTS_SCOPE}"::"{node.target}">'
+    return f"util.global private @weight.{node.target} = {parameter} : {_tensor_type(node)}"
 
 
 class _Importer(GraphNodeImporter):  # type: ignore[misc]
-    kernel_names: dict[FusedOp, str]
+    executables: Mapping[FusedOp, Executable]
+    body: Any
 
     def import_nodes(self, nodes: Iterable[Node], **options: Any) -> None:
         nodes = list(nodes)
-        super().import_nodes([node for node in nodes if node.op == "placeholder"], **options)
+        inputs = [node for node in nodes if node.op == "placeholder"]
+        super().import_nodes(inputs, **options)
+        self._sizes: dict[str, Any] = {}
+        with ir.InsertionPoint(self._b):
+            self._read_dimensions(inputs)
         for node in nodes:
             try:
-                if node.op == "get_attr" or isinstance(node.target, FusedOp):
-                    with ir.InsertionPoint(self._b):
-                        self._import_own(node)
-                elif node.op != "placeholder":
-                    super().import_nodes([node], **options)
+                with ir.InsertionPoint(self._b):
+                    if node.op != "placeholder" and not self._import_own(node):
+                        super().import_nodes([node], **options)
             except Exception as error:
                 raise BuildError(f"IREE's importer cannot take {describe(node)}: {summarize(error)}") from error
 
-    def _import_own(self, node: Node) -> None:
-        result_type = ir.Type.parse(_tensor_type(node))
-        if isinstance(node.target, FusedOp):
-            name = self.kernel_names[node.target]
-            operands = [self._as_builtin(source) for source in node.args if isinstance(source, Node)]
-            entry_points = ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])])
-            result = flow.DispatchOp([result_type], [], entry_points, operands, [], []).result
+    def _import_own(self, node: Node) -> bool:
+        if node.target is _formula:
+            self.bind_node_value(node, self._as_torch_number(node.meta["val"]))
+            return True
+        if node.op == "get_attr":
+            result = util.GlobalLoadOp(ir.Type.parse(_tensor_type(node)), f"weight.{node.target}").result
+        elif isinstance(node.target, FusedOp):
+            result = self._dispatch(node, self.executables[node.target])
+        elif _is_dynamic_reshape(node):
+            source, result_type = operand(node), ir.Type.parse(_tensor_type(node))
+            result = flow.TensorReshapeOp(
+                result_type, self._as_builtin(source), self._dynamic_sizes([source]), self._dynamic_sizes([node])
+            ).result
         else:
-            result = util.GlobalLoadOp(result_type, f"weight.{node.name}").result
+            return False
         converted = ir.Operation.create("torch_c.from_builtin_tensor", [self._cc.node_val_to_type(node)], [result])
         self.bind_node_value(node, converted.result)
+        return True
+
+    def _dispatch(self, node: Node, executable: Executable) -> Any:
+        sources = [source for source in node.args if isinstance(source, Node)]
+        dimensions = [self._size(name) for name in executable.dimensions]
+        return flow.DispatchOp(
+            [ir.Type.parse(_tensor_type(node))],
+            dimensions,
+            ir.ArrayAttr.get([ir.SymbolRefAttr.get([executable.name, executable.name])]),
+            [*dimensions, *map(self._as_builtin, sources)],
+            self._dynamic_sizes(sources),
+            self._dynamic_sizes([node]),
+        ).result
 
     def _as_builtin(self, node: Node) -> Any:
         result_type = ir.Type.parse(_tensor_type(node))
         return ir.Operation.create("torch_c.to_builtin_tensor", [result_type], [self.resolve_node_value(node)]).result
+
+    def _as_torch_number(self, symbolic: Any) -> Any:
+        number = self._size(str(size_of(symbolic)))
+        if isinstance(symbolic, torch.SymFloat):
+            return ir.Operation.create("torch_c.from_f64", [ir.Type.parse("!torch.float")], [number]).result
+        integer = ir.Operation.create("arith.index_cast", [ir.Type.parse("i64")], [number]).result
+        return ir.Operation.create("torch_c.from_i64", [ir.Type.parse("!torch.int")], [integer]).result
+
+    def _read_dimensions(self, inputs: Sequence[Node]) -> None:
+        axes = [(size, node, axis) for node in inputs if is_tensor(node) for axis, size in enumerate(shape(node))]
+        dynamic = [(size.text, node, axis) for size, node, axis in axes if isinstance(size, Formula)]
+        for text, node, axis in sorted(dynamic, key=lambda item: not item[0].isidentifier()):
+            for name in names_in(text) - self._sizes.keys():
+                self._sizes[name] = tensor.DimOp(self._as_builtin(node), self._size(str(axis))).result
+                if text != name:  # No input has this dimension itself, but one has a multiple of it.
+                    offset, one = (evaluate(text, {name: size}) for size in (0, 1))
+                    self._sizes[name] = self._call(f"({name} - {offset}) // {one - offset}")
+
+    def _dynamic_sizes(self, nodes: Sequence[Node]) -> list[Any]:
+        return [self._size(formula.text) for formula in formulas_in([shape(node) for node in nodes])]
+
+    def _size(self, formula: str) -> Any:
+        if formula not in self._sizes:
+            self._sizes[formula] = self._call(formula)
+        return self._sizes[formula]
+
+    def _call(self, formula: str) -> Any:
+        """Defines a function that computes the formula, and calls it."""
+        code, symbol = Formulas(), f"size.{len(self.body.operations)}"
+        result, kind = code.compute(formula)
+        names = sorted(code.dimensions)
+        head = f"func.func private @{symbol}({', '.join(f'%{name}: {INDEX}' for name in names)}) -> {kind}"
+        function = ir.Operation.parse("\n".join([f"{head} {{", *code.lines, f"return {result} : {kind}", "}"]))
+        self.body.append(function)
+        return func.CallOp([ir.Type.parse(kind)], symbol, [self._sizes[name] for name in names]).result

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from runner.graph.nodes import Shape, aten, mark_constancy, shape, value
+from runner.graph.nodes import Shape, aten, is_tensor, mark_constancy, shape, value
+from runner.graph.sizes import SYMBOLIC, Size, for_fakes, size_of
 
 Rule = Callable[[Node], Node | None]
 """Looks at one node and emits its replacement, or returns None to leave it."""
@@ -21,8 +23,11 @@ def emit(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     sources: list[Node] = []
     map_arg((args, kwargs), sources.append)
     node = sources[0].graph.call_function(target, args, kwargs)
-    fake_args, fake_kwargs = map_arg((args, kwargs), lambda source: source.meta["val"])
-    node.meta["val"] = target(*fake_args, **fake_kwargs)
+    fake_args, fake_kwargs = map_arg(for_fakes((args, kwargs)), lambda source: source.meta["val"])
+    environment = sources[0].meta["val"].fake_mode.shape_env if is_tensor(sources[0]) else None
+    # Only the result's shape is wanted. What PyTorch assumes about its strides must not narrow the model's sizes.
+    with environment.suppress_guards() if environment else contextlib.nullcontext():
+        node.meta["val"] = target(*fake_args, **fake_kwargs)
     mark_constancy(node)
     return node
 
@@ -34,7 +39,7 @@ def scalar(beside: Node, number: complex, dtype: Any) -> Node:
     return node
 
 
-def reshape(node: Node, sizes: Sequence[int]) -> Node:
+def reshape(node: Node, sizes: Sequence[Size]) -> Node:
     return node if shape(node) == tuple(sizes) else emit(aten.reshape.default, node, list(sizes))
 
 
@@ -42,7 +47,7 @@ def permute(node: Node, order: Sequence[int]) -> Node:
     return emit(aten.permute.default, node, list(order))
 
 
-def narrow(node: Node, dim: int, start: int, length: int) -> Node:
+def narrow(node: Node, dim: int, start: Size, length: Size) -> Node:
     return emit(aten.slice.Tensor, node, dim, start, start + length)
 
 
@@ -81,6 +86,17 @@ def prune(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users:
             graph.erase_node(node)
+
+
+def inline_sizes(graph: Graph) -> None:
+    """Puts formulas in place of the nodes that compute sizes, so that every node left is a tensor's."""
+
+    def inlined(node: Node) -> Any:
+        return size_of(node.meta["val"]) if isinstance(node.meta.get("val"), SYMBOLIC) else node
+
+    for node in graph.nodes:
+        node.args, node.kwargs = map_arg((node.args, node.kwargs), inlined)
+    prune(graph)
 
 
 def copy(graph: Graph) -> Graph:

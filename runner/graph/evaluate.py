@@ -9,6 +9,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from runner.graph.nodes import shape
+from runner.graph.sizes import at, substituted
+from runner.interface.sizes import Sizes
+
 
 def ancestors(nodes: Iterable[Node]) -> list[Node]:
     """The nodes and all that they are computed from, in execution order."""
@@ -46,15 +50,24 @@ def evaluate(
         return argument
 
     order = ancestors(wanted)
+    dimensions = (
+        _dimensions(wanted[0].graph, placeholders) if not all(node.meta.get("constant") for node in wanted) else {}
+    )
     last_user = {source: node for node in order for source in node.all_input_nodes}
     values: dict[Node, Any] = {}
     for node in order:
         if callable(node.target):
-            args, kwargs = map_aggregate(map_arg((node.args, node.kwargs), values.__getitem__), convert)
-            values[node] = node.target(*args, **kwargs)
+            args, kwargs = map_aggregate(map_arg(at(dimensions, (node.args, node.kwargs)), values.__getitem__), convert)
+            values[node] = at(dimensions, node.target)(*args, **kwargs)
         else:
             values[node] = placeholders[node.name]
         for source in node.all_input_nodes:
             if last_user[source] is node and source not in wanted:
                 del values[source]
     return [values[node] for node in wanted]
+
+
+def _dimensions(graph: Graph, placeholders: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    given = [node for node in graph.find_nodes(op="placeholder") if node.name in placeholders]
+    stated: Any = {node.name: substituted(shape(node), repr) for node in given}
+    return Sizes().bind(stated, [placeholders[node.name].shape for node in given])

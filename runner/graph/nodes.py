@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from runner.graph.sizes import Size, formulas_in, product, size_of
 
 aten = torch.ops.aten
 
-Shape = tuple[int, ...]
+Shape = tuple[Size, ...]
 
 
 def value(node: Node) -> torch.Tensor:
@@ -24,16 +26,16 @@ def is_tensor(argument: object) -> bool:
 
 
 def shape(node: Node) -> Shape:
-    return tuple(value(node).shape)
+    return tuple(map(size_of, value(node).shape))
 
 
-def numel(node: Node) -> int:
-    return math.prod(shape(node))
+def numel(node: Node) -> Size:
+    return product(shape(node))
 
 
 def is_float32(*nodes: Node) -> bool:
     """Whether the kernels can take these tensors: float32, and not empty."""
-    return all(value(node).dtype == torch.float32 and numel(node) > 0 for node in nodes)
+    return all(value(node).dtype == torch.float32 and 0 not in shape(node) for node in nodes)
 
 
 def is_constant(node: Node) -> bool:
@@ -42,7 +44,13 @@ def is_constant(node: Node) -> bool:
 
 
 def mark_constancy(node: Node) -> None:
-    node.meta["constant"] = all(is_constant(source) for source in node.all_input_nodes)
+    is_sized_by_call = bool(formulas_in((node.args, node.kwargs)))
+    node.meta["constant"] = not is_sized_by_call and all(is_constant(source) for source in node.all_input_nodes)
+
+
+def is_data_dependent(node: Node) -> bool:
+    """Whether a size or a Python number in the node's result comes from the values in a tensor."""
+    return has_free_unbacked_symbols(node.meta["val"]) if node.meta.get("val") is not None else False
 
 
 def arguments(node: Node) -> dict[str, Any]:

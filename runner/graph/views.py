@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
 
-from runner.graph.nodes import Shape, aten, operand, shape
+from runner.graph.nodes import Shape, arguments, aten, operand, shape
+from runner.graph.sizes import Size, fixed, product
 
 VIEW_OPS = frozenset(
     {aten.reshape.default, aten.permute.default, aten.expand.default, aten.slice.Tensor, aten.select.int}
@@ -22,17 +22,12 @@ class View:
 
     shape: Shape
     strides: Shape
-    offset: int
-    extent: int
+    offset: Size
+    extent: Size
 
     @classmethod
     def dense(cls, sizes: Shape) -> View:
-        return cls._of(torch.empty(sizes, device="meta"), math.prod(sizes))
-
-    @classmethod
-    def _of(cls, tensor: torch.Tensor, extent: int) -> View:
-        strides = tuple(0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        return cls(tuple(tensor.shape), strides, int(tensor.storage_offset()), extent)
+        return cls((), (), 0, product(sizes))._with(sizes, [product(sizes[n + 1 :]) for n in range(len(sizes))])
 
     @property
     def is_whole_buffer(self) -> bool:
@@ -40,21 +35,54 @@ class View:
         return self == View.dense(self.shape)
 
     def read(self, buffer: torch.Tensor) -> torch.Tensor:
-        flat = buffer.contiguous().view(-1)
-        return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
+        flat, sizes, strides = buffer.contiguous().view(-1), map(fixed, self.shape), map(fixed, self.strides)
+        return flat.as_strided([*sizes], [*strides], flat.storage_offset() + fixed(self.offset))
 
-    def then(self, op: Any, *args: Any) -> View | None:
-        """This view after a view op, or None if no strides describe the result."""
-        tensor = self.read(torch.empty(self.extent, device="meta"))
-        try:
-            return View._of((aten.view.default if op is aten.reshape.default else op)(tensor, *args), self.extent)
-        except RuntimeError:
-            return None
+    def permute(self, order: Sequence[int]) -> View:
+        return self._with([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
 
     def broadcast(self, sizes: Shape) -> View:
-        view = self.then(aten.expand.default, sizes)
-        assert view is not None
-        return view
+        return self._with(sizes, (0,) * (len(sizes) - len(self.shape)) + self.strides)
+
+    def reshape(self, sizes: Shape) -> View | None:
+        """None if no strides describe the result."""
+        runs: list[tuple[Size, Size]] = []  # Evenly spaced elements, innermost first: how many, and how far apart.
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if runs and stride == runs[-1][0] * runs[-1][1]:
+                runs[-1] = (runs[-1][0] * size, runs[-1][1])
+            elif size != 1:
+                runs.append((size, stride))
+        strides: list[Size] = []
+        covered: Size = 1
+        for size in reversed(sizes):
+            strides.insert(0, covered * runs[0][1] if runs else 0)
+            covered = covered * size
+            if runs and covered == runs[0][0]:
+                runs, covered = runs[1:], 1
+        return self._with(sizes, strides) if not runs and covered == 1 else None
+
+    def after(self, node: Node) -> View | None:
+        """What a call of one of `VIEW_OPS` makes of this view."""
+        named, sizes = arguments(node), shape(node)
+        if node.target is aten.reshape.default:
+            return self.reshape(sizes)
+        if node.target is aten.permute.default:
+            return self.permute(named["dims"])
+        if node.target is aten.expand.default:
+            return self.broadcast(sizes)
+        axis, start, strides = named["dim"], named.get("index") or named.get("start") or 0, list(self.strides)
+        if not isinstance(start, int) or (start < 0 and not isinstance(length := self.shape[axis], int)):
+            return None
+        offset = self.offset + strides[axis] * (start if start >= 0 else max(0, start + fixed(length)))
+        if node.target is aten.select.int:
+            del strides[axis]
+        else:
+            strides[axis] *= named["step"]
+        return replace(self._with(sizes, strides), offset=offset)
+
+    def _with(self, sizes: Sequence[Size], strides: Sequence[Size]) -> View:
+        steps = tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True))
+        return replace(self, shape=tuple(sizes), strides=steps)
 
 
 def view_sources(node: Node) -> list[tuple[Node, View]]:
@@ -66,7 +94,7 @@ def view_sources(node: Node) -> list[tuple[Node, View]]:
         node = operand(node)
         view: View | None = View.dense(shape(node))
         for link in chain:
-            view = view and view.then(link.target, *link.args[1:])
+            view = view and view.after(link)
         if view:
             sources.append((node, view))
     return sources

@@ -35,7 +35,11 @@ class Guard:
     """An index that the model computes. The program returns its least and greatest value."""
 
     op: str
-    valid: IndexRange
+    valid: IndexRange | None
+    """None if that depends on a dynamic size. The program then returns its start and stop too."""
+
+    def check(self, lowest: int, highest: int, *bounds: int) -> None:
+        (self.valid or IndexRange(*bounds)).check(lowest, highest, f"With these inputs, the index of {self.op}")
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def evaluate(formula: Size, values: Mapping[str, int]) -> Any:
         raise KeyError(ast.unparse(node))
 
     try:
-        return formula if isinstance(formula, int) else walk(_parse(formula))
+        return formula if isinstance(formula, int) else walk(parse(formula))
     except ZeroDivisionError:
         return False
     except (KeyError, SyntaxError) as error:
@@ -143,11 +143,11 @@ def evaluate(formula: Size, values: Mapping[str, int]) -> Any:
 
 @functools.cache
 def names_in(formula: str) -> frozenset[str]:
-    nodes = list(ast.walk(_parse(formula)))
+    nodes = list(ast.walk(parse(formula)))
     functions = [node.func for node in nodes if isinstance(node, ast.Call)]
     return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and node not in functions)
 
 
 @functools.cache
-def _parse(formula: str) -> ast.expr:
+def parse(formula: str) -> ast.expr:
     return ast.parse(formula, mode="eval").body

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from runner.graph.edit import apply, emit, permute, reshape, with_rank
 from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape
+from runner.graph.sizes import Size, fixed, formulas_in, product
 from runner.graph.views import View, as_view
 from runner.ops import masks
 from runner.ops.fused import FusedOp
@@ -41,8 +42,8 @@ class Attention(FusedOp):
         return batch, queries, heads, self.value.shape[-1]
 
     @property
-    def flops(self) -> int:
-        scores = math.prod(self.query.shape[:3]) * self.key.shape[2]
+    def flops(self) -> Size:
+        scores = product(self.query.shape[:3]) * self.key.shape[2]
         return 2 * scores * (self.key.shape[-1] + self.value.shape[-1])
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
@@ -63,9 +64,10 @@ def fuse(graph: Graph) -> None:
 def _fuse(node: Node) -> Node | None:
     named = arguments(node)
     q, k, v, mask = named["query"], named["key"], named["value"], named["attn_mask"]
-    if is_constant(node) or not is_float32(q, k, v) or shape(k)[-1] + shape(v)[-1] > MAX_FEATURES:
+    if is_constant(node) or not is_float32(q, k, v) or len(shape(node)) > 4:
         return None
-    if len(shape(node)) > 4:
+    features = shape(k)[-1] + shape(v)[-1]
+    if not isinstance(features, int) or features > MAX_FEATURES or formulas_in(named["scale"]):
         return None
     batch, heads, queries, _ = shape(with_rank(node, 4))
     q, k, v = with_rank(q, 4), _without_repeated_heads(with_rank(k, 4)), _without_repeated_heads(with_rank(v, 4))
@@ -83,7 +85,7 @@ def _fuse(node: Node) -> Node | None:
         buffers.append(masks.additive(mask))
         mask_view = View.dense(shape(buffers[-1])).broadcast((batch, heads, keys, queries))
 
-    scale = shape(q)[-1] ** -0.5 if named["scale"] is None else named["scale"]
+    scale = fixed(shape(q)[-1]) ** -0.5 if named["scale"] is None else named["scale"]
     op = Attention(views[0], views[1], views[2], mask_view, scale, causal)
     return reshape(permute(emit(op, *buffers), (0, 2, 1, 3)), shape(node))
 

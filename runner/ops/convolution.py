@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from runner.graph.edit import emit, reshape
 from runner.graph.nodes import Shape, aten, shape
+from runner.graph.sizes import Size, fixed
 from runner.ops import panels
 from runner.ops.epilogue import EpilogueOp
 from runner.ops.window import CHANNELS_FIRST, Window, channels_last
@@ -29,7 +30,7 @@ class Convolution(EpilogueOp):
         return self.window.batch, *self.window.result, self.filters
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 2 * self.size * self.window.taps * self.channels // self.groups
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
@@ -41,7 +42,7 @@ class Convolution(EpilogueOp):
 
 def convolve(x: Node, weight: Node, window: Window, storage: torch.dtype) -> Node:
     """Emits the convolution of a channels-last image with a weight in PyTorch's layout."""
-    channels, (filters, group_channels, *_) = shape(x)[-1], shape(weight)
+    channels, (filters, group_channels, *_) = fixed(shape(x)[-1]), map(fixed, shape(weight))
     groups = channels // group_channels
     if any(window.padding):
         # Padding the image once keeps every bounds check out of the inner loop.

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from runner.graph.edit import emit, permute, reshape
 from runner.graph.nodes import Shape, shape
+from runner.graph.sizes import Size, fixed
 from runner.ops.epilogue import EpilogueOp
 from runner.ops.window import Window
 
@@ -25,7 +26,7 @@ class Depthwise(EpilogueOp):
         return self.window.batch, *self.window.result, self.channels
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 2 * self.size * self.window.taps
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
@@ -39,5 +40,5 @@ def applies(x: Node, weight: Node) -> bool:
 
 
 def convolve(x: Node, weight: Node, window: Window) -> Node:
-    channels = shape(x)[-1]
+    channels = fixed(shape(x)[-1])
     return emit(Depthwise(window, channels), x, permute(reshape(weight, (channels, window.taps)), (1, 0)))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import functional
 
+from runner.graph.sizes import Size, fixed
 from runner.ops.fused import FusedOp
 
 T = TypeVar("T")
@@ -44,8 +45,8 @@ class Step:
 class Operand:
     """A tensor of `size` elements, broadcast over the results when they are seen as rows and columns."""
 
-    size: int
-    row_stride: int
+    size: Size
+    row_stride: Size
     per_column: bool
 
 
@@ -78,7 +79,7 @@ class Epilogue:
     def reference(self, result: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
         matrix = result.reshape(-1, result.shape[-1])
         broadcast = [
-            tensor.contiguous().as_strided(matrix.shape, (operand.row_stride, int(operand.per_column)))
+            tensor.contiguous().as_strided(matrix.shape, (fixed(operand.row_stride), int(operand.per_column)))
             for operand, tensor in zip(self.operands, operands, strict=True)
         ]
         return self.run(TORCH_FUNCTIONS, matrix, broadcast)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from runner.graph.nodes import Shape
+from runner.graph.sizes import Size, fixed, for_fakes, product
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class FusedOp(ABC):
 
     @property
     @abstractmethod
-    def flops(self) -> int:
+    def flops(self) -> Size:
         """The arithmetic in one call, counting a multiply-add as two."""
 
     @abstractmethod
@@ -36,8 +36,8 @@ class FusedOp(ABC):
         """The same computation in PyTorch, on the same packed operands as the kernel."""
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Size:
+        return product(self.shape)
 
     @property
     def __name__(self) -> str:
@@ -45,5 +45,5 @@ class FusedOp(ABC):
 
     def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
         if isinstance(operands[0], FakeTensor):
-            return operands[0].new_empty(self.shape)
-        return self.reference(*operands).reshape(self.shape).contiguous()
+            return operands[0].new_empty(for_fakes(self.shape))
+        return self.reference(*operands).reshape([*map(fixed, self.shape)]).contiguous()

@@ -10,7 +10,8 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, emit, permute, reshape
 from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape
-from runner.graph.views import as_view
+from runner.graph.sizes import Size, fixed, formulas_in, product
+from runner.graph.views import View, as_view
 from runner.ops import panels
 from runner.ops.epilogue import EpilogueOp
 
@@ -19,7 +20,7 @@ from runner.ops.epilogue import EpilogueOp
 class Linear(EpilogueOp):
     """epilogue(x @ weight.T), with x as [rows, depth] and the weight packed in panels of `storage`."""
 
-    rows: int
+    rows: Size
     columns: int
     depth: int
     storage: torch.dtype = torch.float32
@@ -29,7 +30,7 @@ class Linear(EpilogueOp):
         return self.rows, self.columns
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 2 * self.rows * self.columns * self.depth
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
@@ -71,8 +72,15 @@ def _from_matrix_product(node: Node) -> Node | None:
 
 def _from_batched_product(node: Node) -> Node | None:
     x, matrices = operand(node, 0), operand(node, 1)
-    if not is_constant(matrices) or not is_float32(x, matrices) or as_view(matrices)[1].strides[0]:
+    source, view = as_view(matrices)
+    if not is_constant(source) or not is_float32(x, matrices) or view.strides[0] or formulas_in(view.shape[1:]):
         return None
+    depth, columns = view.shape[1:]
+    matrix = View(view.shape[1:], view.strides[1:], view.offset, view.extent)
+    if matrix.is_whole_buffer:
+        return emit(aten.linear.default, x, permute(reshape(source, (depth, columns)), (1, 0)))
+    if matrix.permute((1, 0)).is_whole_buffer:
+        return emit(aten.linear.default, x, reshape(source, (columns, depth)))
     return emit(aten.linear.default, x, permute(emit(aten.select.int, matrices, 0, 0), (1, 0)))
 
 
@@ -80,8 +88,8 @@ def _fuse(node: Node, storage: torch.dtype) -> Node | None:
     if not is_supported(node):
         return None
     x, weight, bias = arguments(node).values()
-    columns, depth = shape(weight)
-    op = Linear(torch.Size(shape(x)[:-1]).numel(), columns, depth, storage)
+    columns, depth = map(fixed, shape(weight))
+    op = Linear(product(shape(x)[:-1]), columns, depth, storage)
     packed = emit(panels.pack, reshape(weight, (1, columns, depth)), storage)
     result = reshape(emit(op, reshape(x, (op.rows, depth)), packed), shape(node))
     return result if bias is None else emit(aten.add.Tensor, result, bias)

@@ -7,6 +7,7 @@ Recognised, they cost no memory, and a causal kernel skips half of its work.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch.fx import Node
@@ -14,21 +15,28 @@ from torch.fx import Node
 from runner.graph.edit import cast, emit, narrow, permute, with_rank
 from runner.graph.evaluate import ancestors, evaluate
 from runner.graph.nodes import aten, is_constant, operand, shape, value
-from runner.graph.views import as_view
+from runner.graph.positions import combined
+from runner.graph.sizes import Size
+from runner.graph.views import View, as_view
 
 _CONJUNCTIONS = (aten.bitwise_and.Tensor, aten.logical_and.default)
+# Which argument is the greater and which the lesser, and by how much at least.
+_COMPARISONS = {
+    overload: (order, margin)
+    for op, order, margin in ((aten.ge, (0, 1), 0), (aten.gt, (0, 1), 1), (aten.le, (1, 0), 0), (aten.lt, (1, 0), 1))
+    for overload in (op.Tensor, op.Scalar)
+}
 
 
-def separate(mask: Node, queries: int, keys: int) -> tuple[Node | None, bool]:
+def separate(mask: Node, queries: Size, keys: Size) -> tuple[Node | None, bool]:
     """Splits a mask into what is left to apply, and whether it is causal besides."""
     if value(mask).dtype != torch.bool:
         return mask, False
     rest, causal = None, False
     for term in _conjuncts(mask):
-        known = _literal_value(term)
-        if known is not None and known.all():
+        if _hides_nothing(term):
             continue
-        if known is not None and (known == torch.ones(queries, keys, dtype=torch.bool).tril()).all():
+        if _is_causal(term, queries, keys):
             causal = True
         else:
             rest = term if rest is None else emit(aten.bitwise_and.Tensor, rest, term)
@@ -39,7 +47,7 @@ def additive(mask: Node) -> Node:
     """The mask as floats to add, in [batch, head, key, query] order. Axes that only repeat get size 1."""
     mask = with_rank(mask, 4)
     for axis, stride in enumerate(as_view(mask)[1].strides):
-        if stride == 0 and shape(mask)[axis] > 1:
+        if stride == 0 and shape(mask)[axis] != 1:
             mask = narrow(mask, axis, 0, 1)
     mask = permute(mask, (0, 1, 3, 2))
     if value(mask).dtype != torch.bool:
@@ -54,6 +62,31 @@ def _conjuncts(mask: Node) -> list[Node]:
     if mask.target in _CONJUNCTIONS and all(value(term).dtype == torch.bool for term in mask.all_input_nodes):
         return [*_conjuncts(operand(mask, 0)), *_conjuncts(operand(mask, 1))]
     return [mask]
+
+
+def _hides_nothing(term: Node) -> bool:
+    if (known := _literal_value(term)) is not None:
+        return bool(known.all())
+    if term.target in (aten.full.default, aten.full_like.default):
+        return term.args[1] in (True, 1)
+    slack = _slack(term)
+    return slack is not None and all(isinstance(size, int) and size >= 0 for size in (slack.offset, *slack.strides))
+
+
+def _is_causal(term: Node, queries: Size, keys: Size) -> bool:
+    if (known := _literal_value(term)) is not None and isinstance(queries, int) and isinstance(keys, int):
+        return bool((known == torch.ones(queries, keys, dtype=torch.bool).tril()).all())
+    slack = _slack(term)
+    return slack is not None and slack.offset == 0 and slack.strides == (0,) * (len(slack.shape) - 2) + (1, -1)
+
+
+def _slack(term: Node) -> View | None:
+    """For a comparison of positions, the tensor that is 0 or more just where it holds."""
+    if term.target not in _COMPARISONS:
+        return None
+    (greater, lesser), margin = _COMPARISONS[term.target]
+    slack = combined(term.args[greater], -1, term.args[lesser], shape(term))
+    return slack and replace(slack, offset=slack.offset - margin)
 
 
 def _literal_value(node: Node) -> torch.Tensor | None:

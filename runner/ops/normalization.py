@@ -10,7 +10,8 @@ import torch
 from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, emit, reshape
-from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, numel, operand, shape, sole_user
+from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape, sole_user
+from runner.graph.sizes import Size, formulas_in, product
 from runner.ops.epilogue import EpilogueOp
 
 
@@ -18,7 +19,7 @@ from runner.ops.epilogue import EpilogueOp
 class LayerNorm(EpilogueOp):
     """Gives each row mean 0 and variance 1. The learned scale and shift are the epilogue's."""
 
-    rows: int
+    rows: Size
     columns: int
     epsilon: float
 
@@ -27,7 +28,7 @@ class LayerNorm(EpilogueOp):
         return self.rows, self.columns
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 6 * self.size
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
@@ -44,9 +45,9 @@ def _fuse(node: Node) -> Node | None:
     if norm.target is not aten.native_layer_norm.default or node.args[1] != 0 or not sole_user(norm):
         return None
     x, axes, scale, shift, epsilon = arguments(norm).values()
-    if not is_float32(x) or is_constant(x):
+    if not is_float32(x) or is_constant(x) or formulas_in(axes):
         return None
-    op = LayerNorm(numel(x) // math.prod(axes), math.prod(axes), epsilon)
+    op = LayerNorm(product(shape(x)[: -len(axes)]), math.prod(axes), epsilon)
     result = reshape(emit(op, reshape(x, op.shape)), shape(x))
     if scale is not None:
         result = emit(aten.mul.Tensor, result, scale)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from runner.graph.edit import apply, emit
 from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape, sole_user
+from runner.graph.sizes import Size, fixed, formulas_in
 from runner.ops.fused import FusedOp
 from runner.ops.window import CHANNELS_FIRST, CHANNELS_LAST, Window, channels_first, channels_last, pair
 
@@ -27,13 +28,13 @@ class MaxPool(FusedOp):
         return self.window.batch, *self.window.result, self.channels
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return self.size * self.window.taps
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         w, x = self.window, operands[0].permute(CHANNELS_FIRST)
         pooled = functional.max_pool2d(x, w.size, w.stride, w.padding, w.dilation, ceil_mode=True)
-        return pooled[:, :, : w.result[0], : w.result[1]].permute(CHANNELS_LAST)
+        return pooled[:, :, : fixed(w.result[0]), : fixed(w.result[1])].permute(CHANNELS_LAST)
 
 
 def fuse(graph: Graph) -> None:
@@ -45,8 +46,8 @@ def _fuse(node: Node) -> Node | None:
     if pool.target is not aten.max_pool2d_with_indices.default or node.args[1] != 0 or not sole_user(pool):
         return None
     x, size, stride, padding, dilation, _ = arguments(pool).values()
-    if not is_float32(x) or is_constant(x) or len(shape(x)) != 4:
+    if not is_float32(x) or is_constant(x) or len(shape(x)) != 4 or formulas_in((shape(x)[1], pool.args[1:])):
         return None
     batch, channels, *image = shape(x)
-    geometry = map(pair, (image, shape(node)[2:], size, stride or size, padding, dilation))
-    return channels_first(emit(MaxPool(Window(batch, *geometry), channels), channels_last(x)))
+    window = Window(batch, pair(image), pair(shape(node)[2:]), *map(pair, (size, stride or size, padding, dilation)))
+    return channels_first(emit(MaxPool(window, fixed(channels)), channels_last(x)))

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch.fx import Node
 
 from runner.graph.edit import permute
+from runner.graph.sizes import Size
 
+T = TypeVar("T")
 Pair = tuple[int, int]
 
 CHANNELS_LAST = (0, 2, 3, 1)
 CHANNELS_FIRST = (0, 3, 1, 2)
 
 
-def pair(values: Sequence[int]) -> Pair:
+def pair(values: Sequence[T]) -> tuple[T, T]:
     """ATen lets one number stand for both axes."""
     return values[0], values[-1]
 
@@ -25,16 +28,16 @@ def pair(values: Sequence[int]) -> Pair:
 class Window:
     """A window that slides over `batch` images. Each pair is (vertical, horizontal)."""
 
-    batch: int
-    image: Pair
-    result: Pair
+    batch: Size
+    image: tuple[Size, Size]
+    result: tuple[Size, Size]
     size: Pair
     stride: Pair = (1, 1)
     padding: Pair = (0, 0)
     dilation: Pair = (1, 1)
 
     @property
-    def pixels(self) -> int:
+    def pixels(self) -> Size:
         """How many result pixels there are in all."""
         return self.batch * self.result[0] * self.result[1]
 

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from runner.graph.edit import emit
 from runner.graph.nodes import Shape, shape
+from runner.graph.sizes import Size, fixed, formulas_in, least
 from runner.ops import convolution
 from runner.ops.epilogue import EpilogueOp
 from runner.ops.fused import FusedOp
@@ -78,11 +79,11 @@ class Tiling:
 
     @property
     def grid(self) -> tuple[int, int]:
-        height, width = self.window.result
+        height, width = map(fixed, self.window.result)
         return -(-height // self.block), -(-width // self.block)
 
     @property
-    def tiles(self) -> int:
+    def tiles(self) -> Size:
         return self.window.batch * self.grid[0] * self.grid[1]
 
 
@@ -98,7 +99,7 @@ class WinogradInput(FusedOp):
         return self.tiling.window.batch, *self.tiling.grid, self.tiling.patch**2 * self.channels
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 4 * self.size * self.tiling.patch
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
@@ -122,7 +123,7 @@ class WinogradOutput(EpilogueOp):
         return self.tiling.window.batch, *self.tiling.window.result, self.filters
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         tiling = self.tiling
         return 2 * tiling.tiles * self.filters * tiling.block * tiling.patch * (tiling.block + tiling.patch)
 
@@ -131,13 +132,17 @@ class WinogradOutput(EpilogueOp):
         matrix = products.new_tensor(TRANSFORMS[self.tiling.block].result)
         patches = products.unflatten(-1, (self.tiling.patch, self.tiling.patch, self.filters))
         image = torch.einsum("ai,nyxijc,bj->nyaxbc", matrix, patches, matrix).flatten(3, 4).flatten(1, 2)
-        height, width = self.tiling.window.result
+        height, width = map(fixed, self.tiling.window.result)
         return self.epilogue.reference(image[:, :height, :width], extra)
 
 
 def applies(x: Node, weight: Node, window: Window) -> bool:
     is_dense = shape(weight)[1] == shape(x)[-1]
-    return is_dense and (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+    return (
+        is_dense
+        and not formulas_in(window.image)
+        and (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+    )
 
 
 def cheapest_block(weight: Node, window: Window, *, forced: bool) -> int | None:
@@ -145,14 +150,15 @@ def cheapest_block(weight: Node, window: Window, *, forced: bool) -> int | None:
 
     Larger blocks multiply less, but their weights are larger, and a small image cannot hide fetching them.
     """
-    filters, channels, *_ = shape(weight)
+    filters, channels, *_ = map(fixed, shape(weight))
 
     def cost(block: int | None) -> int:
         if block is None:
-            return window.taps * filters * channels * max(window.pixels, _WEIGHT_COST)
+            return window.taps * filters * channels * max(least(window.pixels), _WEIGHT_COST)
         tiling = Tiling(window, block)
-        products = filters * channels * (tiling.tiles + _WEIGHT_COST)
-        return tiling.patch**2 * (products + tiling.tiles * (filters + channels) * _TRANSFORM_COST)
+        tiles = least(tiling.tiles)
+        products = filters * channels * (tiles + _WEIGHT_COST)
+        return tiling.patch**2 * (products + tiles * (filters + channels) * _TRANSFORM_COST)
 
     return min([*TRANSFORMS] if forced else [None, *TRANSFORMS], key=cost)
 
@@ -165,7 +171,7 @@ def transform_weight(weight: torch.Tensor, block: int) -> torch.Tensor:
 
 
 def convolve(x: Node, weight: Node, tiling: Tiling) -> Node:
-    filters, channels, *_ = shape(weight)
+    filters, channels, *_ = map(fixed, shape(weight))
     patches = emit(WinogradInput(tiling, channels), x)
     pointwise = Window(tiling.window.batch, image=tiling.grid, result=tiling.grid, size=(1, 1))
     products = convolution.convolve(patches, emit(transform_weight, weight, tiling.block), pointwise, torch.float32)

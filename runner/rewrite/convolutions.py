@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, emit, reshape, with_rank
 from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, operand, shape, sole_user
+from runner.graph.sizes import fixed, formulas_in
 from runner.ops import convolution, depthwise, winograd
 from runner.ops.window import Window, channels_first, channels_last, pair
 from runner.recipes import Recipe
@@ -40,6 +41,8 @@ def _is_supported(node: Node) -> bool:
     if node.target is not aten.convolution.default or arguments(node)["transposed"]:
         return False
     x, weight = operand(node, 0), operand(node, 1)
+    if formulas_in(node.args):
+        return False
     return is_float32(x, weight, node) and is_constant(weight) and not is_constant(x) and len(shape(x)) in (3, 4)
 
 
@@ -73,8 +76,8 @@ def _fuse(node: Node, recipe: Recipe, storage: torch.dtype) -> Node | None:
     if len(shape(x)) == 3:  # A sequence is an image of one row.
         x, weight = (reshape(item, (*shape(item)[:2], 1, shape(item)[2])) for item in (x, weight))
         result_size, stride, padding, dilation = (1, *result_size), (1, *stride), (0, *padding), (1, *dilation)
-    geometry = map(pair, (shape(x)[2:], result_size, shape(weight)[2:], stride, padding, dilation))
-    window, x = Window(shape(x)[0], *geometry), channels_last(x)
+    geometry = map(pair, ([*map(fixed, shape(weight)[2:])], stride, padding, dilation))
+    window, x = Window(shape(x)[0], pair(shape(x)[2:]), pair(result_size), *geometry), channels_last(x)
 
     block = None
     if recipe.winograd != "never" and winograd.applies(x, weight, window):

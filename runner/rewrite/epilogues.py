@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import emit, prune, replace, reshape
 from runner.graph.nodes import arguments, aten, is_float32, is_tensor, numel, shape
+from runner.graph.sizes import Formula, product
 from runner.graph.views import View
 from runner.ops.epilogue import RESULT, Epilogue, EpilogueOp, Operand
 
@@ -67,7 +68,7 @@ class _Chain:
     """An epilogue as it grows, and the name that each node taken has in it."""
 
     def __init__(self, kernel: Node, op: EpilogueOp) -> None:
-        self.matrix = (op.size // op.shape[-1], op.shape[-1])
+        self.matrix = (product(op.shape[:-1]), op.shape[-1])
         self.names = {kernel: RESULT}
         self.epilogue = Epilogue()
         self.operands: list[Node] = []
@@ -89,11 +90,11 @@ class _Chain:
 
     def _name(self, argument: Any, user: Node) -> str | float | None:
         if not isinstance(argument, Node):
-            return float(argument)
+            return None if isinstance(argument, Formula) else float(argument)
         if argument in self.names:
             return self.names[argument]
-        view = View.dense(shape(argument)).broadcast(shape(user)).then(aten.reshape.default, self.matrix)
-        if not is_float32(argument) or view is None or view.strides[1] > 1:
+        view = View.dense(shape(argument)).broadcast(shape(user)).reshape(self.matrix)
+        if not is_float32(argument) or view is None or view.strides[1] not in (0, 1):
             return None
         self.epilogue, name = self.epilogue.with_operand(Operand(view.extent, view.strides[0], view.strides[1] == 1))
         self.operands.append(argument)

@@ -15,6 +15,8 @@ from torch.fx import Graph, Node
 from runner.graph.edit import cast, emit, replace, reshape
 from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import arguments, aten, describe, is_constant, numel, shape, value
+from runner.graph.positions import counting
+from runner.graph.sizes import Size
 from runner.graph.views import view_sources
 from runner.interface.signature import Guard, IndexRange
 
@@ -42,19 +44,19 @@ def guard(graph: Graph) -> IndexChecks:
     guards: dict[Node, Guard] = {}
 
     def protect(node: Node) -> None:
-        for index, valid in list(_indices_of(node)):
-            if is_constant(index) or not numel(index):
+        for index, start, stop in list(_indices_of(node)):
+            if is_constant(index) or not numel(index) or _counts_up_to(index, stop):
                 continue
             source = _whole_source(index)
-            if source in inputs:
+            valid = IndexRange(start, stop) if isinstance(start, int) and isinstance(stop, int) else None
+            if valid and source in inputs:
                 ranges[inputs.index(source)] = valid.within(ranges.get(inputs.index(source), valid))
                 continue
             flat = reshape(cast(index, torch.int64), (numel(index),))
-            extremes = emit(
-                aten.cat.default, [emit(op, flat, [0], True) for op in (aten.amin.default, aten.amax.default)]
-            )
-            guards[extremes] = Guard(describe(node), valid)
-            node.replace_input_with(index, emit(aten.clamp.default, index, valid.start, valid.stop - 1))
+            parts = [emit(op, flat, [0], True) for op in (aten.amin.default, aten.amax.default)]
+            parts += [] if valid else [emit(aten.full_like.default, parts[0], bound) for bound in (start, stop)]
+            guards[emit(aten.cat.default, parts)] = Guard(describe(node), valid)
+            node.replace_input_with(index, emit(aten.clamp.default, index, start, stop - 1))
 
     for node in list(graph.nodes):
         replace(node, protect)
@@ -66,21 +68,22 @@ def guard(graph: Graph) -> IndexChecks:
 
 def _count_from_start(node: Node) -> None:
     """IREE's `index_put` takes a negative index as an address before the tensor."""
-    indices, ranges = list(arguments(node)["indices"]), (valid for _, valid in _indices_of(node))
+    indices, sizes = list(arguments(node)["indices"]), (stop for *_, stop in _indices_of(node))
     for n, index in enumerate(indices):
         if index is not None and value(index).dtype != torch.bool:
-            wrapped = emit(aten.add.Tensor, index, next(ranges).stop)
+            wrapped = emit(aten.add.Tensor, index, next(sizes))
             indices[n] = emit(aten.where.self, emit(aten.lt.Scalar, index, 0), wrapped, index)
     node.update_arg(1, indices)
 
 
-def _indices_of(node: Node) -> Iterator[tuple[Node, IndexRange]]:
+def _indices_of(node: Node) -> Iterator[tuple[Node, Size, Size]]:
+    """Each index that the op takes, and the start and stop of its valid range."""
     if node.target is aten.embedding.default:
         named = arguments(node)
-        yield named["indices"], IndexRange(0, shape(named["weight"])[0])
+        yield named["indices"], 0, shape(named["weight"])[0]
     elif node.target in _ALONG_ONE_AXIS:
         named = arguments(node)
-        yield named["index"], IndexRange(0, (shape(named["self"]) or (1,))[named["dim"]])
+        yield named["index"], 0, (shape(named["self"]) or (1,))[named["dim"]]
     elif node.target in (aten.index.Tensor, aten.index_put.default):
         named = arguments(node)
         sizes = iter(shape(named["self"]))
@@ -89,7 +92,14 @@ def _indices_of(node: Node) -> Iterator[tuple[Node, IndexRange]]:
                 for _ in shape(index):
                     next(sizes)
             elif (size := next(sizes)) is not None and index is not None:
-                yield index, IndexRange(-size, size)
+                yield index, 0 - size, size
+
+
+def _counts_up_to(index: Node, stop: Size) -> bool:
+    view = counting(index)
+    if view is None or view.offset != 0:
+        return False
+    return [(size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if stride] == [(stop, 1)]
 
 
 def _whole_source(index: Node) -> Node:

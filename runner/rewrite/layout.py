@@ -31,8 +31,7 @@ def _is_permuted(node: Node) -> bool:
 
 def _is_free_to_permute(node: Node) -> bool:
     view = View.dense(shape(node)).broadcast((1,) * (4 - len(shape(node))) + shape(node))
-    permuted = view.then(aten.permute.default, CHANNELS_LAST)
-    return _is_permuted(node) or is_constant(node) or bool(permuted and permuted.is_whole_buffer)
+    return _is_permuted(node) or is_constant(node) or view.permute(CHANNELS_LAST).is_whole_buffer
 
 
 def _unpermuted(node: Node) -> Node:

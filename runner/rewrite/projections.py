@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from runner.graph.edit import apply, emit, narrow, replace
 from runner.graph.evaluate import ancestors
 from runner.graph.nodes import arguments, aten, is_constant, operand, shape
+from runner.graph.sizes import fixed
 from runner.ops import linear
 
 
@@ -44,7 +45,7 @@ def _merge_siblings(first: Node) -> Node | None:
     def own_columns(start: int, sibling: Node) -> Node:
         return narrow(merged, -1, start, shape(sibling)[-1])
 
-    starts = itertools.accumulate(shape(weight)[0] for weight in weights)
+    starts = itertools.accumulate(fixed(shape(weight)[0]) for weight in weights)
     for sibling, start in zip(siblings[1:], starts, strict=False):
         replace(sibling, partial(own_columns, start))
     return own_columns(0, first)

@@ -62,7 +62,7 @@ def _split_as_slice(node: Node) -> Node | None:
         return None
     assert isinstance(index, int)
     x, sizes, dim = arguments(split).values()
-    return narrow(x, dim, sum(sizes[:index]), sizes[index])
+    return narrow(x, dim, sum(sizes[:index], 0), sizes[index])
 
 
 def _without_empty_parts(node: Node) -> Node | None:

@@ -63,8 +63,7 @@ class Session:
         for n in self._borrowed:
             outputs[n] = outputs[n].copy()
         for guard in reversed(self._signature.guards):
-            lowest, highest = outputs.pop().tolist()
-            guard.valid.check(lowest, highest, subject=f"With these inputs, the index of {guard.op}")
+            guard.check(*outputs.pop().tolist())
         return outputs
 
     def _load(self) -> _Context:

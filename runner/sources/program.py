@@ -16,13 +16,16 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from runner.errors import ModelError, RunnerError, UsageError, summarize
+from runner.graph.dimensions import restated
 from runner.interface.arrays import Array, Run, to_numpy, to_torch
 from runner.interface.signature import Signature, TensorSpec, by_name
 from runner.interface.tree import Constructors, Tree, flatten, literal, replace_tensors
 from runner.options import Options
 from runner.sources import examples
+from runner.sources.dynamic import DynamicAxes
 from runner.sources.source import Arguments
 
 
@@ -112,10 +115,15 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
         for spec, array in zip(inputs, example, strict=True)
     )
 
-    flat, constructors = FlatModel(model, arguments), Constructors()
-    exported, result, outputs = _export(flat, example, inputs, constructors)
     defaults = {name: text for name, value in examples.default_values(model).items() if (text := literal(value))}
-    signature = Signature(positional, tuple(trees.items()), inputs, result, outputs, defaults, dict(arguments.fills))
+    signature = Signature(positional, tuple(trees.items()), inputs, Tree("tensor"), (), defaults, dict(arguments.fills))
+    axes = DynamicAxes.of(arguments.dynamic_shapes, signature, automatic=options.dynamic)
+    signature = axes.name_in(signature)
+
+    flat, constructors = FlatModel(model, arguments), Constructors()
+    exported, result, outputs = _export(flat, example, inputs, axes, constructors)
+    signature = restated(replace(signature, result=result, outputs=outputs), exported.graph)
+    axes.check_traced(signature)
     return Program(flat, exported, signature, example, constructors, reference)
 
 
@@ -125,26 +133,34 @@ def flatten_result(result: Any, constructors: Constructors) -> tuple[Tree, dict[
 
 
 def _export(
-    flat: FlatModel, example: Sequence[Array], inputs: Sequence[TensorSpec], constructors: Constructors
+    flat: FlatModel,
+    example: Sequence[Array],
+    inputs: Sequence[TensorSpec],
+    axes: DynamicAxes,
+    constructors: Constructors,
 ) -> tuple[ExportedProgram, Tree, tuple[TensorSpec, ...]]:
     seen: list[tuple[Tree, tuple[TensorSpec, ...]]] = []
 
     class Observed(FlatModel):
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            axes.constrain(tensors)
             tree, leaves = flatten_result(self.bind(tensors)(), constructors)
             if not leaves or not all(isinstance(leaf, torch.Tensor) for leaf in leaves.values()):
                 raise UsageError(
                     "The model must return torch tensors, alone or in tuples, lists, dicts and dataclasses."
                 )
-            if not all(isinstance(size, int) for leaf in leaves.values() for size in leaf.shape):
+            if has_free_unbacked_symbols(list(leaves.values())):
                 raise ModelError("The size of an output depends on its data.\nUse a mask in place of the selection.")
             seen.append((tree, tuple(TensorSpec.of(name, leaf) for name, leaf in leaves.items())))
             return tuple(leaves.values())
 
     observed = Observed(flat.original, flat.arguments)
+    traced, dynamic_shapes = axes.for_export(example)
     try:
         with quiet(), torch.no_grad():
-            exported = torch.export.export(observed, tuple(to_torch(array.copy()) for array in example), strict=False)
+            exported = torch.export.export(
+                observed, tuple(to_torch(array.copy()) for array in traced), dynamic_shapes=dynamic_shapes, strict=False
+            )
     except RunnerError:
         raise
     except Exception as error:

@@ -5,17 +5,53 @@ An example can hide a fault: all ones, an unpadded mask, or a value that was tra
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from runner.interface.arrays import Array
 from runner.interface.signature import TensorSpec
+from runner.interface.sizes import Sizes
+
+# How far from the size that it aims at a dimension may go, and how many combinations are looked at.
+_SEARCH = 64
+_TRIES = 20_000
 
 
 def second_draw(specs: Sequence[TensorSpec], example: Sequence[Array], seed: int) -> list[Array]:
     generator = np.random.default_rng([seed, 2])
     return [_redraw(spec, array, generator).astype(array.dtype) for spec, array in zip(specs, example, strict=True)]
+
+
+def resized(array: Array, shape: Sequence[int]) -> Array:
+    """The array cut or repeated along each axis, so that it keeps the kind of values that it had."""
+    if not array.size:
+        return np.zeros(shape, array.dtype)
+    for axis, size in enumerate(shape):
+        if size != array.shape[axis]:
+            array = array.take(range(size), axis, mode="wrap")
+    return array
+
+
+def other_sizes(sizes: Sizes, example: Mapping[str, int], *, larger: bool) -> Iterator[dict[str, int]]:
+    """Allowed values for the dimensions, all above 1 and unlike the example's. Unequal ones come first.
+
+    Sizes of 1, or equal ones, hide a swap of axes.
+    """
+    choices = []
+    for n, dimension in enumerate(sizes.dimensions):
+        own = example[dimension.name]
+        aim = own + max(own // 4, 3) + 2 * n if larger else max(2 + n, own * 2 // 3)
+        near = [*range(max(2, aim - _SEARCH), aim + _SEARCH), *range(dimension.low, dimension.low + 2), own * 2, own]
+        allowed = {size for size in near if dimension.allows(size) and (size > 1 or size == own)}
+        choices.append(sorted(allowed, key=lambda size: (size == own, abs(size - aim), size)))
+    ranks = itertools.product(*(range(min(len(own), int(_TRIES ** (1 / len(choices))) + 1)) for own in choices))
+    picks = [[own[rank] for own, rank in zip(choices, ranking, strict=True)] for ranking in sorted(ranks, key=sum)]
+    for pick in sorted(picks, key=lambda pick: len(set(pick)) < len(pick)):
+        values = {dimension.name: size for dimension, size in zip(sizes.dimensions, pick, strict=True)}
+        if sizes.allow(values):
+            yield values
 
 
 def _redraw(spec: TensorSpec, array: Array, generator: np.random.Generator) -> Array:

@@ -106,7 +106,6 @@ def test_keywords_take_aliases_and_typed_values(monkeypatch):
         ({"device": "cpu-sync", "threads": 2}, "contradict"),
         ({"device": "cuda"}, "CPU only"),
         ({"dtype": "int8"}, "no int8 kernels"),
-        ({"dynamic": True}, "fixed shapes"),
     ],
 )
 def test_bad_options_are_refused(keywords, message):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runner.kernels.cpu import attention, gemm, normalization, window, winograd
-from runner.kernels.cpu.emitter import Kernel
+from runner.kernels.cpu.emitter import Executable, Kernel
 from runner.ops.attention import Attention
 from runner.ops.convolution import Convolution
 from runner.ops.depthwise import Depthwise
@@ -29,7 +29,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
 }
 
 
-def generate(op: FusedOp, name: str, unit: VectorUnit) -> str:
+def generate(op: FusedOp, name: str, unit: VectorUnit) -> Executable:
     """A `stream.executable` that computes the op, with one export of the same name."""
     kernel = Kernel(unit.lanes)
     GENERATORS[type(op)](kernel, op, unit)

@@ -13,10 +13,11 @@ from functools import partial
 
 import torch
 
+from runner.graph.sizes import fixed
 from runner.graph.views import View
 from runner.kernels.cpu.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector
 from runner.kernels.cpu.functions import at_least, exp
-from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, lane_counts, sweep
+from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, sweep
 from runner.ops.attention import Attention
 from runner.targets.cpu import VectorUnit
 
@@ -29,12 +30,14 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
     q, key, value = (k.bind(view.extent) for view in (op.query, op.key, op.value))
     mask = k.bind(op.mask.extent) if op.mask else None
     result = k.bind(op.size)
-    scratch_rows = op.key.shape[3] + _KEY_BLOCK + op.value.shape[3]
-    width = min(unit.tile[1], ceil_div(queries, k.lanes), SCRATCH_LIMIT // scratch_rows // k.lanes) * k.lanes
+    scratch_rows = fixed(op.key.shape[3]) + _KEY_BLOCK + fixed(op.value.shape[3])
+    width = min(unit.tile[1], SCRATCH_LIMIT // scratch_rows // k.lanes) * k.lanes
+    if isinstance(queries, int):
+        width = min(width, ceil_div(queries, k.lanes) * k.lanes)
     batch, head, tile = k.tasks(batches, heads, ceil_div(queries, width))
     # The last tile overlaps the one before it rather than hang over the edge, and stores only its own queries.
     first = k.max(0, k.min(tile * width, queries - width))
-    task = _Task(k, op, unit.tile[0], min(width, queries), batch, head, first)
+    task = _Task(k, op, (unit.tile[0], width), batch, head, first)
     task.load_queries(q)
     task.attend(key, value, mask)
     task.store_results(result, tile * width - first)
@@ -42,16 +45,15 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
 
 class _Task:
     def __init__(
-        self, k: Kernel, op: Attention, tile_rows: int, queries: int, batch: Offset, head: Offset, first: Offset
+        self, k: Kernel, op: Attention, tile: tuple[int, int], batch: Offset, head: Offset, first: Offset
     ) -> None:
-        self.k, self.op, self.tile_rows = k, op, tile_rows
-        self.queries, self.batch, self.head, self.first = queries, batch, head, first
-        self.counts = lane_counts(queries, k.lanes)
-        self.width = len(self.counts) * k.lanes
-        self.keys, self.features = op.key.shape[2:]
-        self.value_features = op.value.shape[3]
+        self.k, self.op, (self.tile_rows, self.width) = k, op, tile
+        self.batch, self.head, self.first = batch, head, first
+        self.queries, self.keys = k.min(self.width, op.query.shape[2]), op.key.shape[2]
+        self.counts = [k.min(k.lanes, self.queries - lane) for lane in range(0, self.width, k.lanes)]
+        self.features, self.value_features = fixed(op.key.shape[3]), fixed(op.value.shape[3])
         self.q = k.scratch(self.features * self.width)
-        self.scores = k.scratch(min(self.keys, _KEY_BLOCK) * self.width)
+        self.scores = k.scratch((min(self.keys, _KEY_BLOCK) if isinstance(self.keys, int) else _KEY_BLOCK) * self.width)
         self.sums = k.scratch(self.value_features * self.width)
 
     def start(self, view: View) -> Offset:
@@ -73,11 +75,10 @@ class _Task:
         view = self.op.query
         start = self.start(view) + self.first * view.strides[2]
         with self.k.loop(0, self.features) as feature:
-            if self.queries < self.width:
-                self.store_row(self.q, feature, self.fill(0.0))
             at = start + feature * view.strides[3]
-            for query in range(self.queries):
-                self.q.copy_element(feature * self.width + query, source, at + query * view.strides[2])
+            for lane in range(self.width):  # Spare lanes repeat the last query.
+                query = self.k.min(lane, self.queries - 1)
+                self.q.copy_element(feature * self.width + lane, source, at + query * view.strides[2])
 
     def attend(self, key: Buffer, value: Buffer, mask: Buffer | None) -> None:
         k, vectors = self.k, len(self.counts)
@@ -86,7 +87,7 @@ class _Task:
         # The maximum starts finite, so that a block of masked keys gives exp(-inf) and not exp(NaN).
         running = self.fill(torch.finfo(torch.float32).min) + self.fill(0.0)
 
-        def visit(start: Offset, length: int) -> list[Vector]:
+        def visit(start: Offset, length: Offset) -> list[Vector]:
             peaks, totals = running[:vectors], running[vectors:]
             visible = k.min(length, self.first + self.queries - start) if self.op.causal else length
             new_peaks = self.score(key, mask, start, length, visible, peaks)
@@ -101,22 +102,25 @@ class _Task:
             self.accumulate(value, start, visible, decays)
             return new_peaks + totals
 
-        def block(start: Offset, length: int) -> None:
+        def block(start: Offset, length: Offset) -> None:
             is_visible = k.less(start, self.first + self.queries) if self.op.causal else True
             running[:] = k.branch(is_visible, partial(visit, start, length), lambda: running)
 
-        sweep(k, self.keys, _KEY_BLOCK, block, running)
+        if isinstance(self.keys, int):
+            sweep(k, self.keys, _KEY_BLOCK, block, running)
+        else:
+            with k.loop(0, self.keys, _KEY_BLOCK, running) as start:
+                block(start, k.min(_KEY_BLOCK, self.keys - start))
         scales = [k.where_less(0.0, total, 1.0 / total, total) for total in running[vectors:]]
         with k.loop(0, self.value_features) as feature:
             sums = self.load_row(self.sums, feature)
             self.store_row(self.sums, feature, [total * scale for total, scale in zip(sums, scales, strict=True)])
 
     def score(
-        self, key: Buffer, mask: Buffer | None, start: Offset, length: int, visible: Offset, peaks: list[Vector]
+        self, key: Buffer, mask: Buffer | None, start: Offset, length: Offset, visible: Offset, peaks: list[Vector]
     ) -> list[Vector]:
         """Fills the scores of a block's visible keys, and gives the maxima with them included."""
         k, view = self.k, self.op.key
-        tiles = RowTiles(length, self.tile_rows)
 
         def tile(_: Offset, row: Offset, height: int) -> None:
             keys = [self.start(view) + (start + row + i) * view.strides[2] for i in range(height)]
@@ -125,8 +129,11 @@ class _Task:
             for i in range(height):
                 self.store_row(self.scores, row + i, sums[i * len(self.counts) : (i + 1) * len(self.counts)])
 
-        shortest = length // tiles.count
-        tiles.each(k, 0, k.min(tiles.count, (visible + (shortest - 1)) // shortest), tile)
+        if isinstance(length, int):
+            count = ceil_div(length, self.tile_rows)
+            RowTiles(length, self.tile_rows).each(k, 0, k.min(count, ceil_div(visible, length // count)), tile)
+        else:
+            RowTiles(visible, self.tile_rows).each(k, 0, ceil_div(visible, self.tile_rows), tile)
         peaks = list(peaks)
         with k.loop(0, visible, carry=peaks) as row:
             scores = [
@@ -191,4 +198,4 @@ class _Task:
                 for n in range(count):
                     result.copy_element(at + first + n, self.sums, (first + n) * self.width + query)
 
-            sweep(self.k, features, 16, copy)
+            sweep(self.k, self.value_features, 16, copy)

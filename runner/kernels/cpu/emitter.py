@@ -1,6 +1,7 @@
 """Writes a kernel as MLIR text while reading like the loop nest that it describes.
 
 Sizes and offsets are Python ints wherever they are known, so what is static is folded here.
+A dynamic size is a formula, which the kernel computes once, from the dimensions that it is passed.
 """
 
 from __future__ import annotations
@@ -13,7 +14,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-Offset: TypeAlias = "int | Index"
+from runner.graph.sizes import Formula, Size, product
+from runner.kernels.formulas import Formulas
+
+Offset: TypeAlias = "Size | Index"
 
 SCRATCH_LIMIT = 32 * 1024
 """Floats of scratch that a task may use. IREE gives a worker as much as its L2 cache holds."""
@@ -45,16 +49,16 @@ class Index(Value):
     def __sub__(self, other: Offset) -> Offset:
         return self if other == 0 else self._apply("subi", self, other)
 
-    def __rsub__(self, other: int) -> Offset:
+    def __rsub__(self, other: Size) -> Offset:
         return self._apply("subi", other, self)
 
     def __mul__(self, other: Offset) -> Offset:
         return 0 if other == 0 else self if other == 1 else self._apply("muli", self, other)
 
-    def __floordiv__(self, other: int) -> Offset:
+    def __floordiv__(self, other: Size) -> Offset:
         return self if other == 1 else self._apply("divui", self, other)
 
-    def __mod__(self, other: int) -> Offset:
+    def __mod__(self, other: Size) -> Offset:
         return 0 if other == 1 else self._apply("remui", self, other)
 
     __radd__ = __add__
@@ -102,7 +106,7 @@ class Buffer:
     def _at(self, offset: Offset) -> str:
         return f"{self.name}[{self.kernel.index(offset)}]"
 
-    def load(self, offset: Offset, count: int | None = None) -> Vector:
+    def load(self, offset: Offset, count: Offset | None = None) -> Vector:
         """Lanes past `count` read as zero."""
         k = self.kernel
         stored = f"vector<{k.lanes}x{self.element}>"
@@ -136,6 +140,14 @@ class Buffer:
         return self.kernel.op(f"memref.load {self._at(offset)} : {self.type}")
 
 
+@dataclass(frozen=True)
+class Executable:
+    name: str
+    text: str
+    dimensions: tuple[str, ...]
+    """The dynamic dimensions that it takes: as its workload, and as operands before its buffers."""
+
+
 class Kernel:
     """One dispatch. Its buffers are bound in the order of the op's operands, with the result last."""
 
@@ -143,7 +155,8 @@ class Kernel:
         self.lanes = lanes
         self.vector_type = f"vector<{lanes}xf32>"
         self.mask_type = f"vector<{lanes}xi1>"
-        self.task_count = 1
+        self.task_count: Size = 1
+        self._formulas = Formulas()
         self._bindings = 0
         self._scratch = 0
         self._ids = itertools.count()
@@ -153,11 +166,10 @@ class Kernel:
 
     # Memory and tasks
 
-    def bind(self, size: int, element: str = "f32") -> Buffer:
-        memref = f"memref<{size}x{element}>"
-        name = self.op(
-            f"stream.binding.subspan %binding{self._bindings}[{self.index(0)}] : !stream.binding -> {memref}"
-        )
+    def bind(self, size: Size, element: str = "f32") -> Buffer:
+        memref = f"memref<{size if isinstance(size, int) else '?'}x{element}>"
+        sized = memref if isinstance(size, int) else f"{memref}{{{self.index(size)}}}"
+        name = self.op(f"stream.binding.subspan %binding{self._bindings}[{self.index(0)}] : !stream.binding -> {sized}")
         self._bindings += 1
         return Buffer(self, name, memref, element)
 
@@ -168,9 +180,9 @@ class Kernel:
         memref = f"memref<{size}xf32, #iree_codegen.workgroup_local>"
         return Buffer(self, self.op(f"memref.alloc() alignment = 64 : {memref}"), memref)
 
-    def tasks(self, *counts: int) -> list[Offset]:
+    def tasks(self, *counts: Size) -> list[Offset]:
         """Makes the dispatch a grid of parallel tasks, and gives this task's place in it."""
-        self.task_count = math.prod(counts)
+        self.task_count = product(counts)
         return unravel(Index(self, self.op("stream.dispatch.workgroup.id[0] : index")), counts)
 
     # Control flow
@@ -216,6 +228,8 @@ class Kernel:
     # Integers
 
     def index(self, value: Offset) -> str:
+        if isinstance(value, Formula):
+            return self._formulas.compute(value.text)[0]
         return self.constant(str(value), "index") if isinstance(value, int) else value.name
 
     def less(self, a: Offset, b: Offset) -> Condition | bool:
@@ -292,16 +306,20 @@ class Kernel:
     def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
 
-    def executable(self, name: str) -> str:
+    def executable(self, name: str) -> Executable:
         """The finished kernel. `no_pipeline` tells IREE to lower it as written."""
-        bindings = ", ".join(f"%binding{n}: !stream.binding" for n in range(self._bindings))
+        grid = Formulas()
+        one, tasks = (grid.compute(str(count))[0] for count in (1, self.task_count))
+        dimensions = tuple(sorted(grid.dimensions | self._formulas.dimensions))
+        workload = [f"%{dimension}: index" for dimension in dimensions]
+        bindings = ", ".join([*workload, *(f"%binding{n}: !stream.binding" for n in range(self._bindings))])
         constants = [f"{symbol} = arith.constant {text}" for text, symbol in self._constants.items()]
-        body = "\n".join(f"      {line}" for line in [*constants, *self._lines])
-        return f"""stream.executable private @{name} {{
-  stream.executable.export public @{name} workgroups() -> (index, index, index) {{
-    %one = arith.constant 1 : index
-    %tasks = arith.constant {self.task_count} : index
-    stream.return %tasks, %one, %one : index, index, index
+        count = "\n".join(f"    {line}" for line in grid.lines)
+        body = "\n".join(f"      {line}" for line in [*constants, *self._formulas.lines, *self._lines])
+        text = f"""stream.executable private @{name} {{
+  stream.executable.export public @{name} workgroups({", ".join(workload)}) -> (index, index, index) {{
+{count}
+    stream.return {tasks}, {one}, {one} : index, index, index
   }}
   builtin.module {{
     func.func @{name}({bindings})
@@ -312,6 +330,7 @@ class Kernel:
   }}
 }}
 """
+        return Executable(name, text, dimensions)
 
     def _name(self) -> str:
         return f"%v{next(self._ids)}"
@@ -332,13 +351,13 @@ class Kernel:
         self.line("}")
 
 
-def unravel(position: Offset, counts: Sequence[int]) -> list[Offset]:
+def unravel(position: Offset, counts: Sequence[Size]) -> list[Offset]:
     """A row-major position's coordinates."""
     coordinates: list[Offset] = []
     for count in reversed(counts[1:]):
         coordinates.insert(0, position % count)
         position //= count
-    return [position if math.prod(counts[:1]) > 1 else 0, *coordinates]
+    return [position if counts[0] != 1 else 0, *coordinates]
 
 
 def _float32_bits(value: float) -> int:

@@ -12,11 +12,12 @@ left side are read where they lie, one broadcast element at a time.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
+from runner.graph.sizes import Size, larger, least, smaller
 from runner.kernels.cpu.emitter import Kernel, Offset, Vector, unravel
 from runner.kernels.cpu.results import Results
 from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, lane_counts, part, sweep, task_count
@@ -31,6 +32,8 @@ _DEPTH_BLOCK = 768
 # A task's rows of one depth block should fit a 512 KiB L2 cache, beside the weights that stream through it.
 _ROW_BLOCK_FLOATS = 100_000
 _MULTIPLY_ADDS_PER_TASK = 200_000
+# What a schedule is chosen for when the number of rows is dynamic.
+_USUAL_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,11 @@ class Product:
     """
 
     groups: int
-    rows: int
+    rows: Size
     columns: int
     runs: int
     run_length: int
-    input_size: int
+    input_size: Size
     row_start: Callable[[Offset, Offset], Offset]
     run_start: Callable[[Offset], Offset]
 
@@ -60,8 +63,10 @@ class Schedule:
     tile_rows: int
     tile_vectors: int
     depth_block: int
-    row_tasks: int
+    row_tasks: Size
     column_tasks: int
+    sharers: int
+    """How many row tiles a task usually has. They share the work of prefetching."""
 
 
 def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
@@ -108,25 +113,35 @@ def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
 
 def choose_schedule(product: Product, unit: VectorUnit) -> Schedule:
     """The same for any number of threads, so that one artifact serves them all."""
+    if isinstance(product.rows, int):
+        return _schedule_for(product, product.rows, unit)
+    usual = _schedule_for(product, max(least(product.rows), _USUAL_ROWS), unit)
+    for_cache = ceil_div(product.rows * usual.depth_block, _ROW_BLOCK_FLOATS)
+    return replace(
+        usual, row_tasks=smaller(ceil_div(product.rows, usual.tile_rows), larger(usual.row_tasks, for_cache))
+    )
+
+
+def _schedule_for(product: Product, rows: int, unit: VectorUnit) -> Schedule:
     tile_rows, tile_vectors = unit.tile
-    while product.rows * tile_vectors * 2 <= unit.tile[0] * unit.tile[1] and tile_vectors < 8:
+    while rows * tile_vectors * 2 <= unit.tile[0] * unit.tile[1] and tile_vectors < 8:
         tile_vectors *= 2  # Few rows leave registers free, and a wider tile keeps more sums in flight.
-    row_tiles = ceil_div(product.rows, tile_rows)
+    row_tiles = ceil_div(rows, tile_rows)
     column_tiles = ceil_div(product.columns, tile_vectors * unit.lanes)
     depth_block = product.depth if row_tiles == 1 else min(product.depth, _DEPTH_BLOCK)
 
     row_tasks = column_tasks = 1
-    while row_tasks < row_tiles and product.rows * depth_block > row_tasks * _ROW_BLOCK_FLOATS:
+    while row_tasks < row_tiles and rows * depth_block > row_tasks * _ROW_BLOCK_FLOATS:
         row_tasks = min(row_tiles, row_tasks * 2)
     # Halve the longer side until there are tasks enough. A cut between rows costs more: each side reads the weights.
-    wanted = task_count(product.groups * product.rows * product.columns * product.depth // _MULTIPLY_ADDS_PER_TASK)
+    wanted = task_count(product.groups * rows * product.columns * product.depth // _MULTIPLY_ADDS_PER_TASK)
     while product.groups * row_tasks * column_tasks < min(wanted, product.groups * row_tiles * column_tiles):
-        is_wide = row_tasks == row_tiles or 4 * product.columns / column_tasks > product.rows / row_tasks
+        is_wide = row_tasks == row_tiles or 4 * product.columns / column_tasks > rows / row_tasks
         if is_wide and column_tasks < column_tiles:
             column_tasks = min(column_tiles, column_tasks * 2)
         else:
             row_tasks = min(row_tiles, row_tasks * 2)
-    return Schedule(tile_rows, tile_vectors, depth_block, row_tasks, column_tasks)
+    return Schedule(tile_rows, tile_vectors, depth_block, row_tasks, column_tasks, row_tiles // row_tasks)
 
 
 def _largest_divisor(number: int, limit: int) -> int:
@@ -152,7 +167,7 @@ class _Gemm:
         self.blocks = pieces // self.block_pieces
 
         self.group, row_task, column_task = k.tasks(product.groups, schedule.row_tasks, schedule.column_tasks)
-        self.row_range = part(row_task, schedule.row_tasks, self.row_tiles.count)
+        self.row_range = part(row_task, schedule.row_tasks, ceil_div(product.rows, schedule.tile_rows))
         self.column_range = part(column_task, schedule.column_tasks, ceil_div(product.columns, self.width))
 
     def emit(self) -> None:
@@ -193,7 +208,7 @@ class _Gemm:
         vectors = [j * k.lanes // PANEL * product.depth * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
         panels = vectors[:: max(1, PANEL // k.lanes)]
         # Each row tile fetches its share of the weights that come next, so memory is never waited for.
-        sharers = self.row_tiles.count // self.schedule.row_tasks
+        sharers = self.schedule.sharers
         pace = ceil_div(PANEL, sharers)
         ahead = upcoming + (tile - self.row_range[0]) * (self.block_pieces * self.piece * pace)
         weights = self.weights_at(block, column)

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
+from runner.graph.sizes import Size, larger, smaller
 from runner.kernels.cpu.emitter import Kernel, Offset, Vector
 
 # A task should outweigh the cost of claiming it, in a kernel that is bound by memory.
 _ELEMENTS_PER_TASK = 8192
 _MOST_TASKS = 128
 
+Number = TypeVar("Number", int, Size, Offset)
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+
+def ceil_div(a: Number, b: int) -> Number:
+    return (a + (b - 1)) // b
 
 
 def lane_counts(columns: int, lanes: int) -> list[int]:
@@ -26,14 +31,15 @@ def task_count(most: int) -> int:
     return 1 << (max(1, min(most, _MOST_TASKS)).bit_length() - 1)
 
 
-def share(k: Kernel, items: int, elements_each: int) -> tuple[Offset, Offset]:
+def share(k: Kernel, items: Size, elements_each: int) -> tuple[Offset, Offset]:
     """Deals the items out to tasks, and gives this task's range."""
-    count = task_count(min(items, items * elements_each // _ELEMENTS_PER_TASK))
+    most = smaller(items, items * elements_each // _ELEMENTS_PER_TASK)
+    count = task_count(most) if isinstance(most, int) else larger(1, smaller(most, _MOST_TASKS))
     (task,) = k.tasks(count)
     return part(task, count, items)
 
 
-def part(index: Offset, parts: int, items: int) -> tuple[Offset, Offset]:
+def part(index: Offset, parts: Size, items: Size) -> tuple[Offset, Offset]:
     """One of `parts` ranges that differ in length by one at most."""
     return index * items // parts, (index + 1) * items // parts
 
@@ -55,23 +61,38 @@ class RowTiles:
     """Rows cut into tiles whose heights differ by one at most.
 
     A short last tile would have too few accumulators to hide the latency of a multiply-add.
+    Where the number of rows is dynamic there is no choice, and what is left over is cut into powers of two.
     """
 
-    rows: int
+    rows: Offset
     most: int
 
     @property
-    def count(self) -> int:
+    def count(self) -> Offset:
         return ceil_div(self.rows, self.most)
 
     def each(self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, Offset, int], None]) -> None:
         """Runs body(tile, row, height) for the tiles from `first` up to `stop`."""
-        short, tall_tiles = divmod(self.rows, self.count)
+        if not isinstance(self.rows, int):
+            return self._each_dynamic(k, first, stop, body)
+        short, tall_tiles = divmod(self.rows, ceil_div(self.rows, self.most))
         if tall_tiles:
             with k.loop(first, k.min(stop, tall_tiles)) as tile:
                 body(tile, tile * (short + 1), short + 1)
         with k.loop(k.max(first, tall_tiles), stop) as tile:
             body(tile, tile * short + tall_tiles, short)
+        return None
+
+    def _each_dynamic(
+        self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, Offset, int], None]
+    ) -> None:
+        whole = self.rows // self.most
+        with k.loop(first, k.min(stop, whole)) as tile:
+            body(tile, tile * self.most, self.most)
+        left_over = k.pick(k.less(whole, stop), self.rows % self.most, 0)
+        for height in (1 << bit for bit in reversed(range((self.most - 1).bit_length()))):
+            rest = left_over % (2 * height)
+            k.branch(k.less(height - 1, rest), partial(body, whole, self.rows - rest, height))
 
 
 def add_outer_product(sums: list[Vector], column: Sequence[Callable[[], Vector]], row: Sequence[Vector]) -> None:

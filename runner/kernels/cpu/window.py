@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from runner.graph.sizes import product
 from runner.kernels.cpu.emitter import Buffer, Kernel, Offset, Vector, unravel
 from runner.kernels.cpu.functions import maximum
 from runner.kernels.cpu.results import Results
@@ -36,7 +37,7 @@ def max_pool(k: Kernel, op: MaxPool, unit: VectorUnit) -> None:
 
 
 def _bind_image(k: Kernel, op: Depthwise | MaxPool) -> Buffer:
-    return k.bind(op.window.batch * math.prod(op.window.image) * op.channels)
+    return k.bind(op.window.batch * product(op.window.image) * op.channels)
 
 
 def _slide(

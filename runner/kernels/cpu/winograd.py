@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
+from runner.graph.sizes import fixed
 from runner.kernels.cpu.emitter import Kernel, Offset, Vector, unravel
 from runner.kernels.cpu.results import Results
 from runner.kernels.cpu.tiles import share, sweep
@@ -15,7 +15,7 @@ from runner.targets.cpu import VectorUnit
 
 def transform_input(k: Kernel, op: WinogradInput, unit: VectorUnit) -> None:
     tiling, window, channels = op.tiling, op.tiling.window, op.channels
-    (height, width), patch = window.image, tiling.patch
+    (height, width), patch = map(fixed, window.image), tiling.patch
     x, result = k.bind(window.batch * height * width * channels), k.bind(op.size)
 
     with k.loop(*share(k, tiling.tiles, patch * patch * channels)) as tile:
@@ -39,8 +39,8 @@ def transform_input(k: Kernel, op: WinogradInput, unit: VectorUnit) -> None:
 
 def transform_output(k: Kernel, op: WinogradOutput, unit: VectorUnit) -> None:
     tiling, window, filters = op.tiling, op.tiling.window, op.filters
-    (height, width), patch = window.result, tiling.patch
-    products, results = k.bind(math.prod((tiling.tiles, patch, patch, filters))), Results(k, op)
+    (height, width), patch = map(fixed, window.result), tiling.patch
+    products, results = k.bind(tiling.tiles * patch * patch * filters), Results(k, op)
 
     with k.loop(*share(k, tiling.tiles, patch * patch * filters)) as tile:
         image, tile_y, tile_x = unravel(tile, (window.batch, *tiling.grid))

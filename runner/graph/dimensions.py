@@ -1,0 +1,84 @@
+"""What tracing found out about a graph's dynamic sizes, in the form that a signature keeps."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Graph
+from torch.utils._sympy.value_ranges import bound_sympy
+
+from runner.graph.evaluate import outputs_of
+from runner.graph.nodes import value
+from runner.graph.sizes import Formula, size_of, text_of
+from runner.interface.signature import Signature, TensorSpec
+from runner.interface.sizes import Dimension, Sizes, names_in
+
+_UNBOUNDED = 2**31
+
+
+def restated(signature: Signature, graph: Graph) -> Signature:
+    """The signature with the graph's sizes, bounds and conditions. A dimension keeps the name that it had first.
+
+    Each tracing of a graph may tie more of its dimensions together, or fix them.
+    """
+    placeholders = graph.find_nodes(op="placeholder")
+    inputs = [value(node) for node in placeholders[len(placeholders) - len(signature.inputs) :]]
+    stated: list[tuple[str, Any]] = [
+        (size, traced)
+        for spec, tensor in zip(signature.inputs, inputs, strict=True)
+        for size, traced in zip(spec.shape, tensor.shape, strict=True)
+        if isinstance(size, str) and isinstance(size_of(traced), Formula)
+    ]
+    symbols: dict[Any, str] = {}
+    for size, traced in sorted(stated, key=lambda pair: not (pair[1].node.expr.is_Symbol and pair[0].isidentifier())):
+        for symbol in sorted(traced.node.expr.free_symbols, key=str):
+            symbols.setdefault(symbol, size if traced.node.expr.is_Symbol and size.isidentifier() else symbol.name)
+    names = {symbol.name: name for symbol, name in symbols.items()}
+    outputs = [value(node) for node in outputs_of(graph)][-len(signature.outputs) :]
+    return replace(
+        signature,
+        inputs=_with_shapes(signature.inputs, inputs, names),
+        outputs=_with_shapes(signature.outputs, outputs, names),
+        sizes=_sizes(stated[0][1].node.shape_env, symbols, signature.sizes) if stated else Sizes(),
+    )
+
+
+def _with_shapes(
+    specs: Sequence[TensorSpec], tensors: Sequence[torch.Tensor], names: Mapping[str, str]
+) -> tuple[TensorSpec, ...]:
+    shapes = [[size_of(size) for size in tensor.shape] for tensor in tensors]
+    return tuple(
+        replace(spec, shape=tuple(size if isinstance(size, int) else _renamed(size.text, names) for size in shape))
+        for spec, shape in zip(specs, shapes, strict=True)
+    )
+
+
+def _sizes(environment: Any, symbols: Mapping[Any, str], before: Sizes) -> Sizes:
+    lows = {dimension.name: dimension.low for dimension in before.dimensions}
+    ranges = {symbol: environment.var_to_range[symbol] for symbol in symbols}
+    # Tracing takes every size to be 2 or more. Whether 1 is right too is for verification to find out.
+    dimensions = tuple(
+        Dimension(
+            name,
+            low=int(ranges[symbol].lower) if ranges[symbol].lower > 2 else max(1, lows.get(name, 1)),
+            high=int(ranges[symbol].upper) if ranges[symbol].upper < _UNBOUNDED else None,
+        )
+        for symbol, name in symbols.items()
+    )
+    asserted = (item for items in environment.deferred_runtime_asserts.values() for item in items)
+    facts = (environment.replace(item.expr) for item in (*environment.guards, *asserted))
+    open_facts = (
+        text_of(fact)
+        for fact in facts
+        if fact.free_symbols and fact.free_symbols <= ranges.keys() and not bound_sympy(fact, ranges).lower
+    )
+    names = {symbol.name: name for symbol, name in symbols.items()}
+    return Sizes(dimensions, tuple(sorted({_renamed(text, names) for text in open_facts})))
+
+
+def _renamed(formula: str, names: Mapping[str, str]) -> str:
+    return re.sub(r"\w+", lambda word: names[word[0]] if word[0] in names_in(formula) else word[0], formula)

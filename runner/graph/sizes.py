@@ -1,0 +1,148 @@
+"""Sizes that are known only when the model is called.
+
+Comparing PyTorch's own symbolic numbers answers for the example alone, and narrows the model to sizes
+that answer alike. A `Formula` equals only what it equals at every size, and has no order at all.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch.fx.node import map_aggregate
+from torch.utils._sympy.printers import PythonPrinter
+
+from runner.interface import sizes
+
+T = TypeVar("T")
+
+Size: TypeAlias = "int | Formula"
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A function of the inputs' dimensions, in a normal form."""
+
+    text: str
+    symbolic: Any = field(compare=False)
+    """The same for fake tensors."""
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __add__(self, other: Size) -> Size:
+        return _combine(lambda a, b: a + b, self, other)
+
+    def __sub__(self, other: Size) -> Size:
+        return _combine(lambda a, b: a - b, self, other)
+
+    def __rsub__(self, other: Size) -> Size:
+        return _combine(lambda a, b: b - a, self, other)
+
+    def __mul__(self, other: Size) -> Size:
+        return _combine(lambda a, b: a * b, self, other)
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _combine(lambda a, b: a // b, self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _combine(lambda a, b: b // a, self, other)
+
+    def __mod__(self, other: Size) -> Size:
+        return _combine(lambda a, b: a % b, self, other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return _combine(lambda a, b: b % a, self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def size_of(number: Any) -> Size:
+    """For one of PyTorch's numbers, symbolic or not."""
+    if not isinstance(number, SYMBOLIC):
+        plain: int = number
+        return plain
+    expression = number.node.expr
+    return Formula(text_of(expression), number) if expression.free_symbols else size_of(number.node.pytype(expression))
+
+
+@functools.lru_cache(4096)
+def text_of(expression: Any) -> str:
+    """A SymPy expression in the notation of `runner.interface.sizes`."""
+    expanded = expression.expand() if getattr(expression, "is_integer", False) else expression
+    return re.sub(r"\b(math\.|torch\._?sym_)", "", PythonPrinter().doprint(expanded))
+
+
+def product(factors: tuple[Size, ...] | list[Size]) -> Size:
+    total: Size = 1
+    for factor in factors:
+        total = total * factor
+    return total
+
+
+def smaller(a: Size, b: Size) -> Size:
+    return _combine(torch.sym_min, a, b)
+
+
+def larger(a: Size, b: Size) -> Size:
+    return _combine(torch.sym_max, a, b)
+
+
+def least(size: Size) -> int:
+    """The size when every dimension is 1, for choices that affect only speed."""
+    if isinstance(size, int):
+        return size
+    return max(1, sizes.evaluate(size.text, dict.fromkeys(sizes.names_in(size.text), 1)))
+
+
+def fixed(size: Size) -> int:
+    """For a size that cannot be dynamic, such as a weight's."""
+    assert isinstance(size, int), size
+    return size
+
+
+def for_fakes(arguments: Any) -> Any:
+    return substituted(arguments, lambda formula: formula.symbolic)
+
+
+def at(dimensions: Mapping[str, int], arguments: T) -> T:
+    return substituted(arguments, lambda formula: sizes.evaluate(formula.text, dimensions))
+
+
+def formulas_in(arguments: object) -> list[Formula]:
+    found: list[Formula] = []
+
+    def note(formula: Formula) -> Formula:
+        found.append(formula)
+        return formula
+
+    substituted(arguments, note)
+    return found
+
+
+def substituted(arguments: T, replacement: Callable[[Formula], Any]) -> T:
+    """Reaches into tuples, lists, dicts and dataclasses, such as fused ops."""
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Formula):
+            return replacement(item)
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            return dataclasses.replace(item, **substituted(vars(item), replacement))
+        return item
+
+    result: T = map_aggregate(arguments, visit)
+    return result
+
+
+def _combine(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
+    if not isinstance(a, int | Formula) or not isinstance(b, int | Formula):
+        return NotImplemented  # type: ignore[no-any-return]
+    return size_of(function(*for_fakes((a, b))))
