@@ -1,0 +1,1 @@
+"""ONNX models: translated into PyTorch ops, and proved against ONNX Runtime."""

@@ -1,0 +1,74 @@
+"""Ops that read or write the places that a tensor of indices names. ONNX counts a negative index from the end."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from runner.sources.onnx.ops.movement import along
+from runner.sources.onnx.ops.table import op
+from runner.sources.onnx.values import Value
+
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+
+
+@op("Gather")
+def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
+    if (position := indices.number()) is not None:
+        return x.select(axis, position)
+    # PyTorch reads an index with no axes as a Python number, which cannot be traced.
+    index, axis = indices.tensor.long(), axis % x.dim()
+    return along(x, axis, index) if index.dim() else along(x, axis, index.reshape(1)).squeeze(axis)
+
+
+@op("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, _from_start(indices, x.shape[axis]))
+
+
+@op("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    rank = indices.dim() - 1
+    batches = [torch.arange(x.shape[axis]).reshape(-1, *[1] * (rank - axis - 1)) for axis in range(batch_dims)]
+    result = x[(*batches, *indices.unsqueeze(0).unbind(-1))]
+    return result.squeeze(0)
+
+
+@op("ScatterElements", "Scatter")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    indices = _from_start(indices, x.shape[axis])
+    if reduction == "none":
+        return x.scatter(axis, indices, updates)
+    return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
+
+
+@op("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    depth = indices.shape[-1]
+    # Looking each place up, rather than multiplying it out, has every index checked against its own axis.
+    rows = torch.arange(math.prod(x.shape[:depth])).reshape(x.shape[:depth])[indices.reshape(-1, depth).unbind(-1)]
+    matrix = x.reshape(-1, math.prod(x.shape[depth:]))
+    updates = updates.reshape(-1, matrix.shape[1])
+    return scatter_elements(matrix, rows.unsqueeze(1).expand_as(updates), updates, reduction=reduction).reshape(x.shape)
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    x = x.transpose(0, time_axis)
+    times = torch.arange(x.shape[0]).unsqueeze(1)
+    sources = torch.where(times < lengths, lengths - 1 - times, times)
+    return x[sources, torch.arange(x.shape[1])].transpose(0, time_axis)
+
+
+@op("TopK")
+def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+    """Among equals ONNX puts the first first, which torch.topk does not promise."""
+    values, indices = torch.sort(x, dim=axis, descending=bool(largest), stable=True)
+    return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
+
+
+def _from_start(indices: Tensor, size: int) -> Tensor:
+    indices = indices.long()
+    return torch.where(indices < 0, indices + size, indices)
