@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, helper, numpy_helper
 
-from runner.errors import summarize
+from runner.errors import ModelError, summarize
 from runner.interface.arrays import Array
 from runner.sources.onnx import functions
 from runner.sources.onnx.folding import fold
@@ -34,11 +34,11 @@ class Scope:
             node = step.node
             try:
                 results = self._evaluate(node, [self.values[name] if name else None for name in node.input])
-            except NodeFailure:
+            except (NodeFailure, ModelError):
                 raise
             except Exception as error:
                 cause = str(error) if isinstance(error, Untranslatable) else summarize(error)
-                raise NodeFailure(f"{describe(node)}: {cause}") from error
+                raise NodeFailure(f"{describe(node)} ({cause})") from error
             self.values.update(zip(node.output, results, strict=False))
             for name in step.last_reads:
                 self.values.maps[0].pop(name, None)
@@ -71,7 +71,7 @@ class Scope:
     def _expand(self, node: NodeProto, inputs: list[Value | None]) -> list[Value]:
         function = functions.body_of(node, inputs, self.opsets)
         if function is None:
-            raise Untranslatable("the op has no translation")
+            raise Untranslatable("an unknown op")
         own = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
         for inner in function.node:
             inner.input[:] = ["" if name in function.input and name not in own else name for name in inner.input]

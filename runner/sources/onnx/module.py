@@ -29,6 +29,8 @@ class OnnxModule(torch.nn.Module):
         self.fixed: set[str] = set()
         """The inputs whose values in the example have been built into the translation, by the calls so far."""
 
+        for array in example.values():
+            Value.of_array(array)  # Refuses a dtype that has no translation.
         self._example, self._opsets = example, opsets_of(model.opset_import)
         self._outputs = [item.name for item in model.graph.output]
         self._literals: dict[str, Array] = {}

@@ -10,6 +10,8 @@ from onnx import GraphProto, NodeProto, helper
 
 OWN_DOMAIN = "tankrun"
 
+_PAIRS = {("MatMul", "Add"), ("ReduceSum", "Log")}
+
 
 @dataclass(frozen=True)
 class Step:
@@ -21,7 +23,7 @@ class Step:
 def schedule(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Step]:
     """Leaves out dead nodes, and dead optional outputs at the end of a node's list."""
     needed, steps = set(outputs), []
-    for node in reversed(_with_biases_joined(nodes, outputs)):
+    for node in reversed(_with_pairs_joined(nodes, outputs)):
         if needed.isdisjoint(node.output):
             continue
         reads = set(names_read(node))
@@ -58,21 +60,21 @@ def _without_dead_outputs(node: NodeProto, needed: set[str]) -> NodeProto:
     return trimmed
 
 
-def _with_biases_joined(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
-    """Exporters spell a linear layer as MatMul and Add. Only whole does it merge with its siblings."""
+def _with_pairs_joined(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+    """Pairs that translate better as one: a linear layer merges with its siblings, and a log-sum keeps its digits."""
     readers = collections.Counter([*outputs, *(name for node in nodes for name in names_read(node))])
-    products = {node.output[0]: node for node in nodes if _is(node, "MatMul") and readers[node.output[0]] == 1}
+    makers = {name: node for node in nodes for name in node.output if readers[name] == 1 and not node.domain}
 
     def join(node: NodeProto) -> NodeProto:
-        if _is(node, "Add") and not node.attribute:
-            for product, bias in (node.input, node.input[::-1]):
-                if product in products:
-                    inputs = [*products[product].input, bias]
-                    return helper.make_node("MatMulAdd", inputs, node.output, products[product].name, domain=OWN_DOMAIN)
+        for position, name in enumerate(node.input):
+            first = makers.get(name)
+            if first and not node.domain and not node.attribute and (first.op_type, node.op_type) in _PAIRS:
+                inputs = [*first.input, *node.input[:position], *node.input[position + 1 :]]
+                joined = helper.make_node(
+                    first.op_type + node.op_type, inputs, node.output, first.name, domain=OWN_DOMAIN
+                )
+                joined.attribute.extend(first.attribute)
+                return joined
         return node
 
     return [join(node) for node in nodes]
-
-
-def _is(node: NodeProto, op_type: str) -> bool:
-    return node.op_type == op_type and not node.domain

@@ -97,7 +97,9 @@ def constant(array: Array, dtype: torch.dtype) -> Tensor:
 
 
 def torch_dtype(element_type: int) -> torch.dtype:
-    return _named("string" if element_type == TensorProto.STRING else helper.tensor_dtype_to_np_dtype(element_type).name)
+    return _named(
+        "string" if element_type == TensorProto.STRING else helper.tensor_dtype_to_np_dtype(element_type).name
+    )
 
 
 def element_type(dtype: torch.dtype) -> int:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner.errors import ModelError
 from runner.interface.arrays import Array
 from runner.sources.onnx.ops.table import op
 from runner.sources.onnx.values import Value, torch_dtype
@@ -71,6 +72,13 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> T
     depth, indices = int(depth), indices.long().unsqueeze(-1)
     is_hot = torch.where(indices < 0, indices + depth, indices) == torch.arange(depth)
     return torch.where(is_hot, values[1], values[0]).movedim(-1, axis)
+
+
+@op("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", folds=False)
+def draw(*inputs: Value, **attributes: Any) -> NoReturn:
+    raise ModelError(
+        "The model draws random numbers, so it cannot be verified.\nExport it for inference, or pass them in."
+    )
 
 
 def _diagonals(shape: tuple[int, ...]) -> Tensor:

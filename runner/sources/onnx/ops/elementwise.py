@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from runner.sources.onnx.ops.creation import draw
 from runner.sources.onnx.ops.table import Operand, op
-from runner.sources.onnx.values import Untranslatable, Value, torch_dtype
+from runner.sources.onnx.values import Value, torch_dtype
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -178,5 +179,5 @@ def dropout(
     x: Tensor, ratio: Value | float = 0.5, training_mode: bool = False, *, seed: int = 0
 ) -> tuple[Tensor, Tensor]:
     if training_mode and (ratio.known.item() if isinstance(ratio, Value) else ratio):
-        raise Untranslatable("in training mode it draws random numbers")
+        draw()
     return x, torch.ones_like(x, dtype=torch.bool)

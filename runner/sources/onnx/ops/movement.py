@@ -79,13 +79,18 @@ def split_up(
 def slice_of(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
-    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True):
-        if step < 0:  # The same elements, counted from the other end of the flipped axis.
-            size = x.shape[axis]
-            x, step = x.flip(axis), -step
-            start, end = torch.sym_min(_mirrored(start, size), size - 1), _mirrored(end, size)
-        x = along(x, axis, slice(start, None if isinstance(end, int) and end >= _FAR else end, step))
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
+        x = _sliced(x, axis, start, end, step)
     return x
+
+
+def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
+    if step < 0:  # The same elements, counted from the other end of the flipped axis.
+        size = x.shape[axis]
+        return _sliced(x.flip(axis), axis, torch.sym_min(_mirrored(start, size), size - 1), _mirrored(end, size), -step)
+    return along(x, axis, slice(start, None if isinstance(end, int) and end >= _FAR else end, step))
 
 
 def along(x: Tensor, axis: int, index: slice | Tensor | int) -> Tensor:
@@ -107,8 +112,11 @@ def pad(
         widths[axis] = pads[n], pads[n + len(pads) // 2]
     for axis, (before, after) in enumerate(widths):
         if before < 0 or after < 0:
-            x = along(x, axis, slice(max(-before, 0), after if after < 0 else None))
-            widths[axis] = max(before, 0), max(after, 0)
+            wanted, x = (
+                before + x.shape[axis] + after,
+                along(x, axis, slice(max(-before, 0), after if after < 0 else None)),
+            )
+            widths[axis] = min(max(before, 0), wanted), min(max(after, 0), wanted)
     if mode == "constant" and isinstance(value, Tensor):
         inside = padded(torch.ones_like(x, dtype=torch.float32), widths, 0) > 0
         return torch.where(inside, padded(x, widths, 0), value.reshape(()))

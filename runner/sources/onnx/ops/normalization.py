@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.sources.onnx.ops.movement import along, flatten, padded
+from runner.sources.onnx.ops.reductions import log_of_sum, widened
 from runner.sources.onnx.ops.table import op
 from runner.sources.onnx.values import Untranslatable, torch_dtype
 
@@ -16,6 +17,11 @@ from runner.sources.onnx.values import Untranslatable, torch_dtype
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     positions = torch.arange(x.shape[axis]).reshape(-1, *[1] * (x.dim() - 1 - axis % x.dim()))
     return (positions == x.argmax(axis, keepdim=True)).to(x.dtype)
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = widened(x) - x.amax(axis, keepdim=True)
+    return (shifted - log_of_sum(shifted.exp(), [axis])).to(x.dtype)
 
 
 def _over_an_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
@@ -31,7 +37,7 @@ def _over_an_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Te
 
 
 op("Softmax", folds=False)(_over_an_axis(torch.softmax))
-op("LogSoftmax", folds=False)(_over_an_axis(torch.log_softmax))
+op("LogSoftmax", folds=False)(_over_an_axis(_log_softmax))
 op("Hardmax", folds=False)(_over_an_axis(_hardmax))
 
 
@@ -92,9 +98,9 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 @op("LRN", folds=False)
 def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Tensor:
-    squares = padded(x * x, [((size - 1) // 2, size // 2), *[(0, 0)] * (x.dim() - 2)], 0)
+    squares = padded(widened(x).square(), [((size - 1) // 2, size // 2), *[(0, 0)] * (x.dim() - 2)], 0)
     first, *others = (along(squares, 1, slice(n, n + x.shape[1])) for n in range(size))
-    return x / (bias + alpha / size * sum(others, first)) ** beta
+    return (x / (bias + alpha / size * sum(others, first)) ** beta).to(x.dtype)
 
 
 def _moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:

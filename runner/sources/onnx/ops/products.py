@@ -23,9 +23,16 @@ def matmul_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 @op("Gemm")
 def gemm(
-    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Tensor:
-    a, b = a.T if transA else a, b.T if transB else b
+    a, b = a.mT if transA else a, b.mT if transB else b
     if c is not None and (alpha, beta) == (1, 1):
         return matmul_add(a, b, c)
     product = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha

@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from runner.sources.onnx.ops.table import op
+from runner.sources.onnx.schedule import OWN_DOMAIN
 
 Reduction = Callable[[Tensor, list[int]], Tensor]
 """Keeps the axes that it reduces, with size 1."""
+
+
+def widened(x: Tensor) -> Tensor:
+    """Sums and squares overflow 16 bits long before their results do."""
+    return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
 def _sum(x: Tensor, axes: list[int]) -> Tensor:
@@ -34,15 +40,23 @@ def _extreme(x: Tensor, axes: list[int], largest: bool) -> Tensor:
     if x.dtype == torch.bool:
         return _extreme(x.int(), axes, largest) > 0
     if any(x.shape[axis] == 0 for axis in axes):
-        low, high = (-math.inf, math.inf) if x.is_floating_point() else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+        low, high = (
+            (-math.inf, math.inf) if x.is_floating_point() else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+        )
         return x.new_full([1 if axis in axes else size for axis, size in enumerate(x.shape)], low if largest else high)
     return (x.amax if largest else x.amin)(axes, keepdim=True) if axes else x
+
+
+def log_of_sum(x: Tensor, axes: list[int]) -> Tensor:
+    """A softmax's largest term is 1. Adding the others to it would round away the whole logarithm of a sure class."""
+    ones, others = _sum((x == 1).to(x.dtype), axes), _sum(torch.where(x == 1, 0, x), axes)
+    return torch.where(ones > 0, (others + (ones - 1)).log1p(), others.log())
 
 
 def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
     top = _extreme(x, axes, largest=True)
     top = torch.where(top.abs() == math.inf, 0, top)
-    return _sum((x - top).exp(), axes).log() + top
+    return log_of_sum((x - top).exp(), axes) + top
 
 
 _REDUCTIONS: dict[str, Reduction] = {
@@ -54,7 +68,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda x, axes: _sum(x.abs(), axes),
     "ReduceL2": lambda x, axes: _sum(x * x, axes).sqrt(),
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
-    "ReduceLogSum": lambda x, axes: _sum(x, axes).log(),
+    "ReduceLogSum": log_of_sum,
     "ReduceLogSumExp": _log_sum_exp,
 }
 
@@ -64,7 +78,7 @@ def _reducing(reduction: Reduction) -> Callable[..., Tensor]:
         x: Tensor, axes: list[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
         axes = [axis % x.dim() for axis in axes or ([] if noop_with_empty_axes else range(x.dim()))]
-        result = reduction(x, axes).to(x.dtype)
+        result = reduction(widened(x), axes).to(x.dtype)
         return result if keepdims else result.reshape([size for n, size in enumerate(x.shape) if n not in axes])
 
     return translation
@@ -81,6 +95,7 @@ def _locating(locate: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 for _name, _reduction in _REDUCTIONS.items():
     op(_name)(_reducing(_reduction))
+op(f"{OWN_DOMAIN}.ReduceSumLog", folds=False)(_reducing(log_of_sum))
 op("ArgMax")(_locating(torch.argmax))
 op("ArgMin")(_locating(torch.argmin))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from runner.errors import ModelError
 from runner.sources.onnx.ops.movement import along, padded
 from runner.sources.onnx.ops.table import op
 
@@ -148,6 +149,11 @@ def _max_and_place(x: Tensor, axes: Sequence[_Axis], lowest: float, column_major
 @op("AveragePool", folds=False)
 def average_pool(x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
     axes = _axes(x, **geometry)
+    if count_include_pad and any(axis.overhang and axis.dilation > 1 for axis in axes):
+        raise ModelError(
+            "The ONNX standard's tests and ONNX Runtime disagree on a dilated AveragePool with both ceil_mode and "
+            "count_include_pad.\nPad its input, and turn ceil_mode off."
+        )
     counted = padded(x.new_ones(1, 1, *x.shape[2:]), [(axis.before, axis.after) for axis in axes], count_include_pad)
     counts = _pool(padded(counted, [(0, axis.overhang) for axis in axes], 0), axes, torch.add)
     return _pool(padded(x, _widths(axes), 0), axes, torch.add) / counts

@@ -1,0 +1,37 @@
+"""The files beside a model that hold its weights."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from pathlib import Path
+
+# In protobuf: field 1 of an entry is the 8 bytes "location", and field 2 follows.
+_LOCATION = b"\x0a\x08location\x12"
+
+
+def names_in(model: Path) -> set[str]:
+    """Found without parsing the model, so that a cache hit need not. Loading checks that none was missed."""
+    names: set[str] = set()
+    with model.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return names
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            while (found := content.find(_LOCATION)) >= 0:
+                content.seek(found + len(_LOCATION))
+                length = int.from_bytes(content.read(1))
+                if length >= 0x80:  # A varint. Two bytes hold the length of any path.
+                    length += (int.from_bytes(content.read(1)) - 1) << 7
+                names.add(content.read(length).decode(errors="replace"))
+    return names
+
+
+def locate(model: Path, name: str) -> Path | None:
+    """None if the name leads out of the model's folder: a model must not be able to read the user's other files.
+
+    The hub's cache makes links of both the model and its data, so the folder that the model really is in counts too.
+    """
+    if "\0" in name or Path(name).is_absolute() or ".." in Path(name).parts:
+        return None
+    file = Path(os.path.realpath(model.parent / name))
+    return file if any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent))) else None

@@ -1,0 +1,57 @@
+"""A model that has no translation goes through IREE's own importer, for the example's shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx
+from iree.compiler import ir
+from iree.compiler.extras import onnx_importer
+from onnx import ModelProto, helper
+
+from runner.interface.arrays import Array
+from runner.interface.signature import IndexRange, TensorSpec
+from runner.sources.module import MlirProgram
+from runner.sources.onnx.file import upgraded
+from runner.sources.onnx.reference import Reference
+from runner.sources.ports import Example, Port, signature_of
+
+# IREE knows few ops in their older forms.
+_OLDEST_OPSET = 17
+
+
+def imported(ports: Sequence[Port], example: Example, reference: Reference, results: Sequence[Array]) -> MlirProgram:
+    """`results` are the reference's, for the example."""
+    model = _with_types(upgraded(reference.model, _OLDEST_OPSET), example, results)
+    with ir.Context() as context:
+        context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
+        info = onnx_importer.ModelInfo(model)
+        module = info.create_module(context=context).operation
+        onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
+        module.verify()
+        text = module.get_asm()
+    inputs = [
+        replace(TensorSpec.of(port.name, array), indexes=IndexRange(-port.rows, port.rows) if port.rows else None)
+        for port, array in zip(ports, example.arrays.values(), strict=True)
+    ]
+    outputs = [TensorSpec.of(item.name, array) for item, array in zip(model.graph.output, results, strict=True)]
+    return MlirProgram(text, signature_of(inputs, outputs, example.fills), [*example.arrays.values()], reference)
+
+
+def _with_types(original: ModelProto, example: Example, results: Sequence[Array]) -> ModelProto:
+    """Infers every shape afresh: IREE believes a declared size, even one that other input values would change."""
+    model = ModelProto()
+    model.CopyFrom(original)
+    graph = model.graph
+    graph.name = "main"
+    model.ir_version = max(model.ir_version, 4)  # From then on, a weight need not be an input too.
+    del graph.input[:], graph.value_info[:]
+    graph.input.extend(_described(name, array, array.shape) for name, array in example.arrays.items())
+    for output, array in zip(graph.output, results, strict=True):
+        output.CopyFrom(_described(output.name, array, [None] * array.ndim))
+    return onnx.shape_inference.infer_shapes(model, data_prop=True)
+
+
+def _described(name: str, array: Array, shape: Sequence[int | None]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
