@@ -50,7 +50,7 @@ class Result:
 
 def all_cases() -> list[Any]:
     with warnings.catch_warnings(action="ignore"):
-        return sorted(collect_testcases(None), key=lambda case: case.name)  # type: ignore[arg-type]
+        return sorted(collect_testcases(None), key=lambda case: case.name)
 
 
 def is_in_scope(case: Any) -> bool:

@@ -44,7 +44,7 @@ _COMPARISONS: Mapping[str, Callable[..., Any]] = {
 
 def fold(node: NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int]) -> list[Value] | None:
     """The node's results from its inputs' numbers. None if they hold symbolic sizes that it cannot work on."""
-    arrays = [value and value.known for value in inputs]
+    arrays = [value.known if value else None for value in inputs]
     symbolic = [n for n, array in enumerate(arrays) if array is not None and array.dtype == object]
     if not symbolic:
         return [Value.of_array(array) for array in _run(node, arrays, opsets)]
@@ -53,7 +53,7 @@ def fold(node: NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, i
     if node.op_type in _MOVES and symbolic[-1] < moved:
         return _move(node, arrays, moved, dtype, opsets)
     result = _compute(node, [array for array in arrays if array is not None], dtype)
-    return result and [result]
+    return [result] if result else None
 
 
 def _run(node: NodeProto, arrays: Sequence[Array | None], opsets: Mapping[str, int]) -> list[Array]:

@@ -40,7 +40,7 @@ def _type_of(value: Value | None) -> bytes:
     if value is None:
         return b""
     shape = [size if isinstance(size, int) else None for size in value.shape]
-    return helper.make_tensor_type_proto(element_type(value.dtype), shape).SerializeToString()
+    return bytes(helper.make_tensor_type_proto(element_type(value.dtype), shape).SerializeToString())
 
 
 def _substitute(function: FunctionProto, given: Mapping[str, AttributeProto]) -> None:

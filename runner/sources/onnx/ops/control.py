@@ -24,7 +24,8 @@ def branch(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> 
 
 @op("Loop", folds=False)
 def loop(limit: int | None, condition: bool | None, *carried: Value, body: Subgraph) -> list[Value | Tensor]:
-    states, rows = list(carried), []
+    states = list(carried)
+    rows: list[list[Value]] = []
     goes_on = Value.of_array(np.array(condition is None or condition))
     while (limit is None or len(rows) < limit) and (condition is None or goes_on.known.item()):
         _check_count(len(rows) + 1)

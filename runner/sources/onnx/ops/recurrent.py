@@ -79,12 +79,13 @@ def _unroll(
     layout: int = 0,
     **others: Any,
 ) -> list[Tensor]:
-    x, weights, recurrences, biases, lengths, *initial = [*inputs, *[None] * 4][: 5 + state_count]
+    given: list[Any] = [*inputs, None, None, None, None]
+    x, weights, recurrences, biases, lengths, *initial = given[: 5 + state_count]
     names = [name.lower() for name in activations or defaults * len(weights)]
     if unknown := [*others, *(name for name in names if name not in _ACTIVATIONS)]:
         raise Untranslatable(f"`{unknown[0]}` has no translation")
     if layout:
-        x, *initial = (None if tensor is None else tensor.transpose(0, 1) for tensor in (x, *initial))
+        x, initial = x.transpose(0, 1), [None if state is None else state.transpose(0, 1) for state in initial]
 
     sequences, finals = [], []
     for n in range(len(weights)):

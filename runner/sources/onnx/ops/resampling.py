@@ -168,7 +168,7 @@ def grid_sample(
         places = (places.unsqueeze(-1) * size + pixels.unsqueeze(-2)).flatten(-2)
         weights = (weights.unsqueeze(-1) * factors.unsqueeze(-2)).flatten(-2)
     read = x.flatten(2).gather(2, places.flatten(1).unsqueeze(1).expand(-1, x.shape[1], -1))
-    result = (read.unflatten(2, places.shape[1:]) * weights.unsqueeze(1)).sum(-1)
+    result: Tensor = (read.unflatten(2, places.shape[1:]) * weights.unsqueeze(1)).sum(-1)
     return result.reshape(*x.shape[:2], *grid.shape[1:-1]).to(x.dtype)
 
 
