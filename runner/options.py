@@ -29,7 +29,7 @@ class Options(TankOptions):
     pretrained: str | None = flag(
         None, text, "build the class with from_pretrained(ID)", MODEL, metavar="ID", variable="")
     random_weights: bool = flag(False, boolean, "build a hub model from its configuration alone", MODEL)
-    trust_remote_code: bool = flag(False, boolean, "run the Python code that comes with a hub model", MODEL, variable="")
+    trust_remote_code: bool = flag(False, boolean, "run the Python code that a hub model brings", MODEL, variable="")
     input_shape: tuple[InputShape, ...] = flag(
         (), values.input_shape, "1,128 or 1x128 or name=1,128:int64; once for each input", MODEL,
         metavar="SHAPE", repeats="append")

@@ -14,6 +14,7 @@ from runner.build import keys
 from runner.build.lowering import lower
 from runner.errors import BuildError, UsageError, summarize
 from runner.graph.digest import graph_digest
+from runner.graph.dimensions import restated
 from runner.graph.evaluate import evaluate, outputs_of
 from runner.graph.nodes import is_tensor, numel
 from runner.interface.arrays import Array, to_numpy, to_torch
@@ -107,7 +108,7 @@ class GraphSubject:
             rewritten = rewrite(self.source, recipe, own_dtype=self.program.dtype, dtype=getattr(torch, self.dtype))
         except Exception as error:
             raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
-        return plan_of(rewritten, self.program.signature)
+        return plan_of(rewritten, restated(self.program.signature, self.source.graph))
 
     def _run_graph(self, precision: torch.dtype | None, inputs: Sequence[Array]) -> list[Array]:
         graph, weights = self.source.graph, self.source.weights

@@ -37,7 +37,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool) -> Decomposed:
     refusals.check(exported, is_training=is_training)
     weights = weights_of(exported)
     graph = edit.copy(exported.graph)
-    edit.prune(graph)
+    edit.inline_sizes(graph)
     for node in graph.nodes:
         if node.op == "get_attr":
             weights[node.name] = getattr(exported.graph_module, node.target)

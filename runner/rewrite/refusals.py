@@ -8,7 +8,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from runner.errors import ModelError, UsageError
-from runner.graph.nodes import arguments, describe, is_tensor, shape
+from runner.graph.nodes import arguments, describe, is_data_dependent
 
 
 def check(exported: ExportedProgram, *, is_training: bool) -> None:
@@ -54,9 +54,8 @@ def _check_is_static(node: Node) -> None:
             f"The model branches or loops on its data ({describe(node)}), which tankrun does not compile.\n"
             "Use torch.where, or compile each branch as a model of its own."
         )
-    is_symbolic = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
-    if is_symbolic or (is_tensor(node) and not all(isinstance(size, int) for size in shape(node))):
+    if is_data_dependent(node):
         raise ModelError(
             f"A size or a Python number in the model depends on its data ({describe(node)}).\n"
-            "tankrun compiles fixed shapes: use a mask in place of the selection, and keep numbers in tensors."
+            "Sizes may depend only on other sizes: use a mask in place of the selection, and keep numbers in tensors."
         )
