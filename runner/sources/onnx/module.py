@@ -17,7 +17,7 @@ from runner.sources.onnx.interpreter import Scope, opsets_of
 from runner.sources.onnx.schedule import schedule
 from runner.sources.onnx.values import MAX_LITERAL, Value, torch_dtype
 
-_TAKE_FACTORS = ("Mul", "Div", "Pow")
+_TAKE_WEIGHTS = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
 
 
 class OnnxModule(torch.nn.Module):
@@ -39,11 +39,11 @@ class OnnxModule(torch.nn.Module):
         self._steps = schedule(nodes, self._outputs)
 
         read = {name for step in self._steps for name in step.last_reads} | {*self._outputs}
-        factors = {name for node in nodes if node.op_type in _TAKE_FACTORS for name in node.input}
+        learned = {name for node in nodes if node.op_type in _TAKE_WEIGHTS for name in node.input}
         for name, proto in stored.items():
             if name in read and name not in example:
                 array = numpy_helper.to_array(proto)
-                if _is_literal(proto, name in factors):
+                if _is_literal(proto, name in learned):
                     self._literals[name] = array
                 else:
                     weight = to_torch(array.copy())
@@ -77,9 +77,9 @@ def _separate_stored(graph: GraphProto) -> tuple[list[Any], dict[str, TensorProt
     return nodes, stored
 
 
-def _is_literal(tensor: TensorProto, is_factor: bool) -> bool:
+def _is_literal(tensor: TensorProto, may_be_learned: bool) -> bool:
     """Tells the numbers that were in the model's code from its weights. A wrong guess costs only a compile."""
     size = math.prod(tensor.dims)
     if torch_dtype(tensor.data_type).is_floating_point:
-        return not tensor.dims or not size or (size == 1 and is_factor)
+        return not tensor.dims or not size or (size == 1 and not may_be_learned)
     return size <= MAX_LITERAL and tensor.data_type not in (TensorProto.INT8, TensorProto.UINT8)
