@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner import parser
-    from runner.api import benchmark, compile, load
+    from runner.api import benchmark, check, compile, load
     from runner.errors import RunnerError, RunnerWarning
     from runner.measure.records import Benchmark
     from runner.runtime.model import CompiledModel
@@ -20,6 +20,7 @@ __all__ = [
     "RunnerWarning",
     "Verification",
     "benchmark",
+    "check",
     "compile",
     "load",
     "parser",
@@ -33,6 +34,7 @@ _HOMES = {
     "RunnerWarning": "runner.errors",
     "Verification": "runner.verify.records",
     "benchmark": "runner.api",
+    "check": "runner.api",
     "compile": "runner.api",
     "load": "runner.api",
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.build.job import Job
+from runner.diagnosis import bundles
 from runner.errors import UsageError, warn
 from runner.interface import userfiles
 from runner.interface.arrays import Array, to_numpy
@@ -19,6 +20,7 @@ from runner.runtime.loaded import Loaded
 from runner.runtime.model import CompiledModel
 from runner.sources import naming
 from runner.sources.source import Arguments
+from runner.verify.records import Diagnosis
 from tank import bundle
 
 if TYPE_CHECKING:
@@ -59,6 +61,21 @@ def benchmark(
 ) -> Benchmark:
     """Compiles a model as `compile` does, and times it beside the peers: `eager` and `onnxruntime`."""
     return measure(model, _arguments(args, kwargs, dynamic_shapes), against, options_from_keywords(options))
+
+
+def check(
+    model: Any = None,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> Diagnosis:
+    """Compiles a model afresh with the fastest recipe, and compares each output with the original's.
+
+    A failure is a result and not an exception: its `fault` has the first op to go wrong, and a reproducer.
+    """
+    return diagnose(model, _arguments(args, kwargs, dynamic_shapes), options_from_keywords(options))
 
 
 @dataclass(frozen=True)
@@ -112,8 +129,24 @@ def measure(model: Any, arguments: Arguments, against: Sequence[str], options: O
     return bench.run(found.name, found.model, found.job.program if found.job else None, inputs, names, options)
 
 
+def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
+    if not options.verify:
+        raise UsageError("A check is a verification.\nLeave out --no-verify.")
+    if not isinstance(model, CompiledModel) and not naming.is_bundle(model):
+        from runner.diagnosis import inquiry
+
+        return inquiry.check(Job(naming.resolve(model, options), arguments, options).program, options)
+    if options.inputs or not arguments.is_empty:
+        raise UsageError("A compiled model knows the answer only for its own example.\nCheck the original instead.")
+    return bundles.check(model._loaded.artifact if isinstance(model, CompiledModel) else _read(Path(model)), options)
+
+
+def _read(path: Path) -> Artifact:
+    return Artifact.of(bundle.read(path.expanduser()))
+
+
 def _open(path: Path, options: Options) -> CompiledModel:
-    return CompiledModel(Loaded(Artifact.of(bundle.read(path.expanduser())), options), "hit")
+    return CompiledModel(Loaded(_read(path), options), "hit")
 
 
 def _arguments(args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:

@@ -26,12 +26,25 @@ class ModelError(RunnerError):
 class BuildError(RunnerError):
     """The model could not be compiled, or the compiled program could not run."""
 
+    @property
+    def headline(self) -> str:
+        """The cause without the remedy, to go inside another sentence."""
+        return str(self).partition("\n")[0].removesuffix(".")
+
 
 class CompileTimeoutError(BuildError):
     """The compiler was ended because it ran past its time limit."""
 
 
-class VerificationError(BuildError):
+class TrialError(BuildError):
+    """The program compiled, and then failed on one of the sets of inputs that it was tried with."""
+
+    def __init__(self, message: str, draw: str = "example") -> None:
+        super().__init__(message)
+        self.draw = draw
+
+
+class VerificationError(TrialError):
     """The compiled program disagrees with the original."""
 
 

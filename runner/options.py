@@ -61,6 +61,8 @@ class Options(TankOptions):
     rtol: float | None = flag(None, number(allow_zero=True), "the bound on the relative L2 error", VERIFY, metavar="X")
     atol: float | None = flag(
         None, number(allow_zero=True), "the bound on any one element's error", VERIFY, metavar="X")
+    reproducer_dir: str | None = flag(
+        None, text, "where a fault's reproducer goes (default: under the cache)", VERIFY, metavar="DIR")
 
     device: str = flag("cpu", values.device, "cpu, cpu-task or cpu-sync", RUN, metavar="DEVICE", shared=True)
     task_topology_max_group_count: int | None = flag(

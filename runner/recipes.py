@@ -22,6 +22,11 @@ class Recipe:
     convolutions_as_products: bool = False
     """Whether depthwise convolutions too go through the matrix product."""
     compiler_flags: tuple[str, ...] = _ALWAYS
+    decomposed: tuple[str, ...] = ()
+    """The ops that IREE failed on in this model, which PyTorch's decompositions replace."""
+
+    def decomposing(self, op: str) -> Recipe:
+        return replace(self, decomposed=(*self.decomposed, op))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,8 @@ from runner import toolchain
 from runner.build import compiler, keys, lookup, trial
 from runner.build.proof import Proof
 from runner.build.subject import Plan, Subject
+from runner.diagnosis.experiment import Rig
+from runner.diagnosis.investigator import Finding, Investigator
 from runner.errors import BuildError, CompileTimeoutError, VerificationError
 from runner.interface import tensorfile
 from runner.interface.arrays import Array
@@ -28,8 +31,6 @@ from tank.store import Store
 
 _log = logging.getLogger("tankrun")
 
-_TRIAL_TIMEOUT_S = 3600
-
 
 @dataclass(frozen=True)
 class Request:
@@ -39,8 +40,22 @@ class Request:
 
 
 @dataclass(frozen=True)
+class _Variant:
+    target: cpu.CpuTarget
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
 class _ProgramNotes:
     rejected: tuple[Rejection, ...]
+
+
+@dataclass(frozen=True)
+class _Failure:
+    recipe: str
+    error: BuildError
+    finding: Finding | None
+    """None after a time-out, since a search would only time out again."""
 
 
 class Build:
@@ -52,43 +67,53 @@ class Build:
         subject.check()
         # Before any compile, because the original may reject the inputs.
         self._proof = Proof(subject.reference, subject.program.example, options) if subject.reference else None
-        self._tried: set[tuple[str, tuple[str, ...]]] = set()
+        self._investigator = Investigator(subject, self._proof, Rig(self._target, options, store), options)
+        self._tried: dict[tuple[str, tuple[str, ...]], str] = {}
         self.made_anything = False
 
     def run(self) -> Artifact:
         recipes, rejected = self._remaining_recipes()
-        errors: list[BuildError] = []
+        failures: list[_Failure] = []
         for recipe in recipes:
             try:
-                with self._store.staging() as folder, self._store.writing():
-                    if artifact := self._attempt(recipe, tuple(rejected), folder):
-                        return artifact
+                if artifact := self._investigator.persist(partial(self._attempt, rejected=tuple(rejected)), recipe):
+                    return artifact
+            except CompileTimeoutError as error:
+                failures.append(_Failure(recipe.name, error, None))
+                rejected.append(Rejection(recipe.name, error.headline, self._options.compile_timeout))
             except BuildError as error:
-                timeout_s = self._options.compile_timeout if isinstance(error, CompileTimeoutError) else None
-                rejected.append(Rejection(recipe.name, str(error).partition("\n")[0].removesuffix("."), timeout_s))
-                errors.append(error)
-                _log.info("The recipe `%s` failed", recipe.name)
-        raise _failure(errors, rejected) from errors[0]
+                failures.append(_Failure(recipe.name, error, self._investigator.findings[-1]))
+                culprit = self._investigator.findings[-1].fault.culprit
+                blame = f"; the op at fault is {culprit.name}" if culprit else ""
+                rejected.append(Rejection(recipe.name, error.headline + blame))
+        raise self._error_for(failures) from failures[0].error
 
     def _remaining_recipes(self) -> tuple[list[Recipe], list[Rejection]]:
-        """Starts from the best recipe that has served this program before."""
-        recipes = ladder(self._options)
-        for position, recipe in enumerate(recipes):
-            if entry := self._stored_program(recipe):
-                rejected = msgspec.convert(entry.manifest.metadata, _ProgramNotes).rejected
-                if lookup.still_stand(rejected, self._options):
-                    return recipes[position:], list(rejected)
+        """Starts from the best recipe that has served this program before, with the ops that it had to decompose."""
+        recipes = list(filter(self._subject.takes, ladder(self._options)))
+        manifests = self._store.variants(self._request.program_key)
+        variants = (msgspec.convert(manifest.variant, _Variant) for manifest in manifests)
+        stored = sorted((variant.recipe for variant in variants), key=lambda recipe: -len(recipe.decomposed))
+        for position, rung in enumerate(recipes):
+            for recipe in stored:
+                if replace(recipe, decomposed=()) == rung and (entry := self._stored_program(recipe)):
+                    rejected = msgspec.convert(entry.manifest.metadata, _ProgramNotes).rejected
+                    if lookup.still_stand(rejected, self._options):
+                        return [recipe, *recipes[position + 1 :]], list(rejected)
         return recipes, []
 
-    def _attempt(self, recipe: Recipe, rejected: tuple[Rejection, ...], folder: Path) -> Artifact | None:
-        """Gives None if the recipe does not apply, or comes to the same program as one that has failed."""
-        if (plan := self._subject.plan(recipe)) is None:
-            return None
+    def _attempt(self, recipe: Recipe, rejected: tuple[Rejection, ...]) -> Artifact | None:
+        """Gives None if the recipe comes to the same program as a faster one that has failed."""
+        plan = self._subject.plan(recipe)
         flags = (*self._target.compiler_flags, *recipe.compiler_flags, *self._options.additional_compile_args)
-        if (outcome := (plan.identity, flags)) in self._tried:
+        if self._tried.setdefault((plan.identity, flags), recipe.name) != recipe.name and not recipe.decomposed:
             return None
-        self._tried.add(outcome)
+        with self._store.staging() as folder, self._store.writing():
+            return self._make(recipe, plan, flags, rejected, folder)
 
+    def _make(
+        self, recipe: Recipe, plan: Plan, flags: tuple[str, ...], rejected: tuple[Rejection, ...], folder: Path
+    ) -> Artifact:
         program_files = self._program_files(recipe, plan, flags, folder)
         weights_key = keys.weights_key(self._request.program_key, recipe, self._request.weights_digest)
         files = {**program_files, WEIGHTS: self._weights_file(weights_key, plan, folder), INPUTS: folder / INPUTS}
@@ -116,7 +141,7 @@ class Build:
         return Artifact(store.put(self._request.model_key, files, description, self._target), description)
 
     def _variant(self, recipe: Recipe) -> object:
-        return plain({"target": self._target, "recipe": recipe})
+        return plain(_Variant(self._target, recipe))
 
     def _stored_program(self, recipe: Recipe) -> Entry | None:
         manifests = [
@@ -160,27 +185,28 @@ class Build:
         settings = devices.DeviceSettings.choose(self._options, work)
         devices.get(settings)  # A bad runtime flag is the user's to mend, and no reason to step down.
         judges = self._proof.judges(signature)
-        draws = [judge.inputs for judge in judges]
-        outputs = trial.run(
-            files[PROGRAM], files[WEIGHTS], signature, settings, draws, timeout_s=_TRIAL_TIMEOUT_S, folder=folder
-        )
+        draws = [(judge.draw, judge.inputs) for judge in judges]
+        outputs = trial.run(files[PROGRAM], files[WEIGHTS], signature, settings, draws, folder)
         verdicts = [judge.judge(names, actual) for judge, actual in zip(judges, outputs, strict=True)]
         verification = Verification.of((check for draw in verdicts for check, _ in draw), cpu.host_name())
         return verification.or_raise(), [golden for _, golden in verdicts[0]]
 
+    def _error_for(self, failures: list[_Failure]) -> BuildError:
+        """One error for the whole ladder. A wrong answer is the most telling, and then the plainest recipe's fault."""
+        located = [(failure.error, failure.finding) for failure in failures if failure.finding]
+        if not located:
+            return CompileTimeoutError(f"With every recipe, {failures[0].error}.\nRaise --compile-timeout.")
+        error, finding = next((pair for pair in located if isinstance(pair[0], VerificationError)), located[-1])
+        fault = self._investigator.report(finding)
+        if isinstance(error, VerificationError):
+            lines = [str(error), *fault.whereabouts, "No other recipe did better, and nothing was cached."]
+            return VerificationError("\n".join(lines), error.draw)
+        reasons = {failure.error.headline: failure.recipe for failure in reversed(failures)}
+        lines = [f"  {recipe}: {reason}" for reason, recipe in reversed(reasons.items())]
+        remedy = "Write that op another way" if fault.culprit else "Change the model"
+        lines = ["No recipe could build the model:", *lines, *fault.whereabouts, f"{remedy}, or report the fault."]
+        return BuildError("\n".join(lines))
+
 
 def _named(specs: tuple[TensorSpec, ...], arrays: list[Array]) -> dict[str, Array]:
     return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
-
-
-def _failure(errors: list[BuildError], rejected: list[Rejection]) -> BuildError:
-    """One error for the whole ladder. A wrong answer is the most telling, so it leads."""
-    if wrong := next((error for error in errors if isinstance(error, VerificationError)), None):
-        return VerificationError(f"{wrong}\nNo other recipe did better, and nothing was cached.")
-    if all(isinstance(error, CompileTimeoutError) for error in errors):
-        return CompileTimeoutError(f"With every recipe, {errors[0]}.\nRaise --compile-timeout.")
-    reasons = {rejection.reason: rejection.recipe for rejection in reversed(rejected)}
-    lines = [f"  {recipe}: {reason}" for reason, recipe in reversed(reasons.items())]
-    return BuildError(
-        "\n".join(["No recipe could build the model:", *lines, "Replace the op named there, and try again."])
-    )

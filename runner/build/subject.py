@@ -15,9 +15,8 @@ from runner.build.lowering import lower
 from runner.errors import BuildError, UsageError, summarize
 from runner.graph.digest import graph_digest
 from runner.graph.dimensions import restated
-from runner.graph.evaluate import evaluate, outputs_of
 from runner.graph.nodes import is_tensor, numel
-from runner.interface.arrays import Array, to_numpy, to_torch
+from runner.interface.arrays import Array, to_numpy
 from runner.interface.dtypes import is_float, name_of
 from runner.interface.signature import Signature, TensorSpec
 from runner.ops.fused import FusedOp
@@ -45,6 +44,8 @@ class Plan:
     mlir: Callable[[VectorUnit], str]
     weight_specs: Sequence[TensorSpec]
     weights: Callable[[], Iterator[Array]]
+    has_kernels: bool = False
+    """Whether any dispatch is our own."""
 
 
 class Subject(Protocol):
@@ -64,8 +65,10 @@ class Subject(Protocol):
     def check(self) -> None:
         """Raises if no recipe could build it faithfully."""
 
-    def plan(self, recipe: Recipe) -> Plan | None:
-        """None if the recipe does not apply."""
+    def takes(self, recipe: Recipe) -> bool:
+        """Whether the recipe applies."""
+
+    def plan(self, recipe: Recipe) -> Plan: ...
 
 
 def subject_of(program: Program | MlirProgram, options: Options) -> Subject:
@@ -77,46 +80,54 @@ def subject_of(program: Program | MlirProgram, options: Options) -> Subject:
     return subject
 
 
-@dataclass(frozen=True)
 class GraphSubject:
-    program: Program
-    dtype: str
-
-    @functools.cached_property
-    def source(self) -> Decomposed:
-        return decompose(self.program.exported, is_training=self.program.is_training)
+    def __init__(self, program: Program, dtype: str) -> None:
+        self.program, self.dtype = program, dtype
+        self._sources: dict[tuple[str, ...], Decomposed] = {}
 
     @property
     def reference(self) -> Reference:
-        precision, own = getattr(torch, self.dtype), self.program.dtype
-        return Reference(
-            original=self.program.run_original,
-            exact=functools.partial(self._run_graph, torch.float64),
-            rounded=functools.partial(self._run_graph, None if precision == own else precision),
-            is_lowered=precision.itemsize < own.itemsize,
-        )
+        return replace(self.reference_for(self._decomposed(())), original=self.program.run_original)
 
     def digests(self) -> tuple[str, str]:
         exported = self.program.exported
         return graph_digest(exported.graph_module), keys.digest_of_arrays(map(to_numpy, weights_of(exported).values()))
 
     def check(self) -> None:
-        _ = self.source
+        self._decomposed(())
+
+    def takes(self, recipe: Recipe) -> bool:
+        return True
 
     def plan(self, recipe: Recipe) -> Plan:
+        source = self.source(recipe)
+        return self.plan_for(source, restated(self.program.signature, source.graph), recipe)
+
+    def source(self, recipe: Recipe) -> Decomposed:
+        """The graph that the recipe's rewrites start from."""
+        return self._decomposed(recipe.decomposed)
+
+    def reference_for(self, source: Decomposed) -> Reference:
+        """For a source, or an excerpt of one, as PyTorch runs it."""
+        precision, own = getattr(torch, self.dtype), self.program.dtype
+        return Reference(
+            original=source.run,
+            exact=functools.partial(source.run, precision=torch.float64),
+            rounded=functools.partial(source.run, precision=None if precision == own else precision),
+            is_lowered=precision.itemsize < own.itemsize,
+        )
+
+    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> Plan:
         try:
-            rewritten = rewrite(self.source, recipe, own_dtype=self.program.dtype, dtype=getattr(torch, self.dtype))
+            rewritten = rewrite(source, recipe, own_dtype=self.program.dtype, dtype=getattr(torch, self.dtype))
         except Exception as error:
             raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
-        return plan_of(rewritten, restated(self.program.signature, self.source.graph))
+        return plan_of(rewritten, signature)
 
-    def _run_graph(self, precision: torch.dtype | None, inputs: Sequence[Array]) -> list[Array]:
-        graph, weights = self.source.graph, self.source.weights
-        names = [node.name for node in graph.find_nodes(op="placeholder") if node.name not in weights]
-        tensors = {name: to_torch(array.copy()) for name, array in zip(names, inputs, strict=True)}
-        outputs = outputs_of(graph)
-        results = evaluate(outputs, {**weights, **tensors}, precision)
-        return [to_numpy(result.to(node.meta["val"].dtype)) for node, result in zip(outputs, results, strict=True)]
+    def _decomposed(self, also: tuple[str, ...]) -> Decomposed:
+        if also not in self._sources:
+            self._sources[also] = decompose(self.program.exported, is_training=self.program.is_training, also=also)
+        return self._sources[also]
 
 
 def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
@@ -131,6 +142,7 @@ def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
         mlir=functools.partial(lower, rewritten.graph),
         weight_specs=[TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()],
         weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
+        has_kernels=any(isinstance(node.target, FusedOp) for node in nodes),
     )
 
 
@@ -154,9 +166,10 @@ class MlirSubject:
     def check(self) -> None:
         """Only the compiler can tell."""
 
-    def plan(self, recipe: Recipe) -> Plan | None:
-        if recipe.own_kernels:
-            return None
+    def takes(self, recipe: Recipe) -> bool:
+        return not recipe.own_kernels
+
+    def plan(self, recipe: Recipe) -> Plan:
         text, weights = self.program.text, self.program.weights.values()
         return Plan("", self.program.signature, _UNKNOWN_WORK, lambda _: text, self._weight_specs(), weights.__iter__)
 

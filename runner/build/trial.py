@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from runner.build import child
-from runner.errors import BuildError, RunnerError
+from runner.errors import RunnerError, TrialError
 from runner.interface import tensorfile
 from runner.interface.arrays import Array
 from runner.interface.signature import Signature
@@ -22,6 +22,11 @@ from runner.runtime.session import Session
 
 # The parent's import path, less any folder where a user's own runner.py or tank.py lies.
 _START = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from runner.build import trial; trial.main()"
+_TIMEOUT_S = 3600
+_OUTPUTS = ".outputs"
+
+Draw = tuple[str, Sequence[Array]]
+"""A set of inputs, and its name."""
 
 
 @dataclass(frozen=True)
@@ -31,37 +36,36 @@ class _Request:
     signature: Signature
     settings: DeviceSettings
     files: list[str]
-    """Each holds a set of inputs, and is replaced by their outputs."""
+    """Each holds a set of inputs, and makes way for a file of their outputs."""
 
 
 def run(
-    program: Path,
-    weights: Path,
-    signature: Signature,
-    settings: DeviceSettings,
-    draws: Sequence[Sequence[Array]],
-    *,
-    timeout_s: float,
-    folder: Path,
+    program: Path, weights: Path, signature: Signature, settings: DeviceSettings, draws: Sequence[Draw], folder: Path
 ) -> list[list[Array]]:
-    """The program's outputs for each set of inputs."""
+    """The program's outputs for each draw."""
     files = [folder / f"trial{number}.safetensors" for number in range(len(draws))]
-    for file, inputs in zip(files, draws, strict=True):
+    for file, (_, inputs) in zip(files, draws, strict=True):
         _save(file, inputs)
     request = _Request(str(program), str(weights), signature, settings, list(map(str, files)))
+    if problem := _launch(request):
+        unfinished = (name for file, (name, _) in zip(files, draws, strict=True) if file.exists())
+        raise TrialError(problem, next(unfinished, draws[-1][0]))
+    return [list(tensorfile.load(file.with_suffix(_OUTPUTS)).values()) for file in files]
+
+
+def _launch(request: _Request) -> str | None:
+    """Gives what went wrong."""
     try:
         command = [sys.executable, "-P", "-c", _START, json.dumps(_import_path())]
-        outcome = child.run(command, json.dumps(msgspec.to_builtins(request)).encode(), timeout_s)
+        outcome = child.run(command, json.dumps(msgspec.to_builtins(request)).encode(), _TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        raise BuildError(f"the compiled program was still running after {timeout_s:g} s") from None
+        return f"the compiled program was still running after {_TIMEOUT_S} s"
     if outcome.crash:
-        raise BuildError(f"the compiled program crashed with {outcome.crash}")
+        return f"the compiled program crashed with {outcome.crash}"
     if outcome.status == errno.ENOSPC:
         raise OSError(errno.ENOSPC, outcome.stderr.strip())
-    if outcome.status:
-        lines = outcome.stderr.strip().splitlines() or [f"the trial exited with status {outcome.status}"]
-        raise BuildError(lines[-1])
-    return [list(tensorfile.load(file).values()) for file in files]
+    lines = outcome.stderr.strip().splitlines() or [f"the trial exited with status {outcome.status}"]
+    return lines[-1] if outcome.status else None
 
 
 def main() -> None:
@@ -69,7 +73,8 @@ def main() -> None:
     try:
         session = Session(Path(request.program), Path(request.weights), request.signature, request.settings)
         for file in map(Path, request.files):
-            _save(file, session.run(list(tensorfile.load(file).values())))
+            _save(file.with_suffix(_OUTPUTS), session.run(list(tensorfile.load(file).values())))
+            file.unlink()
     except RunnerError as error:
         sys.exit(str(error).replace("\n", " "))
     except OSError as error:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runner import toolchain
-from runner.cli import bench, compile, console, doctor, run
+from runner.cli import bench, check, compile, console, doctor, run
 from runner.cli.command import Command, Report
 from runner.errors import RunnerError, UsageError, VerificationError, summarize, warn
 from runner.options import FLAGS
@@ -22,7 +22,13 @@ from tank import argv as flag_syntax
 from tank.errors import TankError, writing_to
 from tank.files import write_atomically
 
-COMMANDS = {"compile": compile.COMMAND, "run": run.COMMAND, "bench": bench.COMMAND, "doctor": doctor.COMMAND}
+COMMANDS = {
+    "compile": compile.COMMAND,
+    "run": run.COMMAND,
+    "bench": bench.COMMAND,
+    "check": check.COMMAND,
+    "doctor": doctor.COMMAND,
+}
 
 _INTERRUPTED = 130
 

@@ -10,7 +10,7 @@ from runner.interface.arrays import Array
 from runner.interface.signature import TensorSpec
 from runner.measure.records import Benchmark, Engine
 from runner.runtime.model import CompiledModel
-from runner.verify.records import Verification
+from runner.verify.records import Check, Diagnosis, Verification
 
 _PREVIEW = 6
 
@@ -22,11 +22,12 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def compiled(name: str, model: CompiledModel, verification: Verification) -> list[tuple[str, str]]:
+    decomposed = ", ".join(model.recipe.decomposed)
     return [
         ("model", name),
         ("inputs", ", ".join(map(str, model.signature.inputs))),
         ("outputs", ", ".join(map(str, model.signature.outputs))),
-        ("recipe", model.recipe.name),
+        ("recipe", f"{model.recipe.name}, decomposing {decomposed}" if decomposed else model.recipe.name),
         ("cache", model.cache),
         ("verified", _verdict(verification.verified, verification.reason, verification.relative_error)),
     ]
@@ -39,6 +40,22 @@ def outputs(arrays: Mapping[str, Array]) -> str:
         return f"{shown[:-1]} ...]" if array.size > _PREVIEW else shown
 
     return table([(str(TensorSpec.of(name, array)), preview(array)) for name, array in arrays.items()])
+
+
+def diagnosis(result: Diagnosis) -> str:
+    verdict = "NO" if result.fault else _verdict(result.verified, result.reason, result.relative_error)
+    parts = [table([("recipe", result.recipe), ("verified", verdict)])]
+    if result.checks:
+        columns = ("output", "inputs", "against", "relative error", "worst error", "verdict")
+        parts.append(table([columns, *map(_check, result.checks)]))
+    parts += [f"{fault}\nA build gets round this by decomposing {fault.decomposed}." for fault in result.avoided]
+    return "\n\n".join([*parts, str(result.fault)] if result.fault else parts)
+
+
+def _check(check: Check) -> tuple[str, ...]:
+    pairs = ((check.relative_error, check.rtol), (check.worst_error, check.atol))
+    errors = ("" if error is None else f"{error:.1e} of {bound:.1e}" for error, bound in pairs)
+    return check.output, check.draw, check.against, *errors, f"WRONG: {check.problem}" if check.problem else "agrees"
 
 
 def benchmark(result: Benchmark) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,9 @@ from torch.fx import Graph
 
 from runner.errors import ModelError, summarize
 from runner.graph import edit
+from runner.graph.evaluate import evaluate, outputs_of
 from runner.graph.nodes import mark_constancy, value
+from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.rewrite import decompositions, refusals
 
 
@@ -25,11 +27,23 @@ class Decomposed:
     weights: Mapping[str, torch.Tensor]
     """By the name of the node that reads each. The other placeholders are the inputs, in order."""
 
+    def bind(self, inputs: Sequence[Array]) -> dict[str, torch.Tensor]:
+        """Every placeholder's value in a call."""
+        names = [node.name for node in self.graph.find_nodes(op="placeholder") if node.name not in self.weights]
+        return {**self.weights, **{name: to_torch(array.copy()) for name, array in zip(names, inputs, strict=True)}}
 
-def decompose(exported: ExportedProgram, *, is_training: bool) -> Decomposed:
+    def run(self, inputs: Sequence[Array], precision: torch.dtype | None = None) -> list[Array]:
+        """In PyTorch. The results have the graph's own dtypes, whatever the precision of the arithmetic."""
+        outputs = outputs_of(self.graph)
+        results = evaluate(outputs, self.bind(inputs), precision)
+        return [to_numpy(result.to(value(node).dtype)) for node, result in zip(outputs, results, strict=True)]
+
+
+def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[str] = ()) -> Decomposed:
+    """`also` names ops to decompose besides the usual ones."""
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            exported = exported.run_decompositions(decompositions.table())
+            exported = exported.run_decompositions(decompositions.table(also))
             # `as_strided` reads memory as PyTorch laid it out, so it is resolved while the graph still says how.
             rewrite_as_strided(exported.graph)
     except Exception as error:

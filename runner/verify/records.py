@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from runner.errors import VerificationError
 from runner.results import Result
 
 EXAMPLE = "example"
 SECOND_DRAW = "second draw"
+
+_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ class Verification(Result):
 
     def or_raise(self) -> Verification:
         if self.verified is False:
-            raise VerificationError(f"The compiled model is wrong in {self.reason}.{self._tolerance_hint()}")
+            draw = next((check.draw for check in self.checks if not check.passed), EXAMPLE)
+            raise VerificationError(f"The compiled model is wrong in {self.reason}.{self._tolerance_hint()}", draw)
         return self
 
     def _tolerance_hint(self) -> str:
@@ -69,6 +73,69 @@ class Verification(Result):
         rtol = max(check.relative_error or 0 for check in self.checks)
         atol = max(check.worst_error or 0 for check in self.checks)
         return f"\nIt would pass with --rtol {_rounded_up(rtol)} --atol {_rounded_up(atol)}."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An op, and its place in the model as far as that is known."""
+
+    op: str
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+    code: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} in {self.module}" if self.module else self.op
+
+    def __str__(self) -> str:
+        place = f", at {self.file}:{self.line}" if self.file else ""
+        return f"{self.name}{place}: {self.code}" if self.code else f"{self.name}{place}"
+
+
+FaultKind = Literal["compile", "run", "mismatch"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a recipe failed. It has no ops where there is no graph to search, or no part of the graph fails."""
+
+    kind: FaultKind
+    recipe: str
+    problem: str
+    culprit: Origin | None = None
+    """The first op to go wrong."""
+    ops: tuple[Origin, ...] = ()
+    """The fewest that fail together, ending with the culprit."""
+    decomposed: str | None = None
+    """The op that a build decomposes to get round the fault."""
+    reproducer: str | None = None
+
+    @property
+    def whereabouts(self) -> list[str]:
+        """A line each for the culprit, for the ops that it needs in order to fail, and for the reproducer."""
+        lines = []
+        if self.culprit:
+            lines.append(f"The first {'wrong' if self.kind == 'mismatch' else 'failing'} op is {self.culprit}")
+        if others := [op.name for op in self.ops[:-1]]:
+            more = f" and {len(others) - _LISTED} more" if len(others) > _LISTED else ""
+            lines.append(f"It fails only when compiled with {', '.join(others[-_LISTED:])}{more}.")
+        return [*lines, f"Reproducer: {self.reproducer}"] if self.reproducer else lines
+
+    def __str__(self) -> str:
+        return "\n".join([f"The recipe `{self.recipe}` fails: {self.problem}.", *self.whereabouts])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis(Verification):
+    """What `check` found."""
+
+    recipe: str
+    cache: str
+    fault: Fault | None = None
+    avoided: tuple[Fault, ...] = ()
+    """The faults that the recipe gets round by decomposing an op."""
 
 
 def _rounded_up(value: float) -> str:

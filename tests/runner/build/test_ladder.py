@@ -1,9 +1,11 @@
+import re
+
 import pytest
 import torch
 from torch import nn
 
 import runner
-from runner.build import ladder
+from runner.build import ladder, lowering, subject
 from runner.errors import BuildError, CompileTimeoutError, RunnerWarning, VerificationError
 from runner.kernels import cpu
 from runner.ops.linear import Linear
@@ -36,14 +38,17 @@ def test_the_tolerance_that_a_failure_names_does_pass(wrong_linear_kernel, monke
 
 def test_a_wrong_kernel_steps_down_says_so_and_is_remembered(wrong_linear_kernel, compiles, cache):
     model = mlp()
-    with pytest.warns(RunnerWarning, match="`iree-tiled`, because `fused` failed: The compiled model is wrong"):
+    with pytest.warns(
+        RunnerWarning, match="`iree-tiled`, because `fused` failed: The compiled model is wrong"
+    ) as caught:
         compiled = runner.compile(model, (X,))
     assert_close(compiled(X), model(X))
-    assert len(compiles) == 2
+    assert str(caught[0].message).endswith("the op at fault is aten.linear.default in 0.")
+    compiles.clear()
     assert not any(b"linear_0" in path.read_bytes() for path in stored_files(cache))
     with pytest.warns(RunnerWarning, match="`fused` failed"):
         assert runner.compile(mlp(), (X,)).recipe.name == "iree-tiled"
-    assert len(compiles) == 2
+    assert not compiles
 
 
 def test_an_unverified_build_never_passes_for_a_verified_one(wrong_linear_kernel):
@@ -69,11 +74,37 @@ def test_a_fault_that_the_example_hides_is_found_by_the_second_draw(wrong_linear
         runner.compile(nn.Linear(8, 8), (torch.zeros(5, 8),))
 
 
-def test_an_op_that_iree_lacks_is_named(cache):
-    with pytest.raises(BuildError, match="linalg_qr") as failure:
-        runner.compile(lambda x: torch.linalg.qr(x)[0], (X,))
-    assert len(str(failure.value).splitlines()) <= 6
+def test_an_op_that_iree_lacks_is_named_with_its_line_and_a_reproducer(cache):
+    class Factor(nn.Module):
+        def forward(self, x):
+            return torch.linalg.qr(x.sin())[0]
+
+    with pytest.raises(BuildError) as failure:
+        runner.compile(nn.Sequential(nn.ReLU(), Factor()), (X,))
+    lines = str(failure.value).splitlines()
+    assert re.fullmatch(r".* aten.linalg_qr.default in 1, at .*test_ladder.py:\d+: return torch.linalg.qr.*", lines[-3])
+    assert lines[-2] == f"Reproducer: {cache / 'reproducers' / 'linalg_qr'}"
+    assert "linalg_qr" in (cache / "reproducers" / "linalg_qr" / "model.mlir").read_text()
+    assert len(lines) <= 6
     assert not stored_files(cache)
+
+
+def test_ops_that_iree_fails_on_are_decomposed_and_new_weights_compile_nothing(monkeypatch, compiles):
+    def lower(graph, unit):
+        text = lowering.lower(graph, unit)
+        return text.replace("torch.aten.leaky_relu", "torch.aten.unheard_of").replace('"none"', '"tanh"')
+
+    def model():
+        return nn.Sequential(nn.LeakyReLU(), nn.Softmax(0), nn.GELU(), nn.Linear(8, 4))
+
+    monkeypatch.setattr(subject, "lower", lower)
+    first = runner.compile(model(), (X,), rtol=1e-6)
+    assert (first.recipe.name, first.recipe.decomposed) == ("fused", ("aten.leaky_relu.default", "aten.gelu.default"))
+    compiles.clear()
+    other = model()
+    second = runner.compile(other, (X,), rtol=1e-6)
+    assert (second.recipe, second.verification.verified, compiles) == (first.recipe, True, [])
+    assert_close(second(X), other(X))
 
 
 def test_the_time_limit_ends_the_compiler(cache):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import runner
 from runner.cli.main import COMMANDS, main
 from runner.options import FLAGS
 from tests.support import TANKRUN, stored_files, tankrun
@@ -125,3 +126,18 @@ def test_awkward_paths_and_a_users_own_runner_and_tank(tmp_path):
     variables = os.environ | {"TMPDIR": str(folder), "TANKRUN_CACHE": str(folder / "cache")}
     command = [TANKRUN, "compile", "runner.py", "--input-shape", "4 3", "-o", "out (1)", "--json", "-"]
     assert json.loads(subprocess.check_output(command, cwd=folder, env=variables))["verified"]
+
+
+def test_check_reports_what_the_function_does_and_exits_with_1_on_a_mismatch(capfd, request):
+    status, result, _ = tankrun(capfd, "check", *NET)
+    assert (status, result["verified"], result["fault"], len(result["checks"])) == (0, True, None, 2)
+
+    request.getfixturevalue("wrong_linear_kernel")
+    status, result, _ = tankrun(capfd, "check", *NET, "--reproducer-dir", "faults")
+    assert (status, result["verified"], result["fault"]["culprit"]["op"]) == (1, False, "aten.linear.default")
+    assert result == runner.check("net.py", input_shape="4x3", reproducer_dir="faults").to_json()
+
+    assert main(["check", *NET, "--reproducer-dir", "faults"]) == 1
+    out = capfd.readouterr().out
+    assert "WRONG" in out and f"Reproducer: {Path('faults/linear').absolute()}" in out
+    assert tankrun(capfd, "check", *NET, "--no-verify")[0] == 2

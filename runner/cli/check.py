@@ -1,0 +1,25 @@
+"""tankrun check"""
+
+from __future__ import annotations
+
+import argparse
+
+from runner import api
+from runner.cli.command import BUILDING, Command, Report, add_model
+from runner.options import Options
+from runner.report import text
+from runner.sources.source import Arguments
+
+
+def _run(args: argparse.Namespace, options: Options) -> Report:
+    diagnosis = api.diagnose(args.MODEL, Arguments(), options)
+    return Report(text.diagnosis(diagnosis), diagnosis.to_json(), status=int(diagnosis.verified is False))
+
+
+COMMAND = Command(
+    summary="compare a model with the original, and locate the first wrong op",
+    example="tankrun check --model net.py --input-shape 1,3,224,224 --reproducer-dir faults",
+    groups=BUILDING,
+    add_arguments=add_model,
+    run=_run,
+)

@@ -1,0 +1,106 @@
+"""One try at a model or an excerpt: compiled afresh, run and judged, with nothing taken from the tank or left in it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.build import compiler, trial
+from runner.build.subject import Plan
+from runner.diagnosis.reproducer import Evidence
+from runner.errors import BuildError, TrialError
+from runner.interface import tensorfile
+from runner.interface.arrays import Array
+from runner.options import Options
+from runner.recipes import Recipe
+from runner.runtime import devices
+from runner.runtime.artifact import PROGRAM, SOURCE, WEIGHTS
+from runner.targets import cpu
+from runner.verify.judge import Judge
+from runner.verify.records import EXAMPLE, Verification
+from tank.store import Store
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: Recipe
+    plan: Callable[[], Plan]
+    """Lazy, because rewriting the graph is one of the things that can fail."""
+    names: Sequence[str]
+    """Of the outputs."""
+    example: Sequence[Array]
+    judges: Sequence[Judge]
+    """Empty where there is no reference."""
+    work: int | None = None
+    """That of the whole model, so that an excerpt runs on the same device."""
+
+    @property
+    def draws(self) -> list[trial.Draw]:
+        return [(judge.draw, judge.inputs) for judge in self.judges] or [(EXAMPLE, self.example)]
+
+
+class Rig:
+    def __init__(self, target: cpu.CpuTarget, options: Options, store: Store) -> None:
+        self.target, self._options, self._store = target, options, store
+
+    def flags(self, recipe: Recipe) -> list[str]:
+        flags = (*self.target.compiler_flags, *recipe.compiler_flags, *self._options.additional_compile_args)
+        return compiler.with_absolute_paths(flags)
+
+    def compile(self, case: Case) -> None:
+        with self._scratch() as folder:
+            self._compile(case, folder)
+
+    def verify(self, case: Case) -> Verification:
+        with self._scratch() as folder:
+            self._compile(case, folder)
+            if reason := self.target.why_not_here():
+                return Verification(None, reason)
+            outputs = self._run(case, case.draws, folder)
+        if not case.judges:
+            return Verification(None, "the model has no reference to compare with")
+        verdicts = (judge.judge(case.names, actual) for judge, actual in zip(case.judges, outputs, strict=True))
+        return Verification.of((check for draw in verdicts for check, _ in draw), cpu.host_name())
+
+    @contextlib.contextmanager
+    def evidence(self, case: Case, error: BuildError) -> Iterator[Evidence]:
+        """Runs the case as far as it goes, on the inputs that it failed with."""
+        position = [name for name, _ in case.draws].index(error.draw) if isinstance(error, TrialError) else 0
+        draw, judge = case.draws[position], case.judges[position] if case.judges else None
+        expected = judge.standards(case.names) if judge else []
+        with self._scratch() as folder:
+            with contextlib.suppress(BuildError):
+                self._pack(case, folder)
+                self._compile(case, folder)
+                if judge and not self.target.why_not_here():
+                    expected = judge.judge(case.names, self._run(case, [draw], folder)[0])
+            if (folder / SOURCE).exists():
+                files, guards = {name: folder / name for name in (SOURCE, WEIGHTS)}, len(case.plan().signature.guards)
+                yield Evidence(files, self.flags(case.recipe), self._settings(case), draw[1], expected, guards)
+            else:
+                yield Evidence({}, (), devices.DeviceSettings.choose(self._options, 0), draw[1], expected)
+
+    def _compile(self, case: Case, folder: Path) -> None:
+        mlir = case.plan().mlir(self.target.vector_unit)
+        (folder / SOURCE).write_text(mlir, encoding="utf-8")
+        compiler.compile_module(mlir, self.flags(case.recipe), folder / PROGRAM, self._options.compile_timeout)
+
+    def _pack(self, case: Case, folder: Path) -> None:
+        if not (folder / WEIGHTS).exists():
+            tensorfile.write(folder / WEIGHTS, case.plan().weight_specs, case.plan().weights())
+
+    def _run(self, case: Case, draws: Sequence[trial.Draw], folder: Path) -> list[list[Array]]:
+        self._pack(case, folder)
+        settings = self._settings(case)
+        devices.get(settings)  # A bad runtime flag is the user's to mend, and no fault of any op.
+        return trial.run(folder / PROGRAM, folder / WEIGHTS, case.plan().signature, settings, draws, folder)
+
+    def _settings(self, case: Case) -> devices.DeviceSettings:
+        return devices.DeviceSettings.choose(self._options, case.plan().work if case.work is None else case.work)
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        with self._store.staging() as folder, self._store.writing():
+            yield folder

@@ -1,0 +1,53 @@
+"""`check`: the fastest recipe, proved afresh. A build would step down from a fault; this reports it."""
+
+from __future__ import annotations
+
+import logging
+
+from runner.build import compiler
+from runner.build.proof import Proof
+from runner.build.subject import subject_of
+from runner.diagnosis.experiment import Rig
+from runner.diagnosis.investigator import Investigator
+from runner.errors import BuildError, CompileTimeoutError
+from runner.options import Options
+from runner.recipes import Recipe, ladder
+from runner.sources.module import MlirProgram
+from runner.sources.program import Program
+from runner.verify.records import Diagnosis, Verification
+from tank.store import Store
+
+_log = logging.getLogger("tankrun")
+
+
+def check(program: Program | MlirProgram, options: Options) -> Diagnosis:
+    subject = subject_of(program, options)
+    target = compiler.resolve_target(options.target, options.additional_compile_args)
+    subject.check()
+    proof = Proof(subject.reference, program.example, options) if subject.reference else None
+    rig = Rig(target, options, Store(options.local_tank_cache))
+    investigator = Investigator(subject, proof, rig, options)
+    fastest = next(filter(subject.takes, ladder(options)))
+    verification = Verification(False)
+
+    def attempt(recipe: Recipe) -> None:
+        nonlocal verification
+        _log.info("Checking the recipe `%s` for %s", recipe.name, target.name)
+        try:
+            verification = rig.verify(investigator.whole(recipe))
+        except CompileTimeoutError as error:
+            raise CompileTimeoutError(f"With the recipe `{recipe.name}`, {error}.\nRaise --compile-timeout.") from None
+        except BuildError as error:
+            verification = Verification(False, str(error))
+            raise
+        verification.or_raise()
+
+    try:
+        investigator.persist(attempt, fastest)
+    except CompileTimeoutError:
+        raise
+    except BuildError:
+        pass  # It is the last finding.
+    faults = [investigator.report(finding) for finding in investigator.findings]
+    fault = faults.pop() if verification.verified is False else None
+    return Diagnosis(**vars(verification), recipe=fastest.name, cache="miss", fault=fault, avoided=tuple(faults))

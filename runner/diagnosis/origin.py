@@ -1,0 +1,35 @@
+"""Where in the user's model a node came from."""
+
+from __future__ import annotations
+
+import re
+import sysconfig
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+from runner.graph.nodes import describe
+from runner.ops.fused import FusedOp
+from runner.verify.records import Origin
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n    (.*))?')
+_TANKRUN, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
+
+
+def origin_of(node: Node) -> Origin:
+    op = node.target.__name__ if isinstance(node.target, FusedOp) else str(node.target)
+    module = describe(node).removeprefix(str(node.target)).removeprefix(" in ") or None
+    frames = [frame for frame in _FRAME.finditer(node.meta.get("stack_trace") or "") if not frame[1].startswith("<")]
+    # The outermost frames are the tracer's, and the innermost PyTorch's. A model made of torch.nn alone has no others.
+    own = [frame for frame in frames if not _is_library(Path(frame[1]))]
+    layers = [frame for frame in frames if frame[3] == "forward" and Path(frame[1]).is_relative_to(_TORCH / "nn")]
+    if not own and not layers:
+        return Origin(op, module)
+    file, line, _, code = (own or layers)[-1].groups()
+    return Origin(op, module, file, int(line), code)
+
+
+def _is_library(file: Path) -> bool:
+    is_standard = file.parent == Path(sysconfig.get_path("stdlib"))
+    return is_standard or file.is_relative_to(_TORCH) or file.is_relative_to(_TANKRUN)
