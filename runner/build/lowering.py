@@ -24,8 +24,8 @@ from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.targets.cpu import VectorUnit
 
 
-def lower(graph: Graph, unit: VectorUnit) -> str:
-    """The module's text. It has no source locations, so that equal graphs compile to equal bytes."""
+def lower(graph: Graph, unit: VectorUnit, *, named: bool = False) -> str:
+    """The module's text. Its ops have their nodes' names as locations if `named`, and else none at all."""
     ops = dict.fromkeys(node.target for node in graph.nodes if isinstance(node.target, FusedOp))
     kernels = {op: cpu.generate(op, f"{op.__name__}_{number}", unit) for number, op in enumerate(ops)}
     declarations = [kernel.text for kernel in kernels.values()]
@@ -41,7 +41,7 @@ def lower(graph: Graph, unit: VectorUnit) -> str:
         # The importer's check of its configuration logs through the root logger, which would configure the host's.
         importer = FxImporter(module=module, config_check=False, graph_node_importer_cls=Importer)
         importer.import_stateless_graph(_with_formulas_as_nodes(graph), func_name=ENTRY_POINT)
-        return str(module)
+        return str(module.operation.get_asm(enable_debug_info=named))
 
 
 def _formula() -> None:
@@ -85,6 +85,7 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
     body: Any
 
     def import_nodes(self, nodes: Iterable[Node], **options: Any) -> None:
+        self._cc.get_node_location = lambda node: ir.Location.name(node.name)
         nodes = list(nodes)
         inputs = [node for node in nodes if node.op == "placeholder"]
         super().import_nodes(inputs, **options)
@@ -93,7 +94,7 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
             self._read_dimensions(inputs)
         for node in nodes:
             try:
-                with ir.InsertionPoint(self._b):
+                with ir.InsertionPoint(self._b), ir.Location.name(node.name):
                     if node.op != "placeholder" and not self._import_own(node):
                         super().import_nodes([node], **options)
             except Exception as error:

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -22,21 +24,25 @@ def emit(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     """Adds a call at the insertion point of the graph that its arguments belong to."""
     sources: list[Node] = []
     map_arg((args, kwargs), sources.append)
-    node = sources[0].graph.call_function(target, args, kwargs)
+    return emit_beside(sources[0], target, *args, **kwargs)
+
+
+def emit_beside(neighbour: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """The same for a call that may have no node among its arguments."""
+    node = neighbour.graph.call_function(target, args, kwargs)
     fake_args, fake_kwargs = map_arg(for_fakes((args, kwargs)), lambda source: source.meta["val"])
-    environment = sources[0].meta["val"].fake_mode.shape_env if is_tensor(sources[0]) else None
-    # Only the result's shape is wanted. What PyTorch assumes about its strides must not narrow the model's sizes.
-    with environment.suppress_guards() if environment else contextlib.nullcontext():
+    mode = detect_fake_mode(neighbour.meta["val"])
+    assert mode and mode.shape_env
+    # Only the result's shape is wanted: what PyTorch assumes about its strides must not narrow the model's sizes.
+    # Without the Python dispatcher, some ops would put the example's sizes in place of dynamic ones.
+    with mode, mode.shape_env.suppress_guards(), enable_python_dispatcher():
         node.meta["val"] = target(*fake_args, **fake_kwargs)
     mark_constancy(node)
     return node
 
 
-def scalar(beside: Node, number: complex, dtype: Any) -> Node:
-    """A tensor with no axes, in the same graph."""
-    node = beside.graph.call_function(aten.full.default, ([], number), {"dtype": dtype})
-    node.meta.update(val=value(beside).new_empty((), dtype=dtype), constant=True)
-    return node
+def scalar(neighbour: Node, number: complex, dtype: Any) -> Node:
+    return emit_beside(neighbour, aten.full.default, [], number, dtype=dtype)
 
 
 def reshape(node: Node, sizes: Sequence[Size]) -> Node:

@@ -138,11 +138,12 @@ def substituted(arguments: T, replacement: Callable[[Formula], Any]) -> T:
             return dataclasses.replace(item, **substituted(vars(item), replacement))
         return item
 
-    result: T = map_aggregate(arguments, visit)
+    untyped: Any = arguments
+    result: T = map_aggregate(untyped, visit)
     return result
 
 
 def _combine(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
     if not isinstance(a, int | Formula) or not isinstance(b, int | Formula):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     return size_of(function(*for_fakes((a, b))))

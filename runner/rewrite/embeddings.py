@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from runner.graph.edit import apply, cast, emit, reshape
-from runner.graph.nodes import aten, operand, shape
+from runner.graph.edit import apply, cast, emit, emit_beside, reshape
+from runner.graph.nodes import aten, numel, operand, shape
 from runner.ops import panels
 
 
@@ -21,7 +21,9 @@ def _from_panels(node: Node) -> Node | None:
     if pack is None or shape(pack)[2] != shape(table)[1]:
         return None
     packed = emit(panels.pack, reshape(table, (1, *shape(table))), torch.float32)  # Merged with its twin later.
-    ids = cast(ids, torch.int64)
+    ids, depth = reshape(cast(ids, torch.int64), (numel(ids), 1)), shape(table)[1]
     panel = emit(aten.div.Tensor_mode, ids, panels.PANEL, rounding_mode="trunc")
-    lane = emit(aten.sub.Tensor, ids, emit(aten.mul.Tensor, panel, panels.PANEL))
-    return emit(aten.index.Tensor, packed, [emit(aten.mul.Tensor, ids, 0), panel, None, lane])
+    starts = emit(aten.add.Tensor, ids, emit(aten.mul.Tensor, panel, (depth - 1) * panels.PANEL))
+    steps = emit_beside(node, aten.arange.start_step, 0, depth * panels.PANEL, panels.PANEL)
+    addresses = emit(aten.add.Tensor, starts, steps)
+    return reshape(emit(aten.index.Tensor, reshape(packed, (numel(packed),)), [addresses]), shape(node))

@@ -7,7 +7,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,15 @@ _MEMORY = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
 _USAGE = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
 _EXTREMES = np.dtype(np.int64)
 
+OnTrace = Callable[[str, list[Any]], None]
+"""Takes the label and the buffer views of each trace op in the program."""
+
 
 class Session:
     """Safe to call from several threads, which take turns, and from a forked child."""
 
-    def __init__(self, program: Path, weights: Path, signature: Signature, settings: devices.DeviceSettings) -> None:
-        self.settings = settings
+    def __init__(self, program: Path, weights: Path, signature: Signature, settings: devices.DeviceSettings, on_trace: OnTrace | None = None) -> None:
+        self.settings, self._on_trace = settings, on_trace
         self._signature = signature
         self._program, self._weights = _read(program), _read(weights)
         self._inputs = [(spec, numpy_dtype(spec.dtype), _element_type(spec)) for spec in signature.inputs]
@@ -68,7 +71,7 @@ class Session:
 
     def _load(self) -> _Context:
         try:
-            return _Context(self._program, self._weights, devices.get(self.settings))
+            return _Context(self._program, self._weights, devices.get(self.settings), self._on_trace)
         except (RuntimeError, ValueError, IndexError) as error:
             raise BuildError(f"IREE could not load the compiled program: {status_of(error)}") from error
 
@@ -78,14 +81,15 @@ class Session:
 
 
 class _Context:
-    def __init__(self, program: Array, weights: Array, device: Any) -> None:
+    def __init__(self, program: Array, weights: Array, device: Any, on_trace: OnTrace | None) -> None:
         instance = devices.vm_instance()
         index = iree.ParameterIndex()
         for spec, region in tensorfile.regions(weights).items():
             index.add_buffer(spec.name, region)
         module = iree.VmModule.wrap_buffer(instance, program)
         parameters = iree.create_io_parameters_module(instance, index.create_provider(scope=WEIGHTS_SCOPE))
-        self.vm = iree.VmContext(instance, [parameters, iree.create_hal_module(instance, device), module])
+        hal = iree.create_hal_module(instance, device, debug_sink=on_trace and iree.HalModuleDebugSink(on_trace))
+        self.vm = iree.VmContext(instance, [parameters, hal, module])
         self.function = module.lookup_function(ENTRY_POINT)
         self.allocator = device.allocator
         # The device outlives its models, and would keep their buffers cached for ever.

@@ -39,7 +39,7 @@ class _Input:
 
 
 def arguments_for(model: Callable[..., Any], options: Options) -> Arguments:
-    told = _transformers_inputs(model)
+    told = _transformers_inputs(model) or _timm_inputs(model)
     if options.inputs:
         return _from_file(model, Path(options.inputs), told)
     if options.input_shape:
@@ -166,6 +166,11 @@ def _transformers_inputs(model: Any) -> dict[str, _Input]:
     if config.is_encoder_decoder:
         inputs.append(_Input("decoder_input_ids", (1, _DECODER_TOKENS), "int64", vocabulary))
     return {item.name: item for item in inputs if item.name in takes}
+
+
+def _timm_inputs(model: Any) -> dict[str, _Input]:
+    size, name = getattr(model, "pretrained_cfg", {}).get("input_size"), _name_at(model, 0)
+    return {name: _Input(name, (1, *size), _float_dtype(model))} if size else {}
 
 
 def _modules(model: Callable[..., Any]) -> list[torch.nn.Module]:

@@ -1,9 +1,10 @@
-"""A transformers model, by its hub id or from a local folder."""
+"""A transformers or timm model, by its hub id or from a local folder."""
 
 from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 
 from runner import toolchain
 from runner.errors import UsageError, import_extra, summarize, warn
+from runner.sources import timm
 from runner.sources.source import TorchSource
 from tank.store import Store
 
@@ -26,10 +28,13 @@ class HubSource(TorchSource):
     """A class of transformers'. Without one, the architecture that the checkpoint names."""
     random_weights: bool
     offline: bool
+    runs_own_code: bool = False
     is_live = False
 
     def identity(self, store: Store) -> dict[str, Any] | None:
         """A hub model is the commit that was last downloaded. No one is asked whether there is a newer one."""
+        if self.runs_own_code:
+            return None  # Python code can import or read anything.
         content: object
         try:
             if (folder := Path(self.name)).is_dir():
@@ -41,26 +46,39 @@ class HubSource(TorchSource):
                 content = (repository / "refs" / "main").read_text().strip()
         except (OSError, ImportError):
             return None
-        versions = {name: toolchain.version(name) for name in ("torch", "transformers")}
+        versions = {name: toolchain.version(name) for name in ("torch", "transformers", "timm")}
         return {"content": content, "class": self.class_name, "random_weights": self.random_weights, **versions}
 
     def load(self) -> Callable[..., Any]:
+        with self._explained():
+            if timm.is_timm(configuration := self._file("config.json")):
+                weights = None if self.random_weights else functools.partial(self._file, "model.safetensors")
+                return timm.load(self.name, configuration, weights)
         transformers = import_extra("transformers", "hub", f"Loading {self.name}")
-        # Code that comes with a checkpoint is never run.
-        options = {"local_files_only": self.offline, "trust_remote_code": False}
+        options = {"local_files_only": self.offline, "trust_remote_code": self.runs_own_code}
         with self._explained(), _quiet(transformers):
             config = transformers.AutoConfig.from_pretrained(self.name, **options)
             cls = self._model_class(transformers, config)
             if hasattr(config, "use_cache"):
                 config.use_cache = False
             if self.random_weights:
-                model = cls.from_config(config) if hasattr(cls, "from_config") else cls(config)
+                model = (
+                    cls.from_config(config, trust_remote_code=self.runs_own_code)
+                    if hasattr(cls, "from_config")
+                    else cls(config)
+                )
             else:
                 model, report = cls.from_pretrained(self.name, config=config, output_loading_info=True, **options)
                 if missing := sorted(report["missing_keys"]):
                     warn(f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}, which are left random.")
         result: Callable[..., Any] = model.eval()
         return result
+
+    def _file(self, name: str) -> Path:
+        if os.path.isdir(self.name):
+            return Path(self.name, name)
+        hub = import_extra("huggingface_hub", "hub", f"Loading {self.name}")
+        return Path(hub.hf_hub_download(self.name, name, local_files_only=self.offline))
 
     def _is_read(self, path: Path) -> bool:
         return (
@@ -70,7 +88,11 @@ class HubSource(TorchSource):
     def _model_class(self, transformers: Any, config: Any) -> Any:
         if self.class_name is None:
             declared = (getattr(transformers, name, None) for name in config.architectures or ())
-            return next(filter(None, declared), transformers.AutoModel)
+            own = getattr(config, "auto_map", {}) if self.runs_own_code else {}
+            loaders = [name for name, target in own.items() if target.endswith(tuple(config.architectures or ()))]
+            return (
+                getattr(transformers, loaders[0]) if loaders else next(filter(None, declared), transformers.AutoModel)
+            )
         if not hasattr(transformers, self.class_name):
             nearest = difflib.get_close_matches(self.class_name, dir(transformers), n=1)
             raise UsageError(
@@ -85,6 +107,11 @@ class HubSource(TorchSource):
         except UsageError:
             raise
         except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise UsageError(
+                    f"{self.name} needs the custom code that comes with it, which is not run unasked.\n"
+                    "If you trust it, add --trust_remote_code."
+                ) from error
             if os.path.isdir(self.name):
                 remedy = "The folder must hold a config.json and weights, as save_pretrained writes them."
             elif self.offline:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from runner.errors import ModelError, RunnerError, UsageError, summarize
@@ -83,10 +84,16 @@ class Program:
     def run_original(self, inputs: Sequence[Array]) -> list[Array]:
         if self.reference:
             return self.reference(inputs)
+        # nn.TransformerEncoder's fast path zeroes the padded positions. The path that is traced computes them.
+        had_fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
         try:
             return [to_numpy(output).copy() for output in self.flat(*(to_torch(array.copy()) for array in inputs))]
         except Exception as error:
-            raise _rejected(error, self.signature.inputs) from error
+            specs = [TensorSpec.of(spec.name, array) for spec, array in zip(self.signature.inputs, inputs, strict=True)]
+            raise _rejected(error, specs) from error
+        finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
 
 def capture(model: Callable[..., Any], arguments: Arguments, options: Options, reference: Run | None = None) -> Program:
@@ -143,6 +150,8 @@ def _export(
 
     class Observed(FlatModel):
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            # By default a node's stack trace has only the functions named `forward`, and a helper's line is lost.
+            vars(get_proxy_mode())["tracer"]._record_forward_stack_traces_only = False
             axes.constrain(tensors)
             tree, leaves = flatten_result(self.bind(tensors)(), constructors)
             if not leaves or not all(isinstance(leaf, torch.Tensor) for leaf in leaves.values()):

@@ -128,7 +128,7 @@ def test_a_table_that_is_tied_to_a_linear_layer_is_stored_once():
     table, head = nn.Embedding(37, 8), nn.Linear(8, 37, bias=False)
     head.weight = table.weight
     result = rewritten(nn.Sequential(table, head), torch.tensor([[0, 15, 16], [17, 36, 5]]))
-    assert [value.numel() for value in result.constants.values()] == [48 * 8]
+    assert sorted(value.numel() for value in result.constants.values())[::-1] == [48 * 8, 8]
 
 
 def test_what_derives_from_weights_becomes_one_weight():

@@ -55,13 +55,38 @@ def test_a_class_may_be_chosen_and_missing_weights_are_reported(tiny_bert):
         runner.compile(folder, class_name="BertModle")
 
 
-def test_a_checkpoints_own_code_is_not_run(tmp_path):
+OWN_CODE = """
+import torch, transformers
+open("ran", "w").close()
+
+class Config(transformers.PretrainedConfig):
+    model_type = "mine"
+
+class Model(transformers.PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.layer(x)
+"""
+
+
+def test_a_checkpoints_own_code_runs_only_on_request(tmp_path):
     (folder := tmp_path / "custom").mkdir()
-    (folder / "config.json").write_text(json.dumps({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}))
-    (folder / "mine.py").write_text("open('ran', 'w')")
-    with pytest.raises(runner.RunnerError, match="custom code"):
+    classes = {"AutoConfig": "mine.Config", "AutoModel": "mine.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "mine", "auto_map": classes}))
+    (folder / "mine.py").write_text(OWN_CODE)
+    with pytest.raises(runner.RunnerError, match=r"custom code(.|\n)*--trust_remote_code"):
         runner.compile(folder)
     assert not (tmp_path / "ran").exists()
+    code = """
+        import runner
+        print(runner.compile("custom", trust_remote_code=True, random_weights=True, input_shape="x=4,3").signature)
+    """
+    assert python(code, HF_MODULES_CACHE=str(tmp_path / "modules")).endswith("(output: float32[4, 2])")
 
 
 def test_a_missing_extra_gives_the_install_command(tiny_bert, monkeypatch):

@@ -1,0 +1,83 @@
+"""A functional graph, as the arithmetic that is compiled and the views that PyTorch then takes of its results.
+
+Code after a graph break may rely on a result being a view of an input, or on its strides.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from runner.graph.nodes import aten, is_tensor, operand, value
+
+
+@dataclass(frozen=True)
+class Core:
+    module: GraphModule
+    """From the graph's inputs to dense tensors."""
+    inputs: Sequence[Any]
+    """As they were traced: fake tensors and symbolic numbers."""
+
+
+def split(module: GraphModule) -> tuple[Core, GraphModule]:
+    """The second part takes the graph's inputs and then the core's results."""
+    graph, tail = module.graph, Graph()
+    inputs = graph.find_nodes(op="placeholder")
+    in_tail, results = {node: tail.node_copy(node) for node in inputs}, list[Node]()
+    first_call = tail.call_function(tuple)
+
+    def translate(node: Node) -> Node:
+        if node not in in_tail and (_is_view(node) or not is_tensor(node)):
+            in_tail[node] = tail.node_copy(node, translate)
+        elif node not in in_tail:
+            with tail.inserting_before(first_call):
+                dense = tail.placeholder(f"result{len(results)}")
+            order = memory_order(value(node))
+            in_tail[node] = tail.call_function(aten.permute.default, (dense, inverse(order)))
+            with graph.inserting_before(graph.output_node()):
+                results.append(graph.call_function(aten.permute.default, (node, order)))
+        return in_tail[node]
+
+    tail.output(map_arg(graph.output_node().args[0], translate))
+    tail.erase_node(first_call)
+    graph.output_node().args = (tuple(results),)
+    for node in graph.nodes:
+        node.target = _UNDONE.get(node.target, node.target)
+    module.recompile()
+    return Core(module, [node.meta.get("val") for node in inputs]), GraphModule(module, tail)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The axes from the outermost in memory to the innermost. A repeating axis leaves the order as it is."""
+    strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()]
+    axes = list(range(tensor.dim()))
+    return axes if 0 in strides else sorted(axes, key=lambda axis: -strides[axis])
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _is_view(node: Node) -> bool:
+    return getattr((operand(node) if node.target is operator.getitem else node).target, "is_view", False)
+
+
+def _attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout_p: float = 0, is_causal: bool = False, **rest: Any
+) -> tuple[torch.Tensor]:
+    named: dict[str, Any] = rest | {"dropout_p": dropout_p, "is_causal": is_causal, "enable_gqa": q.shape[1] != k.shape[1]}
+    return (torch.nn.functional.scaled_dot_product_attention(q, k, v, **named),)
+
+
+# What tracing has decided for PyTorch's own kernels and strides.
+_UNDONE: dict[Any, Any] = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+}
