@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func, tensor, util
-from iree.compiler.extras.fx_importer import TORCH_DTYPE_TO_MLIR_TYPE_ASM, FxImporter, GraphNodeImporter
+from iree.compiler.extras.fx_importer import TORCH_DTYPE_TO_MLIR_TYPE_ASM, ContextCache, FxImporter, GraphNodeImporter
 from torch.fx import Graph, Node
 
 from runner.errors import BuildError, summarize
@@ -40,6 +40,7 @@ def lower(graph: Graph, unit: VectorUnit, *, named: bool = False) -> str:
 
         # The importer's check of its configuration logs through the root logger, which would configure the host's.
         importer = FxImporter(module=module, config_check=False, graph_node_importer_cls=Importer)
+        importer._cc.__class__ = _NamingCache
         importer.import_stateless_graph(_with_formulas_as_nodes(graph), func_name=ENTRY_POINT)
         return str(module.operation.get_asm(enable_debug_info=named))
 
@@ -80,12 +81,18 @@ def _declare_weight(node: Node) -> str:
     return f"util.global private @weight.{node.target} = {parameter} : {_tensor_type(node)}"
 
 
+class _NamingCache(ContextCache):  # type: ignore[misc]
+    __slots__ = ()
+
+    def get_node_location(self, node: Node) -> Any:
+        return ir.Location.name(node.name, context=self._c)
+
+
 class _Importer(GraphNodeImporter):  # type: ignore[misc]
     executables: Mapping[FusedOp, Executable]
     body: Any
 
     def import_nodes(self, nodes: Iterable[Node], **options: Any) -> None:
-        self._cc.get_node_location = lambda node: ir.Location.name(node.name)
         nodes = list(nodes)
         inputs = [node for node in nodes if node.op == "placeholder"]
         super().import_nodes(inputs, **options)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.export import Dim
+from torch.utils._python_dispatch import _disable_current_modes
 
 from runner import api
 from runner.dynamo.split import Core, inverse, memory_order
@@ -103,7 +104,7 @@ class Builds:
         uses_strides = self._core.module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
         if uses_strides and not all(tensor.is_contiguous() and not tensor.storage_offset() for tensor in tensors):
             raise ModelError("The model uses as_strided, and an input is a slice.\nPass a clone of it.")
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), _disable_current_modes():  # AOTAutograd watches a graph's first call.
             model = _Model(self._caller(inputs), [inputs[n] for n in self._weights])
             return api.obtain(model, Arguments(tensors, dynamic_shapes=dims), self._options).model
 

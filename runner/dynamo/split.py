@@ -71,7 +71,11 @@ def _is_view(node: Node) -> bool:
 def _attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout_p: float = 0, is_causal: bool = False, **rest: Any
 ) -> tuple[torch.Tensor]:
-    named: dict[str, Any] = rest | {"dropout_p": dropout_p, "is_causal": is_causal, "enable_gqa": q.shape[1] != k.shape[1]}
+    named: dict[str, Any] = rest | {
+        "dropout_p": dropout_p,
+        "is_causal": is_causal,
+        "enable_gqa": q.shape[1] != k.shape[1],
+    }
     return (torch.nn.functional.scaled_dot_product_attention(q, k, v, **named),)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from runner.graph.nodes import Shape, aten, is_tensor, mark_constancy, shape, value
+from runner.graph.nodes import Shape, aten, mark_constancy, shape, value
 from runner.graph.sizes import SYMBOLIC, Size, for_fakes, size_of
 
 Rule = Callable[[Node], Node | None]

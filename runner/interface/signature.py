@@ -81,6 +81,8 @@ class Signature:
     """Tensors that a call may leave out, and the value that they are then full of."""
     guards: tuple[Guard, ...] = ()
     sizes: Sizes = Sizes()
+    updates: tuple[int, ...] = ()
+    """The inputs that the model changes in place. Their new values are its last outputs."""
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """A call's tensors, in the order of `inputs`."""

@@ -17,7 +17,8 @@ from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.options import Options
 
 if TYPE_CHECKING:
-    from runner.sources.program import FlatModel, Program
+    from runner.sources.program import Program
+    from runner.sources.tracing import FlatModel
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def eager(program: Program, dtype: str, threads: int) -> Iterator[Peer]:
 def onnx_runtime(program: Program, dtype: str, threads: int) -> Iterator[Peer]:
     import torch
 
-    from runner.sources.program import quiet
+    from runner.sources.tracing import quiet
 
     onnxruntime = _import_onnx_runtime()
     flat, inputs = _at_precision(program, dtype)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
+from runner.errors import UsageError
 from runner.interface.arrays import is_torch, to_numpy, to_torch
 from runner.interface.signature import Signature
 from runner.interface.tree import Constructors
@@ -36,11 +40,23 @@ class CompiledModel:
         outputs: list[Any] = self._loaded.run([to_numpy(tensor) for tensor in tensors])
         if any(map(is_torch, tensors)) if tensors else self._constructors is not None:
             outputs = [to_torch(output) for output in outputs]
+        if updates := self.signature.updates:
+            self._write_back(tensors, outputs[-len(updates) :])
         return self.signature.result.build(iter(outputs), self._constructors or {})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a self-contained folder, which `runner.load` and stock IREE tools can run."""
         bundle.write(self._loaded.artifact.entry, Path(path).expanduser())
+
+    def _write_back(self, tensors: Sequence[Any], values: Sequence[Any]) -> None:
+        arrays, names = list(map(to_numpy, tensors)), [spec.name for spec in self.signature.inputs]
+        for n in self.signature.updates:
+            shared = (m for m, other in enumerate(arrays) if m != n and np.shares_memory(arrays[n], other))
+            if (twin := next(shared, None)) is not None or not arrays[n].flags.writeable:
+                problem = "is read-only" if twin is None else f"shares memory with `{names[twin]}`"
+                raise UsageError(f"The model changes `{names[n]}` in place, and it {problem}.\nPass a copy.")
+        for n, value in zip(self.signature.updates, values, strict=True):
+            tensors[n][...] = value if is_torch(tensors[n]) else to_numpy(value)
 
     def __repr__(self) -> str:
         return f"<CompiledModel {self.signature}, recipe {self.recipe.name}>"

@@ -33,7 +33,14 @@ OnTrace = Callable[[str, list[Any]], None]
 class Session:
     """Safe to call from several threads, which take turns, and from a forked child."""
 
-    def __init__(self, program: Path, weights: Path, signature: Signature, settings: devices.DeviceSettings, on_trace: OnTrace | None = None) -> None:
+    def __init__(
+        self,
+        program: Path,
+        weights: Path,
+        signature: Signature,
+        settings: devices.DeviceSettings,
+        on_trace: OnTrace | None = None,
+    ) -> None:
         self.settings, self._on_trace = settings, on_trace
         self._signature = signature
         self._program, self._weights = _read(program), _read(weights)

@@ -82,7 +82,7 @@ class Pt2Source:
     def capture(self, arguments: Arguments, options: Options) -> Program:
         import torch
 
-        from runner.sources.program import quiet
+        from runner.sources.tracing import quiet
 
         try:
             with zipfile.ZipFile(self.path) as archive:

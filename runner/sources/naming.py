@@ -95,9 +95,7 @@ def _from_flags(file: str | None, options: Options) -> Source:
 def _hub(name: str, options: Options) -> Source:
     if os.path.isfile(name) or (name.endswith(_OTHER_FORMATS) and not os.path.isdir(name)):
         problem = "is not of a kind that tankrun reads" if os.path.isfile(name) else "does not exist"
-        raise UsageError(
-            f"The file {name!r} {problem}.\nName a hub id, a folder, or a .py, .pt2, .onnx or .mlir file."
-        )
+        raise UsageError(f"The file {name!r} {problem}.\nName a hub id, a folder, or a .py, .pt2, .onnx or .mlir file.")
     if not os.path.isdir(name) and not HUB_ID.fullmatch(name):
         raise UsageError(f"{name!r} is neither a folder nor a hub id.\nCheck the path.")
     return HubSource(name, options.class_name, options.random_weights, options.offline, options.trust_remote_code)

@@ -28,30 +28,7 @@ from runner.options import Options
 from runner.sources import examples
 from runner.sources.dynamic import DynamicAxes
 from runner.sources.source import Arguments
-
-
-class FlatModel(torch.nn.Module):
-    """The model with its arguments and results flattened, so that PyTorch need not know their classes."""
-
-    def __init__(self, model: Callable[..., Any], arguments: Arguments) -> None:
-        super().__init__()
-        owner = getattr(model, "__self__", model)
-        self.model = owner if isinstance(owner, torch.nn.Module) else None
-        self.method = None if model is self.model else model
-        self.arguments = arguments
-        self.training = False
-
-    @property
-    def original(self) -> Any:
-        return self.model if self.method is None else self.method
-
-    def bind(self, tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:
-        """The model's own call, with these tensors in the example's places."""
-        args, kwargs = replace_tensors((self.arguments.args, dict(self.arguments.kwargs)), iter(tensors))
-        return functools.partial(self.original, *args, **kwargs)
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(flatten_result(self.bind(tensors)(), {})[1].values())
+from runner.sources.tracing import FlatModel, Tracer, rejected
 
 
 @dataclass(frozen=True)
@@ -91,7 +68,7 @@ class Program:
             return [to_numpy(output).copy() for output in self.flat(*(to_torch(array.copy()) for array in inputs))]
         except Exception as error:
             specs = [TensorSpec.of(spec.name, array) for spec, array in zip(self.signature.inputs, inputs, strict=True)]
-            raise _rejected(error, specs) from error
+            raise rejected(error, specs) from error
         finally:
             torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
@@ -127,94 +104,11 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
     axes = DynamicAxes.of(arguments.dynamic_shapes, signature, automatic=options.dynamic)
     signature = axes.name_in(signature)
 
-    flat, constructors = FlatModel(model, arguments), Constructors()
-    exported, result, outputs = _export(flat, example, inputs, axes, constructors)
-    signature = restated(replace(signature, result=result, outputs=outputs), exported.graph)
+    tracer = Tracer(model, arguments, axes)
+    exported, notes = tracer.trace(example, inputs), tracer.notes
+    updated = [replace(inputs[n], name=f"updated_{inputs[n].name}") for n in tracer.updates]
+    signature = replace(signature, result=notes.result, outputs=(*notes.outputs, *updated), updates=tracer.updates)
+    signature = restated(signature, exported.graph)
     axes.check_traced(signature)
-    return Program(flat, exported, signature, example, constructors, reference)
-
-
-def flatten_result(result: Any, constructors: Constructors) -> tuple[Tree, dict[str, torch.Tensor]]:
-    leaves: dict[str, torch.Tensor] = {}
-    return flatten(result, "", leaves, constructors), leaves
-
-
-def _export(
-    flat: FlatModel,
-    example: Sequence[Array],
-    inputs: Sequence[TensorSpec],
-    axes: DynamicAxes,
-    constructors: Constructors,
-) -> tuple[ExportedProgram, Tree, tuple[TensorSpec, ...]]:
-    seen: list[tuple[Tree, tuple[TensorSpec, ...]]] = []
-
-    class Observed(FlatModel):
-        def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            # By default a node's stack trace has only the functions named `forward`, and a helper's line is lost.
-            vars(get_proxy_mode())["tracer"]._record_forward_stack_traces_only = False
-            axes.constrain(tensors)
-            tree, leaves = flatten_result(self.bind(tensors)(), constructors)
-            if not leaves or not all(isinstance(leaf, torch.Tensor) for leaf in leaves.values()):
-                raise UsageError(
-                    "The model must return torch tensors, alone or in tuples, lists, dicts and dataclasses."
-                )
-            if has_free_unbacked_symbols(list(leaves.values())):
-                raise ModelError("The size of an output depends on its data.\nUse a mask in place of the selection.")
-            seen.append((tree, tuple(TensorSpec.of(name, leaf) for name, leaf in leaves.items())))
-            return tuple(leaves.values())
-
-    observed = Observed(flat.original, flat.arguments)
-    traced, dynamic_shapes = axes.for_export(example)
-    try:
-        with quiet(), torch.no_grad():
-            exported = torch.export.export(
-                observed, tuple(to_torch(array.copy()) for array in traced), dynamic_shapes=dynamic_shapes, strict=False
-            )
-    except RunnerError:
-        raise
-    except Exception as error:
-        raise _explain_failure(error, flat, example, inputs) from error
-    return exported, *seen[-1]
-
-
-def _explain_failure(
-    error: Exception, flat: FlatModel, example: Sequence[Array], inputs: Sequence[TensorSpec]
-) -> RunnerError:
-    """Tells inputs that the model itself rejects from a model that cannot be traced, by running it."""
-    buffers: Mapping[str, torch.Tensor] = {name: buffer.clone() for name, buffer in flat.named_buffers()}
-    try:
-        with torch.no_grad():
-            torch.func.functional_call(flat, dict(buffers), tuple(to_torch(array.copy()) for array in example))
-    except Exception as rejection:  # noqa: BLE001
-        return _rejected(rejection, inputs)
-    return ModelError(
-        f"torch.export cannot trace the model{_place_of(error)}: {summarize(error)}\n"
-        "Python control flow and conversions must not depend on the values in tensors."
-    )
-
-
-def _rejected(error: Exception, inputs: Sequence[TensorSpec]) -> UsageError:
-    return UsageError(
-        f"The model fails in PyTorch on the inputs ({', '.join(map(str, inputs))}): {summarize(error)}\n"
-        "Check their names, shapes, dtypes and values."
-    )
-
-
-def _place_of(error: Exception) -> str:
-    """The innermost line of the model's own code."""
-    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, libraries))]
-    return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """When tracing fails, PyTorch prints the graph so far and logs a traceback. The error that we raise says enough."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
+    flat = FlatModel(model, arguments, tracer.updates)
+    return Program(flat, exported, signature, example, notes.constructors, reference)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import runner
+from runner.interface import dtypes
 from tests.support import assert_close, mlp
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -93,3 +94,25 @@ def test_an_exported_program_and_a_bound_method_compile():
     model, x = mlp(), torch.randn(2, 8)
     assert_close(runner.compile(torch.export.export(model, (x,)))(x), model(x))
     assert isinstance(runner.compile(model.forward, (x.numpy(),))(x.numpy()), np.ndarray)
+
+
+def test_an_input_that_the_model_changes_is_changed_by_the_call_and_not_by_the_build():
+    def step(cache, row):
+        cache[1] += row
+        return cache.sum()
+
+    cache, row = torch.zeros(3, 2), torch.ones(2)
+    compiled = runner.compile(step, (cache, row))
+    assert [float(compiled(cache, row)), float(compiled(cache.numpy(), row.numpy()))] == [2, 4]
+    assert cache.tolist() == [[0, 0], [2, 2], [0, 0]]
+    with pytest.raises(runner.RunnerError, match="changes `cache` in place, and it shares memory with `row`"):
+        compiled(cache, cache[1])
+
+
+def test_every_ordinary_dtype_passes_in_through_arithmetic_and_out():
+    inputs = [(torch.arange(4) + 100).to(getattr(torch, name)) for name in dtypes.NAMES]
+
+    def model(*tensors):
+        return [(x.clone(), (x != 101).to(x.dtype), x.to(torch.complex64 if x.is_complex() else torch.float32)) for x in tensors]
+
+    torch.testing.assert_close(runner.compile(model, inputs)(*inputs), model(*inputs), rtol=0, atol=0)
