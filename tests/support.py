@@ -69,10 +69,10 @@ class Rewrite:
         return [type(op).__name__ for op in self.fused]
 
 
-def rewritten(model, *inputs, **settings):
+def rewritten(model, *inputs, dynamic_shapes=None, **settings):
     """Rewrites a model, and checks that the fused ops' references still compute what it does."""
     options = Options(**settings)
-    program = capture(model, Arguments(inputs), options)
+    program = capture(model, Arguments(inputs, dynamic_shapes=dynamic_shapes), options)
     source = decompose(program.exported, is_training=False)
     result = rewrite(source, ladder(options)[0], own_dtype=program.dtype, dtype=program.dtype)
     values = {name: constant.compute() for name, constant in result.constants.items()}

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func, tensor, util
+from iree.compiler.extras import fx_importer
 from iree.compiler.extras.fx_importer import TORCH_DTYPE_TO_MLIR_TYPE_ASM, ContextCache, FxImporter, GraphNodeImporter
 from torch.fx import Graph, Node
 
 from runner.errors import BuildError, summarize
 from runner.graph import edit
 from runner.graph.nodes import aten, describe, is_tensor, operand, shape, value
-from runner.graph.sizes import Formula, formulas_in, size_of, substituted
+from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted
 from runner.interface.sizes import evaluate, names_in
 from runner.kernels import cpu
 from runner.kernels.cpu.emitter import Executable
@@ -22,6 +24,13 @@ from runner.kernels.formulas import INDEX, Formulas
 from runner.ops.fused import FusedOp
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.targets.cpu import VectorUnit
+
+# The importer's tables lack some of torch's dtypes, and number the complex ones wrongly.
+fx_importer.TORCH_DTYPE_TO_INT.update({torch.complex64: 9, torch.complex128: 10})
+for _dtype, _bits, _code in ((torch.uint16, 16, 27), (torch.uint64, 64, 29)):
+    fx_importer.TORCH_DTYPE_TO_MLIR_TYPE_ASM.setdefault(_dtype, f"ui{_bits}")
+    fx_importer.TORCH_DTYPE_TO_MLIR_TYPE.setdefault(_dtype, functools.partial(ir.IntegerType.get_unsigned, _bits))
+    fx_importer.TORCH_DTYPE_TO_INT.setdefault(_dtype, _code)
 
 
 def lower(graph: Graph, unit: VectorUnit, *, named: bool = False) -> str:
@@ -40,7 +49,7 @@ def lower(graph: Graph, unit: VectorUnit, *, named: bool = False) -> str:
 
         # The importer's check of its configuration logs through the root logger, which would configure the host's.
         importer = FxImporter(module=module, config_check=False, graph_node_importer_cls=Importer)
-        importer._cc.__class__ = _NamingCache
+        importer._cc.__class__ = _Types
         importer.import_stateless_graph(_with_formulas_as_nodes(graph), func_name=ENTRY_POINT)
         return str(module.operation.get_asm(enable_debug_info=named))
 
@@ -72,8 +81,11 @@ def _is_dynamic_reshape(node: Node) -> bool:
 
 def _tensor_type(node: Node) -> str:
     element = TORCH_DTYPE_TO_MLIR_TYPE_ASM[value(node).dtype].removeprefix("s").removeprefix("u")
-    sizes = [str(size) if isinstance(size, int) else "?" for size in shape(node)]
-    return f"tensor<{'x'.join([*sizes, element])}>"
+    return f"tensor<{'x'.join([*map(_spelled, shape(node)), element])}>"
+
+
+def _spelled(size: Size) -> str:
+    return str(size) if isinstance(size, int) else "?"
 
 
 def _declare_weight(node: Node) -> str:
@@ -81,8 +93,12 @@ def _declare_weight(node: Node) -> str:
     return f"util.global private @weight.{node.target} = {parameter} : {_tensor_type(node)}"
 
 
-class _NamingCache(ContextCache):  # type: ignore[misc]
+class _Types(ContextCache):  # type: ignore[misc]
     __slots__ = ()
+
+    def format_asm_shape(self, sizes: torch.Size) -> str:
+        """A size that tracing went on to fix is still a SymInt, which the importer would take as dynamic."""
+        return ",".join(_spelled(size_of(size)) for size in sizes)
 
     def get_node_location(self, node: Node) -> Any:
         return ir.Location.name(node.name, context=self._c)

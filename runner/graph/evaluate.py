@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from runner.graph.nodes import shape
+from runner.graph.nodes import describe, is_tensor, shape
 from runner.graph.sizes import at, substituted
 from runner.interface.sizes import Sizes
 
@@ -59,6 +59,9 @@ def evaluate(
         if callable(node.target):
             args, kwargs = map_aggregate(map_arg(at(dimensions, (node.args, node.kwargs)), values.__getitem__), convert)
             values[node] = at(dimensions, node.target)(*args, **kwargs)
+            # An op such as `squeeze` treats a size of 1 in a way of its own, which the program will not.
+            if dimensions and is_tensor(node) and values[node].shape != at(dimensions, shape(node)):
+                raise RuntimeError(f"at these sizes, {describe(node)} is not what was traced")
         else:
             values[node] = placeholders[node.name]
         for source in node.all_input_nodes:

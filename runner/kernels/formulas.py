@@ -30,6 +30,7 @@ _ON_FLOATS = {
     "Div": "arith.divf",
     "min": "arith.minimumf",
     "max": "arith.maximumf",
+    "Pow": "math.powf",
     "pow": "math.powf",
     "sqrt": "math.sqrt",
     "log2": "math.log2",

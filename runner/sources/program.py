@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import functools
-import io
-import logging
-import traceback
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from runner.errors import ModelError, RunnerError, UsageError, summarize
+from runner.errors import UsageError
 from runner.graph.dimensions import restated
 from runner.interface.arrays import Array, Run, to_numpy, to_torch
 from runner.interface.signature import Signature, TensorSpec, by_name
-from runner.interface.tree import Constructors, Tree, flatten, literal, replace_tensors
+from runner.interface.tree import Constructors, Tree, flatten, literal
 from runner.options import Options
 from runner.sources import examples
 from runner.sources.dynamic import DynamicAxes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import io
@@ -20,12 +19,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from runner.errors import ModelError, RunnerError, UsageError, summarize
-from runner.graph.dimensions import restated
-from runner.interface.arrays import Array, Run, to_numpy, to_torch
-from runner.interface.signature import Signature, TensorSpec, by_name
-from runner.interface.tree import Constructors, Tree, flatten, literal, replace_tensors
-from runner.options import Options
-from runner.sources import examples
+from runner.interface.arrays import Array, to_torch
+from runner.interface.signature import TensorSpec
+from runner.interface.tree import Constructors, Tree, flatten, replace_tensors
 from runner.sources.dynamic import DynamicAxes
 from runner.sources.source import Arguments
 

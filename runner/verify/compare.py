@@ -9,7 +9,14 @@ from runner.interface.dtypes import is_float
 from runner.verify.records import Check
 
 # A 16-bit output cannot be closer than its own rounding. Anything more must be earned: see `verify.judge`.
-_DEFAULT_RTOL = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_DEFAULT_RTOL = {
+    "float64": 1e-9,
+    "complex128": 1e-9,
+    "float32": 1e-4,
+    "complex64": 1e-4,
+    "float16": 2.0**-10,
+    "bfloat16": 2.0**-7,
+}
 # The worst element may be off by this many times rtol, relative to the output's largest.
 _WORST_ELEMENT = 4
 # Masked scores are as low as a float can go, and would drown every other element in a norm.

@@ -4,7 +4,7 @@ from torch import nn
 from torch.export import Dim
 
 import runner
-from runner.errors import RunnerWarning, UsageError, VerificationError
+from runner.errors import RunnerWarning, UsageError
 from runner.kernels.cpu.tiles import RowTiles
 from tests.support import Lambda, assert_close, mlp, python
 
@@ -22,7 +22,10 @@ def test_one_bundle_serves_every_batch_and_length_without_torch(tiny_bert, compi
         compiled(torch.ones(1, 15, dtype=torch.int64))
     assert runner.compile(folder, dynamic=True, input_shape="3,5").cache == "hit"
     compiled.save("bundle")
-    code = "import runner, sys, numpy; print(runner.load('bundle')(numpy.ones((7, 3), int))[0].shape, 'torch' in sys.modules)"
+    code = """
+        import runner, sys, numpy
+        print(runner.load("bundle")(numpy.ones((7, 3), int))[0].shape, "torch" in sys.modules)
+    """
     assert (python(code), len(compiles)) == ("(7, 3, 16) False", 1)
 
 
@@ -37,7 +40,9 @@ def test_a_view_may_merge_two_dynamic_axes():
 
 def test_sizes_that_must_agree_and_bounds_are_checked_on_every_call():
     k = Dim("k", min=3, max=12)
-    compiled = runner.compile(lambda a, b: a @ b, (torch.ones(3, 4), torch.ones(4, 5)), dynamic_shapes={"a": {1: k}, "b": {0: k}})
+    compiled = runner.compile(
+        lambda a, b: a @ b, (torch.ones(3, 4), torch.ones(4, 5)), dynamic_shapes={"a": {1: k}, "b": {0: k}}
+    )
     assert compiled(torch.ones(3, 9), torch.ones(9, 5))[0, 0] == 9
     with pytest.raises(UsageError, match="axis 0 of `b` is 9, and it must be 4, since axis 1 of `a` is 4"):
         compiled(torch.ones(3, 4), torch.ones(9, 5))
