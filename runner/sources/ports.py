@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -91,13 +91,6 @@ def signature_of(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], fi
     return Signature(
         names, tuple((name, tensor) for name in names), tuple(inputs), result, tuple(outputs), {}, {**fills}
     )
-
-
-def renamed(signature: Signature, example: Example, outputs: Sequence[str]) -> Signature:
-    """A captured signature under the model's own names, which need not be Python's."""
-    inputs = [replace(spec, name=name) for spec, name in zip(signature.inputs, example.arrays, strict=True)]
-    results = [replace(spec, name=name) for spec, name in zip(signature.outputs, outputs, strict=True)]
-    return replace(signature_of(inputs, results, example.fills), sizes=signature.sizes)
 
 
 def _named(ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

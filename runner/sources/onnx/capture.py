@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from runner.sources.onnx import file
 from runner.sources.onnx.module import OnnxModule
 from runner.sources.onnx.reference import Reference
 from runner.sources.onnx.values import Untranslatable
-from runner.sources.ports import UNNAMED, Example, Port, example_for, renamed
+from runner.sources.ports import UNNAMED, Example, Port, example_for
 from runner.sources.source import Arguments
 
 
@@ -32,19 +31,20 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
         module = OnnxModule(model, example.arrays)
         # A first run finds the inputs that must be fixed, and any op that has no translation.
         with torch.no_grad():
-            module(*(to_torch(array.copy()) for array in example.arrays.values()))
+            module.forward(**{name: to_torch(array.copy()) for name, array in example.arrays.items()})
     except Untranslatable as gap:
         if options.dynamic or arguments.dynamic_shapes:
             reference([*example.arrays.values()])
             raise ModelError(f"{_lacking(gap)}\nWithout it, shapes cannot be dynamic. Compile for fixed ones.") from gap
         return _through_iree(ports, example, reference, gap)
-    flat = Arguments(
-        tuple(example.arrays.values()),
-        fixed=frozenset(f"arg{n}" for n, name in enumerate(example.arrays) if name in module.fixed),
-        dynamic_shapes=_dynamic_shapes(ports, arguments.dynamic_shapes, options),
-    )
-    captured = program.capture(module, flat, options, reference)
-    return replace(captured, signature=renamed(captured.signature, example, [out.name for out in model.graph.output]))
+    dynamic_shapes = arguments.dynamic_shapes
+    if dynamic_shapes is None and options.dynamic:
+        dynamic_shapes = _open_axes(ports, module.fixed)
+    call = Arguments((), example.arrays, example.fills, frozenset(module.fixed), dynamic_shapes)
+    captured = program.capture(module.forward, call, options, reference)
+    signature = captured.signature
+    outputs = (replace(spec, name=item.name) for spec, item in zip(signature.outputs, model.graph.output, strict=True))
+    return replace(captured, signature=replace(signature, positional=tuple(example.arrays), outputs=tuple(outputs)))
 
 
 def _through_iree(ports: Sequence[Port], example: Example, reference: Reference, gap: Untranslatable) -> MlirProgram:
@@ -65,22 +65,17 @@ def _lacking(gap: Untranslatable) -> str:
     return f"tankrun cannot translate {str(gap).removesuffix('.')}."
 
 
-def _dynamic_shapes(ports: Sequence[Port], given: Any, options: Options) -> Any:
-    """The caller's, in the order of the inputs, or with --dynamic the graph's own open axes."""
-    if isinstance(given, Mapping):
-        if unknown := given.keys() - {port.name for port in ports}:
-            raise UsageError(f"dynamic_shapes names `{min(unknown)}`, which is not an input of the model.")
-        return tuple(given.get(port.name) for port in ports)
-    if given is not None or not options.dynamic:
-        return given
-    axes = tuple(
-        {axis: _dimension(size, axis) for axis, size in enumerate(port.shape or ()) if isinstance(size, str)} or None
+def _open_axes(ports: Sequence[Port], fixed: set[str]) -> dict[str, dict[int, Any]]:
+    """As `dynamic_shapes`. Equal names are one dimension, and the tracer works out those with none."""
+    axes = {
+        port.name: {
+            axis: torch.export.Dim.AUTO if size == UNNAMED else size
+            for axis, size in enumerate(port.shape or ())
+            if isinstance(size, str)
+        }
         for port in ports
-    )
-    if not any(axes):
+        if port.name not in fixed
+    }
+    if not any(axes.values()):
         raise UsageError("The model's inputs have fixed shapes.\nLeave out --dynamic, or export it with dynamic axes.")
     return axes
-
-
-def _dimension(name: str, axis: int) -> str:
-    return f"axis{axis}" if name == UNNAMED else re.sub(r"\W+|^(?=\d)", "_", name)

@@ -21,7 +21,7 @@ _TAKE_WEIGHTS = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "
 
 
 class OnnxModule(torch.nn.Module):
-    """Takes the graph's inputs in order. Its weights are buffers, so that other weights trace to the same graph."""
+    """Takes the graph's inputs by name. Its weights are buffers, so that other weights trace to the same graph."""
 
     def __init__(self, model: ModelProto, example: Mapping[str, Array]) -> None:
         super().__init__()
@@ -50,14 +50,14 @@ class OnnxModule(torch.nn.Module):
                     self.register_buffer(f"weight{len(self._weights)}", weight)
                     self._weights[name] = to_numpy(weight)
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def forward(self, /, **inputs: Tensor) -> Any:
         values = {name: Value.of_array(array) for name, array in self._literals.items()}
         for position, (name, array) in enumerate(self._weights.items()):
             reveal = array.copy if array.size <= MAX_LITERAL else None
             values[name] = Value.of_tensor(getattr(self, f"weight{position}"), reveal)
-        for (name, array), tensor in zip(self._example.items(), inputs, strict=True):
+        for name, array in self._example.items():
             is_setting = array.ndim <= 1 and array.size <= MAX_LITERAL
-            values[name] = Value.of_tensor(tensor, functools.partial(self._fix, name) if is_setting else None)
+            values[name] = Value.of_tensor(inputs[name], functools.partial(self._fix, name) if is_setting else None)
         results = [value.tensor for value in Scope(ChainMap(values), self._opsets).run(self._steps, self._outputs)]
         return results[0] if len(results) == 1 else tuple(results)
 

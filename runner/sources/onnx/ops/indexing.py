@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from runner.sources.onnx.ops.movement import along
 from runner.sources.onnx.ops.table import op
-from runner.sources.onnx.values import Value
+from runner.sources.onnx.values import Untranslatable, Value
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
@@ -30,10 +31,10 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @op("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    rank = indices.dim() - 1
-    batches = [torch.arange(x.shape[axis]).reshape(-1, *[1] * (rank - axis - 1)) for axis in range(batch_dims)]
-    result = x[(*batches, *indices.unsqueeze(0).unbind(-1))]
-    return result.squeeze(0)
+    indexed = batch_dims + indices.shape[-1]
+    matrix = x.reshape(math.prod(x.shape[:indexed]), math.prod(x.shape[indexed:]))
+    result = matrix.index_select(0, _rows(indices, x.shape[:indexed], batch_dims))
+    return result.reshape((*indices.shape[:-1], *x.shape[indexed:]))
 
 
 @op("ScatterElements", "Scatter")
@@ -41,14 +42,15 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
     indices = _from_start(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
+    if reduction not in _REDUCTIONS:
+        raise Untranslatable(f"the reduction `{reduction}`")
     return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
 
 @op("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     depth = indices.shape[-1]
-    # Looking each place up, rather than multiplying it out, has every index checked against its own axis.
-    rows = torch.arange(math.prod(x.shape[:depth])).reshape(x.shape[:depth])[indices.reshape(-1, depth).unbind(-1)]
+    rows = _rows(indices, x.shape[:depth], 0)
     matrix = x.reshape(-1, math.prod(x.shape[depth:]))
     updates = updates.reshape(-1, matrix.shape[1])
     return scatter_elements(matrix, rows.unsqueeze(1).expand_as(updates), updates, reduction=reduction).reshape(x.shape)
@@ -72,3 +74,13 @@ def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 
 def _from_start(indices: Tensor, size: int) -> Tensor:
     indices = indices.long()
     return torch.where(indices < 0, indices + size, indices)
+
+
+def _rows(indices: Tensor, sizes: Sequence[int], batch_dims: int) -> Tensor:
+    """Each tuple of indices as one. IREE cannot take several at once where sizes are dynamic."""
+    batches, places = math.prod(sizes[:batch_dims]), math.prod(indices.shape[batch_dims:-1])
+    rows, is_valid = torch.arange(batches).unsqueeze(1), torch.ones((), dtype=torch.bool)
+    for index, size in zip(indices.reshape(batches, places, -1).unbind(2), sizes[batch_dims:], strict=True):
+        rows, is_valid = rows * size + _from_start(index, size), is_valid & (index >= -size) & (index < size)
+    # An index beyond its own axis could still name a row. It must fail the range check instead.
+    return torch.where(is_valid, rows, math.prod(sizes)).flatten()

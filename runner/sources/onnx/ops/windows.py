@@ -104,18 +104,22 @@ def conv_transpose(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
+    """A plain convolution of the input spread out with zeros. That has a kernel, and IREE's fails with groups."""
     rank = x.dim() - 2
-    strides, dilations, zeros = strides or [1] * rank, dilations or [1] * rank, [0] * rank
-    result = torch.convolution(x, weight, None, strides, zeros, dilations, True, zeros, group)
-    for n, extra in enumerate(output_padding or zeros):
-        full = result.shape[2 + n] + extra
+    for n, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        stride, margin = strides[n] if strides else 1, (taps - 1) * (dilations[n] if dilations else 1)
+        extra = output_padding[n] if output_padding else 0
+        full = (size - 1) * stride + 1 + margin + extra
         before, after = (pads[n], pads[n + rank]) if pads else (0, 0)
         if output_shape or auto_pad.startswith("SAME"):
-            wanted = output_shape[n - rank] if output_shape else x.shape[2 + n] * strides[n]
+            wanted = output_shape[n - rank] if output_shape else size * stride
             before, after = _halves(full - wanted, auto_pad) if full >= wanted else (0, full - wanted)
-        result = padded(result, [(0, max(0, extra - after)), *[(0, 0)] * (rank - n - 1)], 0)
-        result = along(result, 2 + n, slice(before, full - after))
-    return result if bias is None else result + bias.reshape(-1, *[1] * rank)
+        later = [(0, 0)] * (rank - n - 1)
+        x = padded(x.unsqueeze(3 + n), [(0, stride - 1), *later], 0).flatten(2 + n, 3 + n)
+        x = padded(x, [(margin, max(0, margin + extra - after - stride + 1)), *later], 0)
+        x = along(x, 2 + n, slice(before, full - after + margin))
+    weight = weight.unflatten(0, (group, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, x.dim())))
+    return conv(x, weight, bias, group=group, dilations=dilations)
 
 
 @op("MaxPool", folds=False)
@@ -144,6 +148,23 @@ def _max_and_place(x: Tensor, axes: Sequence[_Axis], lowest: float, column_major
             wins = (candidate > x) | (places < 0)
             x, places = torch.where(wins, candidate, x), torch.where(wins, place, places)
     return [x, places]
+
+
+@op("MaxUnpool", folds=False)
+def max_unpool(
+    x: Tensor,
+    places: Tensor,
+    output_shape: list[int] | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    if output_shape is None:
+        rank, output_shape = len(kernel_shape), list(x.shape[:2])
+        for n, (size, taps) in enumerate(zip(x.shape[2:], kernel_shape, strict=True)):
+            output_shape.append((size - 1) * (strides[n] if strides else 1) + taps - sum(pads[n::rank] if pads else ()))
+    return x.new_zeros(math.prod(output_shape)).scatter(0, places.flatten(), x.flatten()).reshape(output_shape)
 
 
 @op("AveragePool", folds=False)
