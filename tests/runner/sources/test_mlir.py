@@ -18,7 +18,7 @@ def function(body, kind=T, name="forward"):
 
 
 SUBTRACTIONS = {
-    "linalg": function(f"%e = tensor.empty() : {T}\n %r = linalg.sub ins(%x, %y : {T}, {T}) outs(%e : {T}) -> {T}"),
+    "linalg": function(f"%r = linalg.map {{ arith.subf }} ins(%x, %y : {T}, {T}) outs(%x : {T})"),
     "stablehlo": function(f"%r = stablehlo.subtract %x, %y : {T}"),
     "tosa": function(f"%r = tosa.sub %x, %y : ({T}, {T}) -> {T}"),
     "torch": function(
