@@ -47,7 +47,11 @@ def compile(
 
 def load(path: str | os.PathLike[str], **options: Any) -> CompiledModel:
     """Opens a bundle after checking its hashes. Imports neither torch nor the compiler."""
-    return _open(Path(path), options_from_keywords(options))
+    settings = options_from_keywords(options)
+    model = _open(Path(path), settings)
+    if settings.enable_tensor_debug:
+        _dump_tensors(model._loaded.artifact, None, model._loaded.artifact.example(), settings)
+    return model
 
 
 def benchmark(
@@ -105,7 +109,16 @@ def obtain(model: Any, arguments: Arguments, options: Options) -> Found:
         from runner.measure import dispatches
 
         dispatches.dump(found.model._loaded, options)
+    if options.enable_tensor_debug:
+        artifact, program = found.model._loaded.artifact, found.job and found.job.program
+        _dump_tensors(artifact, program, found.own_inputs() or artifact.example(), options)
     return found
+
+
+def _dump_tensors(artifact: Artifact, program: Any, inputs: Sequence[Array], options: Options) -> None:
+    from runner.diagnosis import tensors
+
+    tensors.dump_artifact(artifact, program, inputs, options)
 
 
 def _find(model: Any, arguments: Arguments, options: Options) -> Found:
@@ -138,7 +151,10 @@ def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
         return inquiry.check(Job(naming.resolve(model, options), arguments, options).program, options)
     if options.inputs or not arguments.is_empty:
         raise UsageError("A compiled model knows the answer only for its own example.\nCheck the original instead.")
-    return bundles.check(model._loaded.artifact if isinstance(model, CompiledModel) else _read(Path(model)), options)
+    artifact = model._loaded.artifact if isinstance(model, CompiledModel) else _read(Path(model))
+    if options.enable_tensor_debug:
+        _dump_tensors(artifact, None, artifact.example(), options)
+    return bundles.check(artifact, options)
 
 
 def _read(path: Path) -> Artifact:

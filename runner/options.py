@@ -75,6 +75,8 @@ class Options(TankOptions):
         (), shell_words, "flags for IREE's runtime", RUN, metavar="FLAGS", repeats="extend", shared=True)
     vulkan_debug_utils: bool = flag(False, boolean, "Vulkan's debug utilities", RUN, shared=True)
     vulkan_validation_layers: bool = flag(False, boolean, "Vulkan's validation layers", RUN, shared=True)
+    enable_tensor_debug: bool = flag(False, boolean, "save every dispatch's results as .npy files", RUN)
+    debug_data_dir: str = flag(".", text, "where the folder of those files goes", RUN, metavar="DIR")
     save_outputs: str | None = flag(
         None, text, "save the outputs as .npy, .npz or .safetensors", OUTPUT, metavar="FILE")
 

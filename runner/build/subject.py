@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
+from torch.fx import Graph
 
 from runner.build import keys
 from runner.build.lowering import lower
@@ -44,8 +45,8 @@ class Plan:
     mlir: Callable[[VectorUnit], str]
     weight_specs: Sequence[TensorSpec]
     weights: Callable[[], Iterator[Array]]
-    has_kernels: bool = False
-    """Whether any dispatch is our own."""
+    graph: Graph | None = None
+    """What the MLIR is lowered from."""
 
 
 class Subject(Protocol):
@@ -142,7 +143,7 @@ def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
         mlir=functools.partial(lower, rewritten.graph),
         weight_specs=[TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()],
         weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
-        has_kernels=any(isinstance(node.target, FusedOp) for node in nodes),
+        graph=rewritten.graph,
     )
 
 

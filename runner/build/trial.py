@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
+import itertools
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import numpy as np
 
 from runner.build import child
 from runner.errors import RunnerError, TrialError
 from runner.interface import tensorfile
 from runner.interface.arrays import Array
+from runner.interface.dtypes import DTYPES, numpy_dtype
 from runner.interface.signature import Signature
+from runner.runtime.binding import iree
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.session import Session
 
@@ -37,16 +44,23 @@ class _Request:
     settings: DeviceSettings
     files: list[str]
     """Each holds a set of inputs, and makes way for a file of their outputs."""
+    traces: str
 
 
 def run(
-    program: Path, weights: Path, signature: Signature, settings: DeviceSettings, draws: Sequence[Draw], folder: Path
+    program: Path,
+    weights: Path,
+    signature: Signature,
+    settings: DeviceSettings,
+    draws: Sequence[Draw],
+    folder: Path,
+    traces: Path | None = None,
 ) -> list[list[Array]]:
-    """The program's outputs for each draw."""
+    """The program's outputs for each draw. The tensors that it traces go into `traces`, as ORDER_KEY.npy."""
     files = [folder / f"trial{number}.safetensors" for number in range(len(draws))]
     for file, (_, inputs) in zip(files, draws, strict=True):
         _save(file, inputs)
-    request = _Request(str(program), str(weights), signature, settings, list(map(str, files)))
+    request = _Request(str(program), str(weights), signature, settings, list(map(str, files)), str(traces or ""))
     if problem := _launch(request):
         unfinished = (name for file, (name, _) in zip(files, draws, strict=True) if file.exists())
         raise TrialError(problem, next(unfinished, draws[-1][0]))
@@ -69,9 +83,12 @@ def _launch(request: _Request) -> str | None:
 
 
 def main() -> None:
+    with contextlib.suppress(OSError):  # If the program exhausts memory, Linux should end this process and no other.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     request = msgspec.convert(json.load(sys.stdin), _Request)
     try:
-        session = Session(Path(request.program), Path(request.weights), request.signature, request.settings)
+        on_trace = functools.partial(_save_trace, Path(request.traces), itertools.count()) if request.traces else None
+        session = Session(Path(request.program), Path(request.weights), request.signature, request.settings, on_trace)
         for file in map(Path, request.files):
             _save(file.with_suffix(_OUTPUTS), session.run(list(tensorfile.load(file).values())))
             file.unlink()
@@ -80,6 +97,15 @@ def main() -> None:
     except OSError as error:
         print(error.strerror, file=sys.stderr)
         sys.exit(errno.ENOSPC if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else 1)
+
+
+def _save_trace(folder: Path, order: Iterator[int], key: str, views: Sequence[Any]) -> None:
+    """IREE's integers have no sign, and are taken to be signed. bfloat16, which .npy lacks, is widened."""
+    names = {int(getattr(iree.HalElementType, dtype.iree)): name for name, dtype in reversed(DTYPES.items())}
+    for view in views:
+        name = names[int(view.element_type)]
+        array = view.map().asarray(view.shape, numpy_dtype(name))
+        np.save(folder / f"{next(order):05}_{key}.npy", array.astype(np.float32) if name == "bfloat16" else array)
 
 
 def _import_path() -> list[str]:

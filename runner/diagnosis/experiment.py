@@ -9,6 +9,8 @@ from pathlib import Path
 
 from runner.build import compiler, trial
 from runner.build.subject import Plan
+from runner.diagnosis import tensors
+from runner.diagnosis.origin import listing_of
 from runner.diagnosis.reproducer import Evidence
 from runner.errors import BuildError, TrialError
 from runner.interface import tensorfile
@@ -81,6 +83,14 @@ class Rig:
                 yield Evidence(files, self.flags(case.recipe), self._settings(case), draw[1], expected, guards)
             else:
                 yield Evidence({}, (), devices.DeviceSettings.choose(self._options, 0), draw[1], expected)
+
+    def dump_tensors(self, case: Case) -> None:
+        plan, flags = case.plan(), self.flags(case.recipe)
+        with self._scratch() as folder:
+            self._pack(case, folder)
+            listing = listing_of(plan, self.target.vector_unit)
+            run = tensors.Run(listing, flags, folder / WEIGHTS, plan.signature, self._settings(case), case.example)
+            tensors.dump(run, self._options)
 
     def _compile(self, case: Case, folder: Path) -> None:
         mlir = case.plan().mlir(self.target.vector_unit)

@@ -7,6 +7,7 @@ import logging
 from runner.build import compiler
 from runner.build.proof import Proof
 from runner.build.subject import subject_of
+from runner.diagnosis import tensors
 from runner.diagnosis.experiment import Rig
 from runner.diagnosis.investigator import Investigator
 from runner.errors import BuildError, CompileTimeoutError
@@ -24,14 +25,16 @@ def check(program: Program | MlirProgram, options: Options) -> Diagnosis:
     subject = subject_of(program, options)
     target = compiler.resolve_target(options.target, options.additional_compile_args)
     subject.check()
+    tensors.check_target(target, options)
     proof = Proof(subject.reference, program.example, options) if subject.reference else None
     rig = Rig(target, options, Store(options.local_tank_cache))
     investigator = Investigator(subject, proof, rig, options)
     fastest = next(filter(subject.takes, ladder(options)))
-    verification = Verification(False)
+    tried, verification = fastest, Verification(False)
 
     def attempt(recipe: Recipe) -> None:
-        nonlocal verification
+        nonlocal tried, verification
+        tried = recipe
         _log.info("Checking the recipe `%s` for %s", recipe.name, target.name)
         try:
             verification = rig.verify(investigator.whole(recipe))
@@ -50,4 +53,6 @@ def check(program: Program | MlirProgram, options: Options) -> Diagnosis:
         pass  # It is the last finding.
     faults = [investigator.report(finding) for finding in investigator.findings]
     fault = faults.pop() if verification.verified is False else None
+    if options.enable_tensor_debug and not (fault and fault.kind == "compile"):
+        rig.dump_tensors(investigator.whole(tried))
     return Diagnosis(**vars(verification), recipe=fastest.name, cache="miss", fault=fault, avoided=tuple(faults))

@@ -23,6 +23,7 @@ from runner.errors import BuildError, CompileTimeoutError, ModelError, TrialErro
 from runner.interface.arrays import Array
 from runner.interface.signature import TensorSpec
 from runner.interface.sizes import Sizes
+from runner.ops.fused import FusedOp
 from runner.options import Options
 from runner.recipes import Recipe
 from runner.rewrite import decompositions
@@ -175,9 +176,10 @@ class Investigator:
 
 def _has_kernels(case: Case) -> bool:
     try:
-        return case.plan().has_kernels
+        graph = case.plan().graph
     except BuildError:
         return False
+    return graph is not None and any(isinstance(node.target, FusedOp) for node in graph.nodes)
 
 
 def _kind(error: BuildError) -> FaultKind:

@@ -9,8 +9,12 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
+from runner.build.lowering import lower
+from runner.build.subject import Plan
+from runner.diagnosis.listing import Listing
 from runner.graph.nodes import describe
 from runner.ops.fused import FusedOp
+from runner.targets.cpu import VectorUnit
 from runner.verify.records import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n    (.*))?')
@@ -28,6 +32,19 @@ def origin_of(node: Node) -> Origin:
         return Origin(op, module)
     file, line, _, code = (own or layers)[-1].groups()
     return Origin(op, module, file, int(line), code)
+
+
+def listing_of(plan: Plan, unit: VectorUnit) -> Listing:
+    if plan.graph is None:
+        return Listing.of_text(plan.mlir(unit))
+    nodes = {node.name: node for node in plan.graph.nodes if node.op == "call_function"}
+
+    def origin_at(location: str) -> Origin | None:
+        """Where ops were fused, the result is that of the last."""
+        named = [nodes[name] for name in re.findall(r'"(\w+)"', location) if name in nodes]
+        return origin_of(max(named)) if named else None
+
+    return Listing(lower(plan.graph, unit, named=True), origin_at)
 
 
 def _is_library(file: Path) -> bool:

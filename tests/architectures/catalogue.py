@@ -118,7 +118,7 @@ def _padded_sequence(batch, length):
 
 def _encoder():
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 48, batch_first=True)
-    return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    return nn.TransformerEncoder(layer, 2)
 
 
 _LAYERS = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import runner
-from runner.sources.program import flatten_result
+from runner.sources.tracing import flatten_result
 from tests.architectures.catalogue import ARCHITECTURES
 
 
@@ -14,12 +14,11 @@ def test_it_agrees_with_eager_on_inputs_other_than_the_example(name):
     assert (compiled.recipe.name, compiled.verification.verified) == ("fused", True)
 
     args, kwargs = architecture.call(seed=1)
-    with torch.no_grad():
-        expected = model(*args, **kwargs)
+    expected = model(*args, **kwargs)
     actual = compiled(*args, **kwargs)
     assert type(actual) is type(expected)
     ours, theirs = (flatten_result(result, {})[1] for result in (actual, expected))
     assert list(ours) == list(theirs)
     for output, wanted in theirs.items():
         assert wanted.std() > 0.02, f"{output} is too flat to show a fault"
-        torch.testing.assert_close(ours[output], wanted, rtol=0, atol=1e-4 * float(wanted.abs().max()))
+        torch.testing.assert_close(ours[output], wanted, rtol=0, atol=1e-4 * wanted.abs().max().item())

@@ -95,6 +95,7 @@ def test_a_fault_that_exposing_the_intermediate_would_hide(miscompile):
     miscompile(is_hit)
     fault = runner.check(model, (X, torch.arange(3))).fault
     assert names(fault) == [("floor", None), ("cos", None)]
+    assert fault.culprit.code == "return ids + 1, floored.cos() * other"
     assert reproduce(fault)[0] == 1
     mend(fault, "cos")
     status, output = reproduce(fault)
