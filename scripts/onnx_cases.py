@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import json
 import random
 import re
@@ -48,6 +49,7 @@ class Result:
     detail: str = ""
 
 
+@functools.cache
 def all_cases() -> list[Any]:
     with warnings.catch_warnings(action="ignore"):
         return sorted(collect_testcases(None), key=lambda case: case.name)

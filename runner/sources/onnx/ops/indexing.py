@@ -66,8 +66,8 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
 
 @op("TopK")
 def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
-    """Among equals ONNX puts the first first, which torch.topk does not promise."""
-    values, indices = torch.sort(x, dim=axis, descending=bool(largest), stable=True)
+    """Among equals ONNX puts the first first, as both PyTorch's sort and IREE's do, and torch.topk does not."""
+    values, indices = torch.sort(x, dim=axis, descending=bool(largest))
     return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
 
 

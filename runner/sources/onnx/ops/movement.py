@@ -24,7 +24,9 @@ def identity(x: Value) -> Value:
 @op("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
     keeps = [isinstance(size, int) and size == 0 and not allowzero for size in shape]
-    return x.reshape([x.shape[axis] if keeps[axis] else size for axis, size in enumerate(shape)])
+    result = x.reshape([x.shape[axis] if keeps[axis] else size for axis, size in enumerate(shape)])
+    is_empty = any(isinstance(size, int) and size == 0 for size in x.shape)
+    return x.new_zeros(result.shape) if is_empty else result  # IREE crashes on reshaping an empty tensor.
 
 
 @op("Flatten")

@@ -22,6 +22,12 @@ def test_a_sample_passes_or_is_refused(cases):
     assert all(result.outcome in (onnx_cases.REFUSED, onnx_cases.WRONG) for result in failures), failures
 
 
+@pytest.mark.parametrize("name", ["test_top_k_same_values_2d", "test_reshape_allowzero_reordered"])
+def test_newer_cases_that_iree_fails_as_written(name):
+    (case,) = (case for case in onnx_cases.all_cases() if case.name == name)
+    assert onnx_cases.run(case) == onnx_cases.Result(name, onnx_cases.PASS)
+
+
 def test_a_wrong_answer_is_counted(cases):
     case = next(case for case in cases if case.name == "test_abs")
     inputs, (output,) = case.data_sets[0]
