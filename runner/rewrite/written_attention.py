@@ -50,14 +50,12 @@ def _recognize(node: Node) -> Node | None:
     scores = softmax and _scores(operand(softmax))
     if scores is None or not is_float32(*node.all_input_nodes, *scores.product.all_input_nodes):
         return None
-    (q, q_scale), (k, k_scale), v = (
-        _unscaled(operand(scores.product)),
-        _keys(operand(scores.product, 1)),
-        operand(node, 1),
-    )
-    (_, queries, keys), features, scale = shape(scores.product), shape(operand(scores.product))[2], scores.scale
+    q, q_scale = _unscaled(operand(scores.product))
+    k, k_scale = _keys(operand(scores.product, 1))
+    v, scale = operand(node, 1), scores.scale * q_scale * k_scale
+    (_, queries, keys), features = shape(scores.product), shape(operand(scores.product))[2]
     widths = features + shape(v)[2]
-    if not isinstance(widths, int) or widths > MAX_FEATURES or not 0 < scale * q_scale * k_scale < math.inf:
+    if not isinstance(widths, int) or widths > MAX_FEATURES or not 0 < scale < math.inf:
         return None
     # The batch and the heads are kept apart where they were, so that the kernel can read each tensor in place.
     batches = {masking.shape[:-2] for masking in scores.maskings}
@@ -71,7 +69,7 @@ def _recognize(node: Node) -> Node | None:
         reshape(k, (*batch, keys, features)),
         reshape(_unshaped(v), (*batch, *shape(v)[1:])),
         _mask(scores.maskings, is_guarded) if scores.maskings else None,
-        scale=scale * q_scale * k_scale,
+        scale=scale,
     )
     return reshape(result, shape(node))
 

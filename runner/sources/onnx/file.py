@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 import onnx.inliner
 import onnx.version_converter
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from runner.errors import ModelError, UsageError, summarize
 from runner.interface.dtypes import DTYPES
@@ -39,7 +39,14 @@ def read(path: Path) -> ModelProto:
         if item.domain == "ai.onnx":
             item.domain = ""
     _sort(model.graph, path)
-    _load_external_data(model, path)
+    try:
+        _load_external_data(model, path)
+        for tensor in _tensors(model.graph):
+            numpy_helper.to_array(tensor)
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise _damaged(path, f"a tensor in it cannot be read ({summarize(error)})") from error
     return upgraded(model, _OLDEST_OPSET)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, helper, numpy_helper
 
 from runner.errors import ModelError, summarize
@@ -16,7 +17,7 @@ from runner.interface.arrays import Array
 from runner.sources.onnx import functions
 from runner.sources.onnx.folding import fold
 from runner.sources.onnx.ops import TABLE
-from runner.sources.onnx.schedule import Step, schedule, subgraphs
+from runner.sources.onnx.schedule import Step, schedule
 from runner.sources.onnx.values import MAX_LITERAL, Untranslatable, Value
 
 
@@ -31,18 +32,21 @@ class Scope:
 
     def run(self, steps: Sequence[Step], outputs: Sequence[str]) -> list[Value]:
         for step in steps:
-            node = step.node
-            try:
-                results = self._evaluate(node, [self.values[name] if name else None for name in node.input])
-            except (NodeFailure, ModelError):
-                raise
-            except Exception as error:
-                cause = str(error) if isinstance(error, Untranslatable) else summarize(error)
-                raise NodeFailure(f"{describe(node)} ({cause})") from error
-            self.values.update(zip(node.output, results, strict=False))
-            for name in step.last_reads:
-                self.values.maps[0].pop(name, None)
+            self.execute(step)
         return [self.values[name] for name in outputs]
+
+    def execute(self, step: Step) -> None:
+        node = step.node
+        try:
+            results = self._evaluate(node, [self.values[name] if name else None for name in node.input])
+            self.values.update(zip(node.output, results, strict=False))
+        except (NodeFailure, ModelError):
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, Untranslatable) else summarize(error)
+            raise NodeFailure(f"{describe(node)} ({cause})") from error
+        for name in step.last_reads:
+            self.values.maps[0].pop(name, None)
 
     def call(self, graph: GraphProto, *inputs: Value) -> list[Value]:
         """Runs a subgraph, which sees the values around it."""
@@ -56,14 +60,13 @@ class Scope:
         if op is None:
             return self._expand(node, inputs)
         given = [value for value in inputs if value]
-        can_fold = op.folds and not any(subgraphs(node))
-        if can_fold and all(value.literal is not None for value in given):
+        if op.folds and all(value.literal is not None for value in given):
             folded = fold(node, inputs, self.opsets)
             if folded and all(value.known.size <= MAX_LITERAL for value in folded):
                 return folded
         attributes = {item.name: self._decode(item) for item in node.attribute}
         results = op.call(inputs, attributes, opset=self.opsets.get("", 0), outputs=len(node.output))
-        if can_fold and all(value.is_knowable for value in given):
+        if op.folds and all(value.is_knowable for value in given) and not _tests_data(given, results):
             reveal = functools.partial(_reveal, node, inputs, self.opsets)
             return [replace(value, reveal=functools.partial(reveal, n)) for n, value in enumerate(results)]
         return results
@@ -103,6 +106,12 @@ def opsets_of(imports: Sequence[OperatorSetIdProto]) -> dict[str, int]:
 
 def describe(node: NodeProto) -> str:
     return f"{node.op_type} `{node.name}`" if node.name else node.op_type
+
+
+def _tests_data(inputs: Sequence[Value], results: Sequence[Value]) -> bool:
+    """Floats that are compared are data and no setting, so a branch on them is no reason to fix an input."""
+    reads_floats = any(value.literal is None and value.dtype.is_floating_point for value in inputs)
+    return reads_floats and results[0].dtype == torch.bool
 
 
 def _reveal(node: NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int], position: int) -> Array:

@@ -67,7 +67,8 @@ class Reference:
         # Its fusions approximate, and change how a quantised model rounds.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        return onnxruntime.InferenceSession(str(self.path), settings, providers=["CPUExecutionProvider"])
+        # Its fallback would only try the same provider again, and say so on standard output.
+        return onnxruntime.InferenceSession(str(self.path), settings, ["CPUExecutionProvider"], enable_fallback=False)
 
 
 def _cause(error: Exception) -> str:

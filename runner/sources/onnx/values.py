@@ -44,7 +44,7 @@ class Value:
 
     @classmethod
     def of_array(cls, array: Array) -> Value:
-        return cls(_named(array.dtype.name), literal=array)
+        return cls(named_dtype(array.dtype.name), literal=array)
 
     @classmethod
     def of_items(cls, items: Sequence[Any], shape: Sequence[int], dtype: torch.dtype = torch.int64) -> Value:
@@ -90,14 +90,14 @@ class Value:
 
 def constant(array: Array, dtype: torch.dtype) -> Tensor:
     """A tensor of numbers that were worked out while tracing."""
-    numbers = array.astype(np.float64) if dtype.is_floating_point else array
+    numbers = array.astype(np.float32) if dtype == torch.bfloat16 else array
     if numbers.size <= 1:
         return torch.full(numbers.shape, numbers.item() if numbers.size else 0, dtype=dtype)
-    return torch.tensor(numbers.tolist(), dtype=dtype)
+    return torch.tensor(numbers.copy(), dtype=dtype)
 
 
 def torch_dtype(element_type: int) -> torch.dtype:
-    return _named(
+    return named_dtype(
         "string" if element_type == TensorProto.STRING else helper.tensor_dtype_to_np_dtype(element_type).name
     )
 
@@ -106,7 +106,8 @@ def element_type(dtype: torch.dtype) -> int:
     return helper.np_dtype_to_tensor_dtype(numpy_dtype(name_of(dtype)))
 
 
-def _named(name: str) -> torch.dtype:
+def named_dtype(name: str) -> torch.dtype:
+    """Refuses those that PyTorch has too few ops for."""
     if name not in _DTYPES:
         raise Untranslatable(f"the dtype {name}")
     dtype: torch.dtype = getattr(torch, name)

@@ -123,6 +123,25 @@ def test_an_unknown_op_goes_through_irees_importer_and_is_verified():
         assert_as_onnx_runtime(compiled(x), path, x)
 
 
+def test_a_branch_on_data_does_not_fix_the_input():
+    path = saved("""g (float[1] x) => (float[1] y) <float zero = {0}> {
+        c = Greater(x, zero)
+        y = If (c) <then_branch = t () => (float[1] p) { p = Exp(x) },
+            else_branch = e () => (float[1] q) { q = Neg(x) }>
+    }""")
+    with pytest.warns(RunnerWarning, match="depends on the data"):
+        compiled = runner.compile(path)
+    for x in np.array([[2], [-3]], np.float32):
+        assert_as_onnx_runtime(compiled(x), path, x)
+
+
+def test_messages_name_the_node():
+    path = saved("g (float[3] x, int64[2] at) => (float[2] y) { twice = Add(at, at) [pick] y = Gather(x, twice) }")
+    compiled = runner.compile(path)
+    with pytest.raises(UsageError, match="in pick holds the index 4"):
+        compiled(normal(3), np.array([0, 2]))
+
+
 @pytest.mark.parametrize(
     ("text", "error", "message"),
     [
@@ -158,7 +177,9 @@ def test_wrong_arguments_are_refused(args, kwargs, message):
 
 def test_damaged_files_are_refused():
     whole = Path(saved(LAYER, 11, w=normal(4, 3))).read_bytes()
-    for content in (b"", whole[: len(whole) // 2], b"version https://git-lfs"):
+    short = onnx.load_from_string(whole)
+    short.graph.initializer[0].raw_data = bytes(8)
+    for content in (b"", whole[: len(whole) // 2], b"version https://git-lfs", short.SerializeToString()):
         Path("model.onnx").write_bytes(content)
         with pytest.raises(UsageError, match="not a whole ONNX model"):
             runner.compile("model.onnx")
