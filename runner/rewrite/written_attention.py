@@ -47,7 +47,7 @@ def recognize(graph: Graph) -> None:
 
 def _recognize(node: Node) -> Node | None:
     softmax, is_guarded = _softmax_behind(node)
-    scores = softmax and _scores(operand(softmax))
+    scores = _scores(operand(softmax)) if softmax else None
     if scores is None or not is_float32(*node.all_input_nodes, *scores.product.all_input_nodes):
         return None
     q, q_scale = _unscaled(operand(scores.product))

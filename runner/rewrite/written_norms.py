@@ -16,7 +16,8 @@ def recognize(graph: Graph) -> None:
 
 
 def _recognize(node: Node) -> Node | None:
-    for centred, factor in (node.args, node.args[::-1]) if node.target is aten.mul.Tensor else (node.args,):
+    pairs: list[Any] = [node.args, node.args[::-1]] if node.target is aten.mul.Tensor else [node.args]
+    for centred, factor in pairs:
         if not _is(centred, aten.sub.Tensor) or not _is(centred.args[1], aten.mean.dim):
             continue
         x, mean = centred.args
