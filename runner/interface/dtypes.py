@@ -31,7 +31,6 @@ DTYPES = {
     "uint8": Dtype(1, "INT_8", "U8"),
     "bool": Dtype(1, "BOOL_8", "BOOL"),
     "complex64": Dtype(8, "COMPLEX_64", "C64"),
-    "complex128": Dtype(16, "COMPLEX_128", "C128"),
 }
 NAMES = tuple(DTYPES)
 

@@ -99,8 +99,6 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
         raise UsageError(
             f"A .npy file holds one array, and the model gives {len(arrays)}.\nSave to a .npz or .safetensors file."
         )
-    if suffix == ".safetensors" and any(array.dtype == np.complex128 for array in arrays.values()):
-        raise UsageError("The safetensors format has no complex128.\nSave to a .npz file.")
     temporary = temporary_name(path)
     with writing_to(path, "choose another file"):
         try:

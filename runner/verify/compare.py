@@ -11,7 +11,6 @@ from runner.verify.records import Check
 # A 16-bit output cannot be closer than its own rounding. Anything more must be earned: see `verify.judge`.
 _DEFAULT_RTOL = {
     "float64": 1e-9,
-    "complex128": 1e-9,
     "float32": 1e-4,
     "complex64": 1e-4,
     "float16": 2.0**-10,
