@@ -1,0 +1,87 @@
+"""What a dynamic build, an ONNX file and torch.compile cost beside the static PyTorch build of the same model.
+
+    .venv/bin/python scripts/twins.py
+
+Float32, all cores, interleaved. Exits 1 if a dynamic build is over 15% slower, or an ONNX build over 10%.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+import runner
+from runner.measure import timer
+from runner.measure.records import Speedup, Timing
+from runner.report.text import table
+from runner.sources.tracing import quiet
+from runner.targets import cpu
+
+MINILM, BERT, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased", "microsoft/resnet-50"
+
+
+@dataclass(frozen=True)
+class Twins:
+    name: str
+    static: Callable[..., Any]
+    other: Callable[..., Any]
+    inputs: tuple[torch.Tensor, ...]
+    limit: float | None
+
+
+def tokens(batch: int, length: int) -> tuple[torch.Tensor, ...]:
+    return torch.randint(1000, 20000, (batch, length)), torch.ones(batch, length, dtype=torch.int64)
+
+
+def dynamic() -> Iterator[Twins]:
+    model = transformers.AutoModel.from_pretrained(BERT).eval()
+    for_all = runner.compile(model, tokens(2, 16), dynamic=True)
+    for shape in ((1, 128), (1, 19), (4, 77)):
+        inputs = tokens(*shape)
+        yield Twins(
+            f"BERT-base, dynamic, at {shape[0]}x{shape[1]}", runner.compile(model, inputs), for_all, inputs, 1.15
+        )
+
+
+def other_sources(folder: Path) -> Iterator[Twins]:
+    for name, inputs in ((MINILM, tokens(1, 128)), (RESNET, (torch.randn(1, 3, 224, 224),))):
+        model, label = transformers.AutoModel.from_pretrained(name).eval(), name.partition("/")[2]
+        static = runner.compile(model, inputs)
+        with quiet():
+            torch.onnx.export(model, inputs, folder / f"{label}.onnx", verbose=False)
+        yield Twins(f"{label}, ONNX", static, runner.compile(folder / f"{label}.onnx", inputs), inputs, 1.1)
+        yield Twins(f"{label}, torch.compile", static, torch.compile(model, backend="tankrun"), inputs, None)
+        if name == MINILM:
+            published = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+            inputs = (*inputs, torch.zeros_like(inputs[0]))  # noqa: PLW2901
+            static = runner.compile(lambda *x, model=model: model(*x).last_hidden_state, inputs)
+            yield Twins(f"{label}, Xenova's ONNX file", static, runner.compile(published, inputs), inputs, 1.1)
+
+
+@torch.no_grad()
+def main() -> int:
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    rows, is_over = [["", "static ms", "ms", "time over static"]], False
+    with tempfile.TemporaryDirectory() as folder:
+        for twins in (twins for group in (dynamic(), other_sources(Path(folder))) for twins in group):
+            calls = {kind: functools.partial(getattr(twins, kind), *twins.inputs) for kind in ("static", "other")}
+            rounds = timer.time_interleaved(calls, timer.Plan(warmup=5, iterations=100, budget_s=30))
+            cost = Speedup.of(rounds["static"], rounds["other"])
+            rows.append([twins.name, *(f"{Timing.of(own).median_ms:.1f}" for own in rounds.values()), str(cost)])
+            is_over |= twins.limit is not None and cost.ratio > twins.limit
+    print(f"{cpu.host_name()}\n{table(rows)}")
+    return int(is_over)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
