@@ -74,7 +74,7 @@ class Sizes:
             ):
                 raise UsageError(
                     f"`{name}` has the shape {list(shape)}, and the model was compiled for {spelled(sizes)}.\n"
-                    "Pad it to that shape, or compile the model again for this one, or with --dynamic."
+                    "Pad it to that shape, or compile the model again for this one."
                 )
             axes += [
                 (size, actual, f"axis {axis} of `{name}` is {actual}")

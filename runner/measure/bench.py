@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from runner.errors import summarize, warn
+from runner.errors import summarize
 from runner.interface.arrays import Array, aligned, to_torch
 from runner.measure import peers, timer
 from runner.measure.records import OURS, Benchmark, Engine, Speedup, Timing
@@ -38,9 +38,6 @@ def run(
     """Without a `program` there is no original, and so no peer."""
     loaded = model._loaded
     description, threads = loaded.artifact.description, loaded.settings.threads
-    graph = None if isinstance(program, MlirProgram) else program
-    if graph is None and against:
-        warn(f"A bundle or an MLIR module is timed alone: {', '.join(against)} would need the original.")
     original = program.reference if isinstance(program, MlirProgram) else program and program.run_original
     expected = original(inputs) if original else None
     outputs = loaded.run(inputs)
@@ -48,14 +45,14 @@ def run(
     if program and original and verification.verified is None:  # A timing never goes out without a word on its answer.
         verification = _verify_late(program, outputs, options)
 
-    calls = {OURS: _our_call(model, inputs, as_torch=graph is not None)}
+    openers = peers.for_program(against, program, description.dtype, threads)
+    calls = {OURS: _our_call(model, inputs, as_torch="eager" in openers)}
     errors, failures = {OURS: _error(outputs, expected)}, {}
     with contextlib.ExitStack() as open_peers:
-        for peer_name in against if graph else ():
-            assert graph
+        for peer_name, opened in openers.items():
             _log.info("Preparing %s", peer_name)
             try:
-                peer = open_peers.enter_context(peers.PEERS[peer_name](graph, description.dtype, threads))
+                peer = open_peers.enter_context(opened())
                 errors[peer_name], calls[peer_name] = _error(peer.outputs(), expected), peer.call
             except Exception as error:  # noqa: BLE001
                 failures[peer_name] = summarize(error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.errors import UsageError, import_extra
+from runner.errors import UsageError, import_extra, warn
 from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.options import Options
+from runner.sources.module import MlirProgram
 
 if TYPE_CHECKING:
     from runner.sources.program import Program
@@ -47,27 +49,46 @@ def onnx_runtime(program: Program, dtype: str, threads: int) -> Iterator[Peer]:
 
     from runner.sources.tracing import quiet
 
-    onnxruntime = _import_onnx_runtime()
     flat, inputs = _at_precision(program, dtype)
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = threads
-    settings.log_severity_level = 3
-    # Its threads may spin while it runs, but not on into another engine's turn.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
     names = [f"input{position}" for position in range(len(inputs))]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         with quiet(), torch.inference_mode(False), torch.no_grad():
             torch.onnx.export(flat, tuple(inputs), path, input_names=names, verbose=False)
-        session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
-        feed = {item.name: to_numpy(inputs[names.index(item.name)]) for item in session.get_inputs()}
-        yield Peer(lambda: session.run(None, feed), lambda: list(session.run(None, feed)))
+        yield _onnx_file(path, dict(zip(names, map(to_numpy, inputs), strict=True)), threads)
+
+
+def _onnx_file(path: Path, inputs: Mapping[str, Array], threads: int) -> Peer:
+    onnxruntime = _import_onnx_runtime()
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    settings.log_severity_level = 3
+    # Its threads may spin while it runs, but not on into another engine's turn.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
+    feed = {item.name: inputs[item.name] for item in session.get_inputs()}
+    return Peer(lambda: session.run(None, feed), lambda: list(session.run(None, feed)))
 
 
 PEERS: Mapping[str, Callable[[Program, str, int], AbstractContextManager[Peer]]] = {
     "eager": eager,
     "onnxruntime": onnx_runtime,
 }
+
+
+def for_program(
+    names: Sequence[str], program: Program | MlirProgram | None, dtype: str, threads: int
+) -> dict[str, Callable[[], AbstractContextManager[Peer]]]:
+    """What opens each peer that applies. The original of an ONNX model is its own file in ONNX Runtime."""
+    original: Any = program and program.reference
+    if program and names and hasattr(original, "path"):
+        inputs = dict(zip(original.names, program.example, strict=True))
+        return {"onnxruntime": lambda: contextlib.nullcontext(_onnx_file(original.path, inputs, threads))}
+    if program is None or isinstance(program, MlirProgram):
+        if names:
+            warn(f"A bundle or an MLIR module is timed alone: {', '.join(names)} would need the original.")
+        return {}
+    return {name: functools.partial(PEERS[name], program, dtype, threads) for name in names}
 
 
 def chosen(against: Sequence[str], options: Options) -> list[str]:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from runner.graph.edit import cast, emit, replace, reshape
+from runner.graph.edit import apply, cast, emit, permute, replace, reshape
 from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import arguments, aten, describe, is_constant, numel, shape, value
 from runner.graph.positions import counting
-from runner.graph.sizes import Size
+from runner.graph.sizes import Size, formulas_in, product
 from runner.graph.views import view_sources
 from runner.interface.signature import Guard, IndexRange
 
@@ -60,9 +60,10 @@ def guard(graph: Graph) -> IndexChecks:
 
     for node in list(graph.nodes):
         replace(node, protect)
+    graph.output_node().args = ((*outputs_of(graph), *guards),)
     for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
         replace(node, _count_from_start)
-    graph.output_node().args = ((*outputs_of(graph), *guards),)
+    apply(graph, {aten.index.Tensor}, _with_one_index)
     return IndexChecks(ranges, tuple(guards.values()))
 
 
@@ -71,9 +72,32 @@ def _count_from_start(node: Node) -> None:
     indices, sizes = list(arguments(node)["indices"]), (stop for *_, stop in _indices_of(node))
     for n, index in enumerate(indices):
         if index is not None and value(index).dtype != torch.bool:
-            wrapped = emit(aten.add.Tensor, index, next(sizes))
-            indices[n] = emit(aten.where.self, emit(aten.lt.Scalar, index, 0), wrapped, index)
+            indices[n] = _from_start(index, next(sizes))
     node.update_arg(1, indices)
+
+
+def _from_start(index: Node, size: Size) -> Node:
+    return emit(aten.where.self, emit(aten.lt.Scalar, index, 0), emit(aten.add.Tensor, index, size), index)
+
+
+def _with_one_index(node: Node) -> Node | None:
+    """IREE cannot broadcast indices of dynamic sizes against each other, so their axes are merged into one."""
+    x, indices = arguments(node).values()
+    axes, sizes = [axis for axis, index in enumerate(indices) if index is not None], shape(x)
+    if len(axes) < 2 or not formulas_in([shape(indices[axis]) for axis in axes]):
+        return None
+    merged = _from_start(cast(indices[axes[0]], torch.int64), sizes[axes[0]])
+    for axis in axes[1:]:
+        merged = emit(
+            aten.add.Tensor, emit(aten.mul.Tensor, merged, sizes[axis]), _from_start(indices[axis], sizes[axis])
+        )
+    # The indices' own axes take the place of adjacent ones, and otherwise come first.
+    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    others = [axis for axis in range(len(sizes)) if axis not in axes]
+    before, after = [sizes[axis] for axis in others[:place]], [sizes[axis] for axis in others[place:]]
+    x = permute(x, [*others[:place], *axes, *others[place:]])
+    x = reshape(x, [*before, product([sizes[axis] for axis in axes]), *after])
+    return emit(aten.index.Tensor, x, [*[None] * place, merged])
 
 
 def _indices_of(node: Node) -> Iterator[tuple[Node, Size, Size]]:

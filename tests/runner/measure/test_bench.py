@@ -43,3 +43,10 @@ def test_an_unknown_peer_is_refused_before_any_build(compiles):
     with pytest.raises(runner.RunnerError, match="no peer 'tvm'"):
         runner.benchmark(mlp(), (X,), against=["tvm"])
     assert not compiles
+
+
+def test_an_onnx_model_is_timed_beside_its_own_file_in_onnx_runtime():
+    torch.onnx.export(mlp(), (X,), "model.onnx", verbose=False)
+    ours, theirs = runner.benchmark("model.onnx", **FEW).engines
+    assert (ours.name, theirs.name, theirs.timing.iterations) == ("tankrun", "onnxruntime", 4)
+    assert theirs.relative_error < 1e-6

@@ -113,6 +113,6 @@ def test_every_ordinary_dtype_passes_in_through_arithmetic_and_out():
     inputs = [(torch.arange(4) + 100).to(getattr(torch, name)) for name in dtypes.NAMES]
 
     def model(*tensors):
-        return [(x.clone(), x * x, None if x.is_complex() else (x.float(), (x != 101).to(x.dtype))) for x in tensors]
+        return [(x.clone(), x * x, None if x.is_complex() else (x.float(), x != 101)) for x in tensors]
 
     torch.testing.assert_close(runner.compile(model, inputs)(*inputs), model(*inputs), rtol=0, atol=0)

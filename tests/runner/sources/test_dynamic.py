@@ -89,6 +89,16 @@ def test_an_index_is_checked_against_a_dynamic_size():
         compiled(torch.ones(3, 2), torch.tensor([3]))
 
 
+def test_several_indices_of_dynamic_sizes_broadcast():
+    def model(x, i):
+        rows = torch.arange(x.shape[0])[:, None]
+        return x[rows, i], x[rows, :, i], x[:, i, i - 1]
+
+    compiled = runner.compile(model, (torch.randn(3, 5, 4), torch.tensor([1, 2])), dynamic_shapes=[["b", "s"], ["n"]])
+    x, i = torch.randn(2, 7, 4), torch.tensor([3, -2, 0])
+    torch.testing.assert_close(compiled(x, i), model(x, i), rtol=0, atol=0)
+
+
 def test_a_fault_that_only_other_sizes_show_is_found(monkeypatch):
     def five_rows_at_most(tiles, k, first, stop, body):
         with k.loop(0, k.min(tiles.rows, 5)) as row:
