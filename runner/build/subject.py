@@ -13,7 +13,7 @@ from torch.fx import Graph
 
 from runner.build import keys
 from runner.build.lowering import lower
-from runner.errors import BuildError, UsageError, summarize
+from runner.errors import BuildError, UsageError, summarize, warn
 from runner.graph.digest import graph_digest
 from runner.graph.dimensions import restated
 from runner.graph.nodes import is_tensor, numel
@@ -64,7 +64,7 @@ class Subject(Protocol):
         """Of the program without its weights, and of the weights."""
 
     def check(self) -> None:
-        """Raises if no recipe could build it faithfully."""
+        """Raises if no recipe could build it faithfully, and warns if none could as it was asked for."""
 
     def takes(self, recipe: Recipe) -> bool:
         """Whether the recipe applies."""
@@ -95,7 +95,11 @@ class GraphSubject:
         return graph_digest(exported.graph_module), keys.digest_of_arrays(map(to_numpy, weights_of(exported).values()))
 
     def check(self) -> None:
-        self._decomposed(())
+        stated = self.program.signature
+        for before, after in zip(stated.inputs, restated(stated, self._decomposed(()).graph).inputs, strict=True):
+            for axis, (wanted, size) in enumerate(zip(before.shape, after.shape, strict=True)):
+                if isinstance(wanted, str) and isinstance(size, int):
+                    warn(f"Axis {axis} of `{before.name}` is fixed at {size}, because a loop over it was unrolled.")
 
     def takes(self, recipe: Recipe) -> bool:
         return True

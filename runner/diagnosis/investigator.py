@@ -161,12 +161,12 @@ class Investigator:
         return None
 
     def _way_round(self, finding: Finding) -> str | None:
-        """An op that PyTorch can do without. For a fault in our own kernels, the way round is the next recipe."""
+        """An op that the graph can do without. For a fault in our own kernels, the way round is the next recipe."""
         subject, recipe = self._subject, finding.case.recipe
         if not isinstance(subject, GraphSubject) or not finding.ops or _has_kernels(finding.case):
             return None
         for op in dict.fromkeys(node.target for node in reversed(finding.ops)):
-            if str(op) not in recipe.decomposed and decompositions.of_pytorch(op):
+            if str(op) not in recipe.decomposed and decompositions.in_reserve(op):
                 with contextlib.suppress(ModelError, UsageError):
                     graph = subject.source(recipe.decomposing(str(op))).graph
                     if all(node.target is not op for node in graph.nodes):

@@ -95,9 +95,10 @@ def _compile(run: Run, folder: Path, timeout_s: float) -> list[tuple[str, Origin
     from iree.compiler import ir
 
     flags, halfway = compiler.with_absolute_paths(run.flags), folder / SOURCE
-    tracing = ("--iree-flow-trace-dispatch-tensors", "--compile-to=flow", "--mlir-print-debuginfo")
+    tracing: tuple[str, ...] = ("--iree-flow-trace-dispatch-tensors", "--compile-to=flow", "--mlir-print-debuginfo")
+    tracing += ("--mlir-print-op-generic",)  # IREE cannot parse its own spelling of a trace with dynamic sizes.
     compiler.compile_module(run.listing.mlir, [*flags, *tracing], halfway, timeout_s)
-    dispatches = []
+    dispatches: list[tuple[str, Origin | None]] = []
     with ir.Context() as context:
         context.enable_multithreading(False)
         module = ir.Module.parse(halfway.read_text("utf-8"))
@@ -107,7 +108,8 @@ def _compile(run: Run, folder: Path, timeout_s: float) -> list[tuple[str, Origin
                 dispatches.append((key[1], run.listing.origin_at(str(trace.location))))
             else:
                 trace.erase()
-        compiler.compile_module(str(module), [*flags, "--compile-from=flow"], folder / PROGRAM, timeout_s)
+        mlir = module.operation.get_asm(print_generic_op_form=True)
+    compiler.compile_module(mlir, [*flags, "--compile-from=flow"], folder / PROGRAM, timeout_s)
     return dispatches
 
 

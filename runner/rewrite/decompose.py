@@ -18,7 +18,7 @@ from runner.graph import edit
 from runner.graph.evaluate import evaluate, outputs_of
 from runner.graph.nodes import mark_constancy, value
 from runner.interface.arrays import Array, to_numpy, to_torch
-from runner.rewrite import decompositions, refusals
+from runner.rewrite import branches, decompositions, refusals
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             exported = exported.run_decompositions(decompositions.table(also))
+            branches.inline(exported.graph_module)
             # `as_strided` reads memory as PyTorch laid it out, so it is resolved while the graph still says how.
             rewrite_as_strided(exported.graph)
     except Exception as error:

@@ -51,7 +51,7 @@ def _is_random(node: Node) -> bool:
 def _check_is_static(node: Node) -> None:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         raise ModelError(
-            f"The model branches or loops on its data ({describe(node)}), which tankrun does not compile.\n"
+            f"The model loops on its data, or branches on a size or to unlike shapes ({describe(node)}).\n"
             "Use torch.where, or compile each branch as a model of its own."
         )
     if is_data_dependent(node):

@@ -83,21 +83,21 @@ def test_a_fault_in_an_epilogue_needs_both_ops(monkeypatch):
 
 def test_a_fault_that_exposing_the_intermediate_would_hide(miscompile):
     def is_hit(node):
-        source = node.target is aten.cos.default and node.args[0]
+        source = node.target is aten.exp.default and node.args[0]
         return source and source.target is aten.floor.default and len(source.users) == 1
 
     def model(x, ids):
-        whole = x.cos().floor()
-        x = whole.cos() + whole
-        floored, other = (3 * x).floor(), x.sin()
-        return ids + 1, floored.cos() * other
+        whole = x.exp().floor()
+        x = whole.exp() + whole
+        floored, other = (3 * x).floor(), x.erf()
+        return ids + 1, floored.exp() * other
 
     miscompile(is_hit)
     fault = runner.check(model, (X, torch.arange(3))).fault
-    assert names(fault) == [("floor", None), ("cos", None)]
-    assert fault.culprit.code == "return ids + 1, floored.cos() * other"
+    assert names(fault) == [("floor", None), ("exp", None)]
+    assert fault.culprit.code == "return ids + 1, floored.exp() * other"
     assert reproduce(fault)[0] == 1
-    mend(fault, "cos")
+    mend(fault, "exp")
     status, output = reproduce(fault)
     assert status == 0 and "[SUCCESS]" in output
 

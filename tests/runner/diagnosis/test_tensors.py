@@ -17,8 +17,8 @@ class Net(torch.nn.Module):
         self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
 
     def forward(self, x):
-        x = self.first(x).sin()
-        return self.second(x).sin()
+        x = self.first(x).exp()
+        return self.second(x).exp()
 """
 
 
@@ -37,26 +37,26 @@ def test_a_cache_hit_and_a_bundle_save_every_dispatch_by_its_op(capfd):
     entries, arrays = saved("tensor-debug")
     assert [(entry["op"], entry["module"], entry["line"]) for entry in entries] == [
         ("linear", "first", 10),
-        ("aten.sin.default", None, 10),
+        ("aten.exp.default", None, 10),
         ("linear", "second", 11),
-        ("aten.sin.default", None, 11),
+        ("aten.exp.default", None, 11),
     ]
-    np.testing.assert_allclose(arrays[1].ravel(), np.sin(arrays[0]).ravel(), atol=1e-6)
+    np.testing.assert_allclose(arrays[1].ravel(), np.exp(arrays[0]).ravel(), rtol=1e-5)
     assert arrays[3].tobytes() == np.load("y.npy").tobytes()
 
     np.save("x.npy", np.ones((4, 8), np.float32))
     tankrun(capfd, "run", "net.tankrun", "--enable-tensor-debug", "--inputs", "x.npy", "--save-outputs", "y.npy")
     entries, others = saved("tensor-debug-2")
-    assert [entry["op"] for entry in entries] == ["linear_0", "torch.aten.sin"] * 2
+    assert [entry["op"] for entry in entries] == ["linear_0", "torch.aten.exp"] * 2
     assert others[3].tobytes() == np.load("y.npy").tobytes() != saved("tensor-debug")[1][3].tobytes()
 
 
 def test_dynamic_sizes_and_other_dtypes():
     x = torch.randn(3, 5).bfloat16()
     options = {"enable_tensor_debug": True, "debug_data_dir": "my dumps"}
-    runner.compile(lambda x: (x.sin(), x.argmax(1)), (x,), dynamic_shapes=({0: "rows"},), **options)
+    runner.compile(lambda x: (x.exp(), x.argmax(1)), (x,), dynamic_shapes=({0: "rows"},), **options)
     arrays = {array.dtype.name: array for array in saved("my dumps/tensor-debug")[1]}
-    assert arrays["float32"].ravel().tolist() == x.sin().ravel().tolist()
+    assert arrays["float32"].ravel().tolist() == x.exp().ravel().tolist()
     assert arrays["int64"].tolist() == x.argmax(1).tolist()
 
 

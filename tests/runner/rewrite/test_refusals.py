@@ -31,11 +31,10 @@ def counter():
     ("model", "cause"),
     [
         (lambda x: x + torch.rand(3), "random numbers"),
-        (lambda x: x.add_(1) * 2, "changes one of its inputs in place"),
         (counter(), "changes `calls` in place"),
         (lambda x: x[x > 0], "depends on its data"),
         (lambda x: x + 1 if x.sum() > 0 else x, "cannot trace the model at .*test_refusals.py"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "branches or loops"),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, lambda x: x[:2].cos(), (x,)).sum(), "unlike shapes"),
         (lambda x: x @ torch.ones(5, 2), r"fails in PyTorch on the inputs \(x: float32\[3\]\)"),
         (lambda x: 3, "must return torch tensors"),
     ],

@@ -1,0 +1,116 @@
+"""Respells the ops that are left to IREE and that it lacks, or gets wrong on values that an example seldom holds.
+
+This comes after fusion, so that patterns and epilogues see the ops as the model wrote them.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from runner.graph import edit
+from runner.graph.nodes import aten, is_constant, is_tensor, value
+from runner.graph.sizes import SYMBOLIC, for_fakes, size_of
+from runner.rewrite import views
+from runner.rewrite.decompositions import COMPLEX, LATE
+
+_SIGNED = {torch.uint8: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
+_ARITHMETIC = {torch.Tag.pointwise, torch.Tag.reduction}
+_UNTAGGED = {
+    aten.cumsum.default,
+    aten.sort.default,
+    aten.sort.stable,
+    aten.topk.default,
+    aten.mm.default,
+    aten.bmm.default,
+}
+
+
+def correct(graph: Graph) -> None:
+    for rule in (_widened, _corrected):
+        edit.apply(graph, {node.target for node in graph.nodes}, rule)
+    views.canonicalize(graph)
+
+
+def _widened(node: Node) -> Node | None:
+    """In most ops IREE takes the top bit of an unsigned integer for a sign, so that 200 / 255 is negative."""
+    call, position = _call_of(node)
+    is_arithmetic = _ARITHMETIC & {*getattr(call.target, "tags", ())} or call.target in _UNTAGGED
+    if not is_arithmetic or not is_tensor(node) or is_constant(node):
+        return None
+    wide = {x: edit.cast(x, _SIGNED[value(x).dtype]) for x in call.all_input_nodes if value(x).dtype in _SIGNED}
+    if not wide:
+        return None
+    assert callable(call.target)
+    args, kwargs = map_arg((call.args, call.kwargs), lambda x: wide.get(x, x))
+    result = edit.emit(call.target, *args, **kwargs)
+    return edit.cast(
+        edit.emit(operator.getitem, result, position) if position is not None else result, value(node).dtype
+    )
+
+
+def _corrected(node: Node) -> Node | None:
+    """Each of an op's several results is respelled alone, and what they share is merged afterwards."""
+    call, position = _call_of(node)
+    is_complex = any(is_tensor(x) and value(x).is_complex() for x in (node, *call.all_input_nodes))
+    decomposition = (COMPLEX if is_complex else LATE).get(call.target)
+    if not decomposition or not is_tensor(node) or is_constant(node):
+        return None
+    recorder = _Recorder(node)
+    args, kwargs = map_arg(for_fakes((call.args, call.kwargs)), functools.cache(recorder.stand_in))
+    mode = detect_fake_mode(value(node))
+    assert mode and mode.shape_env
+    with mode, mode.shape_env.suppress_guards(), recorder:
+        result = decomposition(*args, **kwargs)
+    if result is NotImplemented:
+        return None
+    return edit.cast(recorder.node_of(result if position is None else result[position]), value(node).dtype)
+
+
+def _call_of(node: Node) -> tuple[Node, int | None]:
+    """The call that computes a node, and which of its results that is if it has several."""
+    arguments: Any = node.args
+    return (arguments[0], arguments[1]) if node.target is operator.getitem else (node, None)
+
+
+class _Recorder(TorchDispatchMode):
+    """Turns plain PyTorch code into nodes at the graph's insertion point."""
+
+    def __init__(self, neighbour: Node) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._neighbour = neighbour
+        self._nodes: dict[int, tuple[Node, torch.Tensor]] = {}
+
+    def stand_in(self, node: Node) -> torch.Tensor:
+        """A tensor of its own, because nodes may share theirs."""
+        with value(node).fake_mode:  # type: ignore[attr-defined]
+            tensor = value(node).new_empty(value(node).shape)
+        self._nodes[id(tensor)] = node, tensor
+        return tensor
+
+    def node_of(self, argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return self._nodes[id(argument)][0]
+        return size_of(argument) if isinstance(argument, SYMBOLIC) else argument
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if not isinstance(op._schema.returns[0].type, torch.TensorType):
+            return op(*args, **kwargs or {})
+        if op is aten.detach.default:
+            return self.stand_in(self.node_of(args[0]))
+        operands, keywords = map_aggregate((tuple(args), kwargs or {}), self.node_of)
+        # The sizes that PyTorch goes by may make a view of what in our graph, which has no strides, is a reshape.
+        node = edit.emit_beside(
+            self._neighbour, aten.reshape.default if op is aten.view.default else op, *operands, **keywords
+        )
+        if isinstance(node.meta["val"], torch.Tensor):
+            return self.stand_in(node)
+        return tuple(self.stand_in(edit.emit(operator.getitem, node, n)) for n in range(len(node.meta["val"])))

@@ -1,0 +1,77 @@
+"""Which ops are spelled out in simpler ones, and how.
+
+PyTorch's default table stops at ops that IREE should have. Where IREE lacks one or is wrong on it,
+PyTorch often has a further decomposition. Where it has none, one of the modules here does.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from runner.graph.nodes import aten
+from runner.rewrite.decompositions import (  # noqa: F401
+    arithmetic,
+    complexes,
+    convolution,
+    functions,
+    indexing,
+    ordering,
+    pooling,
+    scans,
+    shapes,
+    transforms,
+)
+from runner.rewrite.decompositions.registry import ALWAYS, COMPLEX, IN_RESERVE, LATE, Decomposition
+
+__all__ = ["COMPLEX", "LATE", "in_reserve", "table"]
+
+# Whole, these become our kernels.
+_KEPT = (aten.linear.default, aten.scaled_dot_product_attention.default)
+# PyTorch leaves these whole, and IREE cannot lower them. A build would find that out, but more slowly.
+_ADDED = (aten.addmv, aten.dist, aten.grid_sampler_2d, aten.upsample_bilinear2d, aten.upsample_nearest2d)
+
+
+def table(also: Sequence[str] = ()) -> dict[Any, Decomposition]:
+    """`also` names more ops, such as `aten.sinc.default`."""
+    further = torch._decomp.get_decompositions(_ADDED) | ALWAYS
+    further |= {op: in_reserve(op) for op in (operator.attrgetter(name)(torch.ops) for name in also)}
+    usual = {op: decomposition for op, decomposition in _defaults().items() if op not in _KEPT}
+    return usual | {op: _not_within_itself(item) for op, item in (further | (_primitives() if also else {})).items()}
+
+
+def in_reserve(op: Any) -> Any:
+    """The decomposition to try once IREE has failed on an op, or None. A view has none that is simpler."""
+    if getattr(op, "is_view", True):
+        return None
+    return IN_RESERVE.get(op) or torch._decomp.decomposition_table.get(op) or _defaults().get(op)
+
+
+def _defaults() -> dict[Any, Decomposition]:
+    return torch.export.default_decompositions().materialize()
+
+
+def _primitives() -> dict[Any, Decomposition]:
+    """PyTorch's references bottom out in `prims`, of which IREE has few. Each has a twin in ATen."""
+    packets = (getattr(torch.ops.prims, name) for name in torch.ops.prims)
+    return {packet.default: packet.impl_aten for packet in packets if hasattr(packet, "impl_aten")}
+
+
+def _not_within_itself(decomposition: Decomposition) -> Decomposition:
+    """A decomposition may use the op that it replaces, or lead back to it, and that call is left whole."""
+    is_running = False
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_running
+        if is_running:
+            return NotImplemented
+        is_running = True
+        try:
+            return decomposition(*args, **kwargs)
+        finally:
+            is_running = False
+
+    return guarded

@@ -1,0 +1,111 @@
+"""Comparisons, quotients and powers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.graph.nodes import aten
+from runner.rewrite.decompositions.functions import is_negative
+from runner.rewrite.decompositions.operands import alike
+from runner.rewrite.decompositions.registry import LATE, replaces
+
+# With any base but 0, 1 and -1, an exponent of more bits than this overflows every integer type.
+_EXPONENT_BITS = 6
+
+
+def _keeping_nan(op: Any, x: Tensor, *bounds: Any, **named: Any) -> Any:
+    """IREE drops a NaN in the first operand, and so turns a model's failure into a plausible number."""
+    return torch.where(x.isnan(), x, op(x, *bounds, **named)) if x.is_floating_point() else NotImplemented
+
+
+def _with_itself(op: Any, a: Tensor, b: Tensor) -> Any:
+    """IREE folds `x == x` to true, which is how `isfinite` and many a model look for NaN."""
+    if a is not b or not a.is_floating_point():
+        return NotImplemented
+    return a.isnan() if op is aten.ne.Tensor else a.isnan().logical_not()
+
+
+def _with_a_tensor(op: Any, a: Tensor, number: int) -> Any:
+    return op(*alike(a, number))
+
+
+for _op in (aten.maximum.default, aten.minimum.default, aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default):
+    LATE[_op] = functools.partial(_keeping_nan, _op)
+for _op in (aten.eq.Tensor, aten.ne.Tensor, aten.le.Tensor, aten.ge.Tensor):
+    LATE[_op] = functools.partial(_with_itself, _op)
+for _family in (aten.bitwise_or, aten.bitwise_xor):
+    LATE[_family.Scalar] = functools.partial(_with_a_tensor, _family.Tensor)
+for _family in (aten.bitwise_left_shift, aten.bitwise_right_shift):
+    LATE[_family.Tensor_Scalar] = functools.partial(_with_a_tensor, _family.Tensor)
+
+
+@replaces(aten.neg.default, table=LATE)
+def _negative(x: Tensor) -> Any:
+    """IREE negates an integer as a float32."""
+    return NotImplemented if x.is_floating_point() else torch.zeros((), dtype=x.dtype) - x
+
+
+@replaces(aten.fmod.Tensor, aten.fmod.Scalar, table=LATE)
+def _fmod(a: Tensor, b: Any) -> Tensor:
+    """IREE subtracts a rounded multiple of the divisor, which can be one too many. Its `remainder` is exact."""
+    a, b = alike(a, b)
+    if not a.is_floating_point():
+        return torch.fmod(a, b)
+    size, modulus = a.abs(), b.abs()
+    if a.dtype == torch.float64:
+        rest = torch.where(size < modulus, size, torch.fmod(size, modulus))
+        rest = torch.where(rest < 0, rest + modulus, rest)
+    else:
+        rest = torch.remainder(size, modulus)
+    return torch.where(a < 0, -rest, rest)
+
+
+@replaces(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, table=LATE)
+def _remainder(a: Any, b: Any) -> Tensor:
+    """In float64, IREE's calls a function that its linker lacks."""
+    a, b = alike(a, b)
+    if a.dtype != torch.float64:
+        return torch.remainder(a, b)
+    rest = _fmod(a, b)
+    return torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@replaces(aten.div.Tensor_mode, aten.div.Scalar_mode, table=LATE)
+def _quotient(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
+    """IREE floors a quotient that is already rounded, also for integers."""
+    a, b = alike(a, b)
+    if rounding_mode != "floor":
+        return torch.div(a, b, rounding_mode=rounding_mode)
+    rest = _fmod(a, b)
+    overshoot = ((rest != 0) & ((rest < 0) != (b < 0))).to(a.dtype)
+    if not a.is_floating_point():
+        return torch.div(a, b, rounding_mode="trunc") - overshoot
+    return torch.where(b == 0, a / b, ((a - rest) / b).round() - overshoot)
+
+
+@replaces(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, table=LATE)
+def _power(base: Any, exponent: Any) -> Any:
+    """IREE goes by the logarithm of the base, which makes NaN of (-2) ** 3 and 0 ** 0. It has no integer powers."""
+    dtype = torch.result_type(base, exponent)
+    if dtype.is_floating_point and isinstance(exponent, int | float):
+        return base.to(dtype) ** exponent
+    base, exponent = alike(base, exponent)
+    if not dtype.is_floating_point:
+        return _integer_power(base, exponent)
+    is_odd = exponent - 2 * (exponent / 2).floor() == 1
+    size = torch.where((exponent == 0) | (base.abs() == 1), 1, base.abs() ** exponent)
+    is_undefined = (base < 0) & (base > -math.inf) & (exponent != exponent.floor())
+    return torch.where(is_undefined, math.nan, torch.where(is_negative(base) & is_odd, -size, size))
+
+
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """By repeated squaring."""
+    result, square = torch.ones((), dtype=base.dtype), base
+    for bit in range(_EXPONENT_BITS):
+        result, square = torch.where(exponent & 2**bit != 0, result * square, result), square * square
+    return torch.where(((exponent < 0) & (base.abs() != 1)) | ((exponent > 0) & (base == 0)), 0, result)

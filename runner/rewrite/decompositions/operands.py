@@ -1,0 +1,19 @@
+"""An op's operands, made alike."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def alike(a: Any, b: Any) -> tuple[Tensor, Tensor]:
+    """Both as tensors of the dtype that PyTorch computes them in."""
+    dtype = torch.result_type(a, b)
+    first, second = (x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype) for x in (a, b))
+    return first, second
+
+
+def floating(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() or x.is_complex() else x.float()

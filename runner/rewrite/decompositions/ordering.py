@@ -1,0 +1,69 @@
+"""Extremes and sorting. PyTorch ranks NaN above every number, and IREE leaves it wherever it happens to be."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.graph.nodes import aten
+from runner.rewrite.decompositions.registry import LATE, replaces
+
+
+def _extreme(reduce: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    """The value, and the first place that holds it. IREE's search also fails to compile along a dynamic axis."""
+    if not x.dim() or x.dtype == torch.bool:
+        return NotImplemented
+    best, size = reduce(x, dim, keepdim=True), x.shape[dim]
+    places = torch.arange(size).view(size, *[1] * (x.dim() - 1 - dim % x.dim()))
+    is_best = (x == best) | x.isnan() if x.is_floating_point() else x == best
+    return best if keepdim else best.squeeze(dim), torch.where(is_best, places, 2**62).amin(dim, keepdim)
+
+
+def _place_of_extreme(reduce: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _extreme(reduce, x.reshape(-1), 0)[1].view([1] * x.dim() * keepdim)
+    return _extreme(reduce, x, dim, keepdim)[1] if x.dim() else NotImplemented
+
+
+for _reduce, _both, _place in ((torch.amax, aten.max, aten.argmax), (torch.amin, aten.min, aten.argmin)):
+    LATE[_both.dim] = functools.partial(_extreme, _reduce)
+    LATE[_place.default] = functools.partial(_place_of_extreme, _reduce)
+
+
+@replaces(aten.sort.default, table=LATE)
+def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
+    if not x.is_floating_point():
+        return aten.sort.default(x, dim, descending)
+    top = torch.finfo(torch.float64).max
+    order = aten.sort.default(torch.where(x.isnan(), math.inf, x.double().clamp(max=top)), dim, descending)[1]
+    return x.gather(dim, order), order
+
+
+@replaces(aten.sort.stable, table=LATE)
+def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
+    """IREE's only sort is stable, though it does not know this name for it."""
+    return _sort(x, dim, descending)
+
+
+@replaces(aten.topk.default, table=LATE)
+def _top(x: Tensor, count: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
+    return tuple(result.narrow(dim, 0, count) for result in _sort(x, dim, largest)) if x.dim() else NotImplemented
+
+
+@replaces(aten.median.dim, table=LATE)
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    """The lower of the middle two, or a NaN if there is one."""
+    values, order = _sort(x, dim)
+    last, middle = x.shape[dim] - 1, (x.shape[dim] - 1) // 2
+    has_nan = values.narrow(dim, last, 1).isnan() if x.is_floating_point() else torch.zeros((), dtype=torch.bool)
+    place = torch.where(has_nan, _extreme(torch.amax, x, dim, True)[1], order.narrow(dim, middle, 1))
+    return tuple(result if keepdim else result.squeeze(dim) for result in (x.gather(dim, place), place))
+
+
+@replaces(aten.median.default, table=LATE)
+def _median_of_all(x: Tensor) -> Any:
+    return _median(x.reshape(-1), 0)[0]

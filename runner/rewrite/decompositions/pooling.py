@@ -1,0 +1,120 @@
+"""Pooling. IREE's own gets `ceil_mode`, 3-D windows and indices wrong, and pads an image out to any window's size."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from runner.graph.nodes import aten
+from runner.rewrite.decompositions.registry import ALWAYS, IN_RESERVE
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """A window's way along one axis. Pooling is separable, so each axis is done alone."""
+
+    axis: int
+    size: int
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+    ceil_mode: bool
+
+    @property
+    def starts(self) -> Tensor:
+        slack = self.size + 2 * self.padding - self.dilation * (self.taps - 1) - 1
+        last = slack // self.stride
+        if self.ceil_mode:  # But no window starts past the image.
+            last = torch.sym_min(
+                (slack + self.stride - 1) // self.stride, (self.size + self.padding - 1) // self.stride
+            )
+        return torch.arange(last + 1) * self.stride - self.padding
+
+    @property
+    def spans_all(self) -> bool:
+        return self.padding == 0 and statically_known_true(self.taps >= self.size)
+
+    def windows(self, x: Tensor, fill: float) -> Tensor:
+        """Each window's elements, along a new last axis."""
+        places = self.starts[:, None] + torch.arange(self.taps) * self.dilation
+        picked = x.movedim(self.axis, -1)[..., places.clamp(0, self.size - 1)]
+        return torch.where((places >= 0) & (places < self.size), picked, fill).movedim(-2, self.axis - 1)
+
+
+def _slides(x: Tensor, rank: int, ceil_mode: bool, *geometry: Sequence[int] | int) -> Iterator[_Slide]:
+    """The last axis first. `geometry` is the size, stride, padding and dilation, where one number may stand for all."""
+    lists = [[values] if isinstance(values, int) else values for values in geometry]
+    for axis in range(-1, -rank - 1, -1):
+        taps, stride, padding, dilation = (values[axis % len(values)] for values in lists)
+        yield _Slide(axis, x.shape[axis], taps, stride, padding, dilation, ceil_mode)
+
+
+def _average(
+    rank: int,
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] | int = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    slides = list(_slides(x, rank, ceil_mode, size, stride or size, padding, 1))
+    if not x.is_floating_point():
+        return NotImplemented
+    if all(slide.spans_all for slide in slides) and not divisor_override:
+        return _mean(rank, x)
+    if (rank, x.dim()) == (2, 4) and not ceil_mode and count_include_pad and not divisor_override:
+        return NotImplemented
+    total = x.to(torch.promote_types(x.dtype, torch.float32))
+    for slide in slides:
+        total = slide.windows(total, 0).sum(-1)
+        margin = slide.padding if count_include_pad else 0
+        counts = (slide.starts + slide.taps).clamp(max=slide.size + margin) - slide.starts.clamp(min=-margin)
+        total = total if divisor_override else total / counts.view(-1, *[1] * (-slide.axis - 1))
+    return (total / (divisor_override or 1)).to(x.dtype).contiguous()
+
+
+def _adaptive_average(rank: int, x: Tensor, size: Sequence[int]) -> Any:
+    """PyTorch's own mean comes with an `as_strided`, which IREE cannot take at dynamic sizes."""
+    if all(statically_known_true(length == 1) for length in size):
+        return _mean(rank, x)
+    return (aten._adaptive_avg_pool2d if rank == 2 else aten._adaptive_avg_pool3d)(x, size)
+
+
+def _mean(rank: int, x: Tensor) -> Tensor:
+    return x.mean(list(range(-1, -rank - 1, -1)), keepdim=True)
+
+
+def _maximum(
+    rank: int,
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] | int = 0,
+    dilation: Sequence[int] | int = 1,
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    pixels, lowest = math.prod(x.shape[-rank:]), -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    indices = torch.arange(pixels).view(x.shape[-rank:]).expand(x.shape)
+    for slide in _slides(x, rank, ceil_mode, size, stride or size, padding, dilation):
+        windows = slide.windows(x, lowest)
+        x = windows.amax(-1)
+        is_best = (windows == x[..., None]) | windows.isnan()
+        indices = torch.where(is_best, slide.windows(indices, pixels), pixels).amin(-1)
+    return x.contiguous(), indices.contiguous()
+
+
+for _rank in (2, 3):
+    ALWAYS[getattr(aten, f"avg_pool{_rank}d").default] = functools.partial(_average, _rank)
+    ALWAYS[getattr(aten, f"adaptive_avg_pool{_rank}d").default] = functools.partial(_adaptive_average, _rank)
+ALWAYS[aten.max_pool3d_with_indices.default] = functools.partial(_maximum, 3)
+IN_RESERVE[aten.max_pool2d_with_indices.default] = functools.partial(_maximum, 2)

@@ -1,0 +1,39 @@
+"""Padding, joining, and distances between rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.graph.nodes import aten
+from runner.rewrite.decompositions.registry import LATE, replaces
+
+
+@replaces(aten.constant_pad_nd.default)
+def _pad_or_crop(x: Tensor, margins: Sequence[int], value: float = 0) -> Any:
+    """IREE takes no negative margins."""
+    crops = [-margin if isinstance(margin, int) and margin < 0 else 0 for margin in margins]
+    if not any(crops):
+        return NotImplemented
+    x = aten.constant_pad_nd(x, [margin + crop for margin, crop in zip(margins, crops, strict=True)], value)
+    for axis, (before, after) in enumerate(zip(crops[::2], crops[1::2], strict=True), start=1):
+        x = x.narrow(-axis, before, x.shape[-axis] - before - after)
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+@replaces(aten.cat.default, table=LATE)
+def _join(parts: Sequence[Tensor], dim: int = 0) -> Any:
+    """IREE's own conversion of the parts takes uint8 to be signed."""
+    dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+    if all(part.dtype == dtype for part in parts):
+        return NotImplemented
+    return torch.cat([part.to(dtype) for part in parts], dim)
+
+
+@replaces(aten._cdist_forward.default)
+def _distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> Any:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, dim=-1)

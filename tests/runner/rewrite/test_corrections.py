@@ -1,0 +1,92 @@
+"""Each function is compiled for mild numbers and then called on hard ones, so verification cannot help it."""
+
+import math
+
+import pytest
+import torch
+
+import runner
+
+INF, NAN = math.inf, math.nan
+REALS = [0.0, -0.0, 1, -1, 0.5, 2, -2, 3, -2.5, 0.1, 0.9, -1e-6, 7.3, -20, 12345.678, -1e6, INF, -INF, NAN]
+INTEGERS = [0, 1, -1, 2, -2, 3, 7, -7, 16777217, -(2**40) - 1, 2**60 + 1]
+BYTES = [0, 1, 2, 7, 100, 129, 200, 255]
+COMPLEX = [1, -1, 1j, 0.5 - 2j, -3 + 1j]
+
+
+def nonzero(x):
+    return x + (x == 0)
+
+
+def reals(a, b):
+    return {
+        "extremes": (torch.maximum(a, b), torch.minimum(a, b), a.clamp(-1, 1), a.clamp(min=b), a.clamp(0, 6)),
+        "hardtanh": torch.nn.functional.hardtanh(a),
+        "with itself": (a.isfinite(), a != a, a >= a),
+        "quotients": (a.fmod(b), a.fmod(-2.5), a // b, a // 0.1, a % b),
+        "powers": (a**b, (-2) ** a, a**3),
+        "angles": (a.sin(), a.cos(), a.tan(), a.atan2(b), a.hypot(b)),
+        "signs": (a.nan_to_num().signbit(), a.copysign(b.nan_to_num()), a.copysign(-1)),
+        "logarithms": (a.asinh(), a.acosh(), a.log10()),
+    }
+
+
+def doubles(a, b):
+    return a.sin(), a.cos(), a.tanh(), a.erf(), a.atan(), a % 2.5, a.fmod(-2), a**b
+
+
+def integers(a, b):
+    return -a, a // nonzero(b), a // 3, a | 3, a ^ 5, a << 2, a >> 2, a**2, (a % 7 - 3) ** (b % 13), 2 ** (b % 40)
+
+
+def unsigned(a, b):
+    rows = a.view(-1, 8).T
+    return {
+        "quotients": (a / 255, a / nonzero(b), a // nonzero(b), a % nonzero(b), a.fmod(3)),
+        "others": (a * 3, a - 3, a.abs(), a.clamp(max=b), ~a, a >> 1, torch.cat([a, b.float()])),
+        "rows": (*rows.max(1), *rows.sort(descending=True), rows.cumsum(1)),
+    }
+
+
+def complexes(z, w):
+    return {
+        "arithmetic": (z + w.real, 1 - z, z * 2j, z.conj() * w, z / w, -z, z.exp(), z.sum(0), z.mean()),
+        "parts": (z.abs(), z.angle(), z != 1, z == w, z.real.cfloat(), torch.polar(z.real, w.imag)),
+    }
+
+
+def agree(function, example, inputs, rtol=1e-4, **options):
+    compiled = runner.compile(function, example, **options)
+    assert (compiled.recipe.name, compiled.recipe.decomposed) == ("fused", ())
+    torch.testing.assert_close(compiled(*inputs), function(*inputs), rtol=rtol, atol=rtol / 500, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "dtype"),
+    [
+        (reals, REALS, torch.float32),
+        (doubles, REALS, torch.float64),
+        (integers, INTEGERS, torch.int64),
+        (unsigned, BYTES, torch.uint8),
+        (complexes, COMPLEX, torch.complex64),
+    ],
+)
+def test_every_pair_of_hard_values(function, values, dtype):
+    values = torch.tensor(values, dtype=dtype)
+    a, b = values.repeat_interleave(len(values)), values.repeat(len(values))
+    example = torch.full_like(a, 3), torch.full_like(b, 2)
+    agree(function, example, (a, b), rtol=1e-9 if dtype == torch.float64 else 1e-4)
+
+
+def test_nan_and_ties_are_ranked_as_in_pytorch():
+    def ranks(x):
+        extremes = *x.max(1), *x.min(0, keepdim=True), x.argmax(1), x.argmin()
+        orders = *x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True), x.topk(2)[0]
+        return *extremes, *orders, x.median(1)[0], x[3:].median()
+
+    x = torch.tensor([[1, NAN, 3, 3, 0], [NAN, 2, 2, NAN, 1], [-INF] * 5, [2, 5, 5, 0, 5], [INF, 1, -INF, INF, NAN]])
+    agree(ranks, (torch.randn(5, 5),), (x,))
+
+
+def test_an_extreme_along_a_dynamic_axis():
+    agree(lambda x: (x.argmax(0), *x.min(0)), (torch.randn(3, 5),), (torch.randn(11, 5),), dynamic_shapes=({0: "n"},))

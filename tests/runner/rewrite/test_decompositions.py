@@ -1,0 +1,117 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import runner
+from runner.errors import RunnerWarning
+from runner.graph.nodes import aten
+from runner.rewrite.decompositions.registry import ALWAYS
+from tests.support import Lambda, assert_close, rewritten
+
+
+def pooling(x):
+    volume = x[None]
+    return [
+        functional.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+        functional.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        functional.avg_pool2d(x[0], 2, divisor_override=3),
+        functional.avg_pool2d(x, 100_000, ceil_mode=True),
+        functional.avg_pool3d(volume, (2, 3, 2), 2, 1),
+        *functional.max_pool3d(volume, 3, 2, 1, ceil_mode=True, return_indices=True),
+    ]
+
+
+def resampling(x):
+    return [
+        functional.interpolate(x, scale_factor=1.7),
+        functional.interpolate(x, size=(3, 4), mode="bilinear", antialias=True),
+        functional.interpolate(x, scale_factor=(0.6, 1.3), mode="bicubic", antialias=True),
+        functional.grid_sample(x, x.permute(0, 2, 3, 1)[..., :2], align_corners=False),
+        functional.pad(x, (-1, 2, 1, -2), value=3),
+    ]
+
+
+def scans(x):
+    x = x[0, 0]
+    return [x.cumprod(1), *x.cummax(0), *x.round().cummin(1), (300 * x).logcumsumexp(1), torch.cdist(x, x + 1, p=1)]
+
+
+def spectra(x):
+    window, image = torch.hann_window(16), x[0, 0]
+    frames = torch.stft(x.flatten(1), 16, 4, window=window, return_complex=True)
+    return [frames.abs(), torch.fft.fft2(image, norm="ortho").real, torch.fft.irfft2(2 * torch.fft.rfft2(image))]
+
+
+def indexing(x):
+    x, rows = x[0, 0], torch.tensor([0, 3, 3, 1, 0, 6, 3])
+    every_other, places = torch.arange(9) % 2 == 0, x.abs().long() % 7
+    return [
+        x.index_put((x[:, 0] > 0,), x[0], accumulate=True),
+        x.index_put((x > 0,), x[0, 0]),
+        torch.ops.aten.index_put(x, [None, every_other], x[:, :5] * 2),
+        x.index_put((rows,), x * 3, accumulate=True),
+        x.scatter(0, places, 2.0, reduce="multiply"),
+        x.index_reduce(0, rows, x * 2, "amax"),
+        torch.searchsorted(x.abs().cumsum(1), x[:, :3] + 2),
+    ]
+
+
+def branches(x):
+    def positive(x):
+        return torch.cond(x.mean() > 1, lambda x: (x.log(), x + 1), lambda x: (x * 2, x - 1), (x,))
+
+    return [result for y in (x.abs() + 2, x.abs() / 2, -x.abs()) for result in torch.cond(
+        y.sum() > 0, positive, lambda x: (x * x, -x), (y,)
+    )]  # fmt: skip
+
+
+@pytest.mark.parametrize("function", [pooling, resampling, scans, spectra, indexing, branches])
+def test_what_iree_lacks_is_in_the_table(function):
+    compiled = runner.compile(function, (torch.randn(2, 4, 7, 9),))
+    assert (compiled.recipe.name, compiled.recipe.decomposed) == ("fused", ())
+    x = torch.randn(2, 4, 7, 9)
+    for actual, expected in zip(compiled(x), function(x), strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.ConvTranspose2d(4, 6, 2, stride=2),
+        nn.ConvTranspose2d(4, 6, 3, stride=2, padding=1, output_padding=1, groups=2),
+        nn.ConvTranspose2d(4, 3, (3, 2), stride=(3, 2), padding=(0, 2), output_padding=(2, 1), dilation=(1, 3)),
+        nn.ConvTranspose1d(4, 3, 2, stride=5, bias=False),
+    ],
+)
+def test_a_transposed_convolution_becomes_one_of_our_kernels(layer):
+    assert rewritten(layer, torch.randn(2, 4, 5, 6)[(..., 0) if layer.weight.dim() == 3 else ...]).kernels == [
+        "Convolution"
+    ]
+
+
+def test_an_op_in_reserve_and_one_by_way_of_primitives_are_found_by_the_build():
+    def model(x):
+        return *functional.max_pool2d(x[0], 3, 2, 1, 2, True, True), torch.linalg.vector_norm(x, 0.9, dim=1)
+
+    compiled = runner.compile(model, (torch.randn(2, 4, 7, 9),))
+    assert {*compiled.recipe.decomposed} == {"aten.max_pool2d_with_indices.default", "aten.linalg_vector_norm.default"}
+    x = torch.randn(2, 4, 7, 9)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_pooling_and_transposed_convolution_at_dynamic_sizes():
+    def forward(m, x):
+        return functional.adaptive_avg_pool2d(x, 1), m.up(x), functional.avg_pool2d(x, 3, 2, ceil_mode=True)
+
+    model = Lambda(forward, up=nn.ConvTranspose2d(4, 2, 4, 2, 1))
+    compiled = runner.compile(model, (torch.randn(2, 4, 7, 9),), dynamic_shapes=({0: "batch", 2: "height"},))
+    x = torch.randn(3, 4, 12, 9)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_an_axis_that_decomposition_fixes_is_named(monkeypatch):
+    monkeypatch.setitem(ALWAYS, aten.exp.default, lambda x: torch.stack([x[n].exp() for n in range(len(x))]))
+    with pytest.warns(RunnerWarning, match="Axis 0 of `x` is fixed at 3"):
+        compiled = runner.compile(lambda x: x.exp(), (torch.randn(3, 2),), dynamic_shapes=({0: "rows", 1: "columns"},))
+    assert compiled.signature.inputs[0].shape == (3, "columns")
