@@ -6,6 +6,7 @@ PyTorch often has a further decomposition. Where it has none, one of the modules
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from runner.rewrite.decompositions import (  # noqa: F401
     arithmetic,
     complexes,
     convolution,
+    experts,
     functions,
     indexing,
     ordering,
@@ -25,7 +27,7 @@ from runner.rewrite.decompositions import (  # noqa: F401
     shapes,
     transforms,
 )
-from runner.rewrite.decompositions.registry import ALWAYS, COMPLEX, IN_RESERVE, LATE, Decomposition
+from runner.rewrite.decompositions.registry import ALWAYS, COMPLEX, FOREIGN, IN_RESERVE, LATE, Decomposition
 
 __all__ = ["COMPLEX", "LATE", "in_reserve", "table"]
 
@@ -38,7 +40,10 @@ _ADDED = (aten.addmv, aten.dist, aten.grid_sampler_2d, aten.upsample_bilinear2d,
 def table(also: Sequence[str] = ()) -> dict[Any, Decomposition]:
     """`also` names more ops, such as `aten.sinc.default`."""
     further = torch._decomp.get_decompositions(_ADDED) | ALWAYS
-    further |= {op: in_reserve(op) for op in (operator.attrgetter(name)(torch.ops) for name in also)}
+    for name, decomposition in FOREIGN.items():
+        with contextlib.suppress(AttributeError):
+            further[_named(name).default] = decomposition
+    further |= {op: in_reserve(op) for op in map(_named, also)}
     usual = {op: decomposition for op, decomposition in _defaults().items() if op not in _KEPT}
     return usual | {op: _not_within_itself(item) for op, item in (further | (_primitives() if also else {})).items()}
 
@@ -48,6 +53,10 @@ def in_reserve(op: Any) -> Any:
     if getattr(op, "is_view", True):
         return None
     return IN_RESERVE.get(op) or torch._decomp.decomposition_table.get(op) or _defaults().get(op)
+
+
+def _named(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)
 
 
 def _defaults() -> dict[Any, Decomposition]:

@@ -44,6 +44,14 @@ for _family in (aten.bitwise_left_shift, aten.bitwise_right_shift):
     LATE[_family.Tensor_Scalar] = functools.partial(_with_a_tensor, _family.Tensor)
 
 
+@replaces(aten._to_copy.default, table=LATE)
+def _converted(x: Tensor, *, dtype: torch.dtype) -> Any:
+    """A conversion to either of these types crashes the compiler. The signed type has the same bits."""
+    if dtype == torch.uint16:
+        return x.int().short().view(dtype)
+    return x.long().view(dtype) if dtype == torch.uint64 and not x.is_floating_point() else NotImplemented
+
+
 @replaces(aten.neg.default, table=LATE)
 def _negative(x: Tensor) -> Any:
     """IREE negates an integer as a float32."""

@@ -10,6 +10,8 @@ D = TypeVar("D", bound=Decomposition)
 
 ALWAYS: dict[Any, Decomposition] = {}
 """Applied as the graph is captured, so that the kernels can take what they give."""
+FOREIGN: dict[Any, Decomposition] = {}
+"""The same, by name, for ops that exist only once another library has been imported."""
 LATE: dict[Any, Decomposition] = {}
 """Applied by `rewrite.corrections`. What they give is not decomposed again."""
 COMPLEX: dict[Any, Decomposition] = {}

@@ -36,7 +36,20 @@ def doubles(a, b):
 
 
 def integers(a, b):
-    return -a, a // nonzero(b), a // 3, a | 3, a ^ 5, a << 2, a >> 2, a**2, (a % 7 - 3) ** (b % 13), 2 ** (b % 40)
+    wrapped = a.to(torch.uint16) * b.to(torch.uint16), a.to(torch.uint64)
+    return (
+        wrapped,
+        -a,
+        a // nonzero(b),
+        a // 3,
+        a | 3,
+        a ^ 5,
+        a << 2,
+        a >> 2,
+        a**2,
+        (a % 7 - 3) ** (b % 13),
+        2 ** (b % 40),
+    )
 
 
 def unsigned(a, b):

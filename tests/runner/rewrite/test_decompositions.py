@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -7,6 +8,7 @@ import runner
 from runner.errors import RunnerWarning
 from runner.graph.nodes import aten
 from runner.rewrite.decompositions.registry import ALWAYS
+from tests.architectures.catalogue import enliven
 from tests.support import Lambda, assert_close, rewritten
 
 
@@ -98,6 +100,16 @@ def test_an_op_in_reserve_and_one_by_way_of_primitives_are_found_by_the_build():
     assert {*compiled.recipe.decomposed} == {"aten.max_pool2d_with_indices.default", "aten.linalg_vector_norm.default"}
     x = torch.randn(2, 4, 7, 9)
     torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_mixture_of_experts():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=3, **sizes)
+    model = enliven(transformers.MixtralModel(config).eval())
+    compiled = runner.compile(model, (torch.randint(50, (2, 7)),))
+    assert (compiled.recipe.name, compiled.recipe.decomposed) == ("fused", ())
+    ids = torch.randint(50, (2, 7))
+    assert_close(compiled(ids).last_hidden_state, model(ids).last_hidden_state)
 
 
 def test_pooling_and_transposed_convolution_at_dynamic_sizes():
