@@ -108,4 +108,7 @@ def _problem(outcome: child.Outcome) -> str | None:
     if outcome.crash and not errors:
         return f"the compiler crashed with {outcome.crash}"
     first = next(iter(errors or lines), f"the compiler exited with status {outcome.status}")
+    # The rest of such a line is the op's whole text, which a reproducer shows better.
+    if illegal := re.search(r"failed to legalize operation '(?:torch\.operator'.*name = \")?([\w.]+)", first):
+        return f"failed to legalize operation '{illegal[1]}'"
     return re.sub(r"^(<stdin>:\d+:\d+: |<unknown>:0: |iree-compile: )?(error: )?|\s+Try: '.*", "", first)[:400]

@@ -35,7 +35,7 @@ def ops_of(graph: Graph) -> tuple[Node, ...]:
 
 
 def cut(whole: Decomposed, ops: Collection[Node], inputs: Sequence[Array]) -> Excerpt | None:
-    """None where the cut would cross a dtype that no compiled model can take or give."""
+    """None where the cut would cross a dtype that no compiled model can take or give, or PyTorch cannot run it."""
     members = {*ops, *(user for op in ops for user in op.users if user.target is operator.getitem)}
     operands = {source for node in members for source in node.all_input_nodes} - members
     # Constants come along with all that they are computed from, because the rewrites look at that.
@@ -59,8 +59,11 @@ def cut(whole: Decomposed, ops: Collection[Node], inputs: Sequence[Array]) -> Ex
 
     weights = {copies[node].name: whole.weights[node.name] for node in constants if node.name in whole.weights}
     source = Decomposed(graph, weights)
-    arrays = [to_numpy(tensor).copy() for tensor in evaluate(entering, whole.bind(inputs))]
-    return Excerpt(source, _by_name(entering, arrays), _by_name(leaving, source.run(arrays)))
+    try:
+        arrays = [to_numpy(tensor).copy() for tensor in evaluate(entering, whole.bind(inputs))]
+        return Excerpt(source, _by_name(entering, arrays), _by_name(leaving, source.run(arrays)))
+    except (RuntimeError, IndexError):
+        return None
 
 
 def _by_name(nodes: Sequence[Node], arrays: Sequence[Array]) -> dict[str, Array]:

@@ -120,7 +120,10 @@ class Investigator:
 
     def _is_faithful(self, subject: GraphSubject, whole: Case, draw: str) -> bool:
         judge = next(judge for judge in whole.judges if judge.draw == draw)
-        outputs = subject.source(whole.recipe).run(judge.inputs)
+        try:
+            outputs = subject.source(whole.recipe).run(judge.inputs)
+        except (RuntimeError, IndexError):
+            return False
         return all(check.passed for check, _ in judge.judge(whole.names, outputs))
 
     def _suspects(self, ops: Sequence[Node], error: BuildError) -> Iterator[tuple[Node, ...]]:

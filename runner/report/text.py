@@ -55,7 +55,8 @@ def diagnosis(result: Diagnosis) -> str:
 def _check(check: Check) -> tuple[str, ...]:
     pairs = ((check.relative_error, check.rtol), (check.worst_error, check.atol))
     errors = ("" if error is None else f"{error:.1e} of {bound:.1e}" for error, bound in pairs)
-    return check.output, check.draw, check.against, *errors, f"WRONG: {check.problem}" if check.problem else "agrees"
+    problem = check.problem if check.relative_error is None else (check.problem or "").rpartition(": ")[2]
+    return check.output, check.draw, check.against, *errors, f"WRONG: {problem}" if problem else "agrees"
 
 
 def benchmark(result: Benchmark) -> str:

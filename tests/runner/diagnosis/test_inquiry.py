@@ -192,3 +192,13 @@ def test_a_compiled_model_is_checked_against_its_goldens():
     assert reproduce(strict.fault)[0] == 1
     with pytest.raises(runner.RunnerError, match="only for its own example"):
         runner.check(compiled, (torch.randn(5, 64),))
+
+
+def test_a_module_without_a_graph_is_reproduced_whole():
+    text = "func.func @main(%x: T) -> T {\n%y = math.OP %x : T\nreturn %y : T\n}".replace("T", "tensor<4xf64>")
+    Path("good.mlir").write_text(text.replace("OP", "absf"))
+    Path("bad.mlir").write_text(text.replace("OP", "erf"))
+    assert runner.check("good.mlir").to_json().items() >= {"verified": None, "fault": None}.items()
+    fault = runner.check("bad.mlir").fault
+    assert (fault.kind, fault.problem, fault.culprit) == ("compile", "failed to legalize operation 'math.erf'", None)
+    assert "math.erf" in reproduce(fault)[1]
