@@ -22,9 +22,12 @@ from runner.graph.sizes import SYMBOLIC, for_fakes, size_of
 from runner.rewrite import views
 from runner.rewrite.decompositions import COMPLEX, LATE
 
-_SIGNED = {torch.uint8: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
+# int8 is here because IREE cannot combine it with a Python number.
+_SIGNED = {torch.int8: torch.int32, torch.uint8: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
 _ARITHMETIC = {torch.Tag.pointwise, torch.Tag.reduction}
 _UNTAGGED = {
+    aten.constant_pad_nd.default,
+    aten.max_pool2d_with_indices.default,
     aten.cumsum.default,
     aten.sort.default,
     aten.sort.stable,

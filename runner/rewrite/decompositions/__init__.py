@@ -34,7 +34,14 @@ __all__ = ["COMPLEX", "LATE", "in_reserve", "table"]
 # Whole, these become our kernels.
 _KEPT = (aten.linear.default, aten.scaled_dot_product_attention.default)
 # PyTorch leaves these whole, and IREE cannot lower them. A build would find that out, but more slowly.
-_ADDED = (aten.addmv, aten.dist, aten.grid_sampler_2d, aten.upsample_bilinear2d, aten.upsample_nearest2d)
+_ADDED = (
+    aten._native_batch_norm_legit.no_stats,
+    aten.addmv,
+    aten.dist,
+    aten.grid_sampler_2d,
+    aten.upsample_bilinear2d,
+    aten.upsample_nearest2d,
+)
 
 
 def table(also: Sequence[str] = ()) -> dict[Any, Decomposition]:

@@ -30,18 +30,35 @@ def _with_itself(op: Any, a: Tensor, b: Tensor) -> Any:
     return a.isnan() if op is aten.ne.Tensor else a.isnan().logical_not()
 
 
+def _number_first(op: Any, a: Any, b: Any, **named: Any) -> Any:
+    """Tracing leaves a dynamic size where the importer takes only a tensor."""
+    return NotImplemented if isinstance(a, Tensor) else op(*alike(a, b), **named)
+
+
 def _with_a_tensor(op: Any, a: Tensor, number: int) -> Any:
     return op(*alike(a, number))
 
 
-for _op in (aten.maximum.default, aten.minimum.default, aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default):
+for _op in (aten.maximum.default, aten.minimum.default, aten.hardtanh.default):
     LATE[_op] = functools.partial(_keeping_nan, _op)
 for _op in (aten.eq.Tensor, aten.ne.Tensor, aten.le.Tensor, aten.ge.Tensor):
     LATE[_op] = functools.partial(_with_itself, _op)
+for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+    LATE[_op] = functools.partial(_number_first, _op)
 for _family in (aten.bitwise_or, aten.bitwise_xor):
     LATE[_family.Scalar] = functools.partial(_with_a_tensor, _family.Tensor)
 for _family in (aten.bitwise_left_shift, aten.bitwise_right_shift):
     LATE[_family.Tensor_Scalar] = functools.partial(_with_a_tensor, _family.Tensor)
+
+
+@replaces(aten.clamp.default, aten.clamp.Tensor, table=LATE)
+def _clamped(x: Tensor, min: Any = None, max: Any = None) -> Any:
+    """IREE also fails to promote an integer to its bounds' type, and ranks true below false."""
+    for bound in (min, max):
+        x = x if bound is None else x.to(torch.result_type(x, bound))
+    if x.is_floating_point():
+        return _keeping_nan(torch.clamp, x, min, max)
+    return x.int().clamp(min, max) if x.dtype == torch.bool else x.clamp(min, max)
 
 
 @replaces(aten._to_copy.default, table=LATE)

@@ -117,6 +117,19 @@ def _acosh(x: Tensor) -> Tensor:
     return (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p()
 
 
+@replaces(aten.sinh.default, table=LATE)
+def _sinh(x: Tensor) -> Tensor:
+    """IREE's cancels near zero, as does its `atanh`."""
+    x = floating(x)
+    return (x.expm1() - (-x).expm1()) / 2
+
+
+@replaces(aten.atanh.default, table=LATE)
+def _atanh(x: Tensor) -> Tensor:
+    x = floating(x)
+    return (x.log1p() - (-x).log1p()) / 2
+
+
 @replaces(aten.log10.default, table=LATE)
 def _log10(x: Tensor) -> Tensor:
     """IREE's calls a function that its linker lacks."""

@@ -36,11 +36,22 @@ for _reduce, _both, _place in ((torch.amax, aten.max, aten.argmax), (torch.amin,
 
 @replaces(aten.sort.default, table=LATE)
 def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
-    if not x.is_floating_point():
-        return aten.sort.default(x, dim, descending)
-    top = torch.finfo(torch.float64).max
-    order = aten.sort.default(torch.where(x.isnan(), math.inf, x.double().clamp(max=top)), dim, descending)[1]
+    key = x
+    if x.is_floating_point():
+        key = torch.where(x.isnan(), math.inf, x.double().clamp(max=torch.finfo(torch.float64).max))
+    if all(isinstance(size, int) for size in x.shape):
+        order = aten.sort.default(key, dim, descending)[1]
+    else:
+        order = _order_by_counting(key.movedim(dim, -1), descending).movedim(-1, dim)
     return x.gather(dim, order), order
+
+
+def _order_by_counting(key: Tensor, descending: bool) -> Tensor:
+    """IREE's sort wants its rows on the stack, where a dynamic size cannot go. It is quadratic too."""
+    places = torch.arange(key.shape[-1])
+    own, other = key[..., :, None], key[..., None, :]
+    is_before = (other > own if descending else other < own) | ((other == own) & (places < places[:, None]))
+    return torch.where(is_before.sum(-1)[..., None, :] == places[:, None], places, 0).sum(-1)
 
 
 @replaces(aten.sort.stable, table=LATE)

@@ -27,7 +27,7 @@ def reals(a, b):
         "powers": (a**b, (-2) ** a, a**3),
         "angles": (a.sin(), a.cos(), a.tan(), a.atan2(b), a.hypot(b)),
         "signs": (a.nan_to_num().signbit(), a.copysign(b.nan_to_num()), a.copysign(-1)),
-        "logarithms": (a.asinh(), a.acosh(), a.log10()),
+        "logarithms": (a.asinh(), a.acosh(), a.log10(), a.sinh() * 1e6, a.atanh() * 1e6),
     }
 
 
@@ -57,6 +57,8 @@ def unsigned(a, b):
     return {
         "quotients": (a / 255, a / nonzero(b), a // nonzero(b), a % nonzero(b), a.fmod(3)),
         "others": (a * 3, a - 3, a.abs(), a.clamp(max=b), ~a, a >> 1, torch.cat([a, b.float()])),
+        "images": (torch.nn.functional.pad(a, (1, 1), value=200), torch.max_pool2d(rows[None, None], 2)),
+        "narrow": (a.char() * 3, a.long().clamp(0.5, 2.5), (a > 5).clamp(min=b > 5)),
         "rows": (*rows.max(1), *rows.sort(descending=True), rows.cumsum(1)),
     }
 
@@ -101,5 +103,9 @@ def test_nan_and_ties_are_ranked_as_in_pytorch():
     agree(ranks, (torch.randn(5, 5),), (x,))
 
 
-def test_an_extreme_along_a_dynamic_axis():
-    agree(lambda x: (x.argmax(0), *x.min(0)), (torch.randn(3, 5),), (torch.randn(11, 5),), dynamic_shapes=({0: "n"},))
+def test_what_iree_cannot_do_at_dynamic_sizes():
+    def function(x):
+        orders = *x.round().sort(dim=0, stable=True), *x.topk(2, dim=0), *x.sort(stable=True, descending=True)
+        return x.argmax(0), *x.min(0), *orders, torch.nn.functional.pad(x.T, (1, 1), "reflect")
+
+    agree(function, (torch.randn(4, 5),), (torch.randn(11, 5),), dynamic_shapes=({0: "rows"},))

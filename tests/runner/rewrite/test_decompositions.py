@@ -31,6 +31,7 @@ def resampling(x):
         functional.interpolate(x, scale_factor=(0.6, 1.3), mode="bicubic", antialias=True),
         functional.grid_sample(x, x.permute(0, 2, 3, 1)[..., :2], align_corners=False),
         functional.pad(x, (-1, 2, 1, -2), value=3),
+        functional.instance_norm(x),
     ]
 
 
