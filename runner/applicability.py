@@ -7,17 +7,11 @@ import re
 from runner.errors import UsageError, warn
 from runner.options import Options
 
-_NO_REMOTES = "this version has only the local tank"
 _IGNORED = {
     "enable_tf32": "it applies only to cuda",
     "vulkan_debug_utils": "it applies only to vulkan",
     "vulkan_validation_layers": "it applies only to vulkan",
     "model_config_path": "this version has no tuner, and builds with its default schedules",
-    "tank_url": _NO_REMOTES,
-    "amdshark_prefix": _NO_REMOTES,
-    "force_update_tank": _NO_REMOTES,
-    "trust_remote": _NO_REMOTES,
-    "trusted_key": _NO_REMOTES,
 }
 
 
@@ -31,8 +25,7 @@ def check(options: Options) -> None:
 
 def _refuse_contradictions(options: Options) -> None:
     contradictions = {
-        ("--force_update_tank", "--no-update_tank"): options.force_update_tank and not options.update_tank,
-        ("--force_update_tank", "--offline"): options.force_update_tank and options.offline,
+        **options.contradictions,
         ("--model", "--module"): options.model and options.module,
         ("--inputs", "--input-shape"): options.inputs and options.input_shape,
         ("--no-verify", "--rtol or --atol"): not options.verify and (options.rtol, options.atol) != (None, None),

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from tank.flags import Flag, shell_words
+from tank.flags import Flag, Occurrences, shell_words
 
 
 def declare(parser: argparse._ActionsContainer, flag: Flag, *, hidden: bool = False) -> None:
@@ -19,6 +20,22 @@ def declare(parser: argparse._ActionsContainer, flag: Flag, *, hidden: bool = Fa
         metavar="BOOL" if flag.is_switch else flag.metavar,
         help=argparse.SUPPRESS if hidden else flag.help.replace("%", "%%"),
     )
+
+
+def split(argv: Sequence[str], flags: Sequence[Flag]) -> tuple[dict[str, Any], list[str]]:
+    """A command line as these flags' values, and the rest. A bad value stays as it was written."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in flags:
+        declare(parser, flag)
+    parsed, rest = parser.parse_known_args(normalize(argv, flags, aliases=False))
+    values = {}
+    for flag in flags:
+        if occurrences := getattr(parsed, flag.name, None):
+            try:
+                values[flag.name] = flag.combine(occurrences)
+            except ValueError:
+                values[flag.name] = Occurrences(occurrences)
+    return values, rest
 
 
 def normalize(argv: Sequence[str], flags: Iterable[Flag], *, aliases: bool) -> list[str]:

@@ -24,22 +24,29 @@ def write(entry: Entry, folder: Path) -> None:
         if in_the_way := [name for name in entry.paths.keys() - replaced if (folder / name).exists()]:
             raise TankError(f"{folder / in_the_way[0]} is in the way.\nMove it, or save the bundle elsewhere.")
         is_new = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        copies = {name: temporary_name(folder / name) for name in entry.paths}
         try:
-            for name, copy in copies.items():
-                shutil.copyfile(entry.paths[name], copy)
-                _check(copy, entry.manifest.files[name], shown_as=entry.paths[name])
-            for name, copy in copies.items():
-                publish(copy, folder / name)
+            copy_files(entry, folder)
             write_atomically(folder / MANIFEST, entry.manifest.encode())
         finally:
-            for copy in copies.values():
-                copy.unlink(missing_ok=True)
-            if is_new and not any(folder.iterdir()):
+            if is_new and folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
-        for name in replaced - copies.keys():
+        for name in replaced - entry.paths.keys():
             (folder / name).unlink(missing_ok=True)
+
+
+def copy_files(entry: Entry, folder: Path) -> None:
+    """None takes its name until all have been copied and checked."""
+    folder.mkdir(parents=True, exist_ok=True)
+    copies = {name: temporary_name(folder / name) for name in entry.paths}
+    try:
+        for name, copy in copies.items():
+            shutil.copyfile(entry.paths[name], copy)
+            _check(copy, entry.manifest.files[name], shown_as=entry.paths[name])
+        for name, copy in copies.items():
+            publish(copy, folder / name)
+    finally:
+        for copy in copies.values():
+            copy.unlink(missing_ok=True)
 
 
 def read(folder: Path) -> Entry:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,18 @@ from pathlib import Path
 
 class TankError(Exception):
     """The base of every tank error that a user can cause. Its text names the cause and the remedy."""
+
+
+class NewerFormatError(TankError):
+    """A later version of tankrun wrote it. It is neither read nor treated as damaged."""
+
+
+class TankWarning(UserWarning):
+    """The work goes on, but without a remote or one of its entries."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, TankWarning, stacklevel=2)
 
 
 @contextmanager

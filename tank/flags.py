@@ -5,12 +5,14 @@ This lives in `tank` because the tank owns a group of flags and imports nothing 
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import difflib
 import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -82,6 +84,53 @@ def flags_of(options: type[Any]) -> dict[str, Flag]:
         for field in dataclasses.fields(options)
         if "flag" in field.metadata
     }
+
+
+class Occurrences(list[Any]):
+    """A flag's values as the user wrote them, not yet checked."""
+
+
+def nearest_flag(spelling: str, flags: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(spelling.lstrip("-").replace("-", "_"), list(flags), n=1)
+    return matches[0] if matches else None
+
+
+def by_flag(keywords: Mapping[str, Any], flags: Iterable[Flag]) -> dict[str, Occurrences]:
+    """Keywords under their flags' own names. Raises ValueError with a whole message."""
+    spellings = {spelling: flag for flag in flags for spelling in (flag.name, *flag.aliases)}
+    result: dict[str, Occurrences] = {}
+    for spelling, value in keywords.items():
+        flag = spellings.get(spelling.removeprefix("no_"))
+        if flag is None or (spelling not in spellings and not flag.is_switch):
+            hint = f" Did you mean {nearest}?" if (nearest := nearest_flag(spelling, spellings)) else ""
+            raise ValueError(f"There is no option {spelling!r}.{hint}")
+        if value is not None:
+            with contextlib.suppress(ValueError):
+                value = value if spelling in spellings else not boolean(value)  # noqa: PLW2901
+            result.setdefault(flag.name, Occurrences()).append(value)
+    return result
+
+
+def settings_of(
+    flags: Iterable[Flag], keywords: Mapping[str, Occurrences], command_line: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Takes each flag from the first source that has it, and checks only that value. Raises as `by_flag` does."""
+    settings = {}
+    for flag in flags:
+        variable = next((name for name in flag.variables if os.environ.get(name)), None)
+        if flag.name in keywords:
+            origin, value = f"The option {flag.name}", keywords[flag.name]
+        elif command_line.get(flag.name) is not None:
+            origin, value = f"--{flag.name}, from the command line,", command_line[flag.name]
+        elif variable:
+            origin, value = f"The environment variable {variable}", Occurrences([os.environ[variable]])
+        else:
+            continue
+        try:
+            settings[flag.name] = flag.combine(value if isinstance(value, Occurrences) else [value])
+        except ValueError as error:
+            raise ValueError(f"{origin} {error}.") from None
+    return settings
 
 
 def boolean(value: Any) -> bool:

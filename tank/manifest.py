@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
+from tank import documents
 from tank.errors import TankError
 
-FORMAT = 1
-MAX_MANIFEST_BYTES = 16 * 2**20
+MAX_FILES = 64
 
 # One path component that means the same on POSIX and Windows.
-_FILE_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))[a-z0-9][a-z0-9_.-]{0,98}[a-z0-9]")
+_FILE_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)|manifest\.json$)[a-z0-9][a-z0-9_.-]{0,98}[a-z0-9]")
+
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
 def digest_of_json(value: object) -> str:
@@ -35,11 +37,49 @@ class Key:
     def digest(self) -> str:
         return digest_of_json(self)
 
+    @property
+    def address(self) -> str:
+        """Its place among the entries, here and on a remote."""
+        return f"{self.kind}/{self.digest}"
+
+    def differences(self, other: Key) -> dict[str, tuple[Any, Any]]:
+        """The parts that differ, by dotted name: this key's value, and the other's."""
+        ours, theirs = _flattened(self.parts), _flattened(other.parts)
+        pairs = {name: (ours.get(name), theirs.get(name)) for name in sorted(ours.keys() | theirs.keys())}
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
 
 @dataclass(frozen=True)
 class Blob:
-    sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-    size: Annotated[int, msgspec.Meta(ge=0)]
+    sha256: Digest
+    size: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+    @property
+    def address(self) -> str:
+        return f"blobs/{self.sha256[:2]}/{self.sha256}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    public_key: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an entry came from, or one that it was made from. An entry that has one is never signed here."""
+
+    url: str
+    signature: Signature | None = None
+
+
+@dataclass(frozen=True)
+class Provenance:
+    model: str = ""
+    """What the model was called."""
+    created: Annotated[float, msgspec.Meta(ge=0, le=2**33)] = 0
+    """Seconds since 1970."""
+    versions: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,42 +88,38 @@ class Manifest:
 
     key: Key
     variant: dict[str, Any]
-    files: dict[str, Blob]
+    files: Annotated[dict[str, Blob], msgspec.Meta(max_length=MAX_FILES)]
     metadata: dict[str, Any]
+    links: Annotated[tuple[Key, ...], msgspec.Meta(max_length=MAX_FILES)] = ()
+    """The entries that it stands for, and that travel with it."""
+    provenance: Provenance = field(default_factory=Provenance)
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         for name in self.files:
             if not _FILE_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} is not a plain file name")
 
+    @property
+    def digest(self) -> str:
+        """Of all but its origin, and so the same on every machine that has it."""
+        return digest_of_json(replace(self, origin=None))
+
     def encode(self) -> bytes:
-        document = {"format": FORMAT, "sha256": digest_of_json(self), **msgspec.to_builtins(self)}
-        return msgspec.json.format(msgspec.json.encode(document, order="sorted")) + b"\n"
+        return documents.encode({"sha256": digest_of_json(self), **documents.plain(self)})
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
         """Raises TankError for a manifest that is damaged or of a newer format."""
         try:
             with path.open("rb") as file:
-                text = file.read(MAX_MANIFEST_BYTES)
-            envelope = msgspec.json.decode(text, type=_Envelope)
-            if envelope.format > FORMAT:
-                raise TankError(
-                    f"{path} has format {envelope.format}, and this tankrun reads up to format {FORMAT}.\n"
-                    "Upgrade tankrun."
-                )
-            manifest = msgspec.json.decode(text, type=cls)
-        except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+                fields = documents.decode(file.read(documents.MAX_JSON_BYTES + 1), dict[str, Any], path)
+            manifest = msgspec.convert(fields, cls)
+        except (OSError, ValueError) as error:
             raise TankError(f"{path} is not a readable manifest: {error}.\nCopy or build it again.") from error
-        if digest_of_json(manifest) != envelope.sha256:
+        if fields.pop("sha256", None) != digest_of_json(fields):
             raise TankError(f"{path} has been changed since it was written.\nCopy or build it again.")
         return manifest
-
-
-@dataclass(frozen=True)
-class _Envelope:
-    format: int
-    sha256: str = ""
 
 
 @dataclass(frozen=True)
@@ -92,3 +128,12 @@ class Entry:
 
     manifest: Manifest
     paths: dict[str, Path]
+    hold: object = field(default=None, compare=False)
+    """Keeps garbage collection away for as long as the entry is referred to."""
+
+
+def _flattened(parts: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, part in parts.items():
+        flat |= _flattened(part, f"{prefix}{name}.") if isinstance(part, dict) else {f"{prefix}{name}": part}
+    return flat

@@ -41,6 +41,9 @@ class Stamps:
             if path.stat().st_mtime_ns <= time.time_ns() - SETTLING_NS:
                 write_atomically(self._stamp(path), msgspec.json.encode((_identity(path), blob)))
 
+    def forget(self, path: Path) -> None:
+        self._stamp(path).unlink(missing_ok=True)
+
     def _stamp(self, path: Path) -> Path:
         return self._folder / hashlib.sha256(os.fsencode(path.absolute())).hexdigest()
 

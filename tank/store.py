@@ -1,7 +1,7 @@
 """The local tank.
 
     blobs/ab/abcdef...                    a file, named by its SHA-256
-    entries/KIND/KEY/VARIANT.json         a manifest, written after all of its blobs
+    entries/KIND/KEY/VARIANT.json         a manifest, written after all of its blobs; its date is its last use
     stamps/, locks/, staging/             nothing that cannot be deleted while no build runs
 
 Correctness comes from private temporary files and renames alone. Locks only save repeated work.
@@ -14,19 +14,21 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
-from tank.errors import TankError, writing_to
+from tank.documents import plain
+from tank.errors import NewerFormatError, TankError, writing_to
 from tank.files import hash_file, publish, write_atomically
-from tank.manifest import Blob, Entry, Key, Manifest, digest_of_json
+from tank.holds import Hold
+from tank.manifest import Blob, Entry, Key, Manifest, Origin, Provenance, digest_of_json
 from tank.stamps import SETTLING_NS, Stamps
 
-_ABANDONED_AFTER_S = 24 * 3600
+ABANDONED_AFTER_S = 24 * 3600
+
+_HEX = "[0-9a-f]"
 
 
 def default_root() -> Path:
@@ -36,42 +38,87 @@ def default_root() -> Path:
 
 
 class Store:
-    """Making one touches nothing. Reading needs no lock, and no write access."""
+    """Making one touches nothing. Reading needs no write access."""
 
-    def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, root: str | os.PathLike[str] | None = None, provenance: Provenance | None = None) -> None:
         self.root = Path(root).expanduser().absolute() if root else default_root()
-        self._stamps = Stamps(self.root / "stamps")
+        self.stamps = Stamps(self.root / "stamps")
+        self._provenance = provenance or Provenance()
+        self._borrowed_from: Origin | None = None
 
     def variants(self, key: Key) -> list[Manifest]:
         """The key's manifests. One that is damaged is a miss, and the next build replaces it."""
-        manifests = []
-        with contextlib.suppress(OSError):
-            for path in sorted(self._folder(key).glob("*.json")):
-                with contextlib.suppress(TankError):
-                    manifests.append(Manifest.read(path))
-        return [manifest for manifest in manifests if manifest.key.digest == key.digest]
+        return list(self._read(self.root / "entries" / key.address, f"{_HEX * 64}.json"))
 
-    def open(self, manifest: Manifest) -> Entry | None:
+    def manifests(self, kind: str = "*") -> list[Manifest]:
+        return list(self._read(self.root / "entries", f"{kind}/{_HEX * 64}/{_HEX * 64}.json"))
+
+    def manifest_paths(self) -> list[Path]:
+        return sorted((self.root / "entries").glob(f"*/{_HEX * 64}/{_HEX * 64}.json"))
+
+    def blob_paths(self) -> list[Path]:
+        return sorted((self.root / "blobs").glob(f"{_HEX * 2}/{_HEX * 64}"))
+
+    def open(self, manifest: Manifest, *, is_use: bool = True) -> Entry | None:
         """The entry, if every one of its blobs is there and has the right hash."""
-        if not all(map(self._has, manifest.files.values())):
+        try:
+            hold = Hold(self.path_of(manifest))
+        except OSError:
             return None
-        return Entry(manifest, {name: self._path(blob) for name, blob in manifest.files.items()})
+        if not all(map(self.has, manifest.files.values())):
+            return None
+        if is_use:
+            with contextlib.suppress(OSError):
+                os.utime(self.path_of(manifest))
+            # What this store is then given may be made of that entry's code.
+            self._borrowed_from = self._borrowed_from or (manifest.origin and Origin(manifest.origin.url))
+        return self._entry(manifest, hold)
 
     def get(self, key: Key) -> Entry | None:
         """The entry of a key that has only one variant."""
         return next(filter(None, map(self.open, self.variants(key))), None)
 
-    def put(self, key: Key, files: Mapping[str, Path], metadata: object, variant: object = None) -> Entry:
+    def put(
+        self, key: Key, files: Mapping[str, Path], metadata: object, variant: object = None, links: Sequence[Key] = ()
+    ) -> Entry:
         """Stores an entry. Each file is another entry's, or is in a `staging` folder and is moved."""
-        with self.writing():
+        provenance = replace(self._provenance, created=time.time())
+        with self.writing(), self.adding():
             blobs = {name: self._adopt(path) for name, path in files.items()}
-            manifest = Manifest(key, _plain(variant or {}), blobs, _plain(metadata))
-            write_atomically(self._folder(key) / f"{digest_of_json(manifest.variant)}.json", manifest.encode())
-        return Entry(manifest, {name: self._path(blob) for name, blob in blobs.items()})
+            variant, metadata = plain(variant or {}), plain(metadata)
+            return self.record(Manifest(key, variant, blobs, metadata, tuple(links), provenance, self._borrowed_from))
+
+    def record(self, manifest: Manifest) -> Entry:
+        """Writes the manifest of blobs that are already here."""
+        with self.writing():
+            write_atomically(self.path_of(manifest), manifest.encode())
+            return self._entry(manifest, Hold(self.path_of(manifest)))
+
+    def receive(self, finished: Path, blob: Blob) -> None:
+        """Moves in a private file whose hash has just been taken."""
+        # Dated back, so that even a write in this same instant changes what the stamp records.
+        settled = time.time_ns() - SETTLING_NS
+        os.utime(finished, ns=(settled, settled))
+        publish(finished, self.root / blob.address)
+        self.stamps.remember(self.root / blob.address, blob)
+
+    def has(self, blob: Blob) -> bool:
+        try:
+            return self.stamps.hash(self.root / blob.address) == blob
+        except OSError:
+            return False
 
     def hash(self, path: Path) -> Blob:
         """The hash of any file, such as a checkpoint, without reading it again while it is unchanged."""
-        return self._stamps.hash(path)
+        return self.stamps.hash(path)
+
+    def path_of(self, manifest: Manifest) -> Path:
+        return self.root / "entries" / manifest.key.address / f"{digest_of_json(manifest.variant)}.json"
+
+    def adding(self) -> Hold:
+        """Held from finding that a blob is here to writing its manifest. No blob is collected meanwhile."""
+        (self.root / "blobs").mkdir(parents=True, exist_ok=True)
+        return Hold(self.root / "blobs")
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
@@ -79,57 +126,52 @@ class Store:
         folder = self.root / "staging" / uuid.uuid4().hex
         with self.writing():
             folder.mkdir(parents=True)
-        self._remove_abandoned(folder.parent)
+            hold = Hold(folder)
+        self.remove_abandoned(ABANDONED_AFTER_S)
         try:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+            hold.release()
+
+    def remove_abandoned(self, after_s: float) -> None:
+        """Clears what killed builds left behind."""
+        for folder in (self.root / "staging").glob(_HEX * 32):
+            with contextlib.suppress(OSError):
+                if folder.stat().st_mtime < time.time() - after_s:
+                    with Hold(folder, alone=True, wait=False):
+                        shutil.rmtree(folder)
 
     @contextlib.contextmanager
-    def lock(self, key: Key) -> Iterator[None]:
-        """Waits for any other process that is building the key. Where locks fail, both build."""
+    def lock(self, digest: str) -> Iterator[None]:
+        """Waits for any other process that is making the same thing. Where locks fail, both make it."""
         import filelock
 
         with contextlib.ExitStack() as held:
             with contextlib.suppress(OSError, NotImplementedError):
-                held.enter_context(filelock.FileLock(self.root / "locks" / key.digest))
+                held.enter_context(filelock.FileLock(self.root / "locks" / digest))
             yield
 
     def writing(self) -> AbstractContextManager[None]:
         """Explains any failure to write in its body as the cache's."""
         return writing_to(self.root, "choose another cache with --local_tank_cache or TANKRUN_CACHE")
 
-    def _adopt(self, path: Path) -> Blob:
-        is_stored = path.is_relative_to(self.root / "blobs")
-        blob = self._stamps.hash(path) if is_stored else hash_file(path)
-        if not self._has(blob):
-            # Dated back, so that even a write in this same instant changes what the stamp records.
-            settled = time.time_ns() - SETTLING_NS
-            os.utime(path, ns=(settled, settled))
-            publish(path, self._path(blob))
-            self._stamps.remember(self._path(blob), blob)
-        return blob
-
-    def _has(self, blob: Blob) -> bool:
-        try:
-            return self._stamps.hash(self._path(blob)) == blob
-        except OSError:
-            return False
-
-    def _path(self, blob: Blob) -> Path:
-        return self.root / "blobs" / blob.sha256[:2] / blob.sha256
-
-    def _folder(self, key: Key) -> Path:
-        return self.root / "entries" / key.kind / key.digest
-
-    @staticmethod
-    def _remove_abandoned(staging: Path) -> None:
-        """Clears what killed builds left behind."""
+    def _read(self, folder: Path, pattern: str) -> Iterator[Manifest]:
         with contextlib.suppress(OSError):
-            for folder in staging.glob("[0-9a-f]" * 32):
-                if folder.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
-                    shutil.rmtree(folder)
+            for path in sorted(folder.glob(pattern)):
+                try:
+                    if self.path_of(manifest := Manifest.read(path)) == path:
+                        yield manifest
+                except NewerFormatError:
+                    raise
+                except TankError:
+                    continue
 
+    def _entry(self, manifest: Manifest, hold: Hold) -> Entry:
+        return Entry(manifest, {name: self.root / blob.address for name, blob in manifest.files.items()}, hold)
 
-def _plain(value: object) -> dict[str, Any]:
-    return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, Any])
+    def _adopt(self, path: Path) -> Blob:
+        blob = self.stamps.hash(path) if path.is_relative_to(self.root / "blobs") else hash_file(path)
+        if not self.has(blob):
+            self.receive(path, blob)
+        return blob

@@ -1,23 +1,32 @@
-"""From a source to a loaded model by the shortest way: the source's name, the graph's, or a build."""
+"""From a source to a loaded model by the shortest way: the source's name, the graph's, a remote, or a build."""
 
 from __future__ import annotations
 
 import functools
 import logging
+import platform
 from typing import TYPE_CHECKING
 
-from runner.build import keys, lookup
-from runner.errors import UsageError, warn
+from runner import toolchain
+from runner.build import compiler, keys
+from runner.build.lookup import Explanation, Lookup
+from runner.errors import RunnerError, UsageError, warn
 from runner.options import Options
+from runner.results import plain
 from runner.runtime.artifact import Artifact
 from runner.runtime.loaded import Loaded
 from runner.runtime.model import CacheOutcome, CompiledModel
 from runner.sources.module import MlirProgram
 from runner.sources.source import Arguments, Source
-from tank.manifest import Key
+from tank import upkeep
+from tank.config import Config
+from tank.manifest import Key, Provenance
+from tank.remotes import Remotes
 from tank.store import Store
 
 if TYPE_CHECKING:
+    from runner.build.ladder import Request
+    from runner.build.subject import Subject
     from runner.sources.program import Program
 
 _log = logging.getLogger("tankrun")
@@ -26,52 +35,96 @@ _log = logging.getLogger("tankrun")
 class Job:
     """Torch and the compiler are imported only by the steps that need them, which a hit by name never takes."""
 
-    def __init__(self, source: Source, arguments: Arguments, options: Options) -> None:
-        self.source, self.arguments, self.options = source, arguments, options
-        self._store = Store(options.local_tank_cache)
+    def __init__(self, source: Source, arguments: Arguments, options: Options, name: str | None = None) -> None:
+        self.source, self.arguments, self.options, self.name = source, arguments, options, name or source.name
+        versions = {package: toolchain.version(package) for package in ("tankrun", "iree-base-compiler", "torch")}
+        provenance = Provenance(self.name, versions=versions | {"python": platform.python_version()})
+        self.store, self._config = Store(options.local_tank_cache, provenance), Config.of(options)
+        self.remotes = Remotes(self.store, self._config, options)
+        self.lookup = Lookup(self.store, self.remotes, options)
+        self._made_anything = False
 
     @functools.cached_property
     def program(self) -> Program | MlirProgram:
         _log.info("Loading %s", self.source.name)
         return self.source.capture(self.arguments, self.options)
 
+    @property
+    def original(self) -> Program | MlirProgram:
+        """What peers are given, and what a check compares with."""
+        return self.program
+
+    @functools.cached_property
+    def subject(self) -> Subject:
+        from runner.build.subject import subject_of
+
+        return subject_of(self.program, self.options)
+
     def compile(self) -> CompiledModel:
-        source_key = self._source_key()
-        artifact = source_key and lookup.find_by_source(self._store, source_key, self.options)
-        cache: CacheOutcome = "hit"
-        if not artifact:
-            artifact, cache = self._find_or_build()
-            # Loading may have downloaded the model, which names it; but files that changed meanwhile name nothing.
-            if (loaded := self._source_key()) and source_key in (None, loaded):
-                lookup.remember_source(self._store, loaded, artifact)
+        artifact = self.artifact()
         description = artifact.description
         for rejection in description.rejected:
             cause = f"`{rejection.recipe}` failed: {rejection.reason}"
             warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
+        is_fetched = any(manifest.files for manifest in self.remotes.fetched)
+        cache: CacheOutcome = "miss" if self._made_anything else "remote" if is_fetched else "hit"
+        if cache != "hit":
+            upkeep.keep_within(self.store, self._config.max_bytes)
         constructors = getattr(self.program, "constructors", None) if self.source.is_live else None
         return CompiledModel(Loaded(artifact, self.options), cache, constructors)
 
+    def artifact(self) -> Artifact:
+        if artifact := self._find_without_tracing():
+            return artifact
+        before = self._source_key()
+        artifact = self.lookup.find([self._request.model_key]) or self._build()
+        # Loading may have downloaded the model, which names it; but files that changed meanwhile name nothing.
+        if (after := self._source_key()) and before in (None, after):
+            self.lookup.remember_source(after, artifact)
+        return artifact
+
+    def explain(self) -> Explanation:
+        key = self._source_key()
+        artifact = key and self.lookup.by_source(key, may_fetch=False)
+        return self.lookup.explain(artifact.entry.manifest.key if artifact else self._request.model_key, self.name)
+
+    def _find_without_tracing(self) -> Artifact | None:
+        if not (key := self._source_key()):
+            return None
+        local = None if self.options.force_update_tank else self.lookup.by_source(key, may_fetch=False)
+        return local or self.lookup.by_source(key, may_fetch=True)
+
     def _source_key(self) -> Key | None:
         is_named = self.arguments.is_empty and self.arguments.dynamic_shapes is None
-        identity = self.source.identity(self._store) if is_named else None
         try:
-            return keys.source_key(identity, self.options, self._store) if identity else None
+            identity = self.source.identity(self.store) if is_named else None
+            return keys.source_key(identity, self.options, self.store) if identity else None
         except OSError as error:
             raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
-    def _find_or_build(self) -> tuple[Artifact, CacheOutcome]:
-        program, options, store = self.program, self.options, self._store
-        from runner.build.ladder import Build, Request
-        from runner.build.subject import subject_of
+    @functools.cached_property
+    def _request(self) -> Request:
+        from runner.build.ladder import Request
 
-        subject = subject_of(program, options)
-        graph, weights = subject.digests()
-        program_key = keys.program_key(graph, program.signature, options, store)
-        model_key = keys.model_key(program_key, weights, keys.digest_of_arrays(program.example), options)
-        if artifact := lookup.find(store, model_key, options):
-            return artifact, "hit"
-        with store.lock(program_key):
-            if artifact := lookup.find(store, model_key, options):
-                return artifact, "hit"
-            build = Build(subject, Request(program_key, weights, model_key), options, store)
-            return build.run(), "miss" if build.made_anything else "hit"
+        graph, weights = self.subject.digests()
+        program = keys.program_key(graph, self.program.signature, self.options, self.store)
+        example = keys.digest_of_arrays(self.program.example)
+        return Request(program, weights, keys.model_key(program, weights, example, self.options))
+
+    def _build(self) -> Artifact:
+        from runner.build.ladder import Build
+
+        request, options = self._request, self.options
+        if options.use_cached_model:
+            explanation = self.lookup.explain(request.model_key, self.name)
+            raise RunnerError(f"{self.name} is in no tank, and --use-cached-model forbids a build.\n{explanation}")
+        with self.store.lock(request.program_key.digest):
+            if artifact := self.lookup.local([request.model_key]):
+                return artifact
+            if self._config.remotes and not self.store.variants(request.program_key):  # It serves any weights.
+                target = plain(compiler.resolve_target(options.target, options.additional_compile_args))
+                self.remotes.fetch(request.program_key, lambda all: [m for m in all if m.variant.get("target") == target][:1])
+            build = Build(self.subject, request, options, self.store)
+            artifact = build.run()
+        self._made_anything = build.made_anything
+        return artifact

@@ -4,6 +4,8 @@ source    what a model is called, where that settles what it is      ->  a model
 model     a program, weights, an example and the bounds              ->  an artifact for each target
 program   a graph, a signature, the options and the code generators  ->  a vmfb for each target and recipe
 weights   a program, a recipe and the original weights               ->  the packed weights
+name      a name in the catalogue                                    ->  model keys, and a portable key
+portable  a graph, a signature, weights and an example               ->  MLIR for any target
 """
 
 from __future__ import annotations
@@ -51,6 +53,10 @@ def model_key(program: Key, weights: str, example: str, options: Options) -> Key
     return Key("model", {**program.parts, "weights": weights, "example": example, "bounds": _bounds(options)})
 
 
+def portable_key(model: Key) -> Key:
+    return Key("portable", {part: model.parts[part] for part in ("graph", "signature", "weights", "example")})
+
+
 def digest_of_arrays(arrays: Iterable[Array]) -> str:
     """Of their bytes alone: the graph and the signature hold their shapes."""
     digest = hashlib.sha256()
@@ -68,12 +74,16 @@ def generators_digest() -> str:
     return digest.hexdigest()
 
 
+def keyed_options(options: Options) -> dict[str, Any]:
+    settings: dict[str, Any] = plain({name: getattr(options, name) for name, flag in FLAGS.items() if flag.keyed})
+    return settings
+
+
 def _request(options: Options, store: Store) -> dict[str, Any]:
-    settings = {name: getattr(options, name) for name, flag in FLAGS.items() if flag.keyed}
     pairs = (flag.partition("=")[::2] for flag in options.additional_compile_args)
     files = {path: store.hash(Path(path)).sha256 for name, path in pairs if os.path.isfile(path) and not is_dump(name)}
     return {
-        "options": plain(settings),
+        "options": keyed_options(options),
         "files": files,
         "iree": toolchain.iree_version(),
         "generators": generators_digest(),

@@ -1,41 +1,133 @@
-"""Finding what the tank already has. This path imports neither torch nor the compiler."""
+"""Finding what a tank already has, here or on a remote. This path imports neither torch nor the compiler."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
+from runner import toolchain
 from runner.options import Options
 from runner.recipes import Rejection
-from runner.runtime.artifact import Artifact
-from runner.targets.cpu import CpuTarget
+from runner.results import Result
+from runner.runtime.artifact import Artifact, Description
 from tank.errors import TankError
-from tank.manifest import Key
+from tank.manifest import Key, Manifest
+from tank.remotes import Remotes
+from tank.results import ID_LENGTH
 from tank.store import Store
 
-
-def find(store: Store, model: Key, options: Options) -> Artifact | None:
-    """The best whole variant that this machine can run. Where the user chose the target, it need not run here."""
-    is_chosen = bool(options.target) or any("target-triple" in flag for flag in options.additional_compile_args)
-    variants = [(msgspec.convert(manifest.variant, CpuTarget), manifest) for manifest in store.variants(model)]
-    for target, manifest in sorted(variants, key=lambda variant: -len(variant[0].features)):
-        if (is_chosen or not target.why_not_here()) and (entry := store.open(manifest)):
-            artifact = Artifact.of(entry)
-            if still_stand(artifact.description.rejected, options):
-                return artifact
-    return None
-
-
-def find_by_source(store: Store, source: Key, options: Options) -> Artifact | None:
-    link = store.get(source)
-    return find(store, msgspec.convert(link.manifest.metadata, Key), options) if link else None
+# What the parts of a model's key stand for, where their names do not say.
+_PARTS = {
+    "graph": "the model's graph",
+    "signature": "its inputs and outputs",
+    "weights": "the weights",
+    "example": "the example's values",
+    "generators": "tankrun's code",
+    "iree": "IREE's version",
+    "torch": "torch's version",
+}
 
 
-def remember_source(store: Store, source: Key, artifact: Artifact) -> None:
-    with contextlib.suppress(TankError):  # A read-only cache still serves, only more slowly.
-        store.put(source, {}, artifact.entry.manifest.key)
+@dataclass(frozen=True)
+class Lookup:
+    store: Store
+    remotes: Remotes
+    options: Options
+
+    def find(self, keys: Sequence[Key]) -> Artifact | None:
+        """The best whole variant of these models that serves, from the local tank or else from a remote."""
+        artifact = None if self.options.force_update_tank else self.local(keys)
+        if not artifact:
+            self.fetch(keys)
+        return artifact or self.local(keys)
+
+    def local(self, keys: Sequence[Key]) -> Artifact | None:
+        manifests = self._serving(manifest for key in keys for manifest in self.store.variants(key))
+        entry = next(filter(None, map(self.store.open, manifests)), None)
+        return Artifact.of(entry) if entry else None
+
+    def fetch(self, keys: Sequence[Key]) -> bool:
+        return any(self.remotes.fetch(key, lambda offers: self._serving(offers)[:1]) for key in keys)
+
+    def by_source(self, source: Key, *, may_fetch: bool) -> Artifact | None:
+        if may_fetch:
+            self.remotes.fetch(source, lambda offers: offers[:1] if offers and self.fetch(offers[0].links) else ())
+        link = self.store.get(source)
+        return self.local(link.manifest.links) if link else None
+
+    def remember_source(self, source: Key, artifact: Artifact) -> None:
+        with contextlib.suppress(TankError):  # A read-only cache still serves, only more slowly.
+            self.store.put(source, {}, {}, links=[artifact.entry.manifest.key])
+
+    def explain(self, key: Key, model: str) -> Explanation:
+        """Of the local tank alone."""
+        if self.local([key]):
+            return Explanation(True, key.digest[:ID_LENGTH])
+        if variants := self.store.variants(key):
+            reasons = [self._objection(manifest) or "its files are damaged or missing" for manifest in variants]
+            return Explanation(False, key.digest[:ID_LENGTH], objections=tuple(dict.fromkeys(reasons)))
+
+        def distance(other: Manifest) -> tuple[bool, int, float]:
+            is_stranger = other.provenance.model != model and other.key.parts.get("graph") != key.parts["graph"]
+            return is_stranger, len(key.differences(other.key)), -other.provenance.created
+
+        if not (nearest := min(self.store.manifests(key.kind), key=distance, default=None)):
+            return Explanation(False, None)
+        differences = [Difference(part, *values) for part, values in key.differences(nearest.key).items()]
+        return Explanation(False, nearest.key.digest[:ID_LENGTH], nearest.provenance.model, tuple(differences))
+
+    def _serving(self, manifests: Iterable[Manifest]) -> list[Manifest]:
+        usable = [manifest for manifest in manifests if not self._objection(manifest)]
+        return sorted(usable, key=lambda manifest: -len(manifest.metadata["target"]["features"]))
+
+    def _objection(self, manifest: Manifest) -> str | None:
+        """Where the user chose the target, it need not run here."""
+        options = self.options
+        try:
+            description = msgspec.convert(manifest.metadata, Description)
+        except msgspec.ValidationError as error:
+            return f"its description cannot be read ({error})"
+        if description.iree_version != toolchain.iree_version():
+            return f"it is built with IREE {description.iree_version}"
+        if not still_stand(description.rejected, options):
+            return "it is built with a slower recipe, after a shorter --compile-timeout"
+        is_chosen = bool(options.target) or any("target-triple" in flag for flag in options.additional_compile_args)
+        return None if is_chosen else description.target.why_not_here()
+
+
+@dataclass(frozen=True)
+class Difference:
+    part: str
+    wanted: Any
+    stored: Any
+
+    def __str__(self) -> str:
+        flag = self.part.startswith(("options.", "bounds.")) and f"--{self.part.partition('.')[2]}"
+        wanted, stored = (str(value)[:12] if len(str(value)) == 64 else value for value in (self.wanted, self.stored))
+        return f"{flag or _PARTS.get(self.part, self.part)} ({self.part}): {wanted} now, and {stored} there"
+
+
+@dataclass(frozen=True)
+class Explanation(Result):
+    hit: bool
+    nearest: str | None
+    """The id of the entry that serves, or that comes nearest."""
+    nearest_model: str | None = None
+    differences: tuple[Difference, ...] = ()
+    objections: tuple[str, ...] = ()
+    """Why no build of the very key serves."""
+
+    def __str__(self) -> str:
+        if self.hit or not self.nearest:
+            return f"It is in the tank, as {self.nearest}." if self.hit else "The tank has no models."
+        if self.objections:
+            return f"The entry {self.nearest} has its key, but {'; and '.join(self.objections)}."
+        head = f"The nearest entry, {self.nearest} of {self.nearest_model}, differs in:"
+        return "\n".join([head, *(f"  {difference}" for difference in self.differences)])
 
 
 def still_stand(rejections: Iterable[Rejection], options: Options) -> bool:

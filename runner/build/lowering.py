@@ -23,6 +23,7 @@ from runner.kernels.cpu.emitter import Executable
 from runner.kernels.formulas import INDEX, Formulas
 from runner.ops.fused import FusedOp
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
+from runner.sources.lifted import FORMULA_ATTRIBUTE
 from runner.targets.cpu import VectorUnit
 
 # The importer's tables lack some of torch's dtypes, and number the complex ones wrongly.
@@ -189,6 +190,7 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
         result, kind = code.compute(formula)
         names = sorted(code.dimensions)
         head = f"func.func private @{symbol}({', '.join(f'%{name}: {INDEX}' for name in names)}) -> {kind}"
+        head += f' attributes {{{FORMULA_ATTRIBUTE} = "{formula}"}}'
         function = ir.Operation.parse("\n".join([f"{head} {{", *code.lines, f"return {result} : {kind}", "}"]))
         self.body.append(function)
         return func.CallOp([ir.Type.parse(kind)], symbol, [self._sizes[name] for name in names]).result

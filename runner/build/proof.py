@@ -13,7 +13,7 @@ from runner.interface.signature import Signature
 from runner.options import Options
 from runner.verify.compare import compare
 from runner.verify.draws import other_sizes, resized, second_draw
-from runner.verify.judge import Judge, Reference
+from runner.verify.judge import Judge, Reference, UnknownAnswerError
 from runner.verify.records import EXAMPLE, SECOND_DRAW
 
 # How many sizes the original may reject before the search ends.
@@ -45,13 +45,18 @@ class Proof:
     def judges(self, signature: Signature) -> list[Judge]:
         """For the example first, and then for draws within the signature's index ranges and sizes."""
         if not self._judges:
-            others = self._at_other_sizes(signature) if signature.sizes.dimensions else []
-            self._judges = [self.example, *self._second_draw(signature), *others]
+            others = []
+            with contextlib.suppress(UnknownAnswerError):
+                others = self._second_draw(signature)
+                others += self._at_other_sizes(signature) if signature.sizes.dimensions else []
+            self._judges = [self.example, *others]
         return self._judges
 
     def _second_draw(self, signature: Signature) -> list[Judge]:
         try:
             return [self._judge(SECOND_DRAW, second_draw(signature.inputs, self.example.inputs, self._options.seed))]
+        except UnknownAnswerError:
+            raise
         except UsageError:
             warn("The original model rejects the second set of inputs drawn for it, so only the example is verified.")
             return []

@@ -25,7 +25,7 @@ _OPERATORS: Mapping[type, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: math.pow,
+    ast.Pow: lambda base, power: (base * 1.0) ** power,
     ast.USub: operator.neg,
     ast.Not: operator.not_,
     ast.Eq: operator.eq,
@@ -113,8 +113,8 @@ def spelled(shape: Sequence[Size]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def evaluate(formula: Size, values: Mapping[str, int]) -> Any:
-    """Formulas come from files, so they are interpreted and never run as Python."""
+def evaluate(formula: Size, values: Mapping[str, int], own: Mapping[str, Callable[..., Any]] | None = None) -> Any:
+    """Formulas come from files, so they are interpreted and never run as Python. `own` replaces functions by name."""
 
     def walk(node: ast.expr) -> Any:
         match node:
@@ -131,7 +131,7 @@ def evaluate(formula: Size, values: Mapping[str, int]) -> Any:
             case ast.IfExp(test=test, body=body, orelse=otherwise):
                 return walk(body if walk(test) else otherwise)
             case ast.Call(func=ast.Name(id=name), args=args):
-                return _FUNCTIONS[name](*map(walk, args))
+                return {**_FUNCTIONS, **(own or {})}[name](*map(walk, args))
         raise KeyError(ast.unparse(node))
 
     try:

@@ -84,9 +84,9 @@ def for_program(
     if program and names and hasattr(original, "path"):
         inputs = dict(zip(original.names, program.example, strict=True))
         return {"onnxruntime": lambda: contextlib.nullcontext(_onnx_file(original.path, inputs, threads))}
-    if program is None or isinstance(program, MlirProgram):
+    if program is None or isinstance(program, MlirProgram) or original:
         if names:
-            warn(f"A bundle or an MLIR module is timed alone: {', '.join(names)} would need the original.")
+            warn(f"A bundle or an MLIR program is timed alone: {', '.join(names)} would need the original.")
         return {}
     return {name: functools.partial(PEERS[name], program, dtype, threads) for name in names}
 

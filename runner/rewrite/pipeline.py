@@ -49,6 +49,15 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     return Rewritten(*constants.split(graph, source.weights), checks)
 
 
+def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Constant]]:
+    """The graph with its own weights, and with nothing fused or folded that a target might want otherwise."""
+    graph = edit.copy(source.graph)
+    views.canonicalize(graph)
+    for node in graph.nodes:
+        node.meta["constant"] = node.name in source.weights
+    return constants.split(graph, source.weights)
+
+
 def _fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
     linear.recognize(graph)
     views.simplify(graph)

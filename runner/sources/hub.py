@@ -7,7 +7,7 @@ import difflib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ class HubSource(TorchSource):
     random_weights: bool
     offline: bool
     runs_own_code: bool = False
+    configuration: Mapping[str, Any] | None = None
+    """With random weights, what to build from in place of the hub's config.json."""
     is_live = False
 
     def identity(self, store: Store) -> dict[str, Any] | None:
@@ -37,7 +39,9 @@ class HubSource(TorchSource):
             return None  # Python code can import or read anything.
         content: object
         try:
-            if (folder := Path(self.name)).is_dir():
+            if self.configuration:
+                content = dict(self.configuration)
+            elif (folder := Path(self.name)).is_dir():
                 content = {path.name: store.hash(path).sha256 for path in folder.iterdir() if self._is_read(path)}
             else:
                 from huggingface_hub import constants
@@ -51,13 +55,16 @@ class HubSource(TorchSource):
 
     def load(self) -> Callable[..., Any]:
         with self._explained():
-            if timm.is_timm(configuration := self._file("config.json")):
+            if not self.configuration and timm.is_timm(configuration := self._file("config.json")):
                 weights = None if self.random_weights else functools.partial(self._file, "model.safetensors")
                 return timm.load(self.name, configuration, weights)
         transformers = import_extra("transformers", "hub", f"Loading {self.name}")
         options = {"local_files_only": self.offline, "trust_remote_code": self.runs_own_code}
         with self._explained(), _quiet(transformers):
-            config = transformers.AutoConfig.from_pretrained(self.name, **options)
+            if self.configuration:
+                config = transformers.AutoConfig.for_model(**self.configuration)
+            else:
+                config = transformers.AutoConfig.from_pretrained(self.name, **options)
             cls = self._model_class(transformers, config)
             if hasattr(config, "use_cache"):
                 config.use_cache = False

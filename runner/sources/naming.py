@@ -9,6 +9,7 @@ from typing import Any
 
 from runner.errors import UsageError, warn
 from runner.options import Options
+from runner.sources import portable
 from runner.sources.exported import ExportedSource
 from runner.sources.hub import HUB_ID, HubSource
 from runner.sources.live import LiveSource
@@ -35,6 +36,10 @@ def is_bundle(model: object) -> bool:
     )
 
 
+def is_file_name(name: str) -> bool:
+    return name.lower().endswith((".py", *_FILE_SOURCES, *_OTHER_FORMATS))
+
+
 def is_exported(model: object) -> bool:
     return type(model).__name__ == "ExportedProgram"
 
@@ -55,6 +60,8 @@ def resolve(model: Any, options: Options) -> Source:
         if not os.path.isfile(name):
             raise UsageError(f"There is no file {name!r}.\nCheck the path.")
         _warn_of_building_flags(options)
+        if portable.is_portable(Path(name)):
+            return portable.PortableSource.beside(Path(name))
         module, _, class_name = _FILE_SOURCES[suffix].rpartition(".")
         source: Source = getattr(importlib.import_module(module), class_name)(Path(name))
         return source

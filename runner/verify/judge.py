@@ -11,6 +11,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from runner.errors import UsageError
 from runner.interface.arrays import Array, Run
 from runner.interface.dtypes import is_float
 from runner.verify.compare import compare, default_rtol
@@ -19,6 +20,10 @@ from runner.verify.records import Check
 _MULTIPLE = 3
 # Past this, PyTorch's own result means too little to vouch for ours.
 _WIDEST_RTOL = 0.2
+
+
+class UnknownAnswerError(UsageError):
+    """Raised by an original that is only a stored answer for the example."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,156 @@
+"""A model by its name: in a catalogue, or in a tank.
+
+A name is served by the build that it links to, else by its portable program compiled here, else from its source.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner import values
+from runner.build import keys
+from runner.build.job import Job
+from runner.build.lookup import Explanation
+from runner.errors import UsageError
+from runner.options import Options
+from runner.runtime.artifact import Artifact
+from runner.sources import naming
+from runner.sources.hub import HubSource
+from runner.sources.module import MlirProgram
+from runner.sources.portable import PortableSource
+from runner.sources.source import Arguments, Source
+from tank import catalogue, names
+from tank.catalogue import Listing
+from tank.config import Config
+from tank.errors import TankError
+from tank.manifest import Key, Manifest, digest_of_json
+
+if TYPE_CHECKING:
+    from runner.sources.program import Program
+
+_DEFAULT_RTOL = 1e-4
+
+
+def job_for(model: Any, arguments: Arguments, options: Options) -> Job:
+    """A file or a folder wins over a name, and a name over a hub id."""
+    is_plain_word = isinstance(model, str) and names.PATTERN.fullmatch(model) and not os.path.exists(model)
+    if is_plain_word and not naming.is_file_name(model) and not (options.model or options.module or options.pretrained):
+        job = NamedJob(model, listings(options).get(model.lower()), arguments, options)
+        if job.listing or job.entry:
+            return job
+    return Job(naming.resolve(model, options), arguments, options)
+
+
+def listings(options: Options) -> dict[str, Listing]:
+    return catalogue.read(Config.of(options).catalogues)
+
+
+def listed(listing: Listing, arguments: Arguments, options: Options) -> tuple[Source, Options]:
+    """The listing's source, and the options with its settings wherever the user has chosen none."""
+    has_inputs = not arguments.is_empty or options.inputs or options.input_shape
+    try:
+        shapes = options.input_shape if has_inputs else tuple(map(values.input_shape, listing.inputs))
+    except ValueError as error:
+        raise UsageError(f"An input of {listing.source} in the catalogue {error}.") from None
+    # The default bound is left implicit, so that a float64 run may still decide.
+    has_own_bound = listing.rtol != _DEFAULT_RTOL and options.verify and options.rtol is None and not options.dtype
+    rtol = listing.rtol if has_own_bound else options.rtol
+    options = replace(options, input_shape=shapes, class_name=options.class_name or listing.class_name, rtol=rtol)
+    source = naming.resolve(listing.source, options)
+    if isinstance(source, HubSource) and options.random_weights:
+        source = replace(source, configuration=listing.configuration)
+    return source, options
+
+
+def name_key(name: str, options: Options) -> Key:
+    return names.key_of(name, dynamic=options.dynamic, random_weights=options.random_weights)
+
+
+class NamedJob(Job):
+    def __init__(self, name: str, listing: Listing | None, arguments: Arguments, options: Options) -> None:
+        self.listing = listing
+        self._is_as_stored = (
+            arguments.is_empty
+            and arguments.dynamic_shapes is None
+            and options.given.isdisjoint({"inputs", "input_shape", "class_name", "seed"})
+        )
+        self._listed, options = listed(listing, arguments, options) if listing else (None, options)
+        super().__init__(self._listed or naming.resolve(name, options), arguments, options, name.lower())
+        self.entry = None
+        if self._is_as_stored or not listing:
+            entry = names.resolve(self.store, self.remotes, name_key(name, options), options, self._bring)
+            self.entry = entry if entry and self._is_current(entry) else None
+        if self.entry and (portable := names.linked(self.entry, "portable")):
+            self.source = PortableSource(self.name, self._portable_files, portable.digest)
+            self._listed_options = options
+            if self._is_as_stored:
+                self.options = replace(options, input_shape=())
+
+    @functools.cached_property
+    def original(self) -> Program | MlirProgram:
+        if self._listed and self._listed is not self.source:
+            return self._listed.capture(self.arguments, self._listed_options)
+        return self.program
+
+    def artifact(self) -> Artifact:
+        try:
+            return super().artifact()
+        except _NoPortableError:
+            if not self._listed:
+                raise
+        self.source, self.options, self.entry = self._listed, self._listed_options, None
+        return super().artifact()
+
+    def explain(self) -> Explanation:
+        artifact = self.entry and self.lookup.local(self._models(self.entry))
+        return self.lookup.explain(artifact.entry.manifest.key, self.name) if artifact else super().explain()
+
+    def _find_without_tracing(self) -> Artifact | None:
+        models, key = self._models(self.entry) if self.entry else [], self._source_key()
+        local = self.lookup.local(models) or (key and self.lookup.by_source(key, may_fetch=False))
+        return local or self.lookup.find(models) or super()._find_without_tracing()
+
+    def _is_current(self, name: Manifest) -> bool:
+        """An entry that was built from another listing of this name is another model."""
+        return not self.listing or name.metadata.get("listing") == digest_of_listing(self.listing)
+
+    def _models(self, name: Manifest) -> list[Key]:
+        """Those of its builds that were made with these options. With no --target, any target may serve."""
+        options = self.options
+        wanted = {flag: value for flag, value in keys.keyed_options(options).items() if flag != "target" or value}
+
+        def serves(key: Key) -> bool:
+            own, bounds = key.parts.get("options", {}), key.parts.get("bounds", {})
+            is_proved = bounds == {"verify": True, "rtol": options.rtol, "atol": options.atol}
+            return all(own.get(flag) == value for flag, value in wanted.items()) and (is_proved or not options.verify)
+
+        return [key for key in name.links if key.kind == "model" and serves(key)] if self._is_as_stored else []
+
+    def _bring(self, name: Manifest) -> object:
+        force = self.options.force_update_tank
+        if not self._is_current(name):
+            return False
+        has_model = self.lookup.fetch(self._models(name)) if force else self.lookup.find(self._models(name))
+        return has_model or names.portable(self.store, self.remotes, name, force=force)
+
+    def _portable_files(self) -> Mapping[str, Path]:
+        assert self.entry
+        self._portable = names.portable(self.store, self.remotes, self.entry)  # Held for as long as the job lives.
+        if not self._portable:
+            raise _NoPortableError(f"No tank has the program of {self.name} any longer.\nPull or import it again.")
+        return self._portable.paths
+
+
+class _NoPortableError(TankError):
+    pass
+
+
+def digest_of_listing(listing: Listing) -> str:
+    """Without what differs between machines, or changes nothing: the folder of a local model, and the tags."""
+    source = os.path.basename(listing.source) if os.path.isabs(listing.source) else listing.source
+    return digest_of_json([source, listing.class_name, listing.inputs, listing.configuration])

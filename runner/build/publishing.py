@@ -1,0 +1,74 @@
+"""`tankrun tank build`: a catalogue's model, built from its source and stored under its name."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from runner.build import keys, named
+from runner.build.job import Job
+from runner.build.subject import GraphSubject
+from runner.errors import UsageError
+from runner.interface import tensorfile, userfiles
+from runner.interface.arrays import to_numpy
+from runner.interface.signature import TensorSpec
+from runner.options import Options
+from runner.runtime.artifact import ENTRY_POINT, Artifact
+from runner.runtime.model import CompiledModel
+from runner.sources import portable
+from runner.sources.module import MlirProgram
+from runner.sources.source import Arguments
+from tank import names
+from tank.catalogue import Listing
+
+_log = logging.getLogger("tankrun")
+
+
+def build(name: str, listing: Listing, options: Options) -> CompiledModel:
+    """The name keeps its builds for other targets and options, as long as they are of the same program and weights."""
+    if given := sorted(options.given & {"inputs", "input_shape", "class_name"}):
+        raise UsageError(f"--{given[0]} would change what {name} means.\nList the model in a catalogue of your own.")
+    if not options.verify:
+        raise UsageError("A named entry holds the original's outputs.\nLeave out --no-verify.")
+    source, options = named.listed(listing, Arguments(), options)
+    job = Job(source, Arguments(), options, name)
+    model = job.compile()
+    artifact, store, key = model._loaded.artifact, job.store, named.name_key(name, options)
+
+    portable_key = keys.portable_key(artifact.entry.manifest.key)
+    if not store.get(portable_key):
+        _log.info("Writing the portable program")
+        with store.staging() as folder, store.writing():
+            store.put(portable_key, _write_portable(job, artifact, folder), {"function": ENTRY_POINT})
+    earlier = [link for item in store.variants(key) if portable_key in item.links for link in item.links]
+    links = {link.digest: link for link in (portable_key, *earlier, artifact.entry.manifest.key)}
+    # A build by an earlier version of tankrun gives way to this one's for the same options.
+    kept = {(link.kind, repr(link.parts.get("options")), repr(link.parts.get("bounds"))): link for link in links.values()}
+    metadata = {"listing": named.digest_of_listing(listing)}
+    if not any((item.links, item.metadata) == (tuple(kept.values()), metadata) for item in store.variants(key)):
+        store.put(key, {}, metadata, links=list(kept.values()))
+    return model
+
+
+def _write_portable(job: Job, artifact: Artifact, folder: Path) -> dict[str, Path]:
+    program, subject, description = job.program, job.subject, artifact.description
+    files = {name: folder / name for name in (names.PROGRAM, names.WEIGHTS, names.INPUTS, names.GOLDENS)}
+    if isinstance(program, MlirProgram):
+        text, original = program.text, program.reference
+        tensorfile.save(files[names.WEIGHTS], program.weights)
+    else:
+        from runner.build.lowering import lower
+        from runner.rewrite.pipeline import portable_form
+
+        assert isinstance(subject, GraphSubject)
+        graph, constants = portable_form(subject.source(description.recipe))
+        text = portable.header(replace(description.signature, guards=())) + lower(graph, description.target.vector_unit)
+        specs = [TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()]
+        tensorfile.write(files[names.WEIGHTS], specs, (to_numpy(constant.compute()) for constant in constants.values()))
+        original = program.run_original
+    files[names.PROGRAM].write_text(text, "utf-8")
+    example = artifact.example()
+    for name, arrays in ((names.INPUTS, example), (names.GOLDENS, original(example) if original else [])):
+        userfiles.write(files[name], {f"arr_{n}": array for n, array in enumerate(arrays)})
+    return files

@@ -1,0 +1,194 @@
+"""The public face of the tank: all that needs no compiler."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tank import bundle, config, names, upkeep
+from tank.config import Config
+from tank.errors import TankError, warn
+from tank.manifest import Entry, Manifest, digest_of_json
+from tank.options import TankOptions, byte_count, duration, from_keywords
+from tank.remote import Remote
+from tank.remotes import Remotes
+from tank.results import Audit, Details, KeyPair, Listing, Removal, Summary, Transfer
+from tank.selection import select
+from tank.store import Store
+from tank.transports import TransportError
+
+Location = str | os.PathLike[str]
+
+
+class Tank:
+    """A local tank and its remotes. The options are the command line's flags, with underscores."""
+
+    def __init__(self, root: Location | None = None, remotes: Location | Sequence[Location] = (), **options: Any):
+        self._options = from_keywords({"local_tank_cache": root, "tank_url": remotes or None} | options)
+
+    @classmethod
+    def _of(cls, options: TankOptions) -> Tank:
+        tank = cls.__new__(cls)
+        tank._options = options
+        return tank
+
+    @property
+    def _store(self) -> Store:
+        return Store(self._options.local_tank_cache)
+
+    def ls(self, *selectors: str) -> Listing:
+        """The entries, most recently used first. A selector is what a model was called, or an entry's id."""
+        store = self._store
+        manifests = select(store, selectors, with_links=False)
+        entries = sorted((upkeep.summary(store, item) for item in manifests), key=lambda item: item.last_used or "")
+        size = sum(blob.size for blob in {blob for manifest in manifests for blob in manifest.files.values()})
+        return Listing(str(store.root), tuple(reversed(entries)), size)
+
+    def info(self, selector: str) -> Details:
+        manifests = select(self._store, [selector], with_links=True)
+        return Details(tuple(upkeep.summary(self._store, manifest) for manifest in manifests), tuple(manifests))
+
+    def verify(self) -> Audit:
+        """Hashes every file again, and sets damaged entries aside."""
+        return upkeep.audit(self._store)
+
+    def gc(self, *, max_size: int | str | None = None, max_age: str | None = None, dry_run: bool = False) -> Removal:
+        """Evicts the least recently used entries, down to a size such as "20GB" or an age such as "30d"."""
+        try:
+            max_bytes = Config.of(self._options).max_bytes if max_size is None else byte_count(max_size)
+            max_age_s = None if max_age is None else duration(max_age)
+        except ValueError as error:
+            raise TankError(f"The limit {error}.") from None
+        return upkeep.collect(self._store, max_bytes=max_bytes, max_age_s=max_age_s, dry_run=dry_run)
+
+    def rm(self, selector: str, *more: str, dry_run: bool = False) -> Removal:
+        manifests = select(self._store, [selector, *more], with_links=False)
+        return upkeep.remove(self._store, manifests, dry_run=dry_run)
+
+    def push(self, url: Location | None = None, *selectors: str, force: bool = False) -> Transfer:
+        """Sends the selected entries, or all, to `url` or else to the first remote."""
+        from tank.push import push
+        from tank.signing import Signer
+
+        settings, store = self._config_for(url), self._store
+        remote = Remote(settings.remotes[0], self._options.amdshark_prefix)
+        if Path(remote.name).resolve() == store.root.resolve():
+            raise TankError(f"{remote.name} is the local tank itself.\nPush to another folder.")
+        key = settings.signing_key or next(filter(Path.exists, [config.default_signing_key()]), None)
+        manifests, signer = select(store, selectors, with_links=True), Signer.read(key) if key else None
+        try:
+            return push(store, remote, manifests, signer, force=force)
+        except TransportError as error:
+            return Transfer((), 0, 0, (f"The push to {remote.name} failed: {error}. It is safe to repeat.",))
+
+    def pull(self, url: Location | None = None, *named: str) -> Transfer:
+        """Brings the named entries with all that they link to, or with no name, every entry."""
+        settings, store = self._config_for(url), self._store
+        remotes = Remotes(store, settings, self._options, is_insistent=True)
+
+        def newest(offers: Sequence[Manifest]) -> Sequence[Manifest]:
+            return list({digest_of_json(offer.variant): offer for offer in reversed(offers)}.values())
+
+        def choose(offers: Sequence[Manifest]) -> Sequence[Manifest]:
+            links = [key for manifest in newest(offers) for key in manifest.links]
+            arrived = [remotes.fetch(key, newest) or store.variants(key) for key in links]
+            return newest(offers) if any(arrived) or not links else ()
+
+        failures = []
+        for name in named:
+            keys = [names.key_of(name, dynamic=d, random_weights=r) for d in (False, True) for r in (False, True)]
+            if not [manifest for key in keys for manifest in remotes.fetch(key, choose)]:
+                failures.append(f"No remote could give {name!r}. To make it: tankrun tank build {name}")
+        for address in [] if named else remotes.addresses():
+            remotes.fetch(address, choose)
+        entries = tuple({manifest.digest: Summary.of(manifest) for manifest in remotes.fetched}.values())
+        upkeep.keep_within(store, settings.max_bytes)
+        size = sum(blob.size for blob in remotes.moved)
+        return Transfer(entries, len(remotes.moved), size, (*remotes.problems, *failures))
+
+    def import_(self, folder: Location | None = None) -> Transfer:
+        """Takes in a SHARK tank, or one model's folder of it. Each model is named as its folder is."""
+        from tank import legacy
+
+        store, manifests, failures = self._store, list[Manifest](), []
+        for entry in legacy.entries_in(Path(folder or legacy.DEFAULT_FOLDER).expanduser()):
+            try:
+                manifests += legacy.take_in(store, entry)
+            except TankError as error:
+                failures.append(str(error))
+        linked = (variant for manifest in manifests for key in manifest.links for variant in store.variants(key))
+        blobs = {blob for manifest in linked for blob in manifest.files.values()}
+        return Transfer(
+            tuple(map(Summary.of, manifests)), len(blobs), sum(blob.size for blob in blobs), tuple(failures)
+        )
+
+    def keygen(self, path: Location | None = None) -> KeyPair:
+        """Makes the key that pushes are signed with."""
+        from tank.signing import Signer
+
+        file = Path(path or self._options.signing_key or config.default_signing_key()).expanduser()
+        return KeyPair(str(file), Signer.generate(file).public_key)
+
+    def _config_for(self, url: Location | None) -> Config:
+        if self._options.offline:
+            raise TankError("Entries cannot be pushed or pulled with --offline.")
+        options = self._options if url is None else replace(self._options, tank_url=(os.fspath(url),))
+        settings = Config.of(options, only_given=url is not None)
+        if not settings.remotes:
+            raise TankError("No remote is configured.\nGive a gs:// or http(s):// URL, or a folder.")
+        return settings
+
+
+def download_model(
+    name: str,
+    dynamic: bool = False,
+    tank_url: Location | Sequence[Location] | None = None,
+    frontend: str | None = None,
+    import_args: Mapping[str, Any] | None = None,
+    *,
+    random_weights: bool = False,
+    **options: Any,
+) -> tuple[str, str, tuple[Any, ...], tuple[Any, ...]]:
+    """A named entry's portable MLIR, with its weights beside it; its function's name; its inputs; and their outputs.
+
+    `frontend` and the `batch_size` of `import_args` choose among entries that were imported from SHARK.
+    """
+    from tank.legacy import arrays_in
+
+    settings = from_keywords({"tank_url": tank_url} | options)
+    store, configured = Store(settings.local_tank_cache), Config.of(settings)
+    remotes, batch = Remotes(store, configured, settings), int((import_args or {}).get("batch_size", 1))
+    old_name = f"{name.replace('/', '_')}_{frontend or 'torch'}"
+    spellings = [f"{old_name}_BS{batch}", *([name, old_name] if batch == 1 else [])]
+    candidates = [(spelling, random_weights) for spelling in spellings] + [(name, True)] * (batch == 1)
+
+    def bring(manifest: Manifest) -> Entry | None:
+        return names.portable(store, remotes, manifest, force=settings.force_update_tank)
+
+    keys = [names.key_of(spelling, dynamic=dynamic, random_weights=is_random) for spelling, is_random in candidates]
+    for key in sorted(keys, key=lambda key: (key.parts["random_weights"] != random_weights, not store.variants(key))):
+        manifest = names.resolve(store, remotes, key, settings, bring)
+        if manifest and (entry := names.portable(store, remotes, manifest)):
+            if key.parts["random_weights"] and not random_weights:
+                warn(f"The only entry of {name} has random weights.")
+            folder = _checkout(store, entry)
+            upkeep.keep_within(store, configured.max_bytes if remotes.moved else None)
+            inputs, goldens = (arrays_in(folder / file) for file in (names.INPUTS, names.GOLDENS))
+            return str(folder / names.PROGRAM), str(entry.manifest.metadata.get("function")), inputs, goldens
+    raise TankError(
+        f"No tank has the {'dynamic ' * dynamic}model {name!r}.\n"
+        f"Make it with: tankrun tank build {name}{' --dynamic' * dynamic}"
+    )
+
+
+def _checkout(store: Store, entry: Entry) -> Path:
+    """A copy under its files' own names, so that whatever the caller does to it leaves the blobs whole."""
+    folder = store.root / "checkouts" / entry.manifest.key.digest
+    files = entry.manifest.files.items()
+    if not all((folder / name).is_file() and store.hash(folder / name) == blob for name, blob in files):
+        with store.writing():
+            bundle.copy_files(entry, folder)
+    return folder

@@ -1,0 +1,53 @@
+"""The catalogue: models by name, each with all that it takes to build it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from tank import documents, names
+from tank.errors import TankError
+
+BUILT_IN = Path(__file__).with_name("catalogue.toml")
+
+
+class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    source: Annotated[str, msgspec.Meta(min_length=1)]
+    """Whatever MODEL may be. A path is relative to the catalogue."""
+    tags: tuple[str, ...] = ()
+    class_name: str | None = None
+    inputs: tuple[str, ...] = ()
+    """As --input-shape takes them."""
+    rtol: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    configuration: dict[str, Any] = {}
+    """How its config.json differs from transformers' defaults, so that --random-weights needs no download."""
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    model: dict[str, Any] = {}
+
+
+def read(own: Sequence[Path] = ()) -> dict[str, Listing]:
+    """By name in lower case. A later catalogue's model replaces an earlier one's."""
+    listings = {}
+    for path in (BUILT_IN, *own):
+        for name, fields in documents.read_toml(path, _File, "catalogue").model.items():
+            listings[name.lower()] = _listing(name, fields, path)
+    return listings
+
+
+def _listing(name: str, fields: object, path: Path) -> Listing:
+    if not names.PATTERN.fullmatch(name):
+        raise TankError(f"The catalogue {path} names a model {name!r}.\nUse letters, digits and . _ + - only.")
+    try:
+        listing = msgspec.convert(fields, Listing)
+    except msgspec.ValidationError as error:
+        hint = '\nA name with a dot needs quotes: [model."v1.5"].' if "unknown field" in str(error) else ""
+        raise TankError(f"The model {name!r} in the catalogue {path} is not valid: {error}.{hint}") from error
+    beside = path.parent.absolute() / os.path.expanduser(listing.source.replace("\0", ""))
+    is_path = listing.source.startswith((".", "~", "/")) or (path != BUILT_IN and os.path.exists(beside))
+    return msgspec.structs.replace(listing, source=os.path.normpath(beside)) if is_path else listing

@@ -1,0 +1,42 @@
+"""Progress bars, on standard error, and only on a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Bar = Callable[[int], None]
+"""Takes the number of bytes that are done."""
+
+
+@functools.cache
+def console() -> Console:
+    """One for the process, so that displays which overlap in time share the screen."""
+    from rich.console import Console
+
+    return Console(stderr=True)
+
+
+@contextlib.contextmanager
+def bars() -> Iterator[Callable[[str, int], Bar]]:
+    """Gives what adds a bar, from its label and its total."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda label, total: lambda done: None
+        return
+    from rich import progress
+
+    label = progress.TextColumn("{task.description}", markup=False)
+    columns = (label, progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+    with progress.Progress(*columns, console=console(), transient=True) as display:
+
+        def add(label: str, total: int) -> Bar:
+            task = display.add_task(label, total=total)
+            return lambda done: display.update(task, completed=done)
+
+        yield add

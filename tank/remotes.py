@@ -1,0 +1,140 @@
+"""The remotes in their order, and the rule for what may come from them."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from tank.config import Config
+from tank.download import download
+from tank.errors import TankError, warn
+from tank.manifest import Blob, Key, Manifest, Origin
+from tank.options import TankOptions
+from tank.remote import Record, Remote
+from tank.store import Store
+from tank.transports import TransportError
+
+_log = logging.getLogger("tankrun")
+
+# A remote that has failed is left alone for this long, so that a process with many builds waits for it once.
+_REST_S = 300
+_failed_at: dict[str, float] = {}
+
+Choice = Callable[[Sequence[Manifest]], Sequence[Manifest]]
+"""Of a key's manifests on one remote, newest first: those that are wanted."""
+
+
+class Remotes:
+    """A remote's fault is a warning and a miss. Only the local tank's faults, and the user's, are errors."""
+
+    def __init__(self, store: Store, config: Config, options: TankOptions, *, is_insistent: bool = False) -> None:
+        """An insistent one tries remotes that failed a moment ago, and leaves the reporting to its caller."""
+        self._store, self._config, self._options, self._is_insistent = store, config, options, is_insistent
+        self._remotes = [] if options.offline else [Remote(item, options.amdshark_prefix) for item in config.remotes]
+        self._is_prefix_checked = not options.amdshark_prefix
+        self._broken: set[str] = set()
+        self.fetched: list[Manifest] = []
+        self.moved: list[Blob] = []
+        self.problems: list[str] = []
+
+    def fetch(self, key: Key | str, choose: Choice = lambda manifests: manifests[:1]) -> list[Manifest]:
+        """Brings the chosen entries of a key, or of its address, from the first remote that can give any."""
+        for remote in self._usable():
+            try:
+                if chosen := choose(self._offers(remote, key if isinstance(key, str) else key.address)):
+                    return [self._take(remote, manifest) for manifest in chosen]
+            except TransportError as error:
+                self._give_up(remote, error)
+        return []
+
+    def addresses(self) -> list[str]:
+        """Of every key on any remote."""
+        found: list[str] = []
+        for remote in self._usable():
+            try:
+                if not remote.is_tank():
+                    raise TransportError("nothing has been pushed there")
+                found += remote.addresses()
+            except TransportError as error:
+                self._give_up(remote, error)
+        return list(dict.fromkeys(found))
+
+    def _usable(self) -> Iterator[Remote]:
+        if not self._is_prefix_checked:
+            self._is_prefix_checked = True
+            self._check_prefix()
+        for remote in self._remotes:
+            is_resting = time.monotonic() - _failed_at.get(remote.name, -_REST_S) < _REST_S and not self._is_insistent
+            if remote.name not in self._broken and not is_resting:
+                yield remote
+
+    def _check_prefix(self) -> None:
+        """A mistyped prefix would otherwise look like a remote that happens to have nothing."""
+        lacking = []
+        for remote in self._usable():
+            try:
+                if remote.is_tank():
+                    return
+                lacking.append(remote.name)
+            except TransportError as error:
+                self._give_up(remote, error)
+        if lacking and len(lacking) == len(self._remotes):
+            raise TankError(f"There is no tank at {' or '.join(lacking)}.\nCheck --amdshark_prefix.")
+
+    def _offers(self, remote: Remote, address: str) -> list[Manifest]:
+        """Its trusted manifests, each with its origin."""
+        judged = [(record, self._objection(remote, record)) for record in remote.records(address)]
+        trusted = [record for record, objection in judged if not objection]
+        if judged and not trusted:
+            self._report(
+                f"An entry at {remote.name} was skipped, because {judged[0][1]}. It holds code that would run here.\n"
+                "If you trust its source, give --trusted_key, or --tank_url with --trust_remote."
+            )
+        return [replace(record.manifest, origin=Origin(remote.name, record.signature)) for record in trusted]
+
+    def _objection(self, remote: Remote, record: Record) -> str | None:
+        if record.signature is None:
+            return None if remote.settings.is_trusted else "it is not signed"
+        from tank import signing
+
+        if not signing.is_genuine(record.manifest, record.signature):
+            return "its signature is not valid"
+        is_trusted = remote.settings.is_trusted or record.signature.public_key in self._trusted_keys
+        return None if is_trusted else f"it is signed by {record.signature.public_key[:72]}, which is not trusted"
+
+    @functools.cached_property
+    def _trusted_keys(self) -> set[str]:
+        from tank import signing
+
+        return set(map(signing.public_key, self._config.trusted_keys))
+
+    def _take(self, remote: Remote, manifest: Manifest) -> Manifest:
+        store, force = self._store, self._options.force_update_tank
+        if manifest.files:
+            _log.info("Fetching %s from %s", printable(manifest.provenance.model) or "an entry", remote.name)
+        self.moved += download(store, remote.transport, manifest.files, force=force)
+        with store.writing(), store.adding():
+            self.moved += download(store, remote.transport, manifest.files)  # Whatever was collected meanwhile.
+            if all(own.digest != manifest.digest for own in store.variants(manifest.key)):
+                store.record(manifest)
+        self.fetched.append(manifest)
+        return manifest
+
+    def _give_up(self, remote: Remote, error: TransportError) -> None:
+        self._broken.add(remote.name)
+        _failed_at[remote.name] = time.monotonic()
+        self._report(f"The remote {remote.name} cannot be used: {printable(str(error))}.")
+
+    def _report(self, problem: str) -> None:
+        if problem not in self.problems:
+            self.problems.append(problem)
+            if not self._is_insistent:
+                warn(problem)
+
+
+def printable(text: str) -> str:
+    """A remote's text may hold a terminal's control codes."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

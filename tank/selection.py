@@ -1,0 +1,35 @@
+"""From what a user calls some entries to their manifests."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Sequence
+
+from tank.errors import TankError
+from tank.manifest import Manifest
+from tank.store import Store
+
+
+def select(store: Store, selectors: Sequence[str], *, with_links: bool) -> list[Manifest]:
+    """A selector is what a model was called, or at least 6 digits of an id. With none, all entries are selected."""
+    manifests = store.manifests()
+    chosen = [manifest for selector in selectors for manifest in _matching(manifests, selector)]
+    if with_links:
+        chosen += [variant for manifest in chosen for key in manifest.links for variant in store.variants(key)]
+    return list({store.path_of(manifest): manifest for manifest in chosen}.values()) if selectors else manifests
+
+
+def _matching(manifests: Sequence[Manifest], selector: str) -> list[Manifest]:
+    wanted = selector.lower()
+    if named := [manifest for manifest in manifests if manifest.provenance.model.lower() == wanted]:
+        return named
+    is_id = re.fullmatch(r"[0-9a-f]{6,64}", wanted)
+    found = [manifest for manifest in manifests if is_id and manifest.key.digest.startswith(wanted)]
+    if len({manifest.key.digest for manifest in found}) > 1:
+        raise TankError(f"Several entries' ids start with {selector}.\nGive more digits.")
+    if not found:
+        nearest = difflib.get_close_matches(selector, {manifest.provenance.model for manifest in manifests}, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise TankError(f"The tank has no entry {selector!r}.{hint}\nSee: tankrun tank ls")
+    return found

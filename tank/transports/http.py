@@ -1,0 +1,71 @@
+"""Any static web server. It is only read, and never asked for a listing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import quote, urlsplit
+
+import requests
+import urllib3
+
+from tank.config import TOKEN_VARIABLE
+from tank.errors import TankError
+from tank.transports import CHUNK_BYTES, Sink, TransientError, TransportError, error_for
+
+
+class HttpTransport:
+    def __init__(self, url: str, token: str | None) -> None:
+        self._url, self._session = urlsplit(url), requests.Session()
+        self._session.headers["Accept-Encoding"] = "identity"
+        if token:
+            self._session.headers["Authorization"] = f"Bearer {token.strip()}"
+
+    def read(self, address: str, sink: Sink, timeout_s: float) -> None:
+        url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{quote(address)}").geturl()
+        headers = {"Range": f"bytes={sink.size}-"} if sink.size else {}
+        with explained(), self._session.get(url, headers=headers, stream=True, timeout=timeout_s) as response:
+            status = response.status_code
+            is_continuation = response.headers.get("Content-Range", "").startswith(f"bytes {sink.size}-")
+            if status == 416 or (status == 206 and not is_continuation):
+                sink.restart()
+                raise TransientError("it answered with another range than was asked for")
+            if status not in (200, 206):
+                raise error_for(status, response.headers.get("Retry-After"), f"set {TOKEN_VARIABLE} to a valid token")
+            if status == 200:
+                sink.restart()
+            if (encoding := response.headers.get("Content-Encoding", "identity")) != "identity":
+                raise TransportError(f"it encodes files as {encoding[:20]!r}, though it is asked not to")
+            # Whatever has come is passed on at once, so that a connection that breaks loses none of it.
+            while chunk := response.raw.read1(CHUNK_BYTES, decode_content=False):
+                sink.write(chunk)
+
+    def size_of(self, address: str) -> NoReturn:
+        _refuse_push()
+
+    def write(self, address: str, source: Path | bytes, *, replace: bool) -> NoReturn:
+        _refuse_push()
+
+    def list(self, folder: str) -> NoReturn:
+        _refuse_push()
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """The libraries' own messages quote URLs and headers, which may hold credentials."""
+    try:
+        yield
+    except (requests.exceptions.SSLError, urllib3.exceptions.SSLError):
+        raise TransportError("its TLS certificate or handshake is not valid") from None
+    except (requests.Timeout, urllib3.exceptions.TimeoutError):
+        raise TransientError("it did not answer in time") from None
+    except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError, urllib3.exceptions.HTTPError):
+        raise TransientError("the connection failed") from None
+    except requests.RequestException as error:
+        raise TransportError(f"the request failed with {type(error).__name__}") from None
+
+
+def _refuse_push() -> NoReturn:
+    raise TankError("An http(s) remote can only be read.\nPush to the folder that it serves, or to a gs:// bucket.")
