@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.build import upgrade
 from runner.build.job import Job
+from runner.build.named import job_for
 from runner.diagnosis import bundles
 from runner.errors import UsageError, warn
 from runner.interface import userfiles
@@ -37,10 +39,10 @@ def compile(
 ) -> CompiledModel:
     """Compiles a model for an example call, proves it against the original, and keeps it in the tank.
 
-    `model` is an nn.Module, a function, an ExportedProgram, a hub id, or the path of a model folder, a
-    Python file or a bundle. Without `args` and `kwargs`, the inputs are inferred or taken from the options,
-    which are the command line's flags with underscores. `dynamic_shapes` is torch.export's, where a name may
-    stand for a Dim.
+    `model` is an nn.Module, a function, an ExportedProgram, a catalogue's name, a hub id, or the path of a
+    model's file or folder or of a bundle. Without `args` and `kwargs`, the inputs are inferred or taken from
+    the options, which are the command line's flags with underscores. `dynamic_shapes` is torch.export's, where
+    a name may stand for a Dim.
     """
     return obtain(model, _arguments(args, kwargs, dynamic_shapes), options_from_keywords(options)).model
 
@@ -129,8 +131,8 @@ def _find(model: Any, arguments: Arguments, options: Options) -> Found:
             if FLAGS[name].keyed or name in ("input_shape", "random_weights", "class_name", "pretrained"):
                 warn(f"--{name} has no effect on a bundle, which is already built.")
         return Found(os.fspath(model), _open(Path(model), options), None, arguments, options)
-    job = Job(naming.resolve(model, options), arguments, options)
-    return Found(job.source.name, job.compile(), job, arguments, options)
+    job = job_for(model, arguments, options)
+    return Found(job.name, job.compile(), job, arguments, options)
 
 
 def measure(model: Any, arguments: Arguments, against: Sequence[str], options: Options) -> Benchmark:
@@ -139,7 +141,7 @@ def measure(model: Any, arguments: Arguments, against: Sequence[str], options: O
     names = peers.chosen(against, options)
     found = obtain(model, arguments, options)
     inputs = found.own_inputs() or found.model._loaded.artifact.example()
-    return bench.run(found.name, found.model, found.job.program if found.job else None, inputs, names, options)
+    return bench.run(found.name, found.model, found.job.original if found.job else None, inputs, names, options)
 
 
 def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
@@ -148,21 +150,21 @@ def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
     if not isinstance(model, CompiledModel) and not naming.is_bundle(model):
         from runner.diagnosis import inquiry
 
-        return inquiry.check(Job(naming.resolve(model, options), arguments, options).program, options)
+        return inquiry.check(job_for(model, arguments, options).original, options)
     if options.inputs or not arguments.is_empty:
         raise UsageError("A compiled model knows the answer only for its own example.\nCheck the original instead.")
-    artifact = model._loaded.artifact if isinstance(model, CompiledModel) else _read(Path(model))
+    artifact = model._loaded.artifact if isinstance(model, CompiledModel) else _read(Path(model), options)
     if options.enable_tensor_debug:
         _dump_tensors(artifact, None, artifact.example(), options)
     return bundles.check(artifact, options)
 
 
-def _read(path: Path) -> Artifact:
-    return Artifact.of(bundle.read(path.expanduser()))
+def _read(path: Path, options: Options) -> Artifact:
+    return upgrade.for_installed_iree(Artifact.of(bundle.read(path.expanduser())), options)
 
 
 def _open(path: Path, options: Options) -> CompiledModel:
-    return CompiledModel(Loaded(_read(path), options), "hit")
+    return CompiledModel(Loaded(_read(path, options), options), "hit")
 
 
 def _arguments(args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:

@@ -42,9 +42,13 @@ class Key:
         """Its place among the entries, here and on a remote."""
         return f"{self.kind}/{self.digest}"
 
+    @property
+    def flattened(self) -> dict[str, Any]:
+        return _flattened(self.parts)
+
     def differences(self, other: Key) -> dict[str, tuple[Any, Any]]:
         """The parts that differ, by dotted name: this key's value, and the other's."""
-        ours, theirs = _flattened(self.parts), _flattened(other.parts)
+        ours, theirs = self.flattened, other.flattened
         pairs = {name: (ours.get(name), theirs.get(name)) for name in sorted(ours.keys() | theirs.keys())}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 

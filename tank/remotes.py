@@ -90,20 +90,20 @@ class Remotes:
         trusted = [record for record, objection in judged if not objection]
         if judged and not trusted:
             self._report(
-                f"An entry at {remote.name} was skipped, because {judged[0][1]}. It holds code that would run here.\n"
-                "If you trust its source, give --trusted_key, or --tank_url with --trust_remote."
+                f"Entries at {remote.name} are skipped, because {judged[0][1]}. They hold code that would run here.\n"
+                "If you trust their source, give --trusted_key, or --tank_url with --trust_remote."
             )
         return [replace(record.manifest, origin=Origin(remote.name, record.signature)) for record in trusted]
 
     def _objection(self, remote: Remote, record: Record) -> str | None:
         if record.signature is None:
-            return None if remote.settings.is_trusted else "it is not signed"
+            return None if remote.settings.is_trusted else "they are not signed"
         from tank import signing
 
         if not signing.is_genuine(record.manifest, record.signature):
-            return "its signature is not valid"
+            return "their signature is not valid"
         is_trusted = remote.settings.is_trusted or record.signature.public_key in self._trusted_keys
-        return None if is_trusted else f"it is signed by {record.signature.public_key[:72]}, which is not trusted"
+        return None if is_trusted else f"they are signed by {record.signature.public_key[:72]}, which is not trusted"
 
     @functools.cached_property
     def _trusted_keys(self) -> set[str]:
@@ -125,7 +125,8 @@ class Remotes:
 
     def _give_up(self, remote: Remote, error: TransportError) -> None:
         self._broken.add(remote.name)
-        _failed_at[remote.name] = time.monotonic()
+        if not self._is_insistent:
+            _failed_at[remote.name] = time.monotonic()
         self._report(f"The remote {remote.name} cannot be used: {printable(str(error))}.")
 
     def _report(self, problem: str) -> None:

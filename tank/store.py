@@ -38,13 +38,17 @@ def default_root() -> Path:
 
 
 class Store:
-    """Making one touches nothing. Reading needs no write access."""
+    """Making one touches nothing. Reading needs no write access.
+
+    What it has opened or put is not collected while it lives, so it should serve one piece of work.
+    """
 
     def __init__(self, root: str | os.PathLike[str] | None = None, provenance: Provenance | None = None) -> None:
         self.root = Path(root).expanduser().absolute() if root else default_root()
         self.stamps = Stamps(self.root / "stamps")
         self._provenance = provenance or Provenance()
         self._borrowed_from: Origin | None = None
+        self._holds: list[object] = []
 
     def variants(self, key: Key) -> list[Manifest]:
         """The key's manifests. One that is damaged is a miss, and the next build replaces it."""
@@ -68,6 +72,7 @@ class Store:
         if not all(map(self.has, manifest.files.values())):
             return None
         if is_use:
+            self._holds.append(hold)
             with contextlib.suppress(OSError):
                 os.utime(self.path_of(manifest))
             # What this store is then given may be made of that entry's code.
@@ -86,10 +91,12 @@ class Store:
         with self.writing(), self.adding():
             blobs = {name: self._adopt(path) for name, path in files.items()}
             variant, metadata = plain(variant or {}), plain(metadata)
-            return self.record(Manifest(key, variant, blobs, metadata, tuple(links), provenance, self._borrowed_from))
+            entry = self.record(Manifest(key, variant, blobs, metadata, tuple(links), provenance, self._borrowed_from))
+        self._holds.append(entry.hold)
+        return entry
 
     def record(self, manifest: Manifest) -> Entry:
-        """Writes the manifest of blobs that are already here."""
+        """Writes the manifest of blobs that are already here, while `adding`."""
         with self.writing():
             write_atomically(self.path_of(manifest), manifest.encode())
             return self._entry(manifest, Hold(self.path_of(manifest)))
@@ -116,7 +123,7 @@ class Store:
         return self.root / "entries" / manifest.key.address / f"{digest_of_json(manifest.variant)}.json"
 
     def adding(self) -> Hold:
-        """Held from finding that a blob is here to writing its manifest. No blob is collected meanwhile."""
+        """Held from finding that a blob is here to writing its manifest. Nothing is collected meanwhile."""
         (self.root / "blobs").mkdir(parents=True, exist_ok=True)
         return Hold(self.root / "blobs")
 

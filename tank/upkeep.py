@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import shutil
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Concatenate, ParamSpec
 
 from tank.errors import NewerFormatError, TankError
 from tank.files import hash_file
@@ -20,11 +22,26 @@ from tank.store import ABANDONED_AFTER_S, Store
 # A blob this young that no manifest names may be part of an entry that is still arriving.
 _YOUNG_S = 3600
 
+P = ParamSpec("P")
+
+
+def _exclusive(work: Callable[Concatenate[Store, P], Removal]) -> Callable[Concatenate[Store, P], Removal]:
+    """Runs it while no entry is being added."""
+
+    @functools.wraps(work)
+    def alone(store: Store, /, *args: P.args, **kwargs: P.kwargs) -> Removal:
+        blobs = store.root / "blobs"
+        with store.writing(), Hold(blobs, alone=True) if blobs.exists() else contextlib.nullcontext():
+            return work(store, *args, **kwargs)
+
+    return alone
+
 
 def summary(store: Store, manifest: Manifest) -> Summary:
     return Summary.of(manifest, _last_use(store, manifest))
 
 
+@_exclusive
 def collect(store: Store, *, max_bytes: int | None, max_age_s: float | None, dry_run: bool) -> Removal:
     """Removes the least recently used entries until the rest are within the limits, and then what no entry needs."""
     manifests = store.manifests()
@@ -57,6 +74,7 @@ def keep_within(store: Store, max_bytes: int | None) -> None:
             collect(store, max_bytes=max_bytes, max_age_s=None, dry_run=False)
 
 
+@_exclusive
 def remove(store: Store, manifests: Iterable[Manifest], *, dry_run: bool) -> Removal:
     removal = _Removal(store, dry_run)
     for manifest in manifests:
@@ -112,36 +130,32 @@ class _Removal:
 
     def take(self, manifest: Manifest) -> bool:
         path, described = self._store.path_of(manifest), summary(self._store, manifest)
-        with self._store.writing():
-            try:
-                with Hold(path, alone=True, wait=False):
-                    if not self._dry_run:
-                        path.unlink()
-                self._removed.append(described)
-            except BlockingIOError:
-                self._in_use.append(described)
-                return False
-            except FileNotFoundError:
-                pass
+        try:
+            with Hold(path, alone=True, wait=False):
+                if not self._dry_run:
+                    path.unlink()
+        except BlockingIOError:
+            self._in_use.append(described)
+            return False
+        except FileNotFoundError:
+            return True
         self._taken[path] = manifest
+        self._removed.append(described)
         return True
 
     def finish(self) -> Removal:
         store, freed = self._store, 0
         released = {blob.sha256 for manifest in self._taken.values() for blob in manifest.files.values()}
-        with store.writing(), contextlib.ExitStack() as stack:
-            if (store.root / "blobs").exists():
-                stack.enter_context(Hold(store.root / "blobs", alone=True))
-            kept = [item for item in store.manifests() if not (self._dry_run and store.path_of(item) in self._taken)]
-            needed = {blob.sha256: blob.size for manifest in kept for blob in manifest.files.values()}
-            for path in store.blob_paths():
-                if path.name not in needed and (path.name in released or _is_older(path, _YOUNG_S)):
-                    freed += path.stat().st_size
-                    if not self._dry_run:
-                        path.unlink()
-                        store.stamps.forget(path)
-            if not self._dry_run:
-                _tidy(store, {manifest.key.digest for manifest in kept})
+        kept = [manifest for manifest in store.manifests() if store.path_of(manifest) not in self._taken]
+        needed = {blob.sha256: blob.size for manifest in kept for blob in manifest.files.values()}
+        for path in store.blob_paths():
+            if path.name not in needed and (path.name in released or _is_older(path, _YOUNG_S)):
+                freed += path.stat().st_size
+                if not self._dry_run:
+                    path.unlink()
+                    store.stamps.forget(path)
+        if not self._dry_run:
+            _tidy(store, {manifest.key.digest for manifest in kept})
         return Removal(tuple(self._removed), tuple(self._in_use), freed, sum(needed.values()), self._dry_run)
 
 

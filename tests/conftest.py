@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import runner.parser
+import tank.remotes
 
 # Seeded, and without shrinking, because most examples cost a compile.
 settings.register_profile(
@@ -25,6 +26,9 @@ def cache(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("TANKRUN_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("TANKRUN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setattr(tank.remotes, "_failed_at", {})
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     monkeypatch.setattr(runner.parser, "args", runner.parser.Namespace())
     monkeypatch.chdir(tmp_path)

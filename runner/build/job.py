@@ -123,7 +123,9 @@ class Job:
                 return artifact
             if self._config.remotes and not self.store.variants(request.program_key):  # It serves any weights.
                 target = plain(compiler.resolve_target(options.target, options.additional_compile_args))
-                self.remotes.fetch(request.program_key, lambda all: [m for m in all if m.variant.get("target") == target][:1])
+                self.remotes.fetch(
+                    request.program_key, lambda all: [m for m in all if m.variant.get("target") == target][:1]
+                )
             build = Build(self.subject, request, options, self.store)
             artifact = build.run()
         self._made_anything = build.made_anything

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -79,10 +80,14 @@ class NamedJob(Job):
             and arguments.dynamic_shapes is None
             and options.given.isdisjoint({"inputs", "input_shape", "class_name", "seed"})
         )
-        self._listed, options = listed(listing, arguments, options) if listing else (None, options)
-        super().__init__(self._listed or naming.resolve(name, options), arguments, options, name.lower())
+        source = None
+        if listing:
+            source, options = listed(listing, arguments, options)
+        self._listed: Source | None = source
+        super().__init__(source or PortableSource(name, self._portable_files), arguments, options, name.lower())
         self.entry = None
-        if self._is_as_stored or not listing:
+        # A source on this machine may have been edited since, and its own keys tell.
+        if not listing or (self._is_as_stored and not os.path.exists(listing.source)):
             entry = names.resolve(self.store, self.remotes, name_key(name, options), options, self._bring)
             self.entry = entry if entry and self._is_current(entry) else None
         if self.entry and (portable := names.linked(self.entry, "portable")):
@@ -143,7 +148,11 @@ class NamedJob(Job):
         self._portable = names.portable(self.store, self.remotes, self.entry)  # Held for as long as the job lives.
         if not self._portable:
             raise _NoPortableError(f"No tank has the program of {self.name} any longer.\nPull or import it again.")
-        return self._portable.paths
+        # Readers go by a file's name and by what lies beside it, and blobs have neither.
+        self._links = tempfile.TemporaryDirectory()
+        for name, blob in self._portable.paths.items():
+            Path(self._links.name, name).symlink_to(blob)
+        return {name: Path(self._links.name, name) for name in self._portable.paths}
 
 
 class _NoPortableError(TankError):

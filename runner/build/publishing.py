@@ -44,7 +44,9 @@ def build(name: str, listing: Listing, options: Options) -> CompiledModel:
     earlier = [link for item in store.variants(key) if portable_key in item.links for link in item.links]
     links = {link.digest: link for link in (portable_key, *earlier, artifact.entry.manifest.key)}
     # A build by an earlier version of tankrun gives way to this one's for the same options.
-    kept = {(link.kind, repr(link.parts.get("options")), repr(link.parts.get("bounds"))): link for link in links.values()}
+    kept = {
+        (link.kind, repr(link.parts.get("options")), repr(link.parts.get("bounds"))): link for link in links.values()
+    }
     metadata = {"listing": named.digest_of_listing(listing)}
     if not any((item.links, item.metadata) == (tuple(kept.values()), metadata) for item in store.variants(key)):
         store.put(key, {}, metadata, links=list(kept.values()))

@@ -32,10 +32,13 @@ class Command:
     """The groups of flags that apply, and that its help lists."""
     add_arguments: Callable[[argparse.ArgumentParser], None]
     run: Callable[[argparse.Namespace, Options], Report]
+    operands: str = "[MODEL]"
 
 
 def add_model(parser: argparse.ArgumentParser, count: str = "?") -> None:
-    parser.add_argument("MODEL", nargs=count, help="a hub id, a model folder, a Python file or a bundle")
+    parser.add_argument(
+        "MODEL", nargs=count, help="a catalogue's name, a hub id, a model's file or folder, or a bundle"
+    )
 
 
 def describe(name: str, model: CompiledModel, verification: Verification) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from runner.errors import RunnerWarning
+from tank import progress
+from tank.errors import TankWarning
 
 
 def say(kind: str, message: object) -> None:
@@ -23,7 +25,8 @@ def working() -> Iterator[None]:
     logger = logging.getLogger("tankrun")
     with _stdout_to_stderr(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.showwarning = _show_warning
-        warnings.simplefilter("default", RunnerWarning)
+        for category in (RunnerWarning, TankWarning):
+            warnings.simplefilter("default", category)
         handler = _Progress(_spinner(stack) if sys.stderr.isatty() else lambda line: print(line, file=sys.stderr))
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
@@ -45,11 +48,10 @@ def _spinner(stack: contextlib.ExitStack) -> Callable[[str], None]:
     started: list[Any] = []
 
     def show(line: str) -> None:
-        from rich.console import Console
         from rich.text import Text
 
         if not started:
-            started.append(stack.enter_context(Console(stderr=True).status("", refresh_per_second=4)))
+            started.append(stack.enter_context(progress.console().status("", refresh_per_second=4)))
         started[0].update(Text(line))
 
     return show

@@ -98,4 +98,5 @@ COMMAND = Command(
     groups=(RUN, TANK),
     add_arguments=lambda parser: None,
     run=_run,
+    operands="",
 )

@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runner import toolchain
-from runner.cli import bench, check, compile, console, doctor, run
+from runner.cli import bench, check, compile, console, doctor, run, verbs
 from runner.cli.command import Command, Report
 from runner.errors import RunnerError, UsageError, VerificationError, summarize, warn
 from runner.options import FLAGS
-from runner.parser import Occurrences, nearest_flag, resolve
+from runner.parser import resolve
 from runner.results import SCHEMA_VERSION
 from tank import argv as flag_syntax
 from tank.errors import TankError, writing_to
 from tank.files import write_atomically
+from tank.flags import Occurrences, nearest_flag
 
 COMMANDS = {
     "compile": compile.COMMAND,
@@ -28,6 +29,7 @@ COMMANDS = {
     "bench": bench.COMMAND,
     "check": check.COMMAND,
     "doctor": doctor.COMMAND,
+    **{f"tank {verb}": command for verb, command in verbs.COMMANDS.items()},
 }
 
 _INTERRUPTED = 130
@@ -58,12 +60,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
-    if not words or words[0] not in COMMANDS:
-        _top_level(words)
-    name, command = words[0], COMMANDS[words[0]]
+    length = 2 if words[:1] == ["tank"] else 1
+    if (name := " ".join(words[:length])) not in COMMANDS:
+        _without_command(words[length - 1 :], prefix="tank " * (length - 1))
+    command = COMMANDS[name]
     parser = _Parser(
         prog=f"tankrun {name}",
-        usage=f"tankrun {name} {'[MODEL] ' * (name != 'doctor')}[flags]",
+        usage=f"tankrun {name} {command.operands} [flags]".replace("  ", " "),
         description=command.summary,
         epilog=f"example:\n  {command.example}\n\nA flag is spelled with _ or -. A switch is turned off with --no-.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -75,28 +78,31 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     groups = {title: parser.add_argument_group(title) for title in command.groups}
     for flag in FLAGS.values():
         flag_syntax.declare(groups.get(flag.group, parser), flag, hidden=flag.group not in groups)
-    args, rest = parser.parse_known_args(flag_syntax.normalize(words[1:], FLAGS.values(), aliases=True))
+    args, rest = parser.parse_known_args(flag_syntax.normalize(words[length:], FLAGS.values(), aliases=True))
     if stray := next((word for word in rest if word.startswith("-")), None):
         spellings = [*FLAGS, *(alias for flag in FLAGS.values() for alias in flag.aliases), "no_verify", *vars(args)]
         nearest = nearest_flag(stray.partition("=")[0], spellings)
         parser.error(f"There is no flag {stray.partition('=')[0]}" + (f". Did you mean --{nearest}" if nearest else ""))
-    if rest and not isinstance(getattr(args, "MODEL", None), list):
+    operands: Any = getattr(args, "MODEL", getattr(args, "ENTRY", None))
+    if rest and not isinstance(operands, list):
         parser.error(f"{rest[0]!r} is one argument too many")
     if rest:
-        args.MODEL += rest
+        operands += rest
     return command, args
 
 
-def _top_level(words: list[str]) -> NoReturn:
+def _without_command(words: list[str], prefix: str) -> NoReturn:
+    known = {name.removeprefix(prefix): command for name, command in COMMANDS.items() if name.startswith(prefix)}
     if words == ["--version"]:
         print(", ".join(f"{name} {toolchain.version(name)}" for name in ("tankrun", "iree-base-compiler", "torch")))
     elif words in (["-h"], ["--help"]):
-        commands = "\n".join(f"  {name:<9}{command.summary}" for name, command in COMMANDS.items())
-        print(f"usage: tankrun COMMAND [flags], or tankrun --version\n\n{commands}\n\nSee tankrun COMMAND --help.")
+        commands = "\n".join(f"  {name:<13}{command.summary}" for name, command in known.items())
+        print(f"usage: tankrun {prefix}COMMAND [flags], or tankrun --version\n\n{commands}\n\nEach takes --help.")
     else:
-        nearest = words and nearest_flag(words[0], COMMANDS)
+        first_words = dict.fromkeys(name.split()[0] for name in known)
+        nearest = words and nearest_flag(words[0], first_words)
         problem = f"There is no command {words[0]!r}." if words else "Name a command."
-        raise UsageError(f"{problem}{f' Did you mean {nearest}?' if nearest else ''}\nUse {', '.join(COMMANDS)}.")
+        raise UsageError(f"{problem}{f' Did you mean {nearest}?' if nearest else ''}\nUse {', '.join(first_words)}.")
     sys.exit(0)
 
 

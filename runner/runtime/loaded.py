@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from runner import toolchain
 from runner.errors import UsageError
 from runner.interface.arrays import Array
 from runner.options import Options
@@ -26,11 +25,6 @@ class Loaded:
         self._session: Session | None = None
         if description.target.why_not_here():
             return
-        if description.iree_version != toolchain.iree_version():
-            raise UsageError(
-                f"The model was compiled for IREE {description.iree_version}, and {toolchain.iree_version()} is "
-                "installed.\nBuild it again: tankrun compile MODEL -o FOLDER"
-            )
         self._session = Session(artifact.path(PROGRAM), artifact.path(WEIGHTS), description.signature, self.settings)
         if options.verify and self.verification.checks and self.verification.device != cpu.host_name():
             self.verification = self.check(self.run(artifact.example())).or_raise()

@@ -17,7 +17,6 @@ from iree.compiler.extras import fx_importer
 from runner.interface.arrays import Array, to_torch
 from runner.interface.signature import Signature
 from runner.interface.sizes import evaluate, names_in
-from runner.runtime.artifact import ENTRY_POINT
 
 FORMULA_ATTRIBUTE = "tankrun.formula"
 """On a function that computes a size. Its arguments are the formula's dimensions, in the order of their names."""
@@ -60,7 +59,9 @@ class Lifted(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # The branches that the original took on its sizes are gone, and their conditions must not go with them.
         pairs = zip(self._signature.inputs, tensors, strict=True)
-        sizes = {size: x.shape[axis] for spec, x in pairs for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+        sizes = {
+            size: x.shape[axis] for spec, x in pairs for axis, size in enumerate(spec.shape) if isinstance(size, str)
+        }
         for condition in self._signature.sizes.conditions:
             torch._check(evaluate(condition, sizes, _SYMBOLIC))
 
@@ -76,7 +77,7 @@ class Lifted(torch.nn.Module):
 
     def _read(self, module: Any) -> tuple[list[_Step], tuple[int, ...]]:
         symbols = ir.SymbolTable(module.operation)
-        block = symbols[ENTRY_POINT].regions[0].blocks[0]
+        block = symbols["main"].regions[0].blocks[0]
         numbers = {argument: n for n, argument in enumerate(block.arguments)}
         steps = []
         for op in (item.operation for item in block.operations):
@@ -114,7 +115,9 @@ class Lifted(torch.nn.Module):
         dialect, namespace, packet, *overload = name.split(".")
         if dialect != "torch" or namespace not in ("aten", "prims"):
             raise LookupError(f"it has the op {name}")
-        return functools.partial(_call, getattr(getattr(getattr(torch.ops, namespace), packet), [*overload, "default"][0]))
+        return functools.partial(
+            _call, getattr(getattr(getattr(torch.ops, namespace), packet), [*overload, "default"][0])
+        )
 
 
 def _reshape(sizes: Sequence[int], x: torch.Tensor, *dynamic: int) -> torch.Tensor:

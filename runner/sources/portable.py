@@ -1,6 +1,6 @@
 """A portable program: MLIR for no target in particular, with its weights, an example, and the original's answer.
 
-Ours starts with a comment that holds its signature, and is lifted back into a graph. One from SHARK goes to IREE as it is.
+Ours starts with a comment that holds its signature, and is lifted back into a graph. SHARK's goes to IREE as it is.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 
 from runner.errors import UsageError
 from runner.interface import tensorfile, userfiles
-from runner.interface.arrays import Array, Run, to_numpy, to_torch
+from runner.interface.arrays import Array, Run, to_numpy
 from runner.interface.signature import Signature, TensorSpec
 from runner.options import Options
 from runner.sources.module import MlirProgram
@@ -75,7 +75,12 @@ class PortableSource:
         return replace(program, reference=_answering(program.example, _conformed(goldens, outputs), _unknown))
 
     def _lift(
-        self, files: Mapping[str, Path], inputs: list[Array], goldens: list[Array], arguments: Arguments, options: Options
+        self,
+        files: Mapping[str, Path],
+        inputs: list[Array],
+        goldens: list[Array],
+        arguments: Arguments,
+        options: Options,
     ) -> Program:
         from runner.sources import ports
         from runner.sources.lifted import Lifted
@@ -97,7 +102,9 @@ class PortableSource:
         elif options.inputs:
             example = userfiles.read_for(stored, Path(options.inputs))
         elif options.input_shape or not inputs:
-            declared = [ports.Port(s.name, s.dtype, s.shape, s.indexes and s.indexes.stop) for s in stored.inputs]
+            declared = [
+                ports.Port(s.name, s.dtype, s.shape, s.indexes.stop if s.indexes else None) for s in stored.inputs
+            ]
             example = list(ports.example_for(declared, arguments, options).arrays.values())
         else:
             example = inputs
@@ -111,8 +118,12 @@ class PortableSource:
         traced = program.signature
         signature = replace(
             wanted,
-            inputs=tuple(replace(own, shape=spec.shape) for own, spec in zip(stored.inputs, traced.inputs, strict=True)),
-            outputs=tuple(replace(own, shape=spec.shape) for own, spec in zip(stored.outputs, traced.outputs, strict=True)),
+            inputs=tuple(
+                replace(own, shape=spec.shape) for own, spec in zip(stored.inputs, traced.inputs, strict=True)
+            ),
+            outputs=tuple(
+                replace(own, shape=spec.shape) for own, spec in zip(stored.outputs, traced.outputs, strict=True)
+            ),
             sizes=traced.sizes,
             guards=(),
         )

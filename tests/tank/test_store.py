@@ -99,7 +99,7 @@ def test_a_read_only_cache_serves_hits_and_explains_writes():
         if os.getuid() == 0:
             os.setuid(65534)  # Root ignores permissions.
         store, key = Store(sys.argv[1]), Key("model", {})
-        with store.lock(key):
+        with store.lock(key.digest):
             print(store.get(key).paths["data.bin"].read_text())
         try:
             store.put(key, {}, {})

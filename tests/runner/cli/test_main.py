@@ -114,7 +114,7 @@ def test_doctor_reports_what_is_wrong(capfd):
 def test_every_flag_is_in_some_commands_help(capfd):
     for command in COMMANDS:
         with pytest.raises(SystemExit, match="0"):
-            main([command, "--help"])
+            main([*command.split(), "--help"])
     shown = capfd.readouterr().out
     assert [name for name in FLAGS if f"--{name}" not in shown] == []
 

@@ -84,8 +84,15 @@ def test_a_bundle_built_elsewhere_checks_itself_when_it_loads(is_wrong, request,
         assert runner.load("bundle").verification.verified
 
 
-def test_a_bundle_from_another_iree_gives_the_command(monkeypatch):
-    runner.compile(mlp(), (X,)).save("bundle")
+def test_a_bundle_from_another_iree_is_compiled_again_once_or_gives_the_command(monkeypatch, compiles):
+    model = mlp()
+    runner.compile(model, (X,)).save("bundle")
     monkeypatch.setattr(toolchain, "iree_version", lambda: "9.0.0")
-    with pytest.raises(runner.RunnerError, match=r"9\.0\.0 is installed.\n.*tankrun compile"):
-        runner.load("bundle")
+    with monkeypatch.context() as only_a_runtime:
+        only_a_runtime.setattr(toolchain, "version", lambda package: None)
+        with pytest.raises(runner.RunnerError, match=r"9\.0\.0 is installed.*no compiler here.\n.*tankrun compile"):
+            runner.load("bundle")
+    runner.load("bundle").save("again")
+    loaded = runner.load("again")
+    assert_close(loaded(X), model(X))
+    assert (loaded.verification.verified, runner.load("bundle").cache, len(compiles)) == (True, "hit", 2)
