@@ -13,6 +13,9 @@ from runner.targets import cpu
 from tests.support import assert_close, flip_a_byte, mlp, python, stored_files
 
 X = torch.randn(5, 8)
+SPEC = """module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__kernel_config(%root: !transform.any_op {transform.readonly}) { transform.yield }
+}"""
 
 
 def test_a_second_build_is_a_hit_and_so_is_a_new_example(compiles):
@@ -37,7 +40,7 @@ def test_new_weights_are_packed_and_verified_but_never_compiled(compiles):
 
 @pytest.mark.parametrize("part", ["graph", "constant", "shape", "options", "file", "iree", "generators"])
 def test_each_part_of_the_key_forces_a_compile(part, compiles, monkeypatch, tmp_path):
-    (spec := tmp_path / "spec.mlir").write_text("module attributes {transform.with_named_sequence} {}")
+    (spec := tmp_path / "spec.mlir").write_text(SPEC)
     request = {"function": lambda x, scale: x * scale + 1, "x": X, "scale": 2, "dtype": None}
     flags = f"--iree-codegen-transform-dialect-library={spec}" if part == "file" else None
 

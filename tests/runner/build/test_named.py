@@ -106,7 +106,7 @@ def test_a_name_follows_its_listing_and_other_inputs_and_never_passes_random_wei
     tankrun(capfd, "tank", "build", *TINY)
     assert tankrun(capfd, "run", *TINY)[1]["cache"] == "hit"
     assert tankrun(capfd, "run", *TINY, "--input-shape", "1,4")[1]["outputs"][0]["shape"] == [1, 4, 50]
-    assert "Cannot load the model 'nobody/tiny'" in tankrun(capfd, "run", *TINY, "--no-random-weights")[1]["error"]
+    assert "Cannot load the model 'nobody/tiny'" in tankrun(capfd, "run", "tiny", *TINY[2:])[1]["error"]
     Path("own.toml").write_text(CATALOGUE.replace("= 50", "= 40"))
     assert tankrun(capfd, "run", *TINY)[1]["outputs"][0]["shape"] == [2, 7, 40]
 
@@ -173,8 +173,8 @@ def test_a_shark_tank_is_imported_with_its_hashes_checked_and_its_goldens_upheld
 
     path, function, (x,), goldens = tank.download_model("good", frontend="torch", import_args={"batch_size": 2})
     assert (Path(path).read_bytes(), function, np.stack(goldens).tolist()) == (SHARK_MLIR, "forward", (2 * x).tolist())
-    assert tankrun(capfd, "run", "good_torch_BS2")[1]["verified"]
     assert tankrun(capfd, "run", "wrong_torch_BS2")[1]["verified"] is False
+    assert tankrun(capfd, "run", "good_torch_BS2")[1]["verified"]
 
 
 @pytest.mark.parametrize("name", catalogue.read())
