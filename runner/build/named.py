@@ -132,7 +132,8 @@ class NamedJob(Job):
         def serves(key: Key) -> bool:
             own, bounds = key.parts.get("options", {}), key.parts.get("bounds", {})
             is_proved = bounds == {"verify": True, "rtol": options.rtol, "atol": options.atol}
-            return all(own.get(flag) == value for flag, value in wanted.items()) and (is_proved or not options.verify)
+            own = keys.keyed_options(Options()) | own  # An earlier version may have had fewer flags.
+            return all(own[flag] == value for flag, value in wanted.items()) and (is_proved or not options.verify)
 
         return [key for key in name.links if key.kind == "model" and serves(key)] if self._is_as_stored else []
 

@@ -121,3 +121,26 @@ def test_a_full_disk_at_any_stage_is_explained_and_leaves_the_cache_whole(cache)
     """
     assert python(code).split() == ["True"] * 3
     assert stored_files(cache) == before
+
+
+def test_a_build_that_is_killed_at_any_stage_leaves_a_tank_that_works():
+    code = """
+        import os, random, shutil, signal, sys, runner, tank, torch
+        model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
+        runner.compile(model, (x,), cache_dir="warm")
+        def build(moment):
+            events = iter(range(1, 10**9))
+            def hook(event, arguments):
+                if "killed" in str(arguments[:2]) and event.startswith(("open", "os.")) and next(events) == moment:
+                    os.kill(os.getpid(), signal.SIGKILL)
+            shutil.rmtree("killed", ignore_errors=True)
+            if (pid := os.fork()) == 0:
+                sys.addaudithook(hook)
+                runner.compile(model, (x,), cache_dir="killed")
+                os._exit(min(next(events), 255))
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        for moment in random.Random(0).sample(range(1, build(0) - 1), 8):
+            print(build(moment), tank.Tank("killed").verify().damaged, flush=True)
+            torch.testing.assert_close(runner.compile(model, (x,), cache_dir="killed")(x), model(x))
+    """
+    assert python(code, OMP_NUM_THREADS="1").splitlines() == ["-9 {}"] * 8
