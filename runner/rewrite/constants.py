@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from runner.graph.evaluate import evaluate
-from runner.graph.nodes import aten, is_constant, is_tensor, numel
+from runner.graph.nodes import aten, is_constant, is_tensor, numel, operand
 
 # Cheaper to run than to store.
 _GENERATED = {aten.expand.default, aten.full.default, aten.scalar_tensor.default}
@@ -37,7 +37,7 @@ def split(graph: Graph, weights: Mapping[str, torch.Tensor]) -> tuple[Graph, dic
 
     @functools.cache
     def translate(node: Node) -> Node:
-        if not is_tensor(node) or not is_constant(node) or node.target in _GENERATED:
+        if not is_tensor(node) or not is_constant(node) or node.target in _GENERATED or _is_second_view(node):
             return program.node_copy(node, translate)
         if numel(node):
             copy = program.create_node("get_attr", node.name, name=node.name)
@@ -52,3 +52,8 @@ def split(graph: Graph, weights: Mapping[str, torch.Tensor]) -> tuple[Graph, dic
         if node.op == "output" or not is_constant(node):
             translate(node)
     return program, constants
+
+
+def _is_second_view(node: Node) -> bool:
+    """Whether it is another shape of a tensor that the program reads anyway."""
+    return node.target is aten.reshape.default and not all(map(is_constant, operand(node).users))

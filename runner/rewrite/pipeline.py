@@ -13,6 +13,7 @@ from runner.recipes import Recipe
 from runner.rewrite import (
     constants,
     convolutions,
+    corrections,
     embeddings,
     epilogues,
     indices,
@@ -45,6 +46,7 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
         _fuse(graph, recipe, storage=dtype if dtype in precision.SIXTEEN_BIT else torch.float32)
     elif recipe.winograd == "always":
         convolutions.separate_biases(graph)
+    corrections.correct(graph)
     scatters.isolate(graph)
     return Rewritten(*constants.split(graph, source.weights), checks)
 

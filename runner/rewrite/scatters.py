@@ -10,7 +10,6 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, emit, scalar
 from runner.graph.nodes import aten, is_constant, operand, sole_user, value
-from runner.rewrite import corrections
 
 _SCATTERS = {
     aten.index_put.default,
@@ -24,7 +23,6 @@ _SCATTERS = {
 
 
 def isolate(graph: Graph) -> None:
-    corrections.correct(graph)
     apply(graph, _SCATTERS, _isolate)
 
 

@@ -44,14 +44,7 @@ def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Ten
 
 
 def _divide(a: Tensor, b: Operand) -> Tensor:
-    if a.is_floating_point():
-        return a / b
-    return torch.div(_signed(a), _signed(b) if isinstance(b, Tensor) else b, rounding_mode="trunc").to(a.dtype)
-
-
-def _signed(x: Tensor) -> Tensor:
-    """IREE divides uint8 as if it were int8."""
-    return x.int() if x.dtype == torch.uint8 else x
+    return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
 
 
 def _power(base: Tensor, exponent: Operand) -> Tensor:
@@ -61,18 +54,7 @@ def _power(base: Tensor, exponent: Operand) -> Tensor:
         exact = _power(base.double(), exponent)
         is_whole = not (exponent.is_floating_point() if isinstance(exponent, Tensor) else exponent % 1)
         return (torch.where(exact.abs() < 1, 0, exact.round()) if is_whole else exact).to(base.dtype)
-    if not isinstance(exponent, Tensor):
-        return base**exponent
-    # IREE goes by the logarithm of the base, which gives NaN for (-2) ** 3 and for 0 ** 0.
-    exponent = exponent.to(base.dtype)
-    size, half = torch.where(exponent == 0, 1, base.abs() ** exponent), exponent / 2
-    if_negative = torch.where(half == half.floor(), size, torch.where(exponent == exponent.floor(), -size, math.nan))
-    return torch.where(base < 0, if_negative, size)
-
-
-def _keeping_nan(choose: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    """IREE's maximum and minimum drop a NaN in their first operand."""
-    return lambda a, b: torch.where(a.isnan(), a, choose(a, b)) if a.is_floating_point() else choose(a, b)
+    return base ** (exponent.to(base.dtype) if isinstance(exponent, Tensor) else exponent)
 
 
 def _sign(x: Tensor) -> Tensor:
@@ -85,7 +67,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Acos": torch.acos,
     "Acosh": torch.acosh,
     "Asin": torch.asin,
-    "Asinh": lambda x: torch.where(x < 0, -torch.asinh(-x), torch.asinh(x)),  # IREE's cancels far below zero.
+    "Asinh": torch.asinh,
     "Atan": torch.atan,
     "Atanh": torch.atanh,
     "BitwiseNot": torch.bitwise_not,
@@ -100,7 +82,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "IsNaN": torch.isnan,
     "Log": torch.log,
     "Log1p": torch.log1p,
-    "Neg": lambda x: -x if x.is_floating_point() else x * -1,  # IREE negates an integer as a float32.
+    "Neg": torch.neg,
     "Not": torch.logical_not,
     "Reciprocal": torch.reciprocal,
     "Relu": torch.relu,
@@ -131,8 +113,8 @@ _OF_SEVERAL = {
     "BitwiseAnd": _variadic(torch.bitwise_and),
     "BitwiseOr": _variadic(torch.bitwise_or),
     "BitwiseXor": _variadic(torch.bitwise_xor),
-    "Max": _variadic(_keeping_nan(torch.maximum)),
-    "Min": _variadic(_keeping_nan(torch.minimum)),
+    "Max": _variadic(torch.maximum),
+    "Min": _variadic(torch.minimum),
     "Sum": _variadic(torch.add),
 }
 for _name, _function in ({name: _unary(function) for name, function in _UNARY.items()} | _OF_SEVERAL).items():
@@ -146,11 +128,7 @@ def mean(*tensors: Tensor) -> Tensor:
 
 @op("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    if not a.is_floating_point():
-        return (torch.fmod if fmod else torch.remainder)(_signed(a), _signed(b)).to(a.dtype)
-    # IREE subtracts a rounded multiple of the divisor, which in float32 can be one too many.
-    rest = torch.where(a.abs() < b.abs(), a, torch.fmod(a.double(), b.double()).to(a.dtype))
-    return rest if fmod else torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+    return torch.fmod(a, b) if fmod else torch.remainder(a, b)
 
 
 @op("Where")
