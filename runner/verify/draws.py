@@ -72,8 +72,8 @@ def _redraw(spec: TensorSpec, array: Array, generator: np.random.Generator) -> A
         return np.asarray(low * generator.uniform(0.5, 1.0, array.shape) if low else generator.random(array.shape))
     # Staying within the example's range keeps a logarithm's argument positive and a probability below one.
     # Clipping to it would make ties, which a sort may put in any order.
-    drawn = generator.normal(values.mean(), values.std(), array.shape)
-    return np.where((low <= drawn) & (drawn <= high), drawn, generator.uniform(low, high, array.shape))
+    drawn: Array = np.asarray(generator.normal(values.mean(), values.std(), array.shape))
+    return np.asarray(np.where((low <= drawn) & (drawn <= high), drawn, generator.uniform(low, high, array.shape)))
 
 
 def _padded(mask: Array) -> Array:
