@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +20,8 @@ from tank.results import Audit, Details, KeyPair, Listing, Removal, Summary, Tra
 from tank.selection import select
 from tank.store import Store
 from tank.transports import TransportError
+
+_log = logging.getLogger("tankrun")
 
 Location = str | os.PathLike[str]
 
@@ -75,10 +78,13 @@ class Tank:
 
         settings, store = self._config_for(url), self._store
         remote = Remote(settings.remotes[0], self._options.amdshark_prefix)
-        if Path(remote.name).resolve() == store.root.resolve():
-            raise TankError(f"{remote.name} is the local tank itself.\nPush to another folder.")
+        if Path(remote.name).resolve() == store.root.resolve() or Store(remote.name).manifest_paths():
+            raise TankError(
+                f"{remote.name} is a local tank, and a remote is laid out otherwise.\nPush to another folder."
+            )
         key = settings.signing_key or next(filter(Path.exists, [config.default_signing_key()]), None)
         manifests, signer = select(store, selectors, with_links=True), Signer.read(key) if key else None
+        _log.info("Pushing to %s", remote.name)
         try:
             return push(store, remote, manifests, signer, force=force)
         except TransportError as error:
@@ -93,19 +99,31 @@ class Tank:
             return list({digest_of_json(offer.variant): offer for offer in reversed(offers)}.values())
 
         def choose(offers: Sequence[Manifest]) -> Sequence[Manifest]:
+            local = store.variants(offers[0].key) if offers and offers[0].key.kind == "name" else []
+            if (
+                local
+                and local[0].digest != offers[0].digest
+                and not (is_forced or names.is_outdated(local[0], offers[0]))
+            ):
+                kept.append(local[0].provenance.model)
+                return ()
             links = [key for manifest in newest(offers) for key in manifest.links]
             arrived = [remotes.fetch(key, newest) or store.variants(key) for key in links]
             return newest(offers) if any(arrived) or not links else ()
 
-        failures = []
+        failures, kept, is_forced = [], list[str](), self._options.force_update_tank
         for name in named:
             keys = [names.key_of(name, dynamic=d, random_weights=r) for d in (False, True) for r in (False, True)]
-            if not [manifest for key in keys for manifest in remotes.fetch(key, choose)]:
+            if not [manifest for key in keys for manifest in remotes.fetch(key, choose)] and name.lower() not in map(
+                str.lower, kept
+            ):
                 failures.append(f"No remote could give {name!r}. To make it: tankrun tank build {name}")
         for address in [] if named else remotes.addresses():
             remotes.fetch(address, choose)
         entries = tuple({manifest.digest: Summary.of(manifest) for manifest in remotes.fetched}.values())
-        upkeep.keep_within(store, settings.max_bytes)
+        for name in dict.fromkeys(kept):
+            warn(f"{name} was built here after the remote's, and is kept. --force_update_tank replaces it.")
+        upkeep.keep_within(store, settings.max_bytes, spared=remotes.fetched)
         size = sum(blob.size for blob in remotes.moved)
         return Transfer(entries, len(remotes.moved), size, (*remotes.problems, *failures))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ import msgspec
 
 from tank import documents, names
 from tank.errors import TankError
+from tank.manifest import digest_of_json
 
 BUILT_IN = Path(__file__).with_name("catalogue.toml")
 
@@ -27,11 +29,24 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How its config.json differs from transformers' defaults, so that --random-weights needs no download."""
 
 
+@dataclass(frozen=True)
+class Listed:
+    listing: Listing
+    path: str | None
+    """Where its source would be on this machine, if that is a path."""
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides the model and its example, and the same on every machine."""
+        item = self.listing
+        return digest_of_json([item.source, item.class_name, item.inputs, item.configuration])
+
+
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     model: dict[str, Any] = {}
 
 
-def read(own: Sequence[Path] = ()) -> dict[str, Listing]:
+def read(own: Sequence[Path] = ()) -> dict[str, Listed]:
     """By name in lower case. A later catalogue's model replaces an earlier one's."""
     listings = {}
     for path in (BUILT_IN, *own):
@@ -40,7 +55,7 @@ def read(own: Sequence[Path] = ()) -> dict[str, Listing]:
     return listings
 
 
-def _listing(name: str, fields: object, path: Path) -> Listing:
+def _listing(name: str, fields: object, path: Path) -> Listed:
     if not names.PATTERN.fullmatch(name):
         raise TankError(f"The catalogue {path} names a model {name!r}.\nUse letters, digits and . _ + - only.")
     try:
@@ -50,4 +65,4 @@ def _listing(name: str, fields: object, path: Path) -> Listing:
         raise TankError(f"The model {name!r} in the catalogue {path} is not valid: {error}.{hint}") from error
     beside = path.parent.absolute() / os.path.expanduser(listing.source.replace("\0", ""))
     is_path = listing.source.startswith((".", "~", "/")) or (path != BUILT_IN and os.path.exists(beside))
-    return msgspec.structs.replace(listing, source=os.path.normpath(beside)) if is_path else listing
+    return Listed(listing, os.path.normpath(beside) if is_path else None)

@@ -17,7 +17,7 @@ from typing import BinaryIO
 from tank import progress, retries
 from tank.manifest import Blob
 from tank.store import Store
-from tank.transports import CHUNK_BYTES, MissingError, TransientError, Transport, TransportError
+from tank.transports import CHUNK_BYTES, BadEntryError, MissingError, TransientError, Transport, TransportError
 
 STALL_S = 15.0
 _AT_ONCE = 4
@@ -51,6 +51,10 @@ def download(store: Store, transport: Transport, files: Mapping[str, Blob], *, f
     return [blob for blob, is_new in zip(wanted, fetched, strict=True) if is_new]
 
 
+class _WrongBytesError(TransientError, BadEntryError):
+    """The way or the file may be at fault."""
+
+
 class _Download:
     """A sink whose file outlives a failure or a kill, for the next download to start from."""
 
@@ -81,7 +85,7 @@ class _Download:
             raise TransportError("the download was cancelled")
         if self.size + len(chunk) > self._blob.size:
             self.restart()
-            raise TransientError(f"{self._name} is longer than the {self._blob.size} bytes of its manifest")
+            raise _WrongBytesError(f"{self._name} is longer than the {self._blob.size} bytes of its manifest")
         self._file.write(chunk)
         self._hash.update(chunk)
         self.size += len(chunk)
@@ -99,12 +103,12 @@ class _Download:
             if self.size < self._blob.size:
                 transport.read(self._blob.address, self, STALL_S)
         except MissingError:
-            raise TransportError(f"it lacks the content of {self._name}") from None
+            raise BadEntryError(f"it lacks the content of {self._name}") from None
         if self.size < self._blob.size:
-            raise TransientError(f"{self._name} ends after {self.size} of its {self._blob.size} bytes")
+            raise _WrongBytesError(f"{self._name} ends after {self.size} of its {self._blob.size} bytes")
         if (found := self._hash.hexdigest()) != self._blob.sha256:
             self.restart()
-            raise TransientError(f"the SHA-256 of {self._name} is {found}, and its manifest says {self._blob.sha256}")
+            raise _WrongBytesError(f"the SHA-256 of {self._name} is {found}, and its manifest says {self._blob.sha256}")
 
     def _resume(self) -> None:
         """Copies the longest earlier try rather than append to it, since its writer may still be alive."""

@@ -61,7 +61,7 @@ def take_in(store: Store, folder: Path) -> Iterator[Manifest]:
             for file, path in paths.items():
                 store.receive(path, blobs[file])
             key = Key("portable", {"function": function, **{file: blob.sha256 for file, blob in blobs.items()}})
-            history = Provenance(name, time.time()), Origin("a SHARK tank")
+            history = Provenance(name, time.time()), Origin("a SHARK tank", is_derived=True)
             store.record(Manifest(key, {}, blobs, {"function": function}, (), *history))
             yield store.record(Manifest(names.key_of(name, dynamic=dynamic), {}, {}, {}, (key,), *history)).manifest
 

@@ -71,10 +71,19 @@ class Signature:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an entry came from, or one that it was made from. An entry that has one is never signed here."""
+    """Where an entry came from, or one that it was made from. A push vouches for no one else's code."""
 
     url: str
     signature: Signature | None = None
+    is_derived: bool = False
+    """Whether it was made here, from what came from there."""
+    signer: str | None = None
+    """For a derived entry: the key that signed all that it was made from, if one did."""
+
+    def passed_on(self, earlier: Origin | None) -> Origin:
+        """For what is made of this entry, and of any that gave the `earlier` origin."""
+        signer = self.signature.public_key if self.signature else self.signer
+        return Origin(self.url, None, True, signer if earlier is None or earlier.signer == signer else None)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def resolve(
     local = next(iter(store.variants(key)), None)
 
     def choose(offers: Sequence[Manifest]) -> Sequence[Manifest]:
-        if offers and local and not options.force_update_tank and not _is_outdated(local, offers[0]):
+        if offers and local and not options.force_update_tank and not is_outdated(local, offers[0]):
             raise _UpToDateError
         return offers[:1] if offers and bring(offers[0]) else ()
 
@@ -64,7 +64,9 @@ class _UpToDateError(Exception):
     """Ends the search, since a later remote must not overrule an earlier one."""
 
 
-def _is_outdated(local: Manifest, offer: Manifest) -> bool:
+def is_outdated(local: Manifest, offer: Manifest) -> bool:
     """A build that was made here since is kept: it may not have been pushed yet."""
-    is_newer_here = local.origin is None and local.provenance.created > offer.provenance.created
+    is_newer_here = (
+        local.origin is None or local.origin.is_derived
+    ) and local.provenance.created > offer.provenance.created
     return local.digest != offer.digest and not is_newer_here

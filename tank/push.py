@@ -45,7 +45,7 @@ def push(
 
 def _signature(manifest: Manifest, signer: Signer | None) -> Signature | None:
     """Signing another machine's entry would vouch for code that was never seen here. It keeps the signature it had."""
-    if manifest.origin:
+    if manifest.origin and not (signer and manifest.origin.signer == signer.public_key):
         return manifest.origin.signature
     return signer.sign(manifest) if signer else None
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 import re
 import threading
 import time
@@ -28,7 +29,7 @@ import msgspec
 from tank import documents, retries
 from tank.config import RemoteSettings
 from tank.manifest import Blob, Manifest, Signature, digest_of_json
-from tank.transports import MissingError, Sink, Transport, TransportError, transport_for
+from tank.transports import BadEntryError, DeniedError, MissingError, Sink, Transport, TransportError, transport_for
 
 T = TypeVar("T")
 
@@ -72,13 +73,15 @@ class Remote:
         )
 
     def is_tank(self) -> bool:
+        if os.path.isdir(self.settings.url) and not os.path.isdir(self.name):
+            return False
         return self._document(_MARKER, dict) is not None
 
     def records(self, address: str) -> list[Record]:
         """Of the key at that address, newest first. Nothing is known yet of whether they are genuine."""
         records = (self._document(f"entries/{address}.json", _Records) or _Records(())).records
         if any(record.manifest.key.address != address for record in records):
-            raise TransportError("it serves an entry under another key than its own")
+            raise BadEntryError("it serves an entry under another key than its own")
         return sorted(records, key=lambda record: -record.manifest.provenance.created)
 
     def addresses(self) -> Sequence[str]:
@@ -143,10 +146,14 @@ class Remote:
             return documents.decode(bytes(buffer.content), kind, f"{self.name}/{address}")
         except MissingError:
             return None
+        except DeniedError:
+            if address == _MARKER or not self.is_tank():
+                raise
+            return None
         except ValueError as error:
             if is_lenient:
                 return None
-            raise TransportError(f"its {address.partition('/')[0]} file is not valid: {str(error)[:200]}") from None
+            raise BadEntryError(f"its {address.partition('/')[0]} file is not valid: {str(error)[:200]}") from None
 
 
 class _Buffer(Sink):

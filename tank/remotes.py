@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from tank.config import Config
 from tank.download import download
-from tank.errors import TankError, warn
+from tank.errors import NewerFormatError, TankError, warn
 from tank.manifest import Blob, Key, Manifest, Origin
 from tank.options import TankOptions
 from tank.remote import Record, Remote
 from tank.store import Store
-from tank.transports import TransportError
+from tank.transports import BadEntryError, TransportError
 
 _log = logging.getLogger("tankrun")
 
@@ -42,13 +42,30 @@ class Remotes:
 
     def fetch(self, key: Key | str, choose: Choice = lambda manifests: manifests[:1]) -> list[Manifest]:
         """Brings the chosen entries of a key, or of its address, from the first remote that can give any."""
+        address = key if isinstance(key, str) else key.address
         for remote in self._usable():
             try:
-                if chosen := choose(self._offers(remote, key if isinstance(key, str) else key.address)):
+                if chosen := choose(self._offers(remote, address)):
                     return [self._take(remote, manifest) for manifest in chosen]
+            except (BadEntryError, NewerFormatError) as error:
+                cause = printable(str(error).replace("\n", " ").removesuffix("."))
+                self._report(
+                    f"The entry {address[: address.index('/') + 13]} at {remote.name} cannot be used: {cause}."
+                )
             except TransportError as error:
                 self._give_up(remote, error)
         return []
+
+    def offers(self, key: Key) -> list[Manifest]:
+        """The trusted manifests that the remotes have for it. Nothing is fetched."""
+        offered: list[Manifest] = []
+
+        def note(offers: Sequence[Manifest]) -> Sequence[Manifest]:
+            offered.extend(offers)
+            return ()
+
+        self.fetch(key, note)
+        return offered
 
     def addresses(self) -> list[str]:
         """Of every key on any remote."""
@@ -88,7 +105,7 @@ class Remotes:
         """Its trusted manifests, each with its origin."""
         judged = [(record, self._objection(remote, record)) for record in remote.records(address)]
         trusted = [record for record, objection in judged if not objection]
-        if judged and not trusted:
+        if judged and judged[0][1]:  # The newest: an older one may serve, and the user should know.
             self._report(
                 f"Entries at {remote.name} are skipped, because {judged[0][1]}. They hold code that would run here.\n"
                 "If you trust their source, give --trusted_key, or --tank_url with --trust_remote."

@@ -76,7 +76,8 @@ class Store:
             with contextlib.suppress(OSError):
                 os.utime(self.path_of(manifest))
             # What this store is then given may be made of that entry's code.
-            self._borrowed_from = self._borrowed_from or (manifest.origin and Origin(manifest.origin.url))
+            if manifest.origin:
+                self._borrowed_from = manifest.origin.passed_on(self._borrowed_from)
         return self._entry(manifest, hold)
 
     def get(self, key: Key) -> Entry | None:

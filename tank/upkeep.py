@@ -30,6 +30,8 @@ def _exclusive(work: Callable[Concatenate[Store, P], Removal]) -> Callable[Conca
 
     @functools.wraps(work)
     def alone(store: Store, /, *args: P.args, **kwargs: P.kwargs) -> Removal:
+        if (store.root / "tank.json").exists():
+            raise TankError(f"{store.root} is a remote, whose blobs would all look unused.\nName a local tank.")
         blobs = store.root / "blobs"
         with store.writing(), Hold(blobs, alone=True) if blobs.exists() else contextlib.nullcontext():
             return work(store, *args, **kwargs)
@@ -42,7 +44,9 @@ def summary(store: Store, manifest: Manifest) -> Summary:
 
 
 @_exclusive
-def collect(store: Store, *, max_bytes: int | None, max_age_s: float | None, dry_run: bool) -> Removal:
+def collect(
+    store: Store, *, max_bytes: int | None, max_age_s: float | None, dry_run: bool, spared: Iterable[Manifest] = ()
+) -> Removal:
     """Removes the least recently used entries until the rest are within the limits, and then what no entry needs."""
     manifests = store.manifests()
     own_use = [_last_use(store, manifest) for manifest in manifests]
@@ -56,22 +60,26 @@ def collect(store: Store, *, max_bytes: int | None, max_age_s: float | None, dry
         for manifest, used in zip(manifests, own_use, strict=True)
     ]
     size, removal = sum(blob.size for blob in holders), _Removal(store, dry_run)
-    evicted_until = 0.0
+    evicted_until, kept = 0.0, set(map(store.path_of, spared))
     for used, manifest in sorted(zip(uses, manifests, strict=True), key=lambda pair: pair[0]):
         is_old = max_age_s is not None and used < time.time() - max_age_s
         is_over = max_bytes is not None and (size > max_bytes or max_bytes == 0)
-        if (is_old or is_over or used == evicted_until) and removal.take(manifest):
+        if (
+            (is_old or is_over or used == evicted_until)
+            and store.path_of(manifest) not in kept
+            and removal.take(manifest)
+        ):
             evicted_until = used
             holders.subtract(blobs := set(manifest.files.values()))
             size -= sum(blob.size for blob in blobs if not holders[blob])
     return removal.finish()
 
 
-def keep_within(store: Store, max_bytes: int | None) -> None:
+def keep_within(store: Store, max_bytes: int | None, spared: Iterable[Manifest] = ()) -> None:
     """After something has been added. What this process is using is held, and so stays."""
     if max_bytes is not None:
         with contextlib.suppress(TankError):
-            collect(store, max_bytes=max_bytes, max_age_s=None, dry_run=False)
+            collect(store, max_bytes=max_bytes, max_age_s=None, dry_run=False, spared=spared)
 
 
 @_exclusive

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import platform
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from runner import toolchain
@@ -35,12 +36,14 @@ _log = logging.getLogger("tankrun")
 class Job:
     """Torch and the compiler are imported only by the steps that need them, which a hit by name never takes."""
 
-    def __init__(self, source: Source, arguments: Arguments, options: Options, name: str | None = None) -> None:
+    def __init__(
+        self, source: Source, arguments: Arguments, options: Options, name: str | None = None, *, is_local: bool = False
+    ) -> None:
         self.source, self.arguments, self.options, self.name = source, arguments, options, name or source.name
         versions = {package: toolchain.version(package) for package in ("tankrun", "iree-base-compiler", "torch")}
         provenance = Provenance(self.name, versions=versions | {"python": platform.python_version()})
         self.store, self._config = Store(options.local_tank_cache, provenance), Config.of(options)
-        self.remotes = Remotes(self.store, self._config, options)
+        self.remotes = Remotes(self.store, self._config, replace(options, offline=True) if is_local else options)
         self.lookup = Lookup(self.store, self.remotes, options)
         self._made_anything = False
 

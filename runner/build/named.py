@@ -6,6 +6,7 @@ A name is served by the build that it links to, else by its portable program com
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import tempfile
 from collections.abc import Mapping
@@ -26,10 +27,10 @@ from runner.sources.module import MlirProgram
 from runner.sources.portable import PortableSource
 from runner.sources.source import Arguments, Source
 from tank import catalogue, names
-from tank.catalogue import Listing
+from tank.catalogue import Listed
 from tank.config import Config
 from tank.errors import TankError
-from tank.manifest import Key, Manifest, digest_of_json
+from tank.manifest import Key, Manifest
 
 if TYPE_CHECKING:
     from runner.sources.program import Program
@@ -37,22 +38,24 @@ if TYPE_CHECKING:
 _DEFAULT_RTOL = 1e-4
 
 
-def job_for(model: Any, arguments: Arguments, options: Options) -> Job:
-    """A file or a folder wins over a name, and a name over a hub id."""
+def job_for(model: Any, arguments: Arguments, options: Options, *, is_local: bool = False) -> Job:
+    """A file or a folder wins over a name, and a name over a hub id. A local job asks no remote."""
     is_plain_word = isinstance(model, str) and names.PATTERN.fullmatch(model) and not os.path.exists(model)
     if is_plain_word and not naming.is_file_name(model) and not (options.model or options.module or options.pretrained):
-        job = NamedJob(model, listings(options).get(model.lower()), arguments, options)
+        job = NamedJob(model, listings(options).get(model.lower()), arguments, options, is_local)
         if job.listing or job.entry:
             return job
-    return Job(naming.resolve(model, options), arguments, options)
+        job.refuse_other_forms()
+    return Job(naming.resolve(model, options), arguments, options, is_local=is_local)
 
 
-def listings(options: Options) -> dict[str, Listing]:
+def listings(options: Options) -> dict[str, Listed]:
     return catalogue.read(Config.of(options).catalogues)
 
 
-def listed(listing: Listing, arguments: Arguments, options: Options) -> tuple[Source, Options]:
-    """The listing's source, and the options with its settings wherever the user has chosen none."""
+def with_listing(item: Listed, arguments: Arguments, options: Options) -> Options:
+    """The options, with the listing's settings wherever the user has chosen none."""
+    listing = item.listing
     has_inputs = not arguments.is_empty or options.inputs or options.input_shape
     try:
         shapes = options.input_shape if has_inputs else tuple(map(values.input_shape, listing.inputs))
@@ -61,11 +64,14 @@ def listed(listing: Listing, arguments: Arguments, options: Options) -> tuple[So
     # The default bound is left implicit, so that a float64 run may still decide.
     has_own_bound = listing.rtol != _DEFAULT_RTOL and options.verify and options.rtol is None and not options.dtype
     rtol = listing.rtol if has_own_bound else options.rtol
-    options = replace(options, input_shape=shapes, class_name=options.class_name or listing.class_name, rtol=rtol)
-    source = naming.resolve(listing.source, options)
+    return replace(options, input_shape=shapes, class_name=options.class_name or listing.class_name, rtol=rtol)
+
+
+def source_of(item: Listed, options: Options) -> Source:
+    source = naming.resolve(item.path or item.listing.source, options)
     if isinstance(source, HubSource) and options.random_weights:
-        source = replace(source, configuration=listing.configuration)
-    return source, options
+        return replace(source, configuration=item.listing.configuration)
+    return source
 
 
 def name_key(name: str, options: Options) -> Key:
@@ -73,23 +79,27 @@ def name_key(name: str, options: Options) -> Key:
 
 
 class NamedJob(Job):
-    def __init__(self, name: str, listing: Listing | None, arguments: Arguments, options: Options) -> None:
+    def __init__(
+        self, name: str, listing: Listed | None, arguments: Arguments, options: Options, is_local: bool
+    ) -> None:
         self.listing = listing
         self._is_as_stored = (
             arguments.is_empty
             and arguments.dynamic_shapes is None
             and options.given.isdisjoint({"inputs", "input_shape", "class_name", "seed"})
         )
-        source = None
-        if listing:
-            source, options = listed(listing, arguments, options)
-        self._listed: Source | None = source
-        super().__init__(source or PortableSource(name, self._portable_files), arguments, options, name.lower())
-        self.entry = None
+        options = with_listing(listing, arguments, options) if listing else options
         # A source on this machine may have been edited since, and its own keys tell.
-        if not listing or (self._is_as_stored and not os.path.exists(listing.source)):
+        is_here = bool(listing and listing.path and os.path.exists(listing.path))
+        self._listed = source_of(listing, options) if listing and (is_here or not listing.path) else None
+        source = self._listed or PortableSource(name, self._portable_files)
+        super().__init__(source, arguments, options, name.lower(), is_local=is_local)
+        self.entry = None
+        if not self._listed or (self._is_as_stored and not is_here):
             entry = names.resolve(self.store, self.remotes, name_key(name, options), options, self._bring)
             self.entry = entry if entry and self._is_current(entry) else None
+        if listing and not (self.entry or self._listed):
+            raise UsageError(f"No tank has {name}, and its source {listing.path} does not exist.")
         if self.entry and (portable := names.linked(self.entry, "portable")):
             self.source = PortableSource(self.name, self._portable_files, portable.digest)
             self._listed_options = options
@@ -115,6 +125,17 @@ class NamedJob(Job):
         artifact = self.entry and self.lookup.local(self._models(self.entry))
         return self.lookup.explain(artifact.entry.manifest.key, self.name) if artifact else super().explain()
 
+    def refuse_other_forms(self) -> None:
+        """A name that a tank knows must not be taken for a stranger's model on the hub."""
+        for dynamic, is_random in itertools.product((False, True), repeat=2):
+            key = names.key_of(self.name, dynamic=dynamic, random_weights=is_random)
+            if self.store.variants(key) or self.remotes.offers(key):
+                flags = " ".join(["--dynamic"] * dynamic + ["--random-weights"] * is_random)
+                raise UsageError(
+                    f"No tank can give {self.name} as it is asked for.\n"
+                    f"It is stored with {flags or 'neither --dynamic nor --random-weights'}."
+                )
+
     def _find_without_tracing(self) -> Artifact | None:
         models, key = self._models(self.entry) if self.entry else [], self._source_key()
         local = self.lookup.local(models) or (key and self.lookup.by_source(key, may_fetch=False))
@@ -122,7 +143,7 @@ class NamedJob(Job):
 
     def _is_current(self, name: Manifest) -> bool:
         """An entry that was built from another listing of this name is another model."""
-        return not self.listing or name.metadata.get("listing") == digest_of_listing(self.listing)
+        return not self.listing or name.metadata.get("listing") == self.listing.digest
 
     def _models(self, name: Manifest) -> list[Key]:
         """Those of its builds that were made with these options. With no --target, any target may serve."""
@@ -158,9 +179,3 @@ class NamedJob(Job):
 
 class _NoPortableError(TankError):
     pass
-
-
-def digest_of_listing(listing: Listing) -> str:
-    """Without what differs between machines, or changes nothing: the folder of a local model, and the tags."""
-    source = os.path.basename(listing.source) if os.path.isabs(listing.source) else listing.source
-    return digest_of_json([source, listing.class_name, listing.inputs, listing.configuration])

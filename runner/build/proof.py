@@ -35,7 +35,7 @@ class Proof:
         """Raises a dimension's bound to 2 if the graph, which is traced for 2 or more, is not the original at 1."""
         if not self._ones:
             own = self._example_sizes(signature)
-            self._ones = {name: size == 1 or self._holds(signature, own | {name: 1}) for name, size in own.items()}
+            self._ones = {name: size == 1 or self._holds_at_one(signature, own, name) for name, size in own.items()}
         dimensions = [
             item if self._ones[item.name] else replace(item, low=max(item.low, 2))
             for item in signature.sizes.dimensions
@@ -83,8 +83,15 @@ class Proof:
                 judges.append(self._judge_at(signature, smallest))
         return judges
 
+    def _holds_at_one(self, signature: Signature, own: Mapping[str, int], name: str) -> bool:
+        """With the other dimensions as in the example, and larger, since a branch may look at them too."""
+        rest = replace(signature.sizes, dimensions=tuple(d for d in signature.sizes.dimensions if d.name != name))
+        larger = itertools.islice(other_sizes(rest, {**own, name: 1}, larger=True), 1) if rest.dimensions else ()
+        points = [values for values in ({**own, name: 1}, *larger) if signature.sizes.allow(values)]
+        return bool(points) and all(self._holds(signature, values) for values in points)
+
     def _holds(self, signature: Signature, values: Mapping[str, int]) -> bool:
-        if not self._reference.exact or not signature.sizes.allow(values):
+        if not self._reference.exact:
             return True
         inputs = self._inputs_at(signature, values)
         try:

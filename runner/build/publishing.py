@@ -20,19 +20,19 @@ from runner.sources import portable
 from runner.sources.module import MlirProgram
 from runner.sources.source import Arguments
 from tank import names
-from tank.catalogue import Listing
+from tank.catalogue import Listed
 
 _log = logging.getLogger("tankrun")
 
 
-def build(name: str, listing: Listing, options: Options) -> CompiledModel:
+def build(name: str, listing: Listed, options: Options) -> CompiledModel:
     """The name keeps its builds for other targets and options, as long as they are of the same program and weights."""
-    if given := sorted(options.given & {"inputs", "input_shape", "class_name"}):
+    if given := sorted(options.given & {"inputs", "input_shape", "class_name", "seed"}):
         raise UsageError(f"--{given[0]} would change what {name} means.\nList the model in a catalogue of your own.")
     if not options.verify:
         raise UsageError("A named entry holds the original's outputs.\nLeave out --no-verify.")
-    source, options = named.listed(listing, Arguments(), options)
-    job = Job(source, Arguments(), options, name)
+    options = named.with_listing(listing, Arguments(), options)
+    job = Job(named.source_of(listing, options), Arguments(), options, name)
     model = job.compile()
     artifact, store, key = model._loaded.artifact, job.store, named.name_key(name, options)
 
@@ -41,13 +41,14 @@ def build(name: str, listing: Listing, options: Options) -> CompiledModel:
         _log.info("Writing the portable program")
         with store.staging() as folder, store.writing():
             store.put(portable_key, _write_portable(job, artifact, folder), {"function": ENTRY_POINT})
-    earlier = [link for item in store.variants(key) if portable_key in item.links for link in item.links]
+    known = (*reversed(job.remotes.offers(key)), *store.variants(key))
+    earlier = [link for item in known if portable_key in item.links for link in item.links]
     links = {link.digest: link for link in (portable_key, *earlier, artifact.entry.manifest.key)}
     # A build by an earlier version of tankrun gives way to this one's for the same options.
     kept = {
         (link.kind, repr(link.parts.get("options")), repr(link.parts.get("bounds"))): link for link in links.values()
     }
-    metadata = {"listing": named.digest_of_listing(listing)}
+    metadata = {"listing": listing.digest}
     if not any((item.links, item.metadata) == (tuple(kept.values()), metadata) for item in store.variants(key)):
         store.put(key, {}, metadata, links=list(kept.values()))
     return model

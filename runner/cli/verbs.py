@@ -15,6 +15,7 @@ from runner.options import Options
 from runner.report import entries, text
 from runner.sources.source import Arguments
 from tank.api import Tank
+from tank.errors import TankError
 from tank.flags import nearest_flag
 from tank.options import TANK
 from tank.results import Transfer
@@ -26,7 +27,7 @@ _ENTRY = "what a model was called, or an entry's id"
 
 def _ls(args: argparse.Namespace, options: Options) -> Report:
     if args.names:
-        listings = named.listings(options)
+        listings = {name: item.listing for name, item in named.listings(options).items()}
         rows = [(name, " ".join(listing.tags), listing.source) for name, listing in listings.items()]
         models = {name: {"source": listing.source, "tags": listing.tags} for name, listing in listings.items()}
         return Report(text.table(rows), {"models": models})
@@ -40,7 +41,7 @@ def _info(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _why(args: argparse.Namespace, options: Options) -> Report:
-    result = named.job_for(args.MODEL, Arguments(), options).explain()
+    result = named.job_for(args.MODEL, Arguments(), options, is_local=True).explain()
     return Report(str(result), result.to_json())
 
 
@@ -105,11 +106,18 @@ def _keygen(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _url_and_rest(words: list[str], options: Options, *, is_new: bool = False) -> list[Any]:
-    """A push's first word is its destination, which need not exist, unless --tank_url has given that."""
-    is_url = words and (
-        "://" in words[0] or (not options.tank_url and (is_new or os.path.isdir(words[0]) or "/" in words[0]))
-    )
-    return words if is_url else [None, *words]
+    """The first word is the remote if it looks like one. A push's may be a new folder, unless it names an entry."""
+    if not words or "://" in words[0]:
+        return words or [None]
+    is_folder = os.path.isdir(words[0]) or (not _is_entry(words[0], options) if is_new else "/" in words[0])
+    return words if is_folder and not options.tank_url else [None, *words]
+
+
+def _is_entry(word: str, options: Options) -> bool:
+    try:
+        return bool(Tank._of(options).ls(word).entries)
+    except TankError:
+        return False
 
 
 def _transferred(result: Transfer, verb: str) -> Report:

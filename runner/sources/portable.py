@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from runner.errors import UsageError
+from runner.errors import ModelError, UsageError
 from runner.interface import tensorfile, userfiles
 from runner.interface.arrays import Array, Run, to_numpy
 from runner.interface.signature import Signature, TensorSpec
 from runner.options import Options
 from runner.sources.module import MlirProgram
 from runner.sources.source import Arguments
+from runner.verify.compare import compare
 from runner.verify.judge import UnknownAnswerError
 from tank import names
 from tank.store import Store
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from runner.sources.program import Program
 
 _MARK = "// tankrun portable program: "
+# Tells another function from rounding on another processor, in 16 bits too.
+_SAME_FUNCTION = 0.03
 
 
 def header(signature: Signature) -> str:
@@ -70,7 +73,8 @@ class PortableSource:
         if not is_own:
             return program
         outputs = program.signature.outputs
-        if len(outputs) == 1 and [golden.ndim for golden in goldens] != [len(outputs[0].shape)]:
+        is_split = len(outputs) == 1 and len({golden.shape for golden in goldens}) == 1
+        if is_split and [golden.ndim for golden in goldens] != [len(outputs[0].shape)]:
             goldens = [np.stack(goldens)]  # SHARK saved a lone output split along its first axis.
         return replace(program, reference=_answering(program.example, _conformed(goldens, outputs), _unknown))
 
@@ -96,9 +100,15 @@ class PortableSource:
             raise UsageError(f"Cannot read {self.name} as a portable program: {error}.\nFetch it again.") from error
         wanted = stored if self.digest else ports.signature_of(stored.inputs, stored.outputs, stored.fills)
 
-        inputs = _conformed(inputs, stored.inputs)
+        if arguments.dynamic_shapes is not None or (options.dynamic and not stored.sizes.dimensions):
+            raise UsageError(
+                f"The sizes were settled when {self.name} was built.\nUse an entry from tankrun tank build --dynamic."
+            )
+
+        inputs, goldens = _conformed(inputs, stored.inputs), _conformed(goldens, stored.outputs)
         if not arguments.is_empty:
             example = list(map(to_numpy, wanted.tensors(arguments.args, arguments.kwargs)))
+            example = _conformed(example, stored.inputs)  # NumPy's files hold bfloat16 as float32.
         elif options.inputs:
             example = userfiles.read_for(stored, Path(options.inputs))
         elif options.input_shape or not inputs:
@@ -114,7 +124,12 @@ class PortableSource:
             return replace(program, reference=None).run_original(arrays)
 
         flat = Arguments(tuple(example), dynamic_shapes=_dynamic_shapes(stored))
-        program = capture(model, flat, options, _answering(inputs, _conformed(goldens, stored.outputs), run))
+        program = capture(model, flat, options, _answering(inputs, goldens, run))
+        # With another example the lifted graph is its own reference, so it is first held to the original's answer.
+        if goldens and not all(map(np.array_equal, example, inputs)):
+            pairs = zip(run(inputs), goldens, strict=True)
+            if not all(compare("", ours, golden, _SAME_FUNCTION).passed for ours, golden in pairs):
+                raise ModelError(f"The program of {self.name} does not give its stored outputs.\nFetch it again.")
         traced = program.signature
         signature = replace(
             wanted,

@@ -49,7 +49,7 @@ def other_sizes(sizes: Sizes, example: Mapping[str, int], *, larger: bool) -> It
     ranks = itertools.product(*(range(min(len(own), int(_TRIES ** (1 / len(choices))) + 1)) for own in choices))
     picks = [[own[rank] for own, rank in zip(choices, ranking, strict=True)] for ranking in sorted(ranks, key=sum)]
     for pick in sorted(picks, key=lambda pick: len(set(pick)) < len(pick)):
-        values = {dimension.name: size for dimension, size in zip(sizes.dimensions, pick, strict=True)}
+        values = {**example, **{dimension.name: size for dimension, size in zip(sizes.dimensions, pick, strict=True)}}
         if sizes.allow(values):
             yield values
 

@@ -19,6 +19,14 @@ class MissingError(TransportError):
     """The remote answered, and has no such file."""
 
 
+class DeniedError(TransportError):
+    """The remote answered 403, which a bucket that may not be listed also does for a file that it lacks."""
+
+
+class BadEntryError(TransportError):
+    """One entry is damaged. The remote's others may be whole."""
+
+
 class TransientError(TransportError):
     """Trying again may help."""
 
@@ -75,4 +83,6 @@ def error_for(status: int, retry_after: str | None, remedy: str) -> TransportErr
     if status in (408, 429) or status >= 500:
         is_seconds = retry_after is not None and retry_after.isascii() and retry_after.isdigit()
         return TransientError(f"it answered {status}", float(retry_after or 0) if is_seconds else 0)
-    return TransportError(f"it answered {status}" + (f" ({remedy})" if status in (401, 403) else ""))
+    return (DeniedError if status == 403 else TransportError)(
+        f"it answered {status}" + (f" ({remedy})" if status in (401, 403) else "")
+    )

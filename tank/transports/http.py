@@ -20,6 +20,8 @@ class HttpTransport:
     def __init__(self, url: str, token: str | None) -> None:
         self._url, self._session = urlsplit(url), requests.Session()
         self._session.headers["Accept-Encoding"] = "identity"
+        if token and not (token.isascii() and token.strip().isprintable()):
+            raise TankError("The bearer token has characters that no token has.\nCopy it again.")
         if token:
             self._session.headers["Authorization"] = f"Bearer {token.strip()}"
 

@@ -22,7 +22,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.uploads, self.stopped = [], {}, threading.Event()
-        self.token = None
+        self.token, self.missing = None, 404
         self._faults = []
 
     def fail(self, pattern, *faults):
@@ -64,7 +64,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
             return self.send(401, b"{}")
         if not (self.server.folder / name).is_file():
-            return self.send(404, b"{}")
+            return self.send(self.server.missing, b"{}")
         return (
             self.json(self.metadata(name))
             if is_metadata

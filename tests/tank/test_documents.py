@@ -67,7 +67,7 @@ def test_a_manifest_with_any_bytes_changed_is_the_same_or_refused(content):
 def test_a_catalogue_with_any_bytes_changed(content):
     Path("own.toml").write_bytes(content)
     with contextlib.suppress(TankError):
-        assert all(listing.source for listing in catalogue.read([Path("own.toml")]).values())
+        assert all(item.listing.source for item in catalogue.read([Path("own.toml")]).values())
 
 
 @pytest.mark.parametrize(
@@ -93,11 +93,11 @@ def test_a_bad_catalogue_is_refused_by_cause(content, message):
 def test_a_catalogue_as_windows_saves_it_has_paths_relative_to_itself(encoding, tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a/own.toml").write_text(CATALOGUE, encoding, newline="\r\n")
-    assert catalogue.read([Path("a/own.toml")])["net"].source == str(tmp_path / "a/net.onnx")
+    assert catalogue.read([Path("a/own.toml")])["net"].path == str(tmp_path / "a/net.onnx")
 
 
 def test_the_built_in_catalogue_has_a_small_model_of_each_kind():
-    listings = catalogue.read().values()
+    listings = [item.listing for item in catalogue.read().values()]
     assert len(listings) >= 15
     assert {listing.tags[0] for listing in listings if "small" in listing.tags} == {"text", "vision", "speech"}
 

@@ -99,6 +99,23 @@ def test_only_what_was_built_here_is_signed_and_a_mirror_keeps_the_first_signatu
         assert list(stored(expected)) == [expected]
 
 
+def test_what_is_made_from_ones_own_entries_is_signed(key):
+    put("source", data_bin=b"program")
+    Tank("source").push("remote")
+    Tank("fresh", trusted_key=key).pull("remote")
+    store = Store("fresh")
+    store.put(Key("derived", {}), store.get(Key("model", {"name": "model"})).paths, {})
+    Tank("fresh").push("remote")
+    assert len(Tank("local", trusted_key=key).pull("remote").entries) == 2
+
+
+def test_a_pushed_folder_is_never_collected_as_a_local_tank():
+    put("source", data_bin=b"data")
+    Tank("source").push("remote")
+    with pytest.raises(TankError, match="is a remote"):
+        Tank("remote").gc(max_size=0)
+
+
 def test_a_damaged_entry_is_not_sent_and_force_mends_a_damaged_remote(key):
     blob = put("source", data_bin=b"data").files["data.bin"].address
     Tank("source").push("remote")
@@ -117,7 +134,7 @@ def test_mistakes_are_explained(server, tmp_path):
         "can only be read": lambda: Tank("source").push(server.url),
         "No remote is configured": Tank("source").push,
         "is not a remote": lambda: Tank("source").push("s3://bucket"),
-        "the local tank itself": lambda: Tank("source").push("./source"),
+        "is a local tank": lambda: Tank("source").push("./source"),
         "Did you mean 'model'": lambda: Tank("source").push("remote", "modle"),
         "not an Ed25519 private key": lambda: Tank("source", signing_key="not a key").push("remote"),
         "Cannot use the Google credentials": lambda: Tank("source", tank_credentials="not a key").push(GCS),

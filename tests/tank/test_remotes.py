@@ -134,8 +134,9 @@ def test_a_prefix_is_a_folder_under_the_root_and_a_wrong_one_is_an_error(url, se
     put_named("source")
     with pytest.warns(TankWarning, match="unsigned, because there is no signing key"):
         Tank("source", tank_prefix="nightly/1").push(server.folder)
-    with pytest.raises(TankError, match=r"no tank at .*nightly/2.\nCheck --amdshark_prefix"):
-        program(tank_url=url, amdshark_prefix="nightly/2")
+    for root in (url, server.folder):
+        with pytest.raises(TankError, match=r"no tank at .*nightly/2.\nCheck --amdshark_prefix"):
+            program(tank_url=root, amdshark_prefix="nightly/2")
     with pytest.raises(TankError, match="must be a folder's name"):
         program(tank_url=url, amdshark_prefix="../up")
     monkeypatch.setattr("runner.parser.args.amdshark_prefix", "nightly/1")
@@ -154,9 +155,34 @@ def test_credentials_are_sent_and_never_shown_or_stored(server, key, monkeypatch
 def test_a_newer_format_is_refused_by_name(server, key):
     for path in server.folder.rglob("*.json"):
         path.write_text('{"format": 2}')
-    for action in (lambda: program(tank_url=server.url), lambda: Tank("source").push(server.folder)):
-        with pytest.raises(TankError, match=r"has format 2.*\nUpgrade"):
-            action()
+    with pytest.raises(TankError, match=r"has format 2.*\nUpgrade"):
+        Tank("source").push(server.folder)
+    put_named("local")
+    with pytest.warns(TankWarning, match=r"has format 2.* Upgrade"):
+        assert program(tank_url=server.url)
+
+
+def test_a_bucket_that_answers_403_for_what_it_lacks_still_serves(url, server, key):
+    server.missing = 403
+    assert program(tank_url=url, trusted_key=key)
+
+
+def test_one_damaged_entry_does_not_keep_the_others_from_being_pulled(server, key):
+    blob = put("source", "damaged", data_bin=b"data").files["data.bin"]
+    Tank("source").push(server.folder)
+    (server.folder / blob.address).unlink()
+    (failure,) = Tank("local", trusted_key=key).pull(server.url).failures
+    assert ("The entry model/" in failure, list(stored("local"))) == (True, ["net"])
+
+
+def test_a_pull_keeps_a_newer_build_of_ones_own_and_a_newer_untrusted_one_is_told_of(server, key):
+    put_named("local", program=b"module { mine }")
+    with pytest.warns(TankWarning, match="net was built here after"):
+        assert Tank("local", trusted_key=key).pull(server.url, "net").failures == ()
+    assert program() == b"module { mine }"
+    Tank("local", signing_key=Tank().keygen("other.key").path).push(server.folder)
+    with pytest.warns(TankWarning, match="which is not trusted"):
+        download_model("net", tank_url=server.url, trusted_key=key)
 
 
 def test_a_pull_by_name_brings_what_it_links_to_and_nothing_else(server, key):

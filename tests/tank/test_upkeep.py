@@ -92,6 +92,8 @@ def test_a_configured_size_evicts_after_a_pull(tank, cache):
     Tank("source").push("remote")
     Tank(max_tank_size="2kB", trust_remote=True).pull("remote")
     assert set(stored(cache)) == {"c", "new"}
+    Tank(max_tank_size=1, trust_remote=True).pull("remote")
+    assert set(stored(cache)) == {"new"}
 
 
 def test_verify_finds_damage_that_the_stamps_hide_and_sets_it_aside(tank, cache):

@@ -107,8 +107,28 @@ def test_a_name_follows_its_listing_and_other_inputs_and_never_passes_random_wei
     assert tankrun(capfd, "run", *TINY)[1]["cache"] == "hit"
     assert tankrun(capfd, "run", *TINY, "--input-shape", "1,4")[1]["outputs"][0]["shape"] == [1, 4, 50]
     assert "Cannot load the model 'nobody/tiny'" in tankrun(capfd, "run", "tiny", *TINY[2:])[1]["error"]
+    assert "stored with --random-weights" in tankrun(capfd, "run", "tiny", "--offline")[1]["error"]
+    assert "No remote is configured" in tankrun(capfd, "tank", "push", "tiny")[1]["error"]
     Path("own.toml").write_text(CATALOGUE.replace("= 50", "= 40"))
     assert tankrun(capfd, "run", *TINY)[1]["outputs"][0]["shape"] == [2, 7, 40]
+
+
+def test_a_listed_file_is_followed_where_it_is_and_not_needed_where_it_is_not(capfd):
+    Path("own.toml").write_text('[model.net]\nsource = "./net.py"\nclass_name = "net"\ninputs = ["2:bf16"]')
+    Path("net.py").write_text("def net():\n    return lambda x: x * 2")
+    assert tankrun(capfd, "tank", "build", "net", "--catalogue", "own.toml")[0] == 0
+    x = torch.ones(2, dtype=torch.bfloat16)
+    Path("net.py").write_text("def net():\n    return lambda x: x * 3")
+    assert runner.compile("net", catalogue="own.toml")(x).tolist() == [3, 3]
+    Path("net.py").unlink()
+    assert runner.compile("net", catalogue="own.toml")(x).tolist() == [2, 2]
+    path, _, inputs, _ = tank.download_model("net")
+    assert runner.compile(path, inputs)(x).tolist() == [2, 2]
+    with pytest.raises(runner.RunnerError, match="sizes were settled"):
+        runner.compile(path, dynamic=True)
+    Path(path).write_text(Path(path).read_text().replace("constant.int 2", "constant.int 5"))
+    with pytest.raises(runner.RunnerError, match="does not give its stored outputs"):
+        runner.compile(path, (x,))
 
 
 def test_why_and_use_cached_model_name_the_part_that_differs(capfd, compiles):
@@ -179,7 +199,9 @@ def test_a_shark_tank_is_imported_with_its_hashes_checked_and_its_goldens_upheld
 
 @pytest.mark.parametrize("name", catalogue.read())
 def test_each_listing_makes_its_model_and_inputs_offline(name):
-    source, options = named.listed(catalogue.read()[name], Arguments(), Options(random_weights=True, offline=True))
+    listing = catalogue.read()[name]
+    options = named.with_listing(listing, Arguments(), Options(random_weights=True, offline=True))
+    source = named.source_of(listing, options)
     with torch.device("meta"):
         model = source.load()
     assert type(model).__name__ == source.configuration["architectures"][0]

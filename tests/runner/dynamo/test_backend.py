@@ -48,8 +48,9 @@ def run(model, x):
 
 def test_other_weights_and_changed_weights_give_their_own_answers(compiles):
     x, first, second = torch.randn(5, 8), mlp(), mlp()
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(first.parameters()), first.parameters())
     fast = compiled(lambda model, x: model(x))
-    changes = [lambda: None, lambda: first[0].weight.detach()[3, 3].add_(1), lambda: first[2].weight.data.mul_(2)]
+    changes = [lambda: None, lambda: first[0].weight.detach()[3, 3].add_(1), lambda: first[0].bias.data.mul_(2)]
     for change in changes:
         change()
         for model in (first, second):

@@ -67,6 +67,14 @@ def test_a_size_of_one_is_refused_where_the_model_treats_it_otherwise():
         compiled(torch.ones(1, 4))
 
 
+def test_a_size_of_one_is_tried_where_the_other_sizes_allow_it():
+    def model(x):
+        return x.reshape(-1, 4) * (2 if x.shape[0] == 1 else 1)
+
+    with pytest.raises(UsageError, match="`batch` may be from 2 up"):
+        runner.compile(model, (torch.randn(2, 6),), dynamic=True)(torch.ones(1, 8))
+
+
 def test_sizes_may_be_derived_nested_and_used_as_numbers():
     def model(parts):
         short, long = parts["short"], parts["long"][0]
