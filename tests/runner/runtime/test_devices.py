@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -70,7 +71,9 @@ def test_a_bad_runtime_arg_is_refused(bundle, flag):
 
 @pytest.mark.parametrize(("allocators", "found"), [(["caching"], 7), (["debug"], 0xCD), ([], 0)])
 def test_what_a_new_buffer_holds_tells_the_allocator(bundle, allocators, found):
-    allocator = runner.load(bundle, device_allocator=allocators)._loaded._session._context.allocator
+    model = runner.load(bundle, device_allocator=allocators)
+    allocator = model._loaded._session._context.allocator
+    gc.collect()  # Dropping a model empties its device's cache.
 
     def memory():
         buffer = allocator.allocate_buffer(session._MEMORY, session._USAGE, 2**26)  # Fresh from the system.
