@@ -1,5 +1,5 @@
-import gc
 import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -69,18 +69,25 @@ def test_a_bad_runtime_arg_is_refused(bundle, flag):
         runner.load(bundle, additional_runtime_args=flag)
 
 
-@pytest.mark.parametrize(("allocators", "found"), [(["caching"], 7), (["debug"], 0xCD), ([], 0)])
-def test_what_a_new_buffer_holds_tells_the_allocator(bundle, allocators, found):
-    model = runner.load(bundle, device_allocator=allocators)
-    allocator = model._loaded._session._context.allocator
-    gc.collect()  # Dropping a model empties its device's cache.
+def test_the_caching_allocator_reuses_a_results_memory():
+    x = torch.ones(2**24)  # Large enough that malloc takes fresh pages each time.
+    runner.compile(torch.neg, (x,), verify=False).save("bundle")
 
-    def memory():
-        buffer = allocator.allocate_buffer(session._MEMORY, session._USAGE, 2**26)  # Fresh from the system.
-        return buffer.map().asarray((2**26,), np.dtype(np.uint8))
+    def page_faults(allocators):
+        model = runner.load("bundle", device="cpu-sync", device_allocator=allocators)
+        model(x)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(10):
+            model(x)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-    memory()[1000] = 7
-    assert memory()[1000] == found
+    assert 2 * page_faults(["caching"]) < page_faults([])
+
+
+def test_the_debug_allocator_fills_new_buffers_with_a_pattern(bundle):
+    allocator = runner.load(bundle, device_allocator="debug")._loaded._session._context.allocator
+    buffer = allocator.allocate_buffer(session._MEMORY, session._USAGE, 64)
+    assert set(buffer.map().asarray((64,), np.dtype(np.uint8))) == {0xCD}
 
 
 @pytest.mark.parametrize(
