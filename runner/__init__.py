@@ -7,36 +7,47 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner import parser
-    from runner.api import benchmark, check, compile, load
+    from runner.api import benchmark, check, compile, load, profile
     from runner.errors import RunnerError, RunnerWarning
     from runner.measure.records import Benchmark
+    from runner.profiling.records import Profile
     from runner.runtime.model import CompiledModel
+    from runner.spans import annotate
+    from runner.steps.profiler import Profiler
     from runner.verify.records import Verification
 
 __all__ = [
     "Benchmark",
     "CompiledModel",
+    "Profile",
+    "Profiler",
     "RunnerError",
     "RunnerWarning",
     "Verification",
+    "annotate",
     "benchmark",
     "check",
     "compile",
     "load",
     "parser",
+    "profile",
 ]
 
 # Each name is imported on first use, so that importing the package does no work.
 _HOMES = {
     "Benchmark": "runner.measure.records",
     "CompiledModel": "runner.runtime.model",
+    "Profile": "runner.profiling.records",
+    "Profiler": "runner.steps.profiler",
     "RunnerError": "runner.errors",
     "RunnerWarning": "runner.errors",
     "Verification": "runner.verify.records",
+    "annotate": "runner.spans",
     "benchmark": "runner.api",
     "check": "runner.api",
     "compile": "runner.api",
     "load": "runner.api",
+    "profile": "runner.api",
 }
 
 

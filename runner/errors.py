@@ -52,8 +52,12 @@ class RunnerWarning(UserWarning):
     """The work goes on, but not as it was asked for or not as fast as it could."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, RunnerWarning, stacklevel=2)
+class NoiseWarning(RunnerWarning):
+    """The machine was busy or unsteady while something was timed."""
+
+
+def warn(message: str, category: type[RunnerWarning] = RunnerWarning) -> None:
+    warnings.warn(message, category, stacklevel=2)
 
 
 def summarize(error: BaseException) -> str:

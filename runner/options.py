@@ -9,7 +9,8 @@ from runner.values import InputShape
 from tank.flags import boolean, flag, flags_of, integer, number, shell_words, text
 from tank.options import TankOptions
 
-MODEL, BUILD, VERIFY, RUN, OUTPUT, BENCH = "model", "build", "verification", "running", "output", "timing"
+MODEL, BUILD, VERIFY, RUN, OUTPUT = "model", "build", "verification", "running", "output"
+TIMING, BENCH, TRACE = "timing", "benchmark", "tracing"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,9 @@ class Options(TankOptions):
         (), values.input_shape, "1,128 or 1x128 or name=1,128:int64; once for each input", MODEL,
         metavar="SHAPE", repeats="append")
     inputs: str | None = flag(None, text, "inputs from a .npy, .npz or .safetensors file", MODEL, metavar="FILE")
+    batch_size: int | None = flag(
+        None, integer(1, 2**20), "cut or repeat the inputs along their first axis", MODEL,
+        metavar="N", aliases=("batchsize", "batch_sizes"), words=r"[0-9, ]+")
     seed: int = flag(42, integer(0, 2**63 - 1), "seeds generated inputs and random weights", MODEL, metavar="N")
     dynamic: bool = flag(False, boolean, "one artifact for every batch size and length", MODEL, keyed=True)
 
@@ -80,9 +84,14 @@ class Options(TankOptions):
     save_outputs: str | None = flag(
         None, text, "save the outputs as .npy, .npz or .safetensors", OUTPUT, metavar="FILE")
 
-    num_warmup_iterations: int = flag(5, integer(0, 10**6), "untimed calls", BENCH, metavar="N", shared=True)
-    num_iterations: int = flag(100, integer(1, 10**7), "timed calls", BENCH, metavar="N", shared=True)
+    num_warmup_iterations: int = flag(5, integer(0, 10**6), "untimed calls", TIMING, metavar="N", shared=True)
+    num_iterations: int = flag(100, integer(1, 10**7), "timed calls", TIMING, metavar="N", shared=True)
+    report: str | None = flag(None, text, "write the result as one HTML page", TIMING, metavar="FILE", variable="")
     onnx_bench: bool = flag(False, boolean, "time ONNX Runtime too", BENCH, shared=True)
+    ablate: bool = flag(False, boolean, "turn our optimisations on one at a time, and time each", BENCH)
+    trace_file: str | None = flag(None, text, "write a Chrome trace (.json or .gz)", TRACE, metavar="FILE")
+    profile_config: str | None = flag(
+        None, text, "run the model through the step windows of this YAML, TOML or JSON file", RUN, metavar="FILE")
     dispatch_benchmarks: str | None = flag(
         None, values.dispatch_selection, "time these dispatches alone: All, None or indices", RUN,
         metavar="WHICH", words=r"all|none|[0-9, ]+", shared=True)

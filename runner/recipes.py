@@ -12,6 +12,11 @@ _ALWAYS = (
     "--iree-torch-emit-async-entry-points=false",
 )
 
+Optimization = Literal[
+    "matmul", "convolution", "attention", "normalization", "projections", "batch_norm", "epilogues", "winograd"
+]
+"""In the order that an ablation turns them on."""
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -24,6 +29,10 @@ class Recipe:
     compiler_flags: tuple[str, ...] = _ALWAYS
     decomposed: tuple[str, ...] = ()
     """The ops that IREE failed on in this model, which PyTorch's decompositions replace."""
+    without: tuple[Optimization, ...] = ()
+
+    def has(self, optimization: Optimization) -> bool:
+        return optimization not in self.without
 
     def decomposing(self, op: str) -> Recipe:
         return replace(self, decomposed=(*self.decomposed, op))
@@ -51,6 +60,20 @@ def ladder(options: Options) -> list[Recipe]:
     plain = (*_ALWAYS, *_forced_convolution_flags(options))
     stock = Recipe("iree", False, "always" if options.use_winograd else "never", compiler_flags=plain)
     return [*ours, replace(stock, name="iree-tiled", compiler_flags=(*plain, "--iree-opt-data-tiling")), stock]
+
+
+def stock() -> list[Recipe]:
+    """IREE as a peer: at the fastest flags that we know of, and then at its defaults."""
+    passes = (
+        "iree-preprocessing-convert-conv-to-channels-last",
+        "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})",
+    )
+    tuned = (
+        "--iree-opt-data-tiling",
+        "--iree-global-opt-use-im2col-for-convs",
+        f"--iree-preprocessing-pass-pipeline=builtin.module({','.join(passes)})",
+    )
+    return [Recipe("iree", False, compiler_flags=(*_ALWAYS, *flags)) for flags in (tuned, tuned[:1], ())]
 
 
 def _forced_convolution_flags(options: Options) -> list[str]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import logging
+import time
 import platform
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from runner import toolchain
+from runner import spans, toolchain
 from runner.build import compiler, keys
 from runner.build.lookup import Explanation, Lookup
 from runner.errors import RunnerError, UsageError, warn
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from runner.build.subject import Subject
     from runner.sources.program import Program
 
-_log = logging.getLogger("tankrun")
-
 
 class Job:
     """Torch and the compiler are imported only by the steps that need them, which a hit by name never takes."""
@@ -45,12 +43,13 @@ class Job:
         self.store, self._config = Store(options.local_tank_cache, provenance), Config.of(options)
         self.remotes = Remotes(self.store, self._config, replace(options, offline=True) if is_local else options)
         self.lookup = Lookup(self.store, self.remotes, options)
-        self._made_anything = False
+        self.build_s: float | None = None
+        """How long tracing and building took, if anything was built."""
 
     @functools.cached_property
     def program(self) -> Program | MlirProgram:
-        _log.info("Loading %s", self.source.name)
-        return self.source.capture(self.arguments, self.options)
+        with spans.step(f"Loading {self.source.name}"):
+            return self.source.capture(self.arguments, self.options)
 
     @property
     def original(self) -> Program | MlirProgram:
@@ -70,7 +69,7 @@ class Job:
             cause = f"`{rejection.recipe}` failed: {rejection.reason}"
             warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
         is_fetched = any(manifest.files for manifest in self.remotes.fetched)
-        cache: CacheOutcome = "miss" if self._made_anything else "remote" if is_fetched else "hit"
+        cache: CacheOutcome = "miss" if self.build_s else "remote" if is_fetched else "hit"
         if cache != "hit":
             upkeep.keep_within(self.store, self._config.max_bytes)
         constructors = getattr(self.program, "constructors", None) if self.source.is_live else None
@@ -129,7 +128,9 @@ class Job:
                 self.remotes.fetch(
                     request.program_key, lambda all: [m for m in all if m.variant.get("target") == target][:1]
                 )
+            start = time.perf_counter()
             build = Build(self.subject, request, options, self.store)
             artifact = build.run()
-        self._made_anything = build.made_anything
+        if build.made_anything:
+            self.build_s = time.perf_counter() - start + self.program.tracing_s
         return artifact

@@ -28,13 +28,14 @@ from tank.manifest import Key, digest_of_json
 from tank.store import Store
 
 # The parts of the package that cannot change what is built.
-_NOT_GENERATORS = ("cli", "measure", "report")
+_NOT_GENERATORS = ("cli", "measure", "profiling", "report", "steps", "testing")
 
 
 def source_key(identity: dict[str, Any], options: Options, store: Store) -> Key:
     inputs = {
         "file": store.hash(Path(options.inputs)).sha256 if options.inputs else None,
         "shapes": plain(options.input_shape),
+        "batch": options.batch_size,
         "seed": options.seed,
     }
     return Key("source", {"model": identity, "inputs": inputs, "bounds": _bounds(options), **_request(options, store)})

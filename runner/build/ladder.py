@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from runner import toolchain
+from runner import spans, toolchain
 from runner.build import compiler, keys, lookup, trial
 from runner.build.proof import Proof
 from runner.build.subject import Plan, Subject
@@ -28,8 +27,6 @@ from runner.targets import cpu
 from runner.verify.records import Verification
 from tank.manifest import Entry, Key
 from tank.store import Store
-
-_log = logging.getLogger("tankrun")
 
 
 @dataclass(frozen=True)
@@ -152,21 +149,21 @@ class Build:
     def _program_files(self, recipe: Recipe, plan: Plan, flags: tuple[str, ...], folder: Path) -> dict[str, Path]:
         if entry := self._stored_program(recipe):
             return entry.paths
-        _log.info("Compiling for %s with the recipe `%s`", self._target.name, recipe.name)
         self.made_anything = True
-        mlir = plan.mlir(self._target.vector_unit)
-        (folder / SOURCE).write_text(mlir, encoding="utf-8")
-        compiler.compile_module(
-            mlir, compiler.with_absolute_paths(flags), folder / PROGRAM, self._options.compile_timeout
-        )
+        with spans.step(f"Compiling for {self._target.name} with the recipe `{recipe.name}`"):
+            mlir = plan.mlir(self._target.vector_unit)
+            (folder / SOURCE).write_text(mlir, encoding="utf-8")
+            compiler.compile_module(
+                mlir, compiler.with_absolute_paths(flags), folder / PROGRAM, self._options.compile_timeout
+            )
         return {name: folder / name for name in (PROGRAM, SOURCE)}
 
     def _weights_file(self, key: Key, plan: Plan, folder: Path) -> Path:
         if entry := self._store.get(key):
             return entry.paths[WEIGHTS]
-        _log.info("Packing the weights")
         self.made_anything = True
-        tensorfile.write(folder / WEIGHTS, plan.weight_specs, plan.weights())
+        with spans.step("Packing the weights"):
+            tensorfile.write(folder / WEIGHTS, plan.weight_specs, plan.weights())
         return folder / WEIGHTS
 
     def _verify(
@@ -176,7 +173,6 @@ class Build:
             return Verification(None, "verification was turned off"), []
         if self._proof is None:
             return Verification(None, "the model has no reference to compare with"), []
-        _log.info("Verifying against the original")
         names = [spec.name for spec in signature.outputs]
         if reason := self._target.why_not_here():
             checks, goldens = zip(*self._proof.example.standards(names), strict=True)
@@ -184,10 +180,11 @@ class Build:
 
         settings = devices.DeviceSettings.choose(self._options, work)
         devices.get(settings)  # A bad runtime flag is the user's to mend, and no reason to step down.
-        judges = self._proof.judges(signature)
-        draws = [(judge.draw, judge.inputs) for judge in judges]
-        outputs = trial.run(files[PROGRAM], files[WEIGHTS], signature, settings, draws, folder)
-        verdicts = [judge.judge(names, actual) for judge, actual in zip(judges, outputs, strict=True)]
+        with spans.step("Verifying against the original"):
+            judges = self._proof.judges(signature)
+            draws = [(judge.draw, judge.inputs) for judge in judges]
+            outputs = trial.run(files[PROGRAM], files[WEIGHTS], signature, settings, draws, folder)
+            verdicts = [judge.judge(names, actual) for judge, actual in zip(judges, outputs, strict=True)]
         verification = Verification.of((check for draw in verdicts for check, _ in draw), cpu.host_name())
         return verification.or_raise(), [golden for _, golden in verdicts[0]]
 

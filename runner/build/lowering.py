@@ -15,8 +15,9 @@ from torch.fx import Graph, Node
 
 from runner.errors import BuildError, summarize
 from runner.graph import edit
-from runner.graph.nodes import aten, describe, is_tensor, operand, shape, value
+from runner.graph.nodes import aten, describe, is_tensor, module_of, operand, shape, value
 from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted
+from runner.interface import remarks
 from runner.interface.sizes import evaluate, names_in
 from runner.kernels import cpu
 from runner.kernels.cpu.emitter import Executable
@@ -35,7 +36,7 @@ for _dtype, _bits, _code in ((torch.uint16, 16, 27), (torch.uint64, 64, 29)):
 
 
 def lower(graph: Graph, unit: VectorUnit, *, named: bool = False) -> str:
-    """The module's text. Its ops have their nodes' names as locations if `named`, and else none at all."""
+    """The module's text. Its ops have their nodes' names as locations if `named`, and else their modules as remarks."""
     ops = dict.fromkeys(node.target for node in graph.nodes if isinstance(node.target, FusedOp))
     kernels = {op: cpu.generate(op, f"{op.__name__}_{number}", unit) for number, op in enumerate(ops)}
     declarations = [kernel.text for kernel in kernels.values()]
@@ -44,6 +45,9 @@ def lower(graph: Graph, unit: VectorUnit, *, named: bool = False) -> str:
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
         module = ir.Module.parse("\n".join(declarations))
+        for (op, kernel), declared in zip(kernels.items(), module.body.operations, strict=False):
+            flops = remarks.over_workload(str(op.flops), kernel.dimensions)
+            declared.attributes[remarks.FLOPS_ATTRIBUTE] = ir.StringAttr.get(flops)
 
         class Importer(_Importer):
             executables, body = kernels, module.body
@@ -52,7 +56,11 @@ def lower(graph: Graph, unit: VectorUnit, *, named: bool = False) -> str:
         importer = FxImporter(module=module, config_check=False, graph_node_importer_cls=Importer)
         importer._cc.__class__ = _Types
         importer.import_stateless_graph(_with_formulas_as_nodes(graph), func_name=ENTRY_POINT)
-        return str(module.operation.get_asm(enable_debug_info=named))
+        located: str = module.operation.get_asm(enable_debug_info=True)
+        if named:
+            return located
+        modules = {node.name: module_of(node) for node in graph.nodes if node.op == "call_function"}
+        return remarks.with_modules(module.operation.get_asm(), located, modules)
 
 
 def _formula() -> None:

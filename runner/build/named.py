@@ -35,6 +35,9 @@ from tank.manifest import Key, Manifest
 if TYPE_CHECKING:
     from runner.sources.program import Program
 
+EXAMPLE_FLAGS = frozenset({"inputs", "input_shape", "batch_size", "class_name", "seed"})
+"""With any of these, a model is not the one that its name stands for."""
+
 _DEFAULT_RTOL = 1e-4
 
 
@@ -86,7 +89,7 @@ class NamedJob(Job):
         self._is_as_stored = (
             arguments.is_empty
             and arguments.dynamic_shapes is None
-            and options.given.isdisjoint({"inputs", "input_shape", "class_name", "seed"})
+            and options.given.isdisjoint(EXAMPLE_FLAGS)
         )
         options = with_listing(listing, arguments, options) if listing else options
         # A source on this machine may have been edited since, and its own keys tell.

@@ -27,7 +27,7 @@ _log = logging.getLogger("tankrun")
 
 def build(name: str, listing: Listed, options: Options) -> CompiledModel:
     """The name keeps its builds for other targets and options, as long as they are of the same program and weights."""
-    if given := sorted(options.given & {"inputs", "input_shape", "class_name", "seed"}):
+    if given := sorted(options.given & named.EXAMPLE_FLAGS):
         raise UsageError(f"--{given[0]} would change what {name} means.\nList the model in a catalogue of your own.")
     if not options.verify:
         raise UsageError("A named entry holds the original's outputs.\nLeave out --no-verify.")

@@ -3,34 +3,67 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+from typing import Any
 
-from runner import api
+from runner import tasks
+from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model
-from runner.options import BENCH, Options
-from runner.report import text
+from runner.errors import RunnerError
+from runner.options import BENCH, TIMING, Options
 from runner.sources import naming
 from runner.sources.source import Arguments
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "*")
-    parser.add_argument("--against", metavar="PEERS", help="eager (the default) and onnxruntime, with commas between")
+    parser.add_argument(
+        "--against",
+        action="append",
+        metavar="PEERS",
+        help="any of eager (the default), inductor, onnxruntime, openvino and iree, with commas between",
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--csv", metavar="FILE", help="the table to add a row to for each engine (bench_results.csv)")
+    where.add_argument("--no-csv", "--no_csv", action="store_true", help="write no such table")
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    results = []
-    for model in args.MODEL or [None]:
-        default = "" if naming.is_bundle(model) else "eager"
-        results.append(api.measure(model, Arguments(), default if args.against is None else args.against, options))
-    data = results[0].to_json() if len(results) == 1 else {"benchmarks": [result.to_json() for result in results]}
-    is_wrong = any(result.verified is False for result in results)
-    return Report("\n\n".join(map(text.benchmark, results)), data, status=int(is_wrong))
+    from runner.measure import peers
+    from runner.report import sheet, timings
+
+    table = None if args.no_csv else sheet.checked(sheet.NAME if args.csv is None else args.csv)
+    peers.chosen(args.against or (), options)
+    cases = list(itertools.product(args.MODEL or [None], args.cases))
+    sections, failures = [], list[dict[str, Any]]()
+    for model, case in cases:
+        against = args.against or ("" if naming.is_bundle(model) else peers.ORIGINAL)
+        try:
+            sections.append(section := tasks.measure(model, Arguments(), against, case))
+        except RunnerError as error:
+            if len(cases) == 1:
+                raise
+            console.say("error", f"{model or case.model or case.module}: {error}")
+            which = {"model": model or case.model or case.module, "device": case.device, "batch_size": case.batch_size}
+            failures.append({**which, "error": str(error), "exit_status": error.exit_status})
+        else:
+            if table and section.benchmark:
+                sheet.append_or_divert(table, section.benchmark)
+    tasks.write_report(sections, options)
+
+    results = [section.benchmark for section in sections if section.benchmark]
+    data = {"benchmarks": [result.to_json() for result in results], "failures": failures}
+    statuses = [int(result.verified is False) for result in results] + [item["exit_status"] for item in failures]
+    shown = "\n\n".join(map(timings.benchmark, results))
+    return Report(shown, results[0].to_json() if len(cases) == 1 else data, max(statuses))
 
 
 COMMAND = Command(
-    summary="time models beside the original",
-    example="tankrun bench sentence-transformers/all-MiniLM-L6-v2 --input-shape 8,64 --threads 4",
-    groups=(*BUILDING, BENCH),
+    summary="time models beside the original and other engines",
+    example="tankrun bench minilm-l6 resnet-18 --batch-size 1,8 --against eager,onnxruntime --report out.html",
+    groups=(*BUILDING, TIMING, BENCH),
     add_arguments=_add_arguments,
     run=_run,
+    operands="[MODEL...]",
+    sweeps=("device", "batch_size"),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from runner import api
+from runner import tasks
 from runner.cli.command import BUILDING, Command, Report, add_model
 from runner.options import Options
 from runner.report import text
@@ -12,7 +12,7 @@ from runner.sources.source import Arguments
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    diagnosis = api.diagnose(args.MODEL, Arguments(), options)
+    diagnosis = tasks.diagnose(args.MODEL, Arguments(), options)
     return Report(text.diagnosis(diagnosis), diagnosis.to_json(), status=int(diagnosis.verified is False))
 
 

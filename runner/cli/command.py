@@ -33,6 +33,8 @@ class Command:
     add_arguments: Callable[[argparse.ArgumentParser], None]
     run: Callable[[argparse.Namespace, Options], Report]
     operands: str = "[MODEL]"
+    sweeps: tuple[str, ...] = ()
+    """The flags that may have several values. `args.cases` has the options for each combination of them."""
 
 
 def add_model(parser: argparse.ArgumentParser, count: str = "?") -> None:

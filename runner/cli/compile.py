@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from runner import api
+from runner import tasks
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.options import Options
 from runner.report import text
@@ -17,7 +17,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    found = api.obtain(args.MODEL, Arguments(), options)
+    found = tasks.obtain(args.MODEL, Arguments(), options)
     model = found.model
     rows = text.compiled(found.name, model, model.verification)
     if args.output:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -11,23 +12,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from runner import toolchain
-from runner.cli import bench, check, compile, console, doctor, run, verbs
+from runner import outputs, toolchain
+from runner.cli import bench, check, compare, compile, console, doctor, profile, run, verbs
 from runner.cli.command import Command, Report
 from runner.errors import RunnerError, UsageError, VerificationError, summarize, warn
-from runner.options import FLAGS
+from runner.measure import trace
+from runner.options import FLAGS, TRACE
 from runner.parser import resolve
 from runner.results import SCHEMA_VERSION
 from tank import argv as flag_syntax
-from tank.errors import TankError, writing_to
-from tank.files import write_atomically
+from tank.errors import TankError
 from tank.flags import Occurrences, nearest_flag
 
 COMMANDS = {
     "compile": compile.COMMAND,
     "run": run.COMMAND,
     "bench": bench.COMMAND,
+    "profile": profile.COMMAND,
     "check": check.COMMAND,
+    "compare": compare.COMMAND,
     "doctor": doctor.COMMAND,
     **{f"tank {verb}": command for verb, command in verbs.COMMANDS.items()},
 }
@@ -45,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     destination = None
     try:
         command, args = _parse(words)
-        destination = _checked_destination(args.json)
+        destination = args.json if args.json in (None, "-") else os.fspath(outputs.checked(args.json, "--json"))
         with console.working():
             report = _execute(command, args)
         _emit(report, destination)
@@ -75,7 +78,7 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     command.add_arguments(parser)
     parser.add_argument("--json", metavar="PATH", help="write the result as JSON; - for standard output")
     parser.add_argument("--debug", action="store_true", help="show tracebacks")
-    groups = {title: parser.add_argument_group(title) for title in command.groups}
+    groups = {title: parser.add_argument_group(title) for title in (*command.groups, TRACE)}
     for flag in FLAGS.values():
         flag_syntax.declare(groups.get(flag.group, parser), flag, hidden=flag.group not in groups)
     args, rest = parser.parse_known_args(flag_syntax.normalize(words[length:], FLAGS.values(), aliases=True))
@@ -109,16 +112,17 @@ def _without_command(words: list[str], prefix: str) -> NoReturn:
 def _execute(command: Command, args: argparse.Namespace) -> Report:
     given = {name: Occurrences(values) for name, values in vars(args).items() if name in FLAGS}
     for name in given:
-        if FLAGS[name].group not in command.groups:
+        if FLAGS[name].group not in (*command.groups, TRACE):
             warn(f"--{name} has no effect on this command.")
-    return command.run(args, resolve({}, given))
+    swept = {name: _values(given[name]) for name in command.sweeps if name in given}
+    cases = (dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values()))
+    args.cases = [resolve({}, given | case) for case in cases]
+    with trace.recording(args.cases[0].trace_file):
+        return command.run(args, args.cases[0])
 
 
-def _checked_destination(destination: str | None) -> str | None:
-    """A mistake here should not wait for the end of a long build."""
-    if destination not in (None, "-") and (not destination or os.path.isdir(destination)):
-        raise UsageError(f"--json needs a file, or - for standard output, not {destination!r}.")
-    return destination
+def _values(occurrences: Occurrences) -> list[str]:
+    return list(dict.fromkeys(" ".join(occurrences).replace(",", " ").split())) or [""]
 
 
 def _emit(report: Report, destination: str | None) -> None:
@@ -129,13 +133,8 @@ def _emit(report: Report, destination: str | None) -> None:
     document = json.dumps({"schema_version": SCHEMA_VERSION, **report.data}, indent=2, allow_nan=False) + "\n"
     if destination == "-":
         sys.stdout.write(document)
-        return
-    path = Path(destination)
-    with writing_to(path, "give --json another path"):
-        if path.exists() and not path.is_file():  # A pipe or a device, which a rename would replace.
-            path.write_text(document)
-        else:
-            write_atomically(path.resolve(), document.encode())
+    else:
+        outputs.write(Path(destination), document.encode(), "--json")
 
 
 def _fail(error: Exception, destination: str | None) -> int:

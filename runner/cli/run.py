@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from runner import api
+from runner import tasks
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.interface import userfiles
 from runner.options import OUTPUT, Options
@@ -16,7 +16,7 @@ from runner.sources.source import Arguments
 def _run(args: argparse.Namespace, options: Options) -> Report:
     if options.save_outputs:
         userfiles.check_suffix(Path(options.save_outputs))
-    found = api.obtain(args.MODEL, Arguments(), options)
+    found = tasks.obtain(args.MODEL, Arguments(), options)
     model, loaded = found.model, found.model._loaded
     own_inputs = found.own_inputs()
     outputs = loaded.run(own_inputs or loaded.artifact.example())

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from runner.interface import remarks
 from runner.runtime.artifact import SOURCE
 from runner.verify.records import Origin
 
@@ -20,13 +21,13 @@ class Listing:
 
     @classmethod
     def of_text(cls, mlir: str) -> Listing:
-        """Without the graph, an op is known only by its line in the MLIR."""
+        """Without the graph, an op is known only by its module, and its line in the MLIR."""
         return cls(mlir, functools.partial(_origin_in, mlir.splitlines()))
 
 
 def _origin_in(lines: Sequence[str], location: str) -> Origin | None:
     if not (found := re.search(r'"<stdin>":(\d+)', location)):
         return None
-    code = lines[int(found[1]) - 1].strip()
+    code, module = remarks.split(lines[int(found[1]) - 1].strip())
     op = re.search(r'= "?(?:flow\.dispatch @)?([\w.]+)', code)
-    return Origin(op[1], None, SOURCE, int(found[1]), code[:200]) if op else None
+    return Origin(op[1], module, SOURCE, int(found[1]), code[:200]) if op else None

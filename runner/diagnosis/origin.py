@@ -12,7 +12,7 @@ from torch.fx import Node
 from runner.build.lowering import lower
 from runner.build.subject import Plan
 from runner.diagnosis.listing import Listing
-from runner.graph.nodes import describe
+from runner.graph.nodes import module_of
 from runner.ops.fused import FusedOp
 from runner.targets.cpu import VectorUnit
 from runner.verify.records import Origin
@@ -23,7 +23,7 @@ _TANKRUN, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
 
 def origin_of(node: Node) -> Origin:
     op = node.target.__name__ if isinstance(node.target, FusedOp) else str(node.target)
-    module = describe(node).removeprefix(str(node.target)).removeprefix(" in ") or None
+    module = module_of(node) or None
     frames = [frame for frame in _FRAME.finditer(node.meta.get("stack_trace") or "") if not frame[1].startswith("<")]
     # The outermost frames are the tracer's, and the innermost PyTorch's. A model made of torch.nn alone has no others.
     own = [frame for frame in frames if not _is_library(Path(frame[1]))]

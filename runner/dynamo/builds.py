@@ -16,7 +16,7 @@ import torch
 from torch.export import Dim
 from torch.utils._python_dispatch import _disable_current_modes
 
-from runner import api
+from runner import tasks
 from runner.dynamo.split import Core, inverse, memory_order
 from runner.errors import ModelError, RunnerError, UsageError, warn
 from runner.graph.nodes import aten
@@ -113,7 +113,7 @@ class Builds:
             raise ModelError("The model uses as_strided, and an input is a slice.\nPass a clone of it.")
         with torch.inference_mode(False), _disable_current_modes():  # AOTAutograd watches a graph's first call.
             model = _Model(self._caller(inputs), [inputs[n] for n in self._weights])
-            return api.obtain(model, Arguments(tensors, dynamic_shapes=dims), self._options).model
+            return tasks.obtain(model, Arguments(tensors, dynamic_shapes=dims), self._options).model
 
     def _caller(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
         numbers = {n: inputs[n] for n in self._numbers}

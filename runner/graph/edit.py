@@ -16,7 +16,7 @@ from runner.graph.sizes import SYMBOLIC, Size, for_fakes, size_of
 Rule = Callable[[Node], Node | None]
 """Looks at one node and emits its replacement, or returns None to leave it."""
 
-_ORIGIN = ("nn_module_stack", "stack_trace")
+_ORIGIN = ("nn_module_stack", "stack_trace", "custom")
 
 
 def emit(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -66,13 +66,13 @@ def with_rank(node: Node, rank: int) -> Node:
     return reshape(node, (1,) * (rank - len(sizes)) + sizes)
 
 
-def replace(node: Node, rule: Rule) -> None:
-    """Runs the rule just before `node`. What it emits is credited to the same source line."""
-    previous = node.prev
+def replace(node: Node, rule: Rule, origin: Node | None = None) -> None:
+    """Runs the rule just before `node`. What it emits is credited to the same source line, or to `origin`'s."""
+    previous, source = node.prev, (origin or node).meta
     with node.graph.inserting_before(node):
         replacement = rule(node)
     while (previous := previous.next) is not node:
-        previous.meta.update({key: node.meta[key] for key in _ORIGIN if key in node.meta})
+        previous.meta.update({key: source[key] for key in _ORIGIN if key in source})
     if replacement is not None and replacement is not node:
         node.replace_all_uses_with(replacement)
         _erase_unused(node)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from runner.graph.sizes import Size, formulas_in, product, size_of
 aten = torch.ops.aten
 
 Shape = tuple[Size, ...]
+
+_CREDIT = "tankrun.module"
 
 
 def value(node: Node) -> torch.Tensor:
@@ -71,8 +75,25 @@ def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def module_of(node: Node) -> str:
+    """The path of the module that called the op. Empty for the model's own `forward`."""
+    if credited := node.meta.get("custom", {}).get(_CREDIT):
+        return str(credited)
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return str(modules[-1]).removeprefix("model").removeprefix(".") if modules else ""
+
+
+def credited_to(module: str | None) -> AbstractContextManager[object]:
+    """For a model that has no submodules, but knows names for its parts: the module of the ops traced within."""
+    return torch.fx.traceback.annotate({_CREDIT: module}) if module else nullcontext()
+
+
+def shared_modules(nodes: Sequence[Node]) -> dict[str, Any]:
+    """The modules that all of these ops were called within, as the stack of an op that stands for them."""
+    first, *others = (node.meta.get("nn_module_stack", {}) for node in nodes)
+    return {key: module for key, module in first.items() if all(key in stack for stack in others)}
+
+
 def describe(node: Node) -> str:
     """The op and the module that called it, for messages."""
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    path = modules[-1].removeprefix("model").removeprefix(".") if modules else ""
-    return f"{node.target} in {path}" if path else str(node.target)
+    return f"{node.target} in {path}" if (path := module_of(node)) else str(node.target)

@@ -53,9 +53,14 @@ def address(array: Array) -> int:
     return array.ctypes.data
 
 
+def is_aligned(array: Array) -> bool:
+    """And dense and writable, as IREE requires."""
+    return array.flags.carray and address(array) % ALIGNMENT == 0
+
+
 def aligned(array: Array) -> Array:
-    """The array itself if it is dense, aligned and writable, as IREE requires, else a copy that is."""
-    if array.flags.carray and address(array) % ALIGNMENT == 0:
+    """The array itself if IREE can use it in place, else a copy that it can."""
+    if is_aligned(array):
         return array
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
     copy = np.ndarray(array.shape, array.dtype, memory, -address(memory) % ALIGNMENT)

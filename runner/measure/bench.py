@@ -3,102 +3,165 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import logging
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import datetime
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from runner.errors import summarize
-from runner.interface.arrays import Array, aligned, to_torch
-from runner.measure import peers, timer
-from runner.measure.records import OURS, Benchmark, Engine, Speedup, Timing
-from runner.options import Options
-from runner.runtime.model import CompiledModel
+from runner import spans
+from runner.errors import NoiseWarning, RunnerError, UsageError, summarize, warn
+from runner.interface.arrays import Array
+from runner.interface.signature import TensorSpec
+from runner.measure import engines, machine, peers, timer
+from runner.measure.engines import Meter, Opener, Ready, Workload
+from runner.measure.records import OURS, Benchmark, Engine, Speedup, Step, Timing
+from runner.sources.batches import batch_size_of
 from runner.sources.module import MlirProgram
-from runner.targets import cpu
-from runner.verify.compare import compare
+from runner.verify.compare import compare, default_rtol
 from runner.verify.records import Verification
 
-if TYPE_CHECKING:
-    from runner.sources.program import Program
-
-_log = logging.getLogger("tankrun")
 
 _BUDGET_S = 40.0
 
 
-def run(
-    name: str,
-    model: CompiledModel,
-    program: Program | MlirProgram | None,
-    inputs: list[Array],
-    against: Sequence[str],
-    options: Options,
-) -> Benchmark:
-    """Without a `program` there is no original, and so no peer."""
-    loaded = model._loaded
-    description, threads = loaded.artifact.description, loaded.settings.threads
-    original = program.reference if isinstance(program, MlirProgram) else program and program.run_original
-    expected = original(inputs) if original else None
-    outputs = loaded.run(inputs)
-    verification = model.verification
-    if program and original and verification.verified is None:  # A timing never goes out without a word on its answer.
-        verification = _verify_late(program, outputs, options)
+@dataclass(frozen=True)
+class Request:
+    name: str
+    verification: Verification
+    build_s: float | None
+    against: Sequence[str]
+    tags: tuple[str, ...] = ()
+    with_ours: bool = True
 
-    openers = peers.for_program(against, program, description.dtype, threads)
-    calls = {OURS: _our_call(model, inputs, as_torch="eager" in openers)}
-    errors, failures = {OURS: _error(outputs, expected)}, {}
-    with contextlib.ExitStack() as open_peers:
-        for peer_name, opened in openers.items():
-            _log.info("Preparing %s", peer_name)
-            try:
-                peer = open_peers.enter_context(opened())
-                errors[peer_name], calls[peer_name] = _error(peer.outputs(), expected), peer.call
-            except Exception as error:  # noqa: BLE001
-                failures[peer_name] = summarize(error)
-        _log.info("Timing %s", ", ".join(calls))
-        is_counted = not options.given.isdisjoint({"num_iterations", "num_warmup_iterations"})
-        plan = timer.Plan(options.num_warmup_iterations, options.num_iterations, None if is_counted else _BUDGET_S)
-        rounds = timer.time_interleaved(calls, plan)
 
-    engines = [
-        Engine(engine, Timing.of(own), None if engine == OURS else Speedup.of(rounds[OURS], own), errors[engine])
-        for engine, own in rounds.items()
-    ]
-    engines += [Engine(engine, failure=failure) for engine, failure in failures.items()]
+@dataclass(frozen=True)
+class _Entrant:
+    row: Engine
+    ready: Ready | None = None
+
+
+def run(request: Request, work: Workload) -> Benchmark:
+    model, original, options = work.model, work.original, work.options
+    run_original = original.reference if isinstance(original, MlirProgram) else original and original.run_original
+    expected = run_original(work.inputs) if run_original else _goldens(work)
+    bounds = [check.rtol for check in request.verification.checks if check.rtol is not None]
+    standard = _Standard(expected, max(bounds, default=options.rtol or default_rtol(work.dtype)))
+
+    entrants: dict[str, _Entrant] = {}
+    if request.with_ours:
+        ours = _enter(OURS, engines.ours, work, standard)
+        row = replace(ours.row, compile_s=request.build_s, correct=request.verification.verified)
+        entrants[OURS] = replace(ours, row=row)
+    entrants |= _enter_all(peers.for_workload(request.against, work), work, standard)
+    steps = _enter_all(_ablation(work), work, standard) if options.ablate else {}
+    everyone = entrants | steps
+    if not (readies := {name: entrant.ready for name, entrant in everyone.items() if entrant.ready}):
+        raise RunnerError(f"No engine could run {request.name}.")
+
+    with spans.step(f"Timing {', '.join(readies)}"), contextlib.ExitStack() as modes:
+        for ready in readies.values():
+            modes.enter_context(ready.mode())
+        load, calls = machine.LoadMeter(), {name: ready.call for name, ready in readies.items()}
+        rounds = timer.time_interleaved(calls, timer.Plan.of(options, _BUDGET_S))
+        noise = machine.Noise.of(Timing.of(next(iter(rounds.values()))).round_medians_ms, load.other_load())
+    if noise.warning:
+        warn(f"{noise.warning}\nTrust the speed-ups more than the times, or run it on an idle machine.", NoiseWarning)
+
+    batch_size, description = batch_size_of(work.inputs), model._loaded.artifact.description
+    rows = {name: _timed(entrant.row, rounds, batch_size) for name, entrant in everyone.items()}
+    before = {later: earlier for earlier, later in itertools.pairwise(name for name in steps if name in rounds)}
+    gains = {name: Speedup.of(rounds[name], rounds[earlier]) for name, earlier in before.items()}
+    pairs = zip(model.signature.inputs, work.inputs, strict=True)
     return Benchmark(
-        model=name,
+        model=request.name,
         signature=str(model.signature),
         dtype=description.dtype,
         recipe=model.recipe.name,
         cache=model.cache,
-        verified=verification.verified,
-        reason=verification.reason,
-        processor=cpu.host_name(),
-        threads=threads,
-        engines=tuple(engines),
+        verified=request.verification.verified,
+        reason=request.verification.reason,
+        processor=machine.describe().processor,
+        threads=work.threads,
+        engines=tuple(rows[name] for name in entrants),
+        device=options.device,
+        inputs=tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs),
+        batch_size=batch_size,
+        dynamic=bool(model.signature.sizes.dimensions),
+        framework=peers.framework_of(work),
+        parameters=_parameters(work),
+        tags=request.tags,
+        datetime=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        machine=machine.describe(),
+        noise=noise,
+        ablation=tuple(Step(rows[name], gains.get(name)) for name in steps),
     )
 
 
-def _our_call(model: CompiledModel, inputs: list[Array], *, as_torch: bool) -> Callable[[], Any]:
-    """The whole public call, with its checks and conversions, on tensors aligned as torch would allocate them."""
-    leaves = (to_torch(array) if as_torch else array for array in (aligned(array.copy()) for array in inputs))
-    return functools.partial(model, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})
+@dataclass(frozen=True)
+class _Standard:
+    expected: Sequence[Array] | None
+    rtol: float
+
+    def judge(self, outputs: Sequence[Array]) -> tuple[float | None, bool | None]:
+        """The relative error, and whether it is small enough. A wrong shape or a stray NaN has no such error."""
+        if self.expected is None:
+            return None, None
+        if len(outputs) != len(self.expected):
+            return None, False
+        pairs = zip(outputs, self.expected, strict=True)
+        checks = [compare("", actual.astype(golden.dtype), golden) for actual, golden in pairs]
+        correct = all(c.passed or (c.relative_error is not None and c.relative_error <= self.rtol) for c in checks)
+        return Verification.of(checks, "").relative_error, correct
 
 
-def _verify_late(program: Program | MlirProgram, outputs: list[Array], options: Options) -> Verification:
-    from runner.build.proof import Proof
-    from runner.build.subject import subject_of
+def _enter(name: str, open_engine: Opener, work: Workload, standard: _Standard) -> _Entrant:
+    meter = Meter()
+    with spans.step(f"Preparing {name}"):
+        ready = open_engine(work, meter)
+        with ready.mode():
+            peak_mb = meter.peak_memory_mb(ready)
+            error, correct = standard.judge(ready.outputs())
+    weights_mb = None if ready.weights_bytes is None else ready.weights_bytes / 1e6
+    costs = {"compile_s": meter.compile_s, "load_s": meter.load_s, "weights_mb": weights_mb, "peak_memory_mb": peak_mb}
+    return _Entrant(replace(Engine(name, relative_error=error, correct=correct), **costs), ready)  # type: ignore[arg-type]
 
-    reference = subject_of(program, options).reference
-    assert reference
-    judge = Proof(reference, program.example, options).example
-    verdicts = judge.judge([spec.name for spec in program.signature.outputs], outputs)
-    return Verification.of((check for check, _ in verdicts), cpu.host_name())
+
+def _enter_all(openers: Mapping[str, Opener], work: Workload, standard: _Standard) -> dict[str, _Entrant]:
+    entrants = {}
+    for name, open_engine in openers.items():
+        try:
+            entrants[name] = _enter(name, open_engine, work, standard)
+        except Exception as error:  # noqa: BLE001  A peer may fail in any way.
+            failure = " ".join(str(error).split("\n")) if isinstance(error, RunnerError) else summarize(error)
+            entrants[name] = _Entrant(Engine(name, failure=failure))
+    return entrants
 
 
-def _error(outputs: list[Array], expected: list[Array] | None) -> float | None:
-    if expected is None:
+def _ablation(work: Workload) -> dict[str, Opener]:
+    from runner.measure import variants
+
+    if work.original is None or isinstance(work.original, MlirProgram):
+        raise UsageError("--ablate builds the model's graph anew, and a bundle or MLIR has none.\nName the original.")
+    return dict(variants.ablation(work))
+
+
+def _timed(row: Engine, rounds: Mapping[str, timer.Rounds], batch_size: int) -> Engine:
+    if row.name not in rounds:
+        return row
+    timing, is_peer = Timing.of(rounds[row.name]), row.name != OURS and OURS in rounds
+    speedup = Speedup.of(rounds[OURS], rounds[row.name]) if is_peer else None
+    return replace(row, timing=timing, speedup=speedup, throughput_per_s=batch_size * 1e3 / timing.median_ms)
+
+
+def _goldens(work: Workload) -> list[Array] | None:
+    artifact = work.model._loaded.artifact
+    pairs = zip(artifact.example(), work.inputs, strict=True)
+    return artifact.goldens() if all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs) else None
+
+
+def _parameters(work: Workload) -> int | None:
+    if work.original is None or isinstance(work.original, MlirProgram):
         return None
-    checks = [compare("", ours.astype(theirs.dtype), theirs) for ours, theirs in zip(outputs, expected, strict=True)]
-    return Verification.of(checks, "").relative_error
+    exported = work.original.exported
+    tensors = {id(tensor): tensor for tensor in exported.parameters()} or dict(exported.state_dict)
+    return sum(tensor.numel() for tensor in tensors.values())

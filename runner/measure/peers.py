@@ -1,4 +1,4 @@
-"""The engines that a compiled model is timed beside, each at its best settings."""
+"""The engines that a compiled model is timed beside, each at its best settings for the same precision."""
 
 from __future__ import annotations
 
@@ -6,112 +6,198 @@ import contextlib
 import copy
 import functools
 import os
+import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import UsageError, import_extra, warn
 from runner.interface.arrays import Array, to_numpy, to_torch
+from runner.measure.engines import Meter, Opener, Ready, Workload
 from runner.options import Options
 from runner.sources.module import MlirProgram
 
 if TYPE_CHECKING:
-    from runner.sources.program import Program
     from runner.sources.tracing import FlatModel
 
+ORIGINAL = "eager"
 
-@dataclass(frozen=True)
-class Peer:
-    call: Callable[[], Any]
-    outputs: Callable[[], list[Array]]
+_OPENVINO_PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
-@contextlib.contextmanager
-def eager(program: Program, dtype: str, threads: int) -> Iterator[Peer]:
+def eager(work: Workload, meter: Meter) -> Ready:
+    flat, inputs = _at_precision(work)
+    meter.count_memory(already_held=_weights_bytes(flat))
+    return _in_torch(flat.bind(inputs), functools.partial(flat, *inputs), flat, work.threads)
+
+
+def inductor(work: Workload, meter: Meter) -> Ready:
+    """Frozen, so that it may fold and pack the weights as the others do."""
+    import torch._inductor.compile_fx
+
+    flat, inputs = _at_precision(work)
+    # Dynamo keeps its graphs on the code object, and runs eagerly once that has a few. Each model needs its own.
+    forward = type(_forward)(_forward.__code__.replace(), globals())
+    call = functools.partial(torch.compile(forward, dynamic=False), flat, inputs)
+    ready = _in_torch(call, call, flat, work.threads)
+    settings = {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
+    meter.count_memory(already_held=_weights_bytes(flat))
+    with meter.compiling(), ready.mode(), torch._inductor.config.patch(settings), warnings.catch_warnings(action="ignore"):
+        call()
+    return ready
+
+
+def onnx_runtime(work: Workload, meter: Meter) -> Ready:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    onnxruntime = import_extra("onnxruntime", "peers", "Timing ONNX Runtime")
+    if not (given := _own_onnx_file(work)):
+        import_extra("onnxscript", "peers", "Timing ONNX Runtime")
+        with meter.compiling():
+            given = _exported_to_onnx(work)
+    path, inputs = given
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = work.threads
+    settings.log_severity_level = 3
+    # Its threads may spin while it runs, but not on into another engine's turn.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    with meter.loading():
+        session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
+    call = functools.partial(session.run, None, {item.name: inputs[item.name] for item in session.get_inputs()})
+    return Ready(call, call)
+
+
+def openvino(work: Workload, meter: Meter) -> Ready:
+    ov = _import_openvino()
+    path = Path(tempfile.mkdtemp(dir=work.folder), "model.xml")
+    with meter.compiling():
+        inputs = _save_for_openvino(ov, work, path)
+    # Left to itself, it computes a float32 model in bfloat16 where the processor can.
+    precision = _OPENVINO_PRECISIONS.get(work.dtype, "f32")
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
+    with meter.loading():
+        model = ov.Core().compile_model(path, "CPU", settings | {"INFERENCE_NUM_THREADS": work.threads})
+        request = model.create_infer_request()
+    call = functools.partial(request.infer, inputs, share_inputs=True, share_outputs=True)
+    return Ready(call, lambda: [array.copy() for array in call().to_tuple()], path.with_suffix(".bin").stat().st_size)
+
+
+def stock_iree(work: Workload, meter: Meter) -> Ready:
+    from runner.measure import variants
+
+    return variants.stock_iree(work, meter)
+
+
+PEERS: Mapping[str, Opener] = {
+    "eager": eager,
+    "inductor": inductor,
+    "onnxruntime": onnx_runtime,
+    "openvino": openvino,
+    "iree": stock_iree,
+}
+
+
+def chosen(against: str | Sequence[str], options: Options) -> list[str]:
+    """The peers' names, checked before anything slow is done."""
+    words = against if isinstance(against, str) else ",".join(against)
+    names = words.lower().replace(",", " ").split()
+    names = list(dict.fromkeys([*names, "onnxruntime"] if options.onnx_bench else names))
+    if unknown := [name for name in names if name not in PEERS]:
+        raise UsageError(f"There is no peer {unknown[0]!r}.\nChoose from {', '.join(PEERS)}.")
+    return names
+
+
+def for_workload(names: Sequence[str], work: Workload) -> dict[str, Opener]:
+    """The original of an ONNX model is its own file in ONNX Runtime, which so takes eager's place."""
+    if _own_onnx_file(work):
+        return {name: PEERS[name] for name in ("onnxruntime" if name == ORIGINAL else name for name in names)}
+    if names and (work.original is None or isinstance(work.original, MlirProgram) or work.original.reference):
+        warn(f"A bundle or an MLIR program is timed alone: {', '.join(names)} would need the original.")
+        return {}
+    return {name: PEERS[name] for name in names}
+
+
+def framework_of(work: Workload) -> str | None:
+    if _own_onnx_file(work):
+        return "onnx"
+    return work.original and ("mlir" if isinstance(work.original, MlirProgram) else "torch")
+
+
+def _forward(flat: FlatModel, inputs: Sequence[Any]) -> Any:
+    return flat(*inputs)
+
+
+def _in_torch(call: Callable[[], Any], flattened: Callable[[], Any], flat: FlatModel, threads: int) -> Ready:
     import torch
 
-    flat, inputs = _at_precision(program, dtype)
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with torch.inference_mode():
-            yield Peer(flat.bind(inputs), lambda: [to_numpy(output) for output in flat(*inputs)])
-    finally:
-        torch.set_num_threads(before)
+    @contextlib.contextmanager
+    def mode() -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            torch.set_num_threads(before)
+
+    return Ready(call, lambda: [to_numpy(output) for output in flattened()], _weights_bytes(flat), mode)
 
 
-@contextlib.contextmanager
-def onnx_runtime(program: Program, dtype: str, threads: int) -> Iterator[Peer]:
+def _at_precision(work: Workload) -> tuple[FlatModel, list[Any]]:
+    import torch
+
+    program: Any = work.original
+    if _own_onnx_file(work):
+        raise UsageError("It runs PyTorch models, and this is an ONNX file.")
+    precision, inputs = getattr(torch, work.dtype), [to_torch(array.copy()) for array in work.inputs]
+    if precision == program.dtype:
+        return program.flat, inputs
+    return copy.deepcopy(program.flat).to(precision), [x.to(precision) if x.is_floating_point() else x for x in inputs]
+
+
+def _weights_bytes(flat: FlatModel) -> int:
+    return sum(tensor.nbytes for tensor in (*flat.parameters(), *flat.buffers()))
+
+
+def _own_onnx_file(work: Workload) -> tuple[Path, dict[str, Array]] | None:
+    reference: Any = work.original and work.original.reference
+    return (reference.path, dict(zip(reference.names, work.inputs, strict=True))) if hasattr(reference, "path") else None
+
+
+def _exported_to_onnx(work: Workload) -> tuple[Path, dict[str, Array]]:
     import torch
 
     from runner.sources.tracing import quiet
 
-    flat, inputs = _at_precision(program, dtype)
-    names = [f"input{position}" for position in range(len(inputs))]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        with quiet(), torch.inference_mode(False), torch.no_grad():
-            torch.onnx.export(flat, tuple(inputs), path, input_names=names, verbose=False)
-        yield _onnx_file(path, dict(zip(names, map(to_numpy, inputs), strict=True)), threads)
+    flat, inputs = _at_precision(work)
+    path, names = Path(tempfile.mkdtemp(dir=work.folder), "model.onnx"), [f"input{n}" for n in range(len(inputs))]
+    with quiet(), torch.no_grad():
+        torch.onnx.export(flat, tuple(inputs), path, input_names=names, verbose=False)
+    return path, dict(zip(names, map(to_numpy, inputs), strict=True))
 
 
-def _onnx_file(path: Path, inputs: Mapping[str, Array], threads: int) -> Peer:
-    onnxruntime = _import_onnx_runtime()
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = threads
-    settings.log_severity_level = 3
-    # Its threads may spin while it runs, but not on into another engine's turn.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
-    feed = {item.name: inputs[item.name] for item in session.get_inputs()}
-    return Peer(lambda: session.run(None, feed), lambda: list(session.run(None, feed)))
-
-
-PEERS: Mapping[str, Callable[[Program, str, int], AbstractContextManager[Peer]]] = {
-    "eager": eager,
-    "onnxruntime": onnx_runtime,
-}
-
-
-def for_program(
-    names: Sequence[str], program: Program | MlirProgram | None, dtype: str, threads: int
-) -> dict[str, Callable[[], AbstractContextManager[Peer]]]:
-    """What opens each peer that applies. The original of an ONNX model is its own file in ONNX Runtime."""
-    original: Any = program and program.reference
-    if program and names and hasattr(original, "path"):
-        inputs = dict(zip(original.names, program.example, strict=True))
-        return {"onnxruntime": lambda: contextlib.nullcontext(_onnx_file(original.path, inputs, threads))}
-    if program is None or isinstance(program, MlirProgram) or original:
-        if names:
-            warn(f"A bundle or an MLIR program is timed alone: {', '.join(names)} would need the original.")
-        return {}
-    return {name: functools.partial(PEERS[name], program, dtype, threads) for name in names}
-
-
-def chosen(against: Sequence[str], options: Options) -> list[str]:
-    """The peers' names, checked before anything slow is done."""
-    names = [name.strip() for name in (against.split(",") if isinstance(against, str) else against) if name.strip()]
-    names = list(dict.fromkeys([*names, "onnxruntime"] if options.onnx_bench else names))
-    if unknown := [name for name in names if name not in PEERS]:
-        raise UsageError(f"There is no peer {unknown[0]!r}.\nChoose from {', '.join(PEERS)}.")
-    if "onnxruntime" in names:
-        _import_onnx_runtime()
-    return names
-
-
-def _import_onnx_runtime() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import_extra("onnxscript", "peers", "Timing ONNX Runtime")
-    return import_extra("onnxruntime", "peers", "Timing ONNX Runtime")
-
-
-def _at_precision(program: Program, dtype: str) -> tuple[FlatModel, list[Any]]:
+def _save_for_openvino(ov: Any, work: Workload, path: Path) -> list[Array]:
+    """At fixed shapes. Its precision is a setting, so the model is converted as it is. Gives the inputs."""
     import torch
 
-    precision, inputs = getattr(torch, dtype), [to_torch(array.copy()) for array in program.example]
-    if precision == program.dtype:
-        return program.flat, inputs
-    return copy.deepcopy(program.flat).to(precision), [x.to(precision) if x.is_floating_point() else x for x in inputs]
+    from runner.sources.tracing import quiet
+
+    program: Any = work.original
+    inputs = [array.copy() for array in work.inputs]
+    if given := _own_onnx_file(work):
+        model = ov.convert_model(given[0])
+        inputs = [given[1][port.any_name].copy() for port in model.inputs]
+    else:
+        with quiet(), torch.no_grad():
+            model = ov.convert_model(torch.export.export(program.flat, tuple(map(to_torch, inputs)), strict=False))
+    model.reshape({port: ov.PartialShape(list(array.shape)) for port, array in zip(model.inputs, inputs, strict=True)})
+    ov.save_model(model, path, compress_to_fp16=False)
+    return inputs
+
+
+def _import_openvino() -> Any:
+    """It reports its use over the network, unless its telemetry cannot be imported."""
+    if sys.modules.setdefault("openvino_telemetry", None) is not None:  # type: ignore[arg-type]
+        raise UsageError("OpenVINO's telemetry is loaded in this process.\nBenchmark before you import openvino.")
+    return import_extra("openvino", "peers", "Timing OpenVINO")

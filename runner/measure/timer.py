@@ -10,6 +10,11 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from runner import spans
+from runner.options import Options
+
+Engines = Mapping[str, Callable[[], object]]
+Clock = Callable[[], float]
 Rounds = list[list[float]]
 """An engine's samples in seconds, a list for each round."""
 
@@ -26,35 +31,46 @@ class Plan:
     budget_s: float | None = None
     """If the iterations would take longer than this, there are fewer."""
 
+    @classmethod
+    def of(cls, options: Options, budget_s: float) -> Plan:
+        """The budget applies only where the user has not counted the calls."""
+        is_counted = not options.given.isdisjoint({"num_iterations", "num_warmup_iterations"})
+        return cls(options.num_warmup_iterations, options.num_iterations, None if is_counted else budget_s)
 
-def time_interleaved(
-    engines: Mapping[str, Callable[[], object]], plan: Plan, clock: Callable[[], float] = time.perf_counter
-) -> dict[str, Rounds]:
+
+def time_interleaved(engines: Engines, plan: Plan, clock: Clock = time.perf_counter) -> dict[str, Rounds]:
     """Every engine gets the same number of samples in each round."""
-
-    def timed(call: Callable[[], object]) -> float:
-        start = clock()
-        call()
-        return clock() - start
-
-    cost = 0.0
-    for call in engines.values():
-        spent = [timed(call)] if plan.warmup else []
-        while len(spent) < plan.warmup and sum(spent) < (plan.budget_s or math.inf) / 10:
-            spent.append(timed(call))
-        cost += min(spent, default=0)
-
-    iterations = plan.iterations
-    if plan.budget_s and cost:
-        iterations = min(iterations, max(_FEWEST_ROUNDS, int(plan.budget_s / cost / 2)))
-    rounds = min(iterations, _ROUNDS)
+    iterations = warm_up(engines, plan, clock)
     names, samples = list(engines), {name: Rounds() for name in engines}
-    for number in range(rounds):
-        count = (number + 1) * iterations // rounds - number * iterations // rounds
+    for number, count in enumerate(round_sizes(iterations, min(iterations, _ROUNDS))):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             if len(names) > 1:
                 time.sleep(_PAUSE_S)
                 if plan.warmup:
                     engines[name]()  # The first call after a pause finds cold caches and sleeping threads.
-            samples[name].append([timed(engines[name]) for _ in range(count)])
+            with spans.span(name, "timing", round=number, calls=count):
+                samples[name].append([_timed(engines[name], clock) for _ in range(count)])
     return samples
+
+
+def warm_up(engines: Engines, plan: Plan, clock: Clock = time.perf_counter) -> int:
+    """Gives the number of timed calls that the budget allows."""
+    cost = 0.0
+    for call in engines.values():
+        spent = [_timed(call, clock)] if plan.warmup else []
+        while len(spent) < plan.warmup and sum(spent) < (plan.budget_s or math.inf) / 10:
+            spent.append(_timed(call, clock))
+        cost += min(spent, default=0)
+    if plan.budget_s and cost:
+        return min(plan.iterations, max(_FEWEST_ROUNDS, int(plan.budget_s / cost / 2)))
+    return plan.iterations
+
+
+def round_sizes(iterations: int, rounds: int) -> list[int]:
+    return [(number + 1) * iterations // rounds - number * iterations // rounds for number in range(rounds)]
+
+
+def _timed(call: Callable[[], object], clock: Clock) -> float:
+    start = clock()
+    call()
+    return clock() - start

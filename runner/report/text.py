@@ -8,7 +8,6 @@ import numpy as np
 
 from runner.interface.arrays import Array
 from runner.interface.signature import TensorSpec
-from runner.measure.records import Benchmark, Engine
 from runner.runtime.model import CompiledModel
 from runner.verify.records import Check, Diagnosis, Verification
 
@@ -17,8 +16,14 @@ _PREVIEW = 6
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """A row's last cell may be long without widening its column."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max((len(row[n]) for row in rows if n < len(row) - 1), default=0) for n in range(max(map(len, rows)))]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def printable(cell: str) -> str:
+    """A name may hold a line break or a terminal's escape code."""
+    return cell if cell.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in cell)
 
 
 def compiled(name: str, model: CompiledModel, verification: Verification) -> list[tuple[str, str]]:
@@ -29,7 +34,7 @@ def compiled(name: str, model: CompiledModel, verification: Verification) -> lis
         ("outputs", ", ".join(map(str, model.signature.outputs))),
         ("recipe", f"{model.recipe.name}, decomposing {decomposed}" if decomposed else model.recipe.name),
         ("cache", model.cache),
-        ("verified", _verdict(verification.verified, verification.reason, verification.relative_error)),
+        ("verified", verdict_of(verification.verified, verification.reason, verification.relative_error)),
     ]
 
 
@@ -43,7 +48,7 @@ def outputs(arrays: Mapping[str, Array]) -> str:
 
 
 def diagnosis(result: Diagnosis) -> str:
-    verdict = "NO" if result.fault else _verdict(result.verified, result.reason, result.relative_error)
+    verdict = "NO" if result.fault else verdict_of(result.verified, result.reason, result.relative_error)
     parts = [table([("recipe", result.recipe), ("verified", verdict)])]
     if result.checks:
         columns = ("output", "inputs", "against", "relative error", "worst error", "verdict")
@@ -59,32 +64,7 @@ def _check(check: Check) -> tuple[str, ...]:
     return check.output, check.draw, check.against, *errors, f"WRONG: {problem}" if problem else "agrees"
 
 
-def benchmark(result: Benchmark) -> str:
-    heading = [
-        ("model", result.model),
-        ("signature", result.signature),
-        ("machine", f"{result.processor}, {result.threads} thread{'s' * (result.threads > 1)}, {result.dtype}"),
-        ("recipe", f"{result.recipe} (cache {result.cache})"),
-        ("verified", _verdict(result.verified, result.reason, result.engine().relative_error)),
-    ]
-    columns = ("engine", "median ms", "10% to 90%", "calls", "error", "tankrun's speed-up")
-    return f"{table(heading)}\n\n{table([columns, *map(_engine, result.engines)])}"
-
-
-def _engine(engine: Engine) -> tuple[str, ...]:
-    if (timing := engine.timing) is None:
-        return engine.name, f"failed: {engine.failure}"
-    return (
-        engine.name,
-        f"{timing.median_ms:.4g}",
-        f"{timing.p10_ms:.4g} to {timing.p90_ms:.4g}",
-        str(timing.iterations),
-        "" if engine.relative_error is None else f"{engine.relative_error:.1e}",
-        str(engine.speedup or ""),
-    )
-
-
-def _verdict(verified: bool | None, reason: str | None, relative_error: float | None) -> str:
+def verdict_of(verified: bool | None, reason: str | None, relative_error: float | None) -> str:
     if verified is None:
         return f"no: {reason}"
     if not verified:

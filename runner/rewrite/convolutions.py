@@ -80,7 +80,7 @@ def _fuse(node: Node, recipe: Recipe, storage: torch.dtype) -> Node | None:
     window, x = Window(shape(x)[0], pair(shape(x)[2:]), pair(result_size), *geometry), channels_last(x)
 
     block = None
-    if recipe.winograd != "never" and winograd.applies(x, weight, window):
+    if recipe.winograd != "never" and recipe.has("winograd") and winograd.applies(x, weight, window):
         block = winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
     if block:
         result = winograd.convolve(x, weight, winograd.Tiling(window, block))

@@ -61,7 +61,7 @@ def _extend(kernel: Node, op: EpilogueOp) -> None:
     if best:
         last, epilogue, operands = best
         fused = dataclasses.replace(op, epilogue=epilogue)
-        replace(last, lambda _: reshape(emit(fused, *kernel.args, *operands), shape(last)))
+        replace(last, lambda _: reshape(emit(fused, *kernel.args, *operands), shape(last)), origin=kernel)
 
 
 class _Chain:

@@ -63,19 +63,28 @@ def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Consta
 def _fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
     linear.recognize(graph)
     views.simplify(graph)
-    written_attention.recognize(graph)
-    written_norms.recognize(graph)
-    projections.merge(graph)
-    linear.fuse(graph, storage)
-    embeddings.share_tables(graph)
-    attention.fuse(graph)
-    normalization.fuse(graph)
+    if recipe.has("attention"):
+        written_attention.recognize(graph)
+    if recipe.has("normalization"):
+        written_norms.recognize(graph)
+    if recipe.has("projections"):
+        projections.merge(graph)
+    if recipe.has("matmul"):
+        linear.fuse(graph, storage)
+        embeddings.share_tables(graph)
+    if recipe.has("attention"):
+        attention.fuse(graph)
+    if recipe.has("normalization"):
+        normalization.fuse(graph)
 
-    convolutions.fold_batch_norm(graph)
-    convolutions.fuse(graph, recipe, storage)
-    pooling.fuse(graph)
-    layout.sink_permutes(graph)
+    if recipe.has("batch_norm"):
+        convolutions.fold_batch_norm(graph)
+    if recipe.has("convolution"):
+        convolutions.fuse(graph, recipe, storage)
+        pooling.fuse(graph)
+        layout.sink_permutes(graph)
 
     views.simplify(graph)
-    epilogues.fuse(graph)
-    views.simplify(graph)
+    if recipe.has("epilogues"):
+        epilogues.fuse(graph)
+        views.simplify(graph)

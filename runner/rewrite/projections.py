@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, emit, narrow, replace
 from runner.graph.evaluate import ancestors
-from runner.graph.nodes import arguments, aten, is_constant, operand, shape
+from runner.graph.nodes import arguments, aten, is_constant, operand, shape, shared_modules
 from runner.graph.sizes import fixed
 from runner.ops import linear
 
@@ -48,4 +48,5 @@ def _merge_siblings(first: Node) -> Node | None:
     starts = itertools.accumulate(fixed(shape(weight)[0]) for weight in weights)
     for sibling, start in zip(siblings[1:], starts, strict=False):
         replace(sibling, partial(own_columns, start))
+    first.meta["nn_module_stack"] = shared_modules(siblings)
     return own_columns(0, first)

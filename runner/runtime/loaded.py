@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from runner import spans
 from runner.errors import UsageError
 from runner.interface.arrays import Array
 from runner.options import Options
@@ -16,8 +17,18 @@ from runner.verify.compare import compare
 from runner.verify.records import EXAMPLE, Verification
 
 
+@dataclass
+class Call:
+    """What a listener is told of a call."""
+
+    model: Loaded
+    inputs: Sequence[Array]
+    outputs: list[Array] | None = None
+    """None if it failed."""
+
+
 class Loaded:
-    def __init__(self, artifact: Artifact, options: Options) -> None:
+    def __init__(self, artifact: Artifact, options: Options, *, is_proved: bool = False) -> None:
         description = artifact.description
         self.artifact, self._options = artifact, options
         self.settings = DeviceSettings.choose(options, description.work)
@@ -25,8 +36,10 @@ class Loaded:
         self._session: Session | None = None
         if description.target.why_not_here():
             return
-        self._session = Session(artifact.path(PROGRAM), artifact.path(WEIGHTS), description.signature, self.settings)
-        if options.verify and self.verification.checks and self.verification.device != cpu.host_name():
+        with spans.span("Loading the program and its weights"):
+            files = artifact.path(PROGRAM), artifact.path(WEIGHTS)
+            self._session = Session(*files, description.signature, self.settings)
+        if options.verify and not is_proved and self.verification.checks and self.verification.device != cpu.host_name():
             self.verification = self.check(self.run(artifact.example())).or_raise()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -35,7 +48,16 @@ class Loaded:
                 f"The model cannot run here: {self.artifact.description.target.why_not_here()}.\n"
                 "Run it on such a machine, or compile it for this one."
             )
-        return self._session.run(inputs)
+        if not spans.listeners:
+            return self._session.run(inputs)
+        call = Call(self, inputs)
+        with spans.span(self.name, spans.CALL, call):
+            call.outputs = self._session.run(inputs)
+        return call.outputs
+
+    @property
+    def name(self) -> str:
+        return self.artifact.entry.manifest.provenance.model or "model"
 
     def check(self, outputs: Sequence[Array]) -> Verification:
         """Compares the outputs for the stored example with the goldens, within the bounds that the build set."""

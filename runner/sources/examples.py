@@ -18,10 +18,10 @@ from runner.interface import userfiles
 from runner.interface.arrays import Array
 from runner.interface.dtypes import is_float, name_of, numpy_dtype
 from runner.options import Options
+from runner.sources.batches import check_size
 from runner.sources.source import Arguments
 from runner.values import InputShape
 
-MAX_GENERATED_ELEMENTS = 2**28
 _TOKENS = 128
 _DECODER_TOKENS = 16
 _PIXELS = 224
@@ -53,11 +53,7 @@ def arguments_for(model: Callable[..., Any], options: Options) -> Arguments:
         )
     else:
         return Arguments()
-    if (elements := sum(math.prod(item.shape) for item in inputs)) > MAX_GENERATED_ELEMENTS:
-        raise UsageError(
-            f"The inputs would have {elements:,} elements, and at most {MAX_GENERATED_ELEMENTS:,} are generated.\n"
-            "Check --input-shape, or bring the data with --inputs."
-        )
+    check_size([item.shape for item in inputs], "--input-shape")
     generator = np.random.default_rng(options.seed)
     arrays = {item.name: _generate(item, generator) for item in inputs}
     return replace(

@@ -14,6 +14,8 @@ import torch
 from iree.compiler import ir
 from iree.compiler.extras import fx_importer
 
+from runner.graph.nodes import credited_to
+from runner.interface import remarks
 from runner.interface.arrays import Array, to_torch
 from runner.interface.signature import Signature
 from runner.interface.sizes import evaluate, names_in
@@ -40,6 +42,7 @@ class _Step:
     function: Callable[..., Any]
     operands: tuple[int, ...]
     results: tuple[int, ...]
+    module: str | None
 
 
 class Lifted(torch.nn.Module):
@@ -52,7 +55,7 @@ class Lifted(torch.nn.Module):
         try:
             with ir.Context() as context:
                 context.enable_multithreading(False)
-                self._steps, self._results = self._read(ir.Module.parse(text))
+                self._steps, self._results = self._read(ir.Module.parse(text), text.split("\n"))
         except (ir.MLIRError, LookupError, AttributeError) as error:
             raise ValueError(str(error).strip().splitlines()[-1]) from error
 
@@ -68,14 +71,15 @@ class Lifted(torch.nn.Module):
         values: dict[int, Any] = dict(enumerate(tensors))
         last_use = {operand: n for n, step in enumerate(self._steps) for operand in step.operands}
         for n, step in enumerate(self._steps):
-            result = step.function(*(values[operand] for operand in step.operands))
+            with credited_to(step.module):
+                result = step.function(*(values[operand] for operand in step.operands))
             values.update(zip(step.results, [result] if len(step.results) == 1 else result, strict=True))
             for operand in {*step.operands} - {*self._results}:
                 if last_use[operand] == n:
                     del values[operand]
         return tuple(values[result] for result in self._results)
 
-    def _read(self, module: Any) -> tuple[list[_Step], tuple[int, ...]]:
+    def _read(self, module: Any, lines: Sequence[str]) -> tuple[list[_Step], tuple[int, ...]]:
         symbols = ir.SymbolTable(module.operation)
         block = symbols["main"].regions[0].blocks[0]
         numbers = {argument: n for n, argument in enumerate(block.arguments)}
@@ -85,7 +89,8 @@ class Lifted(torch.nn.Module):
             if op.name == "func.return":
                 break
             results = tuple(numbers.setdefault(result, len(numbers)) for result in op.results)
-            steps.append(_Step(self._function(op, symbols), operands, results))
+            line = lines[op.location.start_line - 1] if isinstance(op.location, ir.FileLineColLoc) else ""
+            steps.append(_Step(self._function(op, symbols), operands, results, remarks.split(line)[1]))
         return steps, operands
 
     def _function(self, op: Any, symbols: Any) -> Callable[..., Any]:

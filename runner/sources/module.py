@@ -18,3 +18,4 @@ class MlirProgram:
     reference: Run | None = None
     weights: Mapping[str, Array] = field(default_factory=dict)
     """The parameters that it names in the scope `model`."""
+    tracing_s: float = 0.0

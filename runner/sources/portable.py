@@ -19,6 +19,7 @@ from runner.interface import tensorfile, userfiles
 from runner.interface.arrays import Array, Run, to_numpy
 from runner.interface.signature import Signature, TensorSpec
 from runner.options import Options
+from runner.sources.batches import batched
 from runner.sources.module import MlirProgram
 from runner.sources.source import Arguments
 from runner.verify.compare import compare
@@ -70,7 +71,7 @@ class PortableSource:
 
         is_own = arguments.is_empty and not (options.inputs or options.input_shape)
         program = MlirSource(files[names.PROGRAM]).capture(Arguments(tuple(inputs)) if is_own else arguments, options)
-        if not is_own:
+        if not is_own or options.batch_size:
             return program
         outputs = program.signature.outputs
         is_split = len(outputs) == 1 and len({golden.shape for golden in goldens}) == 1
@@ -118,6 +119,7 @@ class PortableSource:
             example = list(ports.example_for(declared, arguments, options).arrays.values())
         else:
             example = inputs
+        example = batched(example, options.batch_size)
         stored.dimensions_of([array.shape for array in example])
 
         def run(arrays: Sequence[Array]) -> list[Array]:

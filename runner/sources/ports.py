@@ -19,7 +19,7 @@ from runner.interface.signature import Signature, TensorSpec, by_name
 from runner.interface.sizes import Size, spelled
 from runner.interface.tree import Tree
 from runner.options import Options
-from runner.sources.examples import MAX_GENERATED_ELEMENTS
+from runner.sources.batches import batched, check_size
 from runner.sources.source import Arguments
 
 UNNAMED = "?"
@@ -73,15 +73,13 @@ def example_for(ports: Sequence[Port], arguments: Arguments, options: Options) -
 
     shapes = {name: array.shape for name, array in arrays.items()} or _shapes_asked_for(ports, options)
     shapes = _completed(ports, shapes)
-    if (elements := sum(math.prod(shapes[port.name]) for port in missing)) > MAX_GENERATED_ELEMENTS:
-        raise UsageError(
-            f"The inputs would have {elements:,} elements, and at most {MAX_GENERATED_ELEMENTS:,} are generated.\n"
-            "Check --input-shape, or bring the data with --inputs."
-        )
+    check_size([shapes[port.name] for port in missing], "--input-shape")
     generator = np.random.default_rng(options.seed)
     arrays |= {port.name: _generate(port, shapes[port.name], generator) for port in missing}
     fills = {port.name: port.fill for port in missing if port.fill is not None}
-    return Example({port.name: arrays[port.name] for port in ports}, fills)
+    ordered = dict(zip([p.name for p in ports], batched([arrays[p.name] for p in ports], options.batch_size), strict=True))
+    _completed(ports, {name: array.shape for name, array in ordered.items()})
+    return Example(ordered, fills)
 
 
 def signature_of(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], fills: Mapping[str, int]) -> Signature:

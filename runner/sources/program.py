@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from runner import spans
 from runner.errors import UsageError
 from runner.graph.dimensions import restated
 from runner.interface.arrays import Array, Run, to_numpy, to_torch
@@ -17,6 +19,7 @@ from runner.interface.signature import Signature, TensorSpec, by_name
 from runner.interface.tree import Constructors, Tree, flatten, literal
 from runner.options import Options
 from runner.sources import examples
+from runner.sources.batches import batched
 from runner.sources.dynamic import DynamicAxes
 from runner.sources.source import Arguments
 from runner.sources.tracing import FlatModel, Tracer, rejected
@@ -30,6 +33,7 @@ class Program:
     example: list[Array]
     constructors: Constructors
     reference: Run | None = None
+    tracing_s: float = 0.0
 
     @property
     def is_training(self) -> bool:
@@ -80,6 +84,9 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
         for name, value in by_name(positional, arguments.args, arguments.kwargs).items()
     }
     inputs = tuple(TensorSpec.of(name, tensor) for name, tensor in leaves.items())
+    if options.batch_size and not reference:
+        leaves = dict(zip(leaves, batched([*map(to_numpy, leaves.values())], options.batch_size), strict=True))
+        inputs = tuple(TensorSpec.of(name, array) for name, array in leaves.items())
     # Dense copies: the graph must not depend on the example's strides, nor on one tensor being passed twice.
     example = [
         array.astype(array.dtype.name if array.dtype.kind != "V" else array.dtype, order="C")
@@ -95,11 +102,12 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
     axes = DynamicAxes.of(arguments.dynamic_shapes, signature, automatic=options.dynamic)
     signature = axes.name_in(signature)
 
-    tracer = Tracer(model, arguments, axes)
-    exported, notes = tracer.trace(example, inputs), tracer.notes
+    tracer, start = Tracer(model, arguments, axes), time.perf_counter()
+    with spans.span("Tracing"):
+        exported, notes = tracer.trace(example, inputs), tracer.notes
     updated = [replace(inputs[n], name=f"updated_{inputs[n].name}") for n in tracer.updates]
     signature = replace(signature, result=notes.result, outputs=(*notes.outputs, *updated), updates=tracer.updates)
     signature = restated(signature, exported.graph)
     axes.check_traced(signature)
     flat = FlatModel(model, arguments, tracer.updates)
-    return Program(flat, exported, signature, example, notes.constructors, reference)
+    return Program(flat, exported, signature, example, notes.constructors, reference, time.perf_counter() - start)

@@ -13,6 +13,7 @@ import torch
 from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, helper, numpy_helper
 
 from runner.errors import ModelError, summarize
+from runner.graph.nodes import credited_to
 from runner.interface.arrays import Array
 from runner.sources.onnx import functions
 from runner.sources.onnx.folding import fold
@@ -38,7 +39,8 @@ class Scope:
     def execute(self, step: Step) -> None:
         node = step.node
         try:
-            results = self._evaluate(node, [self.values[name] if name else None for name in node.input])
+            with credited_to(node.name):
+                results = self._evaluate(node, [self.values[name] if name else None for name in node.input])
             self.values.update(zip(node.output, results, strict=False))
         except (NodeFailure, ModelError):
             raise

@@ -1,0 +1,57 @@
+"""tankrun compare"""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+
+from runner.cli.command import Command, Report
+from runner.errors import UsageError, warn
+from runner.options import Options
+
+_DEFAULT_THRESHOLD = "5%"
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("BEFORE", help="what tankrun bench wrote with --json")
+    parser.add_argument("AFTER", help="the same, from the run to judge")
+    parser.add_argument(
+        "--threshold", default=_DEFAULT_THRESHOLD, metavar="SHARE", help="the loss to let pass: 5%% (the default) or 0.05"
+    )
+    parser.add_argument(
+        "--relative-to",
+        "--relative_to",
+        metavar="PEER",
+        help="judge our time over this peer's, which cancels the machine's drift",
+    )
+
+
+def _run(args: argparse.Namespace, options: Options) -> Report:
+    from runner.measure import regression, saved
+    from runner.report import timings
+
+    threshold = _share(args.threshold)
+    before, after = (saved.read(Path(name).expanduser()) for name in (args.BEFORE, args.AFTER))
+    result = regression.compare(before, after, threshold, args.relative_to)
+    for warning in result.warnings:
+        warn(warning)
+    return Report(timings.comparison(result), result.to_json(), int(result.regressed))
+
+
+def _share(spelling: str) -> float:
+    """A bare 5 could be 5% or 500%."""
+    found = re.fullmatch(r"\s*([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+)\s*(%?)\s*", spelling)
+    if not found or (not found[2] and float(found[1]) >= 1):
+        raise UsageError(f"--threshold must be a percentage, or a fraction below 1, not {spelling!r}.\nWrite 5% or 0.05.")
+    return float(found[1]) / (100 if found[2] else 1)
+
+
+COMMAND = Command(
+    summary="exit 1 if a benchmark has become slower or wrong",
+    example="tankrun compare main.json branch.json --threshold 3% --relative-to eager",
+    groups=(),
+    add_arguments=_add_arguments,
+    run=_run,
+    operands="BEFORE AFTER",
+)

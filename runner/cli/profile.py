@@ -1,0 +1,38 @@
+"""tankrun profile"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from runner import tasks
+from runner.cli.command import BUILDING, Command, Report, add_model
+from runner.errors import warn
+from runner.options import TIMING, Options
+from runner.sources.source import Arguments
+
+
+def _run(args: argparse.Namespace, options: Options) -> Report:
+    from runner.report import timings
+    from runner.steps import analysis
+
+    if args.MODEL and (folders := analysis.windows_in(Path(args.MODEL).expanduser())):
+        if options.report:
+            warn("--report has no effect on a saved window.")
+        summaries = [analysis.summary_of(folder, options) for folder in folders]
+        data = summaries[0].to_json() if len(folders) == 1 else {"windows": [item.to_json() for item in summaries]}
+        return Report("\n\n".join(map(analysis.as_text, summaries)), data)
+    section = tasks.profile(args.MODEL, Arguments(), options)
+    tasks.write_report([section], options)
+    assert section.profile
+    return Report(timings.profile(section.profile), section.profile.to_json(), int(section.profile.verified is False))
+
+
+COMMAND = Command(
+    summary="rank a model's dispatches, or summarise what a Profiler saved",
+    example="tankrun profile resnet-18 --report out.html --trace-file trace.json",
+    groups=(*BUILDING, TIMING),
+    add_arguments=add_model,
+    run=_run,
+    operands="[MODEL or PATH]",
+)

@@ -1,0 +1,107 @@
+"""What the timer is given for each engine, and how its preparation is measured."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.interface.arrays import Array, aligned, to_torch
+from runner.measure import memory
+from runner.options import Options
+from runner.runtime.artifact import WEIGHTS
+from runner.runtime.loaded import Loaded
+from runner.runtime.model import CompiledModel
+from runner.sources.module import MlirProgram
+
+if TYPE_CHECKING:
+    from runner.sources.program import Program
+
+_MEASURED_CALLS = 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What every engine is to run."""
+
+    model: CompiledModel
+    original: Program | MlirProgram | None
+    inputs: Sequence[Array]
+    options: Options
+    folder: Path
+    """For files that may go when the benchmark ends."""
+
+    @property
+    def dtype(self) -> str:
+        return self.model._loaded.artifact.description.dtype
+
+    @property
+    def threads(self) -> int:
+        return self.model._loaded.settings.threads
+
+
+@dataclass(frozen=True)
+class Ready:
+    call: Callable[[], Any]
+    outputs: Callable[[], list[Array]]
+    weights_bytes: int | None = None
+    mode: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    """What must hold around its calls, and is no part of their time."""
+
+
+class Meter:
+    """An engine runs each stage of its preparation within one of these methods."""
+
+    def __init__(self) -> None:
+        self.compile_s: float | None = None
+        self.load_s: float | None = None
+        self._baseline: int | None = None
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.compile_s = time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        self.count_memory()
+        start = time.perf_counter()
+        yield
+        self.load_s = time.perf_counter() - start
+
+    def count_memory(self, already_held: int = 0) -> None:
+        """What the process gains from now on is the engine's."""
+        self._baseline = (resident := memory.settled()) and resident - already_held
+
+    def peak_memory_mb(self, ready: Ready) -> float | None:
+        memory.settled()
+        peak = memory.Peak()
+        for _ in range(_MEASURED_CALLS):
+            ready.call()
+        highest = peak.bytes()
+        return None if highest is None or self._baseline is None else max(0, highest - self._baseline) / 1e6
+
+
+Opener = Callable[[Workload, Meter], Ready]
+
+
+def ours(work: Workload, meter: Meter) -> Ready:
+    """Loads the model once more, because the first time was before anything was measured."""
+    first = work.model
+    with meter.loading():
+        loaded = Loaded(first._loaded.artifact, work.options, is_proved=True)
+    call = public_call(CompiledModel(loaded, first.cache, first._constructors), work.inputs)
+    return Ready(call, functools.partial(loaded.run, work.inputs), loaded.artifact.path(WEIGHTS).stat().st_size)
+
+
+def public_call(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
+    """The whole call, with its checks and conversions, on tensors like the caller's and aligned as torch's are."""
+    arrays = (aligned(array.copy()) for array in inputs)
+    leaves = map(to_torch, arrays) if model._constructors is not None else arrays
+    return functools.partial(model, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})

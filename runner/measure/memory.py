@@ -1,0 +1,41 @@
+"""This process's resident memory, as Linux counts it. Each figure is None where it cannot be had."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import re
+from pathlib import Path
+
+
+def resident() -> int | None:
+    return _status("VmRSS")
+
+
+def settled() -> int | None:
+    """The resident bytes, once all that is already free has gone back to the system."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    return resident()
+
+
+class Peak:
+    """Counts from when it is made. The kernel keeps one peak for a process, so only the latest of these is right."""
+
+    def __init__(self) -> None:
+        self._field = "VmRSS"  # Where the peak cannot be reset, the present size is the best that is known.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+            self._field = "VmHWM"
+
+    def bytes(self) -> int | None:
+        return _status(self._field)
+
+
+def _status(field: str) -> int | None:
+    with contextlib.suppress(OSError):
+        if found := re.search(rf"^{field}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE):
+            return int(found[1]) * 1024
+    return None

@@ -1,0 +1,100 @@
+"""What this device can do at best, measured with two kernels that do nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+import tempfile
+from pathlib import Path
+
+from runner.build import compiler
+from runner.kernels.cpu.emitter import Kernel
+from runner.profiling import replay
+from runner.profiling.records import Peaks
+from runner.runtime.artifact import ENTRY_POINT, PROGRAM
+from runner.runtime.devices import DeviceSettings
+from runner.targets.cpu import VectorUnit
+
+_TASKS_PER_THREAD = 16
+_STEPS = 30_000
+_STREAMS = 4
+_CALLS = 12
+_BYTES = range(2**28, 2**30)
+_TIMEOUT_S = 120
+
+
+@dataclass(frozen=True)
+class _Load:
+    unit: VectorUnit
+    tasks: int
+    stream: int
+    """The floats in each of the runs that a task reads side by side."""
+
+    @property
+    def floats(self) -> int:
+        return self.tasks * _STREAMS * self.stream
+
+    @property
+    def accumulators(self) -> int:
+        return self.unit.tile[0] * self.unit.tile[1]
+
+    @property
+    def results(self) -> int:
+        return self.tasks * self.unit.lanes
+
+
+def measure(settings: DeviceSettings) -> Peaks:
+    """The best of several runs, on the workers that the model has."""
+    target, tasks = compiler.resolve_target(None, ()), settings.threads * _TASKS_PER_THREAD
+    # An odd number of cache lines, so that the streams fall in different sets.
+    load = _Load(target.vector_unit, tasks, (_bytes_past_the_caches() // 64 // tasks // _STREAMS | 1) * 16)
+    with tempfile.TemporaryDirectory() as name:
+        compiler.compile_module(_module(load), target.compiler_flags, Path(name, PROGRAM), _TIMEOUT_S)
+        calls = replay.Replay((f"--module={PROGRAM}", f"--input={load.floats}xf32=0.5"), settings, Path(name)).record(
+            _CALLS, warmup=1
+        )
+    best = {n: min(e.duration_ns for call in calls for e in call if e.name == n) for n in ("arithmetic", "reading")}
+    flops = 2 * load.results * load.accumulators * _STEPS
+    return Peaks(flops / best["arithmetic"], 4 * load.floats / best["reading"])
+
+
+def _arithmetic(k: Kernel, load: _Load) -> None:
+    """As many independent chains of multiply-adds as a matrix product's tile has."""
+    source, result = k.bind(load.floats), k.bind(load.results)
+    (task,) = k.tasks(load.tasks)
+    factor, *chains = (source.load(n * k.lanes) for n in range(load.accumulators + 1))
+    with k.loop(0, _STEPS, carry=chains):
+        chains[:] = [k.fma(chain, factor, factor) for chain in chains]
+    result.store(task * k.lanes, sum(chains[1:], chains[0]))
+
+
+def _reading(k: Kernel, load: _Load) -> None:
+    """It takes the other kernel's result, so that the two do not run at once."""
+    source, earlier, result = k.bind(load.floats), k.bind(load.results), k.bind(load.results)
+    (task,) = k.tasks(load.tasks)
+    sums = [earlier.load(0)] * _STREAMS
+    with k.loop(0, load.stream, k.lanes, carry=sums) as i:
+        sums[:] = [total + source.load((task * _STREAMS + n) * load.stream + i) for n, total in enumerate(sums)]
+    result.store(task * k.lanes, sum(sums[1:], sums[0]))
+
+
+def _module(load: _Load) -> str:
+    executables = []
+    for generate in (_arithmetic, _reading):
+        generate(kernel := Kernel(load.unit.lanes), load)
+        executables.append(kernel.executable(generate.__name__.removeprefix("_")).text)
+    large, small = f"tensor<{load.floats}xf32>", f"tensor<{load.results}xf32>"
+    return f"""{"".join(executables)}
+func.func @{ENTRY_POINT}(%source: {large}) -> {small} {{
+  %0 = flow.dispatch @arithmetic::@arithmetic(%source) : ({large}) -> {small}
+  %1 = flow.dispatch @reading::@reading(%source, %0) : ({large}, {small}) -> {small}
+  return %1 : {small}
+}}"""
+
+
+def _bytes_past_the_caches() -> int:
+    largest = 0
+    for file in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        with contextlib.suppress(OSError, ValueError):
+            largest = max(largest, int(file.read_text().strip().removesuffix("K")) * 1024)
+    return min(max(8 * largest, _BYTES.start), _BYTES.stop)

@@ -1,0 +1,64 @@
+"""Profiles a compiled model: its own calls and their replays take turns, so that the two can be compared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+import tempfile
+from pathlib import Path
+
+from runner import spans
+from runner.interface.arrays import Array
+from runner.interface.signature import TensorSpec
+from runner.measure import engines, machine, timer
+from runner.measure.records import Timing
+from runner.options import Options
+from runner.profiling import census, peaks, ranking, replay
+from runner.profiling.records import Profile
+from runner.runtime.model import CompiledModel
+from runner.verify.records import Verification
+
+_ROUNDS = 5
+_BUDGET_S = 8.0
+# The events of more calls than this would tell no more, and take long to read.
+_MAX_CALLS = 200
+
+
+def run(
+    name: str, model: CompiledModel, inputs: Sequence[Array], verification: Verification, options: Options
+) -> Profile:
+    loaded, call = model._loaded, engines.public_call(model, inputs)
+    artifact, settings = loaded.artifact, loaded.settings
+    plan = timer.Plan.of(options, _BUDGET_S)
+    iterations = timer.warm_up({"": call}, plan)
+    with spans.step("Listing the dispatches"):
+        kernels = census.take(artifact, [array.shape for array in inputs], options.compile_timeout).kernels
+    with spans.step("Measuring the device's peaks"):
+        limits = peaks.measure(settings)
+
+    count, warmup = min(_ROUNDS, iterations), min(plan.warmup, 2)
+    rounds, calls = timer.Rounds(), list[replay.Call]()
+    with spans.step("Replaying the call under IREE's profiler"), tempfile.TemporaryDirectory() as folder:
+        again = replay.Replay.of(artifact, inputs, settings, Path(folder))
+        for size in timer.round_sizes(iterations, count):
+            rounds.append(sum(timer.time_interleaved({"": call}, timer.Plan(warmup, size))[""], []))
+            calls += again.record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
+
+    timing = Timing.of(rounds)
+    result = ranking.breakdown(kernels, calls, timing.median_ms, limits)
+    spans.report(ranking.as_spans(ranking.typical_call(calls), result))
+    pairs = zip(model.signature.inputs, inputs, strict=True)
+    return Profile(
+        **vars(result),
+        model=name,
+        inputs=tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs),
+        dtype=artifact.description.dtype,
+        recipe=model.recipe.name,
+        cache=model.cache,
+        verified=verification.verified,
+        reason=verification.reason,
+        device=options.device,
+        threads=settings.threads,
+        machine=machine.describe(),
+        timing=timing,
+    )

@@ -1,0 +1,143 @@
+"""A call run again under IREE's profiler, which Python cannot reach: the same program, weights and inputs."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner import toolchain
+from runner.build import child
+from runner.errors import BuildError
+from runner.interface.arrays import Array
+from runner.runtime import cores, devices
+from runner.runtime.artifact import ENTRY_POINT, PROGRAM, WEIGHTS, WEIGHTS_SCOPE, Artifact
+from runner.runtime.devices import DeviceSettings
+
+DISPATCH = "dispatch"
+TRACK = "replay"
+
+_TIMEOUT_S = 3600
+_PROFILE = "run.ireeprof"
+_ELEMENTS = {"b": "i1", "i": "i{}", "u": "i{}", "f": "f{}", "V": "bf{}", "c": "complex<f32>"}
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    """DISPATCH, or another of the queue's operations: alloca, dealloca, copy, fill or execute."""
+    name: str
+    start_ns: int
+    duration_ns: int
+    bytes: int
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + self.duration_ns
+
+
+Call = list[Event]
+"""In the order that they began."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    flags: tuple[str, ...]
+    """Those that give `iree-benchmark-module` a program and its arguments."""
+    settings: DeviceSettings
+    folder: Path
+
+    @classmethod
+    def of(cls, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings, folder: Path) -> Replay:
+        """The inputs must have passed the signature's checks, since IREE makes none."""
+        for name in (PROGRAM, WEIGHTS):  # IREE tells a file's format by its name.
+            (folder / name).symlink_to(artifact.path(name).absolute())
+        flags = [f"--module={PROGRAM}", f"--parameters={WEIGHTS_SCOPE}={WEIGHTS}"]
+        for position, array in enumerate(inputs):
+            array.astype(array.dtype.newbyteorder("=")).tofile(folder / f"{position}.bin")
+            kind = "x".join([*map(str, array.shape), _ELEMENTS[array.dtype.kind].format(8 * array.itemsize)])
+            flags.append(f"--input={kind}=@{position}.bin" if array.size else f"--input={kind}=")
+        return cls(tuple(flags), settings, folder)
+
+    def record(self, calls: int, warmup: int) -> list[Call]:
+        self.time(warmup + calls, is_profiled=True)
+        exported = self._run("iree-profile", "export", "--format=ireeperf-jsonl", _PROFILE)
+        rows = (json.loads(line) for line in exported.splitlines() if '"host_execution_event"' in line)
+        events = [
+            Event(
+                row["op"], row["key"] or row["op"], row["start_host_time_ns"], row["duration_ns"], row["payload_length"]
+            )
+            for row in rows
+            if row["record_type"] == "host_execution_event"
+        ]
+        return _by_call(events, warmup + calls)[warmup:]
+
+    def time(self, calls: int, *, is_profiled: bool) -> float:
+        """Gives the mean milliseconds of a call, as IREE's tool measures them."""
+        flags = [
+            *self.flags,
+            f"--function={ENTRY_POINT}",
+            *device_flags(self.settings),
+            f"--benchmark_min_time={calls}x",
+            "--benchmark_format=json",
+            "--time_unit=ms",
+        ]
+        if is_profiled:
+            modes = "host-execution,executable-metadata"
+            flags += [f"--device_profiling_mode={modes}", f"--device_profiling_output={_PROFILE}"]
+        return float(json.loads(self._run("iree-benchmark-module", *flags))["benchmarks"][0]["real_time"])
+
+    def _run(self, tool: str, *arguments: str) -> str:
+        # Huge pages for the weights, as a Session has them.
+        tunables = ":".join(filter(None, [os.environ.get("GLIBC_TUNABLES"), "glibc.malloc.hugetlb=1"]))
+        command = [str(toolchain.runtime_tool(tool)), *arguments]
+        try:
+            with cores.unbound():
+                outcome = child.run(command, b"", _TIMEOUT_S, self.folder, {"GLIBC_TUNABLES": tunables})
+        except subprocess.TimeoutExpired:
+            raise BuildError(f"The replay under IREE's profiler was still running after {_TIMEOUT_S} s.") from None
+        if outcome.status:
+            raise BuildError(f"The replay under IREE's profiler failed: {cause_of(outcome)}")
+        return outcome.stdout
+
+
+def device_flags(settings: DeviceSettings) -> list[str]:
+    allocators = [f"--device_allocator={name}" for name in settings.allocators]
+    return [f"--device={settings.driver}", *allocators, *devices.runtime_flags(settings)]
+
+
+def cause_of(outcome: child.Outcome) -> str:
+    """IREE's status is the line with a semicolon, among those of its benchmark library."""
+    lines = outcome.stderr.strip().splitlines() or [f"exit status {outcome.status}"]
+    return next((line for line in lines if ";" in line), outcome.crash or lines[-1])[:400]
+
+
+def dispatches(call: Call) -> list[Event]:
+    return [event for event in call if event.kind == DISPATCH]
+
+
+def exclusive_times(events: Sequence[Event]) -> Iterator[tuple[Event, float]]:
+    """Nanoseconds that add up to the time when any was running. Those that overlap share that stretch equally."""
+    edges = sorted((time, n) for n, event in enumerate(events) for time in (event.start_ns, event.end_ns))
+    times, running = [0.0] * len(events), set[int]()
+    for (time, n), (later, _) in itertools.pairwise(edges):
+        running ^= {n}
+        for other in running:
+            times[other] += (later - time) / len(running)
+    return zip(events, times, strict=True)
+
+
+def _by_call(events: Sequence[Event], count: int) -> list[Call]:
+    """The calls have equal inputs, and so each has an equal part of the events of every name."""
+    calls: list[Call] = [[] for _ in range(count)]
+    for name, group in itertools.groupby(sorted(events, key=lambda e: (e.name, e.start_ns)), lambda e: e.name):
+        own = list(group)
+        if len(own) % count:
+            raise BuildError(f"IREE's profiler recorded `{name}` {len(own)} times in {count} calls, so some are lost.")
+        for position, event in enumerate(own):
+            calls[position * count // len(own)].append(event)
+    return [sorted(call, key=lambda event: event.start_ns) for call in calls]

@@ -1,0 +1,5 @@
+from dataclasses import dataclass
+@dataclass
+class Section:
+    benchmark: object
+    profile: object

@@ -1,0 +1,72 @@
+"""Benchmarks, profiles and comparisons for the terminal."""
+
+from __future__ import annotations
+
+from runner.measure.records import OURS, Benchmark, Engine
+from runner.measure.regression import Case, Comparison
+from runner.profiling.records import Breakdown, Dispatch, Profile
+from runner.report import figures
+from runner.report.figures import number, percent
+from runner.report.text import table, verdict_of
+
+
+def benchmark(result: Benchmark) -> str:
+    error = next((engine.relative_error for engine in result.engines if engine.name == OURS), None)
+    parts = [_heading(result, error), table([figures.ENGINE_COLUMNS, *map(_engine, result.engines)])]
+    if result.ablation:
+        parts.append(table([figures.STEP_COLUMNS, *map(figures.of_step, result.ablation)]))
+    return "\n\n".join([*parts, result.noise.warning] if result.noise.warning else parts)
+
+
+def profile(result: Profile) -> str:
+    return f"{_heading(result, None)}\n\n{breakdown(result)}"
+
+
+def breakdown(result: Breakdown) -> str:
+    columns = ("#", "ms", "share", "so far", "calls", "ms each", "MFLOP", "MB", "compute", "memory", "bound")
+    rows = [(*columns, "category", "dispatch", "shapes", "module"), *map(_dispatch, result.dispatches)]
+    return f"{table(rows)}\n\n{table(figures.totals(result))}"
+
+
+def comparison(result: Comparison) -> str:
+    change = f"change over {result.relative_to}" if result.relative_to else "change"
+    return table([("case", "before ms", "after ms", change, "verdict"), *map(_case, result.cases)])
+
+
+def _heading(result: Benchmark | Profile, error: float | None) -> str:
+    return table([("model", result.model), *figures.facts(result), ("verified", verdict_of(result.verified, result.reason, error))])
+
+
+def _engine(engine: Engine) -> tuple[str, ...]:
+    return (engine.name, *figures.of_engine(engine))
+
+
+def _dispatch(row: Dispatch) -> tuple[str, ...]:
+    inputs, _, outputs = row.shapes[0].rpartition("->") if row.shapes else ("", "", "")
+    first = f"{inputs.partition(',')[0].strip()} -> {outputs.partition(',')[0].strip()}".strip()
+    return (
+        str(row.rank),
+        number(row.total_ms),
+        percent(row.share),
+        percent(row.cumulative_share),
+        str(row.calls),
+        number(row.mean_ms),
+        number(row.flops, 1e6),
+        number(row.bytes, 1e6),
+        percent(row.compute_share),
+        percent(row.bandwidth_share),
+        row.bound or "",
+        row.category,
+        figures.short_name(row.name),
+        first.replace("xf32", "") if row.shapes else "",
+        figures.modules(row.modules, most=1),
+    )
+
+
+def _case(case: Case) -> tuple[str, ...]:
+    change = case.change
+    shown = f"{change.ratio - 1:+.1%}" if change else ""
+    if change and change.low and change.high:
+        shown += f" ({change.low - 1:+.1%} to {change.high - 1:+.1%})"
+    verdict = case.verdict.upper() if case.verdict in ("slower", "wrong", "failed") else case.verdict
+    return case.name, number(case.before_ms), number(case.after_ms), shown, f"{verdict}: {case.reason}" if case.reason else verdict

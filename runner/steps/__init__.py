@@ -1,0 +1,1 @@
+"""Profiling windows of steps in a program of the user's own."""

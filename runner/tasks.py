@@ -1,0 +1,192 @@
+"""What the public functions and the commands share: from a request and its `Options` to a result.
+
+Each task imports what only it needs, so that a cached run starts fast.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner import outputs
+from runner.build import upgrade
+from runner.build.job import Job
+from runner.build.named import job_for
+from runner.diagnosis import bundles
+from runner.errors import UsageError, warn
+from runner.interface import userfiles
+from runner.interface.arrays import Array, to_numpy
+from runner.options import FLAGS, Options
+from runner.runtime.artifact import Artifact
+from runner.runtime.loaded import Loaded
+from runner.runtime.model import CompiledModel
+from runner.sources import naming
+from runner.sources.batches import batched
+from runner.sources.source import Arguments
+from runner.targets import cpu
+from runner.verify.records import Diagnosis, Verification
+from tank import bundle
+
+if TYPE_CHECKING:
+    from runner.measure.records import Benchmark
+    from runner.profiling.records import Profile
+    from runner.report.page import Section
+
+
+@dataclass(frozen=True)
+class Found:
+    """A compiled model, with the request that it answers."""
+
+    name: str
+    model: CompiledModel
+    job: Job | None
+    """Holds the original, unless the model came already compiled."""
+    arguments: Arguments
+    options: Options
+
+    def own_inputs(self) -> list[Array] | None:
+        """The caller's inputs for a model that was already compiled with others. A job's are its example."""
+        signature, options = self.model.signature, self.options
+        if self.job or (self.arguments.is_empty and not options.inputs and not options.batch_size):
+            return None
+        if not self.arguments.is_empty:
+            arrays = list(map(to_numpy, signature.tensors(self.arguments.args, self.arguments.kwargs)))
+        else:
+            arrays = userfiles.read_for(signature, Path(options.inputs)) if options.inputs else self._example()
+        return batched(arrays, options.batch_size)
+
+    @functools.cached_property
+    def inputs(self) -> list[Array]:
+        return self.own_inputs() or self._example()
+
+    @functools.cached_property
+    def verification(self) -> Verification:
+        """A timing never goes out without a word on its answer, so a model that skipped its proof is compared now."""
+        model = self.model
+        if model.verification.verified is not None or not self.job:
+            return model.verification
+        from runner.build.proof import Proof
+        from runner.build.subject import subject_of
+
+        if not (reference := subject_of(self.job.original, self.options).reference):
+            return model.verification
+        names, results = [spec.name for spec in model.signature.outputs], model._loaded.run(self.inputs)
+        verdicts = Proof(reference, self.inputs, self.options).example.judge(names, results)
+        return Verification.of((check for check, _ in verdicts), cpu.host_name())
+
+    def _example(self) -> list[Array]:
+        return self.model._loaded.artifact.example()
+
+
+def obtain(model: Any, arguments: Arguments, options: Options) -> Found:
+    """Also does what the options ask of any model."""
+    if options.profile_config:
+        from runner.steps import config, profiler
+
+        windows = config.read(options.profile_config)
+    found = _find(model, arguments, options)
+    if options.dispatch_benchmarks:
+        from runner.profiling import dumps
+
+        dumps.write(found.model._loaded, found.inputs, options)
+    if options.enable_tensor_debug:
+        _dump_tensors(found.model._loaded.artifact, found.job and found.job.program, found.inputs, options)
+    if options.profile_config:
+        from runner.measure.engines import public_call
+
+        profiler.run_through(windows, public_call(found.model, found.inputs))
+    return found
+
+
+def measure(model: Any, arguments: Arguments, against: str | Sequence[str], options: Options) -> Section:
+    from runner.measure import peers
+    from runner.report.page import Section
+
+    names = peers.chosen(against, options)
+    _check_report(options)
+    found = obtain(model, arguments, options)
+    return Section(benchmark_of(found, names), profile_of(found) if options.report else None)
+
+
+def benchmark_of(found: Found, against: Sequence[str], *, with_ours: bool = True) -> Benchmark:
+    from runner.measure import bench
+    from runner.measure.engines import Workload
+
+    job = found.job
+    listing = getattr(job, "listing", None)
+    tags, build_s = listing.listing.tags if listing else (), job.build_s if job else None
+    request = bench.Request(found.name, found.verification, build_s, against, tags, with_ours)
+    with tempfile.TemporaryDirectory() as folder:
+        work = Workload(found.model, job.original if job else None, found.inputs, found.options, Path(folder))
+        return bench.run(request, work)
+
+
+def profile(model: Any, arguments: Arguments, options: Options) -> Section:
+    from runner.report.page import Section
+
+    _check_report(options)
+    return Section(None, profile_of(obtain(model, arguments, options)))
+
+
+def profile_of(found: Found) -> Profile:
+    from runner.profiling import profile
+
+    return profile.run(found.name, found.model, found.inputs, found.verification, found.options)
+
+
+def write_report(sections: Sequence[Section], options: Options) -> None:
+    if options.report and sections:
+        from runner.report import page
+
+        outputs.write(outputs.checked(options.report, "--report"), page.render(sections).encode(), "--report")
+
+
+def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
+    if not options.verify:
+        raise UsageError("A check is a verification.\nLeave out --no-verify.")
+    if not isinstance(model, CompiledModel) and not naming.is_bundle(model):
+        from runner.diagnosis import inquiry
+
+        return inquiry.check(job_for(model, arguments, options).original, options)
+    if options.inputs or not arguments.is_empty:
+        raise UsageError("A compiled model knows the answer only for its own example.\nCheck the original instead.")
+    artifact = model._loaded.artifact if isinstance(model, CompiledModel) else _read(Path(model), options)
+    if options.enable_tensor_debug:
+        _dump_tensors(artifact, None, artifact.example(), options)
+    return bundles.check(artifact, options)
+
+
+def open_bundle(path: Path, options: Options) -> CompiledModel:
+    return CompiledModel(Loaded(_read(path, options), options), "hit")
+
+
+def _find(model: Any, arguments: Arguments, options: Options) -> Found:
+    if isinstance(model, CompiledModel):
+        return Found("compiled model", model, None, arguments, options)
+    if naming.is_bundle(model):
+        for name in sorted(options.given):
+            if FLAGS[name].keyed or name in ("input_shape", "random_weights", "class_name", "pretrained"):
+                warn(f"--{name} has no effect on a bundle, which is already built.")
+        return Found(os.fspath(model), open_bundle(Path(model), options), None, arguments, options)
+    job = job_for(model, arguments, options)
+    return Found(job.name, job.compile(), job, arguments, options)
+
+
+def _read(path: Path, options: Options) -> Artifact:
+    return upgrade.for_installed_iree(Artifact.of(bundle.read(path.expanduser())), options)
+
+
+def _dump_tensors(artifact: Artifact, program: Any, inputs: Sequence[Array], options: Options) -> None:
+    from runner.diagnosis import tensors
+
+    tensors.dump_artifact(artifact, program, inputs, options)
+
+
+def _check_report(options: Options) -> None:
+    if options.report:
+        outputs.checked(options.report, "--report")
