@@ -143,7 +143,7 @@ def write_report(sections: Sequence[Section], options: Options) -> None:
     if options.report and sections:
         from runner.report import page
 
-        outputs.write(outputs.checked(options.report, "--report"), page.render(sections).encode(), "--report")
+        outputs.write(outputs.checked(options.report, "--report"), page.render(sections), "--report")
 
 
 def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import time
 import platform
+import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 

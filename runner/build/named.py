@@ -87,9 +87,7 @@ class NamedJob(Job):
     ) -> None:
         self.listing = listing
         self._is_as_stored = (
-            arguments.is_empty
-            and arguments.dynamic_shapes is None
-            and options.given.isdisjoint(EXAMPLE_FLAGS)
+            arguments.is_empty and arguments.dynamic_shapes is None and options.given.isdisjoint(EXAMPLE_FLAGS)
         )
         options = with_listing(listing, arguments, options) if listing else options
         # A source on this machine may have been edited since, and its own keys tell.

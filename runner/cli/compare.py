@@ -17,7 +17,10 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("BEFORE", help="what tankrun bench wrote with --json")
     parser.add_argument("AFTER", help="the same, from the run to judge")
     parser.add_argument(
-        "--threshold", default=_DEFAULT_THRESHOLD, metavar="SHARE", help="the loss to let pass: 5%% (the default) or 0.05"
+        "--threshold",
+        default=_DEFAULT_THRESHOLD,
+        metavar="SHARE",
+        help="the loss to let pass: 5%% (the default) or 0.05",
     )
     parser.add_argument(
         "--relative-to",
@@ -43,7 +46,9 @@ def _share(spelling: str) -> float:
     """A bare 5 could be 5% or 500%."""
     found = re.fullmatch(r"\s*([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+)\s*(%?)\s*", spelling)
     if not found or (not found[2] and float(found[1]) >= 1):
-        raise UsageError(f"--threshold must be a percentage, or a fraction below 1, not {spelling!r}.\nWrite 5% or 0.05.")
+        raise UsageError(
+            f"--threshold must be a percentage, or a fraction below 1, not {spelling!r}.\nWrite 5% or 0.05."
+        )
     return float(found[1]) / (100 if found[2] else 1)
 
 

@@ -38,7 +38,9 @@ def split(line: str) -> tuple[str, str | None]:
 
 def over_workload(formula: str, dimensions: Sequence[str]) -> str:
     """Names each of a kernel's dimensions by its position."""
-    return re.sub(r"\w+", lambda word: f"size{dimensions.index(word[0])}" if word[0] in dimensions else word[0], formula)
+    return re.sub(
+        r"\w+", lambda word: f"size{dimensions.index(word[0])}" if word[0] in dimensions else word[0], formula
+    )
 
 
 def at_workload(formula: str, workload: Sequence[int | None]) -> int | None:

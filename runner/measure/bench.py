@@ -20,7 +20,6 @@ from runner.sources.module import MlirProgram
 from runner.verify.compare import compare, default_rtol
 from runner.verify.records import Verification
 
-
 _BUDGET_S = 40.0
 
 

@@ -44,7 +44,12 @@ def inductor(work: Workload, meter: Meter) -> Ready:
     ready = _in_torch(call, call, flat, work.threads)
     settings = {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
     meter.count_memory(already_held=_weights_bytes(flat))
-    with meter.compiling(), ready.mode(), torch._inductor.config.patch(settings), warnings.catch_warnings(action="ignore"):
+    with (
+        meter.compiling(),
+        ready.mode(),
+        torch._inductor.config.patch(settings),
+        warnings.catch_warnings(action="ignore"),
+    ):
         call()
     return ready
 
@@ -162,7 +167,9 @@ def _weights_bytes(flat: FlatModel) -> int:
 
 def _own_onnx_file(work: Workload) -> tuple[Path, dict[str, Array]] | None:
     reference: Any = work.original and work.original.reference
-    return (reference.path, dict(zip(reference.names, work.inputs, strict=True))) if hasattr(reference, "path") else None
+    return (
+        (reference.path, dict(zip(reference.names, work.inputs, strict=True))) if hasattr(reference, "path") else None
+    )
 
 
 def _exported_to_onnx(work: Workload) -> tuple[Path, dict[str, Array]]:

@@ -96,7 +96,9 @@ def _time(
     tool = toolchain.runtime_tool("iree-benchmark-module")
     try:
         with cores.unbound():
-            outcome = child.run([tool, *arguments, "--benchmark_format=json", "--time_unit=ms"], b"", _TIMEOUT_S, folder)
+            outcome = child.run(
+                [tool, *arguments, "--benchmark_format=json", "--time_unit=ms"], b"", _TIMEOUT_S, folder
+            )
     except subprocess.TimeoutExpired:
         raise BuildError(f"its benchmark was still running after {_TIMEOUT_S} s") from None
     if outcome.status:
@@ -118,7 +120,9 @@ def _replace_own_files(folder: Path, files: Mapping[str, bytes]) -> None:
     inventory = folder / _INVENTORY
     with writing_to(folder, "choose another --dispatch_benchmarks_dir"):
         listed = inventory.read_text("utf-8").splitlines() if inventory.exists() else []
-        earlier = {name for name in listed if re.fullmatch(rf"dispatch_\w+/dispatch_\w+\.\w+|{RANKING}|{SKIPPED}", name)}
+        earlier = {
+            name for name in listed if re.fullmatch(rf"dispatch_\w+/dispatch_\w+\.\w+|{RANKING}|{SKIPPED}", name)
+        }
         if foreign := [name for name in files if name not in earlier and (folder / name).exists()]:
             raise UsageError(
                 f"{folder / foreign[0]} is not a file that tankrun wrote.\n"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from runner import spans
@@ -16,6 +16,7 @@ from runner.options import Options
 from runner.profiling import census, peaks, ranking, replay
 from runner.profiling.records import Profile
 from runner.runtime.model import CompiledModel
+from runner.sources.batches import batch_size_of
 from runner.verify.records import Verification
 
 _ROUNDS = 5
@@ -52,6 +53,7 @@ def run(
         **vars(result),
         model=name,
         inputs=tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs),
+        batch_size=batch_size_of(inputs),
         dtype=artifact.description.dtype,
         recipe=model.recipe.name,
         cache=model.cache,

@@ -53,23 +53,18 @@ def typical_call(calls: Sequence[replay.Call]) -> replay.Call:
 def as_spans(call: replay.Call, result: Breakdown, *, with_queue: bool = False) -> Iterator[spans.Span]:
     """A replayed call for a trace. Dispatches that overlap go on tracks of their own, since spans must nest."""
     rows = {row.name: row for row in result.dispatches}
-    for event, lane in zip(replay.dispatches(call), lanes(replay.dispatches(call)), strict=True):
+    events = replay.dispatches(call)
+    for event, lane in zip(events, replay.lanes((event.start_ns, event.end_ns) for event in events), strict=True):
         row = rows[event.name]
         details = {"replay": True, "category": row.category, "modules": row.modules, "shapes": row.shapes}
         track = f"{replay.TRACK}: dispatches {lane + 1}"
         yield spans.Span(event.name, replay.DISPATCH, event.start_ns, event.duration_ns, track, details)
     for event in (event for event in call if with_queue and event.kind not in (replay.DISPATCH, "execute")):
-        category, details = "allocation" if "alloc" in event.kind else "transfer", {"replay": True, "bytes": event.bytes}
+        category, details = (
+            "allocation" if "alloc" in event.kind else "transfer",
+            {"replay": True, "bytes": event.bytes},
+        )
         yield spans.Span(event.name, category, event.start_ns, event.duration_ns, f"{replay.TRACK}: queue", details)
-
-
-def lanes(events: Sequence[replay.Event]) -> Iterator[int]:
-    """For each event in order, the first lane that is free when it starts."""
-    ends: dict[int, int] = {}
-    for event in events:
-        lane = next(lane for lane in itertools.count() if ends.get(lane, 0) <= event.start_ns)
-        ends[lane] = event.end_ns
-        yield lane
 
 
 def _by_name(events: Sequence[replay.Event]) -> dict[str, float]:

@@ -86,6 +86,7 @@ class Breakdown:
 class Profile(Breakdown, Result):
     model: str
     inputs: tuple[str, ...]
+    batch_size: int
     dtype: str
     recipe: str
     cache: str

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -129,6 +129,15 @@ def exclusive_times(events: Sequence[Event]) -> Iterator[tuple[Event, float]]:
         for other in running:
             times[other] += (later - time) / len(running)
     return zip(events, times, strict=True)
+
+
+def lanes(stretches: Iterable[tuple[float, float]]) -> Iterator[int]:
+    """For each start and end in order, the first lane that is free by then."""
+    ends: dict[int, float] = {}
+    for start, end in stretches:
+        lane = next(lane for lane in itertools.count() if ends.get(lane, start) <= start)
+        ends[lane] = end
+        yield lane
 
 
 def _by_call(events: Sequence[Event], count: int) -> list[Call]:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Sequence
 
+from runner.measure.machine import Machine
 from runner.measure.records import Benchmark, Engine, Step
 from runner.profiling.records import Breakdown, Profile
+
+Cells = tuple[str, ...]
 
 # fmt: off
 ENGINE_COLUMNS = (
@@ -39,30 +43,16 @@ def facts(result: Benchmark | Profile) -> list[tuple[str, str]]:
     ]
 
 
-def of_engine(engine: Engine) -> tuple[str, ...]:
-    """The cells after its name."""
-    if (timing := engine.timing) is None:
-        return (f"failed: {engine.failure}",)
-    return (
-        number(timing.median_ms),
-        f"{number(timing.p10_ms)} to {number(timing.p90_ms)}",
-        number(timing.p99_ms),
-        str(timing.iterations),
-        number(engine.throughput_per_s),
-        _error(engine),
-        number(engine.compile_s),
-        number(engine.load_s),
-        number(engine.peak_memory_mb),
-        str(engine.speedup or ""),
-    )
+def versions(machine: Machine) -> str:
+    return ", ".join(f"{name} {version}" for name, version in machine.versions.items())
 
 
-def of_step(step: Step) -> tuple[str, ...]:
-    engine = step.engine
-    name = engine.name if engine.name == "none" else f"+ {engine.name}"
-    if engine.timing is None:
-        return name, f"failed: {engine.failure}"
-    return name, number(engine.timing.median_ms), _error(engine), number(engine.peak_memory_mb), str(step.gain or "")
+def engine_rows(result: Benchmark) -> list[tuple[Engine, Cells]]:
+    return [(engine, _of_engine(engine)) for engine in result.engines]
+
+
+def step_rows(result: Benchmark) -> list[tuple[Engine, Cells]]:
+    return [(step.engine, _of_step(step)) for step in result.ablation]
 
 
 def totals(result: Breakdown) -> list[tuple[str, str]]:
@@ -79,6 +69,22 @@ def totals(result: Breakdown) -> list[tuple[str, str]]:
     ]
 
 
+def categories(result: Breakdown) -> list[tuple[str, float]]:
+    """Each one's share of the call, largest first."""
+    shares = collections.defaultdict[str, float](float)
+    for row in result.dispatches:
+        shares[row.category] += row.share
+    return sorted(shares.items(), key=lambda item: -item[1])
+
+
+def shapes(calls: Sequence[str]) -> str:
+    """The first operand and the first result of the first call, where float32 goes without saying."""
+    if not calls:
+        return ""
+    inputs, _, outputs = calls[0].replace("xf32", "").rpartition("->")
+    return f"{inputs.partition(',')[0].strip()} -> {outputs.partition(',')[0].strip()}".strip()
+
+
 def short_name(name: str) -> str:
     """Without IREE's summary of the dispatch, which the other columns give."""
     return re.sub(r"(_dispatch_\d+)_.*", r"\1", name)
@@ -93,6 +99,32 @@ def modules(paths: Sequence[str], most: int) -> str:
         "".join(same[0] if len({*same}) == 1 else "*" for same in zip(*group, strict=True)) for group in groups.values()
     ]
     return ", ".join(patterns[:most]) + (f" and {len(patterns) - most} more" if len(patterns) > most else "")
+
+
+def _of_engine(engine: Engine) -> Cells:
+    if (timing := engine.timing) is None:
+        return engine.name, f"failed: {engine.failure}"
+    return (
+        engine.name,
+        number(timing.median_ms),
+        f"{number(timing.p10_ms)} to {number(timing.p90_ms)}",
+        number(timing.p99_ms),
+        str(timing.iterations),
+        number(engine.throughput_per_s),
+        _error(engine),
+        number(engine.compile_s),
+        number(engine.load_s),
+        number(engine.peak_memory_mb),
+        str(engine.speedup or ""),
+    )
+
+
+def _of_step(step: Step) -> Cells:
+    engine = step.engine
+    name = engine.name if engine.name == "none" else f"+ {engine.name}"
+    if engine.timing is None:
+        return name, f"failed: {engine.failure}"
+    return name, number(engine.timing.median_ms), _error(engine), number(engine.peak_memory_mb), str(step.gain or "")
 
 
 def _error(engine: Engine) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from runner.measure.records import OURS, Benchmark, Engine
+from runner.measure.records import OURS, Benchmark
 from runner.measure.regression import Case, Comparison
 from runner.profiling.records import Breakdown, Dispatch, Profile
 from runner.report import figures
@@ -12,9 +12,12 @@ from runner.report.text import table, verdict_of
 
 def benchmark(result: Benchmark) -> str:
     error = next((engine.relative_error for engine in result.engines if engine.name == OURS), None)
-    parts = [_heading(result, error), table([figures.ENGINE_COLUMNS, *map(_engine, result.engines)])]
+    parts = [
+        _heading(result, error),
+        table([figures.ENGINE_COLUMNS, *(cells for _, cells in figures.engine_rows(result))]),
+    ]
     if result.ablation:
-        parts.append(table([figures.STEP_COLUMNS, *map(figures.of_step, result.ablation)]))
+        parts.append(table([figures.STEP_COLUMNS, *(cells for _, cells in figures.step_rows(result))]))
     return "\n\n".join([*parts, result.noise.warning] if result.noise.warning else parts)
 
 
@@ -34,16 +37,16 @@ def comparison(result: Comparison) -> str:
 
 
 def _heading(result: Benchmark | Profile, error: float | None) -> str:
-    return table([("model", result.model), *figures.facts(result), ("verified", verdict_of(result.verified, result.reason, error))])
-
-
-def _engine(engine: Engine) -> tuple[str, ...]:
-    return (engine.name, *figures.of_engine(engine))
+    return table(
+        [
+            ("model", result.model),
+            *figures.facts(result),
+            ("verified", verdict_of(result.verified, result.reason, error)),
+        ]
+    )
 
 
 def _dispatch(row: Dispatch) -> tuple[str, ...]:
-    inputs, _, outputs = row.shapes[0].rpartition("->") if row.shapes else ("", "", "")
-    first = f"{inputs.partition(',')[0].strip()} -> {outputs.partition(',')[0].strip()}".strip()
     return (
         str(row.rank),
         number(row.total_ms),
@@ -58,7 +61,7 @@ def _dispatch(row: Dispatch) -> tuple[str, ...]:
         row.bound or "",
         row.category,
         figures.short_name(row.name),
-        first.replace("xf32", "") if row.shapes else "",
+        figures.shapes(row.shapes),
         figures.modules(row.modules, most=1),
     )
 
@@ -69,4 +72,10 @@ def _case(case: Case) -> tuple[str, ...]:
     if change and change.low and change.high:
         shown += f" ({change.low - 1:+.1%} to {change.high - 1:+.1%})"
     verdict = case.verdict.upper() if case.verdict in ("slower", "wrong", "failed") else case.verdict
-    return case.name, number(case.before_ms), number(case.after_ms), shown, f"{verdict}: {case.reason}" if case.reason else verdict
+    return (
+        case.name,
+        number(case.before_ms),
+        number(case.after_ms),
+        shown,
+        f"{verdict}: {case.reason}" if case.reason else verdict,
+    )

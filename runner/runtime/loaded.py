@@ -39,7 +39,12 @@ class Loaded:
         with spans.span("Loading the program and its weights"):
             files = artifact.path(PROGRAM), artifact.path(WEIGHTS)
             self._session = Session(*files, description.signature, self.settings)
-        if options.verify and not is_proved and self.verification.checks and self.verification.device != cpu.host_name():
+        if (
+            options.verify
+            and not is_proved
+            and self.verification.checks
+            and self.verification.device != cpu.host_name()
+        ):
             self.verification = self.check(self.run(artifact.example())).or_raise()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:

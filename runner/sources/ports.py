@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -77,7 +76,9 @@ def example_for(ports: Sequence[Port], arguments: Arguments, options: Options) -
     generator = np.random.default_rng(options.seed)
     arrays |= {port.name: _generate(port, shapes[port.name], generator) for port in missing}
     fills = {port.name: port.fill for port in missing if port.fill is not None}
-    ordered = dict(zip([p.name for p in ports], batched([arrays[p.name] for p in ports], options.batch_size), strict=True))
+    ordered = dict(
+        zip([p.name for p in ports], batched([arrays[p.name] for p in ports], options.batch_size), strict=True)
+    )
     _completed(ports, {name: array.shape for name, array in ordered.items()})
     return Example(ordered, fills)
 

@@ -151,7 +151,9 @@ def summary_of(folder: Path, options: Options) -> Summary:
 def as_text(summary: Summary) -> str:
     def rows(totals: Sequence[Total]) -> list[tuple[str, ...]]:
         shown = totals[:_SHOWN]
-        return [(t.category, str(t.count), figures.number(t.total_ms), figures.number(t.bytes, 1e6), t.name) for t in shown]
+        return [
+            (t.category, str(t.count), figures.number(t.total_ms), figures.number(t.bytes, 1e6), t.name) for t in shown
+        ]
 
     columns = ("kind", "count", "total ms", "MB", "name")
     parts = [f"rank {summary.rank}, steps {summary.steps[0]} to {summary.steps[-1]}, {summary.level}"]
@@ -193,7 +195,9 @@ def _totals(recorded: Sequence[Span]) -> tuple[Total, ...]:
     for span in recorded:
         groups["steps" if span.category == STEP else span.name, span.category].append(span)
     totals = (
-        Total(*key, len(own), sum(s.duration_ns for s in own) / 1e6, sum(s.details.get("bytes", 0) for s in own) or None)
+        Total(
+            *key, len(own), sum(s.duration_ns for s in own) / 1e6, sum(s.details.get("bytes", 0) for s in own) or None
+        )
         for key, own in groups.items()
     )
     return tuple(sorted(totals, key=lambda total: -total.total_ms))
@@ -208,7 +212,9 @@ def _sample(stored: StoredSample, position: int, folder: Path, options: Options)
     try:
         inputs = list(tensorfile.load(_inputs_file(folder, position)).values())
     except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {_inputs_file(folder, position)}: {error}.\nProfile the program again.") from error
+        raise UsageError(
+            f"Cannot read {_inputs_file(folder, position)}: {error}.\nProfile the program again."
+        ) from error
     Loaded(artifact, options).run(inputs)  # Makes the checks of the processor and the inputs that a replay lacks.
     return Sample(stored.model, artifact, stored.settings, inputs, stored.start_ns, stored.durations_ns)
 

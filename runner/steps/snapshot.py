@@ -99,10 +99,16 @@ class MemoryWindow(Window):
         frames = tuple(stack(with_libraries=self._settings.stacks == "all"))
         for spec, array in zip(signature.inputs, call.inputs, strict=True):
             if not is_aligned(array):
-                self._add(copy := Entry("alloc", next(self._buffers), "input copy", spec.name, array.nbytes, self.step, frames))
+                self._add(
+                    copy := Entry(
+                        "alloc", next(self._buffers), "input copy", spec.name, array.nbytes, self.step, frames
+                    )
+                )
                 self._free(copy)
         for spec, array in zip(signature.outputs, call.outputs or (), strict=True):
-            self._add(output := Entry("alloc", next(self._buffers), "output", spec.name, array.nbytes, self.step, frames))
+            self._add(
+                output := Entry("alloc", next(self._buffers), "output", spec.name, array.nbytes, self.step, frames)
+            )
             self._finalizers.append(weakref.finalize(array, self._free, output))
 
     def close(self) -> None:
