@@ -37,7 +37,7 @@ def compile(
     """
     settings = options_from_keywords(options)
     with trace.recording(settings.trace_file, until_exit=True):
-        return tasks.obtain(model, _arguments(args, kwargs, dynamic_shapes), settings).model
+        return tasks.obtain(model, Arguments.of(args, kwargs, dynamic_shapes), settings).model
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> CompiledModel:
@@ -60,7 +60,7 @@ def benchmark(
 
     Those are `eager`, `inductor`, `onnxruntime`, `openvino`, and `iree`, which is IREE without our kernels.
     """
-    settings, arguments = options_from_keywords(options), _arguments(args, kwargs, dynamic_shapes)
+    settings, arguments = options_from_keywords(options), Arguments.of(args, kwargs, dynamic_shapes)
     with trace.recording(settings.trace_file):
         section = tasks.measure(model, arguments, against, settings)
         tasks.write_report([section], settings)
@@ -77,7 +77,7 @@ def profile(
     **options: Any,
 ) -> Profile:
     """Compiles a model as `compile` does, and ranks its dispatches by their time in a call with these inputs."""
-    settings, arguments = options_from_keywords(options), _arguments(args, kwargs, dynamic_shapes)
+    settings, arguments = options_from_keywords(options), Arguments.of(args, kwargs, dynamic_shapes)
     with trace.recording(settings.trace_file):
         section = tasks.profile(model, arguments, settings)
         tasks.write_report([section], settings)
@@ -99,17 +99,4 @@ def check(
     """
     settings = options_from_keywords(options)
     with trace.recording(settings.trace_file):
-        return tasks.diagnose(model, _arguments(args, kwargs, dynamic_shapes), settings)
-
-
-def _arguments(args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise UsageError(
-            f"kwargs must be a dict, not {type(kwargs).__name__}.\nPass several arguments as one tuple: (x, y)."
-        )
-    if isinstance(args, Mapping):
-        raise UsageError(
-            "args must be a tuple, not a dict.\nPass keywords as kwargs, or one dict argument as (the_dict,)."
-        )
-    positional = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
-    return Arguments(positional, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+        return tasks.diagnose(model, Arguments.of(args, kwargs, dynamic_shapes), settings)

@@ -23,6 +23,11 @@ def check(options: Options) -> None:
             warn(f"--{name} has no effect: {reason}.")
 
 
+def why_no_device(device: str) -> str | None:
+    is_cpu = device.startswith("cpu")
+    return None if is_cpu else f"This version of tankrun compiles for the CPU only, not for {device}."
+
+
 def _refuse_contradictions(options: Options) -> None:
     contradictions = {
         **options.contradictions,
@@ -39,10 +44,8 @@ def _refuse_contradictions(options: Options) -> None:
 
 
 def _refuse_unsupported(options: Options) -> None:
-    if not options.device.startswith("cpu"):
-        raise UsageError(
-            f"This version of tankrun compiles for the CPU only, not for {options.device}.\nUse --device cpu."
-        )
+    if reason := why_no_device(options.device):
+        raise UsageError(f"{reason}\nUse --device cpu.")
     if re.match(r"sm_\d+", options.target or ""):
         raise UsageError(f"--target {options.target} is a GPU, and this version compiles for the CPU only.")
     if options.dtype == "int8":

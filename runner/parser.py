@@ -53,9 +53,9 @@ def __getattr__(name: str) -> Any:
     return globals()[name]
 
 
-def options_from_keywords(keywords: Mapping[str, Any]) -> Options:
+def options_from_keywords(keywords: Mapping[str, Any], *, with_namespace: bool = True) -> Options:
     """For the Python API: keywords, over the global namespace, over variables."""
-    namespace = sys.modules[__name__].args
+    namespace = sys.modules[__name__].args if with_namespace else Namespace()
     with _as_usage_error():
         given = by_flag(keywords, FLAGS.values())
     return resolve(given, {name: value for name, value in vars(namespace).items() if name in _SHARED})

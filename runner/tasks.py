@@ -33,6 +33,7 @@ from runner.verify.records import Diagnosis, Verification
 from tank import bundle
 
 if TYPE_CHECKING:
+    from runner.build.proof import Proof
     from runner.measure.records import Benchmark
     from runner.profiling.records import Profile
     from runner.report.page import Section
@@ -68,16 +69,20 @@ class Found:
     def verification(self) -> Verification:
         """A timing never goes out without a word on its answer, so a model that skipped its proof is compared now."""
         model = self.model
-        if model.verification.verified is not None or not self.job:
+        if model.verification.verified is not None or not (proof := self.proof()):
             return model.verification
+        verdicts = proof.example.judge([spec.name for spec in model.signature.outputs], model._loaded.run(self.inputs))
+        return Verification.of((check for check, _ in verdicts), cpu.host_name())
+
+    def proof(self) -> Proof | None:
+        """What the original gives, if there is one to run."""
+        if not self.job:
+            return None
         from runner.build.proof import Proof
         from runner.build.subject import subject_of
 
-        if not (reference := subject_of(self.job.original, self.options).reference):
-            return model.verification
-        names, results = [spec.name for spec in model.signature.outputs], model._loaded.run(self.inputs)
-        verdicts = Proof(reference, self.inputs, self.options).example.judge(names, results)
-        return Verification.of((check for check, _ in verdicts), cpu.host_name())
+        reference = subject_of(self.job.original, self.job.options).reference
+        return reference and Proof(reference, self.inputs, self.job.options)
 
     def _example(self) -> list[Array]:
         return self.model._loaded.artifact.example()

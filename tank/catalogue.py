@@ -16,6 +16,8 @@ from tank.manifest import digest_of_json
 
 BUILT_IN = Path(__file__).with_name("catalogue.toml")
 
+_Cases = Annotated[str, msgspec.Meta(pattern=r"^(static|dynamic|((static|dynamic) )?(cpu|cuda|vulkan))$")]
+
 
 class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     source: Annotated[str, msgspec.Meta(min_length=1)]
@@ -27,10 +29,17 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     rtol: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     configuration: dict[str, Any] = {}
     """How its config.json differs from transformers' defaults, so that --random-weights needs no download."""
+    expected_failures: dict[_Cases, Annotated[str, msgspec.Meta(min_length=1)]] = {}
+    """For the pytest suite: why it fails, by the words that a case must have."""
+
+    def expected_failure(self, *case: str) -> str | None:
+        return next((why for words, why in self.expected_failures.items() if {*words.split()} <= {*case}), None)
 
 
 @dataclass(frozen=True)
 class Listed:
+    name: str
+    """As the catalogue spells it."""
     listing: Listing
     path: str | None
     """Where its source would be on this machine, if that is a path."""
@@ -65,4 +74,4 @@ def _listing(name: str, fields: object, path: Path) -> Listed:
         raise TankError(f"The model {name!r} in the catalogue {path} is not valid: {error}.{hint}") from error
     beside = path.parent.absolute() / os.path.expanduser(listing.source.replace("\0", ""))
     is_path = listing.source.startswith((".", "~", "/")) or (path != BUILT_IN and os.path.exists(beside))
-    return Listed(listing, os.path.normpath(beside) if is_path else None)
+    return Listed(name, listing, os.path.normpath(beside) if is_path else None)

@@ -23,7 +23,7 @@ from tank.options import TANK
 from tank.store import Store
 
 _CORE = ("tankrun", "torch", "iree-base-compiler", "iree-base-runtime", "numpy")
-_EXTRAS = {"transformers": "hub", "onnxruntime": "peers", "onnxscript": "peers"}
+_EXTRAS = {"transformers": "hub", "onnx": "onnx", "onnxruntime": "peers", "onnxscript": "peers", "openvino": "peers"}
 _SAMPLE = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   %y = arith.addf %x, %x : tensor<4xf32>
   return %y : tensor<4xf32>

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.diagnosis import reproducer
+from runner.interface.arrays import Array
 from runner.options import Options
 from runner.runtime.artifact import SOURCE, WEIGHTS, Artifact
 from runner.runtime.loaded import Loaded
-from runner.verify.records import Diagnosis, Fault, Verification
+from runner.verify.records import Check, Diagnosis, Fault, Verification
 
 
 def check(artifact: Artifact, options: Options) -> Diagnosis:
@@ -19,13 +21,12 @@ def check(artifact: Artifact, options: Options) -> Diagnosis:
     fault = None
     if verification.verified is False:
         fault = Fault("mismatch", description.recipe.name, f"The compiled model is wrong in {verification.reason}")
-        evidence = reproducer.Evidence(
-            {name: artifact.path(name) for name in (SOURCE, WEIGHTS)},
-            description.compiler_flags,
-            loaded.settings,
-            example,
-            list(zip(verification.checks, artifact.goldens() or (), strict=True)),
-            len(description.signature.guards),
-        )
-        fault = replace(fault, reproducer=str(reproducer.write(fault, evidence, options)))
+        expected = list(zip(verification.checks, artifact.goldens() or (), strict=True))
+        fault = replace(fault, reproducer=str(reproducer.write(fault, evidence(loaded, example, expected), options)))
     return Diagnosis(**vars(verification), recipe=description.recipe.name, cache="hit", fault=fault)
+
+
+def evidence(loaded: Loaded, inputs: Sequence[Array], expected: Sequence[tuple[Check, Array]]) -> reproducer.Evidence:
+    description, files = loaded.artifact.description, {name: loaded.artifact.path(name) for name in (SOURCE, WEIGHTS)}
+    guards = len(description.signature.guards)
+    return reproducer.Evidence(files, description.compiler_flags, loaded.settings, inputs, expected, guards)

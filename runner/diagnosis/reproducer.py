@@ -42,10 +42,14 @@ class Evidence:
 
 
 def write(fault: Fault, evidence: Evidence, options: Options) -> Path:
-    parent = Path(options.reproducer_dir or Store(options.local_tank_cache).root / "reproducers")
     name = re.sub(r"\W", "_", fault.culprit.op.removeprefix("aten.").partition(".")[0]) if fault.culprit else "model"
+    return save(str(fault), name, evidence, options)
+
+
+def save(note: str, name: str, evidence: Evidence, options: Options) -> Path:
+    parent = Path(options.reproducer_dir or Store(options.local_tank_cache).root / "reproducers")
     with writing_to(parent, "choose another --reproducer-dir"), folders.draft(parent) as folder:
-        (folder / NOTE).write_text(f"{fault}\n", "utf-8", "backslashreplace")
+        (folder / NOTE).write_text(f"{note}\n", "utf-8", "backslashreplace")
         inputs = [f"--input={_save(folder, f'input{n}', array)}" for n, array in enumerate(evidence.inputs)]
         expected = [_save(folder, f"expected{n}", array) for n, (_, array) in enumerate(evidence.expected)]
         for file, path in evidence.files.items():

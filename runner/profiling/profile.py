@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import tempfile
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ def run(
     with spans.step("Replaying the call under IREE's profiler"), tempfile.TemporaryDirectory() as folder:
         again = replay.Replay.of(artifact, inputs, settings, Path(folder))
         for size in timer.round_sizes(iterations, count):
-            rounds.append(sum(timer.time_interleaved({"": call}, timer.Plan(warmup, size))[""], []))
+            rounds.append([*itertools.chain(*timer.time_interleaved({"": call}, timer.Plan(warmup, size))[""])])
             calls += again.record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
 
     timing = Timing.of(rounds)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from runner.measure.records import OURS, Benchmark
 from runner.measure.regression import Case, Comparison
 from runner.profiling.records import Breakdown, Dispatch, Profile
@@ -19,6 +21,14 @@ def benchmark(result: Benchmark) -> str:
     if result.ablation:
         parts.append(table([figures.STEP_COLUMNS, *(cells for _, cells in figures.step_rows(result))]))
     return "\n\n".join([*parts, result.noise.warning] if result.noise.warning else parts)
+
+
+def overview(results: Sequence[Benchmark]) -> str:
+    rows = [("model", "shapes", "device", "batch", *figures.ENGINE_COLUMNS)]
+    for result in results:
+        case = (result.model, "dynamic" if result.dynamic else "static", result.device, str(result.batch_size))
+        rows += [(*case, *cells) for _, cells in figures.engine_rows(result)]
+    return table(rows)
 
 
 def profile(result: Profile) -> str:

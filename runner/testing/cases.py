@@ -1,0 +1,99 @@
+"""The fixtures, and the tests that each one multiplies into."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from runner import applicability
+from runner.errors import BuildError, ModelError, UsageError
+from runner.parser import options_from_keywords
+from runner.testing import summary
+from runner.testing.settings import SETTINGS, Settings
+from tank import catalogue
+from tank.config import Config
+from tank.errors import TankError
+
+if TYPE_CHECKING:
+    from runner.testing.harness import Harness
+
+_FRAMEWORKS = {".onnx": "onnx", ".mlir": "mlir", ".mlirbc": "mlir"}
+_LONGEST_NAME = 120
+
+
+@dataclass(frozen=True)
+class CatalogueCase:
+    name: str
+    dynamic: bool
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    settings = metafunc.config.stash[SETTINGS]
+    if "tankrun_case" in metafunc.fixturenames:
+        metafunc.parametrize(("tankrun_case", "tankrun_device"), list(_catalogue_cases(settings)))
+    elif "tankrun_device" in metafunc.fixturenames:
+        metafunc.parametrize("tankrun_device", [pytest.param(own, marks=_skips(own)) for own in settings.devices])
+    if "tankrun_batch_size" in metafunc.fixturenames and settings.batch_sizes:
+        metafunc.parametrize("tankrun_batch_size", settings.batch_sizes, ids="batch{}".format)
+
+
+@pytest.fixture
+def tankrun_device() -> str:
+    """Each of --device, or of cpu, cuda and vulkan. A test on one that is missing is skipped."""
+    raise UsageError("Name tankrun_device among the test's arguments, so that there can be a test for each device.")
+
+
+@pytest.fixture
+def tankrun_batch_size() -> int | None:
+    """Each of --batchsize, or None."""
+    return None
+
+
+@pytest.fixture
+def tankrun(
+    request: pytest.FixtureRequest,
+    tankrun_device: str,
+    tankrun_batch_size: int | None,
+    tmp_path_factory: pytest.TempPathFactory,
+) -> Harness:
+    """`tankrun.check(model, args, kwargs, **options)` compiles a model, verifies it, and times it if asked to."""
+    from runner.testing.harness import Harness
+
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(request.config, "workerinput") else own
+    keywords: dict[str, Any] = {"device": tankrun_device, "batch_size": tankrun_batch_size}
+    timings = request.node.stash.setdefault(summary.TIMINGS, [])
+    return Harness(request.config.stash[SETTINGS], _folder_name(request.node), keywords, shared / "turns.lock", timings)
+
+
+def _catalogue_cases(settings: Settings) -> Iterator[Any]:
+    try:
+        options = options_from_keywords({"catalogue": settings.flags.get("catalogue")}, with_namespace=False)
+        listings = catalogue.read(Config.of(options).catalogues)
+    except (UsageError, TankError) as error:
+        pytest.fail(str(error), pytrace=False)
+    for item in listings.values():
+        framework = _FRAMEWORKS.get(Path(item.listing.source).suffix.lower(), "torch")
+        for shape, device in ((shape, device) for shape in ("static", "dynamic") for device in settings.devices):
+            marks = _skips(device)
+            if reason := item.listing.expected_failure(shape, re.split("[-:]", device)[0]):
+                marks.append(pytest.mark.xfail(reason=reason, strict=True, raises=(BuildError, ModelError)))
+            case = CatalogueCase(item.name, shape == "dynamic")
+            yield pytest.param(case, device, marks=marks, id=f"{item.name}-{framework}-{shape}-{device}")
+
+
+def _skips(device: str) -> list[pytest.MarkDecorator]:
+    reason = applicability.why_no_device(device)
+    return [pytest.mark.skip(reason=reason)] if reason else []
+
+
+def _folder_name(test: pytest.Item) -> str:
+    """Readable, and yet different for tests whose names differ only in their files or their punctuation."""
+    words = re.sub(r"[^\w.-]+", "-", test.name, flags=re.ASCII).strip("-.")[:_LONGEST_NAME]
+    return f"{words}-{hashlib.sha256(test.nodeid.encode(errors='replace')).hexdigest()[:6]}"

@@ -1,0 +1,61 @@
+"""A run's timings, gathered from whichever process made them, for the terminal and for --bench_json."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import pytest
+
+from runner import outputs
+from runner.results import SCHEMA_VERSION
+from runner.testing.settings import SETTINGS
+
+if TYPE_CHECKING:
+    from runner.measure.records import Benchmark
+
+TIMINGS = pytest.StashKey[list["Benchmark"]]()
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self._benchmarks: list[dict[str, Any]] = []
+        self._failures: list[dict[str, str]] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if (timings := getattr(report, "tankrun_timings", None)) is not None:
+            self._benchmarks += json.loads(timings)
+            if report.failed:
+                crash = getattr(report.longrepr, "reprcrash", None)
+                self._failures.append({"model": report.nodeid, "error": crash.message if crash else "it failed"})
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        settings = session.config.stash[SETTINGS]
+        if settings.bench_json and (self._benchmarks or self._failures):
+            document = {"schema_version": SCHEMA_VERSION, "benchmarks": self._benchmarks, "failures": self._failures}
+            path = outputs.checked(settings.folder / settings.bench_json, "--bench_json")
+            outputs.write(path, json.dumps(document, indent=2).encode(), "--bench_json")
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._benchmarks:
+            from runner.measure.records import Benchmark
+            from runner.report import timings
+
+            terminalreporter.section("tankrun")
+            terminalreporter.line(timings.overview(msgspec.convert(self._benchmarks, list[Benchmark])))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Collector())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """xdist carries a report's attributes from its workers."""
+    report = yield
+    if report.when == "call" and TIMINGS in item.stash:
+        vars(report)["tankrun_timings"] = json.dumps([result.to_json() for result in item.stash[TIMINGS]])
+    return report
