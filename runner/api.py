@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner import tasks
-from runner.errors import UsageError
 from runner.measure import trace
 from runner.parser import options_from_keywords
 from runner.runtime.model import CompiledModel

@@ -82,7 +82,7 @@ class Found:
         from runner.build.subject import subject_of
 
         reference = subject_of(self.job.original, self.job.options).reference
-        return reference and Proof(reference, self.inputs, self.job.options)
+        return Proof(reference, self.inputs, self.job.options) if reference else None
 
     def _example(self) -> list[Array]:
         return self.model._loaded.artifact.example()

@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import tempfile
+import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -39,7 +40,7 @@ def inductor(work: Workload, meter: Meter) -> Ready:
 
     flat, inputs = _at_precision(work)
     # Dynamo keeps its graphs on the code object, and runs eagerly once that has a few. Each model needs its own.
-    forward = type(_forward)(_forward.__code__.replace(), globals())
+    forward = types.FunctionType(_forward.__code__.replace(), globals())
     call = functools.partial(torch.compile(forward, dynamic=False), flat, inputs)
     ready = _in_torch(call, call, flat, work.threads)
     settings = {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
@@ -124,9 +125,9 @@ def for_workload(names: Sequence[str], work: Workload) -> dict[str, Opener]:
 
 
 def framework_of(work: Workload) -> str | None:
-    if _own_onnx_file(work):
-        return "onnx"
-    return work.original and ("mlir" if isinstance(work.original, MlirProgram) else "torch")
+    if work.original is None:
+        return None
+    return "onnx" if _own_onnx_file(work) else "mlir" if isinstance(work.original, MlirProgram) else "torch"
 
 
 def _forward(flat: FlatModel, inputs: Sequence[Any]) -> Any:

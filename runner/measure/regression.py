@@ -110,7 +110,7 @@ def _case(before: Benchmark, after: Benchmark, threshold: float, peer: str | Non
     if peer == OURS:
         raise UsageError(f"--relative-to takes a peer, not {OURS}.\nName one that both runs have, such as eager.")
     change = Change.of(_figures(before, OURS, peer), _figures(after, OURS, peer))
-    one, other = (timing and timing.median_ms for timing in (_timing(before, OURS), _timing(after, OURS)))
+    one, other = (timing.median_ms if timing else None for timing in (_timing(before, OURS), _timing(after, OURS)))
     return Case(_name(after), change.verdict(threshold), one, other, change)
 
 

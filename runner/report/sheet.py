@@ -188,9 +188,9 @@ def _measured(engine: Engine, result: Benchmark) -> dict[str, Cell]:
         "p90_ms": timing.p90_ms,
         "p99_ms": timing.p99_ms,
         "throughput_per_s": engine.throughput_per_s,
-        "tankrun_speedup": speedup and speedup.ratio,
-        "tankrun_speedup_low": speedup and speedup.low,
-        "tankrun_speedup_high": speedup and speedup.high,
+        "tankrun_speedup": speedup.ratio if speedup else None,
+        "tankrun_speedup_low": speedup.low if speedup else None,
+        "tankrun_speedup_high": speedup.high if speedup else None,
         "relative_error": engine.relative_error,
         "correct": None if engine.correct is None else str(engine.correct).lower(),
         "compile_s": engine.compile_s,
@@ -201,7 +201,7 @@ def _measured(engine: Engine, result: Benchmark) -> dict[str, Cell]:
 def _against_eager(engine: Engine, result: Benchmark) -> str | None:
     eager = next((other for other in result.engines if other.name == "eager" and other.timing), None)
     if engine is eager or not (eager and eager.timing and engine.timing):
-        return eager and "baseline"
+        return "baseline" if engine is eager else None
     speedup = Speedup.between(engine.timing, eager.timing)
     if speedup.is_even:
         return "no difference"

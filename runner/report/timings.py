@@ -24,7 +24,7 @@ def benchmark(result: Benchmark) -> str:
 
 
 def overview(results: Sequence[Benchmark]) -> str:
-    rows = [("model", "shapes", "device", "batch", *figures.ENGINE_COLUMNS)]
+    rows: list[figures.Cells] = [("model", "shapes", "device", "batch", *figures.ENGINE_COLUMNS)]
     for result in results:
         case = (result.model, "dynamic" if result.dynamic else "static", result.device, str(result.batch_size))
         rows += [(*case, *cells) for _, cells in figures.engine_rows(result)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from runner.errors import UsageError
 from runner.options import Options
 from runner.sources.module import MlirProgram
 from tank.store import Store
@@ -25,6 +26,20 @@ class Arguments:
     """The tensors whose values the model was made for. See `TensorSpec.fixed`."""
     dynamic_shapes: Any = None
     """As torch.export takes them."""
+
+    @classmethod
+    def of(cls, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:
+        """From what a caller passed, where a lone argument needs no tuple."""
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise UsageError(
+                f"kwargs must be a dict, not {type(kwargs).__name__}.\nPass several arguments as one tuple: (x, y)."
+            )
+        if isinstance(args, Mapping):
+            raise UsageError(
+                "args must be a tuple, not a dict.\nPass keywords as kwargs, or one dict argument as (the_dict,)."
+            )
+        positional = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
+        return cls(positional, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
 
     @property
     def is_empty(self) -> bool:
