@@ -1,11 +1,14 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
 import runner
 from runner.measure import peers
-from tests.support import mlp
+from runner.measure.engines import Ready
+from runner.report import timings
+from tests.support import mlp, python, tankrun
 
 X = torch.randn(5, 8)
 FEW = {"num_iterations": 4, "num_warmup_iterations": 1}
@@ -50,3 +53,50 @@ def test_an_onnx_model_is_timed_beside_its_own_file_in_onnx_runtime():
     ours, theirs = runner.benchmark("model.onnx", **FEW).engines
     assert (ours.name, theirs.name, theirs.timing.iterations) == ("tankrun", "onnxruntime", 4)
     assert theirs.relative_error < 1e-6
+
+
+def test_every_peer_runs_the_model_at_the_same_precision_and_with_no_telemetry():
+    script = """
+        import json, sys, torch, runner
+        from tests.support import mlp
+        def refuse(event, arguments):
+            if event in ("socket.connect", "socket.getaddrinfo"):
+                raise SystemExit(event)
+        sys.addaudithook(refuse)
+        against = "inductor,onnxruntime,openvino,iree"
+        result = runner.benchmark(mlp(), (torch.randn(5, 8),), against=against, num_iterations=3)
+        assert sys.modules["openvino_telemetry"] is None
+        print(json.dumps(result.to_json()))
+    """
+    engines = json.loads(python(script, PYTHONPATH=str(Path(__file__).parents[3])))["engines"]
+    assert [engine["name"] for engine in engines] == ["tankrun", "inductor", "onnxruntime", "openvino", "iree"]
+    for engine in engines:
+        assert engine["failure"] is None
+        assert engine["correct"] and engine["relative_error"] < 1e-5 and engine["compile_s"] > 0
+        assert engine["throughput_per_s"] == pytest.approx(5e3 / engine["timing"]["median_ms"])
+        assert engine["peak_memory_mb"] >= 0
+
+
+def test_a_peer_with_a_wrong_answer_is_timed_and_marked(monkeypatch):
+    ready = Ready(lambda: None, lambda: [torch.ones(5, 4).numpy()])
+    monkeypatch.setitem(peers.PEERS, "eager", lambda *_: ready)
+    result = runner.benchmark(mlp(), (X,), **FEW)
+    assert (result.verified, result.engine("eager").correct) == (True, False)
+    assert "INCORRECT" in timings.benchmark(result)
+
+
+def test_an_ablation_has_a_step_for_each_optimisation_that_changes_the_model():
+    steps = runner.benchmark(mlp(), (X,), against=(), ablate=True, dtype="bfloat16", **FEW).ablation
+    assert [step.engine.name for step in steps] == ["none", "matmul", "epilogues", "bfloat16"]
+    assert [step.gain is None for step in steps] == [True, False, False, False]
+    assert [step.engine.relative_error > 1e-4 for step in steps] == [False, False, False, True]
+
+
+def test_a_sweep_goes_on_past_a_model_that_fails(capfd):
+    torch.export.save(torch.export.export(mlp(), (X,), dynamic_shapes=({0: torch.export.Dim.AUTO},)), "net.pt2")
+    flags = ("--batch-size", "2,3", "--device", "cpu-sync,cpu-task", "--num_iterations", "3")
+    status, result, _ = tankrun(capfd, "bench", "nowhere.py", "net.pt2", *flags)
+    cases = [("cpu-sync", 2), ("cpu-sync", 3), ("cpu-task", 2), ("cpu-task", 3)]
+    assert [(item["device"], item["batch_size"]) for item in result["benchmarks"]] == cases
+    assert (status, [item["model"] for item in result["failures"]]) == (2, ["nowhere.py"] * 4)
+    assert len(Path("bench_results.csv").read_text().splitlines()) == 1 + 4 * 2

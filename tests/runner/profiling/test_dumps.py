@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import runner
+from runner.profiling import dumps
 from tests.support import Lambda, mlp
 
 
@@ -39,3 +41,18 @@ def test_dumps_are_ranked_repeatable_and_spare_the_users_files(tmp_path):
     with pytest.raises(runner.RunnerError, match="not a file that tankrun wrote"):
         runner.compile(model, (x,), dispatch_benchmarks=0, dispatch_benchmarks_dir=".")
     assert (tmp_path / "ordered-dispatches.txt").read_text() == "mine"
+
+
+def test_the_global_namespace_dumps_a_dynamic_model_at_its_examples_sizes():
+    runner.parser.args.dispatch_benchmarks = "All"
+    runner.compile(Lambda(lambda m, x: m.linear(x).cos(), linear=nn.Linear(8, 4)), (torch.randn(5, 8),), dynamic=True)
+    folder = Path("temp_dispatch_benchmarks")
+    assert len((folder / "ordered-dispatches.txt").read_text().splitlines()) == 2
+    assert not (folder / "skipped-dispatches.txt").exists()
+
+
+def test_a_dispatch_that_cannot_be_timed_is_listed_with_the_reason(monkeypatch):
+    monkeypatch.setattr(dumps, "_TIMEOUT_S", 0.001)
+    with pytest.warns(runner.RunnerWarning, match="1 of 1 dispatches were skipped"):
+        runner.compile(torch.cos, (torch.randn(5),), dispatch_benchmarks="All", dispatch_benchmarks_dir=".")
+    assert re.fullmatch(r"dispatch_0_\w+: its benchmark was still running .*\n", Path(dumps.SKIPPED).read_text())
