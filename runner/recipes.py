@@ -63,17 +63,15 @@ def ladder(options: Options) -> list[Recipe]:
 
 
 def stock() -> list[Recipe]:
-    """IREE as a peer: at the fastest flags that we know of, and then at its defaults."""
+    """IREE as a peer: each set of flags that is the fastest on some model, and last its defaults."""
     passes = (
         "iree-preprocessing-convert-conv-to-channels-last",
         "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})",
     )
-    tuned = (
-        "--iree-opt-data-tiling",
-        "--iree-global-opt-use-im2col-for-convs",
-        f"--iree-preprocessing-pass-pipeline=builtin.module({','.join(passes)})",
-    )
-    return [Recipe("iree", False, compiler_flags=(*_ALWAYS, *flags)) for flags in (tuned, tuned[:1], ())]
+    prepared = (f"--iree-preprocessing-pass-pipeline=builtin.module({','.join(passes)})",)
+    tiled = (*prepared, "--iree-opt-data-tiling", "--iree-opt-experimental-early-data-tiling")
+    choices = (tiled, (*tiled, "--iree-global-opt-use-im2col-for-convs"), prepared, ())
+    return [Recipe("iree", False, compiler_flags=(*_ALWAYS, *flags)) for flags in choices]
 
 
 def _forced_convolution_flags(options: Options) -> list[str]:

@@ -6,10 +6,12 @@ They are built aside and never stored, since each has a copy of the weights and 
 from __future__ import annotations
 
 import functools
+import shutil
 import tempfile
+import time
 import typing
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runner import recipes
@@ -18,27 +20,35 @@ from runner.build.subject import Plan, subject_of
 from runner.errors import BuildError, CompileTimeoutError
 from runner.interface import tensorfile
 from runner.interface.arrays import aligned
+from runner.interface.signature import Signature
+from runner.measure import timer
 from runner.measure.engines import Meter, Opener, Ready, Workload
+from runner.measure.records import Timing
 from runner.recipes import Optimization, Recipe
 from runner.runtime.artifact import PROGRAM, WEIGHTS
 from runner.runtime.session import Session
+from runner.verify.compare import compare, default_rtol
 from runner.verify.records import EXAMPLE
 
 NONE = "none"
 
+_HEAT = timer.Plan(warmup=1, iterations=9, budget_s=10)
+
 
 def stock_iree(work: Workload, meter: Meter) -> Ready:
+    """At the flags that serve this model best. Its compile time is that of those flags alone."""
     assert work.original
-    subject = subject_of(work.original, work.options)
+    subject, builds = subject_of(work.original, work.options), list[_Build]()
     *tuned, plain = (replace(recipe, decomposed=work.model.recipe.decomposed) for recipe in recipes.stock())
     for recipe in tuned:
         try:
-            return _build(functools.partial(subject.plan, recipe), recipe, work, meter)
+            builds.append(_compile(functools.partial(subject.plan, recipe), recipe, work))
         except CompileTimeoutError:
-            raise
+            break
         except BuildError:
             continue
-    return _build(functools.partial(subject.plan, plain), plain, work, meter)
+    best = _fastest(builds, work) if builds else _compile(functools.partial(subject.plan, plain), plain, work)
+    return best.open(work, meter)
 
 
 def ablation(work: Workload) -> Iterator[tuple[str, Opener]]:
@@ -59,21 +69,52 @@ def ablation(work: Workload) -> Iterator[tuple[str, Opener]]:
             identity = name
         if identity not in seen:
             seen.add(identity)
-            yield name, functools.partial(_build, plan, recipe)
+            yield name, functools.partial(_open_step, plan, recipe)
 
 
-def _build(plan_of: typing.Callable[[], Plan], recipe: Recipe, work: Workload, meter: Meter) -> Ready:
-    loaded, options = work.model._loaded, work.options
+@dataclass(frozen=True)
+class _Build:
+    folder: Path
+    signature: Signature
+    seconds: float
+
+    def open(self, work: Workload, meter: Meter) -> Ready:
+        program, weights = self.folder / PROGRAM, self.folder / WEIGHTS
+        inputs, meter.compile_s = [aligned(array.copy()) for array in work.inputs], self.seconds
+        with meter.loading():
+            call = functools.partial(Session(program, weights, self.signature, work.model._loaded.settings).run, inputs)
+        return Ready(call, call, weights.stat().st_size)
+
+
+def _open_step(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload, meter: Meter) -> Ready:
+    build = _compile(plan_of, recipe, work)
+    try:
+        return build.open(work, meter)
+    finally:
+        shutil.rmtree(build.folder)
+
+
+def _compile(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload) -> _Build:
+    loaded, folder = work.model._loaded, Path(tempfile.mkdtemp(dir=work.folder))
     target = loaded.artifact.description.target
     flags = compiler.with_absolute_paths([*target.compiler_flags, *recipe.compiler_flags])
-    inputs = [aligned(array.copy()) for array in work.inputs]
-    with tempfile.TemporaryDirectory(dir=work.folder) as name:
-        program, weights = Path(name, PROGRAM), Path(name, WEIGHTS)
-        with meter.compiling():
-            plan = plan_of()
-            compiler.compile_module(plan.mlir(target.vector_unit), flags, program, options.compile_timeout)
-            tensorfile.write(weights, plan.weight_specs, plan.weights())
-        trial.run(program, weights, plan.signature, loaded.settings, [(EXAMPLE, inputs)], Path(name))
-        with meter.loading():
-            call = functools.partial(Session(program, weights, plan.signature, loaded.settings).run, inputs)
-        return Ready(call, call, weights.stat().st_size)
+    program, weights, start = folder / PROGRAM, folder / WEIGHTS, time.perf_counter()
+    plan = plan_of()
+    compiler.compile_module(plan.mlir(target.vector_unit), flags, program, work.options.compile_timeout)
+    tensorfile.write(weights, plan.weight_specs, plan.weights())
+    seconds = time.perf_counter() - start
+    trial.run(program, weights, plan.signature, loaded.settings, [(EXAMPLE, work.inputs)], folder)
+    return _Build(folder, plan.signature, seconds)
+
+
+def _fastest(builds: Sequence[_Build], work: Workload) -> _Build:
+    """One that agrees with our own build wins over any that does not."""
+    calls = {str(number): build.open(work, Meter()).call for number, build in enumerate(builds)}
+    expected, rtol = work.model._loaded.run(work.inputs), default_rtol(work.dtype)
+    rounds = timer.time_interleaved(calls, _HEAT)
+
+    def standing(name: str) -> tuple[bool, float]:
+        agrees = all(compare("", *pair, rtol).passed for pair in zip(calls[name](), expected, strict=True))
+        return not agrees, Timing.of(rounds[name]).median_ms
+
+    return builds[int(min(calls, key=standing))]

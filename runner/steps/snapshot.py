@@ -54,8 +54,8 @@ class ModelMemory:
     inputs: tuple[str, ...]
     weights_bytes: int
     program_bytes: int
-    allocator: dict[str, int]
-    """IREE's own statistics for the model's device."""
+    allocator: dict[str, int] | None
+    """IREE's statistics for the model's device, if it counts anything. Its CPU devices allocate past the counters."""
     replayed_allocations_bytes: tuple[int, ...] | None
     """What IREE allocates in one call, for its results and for all the values between dispatches."""
 
@@ -143,4 +143,5 @@ def _model(sample: Sample) -> ModelMemory:
         warn(f"The snapshot lacks IREE's own buffers for {sample.model}. {error}")
     weights, program = (sample.artifact.entry.manifest.files[name].size for name in (WEIGHTS, PROGRAM))
     statistics = dict(devices.get(sample.settings).allocator.statistics)
-    return ModelMemory(sample.model, sample.specs, weights, program, statistics, allocations)
+    counted = statistics if any(statistics.values()) else None
+    return ModelMemory(sample.model, sample.specs, weights, program, counted, allocations)

@@ -95,5 +95,5 @@ def _skips(device: str) -> list[pytest.MarkDecorator]:
 
 def _folder_name(test: pytest.Item) -> str:
     """Readable, and yet different for tests whose names differ only in their files or their punctuation."""
-    words = re.sub(r"[^\w.-]+", "-", test.name, flags=re.ASCII).strip("-.")[:_LONGEST_NAME]
+    words = re.sub(r"[^\w.]+", "-", test.name, flags=re.ASCII).strip("-.")[:_LONGEST_NAME]
     return f"{words}-{hashlib.sha256(test.nodeid.encode(errors='replace')).hexdigest()[:6]}"

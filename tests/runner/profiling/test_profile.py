@@ -19,28 +19,28 @@ def known_peaks(monkeypatch):
 
 def test_each_dispatch_has_its_calls_its_module_and_its_counted_cost():
     layers = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(3)))
-    model = Lambda(lambda m, ids: m.layers(m.table(ids)).cos(), table=nn.Embedding(1000, 64), layers=layers)
+    model = Lambda(lambda m, ids: m.layers(m.table(ids)).atan(), table=nn.Embedding(1000, 64), layers=layers)
     result = runner.profile(model, (torch.arange(32),), num_iterations=10, trace_file="trace.json")
     rows = {row.category: row for row in result.dispatches}
-    linear, lookup, cosine = rows["matmul"], rows["indexing"], rows["elementwise"]
+    linear, lookup, angle = rows["matmul"], rows["indexing"], rows["elementwise"]
 
     assert (linear.author, linear.calls, linear.modules) == ("tankrun", 3, ("layers.0", "layers.1", "layers.2"))
     assert (linear.flops, linear.bytes) == (3 * 2 * 32 * 64 * 64, 3 * 4 * (64 * 64 + 2 * 32 * 64))
     assert (lookup.author, lookup.modules, lookup.bytes) == ("iree", ("table",), 32 * 8 + 2 * 4 * 32 * 64)
-    assert (cosine.flops, cosine.shapes) == (32 * 64, ("2048xf32 -> 2048xf32",))
+    assert (angle.flops, angle.shapes) == (32 * 64, ("2048xf32 -> 2048xf32",))
     assert linear.compute_share == pytest.approx(
         linear.flops / linear.total_ms / 1e6 / result.peaks.compute_gflop_per_s
     )
     assert sum(row.total_ms for row in result.dispatches) == pytest.approx(result.dispatch_ms)
 
-    in_order = [lookup.name, *[linear.name] * 3, cosine.name]
+    in_order = [lookup.name, *[linear.name] * 3, angle.name]
     assert [run.name for run in result.timeline] == in_order
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     assert [event["name"] for event in events if event.get("cat") == "dispatch"] == in_order
 
 
 def test_a_dynamic_bundle_is_profiled_at_the_given_shape(capfd, known_peaks):
-    model = Lambda(lambda m, x: m.mlp(x).cos(), mlp=mlp())
+    model = Lambda(lambda m, x: m.mlp(x).atan(), mlp=mlp())
     runner.compile(model, (torch.randn(5, 8),), dynamic=True).save("net.tankrun")
     status, result, _ = tankrun(capfd, "profile", "net.tankrun", "--batch-size", 70, "--num_iterations", 2)
     flops = {row["name"].partition("_elementwise")[0]: row["flops"] for row in result["dispatches"]}

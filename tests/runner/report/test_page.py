@@ -48,7 +48,7 @@ def visit(browser, folder):
 
     def open_page(name, **settings):
         pages.append(page := browser.new_page(**settings))
-        page.on("pageerror", lambda error: problems.append(error))
+        page.on("pageerror", lambda error: problems.append(error.message))
         page.on("console", lambda message: problems.append(message.text))
         page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
         page.goto(Path(folder, name).as_uri())

@@ -118,7 +118,8 @@ def test_a_snapshot_has_each_buffer_with_its_stack(model, capsys):
         ("alloc", "output", 80),
         ("free", "output", 80),
     ]
-    assert all(__file__ in frame for frame in snapshot["entries"][0]["frames"])
+    frames = snapshot["entries"][0]["frames"]
+    assert __file__ in frames[-1] and not any("_pytest" in frame for frame in frames)
     assert sum(snapshot["models"][0]["replayed_allocations_bytes"]) >= 4 * 5 * (24 + 4)
     assert [step["step"] for step in snapshot["steps"]] == [1]
     assert capsys.readouterr().out.count("peak memory") == 3

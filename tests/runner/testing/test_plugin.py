@@ -87,8 +87,8 @@ def own_tests(cache, monkeypatch):
 
 def test_the_suite_times_a_model_of_the_catalogue(capfd):
     flags = ("--random_weights", "--num_iterations", 3, "--bench_json", "run.json")
-    status, out = run_pytest(SUITE, "--device", "cpu", "--benchmark", "all", "-k", "MiniLM and static", *flags)
-    assert (status, outcomes(out)) == (0, {"test_model[minilm-l6-torch-static-cpu]": "PASSED"}), out
+    status, out = run_pytest(SUITE, "--device", "cpu", "--benchmark", "all", "-k", "MiniLM-L6 and static", *flags)
+    assert (status, outcomes(out)) == (0, {"test_model[MiniLM-L6-torch-static-cpu]": "PASSED"}), out
     assert [(row["engine"], row["correct"]) for row in table()] == [("tankrun", "true"), ("eager", "true")]
     assert re.search(r"minilm-l6 +static +cpu +1 +tankrun", out)
     assert tankrun(capfd, "compare", "run.json", "run.json")[1]["cases"][0]["verdict"] == "no change"
@@ -116,7 +116,7 @@ def test_a_wrong_answer_fails_and_leaves_a_reproducer():
 
 
 def test_xdists_workers_share_the_table_and_keep_their_dumps_apart():
-    flags = ("--device", "cpu", "--batchsize", "1,2", "--save_repro", "--benchmark_dispatches", "--benchmark")
+    flags = ("--device", "cpu", "--batchsize", "1,2", "--save_repro", "--benchmark_dispatches", "0", "--benchmark")
     status, out = run_pytest("-p", "runner.testing", "-n", 2, "--num_iterations=3", *flags, "test_own.py::test_right")
     assert status == 0, out
     assert sorted(row["batch_size"] + row["engine"] for row in table()) == ["1eager", "1tankrun", "2eager", "2tankrun"]
