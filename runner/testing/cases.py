@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from runner import applicability
-from runner.errors import BuildError, ModelError, UsageError
+from runner.errors import BuildError, ModelError, UsageError, VerificationError
 from runner.parser import options_from_keywords
 from runner.testing import summary
 from runner.testing.settings import SETTINGS, Settings
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _FRAMEWORKS = {".onnx": "onnx", ".mlir": "mlir", ".mlirbc": "mlir"}
 _LONGEST_NAME = 120
+_EXPECTABLE = pytest.RaisesExc((BuildError, ModelError), check=lambda error: not isinstance(error, VerificationError))
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _catalogue_cases(settings: Settings) -> Iterator[Any]:
         for shape, device in ((shape, device) for shape in ("static", "dynamic") for device in settings.devices):
             marks = _skips(device)
             if reason := item.listing.expected_failure(shape, re.split("[-:]", device)[0]):
-                marks.append(pytest.mark.xfail(reason=reason, strict=True, raises=(BuildError, ModelError)))
+                marks.append(pytest.mark.xfail(reason=reason, strict=True, raises=_EXPECTABLE))
             case = CatalogueCase(item.name, shape == "dynamic")
             yield pytest.param(case, device, marks=marks, id=f"{item.name}-{framework}-{shape}-{device}")
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from _pytest.config import _prepareconfig
 
-from runner.testing import settings
+from runner.errors import BuildError, VerificationError
+from runner.testing import cases, settings
 from tests.support import tankrun
 
 SUITE = Path(__file__).parents[2] / "benchmarks"
@@ -105,6 +106,11 @@ def test_expected_failures_are_strict_and_a_missing_device_skips():
         "test_model[Own-Branching-torch-dynamic-cpu]": "XFAIL",
     }, out
     assert "XPASS(strict)" in out and re.search(r"SKIPPED \[4\].*cuda", out)
+
+
+def test_a_wrong_answer_is_never_an_expected_failure():
+    assert cases._EXPECTABLE.matches(BuildError("no kernel"))
+    assert not cases._EXPECTABLE.matches(VerificationError("wrong"))
 
 
 def test_a_wrong_answer_fails_and_leaves_a_reproducer():
