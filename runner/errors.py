@@ -75,3 +75,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module}, which cannot be imported ({error}).\n"
             f"Install the `{extra}` extra: in tankrun's checkout, run pip install '.[{extra}]'"
         ) from error
+
+
+def exit_status_of(error: Exception) -> int:
+    """The tank's errors have none of their own, and are all of bad input."""
+    return error.exit_status if isinstance(error, RunnerError) else UsageError.exit_status

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from runner.errors import UsageError
 from tank.errors import writing_to
 from tank.files import write_atomically
+
+_LONGEST_NAME = 120
 
 
 def checked(name: str | os.PathLike[str], flag: str) -> Path:
@@ -28,3 +33,21 @@ def write(path: Path, content: bytes, flag: str) -> None:
             path.write_bytes(content)
         else:
             write_atomically(path.resolve(), content)
+
+
+def folder_name(words: str, identity: str) -> str:
+    """Readable, safe, and yet different for things whose words differ only in their punctuation."""
+    readable = re.sub(r"[^\w.]+", "-", words, flags=re.ASCII).strip("-.")[:_LONGEST_NAME]
+    return f"{readable}-{hashlib.sha256(identity.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def refuse_clashes(paths: Mapping[str, str | os.PathLike[str] | None]) -> None:
+    """`paths` has each flag's file."""
+    seen: dict[str, str] = {}
+    for flag, path in paths.items():
+        if path not in (None, "-", os.devnull) and (other := seen.setdefault(_real(path), flag)) != flag:
+            raise UsageError(f"{other} and {flag} would both write {path}.\nGive each a file of its own.")
+
+
+def _real(path: str | os.PathLike[str] | None) -> str:
+    return os.path.realpath(os.path.expanduser(path or ""))

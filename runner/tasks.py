@@ -18,7 +18,7 @@ from runner.build import upgrade
 from runner.build.job import Job
 from runner.build.named import job_for
 from runner.diagnosis import bundles
-from runner.errors import UsageError, warn
+from runner.errors import RunnerError, UsageError, warn
 from runner.interface import userfiles
 from runner.interface.arrays import Array, to_numpy
 from runner.options import FLAGS, Options
@@ -115,7 +115,12 @@ def measure(model: Any, arguments: Arguments, against: str | Sequence[str], opti
     names = peers.chosen(against, options)
     _check_report(options)
     found = obtain(model, arguments, options)
-    return Section(benchmark_of(found, names), profile_of(found) if options.report else None)
+    benchmark = benchmark_of(found, names)
+    try:
+        return Section(benchmark, profile_of(found) if options.report else None)
+    except RunnerError as error:
+        warn(f"The report has no profile of {found.name}. {error}")
+        return Section(benchmark, None)
 
 
 def benchmark_of(found: Found, against: Sequence[str], *, with_ours: bool = True) -> Benchmark:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import argparse
 import itertools
+from dataclasses import replace
 from typing import Any
 
-from runner import tasks
+from runner import outputs, tasks
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model
-from runner.errors import RunnerError
+from runner.errors import RunnerError, exit_status_of
 from runner.options import BENCH, TIMING, Options
 from runner.sources import naming
 from runner.sources.source import Arguments
+from tank.errors import TankError
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,24 +30,37 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--no-csv", "--no_csv", action="store_true", help="write no such table")
 
 
+def _table(args: argparse.Namespace) -> str | None:
+    from runner.report import sheet
+
+    return None if args.no_csv else sheet.NAME if args.csv is None else args.csv
+
+
+def _in_own_folder(model: str | None, case: Options) -> Options:
+    """So that one case's dumps do not replace another's."""
+    words = " ".join(filter(None, [model, case.device, f"batch{case.batch_size}" * bool(case.batch_size)]))
+    return replace(case, dispatch_benchmarks_dir=f"{case.dispatch_benchmarks_dir}/{outputs.folder_name(words, words)}")
+
+
 def _run(args: argparse.Namespace, options: Options) -> Report:
     from runner.measure import peers
     from runner.report import sheet, timings
 
-    table = None if args.no_csv else sheet.checked(sheet.NAME if args.csv is None else args.csv)
+    table = None if (name := _table(args)) is None else sheet.checked(name)
     peers.chosen(args.against or (), options)
     cases = list(itertools.product(args.MODEL or [None], args.cases))
     sections, failures = [], list[dict[str, Any]]()
     for model, case in cases:
         against = args.against or ("" if naming.is_bundle(model) else peers.ORIGINAL)
+        own = _in_own_folder(model, case) if len(cases) > 1 else case
         try:
-            sections.append(section := tasks.measure(model, Arguments(), against, case))
-        except RunnerError as error:
+            sections.append(section := tasks.measure(model, Arguments(), against, own))
+        except (RunnerError, TankError) as error:
             if len(cases) == 1:
                 raise
             console.say("error", f"{model or case.model or case.module}: {error}")
             which = {"model": model or case.model or case.module, "device": case.device, "batch_size": case.batch_size}
-            failures.append({**which, "error": str(error), "exit_status": error.exit_status})
+            failures.append({**which, "error": str(error), "exit_status": exit_status_of(error)})
         else:
             if table and section.benchmark:
                 sheet.append_or_divert(table, section.benchmark)
@@ -66,4 +81,5 @@ COMMAND = Command(
     run=_run,
     operands="[MODEL...]",
     sweeps=("device", "batch_size"),
+    writes=lambda args: {"--csv": _table(args)},
 )

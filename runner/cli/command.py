@@ -35,6 +35,8 @@ class Command:
     operands: str = "[MODEL]"
     sweeps: tuple[str, ...] = ()
     """The flags that may have several values. `args.cases` has the options for each combination of them."""
+    writes: Callable[[argparse.Namespace], dict[str, str | None]] = lambda args: {}
+    """The files that its own arguments have it write, by flag."""
 
 
 def add_model(parser: argparse.ArgumentParser, count: str = "?") -> None:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from runner import outputs, toolchain
 from runner.cli import bench, check, compare, compile, console, doctor, profile, run, verbs
 from runner.cli.command import Command, Report
-from runner.errors import RunnerError, UsageError, VerificationError, summarize, warn
+from runner.errors import RunnerError, UsageError, VerificationError, exit_status_of, summarize, warn
 from runner.measure import trace
 from runner.options import FLAGS, TRACE
 from runner.parser import resolve
@@ -48,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     destination = None
     try:
         command, args = _parse(words)
+        outputs.refuse_clashes(command.writes(args) | {"--json": args.json, **_files_of(args, "report", "trace_file")})
         destination = args.json if args.json in (None, "-") else os.fspath(outputs.checked(args.json, "--json"))
         with console.working():
             report = _execute(command, args)
@@ -60,6 +61,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return _fail(error, destination)
     return report.status
+
+
+def _files_of(args: argparse.Namespace, *flags: str) -> dict[str, str]:
+    return {f"--{name}": values[-1] for name in flags if (values := getattr(args, name, None))}
 
 
 def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
@@ -139,7 +144,7 @@ def _emit(report: Report, destination: str | None) -> None:
 
 def _fail(error: Exception, destination: str | None) -> int:
     if isinstance(error, RunnerError | TankError):
-        message, status = str(error), getattr(error, "exit_status", UsageError.exit_status)
+        message, status = str(error), exit_status_of(error)
     else:
         message, status = (
             f"{summarize(error)}\nThis is a fault in tankrun. Run again with --debug for the traceback.",

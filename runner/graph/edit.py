@@ -66,13 +66,20 @@ def with_rank(node: Node, rank: int) -> Node:
     return reshape(node, (1,) * (rank - len(sizes)) + sizes)
 
 
+def credited(node: Node, origin: Node) -> Node:
+    """The node, with another's module and source line."""
+    node.meta.update({key: origin.meta[key] for key in _ORIGIN if key in origin.meta})
+    return node
+
+
 def replace(node: Node, rule: Rule, origin: Node | None = None) -> None:
     """Runs the rule just before `node`. What it emits is credited to the same source line, or to `origin`'s."""
-    previous, source = node.prev, (origin or node).meta
+    previous = node.prev
     with node.graph.inserting_before(node):
         replacement = rule(node)
     while (previous := previous.next) is not node:
-        previous.meta.update({key: source[key] for key in _ORIGIN if key in source})
+        if not any(key in previous.meta for key in _ORIGIN):
+            credited(previous, origin or node)
     if replacement is not None and replacement is not node:
         node.replace_all_uses_with(replacement)
         _erase_unused(node)

@@ -61,8 +61,10 @@ def run(request: Request, work: Workload) -> Benchmark:
         for ready in readies.values():
             modes.enter_context(ready.mode())
         load, calls = machine.LoadMeter(), {name: ready.call for name, ready in readies.items()}
-        rounds = timer.time_interleaved(calls, timer.Plan.of(options, _BUDGET_S))
-        noise = machine.Noise.of(Timing.of(next(iter(rounds.values()))).round_medians_ms, load.other_load())
+        rounds = timer.time_interleaved(calls, replace(timer.Plan.of(options, _BUDGET_S), is_spread=True))
+        other_load = load.other_load()
+    noises = (machine.Noise.of(Timing.of(own).round_medians_ms, other_load) for own in rounds.values())
+    noise = max(noises, key=lambda own: own.spread)
     if noise.warning:
         warn(f"{noise.warning}\nTrust the speed-ups more than the times, or run it on an idle machine.", NoiseWarning)
 
@@ -121,8 +123,9 @@ def _enter(name: str, open_engine: Opener, work: Workload, standard: _Standard) 
             peak_mb = meter.peak_memory_mb(ready)
             error, correct = standard.judge(ready.outputs())
     weights_mb = None if ready.weights_bytes is None else ready.weights_bytes / 1e6
+    row = Engine(name, relative_error=error, correct=correct, dtype=None if ready.dtype == work.dtype else ready.dtype)
     costs = {"compile_s": meter.compile_s, "load_s": meter.load_s, "weights_mb": weights_mb, "peak_memory_mb": peak_mb}
-    return _Entrant(replace(Engine(name, relative_error=error, correct=correct), **costs), ready)  # type: ignore[arg-type]
+    return _Entrant(replace(row, **costs), ready)  # type: ignore[arg-type]
 
 
 def _enter_all(openers: Mapping[str, Opener], work: Workload, standard: _Standard) -> dict[str, _Entrant]:

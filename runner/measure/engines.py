@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from runner.interface.arrays import Array, aligned, to_torch
 from runner.measure import memory
@@ -21,6 +21,8 @@ from runner.sources.module import MlirProgram
 
 if TYPE_CHECKING:
     from runner.sources.program import Program
+
+T = TypeVar("T")
 
 _MEASURED_CALLS = 2
 
@@ -52,6 +54,8 @@ class Ready:
     weights_bytes: int | None = None
     mode: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
     """What must hold around its calls, and is no part of their time."""
+    dtype: str | None = None
+    """Its precision, if it cannot be given ours."""
 
 
 class Meter:
@@ -68,12 +72,13 @@ class Meter:
         yield
         self.compile_s = time.perf_counter() - start
 
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
+    def load(self, loader: Callable[[], T]) -> T:
+        """The second load is measured, since the first in a process pays for starting the library."""
+        loader()
         self.count_memory()
-        start = time.perf_counter()
-        yield
+        start, loaded = time.perf_counter(), loader()
         self.load_s = time.perf_counter() - start
+        return loaded
 
     def count_memory(self, already_held: int = 0) -> None:
         """What the process gains from now on is the engine's."""
@@ -92,16 +97,23 @@ Opener = Callable[[Workload, Meter], Ready]
 
 
 def ours(work: Workload, meter: Meter) -> Ready:
-    """Loads the model once more, because the first time was before anything was measured."""
     first = work.model
-    with meter.loading():
-        loaded = Loaded(first._loaded.artifact, work.options, is_proved=True)
+    loaded = meter.load(lambda: Loaded(first._loaded.artifact, work.options, is_proved=True))
     call = public_call(CompiledModel(loaded, first.cache, first._constructors), work.inputs)
     return Ready(call, functools.partial(loaded.run, work.inputs), loaded.artifact.path(WEIGHTS).stat().st_size)
 
 
 def public_call(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
     """The whole call, with its checks and conversions, on tensors like the caller's and aligned as torch's are."""
+
+    def afresh() -> Any:
+        """Or each call would start from what the last one made of its inputs."""
+        return _bound(model, inputs)()
+
+    return afresh if model.signature.updates else _bound(model, inputs)
+
+
+def _bound(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
     arrays = (aligned(array.copy()) for array in inputs)
     leaves = map(to_torch, arrays) if model._constructors is not None else arrays
     return functools.partial(model, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.errors import UsageError, import_extra, warn
 from runner.interface.arrays import Array, to_numpy, to_torch
+from runner.interface.dtypes import name_of
 from runner.measure.engines import Meter, Opener, Ready, Workload
 from runner.options import Options
 from runner.sources.module import MlirProgram
@@ -30,8 +31,12 @@ _OPENVINO_PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 def eager(work: Workload, meter: Meter) -> Ready:
     flat, inputs = _at_precision(work)
+    flattened = functools.partial(flat, *inputs)  # It copies the inputs that the model would change.
+    ready = _in_torch(flattened if flat.updates else flat.bind(inputs), flattened, flat, work.threads)
+    with ready.mode():
+        ready.call()
     meter.count_memory(already_held=_weights_bytes(flat))
-    return _in_torch(flat.bind(inputs), functools.partial(flat, *inputs), flat, work.threads)
+    return ready
 
 
 def inductor(work: Workload, meter: Meter) -> Ready:
@@ -68,10 +73,10 @@ def onnx_runtime(work: Workload, meter: Meter) -> Ready:
     settings.log_severity_level = 3
     # Its threads may spin while it runs, but not on into another engine's turn.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    with meter.loading():
-        session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
+    session = meter.load(lambda: onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"]))
     call = functools.partial(session.run, None, {item.name: inputs[item.name] for item in session.get_inputs()})
-    return Ready(call, call)
+    program: Any = work.original
+    return Ready(call, call, dtype=name_of(program.dtype) if _own_onnx_file(work) else None)
 
 
 def openvino(work: Workload, meter: Meter) -> Ready:
@@ -82,9 +87,8 @@ def openvino(work: Workload, meter: Meter) -> Ready:
     # Left to itself, it computes a float32 model in bfloat16 where the processor can.
     precision = _OPENVINO_PRECISIONS.get(work.dtype, "f32")
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
-    with meter.loading():
-        model = ov.Core().compile_model(path, "CPU", settings | {"INFERENCE_NUM_THREADS": work.threads})
-        request = model.create_infer_request()
+    core, threads = ov.Core(), {"INFERENCE_NUM_THREADS": work.threads}
+    request = meter.load(lambda: core.compile_model(path, "CPU", settings | threads).create_infer_request())
     call = functools.partial(request.infer, inputs, share_inputs=True, share_outputs=True)
     return Ready(call, lambda: [array.copy() for array in call().to_tuple()], path.with_suffix(".bin").stat().st_size)
 
@@ -194,7 +198,7 @@ def _save_for_openvino(ov: Any, work: Workload, path: Path) -> list[Array]:
     program: Any = work.original
     inputs = [array.copy() for array in work.inputs]
     if given := _own_onnx_file(work):
-        model = ov.convert_model(given[0])
+        model = ov.Core().read_model(given[0])
         inputs = [given[1][port.any_name].copy() for port in model.inputs]
     else:
         with quiet(), torch.no_grad():

@@ -91,6 +91,12 @@ class Engine:
     weights_mb: float | None = None
     peak_memory_mb: float | None = None
     """The most resident memory that it held while it ran, with its weights."""
+    dtype: str | None = None
+    """Its precision, where that is not the benchmark's."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.dtype})" if self.dtype else self.name
 
 
 @dataclass(frozen=True)

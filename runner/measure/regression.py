@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -69,10 +70,10 @@ class Comparison(Result):
 
 
 def compare(before: Run, after: Run, threshold: float, peer: str | None = None) -> Comparison:
-    earlier, later = ({_name(item): item for item in run.benchmarks if _timing(item, OURS)} for run in (before, after))
+    earlier, later = _by_name(before), _by_name(after)
     pairs = [(earlier[name], item) for name, item in later.items() if name in earlier]
     cases = [_case(one, other, threshold, peer) for one, other in pairs]
-    cases += [Case(_name(item), "wrong", reason=item.reason) for item in after.benchmarks if item.verified is False]
+    cases += [Case(name, "wrong", reason=item.reason) for name, item in later.items() if item.verified is False]
     cases += [Case(item.model or "the run", "failed", reason=item.error.partition("\n")[0]) for item in after.failures]
     cases = list({case.name: case for case in cases}.values())
     if not cases:
@@ -87,6 +88,16 @@ def compare(before: Run, after: Run, threshold: float, peer: str | None = None) 
     ]
     regressed = any(case.verdict in ("slower", "wrong", "failed") for case in cases)
     return Comparison(regressed, threshold, peer, tuple(cases), tuple(dict.fromkeys(warnings)))
+
+
+def _by_name(run: Run) -> dict[str, Benchmark]:
+    """Benchmarks that nothing tells apart are numbered, and so are matched in their order."""
+    named: dict[str, Benchmark] = {}
+    for item in (item for item in run.benchmarks if _timing(item, OURS)):
+        twins = (dataclasses.replace(item, model=f"{item.model} #{n}") for n in itertools.count(2))
+        unique = next(twin for twin in itertools.chain([item], twins) if _name(twin) not in named)
+        named[_name(unique)] = unique
+    return named
 
 
 def _name(benchmark: Benchmark) -> str:
@@ -122,6 +133,8 @@ def _doubts(before: Benchmark, after: Benchmark, threshold: float, peer: str | N
     changed = [name for name in one_versions if other_versions.get(name, one_versions[name]) != one_versions[name]]
     if changed:
         yield f"The versions differ: {'; '.join(f'{n} {one_versions[n]} and {other_versions[n]}' for n in changed)}."
+    if not peer and (before.noise.warning or after.noise.warning):
+        yield f"A run of {_name(after)} was noisy, so its times may have drifted."
     for name in (engine.name for engine in after.engines if engine.name != OURS and engine.timing):
         drift = Change.of(_figures(before, name), _figures(after, name)) if _timing(before, name) else None
         if drift and not peer and drift.verdict(threshold) in ("slower", "faster"):

@@ -30,6 +30,8 @@ class Plan:
     iterations: int
     budget_s: float | None = None
     """If the iterations would take longer than this, there are fewer."""
+    is_spread: bool = False
+    """Whether even a lone engine pauses between rounds, so that they do not all meet one mood of the machine."""
 
     @classmethod
     def of(cls, options: Options, budget_s: float) -> Plan:
@@ -44,7 +46,7 @@ def time_interleaved(engines: Engines, plan: Plan, clock: Clock = time.perf_coun
     names, samples = list(engines), {name: Rounds() for name in engines}
     for number, count in enumerate(round_sizes(iterations, min(iterations, _ROUNDS))):
         for name in names[number % len(names) :] + names[: number % len(names)]:
-            if len(names) > 1:
+            if len(names) > 1 or plan.is_spread:
                 time.sleep(_PAUSE_S)
                 if plan.warmup:
                     engines[name]()  # The first call after a pause finds cold caches and sleeping threads.

@@ -81,8 +81,8 @@ class _Build:
     def open(self, work: Workload, meter: Meter) -> Ready:
         program, weights = self.folder / PROGRAM, self.folder / WEIGHTS
         inputs, meter.compile_s = [aligned(array.copy()) for array in work.inputs], self.seconds
-        with meter.loading():
-            call = functools.partial(Session(program, weights, self.signature, work.model._loaded.settings).run, inputs)
+        session = meter.load(lambda: Session(program, weights, self.signature, work.model._loaded.settings))
+        call = functools.partial(session.run, inputs)
         return Ready(call, call, weights.stat().st_size)
 
 

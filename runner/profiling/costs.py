@@ -13,6 +13,7 @@ from runner.profiling.operations import Tensor, product
 
 _ARITHMETIC = tuple(f"arith.{name}f" for name in ("add", "sub", "mul", "div", "rem", "neg", "maximum", "minimum"))
 _ARITHMETIC += ("arith.maxnumf", "arith.minnumf", "math.", "complex.")
+_MOVES = ("index", "yield", "pack", "unpack", "gather", "scatter", "map_load", "map_store", "im2col")
 _SOFTMAX_FLOPS = 5  # For each element: the maximum, a difference, an exponential, the sum and a quotient.
 _LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
 
@@ -58,9 +59,7 @@ def _flops(op: Any) -> int | None:
             extents, (query, key, value, *_) = _extents(op), map(_axes, op.attributes["indexing_maps"])
             loops = ({*query, *key}, {*query, *key, *value} - ({*query} & {*key}) | ({*query} & {*value}))
             return total(product([2, *(extents[axis] for axis in axes)]) for axes in loops)
-        case "fft" | "scan" | "im2col" | "winograd.input_transform" | "winograd.output_transform":
-            return None
-    return 0
+    return 0 if op.name.partition(".")[2] in _MOVES else None
 
 
 def _reads(value: Any) -> int | None:

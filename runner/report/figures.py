@@ -105,7 +105,7 @@ def _of_engine(engine: Engine) -> Cells:
     if (timing := engine.timing) is None:
         return engine.name, f"failed: {engine.failure}"
     return (
-        engine.name,
+        engine.label,
         number(timing.median_ms),
         f"{number(timing.p10_ms)} to {number(timing.p90_ms)}",
         number(timing.p99_ms),

@@ -54,7 +54,9 @@ def checked(name: str | os.PathLike[str]) -> Path:
     path = outputs.checked(name, "--csv")
     if path.is_file():
         with _locked(path) as file:
-            _form_of(file.read(), path)
+            columns = _form_of(file.read(), path).columns
+        if missing := [column for column in SHARK_COLUMNS if column not in columns]:
+            warn(f"{path} has no column for {', '.join(missing)}, so the new rows leave that out.")
     return path
 
 
@@ -177,6 +179,7 @@ def _measured(engine: Engine, result: Benchmark) -> dict[str, Cell]:
     speedup = engine.speedup
     return {
         "engine": engine.name,
+        "data_type": engine.dtype or result.dtype,
         "iter/sec": 1e3 / timing.median_ms,
         "ms/iter": timing.median_ms,
         "vs. PyTorch/TF": _against_eager(engine, result),

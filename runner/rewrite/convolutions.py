@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch.fx import Graph, Node
 
-from runner.graph.edit import apply, emit, reshape, with_rank
+from runner.graph.edit import apply, credited, emit, reshape, with_rank
 from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, operand, shape, sole_user
 from runner.graph.sizes import fixed, formulas_in
 from runner.ops import convolution, depthwise, winograd
@@ -65,7 +65,7 @@ def _fold(node: Node) -> Node | None:
         bias = bias and emit(aten.mul.Tensor, bias, factor)
     else:
         bias = emit(aten.add.Tensor, bias, factor) if bias else factor
-    return emit(aten.convolution.default, x, weight, bias, *geometry)
+    return credited(emit(aten.convolution.default, x, weight, bias, *geometry), conv)
 
 
 def _fuse(node: Node, recipe: Recipe, storage: torch.dtype) -> Node | None:

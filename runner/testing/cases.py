@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from runner import applicability
+from runner import applicability, outputs
 from runner.errors import BuildError, ModelError, UsageError, VerificationError
 from runner.parser import options_from_keywords
 from runner.testing import summary
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from runner.testing.harness import Harness
 
 _FRAMEWORKS = {".onnx": "onnx", ".mlir": "mlir", ".mlirbc": "mlir"}
-_LONGEST_NAME = 120
 _EXPECTABLE = pytest.RaisesExc((BuildError, ModelError), check=lambda error: not isinstance(error, VerificationError))
 
 
@@ -70,7 +68,8 @@ def tankrun(
     shared = own.parent if hasattr(request.config, "workerinput") else own
     keywords: dict[str, Any] = {"device": tankrun_device, "batch_size": tankrun_batch_size}
     timings = request.node.stash.setdefault(summary.TIMINGS, [])
-    return Harness(request.config.stash[SETTINGS], _folder_name(request.node), keywords, shared / "turns.lock", timings)
+    test, folder = request.node.nodeid, outputs.folder_name(request.node.name, request.node.nodeid)
+    return Harness(request.config.stash[SETTINGS], test, folder, keywords, shared / "turns.lock", timings)
 
 
 def _catalogue_cases(settings: Settings) -> Iterator[Any]:
@@ -92,9 +91,3 @@ def _catalogue_cases(settings: Settings) -> Iterator[Any]:
 def _skips(device: str) -> list[pytest.MarkDecorator]:
     reason = applicability.why_no_device(device)
     return [pytest.mark.skip(reason=reason)] if reason else []
-
-
-def _folder_name(test: pytest.Item) -> str:
-    """Readable, and yet different for tests whose names differ only in their files or their punctuation."""
-    words = re.sub(r"[^\w.]+", "-", test.name, flags=re.ASCII).strip("-.")[:_LONGEST_NAME]
-    return f"{words}-{hashlib.sha256(test.nodeid.encode(errors='replace')).hexdigest()[:6]}"

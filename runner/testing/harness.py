@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,6 +34,7 @@ _Verdicts = list[tuple[Check, Array]]
 @dataclass(frozen=True)
 class Harness:
     _settings: Settings
+    _test: str
     _name: str
     """Of this test's own folders."""
     _keywords: Mapping[str, Any]
@@ -55,6 +57,8 @@ class Harness:
         with self._turn(fcntl.LOCK_SH):
             arguments = Arguments.of(args, kwargs, dynamic_shapes)
             found = tasks.obtain(model, arguments, replace(settings, dispatch_benchmarks=None))
+            if not isinstance(model, str | os.PathLike):  # Many tests' models are of one class.
+                found = replace(found, name=self._test)
             self._verify(found, is_dynamic=settings.dynamic or dynamic_shapes is not None)
         if settings.dispatch_benchmarks or self._settings.benchmark:
             with self._turn(fcntl.LOCK_EX):

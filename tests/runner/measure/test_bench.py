@@ -50,7 +50,8 @@ def test_an_unknown_peer_is_refused_before_any_build(compiles):
 
 def test_an_onnx_model_is_timed_beside_its_own_file_in_onnx_runtime():
     torch.onnx.export(mlp(), (X,), "model.onnx", verbose=False)
-    ours, theirs = runner.benchmark("model.onnx", **FEW).engines
+    ours, theirs = runner.benchmark("model.onnx", dtype="bfloat16", **FEW).engines
+    assert (ours.label, theirs.label) == ("tankrun", "onnxruntime (float32)")
     assert (ours.name, theirs.name, theirs.timing.iterations) == ("tankrun", "onnxruntime", 4)
     assert theirs.relative_error < 1e-6
 
@@ -95,8 +96,22 @@ def test_an_ablation_has_a_step_for_each_optimisation_that_changes_the_model():
 def test_a_sweep_goes_on_past_a_model_that_fails(capfd):
     torch.export.save(torch.export.export(mlp(), (X,), dynamic_shapes=({0: torch.export.Dim.AUTO},)), "net.pt2")
     flags = ("--batch-size", "2,3", "--device", "cpu-sync,cpu-task", "--num_iterations", "3")
-    status, result, _ = tankrun(capfd, "bench", "nowhere.py", "net.pt2", *flags)
+    Path("cut.tankrun").touch()
+    status, result, _ = tankrun(capfd, "bench", "cut.tankrun", "net.pt2", *flags, "--dispatch_benchmarks", "0")
     cases = [("cpu-sync", 2), ("cpu-sync", 3), ("cpu-task", 2), ("cpu-task", 3)]
     assert [(item["device"], item["batch_size"]) for item in result["benchmarks"]] == cases
-    assert (status, [item["model"] for item in result["failures"]]) == (2, ["nowhere.py"] * 4)
+    assert (status, [item["model"] for item in result["failures"]]) == (2, ["cut.tankrun"] * 4)
+    assert len(list(Path("temp_dispatch_benchmarks").glob("*/ordered-dispatches.txt"))) == 4
     assert len(Path("bench_results.csv").read_text().splitlines()) == 1 + 4 * 2
+
+
+def test_a_model_that_changes_its_input_is_given_it_afresh():
+    result = runner.benchmark(lambda x: x.mul_(2) + 1, (X,), **FEW)
+    assert [engine.correct for engine in result.engines] == [True, True]
+
+
+def test_a_profile_that_fails_does_not_take_the_timings_with_it(monkeypatch):
+    monkeypatch.setattr("runner.profiling.replay._TIMEOUT_S", 0.001)
+    with pytest.warns(runner.RunnerWarning, match="no profile"):
+        runner.benchmark(torch.cos, (X,), report="out.html", **FEW)
+    assert "eager" in Path("out.html").read_text()

@@ -108,3 +108,8 @@ def test_any_other_file_is_refused_by_cause(damage, cause, capfd):
     Path("b.json").write_text(damage(Path(saved("a.json", benchmark())).read_text()))
     status, _, err = tankrun(capfd, "compare", "a.json", "b.json")
     assert (status, cause in err) == (2, True), err
+
+
+def test_cases_of_one_name_are_matched_in_order():
+    before, after = (Run((benchmark(steady(first)), benchmark(steady(5)))) for first in (1, 10))
+    assert [case.verdict for case in regression.compare(before, after, 0.05).cases] == ["slower", "no change"]

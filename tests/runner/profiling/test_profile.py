@@ -76,3 +76,9 @@ def test_no_event_is_lost_when_there_are_more_than_irees_profiler_holds(tmp_path
 )
 def test_a_category_comes_from_the_heaviest_op(name, category):
     assert census.category_of(name) == category
+
+
+def test_a_convolution_keeps_its_module_past_a_batch_norm_and_a_sort_is_not_counted(known_peaks):
+    model = Lambda(lambda m, x: m.norm(m.conv(x)).sort()[0], conv=nn.Conv2d(3, 4, 1), norm=nn.BatchNorm2d(4))
+    rows = {row.category: row for row in runner.profile(model, (torch.randn(1, 3, 5, 5),), num_iterations=1).dispatches}
+    assert (rows["convolution"].modules, rows["sort"].flops, rows["sort"].roof_ms) == (("conv",), None, None)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import runner
+from runner.cli.main import main
 from runner.report import sheet
 from tests.results import benchmark, steady
 from tests.support import python, tankrun
@@ -50,7 +51,8 @@ def test_a_name_is_never_a_formula(name):
 )
 def test_a_table_that_a_spreadsheet_saved_grows_in_its_own_form(encoding, delimiter, old):
     TABLE.write_bytes(old.encode(encoding))
-    sheet.append(sheet.checked(TABLE), RESULT)
+    with pytest.warns(runner.RunnerWarning, match="no column for batch_size"):
+        sheet.append(sheet.checked(TABLE), RESULT)
     assert TABLE.read_bytes().startswith(old.encode(encoding))
     first, ours, _ = rows(encoding, delimiter)
     assert (ours["model"], ours["engine"], ours["ms/iter"][:2]) == ("net", "tankrun", f"2{first['ms/iter'][1]}")
@@ -99,3 +101,10 @@ def test_writers_at_once_share_one_header():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: sheet.append(TABLE, RESULT), range(32)))
     assert [row["engine"] for row in rows()] == ["tankrun", "eager"] * 32
+
+
+@pytest.mark.parametrize("flag", ["--json", "--report", "--trace-file"])
+def test_no_other_output_may_replace_the_table(flag, capfd):
+    sheet.append(TABLE, RESULT)
+    assert main(["bench", "minilm-l6", "--random-weights", flag, f"./{TABLE}"]) == 2
+    assert "would both write" in capfd.readouterr().err and len(rows()) == 2
