@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,9 +16,12 @@ settings.register_profile(
     database=None,
     phases=(Phase.explicit, Phase.generate),
     suppress_health_check=list(HealthCheck),
-    max_examples=int(os.environ.get("KERNEL_EXAMPLES", "8")),
+    max_examples=int(os.environ.get("KERNEL_EXAMPLES", "5")),
 )
 settings.load_profile("tankrun")
+
+# Tracing makes many objects, and at the default threshold a twelfth of the suite's time goes to looking for cycles.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -45,7 +45,7 @@ def test_compile_then_run_then_bench_a_bundle(capfd):
 def test_text_goes_to_standard_output_and_json_to_its_file(capfd):
     assert main(["bench", *NET, "--num_iterations", "3", "--json", "out/result.json"]) == 0
     out, err = capfd.readouterr()
-    assert [line.split()[0] for line in out.splitlines()[-2:]] == ["tankrun", "eager"]
+    assert [line.split()[0] for line in out.split("\n\n")[1].splitlines()] == ["engine", "tankrun", "eager"]
     assert "chatter" in err
     assert json.loads(Path("out/result.json").read_text())["engines"][0]["timing"]["median_ms"] > 0
 
