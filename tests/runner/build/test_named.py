@@ -42,8 +42,9 @@ def test_a_pushed_model_compiles_nothing_elsewhere_even_with_new_weights(compile
     other = mlp()
     assert_close(runner.compile(other, (X,), **ELSEWHERE | {"cache_dir": "third"})(X), other(X))
     assert len(compiles) == 1
+    tank.Tank().keygen("another.key")
     with pytest.warns(tank.TankWarning, match="unsigned, because they were not built here"):
-        tank.Tank("third").push("mirror")
+        tank.Tank("third", signing_key="another.key").push("mirror")
 
 
 def test_an_unreachable_or_untrusted_remote_is_one_warning_and_a_local_build(compiles):
