@@ -1,31 +1,53 @@
-"""Settings that are each valid, but contradict one another or cannot apply."""
+"""Settings that are each valid, but imply or contradict one another, or cannot apply."""
 
 from __future__ import annotations
 
-import re
+from dataclasses import replace
 
+from runner import values
 from runner.errors import UsageError, warn
-from runner.options import Options
+from runner.options import FLAGS, Options
+from runner.targets import backends
 
-_IGNORED = {
-    "enable_tf32": "it applies only to cuda",
-    "vulkan_debug_utils": "it applies only to vulkan",
-    "vulkan_validation_layers": "it applies only to vulkan",
-    "model_config_path": "this version has no tuner, and builds with its default schedules",
+_ONLY_ON = {
+    "enable_tf32": ("cuda",),
+    "vulkan_debug_utils": ("vulkan",),
+    "vulkan_validation_layers": ("vulkan",),
+    "use_winograd": ("cpu",),
+    "device_id": ("cuda", "vulkan"),
 }
 
 
-def check(options: Options) -> None:
+def settled(options: Options) -> Options:
+    """With the device that the other flags imply, and without those that cannot apply to it."""
+    options = _with_device(options)
     _refuse_contradictions(options)
-    _refuse_unsupported(options)
-    for name, reason in _IGNORED.items():
-        if getattr(options, name):
-            warn(f"--{name} has no effect: {reason}.")
+    if options.dtype == "int8":
+        raise UsageError("This version of tankrun has no int8 kernels.\nUse --dtype float32, float16 or bfloat16.")
+    if options.model_config_path:
+        warn("--model_config_path has no effect: this version has no tuner, and builds with its default schedules.")
+    for name, where in _ONLY_ON.items():
+        if options.backend not in where and getattr(options, name) != FLAGS[name].default:
+            warn(f"--{name} has no effect: it applies only to {' and '.join(where)}.")
+            options = replace(options, **{name: FLAGS[name].default})
+    return options
 
 
-def why_no_device(device: str) -> str | None:
-    is_cpu = device.startswith("cpu")
-    return None if is_cpu else f"This version of tankrun compiles for the CPU only, not for {device}."
+def _with_device(options: Options) -> Options:
+    claims = {}
+    if "device" in options.given:
+        claims[f"--device {options.device}"] = options.backend
+    if options.use_cuda:
+        claims["--use-cuda"] = "cuda"
+    if options.target:
+        gpu = backends.gpu_target(options.target)
+        claims[f"--target {options.target}"] = gpu.backend if gpu else "cpu"
+    if len({*claims.values()}) > 1:
+        one, other = list({backend: flag for flag, backend in claims.items()}.values())[:2]
+        raise UsageError(f"{one} and {other} contradict each other.\nThe targets of each device are in docs/devices.md.")
+    if claims and "device" not in options.given and (implied := claims.popitem()[1]) != options.backend:
+        return replace(options, device=implied, given=options.given | {"device"})
+    return options
 
 
 def _refuse_contradictions(options: Options) -> None:
@@ -37,16 +59,8 @@ def _refuse_contradictions(options: Options) -> None:
         ("--device cpu-sync", "--threads above 1"): (
             options.device == "cpu-sync" and (options.task_topology_max_group_count or 1) > 1
         ),
+        (f"--device {options.device}", "--device-id"): values.index_of(options.device) not in (None, options.device_index),
     }
     for (one, other), is_given in contradictions.items():
         if is_given:
             raise UsageError(f"{one} and {other} contradict each other.\nGive only one of them.")
-
-
-def _refuse_unsupported(options: Options) -> None:
-    if reason := why_no_device(options.device):
-        raise UsageError(f"{reason}\nUse --device cpu.")
-    if re.match(r"sm_\d+", options.target or ""):
-        raise UsageError(f"--target {options.target} is a GPU, and this version compiles for the CPU only.")
-    if options.dtype == "int8":
-        raise UsageError("This version of tankrun has no int8 kernels.\nUse --dtype float32, float16 or bfloat16.")

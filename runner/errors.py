@@ -23,6 +23,10 @@ class ModelError(RunnerError):
     """The model is well named but cannot be captured as a graph."""
 
 
+class OutOfDeviceMemoryError(RunnerError):
+    """No other recipe would do better."""
+
+
 class BuildError(RunnerError):
     """The model could not be compiled, or the compiled program could not run."""
 

@@ -45,8 +45,8 @@ class Options(TankOptions):
         None, values.precision, "float32, float16 or bfloat16 (default: the model's own)", BUILD,
         metavar="DTYPE", aliases=("kernel_type",), keyed=True)
     target: str | None = flag(
-        None, text, "x86-64, x86-64-v3, x86-64-v4, aarch64 or an LLVM CPU name (default: this machine's level)", BUILD,
-        metavar="CPU", keyed=True)
+        None, text, "x86-64-v3, aarch64, an LLVM CPU name, sm_90, pascal or the like (default: the device's)", BUILD,
+        metavar="TARGET", keyed=True)
     compile_timeout: float = flag(
         900.0, number(allow_zero=False), "seconds that the compiler may take", BUILD, metavar="SECONDS")
     additional_compile_args: tuple[str, ...] = flag(
@@ -57,7 +57,7 @@ class Options(TankOptions):
     enable_img2col_transform: bool = flag(
         False, boolean, "force convolutions as matrix products", BUILD, shared=True, keyed=True)
     use_winograd: bool = flag(False, boolean, "force Winograd wherever it applies", BUILD, shared=True, keyed=True)
-    enable_tf32: bool = flag(False, boolean, "TF32 matrix math on cuda", BUILD, shared=True)
+    enable_tf32: bool = flag(False, boolean, "TF32 matrix math on cuda", BUILD, shared=True, keyed=True)
     model_config_path: str | None = flag(
         None, text, "a tuning file, or a folder of them", BUILD, metavar="PATH", shared=True)
 
@@ -68,7 +68,10 @@ class Options(TankOptions):
     reproducer_dir: str | None = flag(
         None, text, "where a fault's reproducer goes (default: under the cache)", VERIFY, metavar="DIR")
 
-    device: str = flag("cpu", values.device, "cpu, cpu-task or cpu-sync", RUN, metavar="DEVICE", shared=True)
+    device: str = flag(
+        "cpu", values.device, "cpu, cpu-task, cpu-sync, cuda[:N] or vulkan[:N]", RUN, metavar="DEVICE", shared=True)
+    device_id: int | None = flag(None, integer(0, 9999), "which GPU, as the N of --device", RUN, metavar="N")
+    use_cuda: bool = flag(False, boolean, "as --device cuda", RUN, aliases=("use_llm_cuda",))
     task_topology_max_group_count: int | None = flag(
         None, integer(1, 64), "CPU workers, also --threads (default: the usable cores)", RUN,
         metavar="N", aliases=("threads",), shared=True)
@@ -98,6 +101,14 @@ class Options(TankOptions):
     dispatch_benchmarks_dir: str = flag(
         "temp_dispatch_benchmarks", text, "where the dispatch dumps go", RUN, metavar="DIR", shared=True)
     # fmt: on
+
+    @property
+    def backend(self) -> str:
+        return values.backend_of(self.device)
+
+    @property
+    def device_index(self) -> int | None:
+        return values.index_of(self.device) if self.device_id is None else self.device_id
 
 
 FLAGS = flags_of(Options)

@@ -64,9 +64,7 @@ def options_from_keywords(keywords: Mapping[str, Any], *, with_namespace: bool =
 def resolve(keywords: Mapping[str, Occurrences], command_line: Mapping[str, Any]) -> Options:
     with _as_usage_error():
         settings = settings_of(FLAGS.values(), keywords, command_line)
-    options = Options(given=frozenset(settings), **settings)
-    applicability.check(options)
-    return options
+    return applicability.settled(Options(given=frozenset(settings), **settings))
 
 
 @contextlib.contextmanager

@@ -5,12 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from runner import toolchain
 from runner.options import Options
 
 _ALWAYS = (
     "--iree-input-demote-f64-to-f32=false",  # IREE would otherwise compute a float64 model in float32.
     "--iree-torch-emit-async-entry-points=false",
 )
+_O3, _IM2COL = "--iree-opt-level=O3", "--iree-global-opt-use-im2col-for-convs"
+_CHANNELS_LAST = "iree-preprocessing-convert-conv-to-channels-last"
+_WINOGRAD = "util.func(iree-linalg-ext-convert-conv2d-to-winograd{replace-all-convs=true})"
+_PLAIN_ATTENTION = "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
 
 Optimization = Literal[
     "matmul", "convolution", "attention", "normalization", "projections", "batch_norm", "epilogues", "winograd"
@@ -30,9 +35,19 @@ class Recipe:
     decomposed: tuple[str, ...] = ()
     """The ops that IREE failed on in this model, which PyTorch's decompositions replace."""
     without: tuple[Optimization, ...] = ()
+    pads_first: bool = True
+    """Whether an image is padded before its convolution, which then needs no bounds checks. It costs a dispatch."""
+    tensor_cores: Literal["never", "16-bit", "tf32"] = "never"
+    """When products round their operands: to a 16-bit --dtype, and with "tf32" in float32 too."""
+    needs: str | None = None
+    """A package that is not always installed."""
 
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
+
+    def why_unavailable(self) -> str | None:
+        is_missing = self.needs and not toolchain.version(self.needs)
+        return f"it needs {self.needs}, which `pip install {self.needs}` brings" if is_missing else None
 
     def decomposing(self, op: str) -> Recipe:
         return replace(self, decomposed=(*self.decomposed, op))
@@ -46,11 +61,15 @@ class Rejection:
     reason: str
     timeout_s: float | None = None
     """The time limit, if that was the reason. A build with a longer one tries the recipe again."""
+    missing: str | None = None
+    """The package that it needs, if that was the reason."""
 
 
 def ladder(options: Options) -> list[Recipe]:
     """Fastest first. A choice that the user forces holds on every rung."""
     fused = Recipe("fused", convolutions_as_products=options.enable_img2col_transform)
+    if options.backend != "cpu":
+        return _gpu_ladder(fused, options)
     if options.use_winograd:
         ours = [replace(fused, winograd="always")]
     elif options.enable_img2col_transform:
@@ -62,24 +81,35 @@ def ladder(options: Options) -> list[Recipe]:
     return [*ours, replace(stock, name="iree-tiled", compiler_flags=(*plain, "--iree-opt-data-tiling")), stock]
 
 
-def stock() -> list[Recipe]:
+def stock(backend: str) -> list[Recipe]:
     """IREE as a peer: each set of flags that is the fastest on some model, and last its defaults."""
-    passes = (
-        "iree-preprocessing-convert-conv-to-channels-last",
-        "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})",
-    )
-    prepared = (f"--iree-preprocessing-pass-pipeline=builtin.module({','.join(passes)})",)
-    tiled = (*prepared, "--iree-opt-data-tiling", "--iree-opt-experimental-early-data-tiling")
-    choices = (tiled, (*tiled, "--iree-global-opt-use-im2col-for-convs"), prepared, ())
+    if backend == "cpu":
+        prepared = _preprocessing(_CHANNELS_LAST, _PLAIN_ATTENTION)
+        tiled = (*prepared, "--iree-opt-data-tiling", "--iree-opt-experimental-early-data-tiling")
+        choices = [tiled, (*tiled, _IM2COL), prepared, ()]
+    else:
+        plain = _preprocessing(_PLAIN_ATTENTION)
+        choices = [(*plain, _O3, _IM2COL), (*plain, _O3), plain, ()]
     return [Recipe("iree", False, compiler_flags=(*_ALWAYS, *flags)) for flags in choices]
 
 
-def _forced_convolution_flags(options: Options) -> list[str]:
-    passes = []
-    if options.enable_conv_transform or options.use_winograd:
-        passes.append("iree-preprocessing-convert-conv-to-channels-last")
-    if options.use_winograd:
-        passes.append("util.func(iree-linalg-ext-convert-conv2d-to-winograd{replace-all-convs=true})")
-    # The option takes one pipeline: a second use of it would replace the first.
-    flags = [f"--iree-preprocessing-pass-pipeline=builtin.module({','.join(passes)})"] if passes else []
-    return [*flags, "--iree-global-opt-use-im2col-for-convs"] if options.enable_img2col_transform else flags
+def _gpu_ladder(fused: Recipe, options: Options) -> list[Recipe]:
+    """IREE's direct convolutions are wrong on an H100, so they come last. Its Vulkan back end has no attention."""
+    flags = (*_ALWAYS, *_preprocessing(*[_CHANNELS_LAST] * options.enable_conv_transform, _PLAIN_ATTENTION))
+    fused = replace(fused, pads_first=False, compiler_flags=flags)
+    if options.backend == "cuda":
+        fused = replace(fused, tensor_cores="tf32" if options.enable_tf32 else "16-bit", needs="triton")
+    as_products = Recipe("iree-im2col", False, compiler_flags=(*flags, _O3, _IM2COL))
+    last = (*flags, _IM2COL) if options.enable_img2col_transform else flags
+    return [fused, as_products, Recipe("iree", False, compiler_flags=last)]
+
+
+def _forced_convolution_flags(options: Options) -> tuple[str, ...]:
+    passes = [_CHANNELS_LAST] * (options.enable_conv_transform or options.use_winograd)
+    flags = _preprocessing(*passes, *[_WINOGRAD] * options.use_winograd)
+    return (*flags, _IM2COL) if options.enable_img2col_transform else flags
+
+
+def _preprocessing(*passes: str) -> tuple[str, ...]:
+    """The option takes one pipeline: a second use of it would replace the first."""
+    return (f"--iree-preprocessing-pass-pipeline=builtin.module({','.join(passes)})",) if passes else ()

@@ -23,12 +23,11 @@ from runner.interface import userfiles
 from runner.interface.arrays import Array, to_numpy
 from runner.options import FLAGS, Options
 from runner.runtime.artifact import Artifact
-from runner.runtime.loaded import Loaded
+from runner.runtime.loaded import Loaded, on_its_device
 from runner.runtime.model import CompiledModel
 from runner.sources import naming
 from runner.sources.batches import batched
 from runner.sources.source import Arguments
-from runner.targets import cpu
 from runner.verify.records import Diagnosis, Verification
 from tank import bundle
 
@@ -72,7 +71,7 @@ class Found:
         if model.verification.verified is not None or not (proof := self.proof()):
             return model.verification
         verdicts = proof.example.judge([spec.name for spec in model.signature.outputs], model._loaded.run(self.inputs))
-        return Verification.of((check for check, _ in verdicts), cpu.host_name())
+        return Verification.of((check for check, _ in verdicts), model._loaded.settings.name)
 
     def proof(self) -> Proof | None:
         """What the original gives, if there is one to run."""
@@ -177,14 +176,18 @@ def open_bundle(path: Path, options: Options) -> CompiledModel:
 
 def _find(model: Any, arguments: Arguments, options: Options) -> Found:
     if isinstance(model, CompiledModel):
-        return Found("compiled model", model, None, arguments, options)
+        return _compiled("compiled model", model, arguments, options)
     if naming.is_bundle(model):
         for name in sorted(options.given):
             if FLAGS[name].keyed or name in ("input_shape", "random_weights", "class_name", "pretrained"):
                 warn(f"--{name} has no effect on a bundle, which is already built.")
-        return Found(os.fspath(model), open_bundle(Path(model), options), None, arguments, options)
+        return _compiled(os.fspath(model), open_bundle(Path(model), options), arguments, options)
     job = job_for(model, arguments, options)
     return Found(job.name, job.compile(), job, arguments, options)
+
+
+def _compiled(name: str, model: CompiledModel, arguments: Arguments, options: Options) -> Found:
+    return Found(name, model, None, arguments, on_its_device(model._loaded.artifact.description.target, options))
 
 
 def _read(path: Path, options: Options) -> Artifact:

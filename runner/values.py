@@ -35,6 +35,14 @@ def device(value: Any) -> str:
     return f"{match[1]}:{int(match[2])}" if match[2] else match[1]
 
 
+def backend_of(device: str) -> str:
+    return re.split("[-:]", device)[0]
+
+
+def index_of(device: str) -> int | None:
+    return int(index) if (index := device.partition(":")[2]) else None
+
+
 def precision(value: Any) -> str:
     name = _dtype_name(value)
     if name in ("int16", "int32", "int64"):

@@ -35,7 +35,7 @@ class Summary:
     @classmethod
     def of(cls, manifest: Manifest, last_use: float | None = None) -> Summary:
         target = manifest.variant.get("target", manifest.variant)
-        cpu = target.get("cpu") if isinstance(target, dict) else None
+        cpu = target.get("cpu", target.get("chip")) if isinstance(target, dict) else None
         return cls(
             id=manifest.key.digest[:ID_LENGTH],
             kind=manifest.key.kind,

@@ -72,7 +72,7 @@ def tiny_bert(tmp_path):
 @pytest.fixture
 def wrong_linear_kernel(monkeypatch):
     """Plants a fault in the code generator: every multiply-add drops a thousandth of its sum."""
-    from runner.kernels.cpu.emitter import Kernel
+    from runner.kernels.emitter import Kernel
 
     fma = Kernel.fma
     monkeypatch.setattr(Kernel, "fma", lambda k, a, b, c: fma(k, a, b, k.vector(c) * 0.999))

@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner import toolchain
-from runner.build import child
+from runner import child
 from runner.errors import BuildError, CompileTimeoutError, UsageError
-from runner.targets import cpu
+from runner.options import Options
+from runner.targets import backends, cpu, vulkan
+from runner.targets.target import Target
 
 _PROBE_TIMEOUT_S = 60
 
@@ -29,8 +31,17 @@ def compile_module(mlir: str, flags: Sequence[str], output: Path, timeout_s: flo
         raise BuildError(problem)
 
 
+def target_for(options: Options) -> Target:
+    if options.backend == "cpu":
+        return resolve_target(options.target, options.additional_compile_args)
+    target = backends.gpu_target(options.target or "") or backends.find_gpu(options.backend, options.device_index).target
+    if options.additional_compile_args and (problem := _problem(_on_nothing(target, options.additional_compile_args))):
+        raise _rejected(problem)
+    return target
+
+
 def resolve_target(name: str | None, user_flags: Sequence[str]) -> cpu.CpuTarget:
-    """The target to build for. Where a CPU name or the user's flags may change it, the compiler is asked."""
+    """The processor to build for. Where a CPU name or the user's flags may change it, the compiler is asked."""
     target = cpu.LEVELS.get(name) if name else cpu.host_level()
     if name is None and target is None:
         raise UsageError(
@@ -45,14 +56,13 @@ def resolve_target(name: str | None, user_flags: Sequence[str]) -> cpu.CpuTarget
         target = next((found for found in candidates if isinstance(found, cpu.CpuTarget)), None)
     if target is None:
         raise UsageError(
-            f"There is no target {name!r}.\nUse {', '.join(cpu.LEVELS)}, or an LLVM CPU name such as znver3."
+            f"There is no target {name!r}.\nUse {', '.join(cpu.LEVELS)}, an LLVM CPU name, sm_80, sm_90, "
+            f"or for Vulkan {', '.join(vulkan.NAMES)}."
         )
     if user_flags:
         found = _probe(target, user_flags)
         if isinstance(found, str):
-            raise UsageError(
-                f"The compiler rejects --additional_compile_args: {found}\nCheck them against iree-compile --help."
-            )
+            raise _rejected(found)
         return found
     return target
 
@@ -72,11 +82,19 @@ def is_dump(flag_name: str) -> bool:
     return re.search(r"dump.*-(to|file|filename)$|-tree-dir$|-output-(path|file)$", flag_name) is not None
 
 
-def _probe(target: cpu.CpuTarget, user_flags: Sequence[str]) -> cpu.CpuTarget | str:
-    """Compiles nothing, and reads off the target that the flags come to. Gives the problem if there is one."""
+def _rejected(problem: str) -> UsageError:
+    return UsageError(f"The compiler rejects --additional_compile_args: {problem}\nCheck them against iree-compile --help.")
+
+
+def _on_nothing(target: Target, user_flags: Sequence[str]) -> child.Outcome:
     with tempfile.TemporaryDirectory() as folder:
         flags = [*target.compiler_flags, *with_absolute_paths(user_flags), "--compile-to=preprocessing"]
-        outcome = _run("module {}", flags, Path(folder), _PROBE_TIMEOUT_S)
+        return _run("module {}", flags, Path(folder), _PROBE_TIMEOUT_S)
+
+
+def _probe(target: cpu.CpuTarget, user_flags: Sequence[str]) -> cpu.CpuTarget | str:
+    """Compiles nothing, and reads off the target that the flags come to. Gives the problem if there is one."""
+    outcome = _on_nothing(target, user_flags)
     found = re.search(r'"embedded-elf-(\w+)", \{cpu = "([^"]*)", cpu_features = "([^"]*)"', outcome.stdout)
     if (problem := _problem(outcome)) or not found or "not a recognized processor" in outcome.stderr:
         return problem or "they do not select a CPU that tankrun can load code for"

@@ -19,6 +19,7 @@ from runner.runtime.loaded import Loaded
 from runner.runtime.model import CacheOutcome, CompiledModel
 from runner.sources.module import MlirProgram
 from runner.sources.source import Arguments, Source
+from runner.targets import backends
 from tank import upkeep
 from tank.config import Config
 from tank.manifest import Key, Provenance
@@ -38,6 +39,8 @@ class Job:
         self, source: Source, arguments: Arguments, options: Options, name: str | None = None, *, is_local: bool = False
     ) -> None:
         self.source, self.arguments, self.options, self.name = source, arguments, options, name or source.name
+        if options.backend != "cpu" and not options.target:
+            backends.find_gpu(options.backend, options.device_index)
         versions = {package: toolchain.version(package) for package in ("tankrun", "iree-base-compiler", "torch")}
         provenance = Provenance(self.name, versions=versions | {"python": platform.python_version()})
         self.store, self._config = Store(options.local_tank_cache, provenance), Config.of(options)
@@ -124,7 +127,7 @@ class Job:
             if artifact := self.lookup.local([request.model_key]):
                 return artifact
             if self._config.remotes and not self.store.variants(request.program_key):  # It serves any weights.
-                target = plain(compiler.resolve_target(options.target, options.additional_compile_args))
+                target = plain(compiler.target_for(options))
                 self.remotes.fetch(
                     request.program_key, lambda all: [m for m in all if m.variant.get("target") == target][:1]
                 )

@@ -43,6 +43,7 @@ def source_key(identity: dict[str, Any], options: Options, store: Store) -> Key:
 
 def program_key(graph: str, signature: Signature, options: Options, store: Store) -> Key:
     parts = {"graph": graph, "signature": digest_of_json(signature), "torch": toolchain.version("torch")}
+    parts |= {"triton": toolchain.version("triton")} if options.backend == "cuda" else {}
     return Key("program", parts | _request(options, store))
 
 
@@ -77,7 +78,7 @@ def generators_digest() -> str:
 
 def keyed_options(options: Options) -> dict[str, Any]:
     settings: dict[str, Any] = plain({name: getattr(options, name) for name, flag in FLAGS.items() if flag.keyed})
-    return settings
+    return settings | {"device": options.backend}
 
 
 def _request(options: Options, store: Store) -> dict[str, Any]:

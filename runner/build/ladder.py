@@ -23,7 +23,8 @@ from runner.recipes import Recipe, Rejection, ladder
 from runner.results import plain
 from runner.runtime import devices
 from runner.runtime.artifact import GOLDENS, INPUTS, PROGRAM, SOURCE, WEIGHTS, Artifact, Description
-from runner.targets import cpu
+from runner.targets import backends
+from runner.targets.target import Target
 from runner.verify.records import Verification
 from tank.manifest import Entry, Key
 from tank.store import Store
@@ -38,7 +39,7 @@ class Request:
 
 @dataclass(frozen=True)
 class _Variant:
-    target: cpu.CpuTarget
+    target: Target
     recipe: Recipe
 
 
@@ -60,7 +61,7 @@ class Build:
 
     def __init__(self, subject: Subject, request: Request, options: Options, store: Store) -> None:
         self._subject, self._request, self._options, self._store = subject, request, options, store
-        self._target = compiler.resolve_target(options.target, options.additional_compile_args)
+        self._target = compiler.target_for(options)
         subject.check()
         # Before any compile, because the original may reject the inputs.
         self._proof = Proof(subject.reference, subject.program.example, options) if subject.reference else None
@@ -72,6 +73,9 @@ class Build:
         recipes, rejected = self._remaining_recipes()
         failures: list[_Failure] = []
         for recipe in recipes:
+            if reason := recipe.why_unavailable():
+                rejected.append(Rejection(recipe.name, reason, missing=recipe.needs))
+                continue
             try:
                 if artifact := self._investigator.persist(partial(self._attempt, rejected=tuple(rejected)), recipe):
                     return artifact
@@ -89,7 +93,7 @@ class Build:
         """Starts from the best recipe that has served this program before, with the ops that it had to decompose."""
         recipes = list(filter(self._subject.takes, ladder(self._options)))
         manifests = self._store.variants(self._request.program_key)
-        variants = (msgspec.convert(manifest.variant, _Variant) for manifest in manifests)
+        variants = (msgspec.convert(manifest.variant, _Variant, dec_hook=backends.decode) for manifest in manifests)
         stored = sorted((variant.recipe for variant in variants), key=lambda recipe: -len(recipe.decomposed))
         for position, rung in enumerate(recipes):
             for recipe in stored:
@@ -151,7 +155,7 @@ class Build:
             return entry.paths
         self.made_anything = True
         with spans.step(f"Compiling for {self._target.name} with the recipe `{recipe.name}`"):
-            mlir = plan.mlir(self._target.vector_unit)
+            mlir = plan.mlir(self._target)
             (folder / SOURCE).write_text(mlir, encoding="utf-8")
             compiler.compile_module(
                 mlir, compiler.with_absolute_paths(flags), folder / PROGRAM, self._options.compile_timeout
@@ -174,7 +178,7 @@ class Build:
         if self._proof is None:
             return Verification(None, "the model has no reference to compare with"), []
         names = [spec.name for spec in signature.outputs]
-        if reason := self._target.why_not_here():
+        if reason := self._target.why_not_here(self._options.device_index):
             checks, goldens = zip(*self._proof.example.standards(names), strict=True)
             return Verification(None, reason, checks=checks), list(goldens)
 
@@ -185,7 +189,7 @@ class Build:
             draws = [(judge.draw, judge.inputs) for judge in judges]
             outputs = trial.run(files[PROGRAM], files[WEIGHTS], signature, settings, draws, folder)
             verdicts = [judge.judge(names, actual) for judge, actual in zip(judges, outputs, strict=True)]
-        verification = Verification.of((check for draw in verdicts for check, _ in draw), cpu.host_name())
+        verification = Verification.of((check for draw in verdicts for check, _ in draw), settings.name)
         return verification.or_raise(), [golden for _, golden in verdicts[0]]
 
     def _error_for(self, failures: list[_Failure]) -> BuildError:

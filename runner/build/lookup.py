@@ -29,6 +29,7 @@ _PARTS = {
     "generators": "tankrun's code",
     "iree": "IREE's version",
     "torch": "torch's version",
+    "triton": "Triton's version",
 }
 
 
@@ -82,21 +83,21 @@ class Lookup:
 
     def _serving(self, manifests: Iterable[Manifest]) -> list[Manifest]:
         usable = [manifest for manifest in manifests if not self._objection(manifest)]
-        return sorted(usable, key=lambda manifest: -len(manifest.metadata["target"]["features"]))
+        return sorted(usable, key=lambda manifest: -Description.of(manifest.metadata).target.rank)
 
     def _objection(self, manifest: Manifest) -> str | None:
         """Where the user chose the target, it need not run here."""
         options = self.options
         try:
-            description = msgspec.convert(manifest.metadata, Description)
+            description = Description.of(manifest.metadata)
         except msgspec.ValidationError as error:
             return f"its description cannot be read ({error})"
         if description.iree_version != toolchain.iree_version():
             return f"it is built with IREE {description.iree_version}"
         if not still_stand(description.rejected, options):
-            return "it is built with a slower recipe, after a shorter --compile-timeout"
+            return "it is built with a slower recipe, for want of time or of a package that is here now"
         is_chosen = bool(options.target) or any("target-triple" in flag for flag in options.additional_compile_args)
-        return None if is_chosen else description.target.why_not_here()
+        return None if is_chosen else description.target.why_not_here(options.device_index)
 
 
 @dataclass(frozen=True)
@@ -131,5 +132,9 @@ class Explanation(Result):
 
 
 def still_stand(rejections: Iterable[Rejection], options: Options) -> bool:
-    """Whether these recipes would fail again. One that only ran out of time might not, given more."""
-    return all(item.timeout_s is None or item.timeout_s >= options.compile_timeout for item in rejections)
+    """Whether these recipes would fail again. One that lacked only time or a package might not."""
+    return not any(
+        (item.timeout_s is not None and item.timeout_s < options.compile_timeout)
+        or (item.missing and toolchain.version(item.missing))
+        for item in rejections
+    )

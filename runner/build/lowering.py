@@ -19,13 +19,13 @@ from runner.graph.nodes import aten, describe, is_tensor, module_of, operand, sh
 from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted
 from runner.interface import remarks
 from runner.interface.sizes import evaluate, names_in
-from runner.kernels import cpu
-from runner.kernels.cpu.emitter import Executable
+from runner.kernels.executable import Executable, Use
+from runner.kernels.generation import generate
 from runner.kernels.formulas import INDEX, Formulas
 from runner.ops.fused import FusedOp
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.sources.lifted import FORMULA_ATTRIBUTE
-from runner.targets.cpu import VectorUnit
+from runner.targets.target import Target
 
 # The importer's tables lack some of torch's dtypes, and number the complex ones wrongly.
 fx_importer.TORCH_DTYPE_TO_INT.update({torch.complex64: 9, torch.complex128: 10})
@@ -35,22 +35,22 @@ for _dtype, _bits, _code in ((torch.uint16, 16, 27), (torch.uint64, 64, 29)):
     fx_importer.TORCH_DTYPE_TO_INT.setdefault(_dtype, _code)
 
 
-def lower(graph: Graph, unit: VectorUnit, *, named: bool = False) -> str:
+def lower(graph: Graph, target: Target, products: str = "float32", *, named: bool = False) -> str:
     """The module's text. Its ops have their nodes' names as locations if `named`, and else their modules as remarks."""
-    ops = dict.fromkeys(node.target for node in graph.nodes if isinstance(node.target, FusedOp))
-    kernels = {op: cpu.generate(op, f"{op.__name__}_{number}", unit) for number, op in enumerate(ops)}
+    uses = {node.name: Use.of(node, target, products) for node in graph.nodes if isinstance(node.target, FusedOp)}
+    kernels = generate(list(dict.fromkeys(uses.values())), target)
     declarations = [kernel.text for kernel in kernels.values()]
     declarations += [_declare_weight(node) for node in graph.nodes if node.op == "get_attr"]
 
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
         module = ir.Module.parse("\n".join(declarations))
-        for (op, kernel), declared in zip(kernels.items(), module.body.operations, strict=False):
-            flops = remarks.over_workload(str(op.flops), kernel.dimensions)
+        for (use, kernel), declared in zip(kernels.items(), module.body.operations, strict=False):
+            flops = remarks.over_workload(str(use.op.flops), kernel.dimensions)
             declared.attributes[remarks.FLOPS_ATTRIBUTE] = ir.StringAttr.get(flops)
 
         class Importer(_Importer):
-            executables, body = kernels, module.body
+            executables, body = {name: kernels[use] for name, use in uses.items()}, module.body
 
         # The importer's check of its configuration logs through the root logger, which would configure the host's.
         importer = FxImporter(module=module, config_check=False, graph_node_importer_cls=Importer)
@@ -114,7 +114,8 @@ class _Types(ContextCache):  # type: ignore[misc]
 
 
 class _Importer(GraphNodeImporter):  # type: ignore[misc]
-    executables: Mapping[FusedOp, Executable]
+    executables: Mapping[str, Executable]
+    """By the name of each node that calls one."""
     body: Any
 
     def import_nodes(self, nodes: Iterable[Node], **options: Any) -> None:
@@ -139,7 +140,7 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
         if node.op == "get_attr":
             result = util.GlobalLoadOp(ir.Type.parse(_tensor_type(node)), f"weight.{node.target}").result
         elif isinstance(node.target, FusedOp):
-            result = self._dispatch(node, self.executables[node.target])
+            result = self._dispatch(node, self.executables[node.name])
         elif _is_dynamic_reshape(node):
             source, result_type = operand(node), ir.Type.parse(_tensor_type(node))
             result = flow.TensorReshapeOp(
@@ -154,14 +155,18 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
     def _dispatch(self, node: Node, executable: Executable) -> Any:
         sources = [source for source in node.args if isinstance(source, Node)]
         dimensions = [self._size(name) for name in executable.dimensions]
+        constants = dimensions if executable.constants is None else map(self._as_constant, executable.constants)
         return flow.DispatchOp(
             [ir.Type.parse(_tensor_type(node))],
             dimensions,
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([executable.name, executable.name])]),
-            [*dimensions, *map(self._as_builtin, sources)],
+            [*constants, *map(self._as_builtin, sources)],
             self._dynamic_sizes(sources),
             self._dynamic_sizes([node]),
         ).result
+
+    def _as_constant(self, formula: str) -> Any:
+        return ir.Operation.create("arith.index_cast", [ir.Type.parse("i32")], [self._size(formula)]).result
 
     def _as_builtin(self, node: Node) -> Any:
         result_type = ir.Type.parse(_tensor_type(node))

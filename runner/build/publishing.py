@@ -66,7 +66,7 @@ def _write_portable(job: Job, artifact: Artifact, folder: Path) -> dict[str, Pat
 
         assert isinstance(subject, GraphSubject)
         graph, constants = portable_form(subject.source(description.recipe))
-        text = portable.header(replace(description.signature, guards=())) + lower(graph, description.target.vector_unit)
+        text = portable.header(replace(description.signature, guards=())) + lower(graph, description.target)
         specs = [TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()]
         tensorfile.write(files[names.WEIGHTS], specs, (to_numpy(constant.compute()) for constant in constants.values()))
         original = program.run_original

@@ -27,7 +27,7 @@ from runner.rewrite.decompose import Decomposed, decompose, weights_of
 from runner.rewrite.pipeline import Rewritten, rewrite
 from runner.sources.module import MlirProgram
 from runner.sources.program import Program
-from runner.targets.cpu import VectorUnit
+from runner.targets.target import Target
 from runner.verify.judge import Reference
 
 # More than any program that is better off without workers. See `Description.work`.
@@ -42,11 +42,12 @@ class Plan:
     """Equal for two recipes that come to the same MLIR."""
     signature: Signature
     work: int
-    mlir: Callable[[VectorUnit], str]
+    mlir: Callable[[Target], str]
     weight_specs: Sequence[TensorSpec]
     weights: Callable[[], Iterator[Array]]
     graph: Graph | None = None
     """What the MLIR is lowered from."""
+    products: str = "float32"
 
 
 class Subject(Protocol):
@@ -74,7 +75,7 @@ class Subject(Protocol):
 
 def subject_of(program: Program | MlirProgram, options: Options) -> Subject:
     if isinstance(program, Program):
-        return GraphSubject(program, options.dtype or name_of(program.dtype))
+        return GraphSubject(program, options.dtype or name_of(program.dtype), is_tf32=options.enable_tf32)
     subject = MlirSubject(program)
     if options.dtype not in (None, subject.dtype):
         raise UsageError("The precision of an MLIR module cannot be changed.\nLeave out --dtype.")
@@ -82,8 +83,10 @@ def subject_of(program: Program | MlirProgram, options: Options) -> Subject:
 
 
 class GraphSubject:
-    def __init__(self, program: Program, dtype: str) -> None:
+    def __init__(self, program: Program, dtype: str, *, is_tf32: bool = False) -> None:
         self.program, self.dtype = program, dtype
+        # TF32 has float16's digits, and is held to its error.
+        self._precision = torch.float16 if is_tf32 and dtype == "float32" else getattr(torch, dtype)
         self._sources: dict[tuple[str, ...], Decomposed] = {}
 
     @property
@@ -114,7 +117,7 @@ class GraphSubject:
 
     def reference_for(self, source: Decomposed) -> Reference:
         """For a source, or an excerpt of one, as PyTorch runs it."""
-        precision, own = getattr(torch, self.dtype), self.program.dtype
+        precision, own = self._precision, self.program.dtype
         return Reference(
             original=source.run,
             exact=functools.partial(source.run, precision=torch.float64),
@@ -144,10 +147,11 @@ def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
         identity=repr([node.target for node in nodes]),
         signature=replace(signature, inputs=inputs, guards=checks.guards),
         work=work if isinstance(work, int) else _UNKNOWN_WORK,
-        mlir=functools.partial(lower, rewritten.graph),
+        mlir=functools.partial(lower, rewritten.graph, products=rewritten.products),
         weight_specs=[TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()],
         weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
         graph=rewritten.graph,
+        products=rewritten.products,
     )
 
 

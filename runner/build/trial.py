@@ -17,18 +17,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from runner.build import child
-from runner.errors import RunnerError, TrialError
+from runner import child
+from runner.errors import OutOfDeviceMemoryError, RunnerError, TrialError
 from runner.interface import tensorfile
 from runner.interface.arrays import Array
 from runner.interface.dtypes import DTYPES, numpy_dtype
 from runner.interface.signature import Signature
+from runner.runtime import devices, transfers
 from runner.runtime.binding import iree
 from runner.runtime.devices import DeviceSettings
-from runner.runtime.session import Session
+from runner.runtime.session import OnTrace, Session
 
-# The parent's import path, less any folder where a user's own runner.py or tank.py lies.
-_START = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from runner.build import trial; trial.main()"
 _TIMEOUT_S = 3600
 _OUTPUTS = ".outputs"
 
@@ -70,14 +69,15 @@ def run(
 def _launch(request: _Request) -> str | None:
     """Gives what went wrong."""
     try:
-        command = [sys.executable, "-P", "-c", _START, json.dumps(_import_path())]
-        outcome = child.run(command, json.dumps(msgspec.to_builtins(request)).encode(), _TIMEOUT_S)
+        outcome = child.run(child.python(__name__), json.dumps(msgspec.to_builtins(request)).encode(), _TIMEOUT_S)
     except subprocess.TimeoutExpired:
         return f"the compiled program was still running after {_TIMEOUT_S} s"
     if outcome.crash:
         return f"the compiled program crashed with {outcome.crash}"
     if outcome.status == errno.ENOSPC:
         raise OSError(errno.ENOSPC, outcome.stderr.strip())
+    if outcome.status == errno.ENOMEM:
+        raise OutOfDeviceMemoryError(outcome.stdout.strip())
     lines = outcome.stderr.strip().splitlines() or [f"the trial exited with status {outcome.status}"]
     return lines[-1] if outcome.status else None
 
@@ -87,11 +87,14 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     request = msgspec.convert(json.load(sys.stdin), _Request)
     try:
-        on_trace = functools.partial(_save_trace, Path(request.traces), itertools.count()) if request.traces else None
+        on_trace = _trace_saver(Path(request.traces), request.settings) if request.traces else None
         session = Session(Path(request.program), Path(request.weights), request.signature, request.settings, on_trace)
         for file in map(Path, request.files):
             _save(file.with_suffix(_OUTPUTS), session.run(list(tensorfile.load(file).values())))
             file.unlink()
+    except OutOfDeviceMemoryError as error:
+        print(error)
+        sys.exit(errno.ENOMEM)
     except RunnerError as error:
         sys.exit(str(error).replace("\n", " "))
     except OSError as error:
@@ -99,18 +102,18 @@ def main() -> None:
         sys.exit(errno.ENOSPC if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else 1)
 
 
-def _save_trace(folder: Path, order: Iterator[int], key: str, views: Sequence[Any]) -> None:
+def _trace_saver(folder: Path, settings: DeviceSettings) -> OnTrace:
     """IREE's integers have no sign, and are taken to be signed. bfloat16, which .npy lacks, is widened."""
     names = {int(getattr(iree.HalElementType, dtype.iree)): name for name, dtype in reversed(DTYPES.items())}
-    for view in views:
-        name = names[int(view.element_type)]
-        array = view.map().asarray(view.shape, numpy_dtype(name))
-        np.save(folder / f"{next(order):05}_{key}.npy", array.astype(np.float32) if name == "bfloat16" else array)
+    port, order = transfers.for_device(settings.driver, settings.index or 0, devices.get(settings)), itertools.count()
 
+    def save(key: str, views: Sequence[Any]) -> None:
+        for view in views:
+            name = names[int(view.element_type)]
+            array = port.receive(view, numpy_dtype(name))
+            np.save(folder / f"{next(order):05}_{key}.npy", array.astype(np.float32) if name == "bfloat16" else array)
 
-def _import_path() -> list[str]:
-    folders = [Path(folder) for folder in sys.path]
-    return [str(path) for path in folders if not any((path / name).exists() for name in ("runner.py", "tank.py"))]
+    return save
 
 
 def _save(file: Path, arrays: Sequence[Array]) -> None:

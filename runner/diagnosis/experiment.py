@@ -19,7 +19,7 @@ from runner.options import Options
 from runner.recipes import Recipe
 from runner.runtime import devices
 from runner.runtime.artifact import PROGRAM, SOURCE, WEIGHTS
-from runner.targets import cpu
+from runner.targets.target import Target
 from runner.verify.judge import Judge
 from runner.verify.records import EXAMPLE, Verification
 from tank.store import Store
@@ -44,7 +44,7 @@ class Case:
 
 
 class Rig:
-    def __init__(self, target: cpu.CpuTarget, options: Options, store: Store) -> None:
+    def __init__(self, target: Target, options: Options, store: Store) -> None:
         self.target, self._options, self._store = target, options, store
 
     def flags(self, recipe: Recipe) -> list[str]:
@@ -58,13 +58,13 @@ class Rig:
     def verify(self, case: Case) -> Verification:
         with self._scratch() as folder:
             self._compile(case, folder)
-            if reason := self.target.why_not_here():
+            if reason := self.target.why_not_here(self._options.device_index):
                 return Verification(None, reason)
             outputs = self._run(case, case.draws, folder)
         if not case.judges:
             return Verification(None, "the model has no reference to compare with")
         verdicts = (judge.judge(case.names, actual) for judge, actual in zip(case.judges, outputs, strict=True))
-        return Verification.of((check for draw in verdicts for check, _ in draw), cpu.host_name())
+        return Verification.of((check for draw in verdicts for check, _ in draw), self._settings(case).name)
 
     @contextlib.contextmanager
     def evidence(self, case: Case, error: BuildError) -> Iterator[Evidence]:
@@ -76,7 +76,7 @@ class Rig:
             with contextlib.suppress(BuildError):
                 self._pack(case, folder)
                 self._compile(case, folder)
-                if judge and not self.target.why_not_here():
+                if judge and not self.target.why_not_here(self._options.device_index):
                     expected = judge.judge(case.names, self._run(case, [draw], folder)[0])
             if (folder / SOURCE).exists():
                 files, guards = {name: folder / name for name in (SOURCE, WEIGHTS)}, len(case.plan().signature.guards)
@@ -88,12 +88,12 @@ class Rig:
         plan, flags = case.plan(), self.flags(case.recipe)
         with self._scratch() as folder:
             self._pack(case, folder)
-            listing = listing_of(plan, self.target.vector_unit)
+            listing = listing_of(plan, self.target)
             run = tensors.Run(listing, flags, folder / WEIGHTS, plan.signature, self._settings(case), case.example)
             tensors.dump(run, self._options)
 
     def _compile(self, case: Case, folder: Path) -> None:
-        mlir = case.plan().mlir(self.target.vector_unit)
+        mlir = case.plan().mlir(self.target)
         (folder / SOURCE).write_text(mlir, encoding="utf-8")
         compiler.compile_module(mlir, self.flags(case.recipe), folder / PROGRAM, self._options.compile_timeout)
 

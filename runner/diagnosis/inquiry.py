@@ -23,13 +23,13 @@ _log = logging.getLogger("tankrun")
 
 def check(program: Program | MlirProgram, options: Options) -> Diagnosis:
     subject = subject_of(program, options)
-    target = compiler.resolve_target(options.target, options.additional_compile_args)
+    target = compiler.target_for(options)
     subject.check()
     tensors.check_target(target, options)
     proof = Proof(subject.reference, program.example, options) if subject.reference else None
     rig = Rig(target, options, Store(options.local_tank_cache))
     investigator = Investigator(subject, proof, rig, options)
-    fastest = next(filter(subject.takes, ladder(options)))
+    fastest = next(recipe for recipe in ladder(options) if subject.takes(recipe) and not recipe.why_unavailable())
     tried, verification = fastest, Verification(False)
 
     def attempt(recipe: Recipe) -> None:

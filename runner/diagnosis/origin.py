@@ -14,7 +14,7 @@ from runner.build.subject import Plan
 from runner.diagnosis.listing import Listing
 from runner.graph.nodes import module_of
 from runner.ops.fused import FusedOp
-from runner.targets.cpu import VectorUnit
+from runner.targets.target import Target
 from runner.verify.records import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n    (.*))?')
@@ -34,7 +34,7 @@ def origin_of(node: Node) -> Origin:
     return Origin(op, module, file, int(line), code)
 
 
-def listing_of(plan: Plan, unit: VectorUnit) -> Listing:
+def listing_of(plan: Plan, target: Target) -> Listing:
     if plan.graph is None:
         return Listing.of_text(plan.mlir(unit))
     nodes = {node.name: node for node in plan.graph.nodes if node.op == "call_function"}

@@ -67,7 +67,7 @@ def _script(evidence: Evidence, inputs: Sequence[str], expected: Sequence[str]) 
         f"--module={PROGRAM}",
         f"--parameters={WEIGHTS_SCOPE}={WEIGHTS}",
         f"--function={ENTRY_POINT}",
-        f"--device={evidence.settings.driver}",
+        f"--device={evidence.settings.uri}",
         *devices.runtime_flags(evidence.settings),
         *inputs,
         *_comparison(evidence, expected),

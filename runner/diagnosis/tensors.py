@@ -27,7 +27,8 @@ from runner.options import Options
 from runner.results import SCHEMA_VERSION, plain
 from runner.runtime.artifact import PROGRAM, SOURCE, WEIGHTS, Artifact
 from runner.runtime.devices import DeviceSettings
-from runner.targets.cpu import CpuTarget
+from runner.runtime.loaded import on_its_device
+from runner.targets.target import Target
 from runner.verify.records import EXAMPLE, Origin
 from tank.errors import writing_to
 
@@ -50,8 +51,8 @@ class Run:
     inputs: Sequence[Array]
 
 
-def check_target(target: CpuTarget, options: Options) -> None:
-    if options.enable_tensor_debug and (reason := target.why_not_here()):
+def check_target(target: Target, options: Options) -> None:
+    if options.enable_tensor_debug and (reason := target.why_not_here(options.device_index)):
         raise UsageError(f"The model cannot be traced here: {reason}.\nLeave out --enable-tensor-debug.")
 
 
@@ -67,8 +68,8 @@ def dump_artifact(
         from runner.build.subject import subject_of
         from runner.diagnosis.origin import listing_of
 
-        listing = listing_of(subject_of(program, options).plan(description.recipe), description.target.vector_unit)
-    flags, settings = description.compiler_flags, DeviceSettings.choose(options, description.work)
+        listing = listing_of(subject_of(program, options).plan(description.recipe), description.target)
+    flags, settings = description.compiler_flags, DeviceSettings.choose(on_its_device(description.target, options), description.work)
     dump(Run(listing, flags, artifact.path(WEIGHTS), description.signature, settings, inputs), options)
 
 

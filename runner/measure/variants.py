@@ -39,7 +39,7 @@ def stock_iree(work: Workload, meter: Meter) -> Ready:
     """At the flags that serve this model best. Its compile time is that of those flags alone."""
     assert work.original
     subject, builds = subject_of(work.original, work.options), list[_Build]()
-    *tuned, plain = (replace(recipe, decomposed=work.model.recipe.decomposed) for recipe in recipes.stock())
+    *tuned, plain = (replace(recipe, decomposed=work.model.recipe.decomposed) for recipe in recipes.stock(work.options.backend))
     for recipe in tuned:
         try:
             builds.append(_compile(functools.partial(subject.plan, recipe), recipe, work))
@@ -100,7 +100,7 @@ def _compile(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload) -> _Bu
     flags = compiler.with_absolute_paths([*target.compiler_flags, *recipe.compiler_flags])
     program, weights, start = folder / PROGRAM, folder / WEIGHTS, time.perf_counter()
     plan = plan_of()
-    compiler.compile_module(plan.mlir(target.vector_unit), flags, program, work.options.compile_timeout)
+    compiler.compile_module(plan.mlir(target), flags, program, work.options.compile_timeout)
     tensorfile.write(weights, plan.weight_specs, plan.weights())
     seconds = time.perf_counter() - start
     trial.run(program, weights, plan.signature, loaded.settings, [(EXAMPLE, work.inputs)], folder)

@@ -17,7 +17,7 @@ from runner.ops.window import CHANNELS_FIRST, Window, channels_last
 
 @dataclass(frozen=True)
 class Convolution(EpilogueOp):
-    """The window has no padding. Each group's weight is packed with its depth as [tap][channel]."""
+    """On the CPU, the window has no padding. Each group's weight is packed with its depth as [tap][channel]."""
 
     window: Window
     channels: int
@@ -40,11 +40,11 @@ class Convolution(EpilogueOp):
         return self.epilogue.reference(self.window.convolve(x, weight, self.groups), extra)
 
 
-def convolve(x: Node, weight: Node, window: Window, storage: torch.dtype) -> Node:
+def convolve(x: Node, weight: Node, window: Window, storage: torch.dtype, *, pads_first: bool) -> Node:
     """Emits the convolution of a channels-last image with a weight in PyTorch's layout."""
     channels, (filters, group_channels, *_) = fixed(shape(x)[-1]), map(fixed, shape(weight))
     groups = channels // group_channels
-    if any(window.padding):
+    if pads_first and any(window.padding):
         # Padding the image once keeps every bounds check out of the inner loop.
         vertical, horizontal = window.padding
         x = emit(aten.constant_pad_nd.default, x, [0, 0, horizontal, horizontal, vertical, vertical], 0.0)

@@ -12,7 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from runner import spans, toolchain
-from runner.build import child, compiler
+from runner import child
+from runner.build import compiler
 from runner.errors import BuildError, UsageError, warn
 from runner.interface.arrays import Array
 from runner.options import Options
@@ -33,7 +34,7 @@ _UNSIZED = "IREE makes no benchmark for it, since its sizes depend on the data"
 
 def write(loaded: Loaded, inputs: Sequence[Array], options: Options) -> None:
     """A dynamic model's dispatches are dumped for the sizes of these inputs."""
-    if reason := loaded.artifact.description.target.why_not_here():
+    if reason := loaded.why_not_here:
         raise UsageError(f"The dispatches cannot be timed here: {reason}.\nLeave out --dispatch_benchmarks.")
     files, times, skipped = dict[str, bytes](), dict[str, float](), dict[str, str]()
     with spans.step("Timing the dispatches"), tempfile.TemporaryDirectory() as scratch:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.build import compiler
-from runner.kernels.cpu.emitter import Kernel
+from runner.kernels.emitter import Kernel
 from runner.profiling import replay
 from runner.profiling.records import Peaks
 from runner.runtime.artifact import ENTRY_POINT, PROGRAM

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner import toolchain
-from runner.build import child
+from runner import child
 from runner.errors import BuildError
 from runner.interface.arrays import Array
 from runner.runtime import cores, devices
@@ -107,7 +107,7 @@ class Replay:
 
 def device_flags(settings: DeviceSettings) -> list[str]:
     allocators = [f"--device_allocator={name}" for name in settings.allocators]
-    return [f"--device={settings.driver}", *allocators, *devices.runtime_flags(settings)]
+    return [f"--device={settings.uri}", *allocators, *devices.runtime_flags(settings)]
 
 
 def cause_of(outcome: child.Outcome) -> str:

@@ -87,7 +87,7 @@ def _fuse(node: Node, recipe: Recipe, storage: torch.dtype) -> Node | None:
     elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:
         result = depthwise.convolve(x, weight, window)
     else:
-        result = convolution.convolve(x, weight, window, storage)
+        result = convolution.convolve(x, weight, window, storage, pads_first=recipe.pads_first)
     if bias is not None:
         result = emit(aten.add.Tensor, result, bias)
     return reshape(channels_first(result), shape(node))

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph
 
 from runner.graph import edit
+from runner.interface.dtypes import name_of
 from runner.ops import attention, linear, normalization, pooling
 from runner.recipes import Recipe
 from runner.rewrite import (
@@ -33,6 +34,8 @@ class Rewritten:
     graph: Graph
     constants: dict[str, constants.Constant]
     checks: indices.IndexChecks
+    products: str = "float32"
+    """What our matrix products round their operands to: a dtype's name, or tf32."""
 
 
 def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype: torch.dtype) -> Rewritten:
@@ -48,7 +51,11 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
         convolutions.separate_biases(graph)
     corrections.correct(graph)
     scatters.isolate(graph)
-    return Rewritten(*constants.split(graph, source.weights), checks)
+    products = "tf32" if recipe.tensor_cores == "tf32" else "float32"
+    if recipe.tensor_cores != "never" and dtype in precision.SIXTEEN_BIT:
+        products = name_of(dtype)
+        precision.narrow_between_kernels(graph, dtype)
+    return Rewritten(*constants.split(graph, source.weights), checks, products)
 
 
 def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Constant]]:

@@ -12,7 +12,8 @@ from runner.interface import tensorfile
 from runner.interface.arrays import Array
 from runner.interface.signature import Signature
 from runner.recipes import Recipe, Rejection
-from runner.targets.cpu import CpuTarget
+from runner.targets import backends
+from runner.targets.target import Target
 from runner.verify.records import Verification
 from tank.manifest import Entry
 
@@ -31,7 +32,7 @@ class Description:
     signature: Signature
     dtype: str
     """The precision that was asked for, or the model's own."""
-    target: CpuTarget
+    target: Target
     recipe: Recipe
     rejected: tuple[Rejection, ...]
     """The faster recipes that failed."""
@@ -41,6 +42,11 @@ class Description:
     work: int
     """A rough count of the elements that one call touches."""
     verification: Verification
+
+    @classmethod
+    def of(cls, metadata: object) -> Description:
+        """Raises msgspec.ValidationError."""
+        return msgspec.convert(metadata, cls, dec_hook=backends.decode)
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Artifact:
         try:
             if missing := {PROGRAM, WEIGHTS, INPUTS} - entry.paths.keys():
                 raise msgspec.ValidationError(f"it has no {min(missing)}")
-            return cls(entry, msgspec.convert(entry.manifest.metadata, Description))
+            return cls(entry, Description.of(entry.manifest.metadata))
         except msgspec.ValidationError as error:
             raise UsageError(f"This is not a compiled model: {error}.\nBuild it again.") from error
 

@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner import toolchain
-from runner.errors import UsageError
+from runner.errors import UsageError, warn
 from runner.options import Options
 from runner.runtime import cores
 from runner.runtime.binding import iree, keep_forever, status_of
+from runner.targets import backends, cpu
 
 # Below this much work (see `Description.work`), waking the workers takes longer than doing it.
 _INLINE_WORK = 100_000
 # Room for a kernel's scratch. IREE's default is the size of the L2 cache, where it can find that out.
 _WORKER_MEMORY = 2**20
+_VULKAN_SWITCHES = ("vulkan_debug_utils", "vulkan_validation_layers")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,17 @@ class DeviceSettings:
     threads: int
     allocators: tuple[str, ...]
     flags: tuple[str, ...]
+    index: int | None = None
+    """Of a GPU."""
+
+    @property
+    def uri(self) -> str:
+        return self.driver if self.index is None else f"{self.driver}://{self.index}"
+
+    @property
+    def name(self) -> str:
+        """The hardware, as a verification records it."""
+        return cpu.host_name() if self.index is None else str(backends.find_gpu(self.driver, self.index))
 
     @classmethod
     def choose(cls, options: Options, work: int) -> DeviceSettings:
@@ -36,10 +49,28 @@ class DeviceSettings:
             if threads not in (None, int(counts[-1])):
                 raise UsageError("--threads and --additional_runtime_args contradict each other.\nGive only one count.")
             threads = int(counts[-1])
+        if options.backend != "cpu":
+            return cls._for_gpu(options, threads or cores.usable_cores())
         is_left_to_us = options.device == "cpu" and threads is None and not flags
         if options.device == "cpu-sync" or (is_left_to_us and work < _INLINE_WORK):
             return cls("local-sync", 1, options.device_allocator, flags)
         return cls("local-task", threads or cores.usable_cores(), options.device_allocator, flags)
+
+    @classmethod
+    def _for_gpu(cls, options: Options, threads: int) -> DeviceSettings:
+        """The threads are for peers. The device may be missing, if the program is only to be built."""
+        backend, index, allocators = options.backend, options.device_index, options.device_allocator
+        if index is None:
+            index = 0 if backends.why_no_device(backend, None) else backends.find_gpu(backend, None).index
+        if backend == "cuda":
+            # IREE's own pool gives its memory back to the driver after every call. The caching allocator keeps it.
+            flags = ["--cuda_async_allocations=false"] if "caching" in allocators else []
+        else:
+            flags = [f"--{name}=true" for name in _VULKAN_SWITCHES if getattr(options, name)]
+            if allocators and "device_allocator" in options.given:
+                warn("--device_allocator has no effect: IREE's Vulkan driver works only with its own pools.")
+            allocators = ()
+        return cls(backend, threads, allocators, (*flags, *options.additional_runtime_args), index)
 
 
 _devices: dict[DeviceSettings, Any] = {}
@@ -78,9 +109,9 @@ def _create(settings: DeviceSettings) -> Any:
         with cores.unbound():
             iree.parse_flags(*runtime_flags(settings))
             driver = iree.create_hal_driver(settings.driver)
-            native = driver.create_default_device(allocators=list(settings.allocators))
+            native = driver.create_device_by_uri(settings.uri, allocators=list(settings.allocators))
     except (RuntimeError, ValueError) as error:
-        remedy = "\nCheck --additional_runtime_args." if settings.flags else ""
+        remedy = f"\nIts flags are {' '.join(settings.flags)}: check --additional_runtime_args." * bool(settings.flags)
         raise UsageError(f"IREE could not create the device: {status_of(error)}{remedy}") from error
     finally:
         iree.parse_flags(*filter(None, undo))
@@ -89,6 +120,8 @@ def _create(settings: DeviceSettings) -> Any:
 
 
 def runtime_flags(settings: DeviceSettings) -> list[str]:
+    if settings.index is not None:
+        return list(settings.flags)
     # IREE pins the workers that it counts itself, from the first core up. That is right only if they get
     # every core: two processes with half each would share the same half.
     is_pinned = settings.threads == cores.physical_cores() or any("task_topology" in flag for flag in settings.flags)

@@ -12,7 +12,7 @@ from runner.options import Options
 from runner.runtime.artifact import PROGRAM, WEIGHTS, Artifact
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.session import Session
-from runner.targets import cpu
+from runner.targets.target import Target
 from runner.verify.compare import compare
 from runner.verify.records import EXAMPLE, Verification
 
@@ -30,11 +30,13 @@ class Call:
 class Loaded:
     def __init__(self, artifact: Artifact, options: Options, *, is_proved: bool = False) -> None:
         description = artifact.description
-        self.artifact, self._options = artifact, options
+        options = on_its_device(description.target, options)
+        self.artifact, self.options = artifact, options
+        self.why_not_here = description.target.why_not_here(options.device_index)
         self.settings = DeviceSettings.choose(options, description.work)
         self.verification = description.verification
         self._session: Session | None = None
-        if description.target.why_not_here():
+        if self.why_not_here:
             return
         with spans.span("Loading the program and its weights"):
             files = artifact.path(PROGRAM), artifact.path(WEIGHTS)
@@ -43,14 +45,14 @@ class Loaded:
             options.verify
             and not is_proved
             and self.verification.checks
-            and self.verification.device != cpu.host_name()
+            and self.verification.device != self.settings.name
         ):
             self.verification = self.check(self.run(artifact.example())).or_raise()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         if self._session is None:
             raise UsageError(
-                f"The model cannot run here: {self.artifact.description.target.why_not_here()}.\n"
+                f"The model cannot run here: {self.why_not_here}.\n"
                 "Run it on such a machine, or compile it for this one."
             )
         if not spans.listeners:
@@ -71,6 +73,18 @@ class Loaded:
         bounds = [check for check in self.verification.checks if check.draw == EXAMPLE]
         checks = []
         for bound, actual, golden in zip(bounds, outputs, goldens, strict=True):
-            rtol, atol = bound.overridden(self._options.rtol, self._options.atol)
+            rtol, atol = bound.overridden(self.options.rtol, self.options.atol)
             checks.append(replace(compare(bound.output, actual, golden, rtol, atol), against=bound.against))
-        return Verification.of(checks, cpu.host_name())
+        return Verification.of(checks, self.settings.name)
+
+
+def on_its_device(target: Target, options: Options) -> Options:
+    """A bundle needs no --device."""
+    if target.backend == options.backend:
+        return options
+    if "device" in options.given:
+        raise UsageError(
+            f"The model is built for {target.backend}, and --device is {options.device}.\n"
+            "Leave that out, or compile the model again."
+        )
+    return replace(options, device=target.backend)

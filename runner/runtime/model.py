@@ -14,6 +14,7 @@ from runner.interface.arrays import is_torch, to_numpy, to_torch
 from runner.interface.signature import Signature
 from runner.interface.tree import Constructors
 from runner.recipes import Recipe
+from runner.runtime import transfers
 from runner.runtime.loaded import Loaded
 from runner.verify.records import Verification
 from tank import bundle
@@ -24,7 +25,8 @@ CacheOutcome = Literal["hit", "remote", "miss"]
 class CompiledModel:
     """Takes the original's arguments and gives its results. It may be called from several threads.
 
-    Torch tensors in give torch tensors out, and NumPy arrays in give NumPy arrays out.
+    Torch tensors in give torch tensors out, and NumPy arrays in give NumPy arrays out. On cuda, tensors that are
+    on the model's device are used in place, and the results stay there. Any other results are on the CPU.
     """
 
     def __init__(self, loaded: Loaded, cache: CacheOutcome, constructors: Constructors | None = None) -> None:
@@ -34,12 +36,17 @@ class CompiledModel:
         self.cache: CacheOutcome = cache
         self._loaded = loaded
         self._constructors = constructors
+        self._cuda = loaded.settings.index if loaded.settings.driver == "cuda" else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = self.signature.tensors(args, kwargs)
-        outputs: list[Any] = self._loaded.run([to_numpy(tensor) for tensor in tensors])
-        if any(map(is_torch, tensors)) if tensors else self._constructors is not None:
-            outputs = [to_torch(output) for output in outputs]
+        outputs: list[Any]
+        if self._cuda is not None and any(resident := [transfers.is_resident(x, self._cuda) for x in tensors]):
+            outputs = self._loaded.run([x if stays else to_numpy(x) for x, stays in zip(tensors, resident, strict=True)])
+        else:
+            outputs = self._loaded.run([to_numpy(tensor) for tensor in tensors])
+            if any(map(is_torch, tensors)) if tensors else self._constructors is not None:
+                outputs = [to_torch(output) for output in outputs]
         if updates := self.signature.updates:
             self._write_back(tensors, outputs[-len(updates) :])
         return self.signature.result.build(iter(outputs), self._constructors or {})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import mmap
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,17 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from runner.errors import BuildError, UsageError
+from runner.errors import BuildError, OutOfDeviceMemoryError, RunnerError, UsageError
 from runner.interface import tensorfile
-from runner.interface.arrays import Array, aligned, as_bytes
-from runner.interface.dtypes import DTYPES, numpy_dtype
+from runner.interface.arrays import Array, aligned, is_torch, to_numpy
+from runner.interface.dtypes import DTYPES, name_of, numpy_dtype
 from runner.interface.signature import Signature, TensorSpec
-from runner.runtime import devices
+from runner.runtime import devices, transfers
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.runtime.binding import iree, keep_forever, status_of
 
-_MEMORY = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
-_USAGE = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
 _EXTREMES = np.dtype(np.int64)
 
 OnTrace = Callable[[str, list[Any]], None]
@@ -45,42 +44,57 @@ class Session:
         self._signature = signature
         self._program, self._weights = _read(program), _read(weights)
         self._inputs = [(spec, numpy_dtype(spec.dtype), _element_type(spec)) for spec in signature.inputs]
-        self._outputs = [numpy_dtype(spec.dtype) for spec in signature.outputs] + [_EXTREMES] * len(signature.guards)
+        self._outputs = [numpy_dtype(spec.dtype) for spec in signature.outputs]
         self._check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
-        self._borrowed: list[int] | None = None
+        self._borrowed: dict[bool, list[int]] = {}
         self._lock = threading.Lock()
         self._context: _Context | None = self._load()
         _sessions.add(self)
 
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
-        self._check_shapes(tuple([array.shape for array in arrays]))
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        """On cuda, inputs may be torch's tensors on this device, and then so are the outputs."""
+        self._check_shapes(tuple([tuple(array.shape) for array in arrays]))
         inputs = [_checked(array, spec, dtype) for array, (spec, dtype, _) in zip(arrays, self._inputs, strict=True)]
+        like = next(filter(is_torch, inputs), None) if self.settings.driver == "cuda" else None
         with self._lock:
             context = self._context = self._context or self._load()
-            arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(len(self._outputs))
-            for array, (_, _, element_type) in zip(inputs, self._inputs, strict=True):
-                memory = array if array.dtype.kind != "V" else as_bytes(array)
-                buffer = context.allocator.import_host_allocation(memory, _MEMORY, _USAGE)
-                arguments.push_ref(iree.HalBufferView(buffer, array.shape, element_type).ref)
             try:
-                context.vm.invoke(context.function, arguments, results)
+                outputs, extremes = self._invoke(context, inputs, like)
             except (RuntimeError, ValueError, IndexError) as error:
-                raise BuildError(f"The compiled program failed: {status_of(error)}") from error
-        views = [results.get_as_object(n, iree.HalBufferView) for n in range(len(self._outputs))]
-        outputs = [view.map().asarray(view.shape, dtype) for view, dtype in zip(views, self._outputs, strict=True)]
-        if self._borrowed is None:
-            self._borrowed = _overlapping(outputs, [*inputs, self._program, self._weights])
-        for n in self._borrowed:
-            outputs[n] = outputs[n].copy()
-        for guard in reversed(self._signature.guards):
-            guard.check(*outputs.pop().tolist())
+                raise self._error("The compiled program failed", error) from error
+        if (borrowed := self._borrowed.get(like is None)) is None:
+            borrowed = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
+            self._borrowed[like is None] = borrowed
+        for n in borrowed:
+            outputs[n] = outputs[n].copy() if like is None else outputs[n].clone()
+        for guard, values in zip(reversed(self._signature.guards), reversed(extremes), strict=True):
+            guard.check(*values.tolist())
         return outputs
+
+    def _invoke(self, context: _Context, inputs: Sequence[Any], like: Any) -> tuple[list[Any], list[Array]]:
+        count, port = len(self._outputs), context.transfers
+        total = count + len(self._signature.guards)
+        arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(total)
+        for array, (_, _, element_type) in zip(inputs, self._inputs, strict=True):
+            arguments.push_ref(iree.HalBufferView(port.send(array), array.shape, element_type).ref)
+        port.before_call()
+        context.vm.invoke(context.function, arguments, results)
+        views = [results.get_as_object(n, iree.HalBufferView) for n in range(total)]
+        outputs = [port.receive(view, dtype, like) for view, dtype in zip(views, self._outputs, strict=False)]
+        return outputs, [port.receive(view, _EXTREMES) for view in views[count:]]
 
     def _load(self) -> _Context:
         try:
-            return _Context(self._program, self._weights, devices.get(self.settings), self._on_trace)
+            return _Context(self._program, self._weights, self.settings, self._on_trace)
         except (RuntimeError, ValueError, IndexError) as error:
-            raise BuildError(f"IREE could not load the compiled program: {status_of(error)}") from error
+            raise self._error("IREE could not load the compiled program", error) from error
+
+    def _error(self, what: str, error: Exception) -> RunnerError:
+        if self.settings.index is not None and re.search(r"OUT_OF_\w*MEMORY", str(error)):
+            return OutOfDeviceMemoryError(
+                f"{self.settings.name} is out of memory.\nFree some, or use a smaller batch or --dtype float16."
+            )
+        return BuildError(f"{what}: {status_of(error)}")
 
     def _reset_after_fork(self) -> None:
         keep_forever(self._context)  # Destroying it would wait for the parent's workers.
@@ -88,8 +102,8 @@ class Session:
 
 
 class _Context:
-    def __init__(self, program: Array, weights: Array, device: Any, on_trace: OnTrace | None) -> None:
-        instance = devices.vm_instance()
+    def __init__(self, program: Array, weights: Array, settings: devices.DeviceSettings, on_trace: OnTrace | None) -> None:
+        instance, device = devices.vm_instance(), devices.get(settings)
         index = iree.ParameterIndex()
         for spec, region in tensorfile.regions(weights).items():
             index.add_buffer(spec.name, region)
@@ -98,9 +112,9 @@ class _Context:
         hal = iree.create_hal_module(instance, device, debug_sink=on_trace and iree.HalModuleDebugSink(on_trace))
         self.vm = iree.VmContext(instance, [parameters, hal, module])
         self.function = module.lookup_function(ENTRY_POINT)
-        self.allocator = device.allocator
+        self.transfers = transfers.for_device(settings.driver, settings.index or 0, device)
         # The device outlives its models, and would keep their buffers cached for ever.
-        weakref.finalize(self, self.allocator.trim).atexit = False
+        weakref.finalize(self, device.allocator.trim).atexit = False
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -137,28 +151,21 @@ def _element_type(spec: TensorSpec) -> int:
     return int(getattr(iree.HalElementType, DTYPES[spec.dtype].iree))
 
 
-def _checked(array: Array, spec: TensorSpec, dtype: np.dtype[Any]) -> Array:
-    if array.dtype != dtype:
-        if array.dtype.newbyteorder("=") != dtype:
+def _checked(array: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> Any:
+    is_array = isinstance(array, np.ndarray)
+    if not is_array or array.dtype != dtype:
+        if name_of(array.dtype) != spec.dtype:
             raise UsageError(
-                f"`{spec.name}` is {array.dtype.name}, and the model was compiled for {spec.dtype}.\n"
+                f"`{spec.name}` is {name_of(array.dtype)}, and the model was compiled for {spec.dtype}.\n"
                 "Convert it, or compile the model again with an example of that dtype."
             )
-        array = array.astype(dtype)
+        array = array.astype(dtype) if is_array else array
     if spec.fixed and str(array.tolist()) != spec.fixed:
         raise UsageError(
             f"`{spec.name}` was fixed at {spec.fixed} when the model was compiled, and is now {array.tolist()}.\n"
             "Compile the model again with that value."
         )
-    if spec.indexes and array.size:
-        spec.indexes.check(int(array.min()), int(array.max()), subject=f"`{spec.name}`")
-    return aligned(array)
-
-
-def _overlapping(outputs: Sequence[Array], others: Sequence[Array]) -> list[int]:
-    """The outputs that IREE passed through rather than computed. The caller must get copies of those."""
-    return [
-        n
-        for n, output in enumerate(outputs)
-        if any(np.may_share_memory(output, other) for other in (*others, *outputs[:n]))
-    ]
+    if spec.indexes and all(array.shape):
+        values = array if is_array else to_numpy(array)
+        spec.indexes.check(int(values.min()), int(values.max()), subject=f"`{spec.name}`")
+    return aligned(array) if is_array else array

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from runner.errors import BuildError, warn
-from runner.interface.arrays import is_aligned
+from runner.interface.arrays import is_aligned, is_torch
 from runner.measure import memory
 from runner.profiling import replay
 from runner.results import Result
@@ -98,7 +98,7 @@ class MemoryWindow(Window):
         signature = call.model.artifact.description.signature
         frames = tuple(stack(with_libraries=self._settings.stacks == "all"))
         for spec, array in zip(signature.inputs, call.inputs, strict=True):
-            if not is_aligned(array):
+            if not is_torch(array) and (call.model.settings.index is not None or not is_aligned(array)):
                 self._add(
                     copy := Entry(
                         "alloc", next(self._buffers), "input copy", spec.name, array.nbytes, self.step, frames

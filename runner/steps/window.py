@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import summarize, warn
-from runner.interface.arrays import Array
+from runner.interface.arrays import Array, to_numpy
 from runner.interface.signature import TensorSpec
 from runner.runtime.artifact import Artifact
 from runner.runtime.devices import DeviceSettings
@@ -103,7 +103,7 @@ class Window(ABC):
         loaded = call.model
         key = (id(loaded.artifact), loaded.settings, *(array.shape for array in call.inputs))
         if key not in self.samples and len(self.samples) < MAX_SAMPLES:
-            inputs = [array.copy() for array in call.inputs]
+            inputs = [to_numpy(array).copy() for array in call.inputs]
             self.samples[key] = Sample(loaded.name, loaded.artifact, loaded.settings, inputs, span.start_ns)
         if key in self.samples:
             self.samples[key].durations_ns.append(span.duration_ns)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner import toolchain
+from runner.targets.target import Target
 
 HOST_ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
 
@@ -23,12 +24,20 @@ class VectorUnit:
 
 
 @dataclass(frozen=True)
-class CpuTarget:
+class CpuTarget(Target):
     """An LLVM processor, and the features that code compiled for it may use."""
 
     architecture: str
     cpu: str
     features: tuple[str, ...] = ()
+
+    @property
+    def backend(self) -> str:
+        return "cpu"
+
+    @property
+    def rank(self) -> int:
+        return len(self.features)
 
     @property
     def name(self) -> str:
@@ -53,8 +62,8 @@ class CpuTarget:
             f"--iree-llvmcpu-target-cpu={self.cpu}",
         )
 
-    def why_not_here(self) -> str | None:
-        """What stops this machine from running the target's code. A vmfb checks none of this itself."""
+    def why_not_here(self, index: int | None = None) -> str | None:
+        """A vmfb checks none of this itself."""
         if self.architecture != HOST_ARCHITECTURE:
             return f"it is built for {self.architecture}, and this machine is {HOST_ARCHITECTURE}"
         missing = [feature for feature in self.features if not host_features().get(feature, True)]

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from runner import applicability, outputs
+from runner import outputs, values
 from runner.errors import BuildError, ModelError, UsageError, VerificationError
 from runner.parser import options_from_keywords
+from runner.targets import backends
 from runner.testing import summary
 from runner.testing.settings import SETTINGS, Settings
 from tank import catalogue
@@ -82,12 +83,12 @@ def _catalogue_cases(settings: Settings) -> Iterator[Any]:
         framework = _FRAMEWORKS.get(Path(item.listing.source).suffix.lower(), "torch")
         for shape, device in ((shape, device) for shape in ("static", "dynamic") for device in settings.devices):
             marks = _skips(device)
-            if reason := item.listing.expected_failure(shape, re.split("[-:]", device)[0]):
+            if reason := item.listing.expected_failure(shape, values.backend_of(device)):
                 marks.append(pytest.mark.xfail(reason=reason, strict=True, raises=_EXPECTABLE))
             case = CatalogueCase(item.name, shape == "dynamic")
             yield pytest.param(case, device, marks=marks, id=f"{item.name}-{framework}-{shape}-{device}")
 
 
 def _skips(device: str) -> list[pytest.MarkDecorator]:
-    reason = applicability.why_no_device(device)
+    reason = backends.why_no_device(values.backend_of(device), values.index_of(device))
     return [pytest.mark.skip(reason=reason)] if reason else []

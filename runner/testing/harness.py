@@ -22,7 +22,6 @@ from runner.profiling import dumps
 from runner.report import sheet
 from runner.runtime.model import CompiledModel
 from runner.sources.source import Arguments
-from runner.targets import cpu
 from runner.testing.settings import Settings
 from runner.verify.records import Check, Verification
 
@@ -84,7 +83,7 @@ class Harness:
         if is_dynamic and not model.signature.sizes.dimensions:
             raise VerificationError(f"{found.name} was to be dynamic, and takes only {model.signature}.")
         for position, (inputs, verdicts) in enumerate(_runs(found)):
-            verification = Verification.of((check for check, _ in verdicts), cpu.host_name())
+            verification = Verification.of((check for check, _ in verdicts), model._loaded.settings.name)
             is_wanted = self._settings.save_repro and position == 0
             if is_wanted or (found.options.reproducer_dir and not verification.verified):
                 evidence = bundles.evidence(model._loaded, inputs, verdicts)

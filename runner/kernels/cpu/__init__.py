@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runner.kernels.cpu import attention, gemm, normalization, window, winograd
-from runner.kernels.cpu.emitter import Executable, Kernel
+from runner.kernels.emitter import Executable, Kernel
 from runner.ops.attention import Attention
 from runner.ops.convolution import Convolution
 from runner.ops.depthwise import Depthwise

@@ -15,8 +15,8 @@ import torch
 
 from runner.graph.sizes import fixed
 from runner.graph.views import View
-from runner.kernels.cpu.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector
-from runner.kernels.cpu.functions import at_least, exp
+from runner.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector
+from runner.kernels.functions import at_least, exp
 from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, sweep
 from runner.ops.attention import Attention
 from runner.targets.cpu import VectorUnit

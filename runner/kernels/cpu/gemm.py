@@ -18,8 +18,8 @@ from functools import partial
 import torch
 
 from runner.graph.sizes import Size, larger, least, smaller
-from runner.kernels.cpu.emitter import Kernel, Offset, Vector, unravel
-from runner.kernels.cpu.results import Results
+from runner.kernels.emitter import Kernel, Offset, Vector, unravel
+from runner.kernels.results import Results
 from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, lane_counts, part, sweep, task_count
 from runner.ops.convolution import Convolution
 from runner.ops.linear import Linear

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from runner.graph.sizes import Size, larger, smaller
-from runner.kernels.cpu.emitter import Kernel, Offset, Vector
+from runner.kernels.emitter import Kernel, Offset, Vector
 
 # A task should outweigh the cost of claiming it, in a kernel that is bound by memory.
 _ELEMENTS_PER_TASK = 8192

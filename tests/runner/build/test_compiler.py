@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import runner
-from runner.build import child, compiler
+from runner import child
+from runner.build import compiler
 from runner.errors import BuildError, UsageError
 from runner.targets import cpu
 from tests.support import mlp

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import runner
-from runner.build import child, compiler, lowering
+from runner import child
+from runner.build import compiler, lowering
 from runner.graph.nodes import aten
 from runner.kernels import cpu
 from runner.ops.linear import Linear

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import runner
-from runner.kernels.cpu.functions import VECTOR_FUNCTIONS
+from runner.kernels.functions import VECTOR_FUNCTIONS
 from runner.ops.epilogue import TORCH_FUNCTIONS
 from tests.support import Lambda, rewritten
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from runner.kernels.cpu.emitter import Kernel, Offset, Vector
-from runner.kernels.cpu.functions import VECTOR_FUNCTIONS
+from runner.kernels.emitter import Kernel, Offset, Vector
+from runner.kernels.functions import VECTOR_FUNCTIONS
 from runner.ops.epilogue import EpilogueOp
 
 

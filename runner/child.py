@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,13 @@ class Outcome:
     def crash(self) -> str | None:
         """The signal that ended the child, if one did."""
         return signal.Signals(-self.status).name if self.status < 0 else None
+
+
+def python(module: str) -> list[str]:
+    """The command that calls a module's `main` with our import path, less any folder with a user's runner.py or tank.py."""
+    path = [folder for folder in sys.path if not any(Path(folder, name).exists() for name in ("runner.py", "tank.py"))]
+    code = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {module}; {module}.main()"
+    return [sys.executable, "-P", "-c", code, json.dumps(path)]
 
 
 def run(

@@ -1,0 +1,128 @@
+"""How a call's tensors get to a device and back."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from runner.interface.arrays import ALIGNMENT, Array, as_bytes, is_torch
+from runner.interface.dtypes import name_of
+from runner.runtime.binding import iree
+
+_HOST = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
+_DEVICE = int(iree.MemoryType.DEVICE_LOCAL)
+_USAGE = int(iree.BufferUsage.DEFAULT)
+_MAPPED = _USAGE | int(iree.BufferUsage.MAPPING)
+_STAGING = int(iree.BufferUsage.TRANSFER) | int(iree.BufferUsage.MAPPING)
+
+Dtype = np.dtype[Any]
+
+
+class InPlace:
+    """For the CPU, which works in the caller's memory."""
+
+    def __init__(self, device: Any) -> None:
+        self._allocator = device.allocator
+
+    def before_call(self) -> None:
+        pass
+
+    def send(self, array: Array) -> Any:
+        """Gives an IREE buffer for an aligned array."""
+        memory = array if array.dtype.kind != "V" else as_bytes(array)
+        return self._allocator.import_host_allocation(memory, _HOST, _MAPPED)
+
+    def receive(self, view: Any, dtype: Dtype, like: Any = None) -> Array:
+        array: Array = view.map().asarray(view.shape, dtype)
+        return array
+
+
+class Copies(InPlace):
+    """For a GPU's own memory, which IREE's Python API cannot map."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__(device)
+        self._device, self._copied, self._count = device, device.create_semaphore(0), 0
+
+    def send(self, array: Array) -> Any:
+        # No device has an empty buffer.
+        content = as_bytes(array) if array.size else np.zeros(ALIGNMENT, np.uint8)
+        return self._allocator.allocate_buffer_copy(_DEVICE, _USAGE, self._device, content)
+
+    def receive(self, view: Any, dtype: Dtype, like: Any = None) -> Array:
+        result = np.empty(view.shape, dtype)
+        if result.size:
+            source, self._count = view.get_buffer(), self._count + 1
+            staging = self._allocator.allocate_buffer(_HOST, _STAGING, source.byte_length())
+            self._device.queue_copy(source, staging, [], [(self._copied, self._count)])
+            self._copied.wait(self._count)
+            as_bytes(result)[:] = staging.map().asarray([result.nbytes], np.dtype(np.uint8))
+        return result
+
+
+class SharedWithTorch(Copies):
+    """For cuda, where torch's tensors pass in and out as they are. IREE has torch's context, and not its stream."""
+
+    def __init__(self, device: Any, index: int) -> None:
+        super().__init__(device)
+        self._index = index
+
+    def before_call(self) -> None:
+        """Torch may still be writing an input, or reading a result whose buffer this call will use again."""
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.current_stream(self._index).synchronize()
+
+    def send(self, array: Any) -> Any:
+        if not is_torch(array):
+            return super().send(array)
+        if not array.numel():
+            return super().send(np.empty(0))
+        tensor = array.detach().resolve_conj().resolve_neg()
+        if not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
+            tensor = tensor.clone(memory_format=sys.modules["torch"].contiguous_format)
+        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(tensor.reshape(-1))
+        return self._device.from_dlpack_capsule(capsule).get_buffer()
+
+    def receive(self, view: Any, dtype: Dtype, like: Any = None) -> Any:
+        """With a tensor to be `like`, the result stays on that tensor's device, and holds IREE's buffer."""
+        if like is None:
+            return super().receive(view, dtype)
+        torch = sys.modules["torch"]
+        kind = getattr(torch, name_of(dtype))
+        if not view.byte_length:
+            return like.new_empty(view.shape, dtype=kind)
+        capsule = self._device.create_dlpack_capsule(view, *map(int, like.__dlpack_device__()))
+        tensor = torch.from_dlpack(capsule).view(kind)
+        is_weight = int(view.get_buffer().allowed_usage()) & int(iree.BufferUsage.SHARING_IMMUTABLE)
+        return tensor.clone() if is_weight else tensor
+
+
+def is_resident(tensor: Any, index: int) -> bool:
+    """Whether it is torch's, and on that cuda device."""
+    return is_torch(tensor) and tensor.is_cuda and tensor.device.index == index
+
+
+def for_device(driver: str, index: int, device: Any) -> InPlace:
+    if driver == "cuda":
+        return SharedWithTorch(device, index)
+    return Copies(device) if driver == "vulkan" else InPlace(device)
+
+
+def overlapping(outputs: Sequence[Any], others: Sequence[Any]) -> list[int]:
+    """The outputs that IREE passed through rather than computed. The caller must get copies of those."""
+    spans = [_span(item) for item in (*others, *outputs)]
+    return [
+        n
+        for n, (start, stop) in enumerate(spans[len(others) :])
+        if any(max(start, begin) < min(stop, end) for begin, end in spans[: len(others) + n])
+    ]
+
+
+def _span(tensor: Any) -> tuple[int, int]:
+    if is_torch(tensor):
+        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    return np.lib.array_utils.byte_bounds(tensor)

@@ -1,0 +1,116 @@
+"""NVIDIA's GPUs, as their driver describes them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+from dataclasses import dataclass
+
+from runner.targets.gpu import Gpu, NoDeviceError, pick
+from runner.targets.target import Target
+
+_HOPPER, _AMPERE, _PASCAL = 90, 80, 60
+_MAJOR, _MINOR = 75, 76  # Of CUdevice_attribute.
+_ELSE = "or use --target sm_80 to build for another machine"
+
+
+@dataclass(frozen=True)
+class CudaTarget(Target):
+    chip: str
+    architecture: str = "cuda"
+
+    @property
+    def backend(self) -> str:
+        return "cuda"
+
+    @property
+    def name(self) -> str:
+        return self.chip
+
+    @property
+    def rank(self) -> int:
+        return self.capability
+
+    @property
+    def capability(self) -> int:
+        return int(self.chip.removeprefix("sm_"))
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that a block may have on any chip that runs this target."""
+        return (227 if self.capability == _HOPPER else 99 if self.capability == _AMPERE else 48) * 1024
+
+    @property
+    def compiler_flags(self) -> tuple[str, ...]:
+        # IREE's own code stops at sm_80. Ours for Hopper sits beside it.
+        return "--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{min(self.capability, _AMPERE)}"
+
+    def why_not_here(self, index: int | None = None) -> str | None:
+        try:
+            gpu = pick(gpus(), index)
+        except NoDeviceError as error:
+            return error.reason
+        return None if self.rank <= gpu.target.rank else f"it is built for {self.name}, and the device is {gpu}"
+
+
+def named(name: str) -> CudaTarget | None:
+    found = re.fullmatch(r"sm_([6-9][0-9]|1[0-9]{2})a?", name)
+    return _level(int(found[1])) if found else None
+
+
+@functools.cache
+def gpus() -> tuple[Gpu, ...]:
+    count = ctypes.c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGetCount", ctypes.byref(count))
+    if not count.value:
+        raise NoDeviceError(f"The CUDA driver finds no device.\nCheck CUDA_VISIBLE_DEVICES, {_ELSE}.")
+    return tuple(map(_describe, range(count.value)))
+
+
+def used_bytes(index: int) -> int:
+    """By all processes together."""
+    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _handle(index))
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    finally:
+        _call("cuCtxPopCurrent_v2", ctypes.byref(context))
+    return total.value - free.value
+
+
+def _level(capability: int) -> CudaTarget:
+    """The driver compiles PTX for any later chip, except that which uses Hopper's own instructions."""
+    level = _HOPPER if capability == _HOPPER else _AMPERE if capability >= _AMPERE else _PASCAL
+    return CudaTarget(f"sm_{level}")
+
+
+def _describe(index: int) -> Gpu:
+    device, name, major, minor = _handle(index), ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
+    _call("cuDeviceGetName", name, len(name), device)
+    _call("cuDeviceGetAttribute", ctypes.byref(major), _MAJOR, device)
+    _call("cuDeviceGetAttribute", ctypes.byref(minor), _MINOR, device)
+    return Gpu(index, name.value.decode(errors="replace"), _level(10 * major.value + minor.value))
+
+
+def _handle(index: int) -> ctypes.c_int:
+    _call("cuDeviceGet", ctypes.byref(device := ctypes.c_int()), index)
+    return device
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        _driver().cuGetErrorString(status, ctypes.byref(message := ctypes.c_char_p()))
+        cause = (message.value or b"unknown error").decode(errors="replace")
+        raise NoDeviceError(f"The CUDA driver fails in {function}: {cause}.\nCheck nvidia-smi, {_ELSE}.")
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    for name in ("libcuda.so.1", "libcuda.so"):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(name)
+    raise NoDeviceError(f"There is no CUDA driver (libcuda.so).\nInstall NVIDIA's, {_ELSE}.")
