@@ -44,7 +44,9 @@ def _with_device(options: Options) -> Options:
         claims[f"--target {options.target}"] = gpu.backend if gpu else "cpu"
     if len({*claims.values()}) > 1:
         one, other = list({backend: flag for flag, backend in claims.items()}.values())[:2]
-        raise UsageError(f"{one} and {other} contradict each other.\nThe targets of each device are in docs/devices.md.")
+        raise UsageError(
+            f"{one} and {other} contradict each other.\nThe targets of each device are in docs/devices.md."
+        )
     if claims and "device" not in options.given and (implied := claims.popitem()[1]) != options.backend:
         return replace(options, device=implied, given=options.given | {"device"})
     return options
@@ -59,7 +61,8 @@ def _refuse_contradictions(options: Options) -> None:
         ("--device cpu-sync", "--threads above 1"): (
             options.device == "cpu-sync" and (options.task_topology_max_group_count or 1) > 1
         ),
-        (f"--device {options.device}", "--device-id"): values.index_of(options.device) not in (None, options.device_index),
+        (f"--device {options.device}", "--device-id"): values.index_of(options.device)
+        not in (None, options.device_index),
     }
     for (one, other), is_given in contradictions.items():
         if is_given:

@@ -10,8 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner import toolchain
-from runner import child
+from runner import child, toolchain
 from runner.errors import BuildError, CompileTimeoutError, UsageError
 from runner.options import Options
 from runner.targets import backends, cpu, vulkan
@@ -34,7 +33,9 @@ def compile_module(mlir: str, flags: Sequence[str], output: Path, timeout_s: flo
 def target_for(options: Options) -> Target:
     if options.backend == "cpu":
         return resolve_target(options.target, options.additional_compile_args)
-    target = backends.gpu_target(options.target or "") or backends.find_gpu(options.backend, options.device_index).target
+    target = (
+        backends.gpu_target(options.target or "") or backends.find_gpu(options.backend, options.device_index).target
+    )
     if options.additional_compile_args and (problem := _problem(_on_nothing(target, options.additional_compile_args))):
         raise _rejected(problem)
     return target
@@ -83,7 +84,9 @@ def is_dump(flag_name: str) -> bool:
 
 
 def _rejected(problem: str) -> UsageError:
-    return UsageError(f"The compiler rejects --additional_compile_args: {problem}\nCheck them against iree-compile --help.")
+    return UsageError(
+        f"The compiler rejects --additional_compile_args: {problem}\nCheck them against iree-compile --help."
+    )
 
 
 def _on_nothing(target: Target, user_flags: Sequence[str]) -> child.Outcome:

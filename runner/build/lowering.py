@@ -20,8 +20,8 @@ from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted
 from runner.interface import remarks
 from runner.interface.sizes import evaluate, names_in
 from runner.kernels.executable import Executable, Use
-from runner.kernels.generation import generate
 from runner.kernels.formulas import INDEX, Formulas
+from runner.kernels.generation import generate
 from runner.ops.fused import FusedOp
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.sources.lifted import FORMULA_ATTRIBUTE

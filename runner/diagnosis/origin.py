@@ -36,7 +36,7 @@ def origin_of(node: Node) -> Origin:
 
 def listing_of(plan: Plan, target: Target) -> Listing:
     if plan.graph is None:
-        return Listing.of_text(plan.mlir(unit))
+        return Listing.of_text(plan.mlir(target))
     nodes = {node.name: node for node in plan.graph.nodes if node.op == "call_function"}
 
     def origin_at(location: str) -> Origin | None:
@@ -44,7 +44,7 @@ def listing_of(plan: Plan, target: Target) -> Listing:
         named = [nodes[name] for name in re.findall(r'"(\w+)"', location) if name in nodes]
         return origin_of(max(named)) if named else None
 
-    return Listing(lower(plan.graph, unit, named=True), origin_at)
+    return Listing(lower(plan.graph, target, plan.products, named=True), origin_at)
 
 
 def _is_library(file: Path) -> bool:

@@ -69,7 +69,10 @@ def dump_artifact(
         from runner.diagnosis.origin import listing_of
 
         listing = listing_of(subject_of(program, options).plan(description.recipe), description.target)
-    flags, settings = description.compiler_flags, DeviceSettings.choose(on_its_device(description.target, options), description.work)
+    flags, settings = (
+        description.compiler_flags,
+        DeviceSettings.choose(on_its_device(description.target, options), description.work),
+    )
     dump(Run(listing, flags, artifact.path(WEIGHTS), description.signature, settings, inputs), options)
 
 

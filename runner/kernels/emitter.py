@@ -12,12 +12,19 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
+
+import torch
 
 from runner.graph.sizes import Formula, Size, product
+from runner.kernels.executable import Executable
 from runner.kernels.formulas import Formulas
 
 Offset: TypeAlias = "Size | Index"
+
+Number = TypeVar("Number", int, Size, Offset)
+
+ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 SCRATCH_LIMIT = 32 * 1024
 """Floats of scratch that a task may use. IREE gives a worker as much as its L2 cache holds."""
@@ -117,7 +124,7 @@ class Buffer:
             name = k.op(f"vector.maskedload {operands} : {self.type}, {k.mask_type}, {stored} into {stored}")
         return Vector(k, name) if self.element == "f32" else k.widen(name, self.element)
 
-    def store(self, offset: Offset, vector: Vector, count: int | None = None) -> None:
+    def store(self, offset: Offset, vector: Vector, count: Offset | None = None) -> None:
         k = self.kernel
         if count in (None, k.lanes):
             k.line(f"vector.store {vector}, {self._at(offset)} : {self.type}, {k.vector_type}")
@@ -140,14 +147,6 @@ class Buffer:
         return self.kernel.op(f"memref.load {self._at(offset)} : {self.type}")
 
 
-@dataclass(frozen=True)
-class Executable:
-    name: str
-    text: str
-    dimensions: tuple[str, ...]
-    """The dynamic dimensions that it takes: as its workload, and as operands before its buffers."""
-
-
 class Kernel:
     """One dispatch. Its buffers are bound in the order of the op's operands, with the result last."""
 
@@ -155,7 +154,7 @@ class Kernel:
         self.lanes = lanes
         self.vector_type = f"vector<{lanes}xf32>"
         self.mask_type = f"vector<{lanes}xi1>"
-        self.task_count: Size = 1
+        self.grid: tuple[Size, Size] = (1, 1)
         self._formulas = Formulas()
         self._bindings = 0
         self._scratch = 0
@@ -182,7 +181,7 @@ class Kernel:
 
     def tasks(self, *counts: Size) -> list[Offset]:
         """Makes the dispatch a grid of parallel tasks, and gives this task's place in it."""
-        self.task_count = product(counts)
+        self.grid = (product(counts), 1)
         return unravel(Index(self, self.op("stream.dispatch.workgroup.id[0] : index")), counts)
 
     # Control flow
@@ -291,6 +290,10 @@ class Kernel:
         shifted = self.op(f"arith.shli {bits}, {self.constant(f'dense<{places}>', integers)} : {integers}")
         return Vector(self, self.op(f"arith.bitcast {shifted} : {integers} to {self.vector_type}"))
 
+    def exp(self, x: Vector) -> Vector | None:
+        """Where the hardware has its own. See `functions.exp`."""
+        return None
+
     def vector_op(self, text: str, more_types: str = "") -> Vector:
         return Vector(self, self.op(f"{text} : {self.vector_type}{more_types}"))
 
@@ -306,10 +309,14 @@ class Kernel:
     def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
 
+    @property
+    def translation(self) -> str:
+        """`no_pipeline` tells IREE to lower the kernel as it is written."""
+        return "pipeline = #iree_codegen.no_pipeline"
+
     def executable(self, name: str) -> Executable:
-        """The finished kernel. `no_pipeline` tells IREE to lower it as written."""
         grid = Formulas()
-        one, tasks = (grid.compute(str(count))[0] for count in (1, self.task_count))
+        counts = ", ".join(grid.compute(str(count))[0] for count in (*self.grid, 1))
         dimensions = tuple(sorted(grid.dimensions | self._formulas.dimensions))
         workload = [f"%{dimension}: index" for dimension in dimensions]
         bindings = ", ".join([*workload, *(f"%binding{n}: !stream.binding" for n in range(self._bindings))])
@@ -319,11 +326,11 @@ class Kernel:
         text = f"""stream.executable private @{name} {{
   stream.executable.export public @{name} workgroups({", ".join(workload)}) -> (index, index, index) {{
 {count}
-    stream.return {tasks}, {one}, {one} : index, index, index
+    stream.return {counts} : index, index, index
   }}
   builtin.module {{
     func.func @{name}({bindings})
-        attributes {{translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>}} {{
+        attributes {{translation_info = #iree_codegen.translation_info<{self.translation}>}} {{
 {body}
       return
     }}
@@ -349,6 +356,10 @@ class Kernel:
         yield
         self._depth -= 1
         self.line("}")
+
+
+def ceil_div(a: Number, b: Size) -> Number:
+    return (a + (b - 1)) // b  # type: ignore[return-value]
 
 
 def unravel(position: Offset, counts: Sequence[Size]) -> list[Offset]:

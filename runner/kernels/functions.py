@@ -55,6 +55,8 @@ def sqrt(x: Vector) -> Vector:
 def exp(x: Vector) -> Vector:
     """For x up to 88. Below -87.7 it gives exactly zero."""
     k = x.kernel
+    if native := k.exp(x):
+        return native
     x = at_least(x, -88.0)
     rounded = k.fma(x, 1 / math.log(2), _ROUND_TO_EXPONENT)
     exponent = rounded - _ROUND_TO_EXPONENT
@@ -95,7 +97,7 @@ VECTOR_FUNCTIONS: Mapping[str, Callable[..., Vector]] = {
     "div": operator.truediv,
     **{f.__name__: f for f in (at_least, at_most, leaky_relu, erf, tanh, sigmoid, gelu, gelu_tanh)},
 }
-"""The CPU's versions of `runner.ops.epilogue.TORCH_FUNCTIONS`."""
+"""The emitter's versions of `runner.ops.epilogue.TORCH_FUNCTIONS`."""
 
 
 def _polynomial(coefficients: Sequence[float], x: Vector) -> Vector:

@@ -16,7 +16,7 @@ class Results:
         self._buffer = k.bind(op.size)
         self._columns = op.shape[-1]
 
-    def finish(self, row: Offset, column: Offset, vector: Vector, count: int) -> None:
+    def finish(self, row: Offset, column: Offset, vector: Vector, count: Offset) -> None:
         """Applies the epilogue to `count` adjacent results, and stores them."""
         operands = [
             buffer.load(row * operand.row_stride + column, count)
@@ -26,9 +26,9 @@ class Results:
         ]
         self.park(row, column, self._epilogue.run(VECTOR_FUNCTIONS, vector, operands), count)
 
-    def park(self, row: Offset, column: Offset, vector: Vector, count: int) -> None:
+    def park(self, row: Offset, column: Offset, vector: Vector, count: Offset) -> None:
         """Keeps unfinished sums where their results will go."""
         self._buffer.store(row * self._columns + column, vector, count)
 
-    def resume(self, row: Offset, column: Offset, count: int) -> Vector:
+    def resume(self, row: Offset, column: Offset, count: Offset) -> Vector:
         return self._buffer.load(row * self._columns + column, count)

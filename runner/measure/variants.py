@@ -39,7 +39,9 @@ def stock_iree(work: Workload, meter: Meter) -> Ready:
     """At the flags that serve this model best. Its compile time is that of those flags alone."""
     assert work.original
     subject, builds = subject_of(work.original, work.options), list[_Build]()
-    *tuned, plain = (replace(recipe, decomposed=work.model.recipe.decomposed) for recipe in recipes.stock(work.options.backend))
+    *tuned, plain = (
+        replace(recipe, decomposed=work.model.recipe.decomposed) for recipe in recipes.stock(work.options.backend)
+    )
     for recipe in tuned:
         try:
             builds.append(_compile(functools.partial(subject.plan, recipe), recipe, work))

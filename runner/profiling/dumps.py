@@ -11,8 +11,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from runner import spans, toolchain
-from runner import child
+from runner import child, spans, toolchain
 from runner.build import compiler
 from runner.errors import BuildError, UsageError, warn
 from runner.interface.arrays import Array

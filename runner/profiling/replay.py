@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner import toolchain
-from runner import child
+from runner import child, toolchain
 from runner.errors import BuildError
 from runner.interface.arrays import Array
 from runner.runtime import cores, devices

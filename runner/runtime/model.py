@@ -42,7 +42,9 @@ class CompiledModel:
         tensors = self.signature.tensors(args, kwargs)
         outputs: list[Any]
         if self._cuda is not None and any(resident := [transfers.is_resident(x, self._cuda) for x in tensors]):
-            outputs = self._loaded.run([x if stays else to_numpy(x) for x, stays in zip(tensors, resident, strict=True)])
+            outputs = self._loaded.run(
+                [x if stays else to_numpy(x) for x, stays in zip(tensors, resident, strict=True)]
+            )
         else:
             outputs = self._loaded.run([to_numpy(tensor) for tensor in tensors])
             if any(map(is_torch, tensors)) if tensors else self._constructors is not None:

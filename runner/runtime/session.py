@@ -102,7 +102,9 @@ class Session:
 
 
 class _Context:
-    def __init__(self, program: Array, weights: Array, settings: devices.DeviceSettings, on_trace: OnTrace | None) -> None:
+    def __init__(
+        self, program: Array, weights: Array, settings: devices.DeviceSettings, on_trace: OnTrace | None
+    ) -> None:
         instance, device = devices.vm_instance(), devices.get(settings)
         index = iree.ParameterIndex()
         for spec, region in tensorfile.regions(weights).items():

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runner.kernels.cpu import attention, gemm, normalization, window, winograd
-from runner.kernels.emitter import Executable, Kernel
+from runner.kernels.emitter import Kernel
+from runner.kernels.executable import Executable
 from runner.ops.attention import Attention
 from runner.ops.convolution import Convolution
 from runner.ops.depthwise import Depthwise

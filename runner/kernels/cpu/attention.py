@@ -15,9 +15,9 @@ import torch
 
 from runner.graph.sizes import fixed
 from runner.graph.views import View
-from runner.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector
+from runner.kernels.cpu.tiles import RowTiles, add_outer_product, sweep
+from runner.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector, ceil_div
 from runner.kernels.functions import at_least, exp
-from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, sweep
 from runner.ops.attention import Attention
 from runner.targets.cpu import VectorUnit
 

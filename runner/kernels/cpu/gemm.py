@@ -15,18 +15,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
-
 from runner.graph.sizes import Size, larger, least, smaller
-from runner.kernels.emitter import Kernel, Offset, Vector, unravel
+from runner.kernels.cpu.tiles import RowTiles, add_outer_product, lane_counts, part, sweep, task_count
+from runner.kernels.emitter import ELEMENTS, Kernel, Offset, Vector, ceil_div, unravel
 from runner.kernels.results import Results
-from runner.kernels.cpu.tiles import RowTiles, add_outer_product, ceil_div, lane_counts, part, sweep, task_count
 from runner.ops.convolution import Convolution
 from runner.ops.linear import Linear
 from runner.ops.panels import PANEL, panel_count
 from runner.targets.cpu import VectorUnit
 
-_ELEMENT = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _UNROLL = 4
 _DEPTH_BLOCK = 768
 # A task's rows of one depth block should fit a 512 KiB L2 cache, beside the weights that stream through it.
@@ -153,7 +150,7 @@ class _Gemm:
         self.k, self.product, self.schedule = k, product, schedule
         self.group_size = panel_count(product.columns) * PANEL * product.depth
         self.x = k.bind(product.input_size)
-        self.weights = k.bind(product.groups * self.group_size, _ELEMENT[op.storage])
+        self.weights = k.bind(product.groups * self.group_size, ELEMENTS[op.storage])
         self.results = Results(k, op)
 
         self.row_tiles = RowTiles(product.rows, schedule.tile_rows)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import reduce
 from operator import add
 
+from runner.kernels.cpu.tiles import lane_counts, share, sweep
 from runner.kernels.emitter import Kernel, Offset, Vector
 from runner.kernels.functions import sqrt
 from runner.kernels.results import Results
-from runner.kernels.cpu.tiles import lane_counts, share, sweep
 from runner.ops.normalization import LayerNorm
 from runner.targets.cpu import VectorUnit
 

@@ -5,20 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from runner.graph.sizes import Size, larger, smaller
-from runner.kernels.emitter import Kernel, Offset, Vector
+from runner.kernels.emitter import Kernel, Offset, Vector, ceil_div
 
 # A task should outweigh the cost of claiming it, in a kernel that is bound by memory.
 _ELEMENTS_PER_TASK = 8192
 _MOST_TASKS = 128
-
-Number = TypeVar("Number", int, Size, Offset)
-
-
-def ceil_div(a: Number, b: int) -> Number:
-    return (a + (b - 1)) // b
 
 
 def lane_counts(columns: int, lanes: int) -> list[int]:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 
 from runner.graph.sizes import product
+from runner.kernels.cpu.tiles import lane_counts, share, sweep
 from runner.kernels.emitter import Buffer, Kernel, Offset, Vector, unravel
 from runner.kernels.functions import maximum
 from runner.kernels.results import Results
-from runner.kernels.cpu.tiles import lane_counts, share, sweep
 from runner.ops.depthwise import Depthwise
 from runner.ops.pooling import MaxPool
 from runner.ops.window import Window

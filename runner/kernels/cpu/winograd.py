@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from runner.graph.sizes import fixed
+from runner.kernels.cpu.tiles import share, sweep
 from runner.kernels.emitter import Kernel, Offset, Vector, unravel
 from runner.kernels.results import Results
-from runner.kernels.cpu.tiles import share, sweep
 from runner.ops.winograd import TRANSFORMS, Matrix, WinogradInput, WinogradOutput
 from runner.targets.cpu import VectorUnit
 

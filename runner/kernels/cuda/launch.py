@@ -1,0 +1,64 @@
+"""A call of one of the Triton programs, as plain data that a child process can compile."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+REMARK = "// tankrun: "
+"""Begins the PTX's last line, which holds its `Launch`."""
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """A size that is passed at run time."""
+
+    formula: str
+    is_round: bool
+    """Whether it is always a multiple of 16."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Arguments go by name, in the order of the program's parameters. A list is passed as a tuple."""
+
+    program: str
+    buffers: dict[str, str | list[str]]
+    """Their element types, as Triton names them."""
+    sizes: dict[str, int | Dynamic | list[int | Dynamic]]
+    constants: dict[str, Any]
+    is_aligned: bool
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def elements(self) -> list[str]:
+        return _flat(self.buffers)
+
+    @property
+    def formulas(self) -> list[str]:
+        return [size.formula for size in _flat(self.sizes) if isinstance(size, Dynamic)]
+
+
+@dataclass(frozen=True)
+class Request:
+    capability: int
+    shared_bytes: int
+    launches: dict[str, Launch]
+
+    def encode(self) -> bytes:
+        """Python's own JSON, which has the infinities that an epilogue may clamp to."""
+        return json.dumps(msgspec.to_builtins(self)).encode()
+
+
+@dataclass(frozen=True)
+class Ptx:
+    text: str
+    shared_bytes: int
+
+
+def _flat(arguments: dict[str, Any]) -> list[Any]:
+    return [item for value in arguments.values() for item in (value if isinstance(value, list) else [value])]

@@ -1,0 +1,190 @@
+"""For each fused op, the Triton program that computes it, with its arguments and its block sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from runner.graph.sizes import Size, fixed, least
+from runner.graph.views import View
+from runner.kernels.cuda.launch import Dynamic, Launch
+from runner.kernels.emitter import ceil_div
+from runner.kernels.executable import Use
+from runner.ops.attention import Attention
+from runner.ops.convolution import Convolution
+from runner.ops.depthwise import Depthwise
+from runner.ops.epilogue import RESULT, Epilogue
+from runner.ops.linear import Linear
+from runner.ops.normalization import LayerNorm
+from runner.ops.pooling import MaxPool
+from runner.ops.window import Window
+from runner.targets.cuda import CudaTarget
+
+Planned = tuple[Launch, Size]
+"""With the number of programs in its grid."""
+
+_ELEMENTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+# Largest first. Without tensor cores, the larger ones would not fit the registers.
+_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (64, 32), (32, 32), (16, 32))
+_LARGEST_PLAIN_TILE = 128 * 128
+_BUSY_PROGRAMS = 96
+_USUAL_ROWS = 1024
+_SMALLEST_DOT = 16
+
+
+def of(use: Use, target: CudaTarget) -> Planned:
+    return _plan(use.op, use, target)
+
+
+@functools.singledispatch
+def _plan(op: Any, use: Use, target: CudaTarget) -> Planned:
+    raise NotImplementedError(f"there is no cuda kernel for {op.__name__}")
+
+
+@_plan.register
+def _linear(op: Linear, use: Use, target: CudaTarget) -> Planned:
+    return _product(use, target, op.epilogue, op.rows, op.columns, op.depth, 1, None)
+
+
+@_plan.register
+def _convolution(op: Convolution, use: Use, target: CudaTarget) -> Planned:
+    window, groups = op.window, op.groups
+    is_pointwise = (window.size, window.stride, window.padding) == ((1, 1), (1, 1), (0, 0))
+    geometry = (window.pixels, op.filters // groups, op.channels // groups, groups)
+    return _product(use, target, op.epilogue, *geometry, None if is_pointwise else window)
+
+
+@_plan.register
+def _attention(op: Attention, use: Use, target: CudaTarget) -> Planned:
+    batch, heads, queries, features = op.query.shape
+    keys, outputs = op.value.shape[2:]
+    width = max(_block(fixed(features)), _block(fixed(outputs)))
+    tile = (64 if use.products != "float32" else 32) if width <= 128 else _SMALLEST_DOT
+    rows, columns = (min(tile, _block(_usual(size))) for size in (queries, keys))
+    views = {"q_at": op.query, "k_at": op.key, "v_at": op.value, "mask_at": op.mask}
+    q, k, v, *mask, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
+    launch = Launch(
+        "attention",
+        {"q": q, "k": k, "v": v, "masks": mask, "out": out},
+        _sizes(heads=heads, queries=queries, keys=keys, **{name: _layout(view, heads) for name, view in views.items()}),
+        {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "PRODUCTS": use.products}
+        | {"BLOCK": [rows, columns, _block(fixed(features)), _block(fixed(outputs))]},
+        use.is_aligned,
+        stages=2,
+    )
+    return launch, batch * heads * ceil_div(queries, rows)
+
+
+@_plan.register
+def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget) -> Planned:
+    x, *operands, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
+    block = min(_block(op.columns), 4096)
+    launch = Launch(
+        "layer_norm",
+        {"x": x, "operands": operands, "out": out},
+        _sizes(row_strides=_row_strides(op.epilogue)),
+        {"COLUMNS": op.columns, "EPSILON": op.epsilon, "EPILOGUE": _program(op.epilogue), "BLOCK": block},
+        use.is_aligned,
+        warps=max(1, min(8, block // 256)),
+    )
+    return launch, op.rows
+
+
+@_plan.register(Depthwise)
+@_plan.register(MaxPool)
+def _slide(op: Depthwise | MaxPool, use: Use, target: CudaTarget) -> Planned:
+    x, *rest, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
+    epilogue, channels = getattr(op, "epilogue", Epilogue()), min(64, _block(op.channels))
+    pixels = 1024 // channels
+    launch = Launch(
+        "slide",
+        {"x": x, "taps": rest[:1], "operands": rest[1:], "out": out},
+        _sizes(rows=op.window.pixels, image=_image(op.window), row_strides=_row_strides(epilogue)),
+        {"CHANNELS": op.channels, "WINDOW": _window(op.window), "EPILOGUE": _program(epilogue)}
+        | {"BLOCK": [pixels, channels]},
+        use.is_aligned,
+    )
+    return launch, ceil_div(op.window.pixels, pixels) * ceil_div(op.channels, channels)
+
+
+def _product(
+    use: Use,
+    target: CudaTarget,
+    epilogue: Epilogue,
+    rows: Size,
+    columns: int,
+    run: int,
+    groups: int,
+    window: Window | None,
+) -> Planned:
+    """The largest tile that still gives most multiprocessors one, with as deep a pipeline as shared memory holds."""
+    x, weights, *operands, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
+    usual, depth, is_plain = _usual(rows), run * (window.taps if window else 1), use.products == "float32"
+    largest = _LARGEST_PLAIN_TILE if is_plain or target.capability < 90 else 128 * 256
+    tiles = [(min(m, _block(usual)), min(n, _block(columns))) for m, n in _TILES if m * n <= largest]
+    busy = (tile for tile in tiles if groups * ceil_div(usual, tile[0]) * ceil_div(columns, tile[1]) >= _BUSY_PROGRAMS)
+    m, n = next(busy, tiles[-1])
+    step = min(_block(depth), (16 if is_plain else 128 // use.dtypes[1].itemsize) * (2 if m * n <= 64 * 64 else 1))
+    stage_bytes = step * (m * use.dtypes[0].itemsize + n * use.dtypes[1].itemsize)
+    launch = Launch(
+        "product",
+        {"x": x, "weights": weights, "operands": operands, "out": out},
+        _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(epilogue)),
+        {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
+        | {"EPILOGUE": _program(epilogue), "PRODUCTS": use.products, "BLOCK": [m, n, step]},
+        use.is_aligned,
+        warps=8 if m * n >= 128 * 128 else 4,
+        stages=max(1, min(4, target.shared_bytes // stage_bytes)),
+    )
+    return launch, groups * ceil_div(rows, m) * ceil_div(columns, n)
+
+
+def _program(epilogue: Epilogue) -> list[Any]:
+    """As `programs.finish` reads it. Its values are numbered: the result, the operands, the literals, the steps."""
+    literals = [item for step in epilogue.steps for item in step.arguments if not isinstance(item, str)]
+    names = [RESULT, *(f"operand{n}" for n in range(len(epilogue.operands))), *map(repr, literals)]
+    names += [f"step{n}" for n in range(len(epilogue.steps))]
+    numbered = [
+        [
+            step.function,
+            *(names.index(a if isinstance(a, str) else repr(a)) for a in (step.arguments[0], step.arguments[-1])),
+        ]
+        for step in epilogue.steps
+    ]
+    return [[operand.per_column for operand in epilogue.operands], literals, numbered]
+
+
+def _row_strides(epilogue: Epilogue) -> list[Size]:
+    return [operand.row_stride for operand in epilogue.operands]
+
+
+def _image(window: Window) -> list[Size]:
+    return [*window.image, *window.result]
+
+
+def _window(window: Window) -> list[int]:
+    return [*window.size, *window.stride, *window.padding, *window.dilation]
+
+
+def _layout(view: View | None, heads: Size) -> list[Size]:
+    """Its offset, its four strides, and how many query heads share each of its own."""
+    return [view.offset, *view.strides, heads // view.shape[1]] if view else []
+
+
+def _sizes(**sizes: Size | Sequence[Size]) -> dict[str, Any]:
+    def argument(size: Size) -> int | Dynamic:
+        return size if isinstance(size, int) else Dynamic(size.text, size % 16 == 0)
+
+    return {name: [*map(argument, own)] if isinstance(own, Sequence) else argument(own) for name, own in sizes.items()}
+
+
+def _usual(size: Size) -> int:
+    return size if isinstance(size, int) else max(least(size), _USUAL_ROWS)
+
+
+def _block(size: int) -> int:
+    """The power of two that holds it."""
+    return max(_SMALLEST_DOT, 1 << (size - 1).bit_length())

@@ -1,0 +1,211 @@
+"""The Triton programs. Each takes its buffers, then sizes that may be dynamic, and then constants in capitals.
+
+An optional buffer is a tuple of one or none. Sums are float32, whatever the buffers hold.
+"""
+
+# mypy: ignore-errors
+# ruff: noqa: RUF005
+
+import triton
+import triton.language as tl
+
+PANEL = tl.constexpr(16)
+BAND = tl.constexpr(8)
+"""Row blocks that go through the columns together, and so share their weights in L2."""
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def product(
+    x, weights, operands, out, rows, image, row_strides,
+    GROUPS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr,
+    EPILOGUE: tl.constexpr, PRODUCTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A linear layer, or with a WINDOW a convolution that gathers its rows from the image as it goes."""
+    DEPTH: tl.constexpr = RUN * WINDOW[0] * WINDOW[1] if len(image) else RUN
+    PADDED: tl.constexpr = (COLUMNS + PANEL - 1) // PANEL * PANEL
+    down, across = (rows + BLOCK[0] - 1) // BLOCK[0], (COLUMNS + BLOCK[1] - 1) // BLOCK[1]
+    group, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    band, within = tile // (BAND * across) * BAND, tile % (BAND * across)
+    height = tl.minimum(down - band, BAND)
+    row = (band + within % height) * BLOCK[0] + tl.arange(0, BLOCK[0])[:, None]
+    column = within // height * BLOCK[1] + tl.arange(0, BLOCK[1])[None, :]
+
+    x += group * RUN
+    weights += (group * PADDED + column // PANEL * PANEL).to(tl.int64) * DEPTH + column % PANEL
+    total = tl.zeros((BLOCK[0], BLOCK[1]), tl.float32)
+    for start in range(0, DEPTH, BLOCK[2]):
+        depth = start + tl.arange(0, BLOCK[2])
+        is_there, has_weight = row < rows, column < PADDED
+        if DEPTH % BLOCK[2] != 0:
+            is_there, has_weight = is_there & (depth[None, :] < DEPTH), has_weight & (depth[:, None] < DEPTH)
+        if len(image):
+            pixel, is_inside = pixel_under(row, depth[None, :] // RUN, image, WINDOW)
+            left = tl.load(x + pixel * (GROUPS * RUN) + depth[None, :] % RUN, is_there & is_inside, 0.0)
+        else:
+            left = tl.load(x + row.to(tl.int64) * (GROUPS * RUN) + depth[None, :], is_there, 0.0)
+        total = multiply(left, tl.load(weights + depth[:, None] * PANEL, has_weight, 0.0), total, PRODUCTS)
+    is_result = (row < rows) & (column < COLUMNS)
+    finish(total, row, group * COLUMNS + column, is_result, operands, out, row_strides, GROUPS * COLUMNS, EPILOGUE)
+
+
+@triton.jit
+def attention(
+    q, k, v, masks, out, heads, queries, keys, q_at, k_at, v_at, mask_at,
+    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
+    PRODUCTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Flash attention: a block of queries meets the keys a block at a time, with a running softmax."""
+    blocks = (queries + BLOCK[0] - 1) // BLOCK[0]
+    first, pair = tl.program_id(0) % blocks * BLOCK[0], tl.program_id(0) // blocks
+    batch, head = (pair // heads).to(tl.int64), (pair % heads).to(tl.int64)
+    query, feature, output = first + tl.arange(0, BLOCK[0]), tl.arange(0, BLOCK[2]), tl.arange(0, BLOCK[3])
+    asking = read(q, q_at, batch, head, query[:, None], queries, feature[None, :], FEATURES)
+
+    peak, weight = tl.full((BLOCK[0],), LOWEST, tl.float32), tl.zeros((BLOCK[0],), tl.float32)
+    total = tl.zeros((BLOCK[0], BLOCK[3]), tl.float32)
+    stop = tl.minimum(keys, first + BLOCK[0]) if CAUSAL else keys
+    for start in range(0, stop, BLOCK[1]):
+        key = start + tl.arange(0, BLOCK[1])
+        offered = read(k, k_at, batch, head, key[None, :], keys, feature[:, None], FEATURES)
+        scores = multiply(asking, offered, tl.zeros((BLOCK[0], BLOCK[1]), tl.float32), PRODUCTS) * SCALE
+        if len(masks):
+            scores += read(masks[0], mask_at, batch, head, key[None, :], keys, query[:, None], queries)
+        is_seen = (key[None, :] < keys) & (key[None, :] <= query[:, None]) if CAUSAL else key[None, :] < keys
+        scores = tl.where(is_seen, scores, float("-inf"))
+
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shares, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        values = read(v, v_at, batch, head, key[:, None], keys, output[None, :], OUTPUTS)
+        total = multiply(shares, values, total * decay[:, None], PRODUCTS)
+        peak, weight = higher, weight * decay + tl.sum(shares, 1)
+
+    out += ((batch * queries + query[:, None]) * heads + head) * OUTPUTS + output[None, :]
+    total /= tl.where(weight == 0, 1.0, weight)[:, None]
+    tl.store(out, total, (query[:, None] < queries) & (output[None, :] < OUTPUTS))
+
+
+@triton.jit
+def layer_norm(
+    x, operands, out, row_strides,
+    COLUMNS: tl.constexpr, EPSILON: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A program for each row. The variance is taken about the mean, since E[x*x] - E[x]*E[x] would cancel."""
+    row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    x += row.to(tl.int64) * COLUMNS
+    sums, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, COLUMNS, BLOCK):
+        sums += tl.load(x + start + lanes, start + lanes < COLUMNS, 0.0)
+    mean = tl.sum(sums) / COLUMNS
+    for start in range(0, COLUMNS, BLOCK):
+        is_there = start + lanes < COLUMNS
+        distance = tl.where(is_there, tl.load(x + start + lanes, is_there, 0.0) - mean, 0.0)
+        squares += distance * distance
+    scale = 1.0 / tl.sqrt_rn(tl.sum(squares) / COLUMNS + EPSILON)
+    for start in range(0, COLUMNS, BLOCK):
+        is_there = start + lanes < COLUMNS
+        normal = (tl.load(x + start + lanes, is_there, 0.0) - mean) * scale
+        finish(normal, row + lanes * 0, start + lanes, is_there, operands, out, row_strides, COLUMNS, EPILOGUE)
+
+
+@triton.jit
+def slide(
+    x, taps, operands, out, rows, image, row_strides,
+    CHANNELS: tl.constexpr, WINDOW: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A depthwise convolution, or with no taps a max pool."""
+    across = (CHANNELS + BLOCK[1] - 1) // BLOCK[1]
+    row = tl.program_id(0) // across * BLOCK[0] + tl.arange(0, BLOCK[0])[:, None]
+    channel = tl.program_id(0) % across * BLOCK[1] + tl.arange(0, BLOCK[1])[None, :]
+    is_result = (row < rows) & (channel < CHANNELS)
+    NEUTRAL: tl.constexpr = 0.0 if len(taps) else float("-inf")
+    total = tl.full((BLOCK[0], BLOCK[1]), NEUTRAL, tl.float32)
+    for tap in range(WINDOW[0] * WINDOW[1]):
+        pixel, is_inside = pixel_under(row, tap, image, WINDOW)
+        values = tl.load(x + pixel * CHANNELS + channel, is_result & is_inside, NEUTRAL).to(tl.float32)
+        if len(taps):
+            total += values * tl.load(taps[0] + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
+        else:
+            total = tl.maximum(total, values, tl.PropagateNan.ALL)
+    finish(total, row, channel, is_result, operands, out, row_strides, CHANNELS, EPILOGUE)
+
+
+@triton.jit
+def pixel_under(row, tap, image, WINDOW: tl.constexpr):
+    """`image` is its height and width, then the result's. WINDOW is pairs of size, stride, padding and dilation."""
+    y = row // image[3] % image[2] * WINDOW[2] - WINDOW[4] + tap // WINDOW[1] * WINDOW[6]
+    x = row % image[3] * WINDOW[3] - WINDOW[5] + tap % WINDOW[1] * WINDOW[7]
+    pixel = (row // (image[2] * image[3]) * image[0] + y) * image[1] + x
+    return pixel.to(tl.int64), (y >= 0) & (y < image[0]) & (x >= 0) & (x < image[1])
+
+
+@triton.jit
+def read(buffer, at, batch, head, position, positions, last, lasts):
+    """A block of a view, whose layout is its offset, its four strides, and the heads that share each of its own."""
+    start = buffer + at[0] + batch * at[1] + head // at[5] * at[2]
+    return tl.load(start + position.to(tl.int64) * at[3] + last * at[4], (position < positions) & (last < lasts), 0.0)
+
+
+@triton.jit
+def multiply(left, right, total, PRODUCTS: tl.constexpr):
+    if PRODUCTS == "float16":
+        total = tl.dot(left.to(tl.float16), right.to(tl.float16), total)
+    elif PRODUCTS == "bfloat16":
+        total = tl.dot(left.to(tl.bfloat16), right.to(tl.bfloat16), total)
+    else:
+        total = tl.dot(left, right, total, "tf32" if PRODUCTS == "tf32" else "ieee")
+    return total
+
+
+@triton.jit
+def finish(result, row, column, is_there, operands, out, row_strides, COLUMNS: tl.constexpr, EPILOGUE: tl.constexpr):
+    """Stores through an EPILOGUE: whether each operand is per column, the literals, and the steps."""
+    row, values = row.to(tl.int64), (result,)
+    for n in tl.static_range(len(operands)):
+        at = row * row_strides[n] + column * (1 if EPILOGUE[0][n] else 0)
+        values = values + (tl.load(operands[n] + at, is_there, 0.0).to(tl.float32),)
+    for n in tl.static_range(len(EPILOGUE[1])):
+        values = values + (tl.full(result.shape, EPILOGUE[1][n], tl.float32),)
+    for n in tl.static_range(len(EPILOGUE[2])):
+        result = apply(EPILOGUE[2][n][0], values[EPILOGUE[2][n][1]], values[EPILOGUE[2][n][2]])
+        values = values + (result,)
+    tl.store(out + row * COLUMNS + column, result, is_there)
+
+
+@triton.jit
+def apply(FUNCTION: tl.constexpr, a, b):
+    """The GPU's versions of `runner.ops.epilogue.TORCH_FUNCTIONS`. One of a single argument ignores `b`."""
+    if FUNCTION == "add":
+        a += b
+    elif FUNCTION == "sub":
+        a -= b
+    elif FUNCTION == "mul":
+        a *= b
+    elif FUNCTION == "div":
+        a = tl.div_rn(a, b)
+    elif FUNCTION == "at_least":
+        a = tl.maximum(a, b, tl.PropagateNan.ALL)
+    elif FUNCTION == "at_most":
+        a = tl.minimum(a, b, tl.PropagateNan.ALL)
+    elif FUNCTION == "leaky_relu":
+        a = tl.where(a > 0, a, a * b)
+    elif FUNCTION == "erf":
+        a = tl.erf(a)
+    elif FUNCTION == "tanh":
+        a = tanh(a)
+    elif FUNCTION == "sigmoid":
+        a = tl.sigmoid(a)
+    elif FUNCTION == "gelu":
+        a *= 0.5 + 0.5 * tl.erf(a * 0.7071067811865476)
+    else:
+        tl.static_assert(FUNCTION == "gelu_tanh")
+        a *= tl.sigmoid(1.5957691216057308 * (a + 0.044715 * a * a * a))
+    return a
+
+
+@triton.jit
+def tanh(x):
+    """Near zero the quotient would cancel, and three terms of the series are exact there."""
+    square = x * x
+    near = x * (1.0 - square * (1.0 / 3.0 - square * (2.0 / 15.0)))
+    return tl.where(square < 0.01, near, 2.0 * tl.sigmoid(2.0 * x) - 1.0)

@@ -1,0 +1,35 @@
+"""Vulkan kernels, generated as MLIR that IREE turns into SPIR-V.
+
+They use no subgroup operation and at most 128 threads, so one text serves every vendor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from runner.kernels.executable import Executable, Use
+from runner.kernels.vulkan import attention, gemm, normalization, window
+from runner.kernels.vulkan.shader import Shader
+from runner.ops.attention import Attention
+from runner.ops.convolution import Convolution
+from runner.ops.depthwise import Depthwise
+from runner.ops.fused import FusedOp
+from runner.ops.linear import Linear
+from runner.ops.normalization import LayerNorm
+from runner.ops.pooling import MaxPool
+
+GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
+    Attention: attention.attention,
+    Convolution: gemm.convolution,
+    Depthwise: window.depthwise,
+    LayerNorm: normalization.layer_norm,
+    Linear: gemm.linear,
+    MaxPool: window.max_pool,
+}
+
+
+def generate(use: Use, name: str) -> Executable:
+    shader = Shader(is_aligned=use.is_aligned)
+    GENERATORS[type(use.op)](shader, use.op)
+    return shader.executable(name)
