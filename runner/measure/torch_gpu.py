@@ -1,0 +1,28 @@
+"""PyTorch on the same GPU as a compiled model, for peers and profiles."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from runner.runtime.devices import DeviceSettings
+
+
+def device_of(settings: DeviceSettings) -> str | None:
+    """None on the CPU, on Vulkan, which torch lacks, and where torch has no CUDA or has not been imported."""
+    torch = sys.modules.get("torch")
+    return f"cuda:{settings.index}" if settings.driver == "cuda" and torch and torch.cuda.is_available() else None
+
+
+@contextlib.contextmanager
+def tf32(is_allowed: bool) -> Iterator[None]:
+    """Left to itself, cuDNN rounds a float32 convolution to TF32."""
+    backends = sys.modules["torch"].backends
+    before = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, backends.cudnn.benchmark
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = is_allowed
+    backends.cudnn.benchmark = True
+    try:
+        yield
+    finally:
+        backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, backends.cudnn.benchmark = before

@@ -1,0 +1,75 @@
+"""Dispatch times on cuda, where IREE has no profiler: from CUPTI, by way of torch's, in this process."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from runner.errors import UsageError
+from runner.interface.arrays import Array, to_torch
+from runner.interface.dtypes import name_of
+from runner.profiling import replay
+from runner.profiling.records import Peaks
+from runner.runtime.artifact import PROGRAM, WEIGHTS, Artifact
+from runner.runtime.devices import DeviceSettings
+from runner.runtime.session import Session
+
+_SIDE = 8192
+_BYTES = 2**29
+_TRIES = 5
+
+
+class Recorder:
+    def __init__(self, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings) -> None:
+        self._torch, signature = _torch_with_cuda(), artifact.description.signature
+        self._session = Session(artifact.path(PROGRAM), artifact.path(WEIGHTS), signature, settings)
+        self._inputs = [to_torch(array.copy()).cuda(settings.index) for array in inputs]
+
+    def record(self, calls: int, warmup: int) -> list[replay.Call]:
+        profiler = self._torch.profiler
+        for _ in range(warmup):
+            self._session.run(self._inputs)
+        with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
+            origin_ns = time.monotonic_ns()
+            for _ in range(calls):
+                self._session.run(self._inputs)
+        return replay.by_call(events_of(recording.events(), origin_ns), calls)
+
+
+def events_of(recorded: Iterable[Any], origin_ns: int) -> list[replay.Event]:
+    """Those on the device, of torch's events, whose times are in microseconds from about `origin_ns`."""
+    events = []
+    for event in (event for event in recorded if event.device_type.name == "CUDA"):
+        kind = {"Memcpy": "copy", "Memset": "fill"}.get(event.name.partition(" ")[0], replay.DISPATCH)
+        start, length = (round(1e3 * value) for value in (event.time_range.start, event.time_range.elapsed_us()))
+        events.append(replay.Event(kind, event.name, origin_ns + start, length, 0))
+    return events
+
+
+def peaks(settings: DeviceSettings, products: str) -> Peaks:
+    """Of cuBLAS at the precision of the model's products, which is as near the tensor cores' peak as any code gets."""
+    torch, where = _torch_with_cuda(), f"cuda:{settings.index}"
+    dtype = torch.float32 if products == "tf32" else getattr(torch, products)
+    matrix, stream = torch.randn(_SIDE, _SIDE, dtype=dtype, device=where), torch.ones(_BYTES // 4, device=where)
+
+    def best_ns(work: Any) -> int:
+        times = []
+        for _ in range(_TRIES):
+            torch.cuda.synchronize(where)
+            start = time.perf_counter_ns()
+            work()
+            torch.cuda.synchronize(where)
+            times.append(time.perf_counter_ns() - start)
+        return min(times)
+
+    with tf32(torch, name_of(products) == "tf32"):
+        return Peaks(2 * _SIDE**3 / best_ns(lambda: matrix @ matrix), _BYTES / best_ns(stream.sum))
+
+
+def _torch_with_cuda() -> Any:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UsageError("Profiling on cuda needs a build of torch with CUDA.\nInstall one, or use --dispatch_benchmarks.")
+    return torch

@@ -1,0 +1,136 @@
+// A stand-in for NVIDIA's driver, so that IREE's real cuda runtime can run where there is no GPU.
+//
+// Device memory is a file that the interpreter (interpreter.py) maps too. Every call is done when it returns.
+// A launch of one of tankrun's kernels goes to the interpreter. It cannot run those that IREE generates.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { OK = 0, OUT_OF_MEMORY = 2, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801, HEADER = 256 };
+static const size_t SPACE = 1ul << 32;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int file;
+static char *memory;
+static size_t top, used;
+static FILE *interpreter;
+long allocations, launches;
+
+static long setting(const char *name, long usual) { return getenv(name) ? atol(getenv(name)) : usual; }
+static size_t capacity(void) { return setting("MOCK_CUDA_MEGABYTES", 2048) << 20; }
+static int succeed(void) { return OK; }
+static int handle(void **result) { *result = &lock; return OK; }
+
+int cuInit(unsigned flags) {
+  if (!memory && !ftruncate(file = memfd_create("device", 0), SPACE))
+    memory = mmap(NULL, SPACE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  return OK;
+}
+int cuGetErrorName(int code, const char **name) {
+  *name = code == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : code == NOT_SUPPORTED ? "CUDA_ERROR_NOT_SUPPORTED" : "CUDA_ERROR_LAUNCH_FAILED";
+  return OK;
+}
+int cuGetErrorString(int code, const char **text) { return cuGetErrorName(code, text); }
+int cuDriverGetVersion(int *version) { *version = 12080; return OK; }
+int cuDeviceGetCount(int *count) { *count = 2; return OK; }
+int cuDeviceGet(int *device, int index) { *device = index; return OK; }
+int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Mock %s", device ? "A100" : "H100"); return OK; }
+int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, device + 1, 16); return OK; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  *value = attribute <= 4 ? 1024 : attribute == 75 ? 9 - device : attribute == 76 ? 0 : attribute == 97 ? 227 << 10 : 1;
+  return OK;
+}
+int cuDevicePrimaryCtxRetain(void **context, int device) { return handle(context); }
+int cuCtxPushCurrent_v2(void *context) { return OK; }
+int cuCtxPopCurrent_v2(void **context) { return OK; }
+int cuStreamCreate(void **stream, unsigned flags) { return handle(stream); }
+int cuEventCreate(void **event, unsigned flags) { return handle(event); }
+int cuMemPoolCreate(void **pool, void *properties) { return handle(pool); }
+int cuLaunchHostFunc(void *stream, void (*function)(void *), void *data) { function(data); return OK; }
+
+// Fresh memory is full of NaN, and so is the gap before it.
+int cuMemAlloc(char **pointer, size_t size) {
+  pthread_mutex_lock(&lock);
+  size_t room = HEADER + (size + HEADER - 1) / HEADER * HEADER;
+  int fits = used + size <= capacity() && top + room <= SPACE;
+  if (fits) {
+    memset(memory + top, 0xFF, room);
+    *pointer = memory + top + HEADER;
+    *(size_t *)(*pointer - HEADER / 2) = size;
+    top += room, used += size, allocations++;
+  }
+  pthread_mutex_unlock(&lock);
+  return fits ? OK : OUT_OF_MEMORY;
+}
+int cuMemFree(char *pointer) {
+  size_t size = *(size_t *)(pointer - HEADER / 2);
+  memset(pointer, 0xFF, size);
+  __atomic_sub_fetch(&used, size, __ATOMIC_SEQ_CST);
+  return OK;
+}
+int cuMemAllocManaged(char **pointer, size_t size, unsigned flags) { return cuMemAlloc(pointer, size); }
+int cuMemAllocFromPoolAsync(char **pointer, size_t size, void *pool, void *stream) { return cuMemAlloc(pointer, size); }
+int cuMemFreeAsync(char *pointer, void *stream) { return cuMemFree(pointer); }
+int cuMemHostAlloc(void **pointer, size_t size, unsigned flags) { return posix_memalign(pointer, HEADER, size); }
+int cuMemFreeHost(void *pointer) { free(pointer); return OK; }
+int cuMemHostGetDevicePointer(void **device, void *host, unsigned flags) { *device = host; return OK; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { *total = capacity(), *free = *total - used; return OK; }
+int cuMemcpyAsync(void *to, void *from, size_t size, void *stream) { memmove(to, from, size); return OK; }
+int cuMemcpyHtoDAsync(void *to, void *from, size_t size, void *stream) { return cuMemcpyAsync(to, from, size, stream); }
+#define FILL(bits) \
+  int cuMemsetD##bits##Async(uint##bits##_t *to, uint##bits##_t value, size_t count, void *stream) { \
+    while (count--) *to++ = value; \
+    return OK; \
+  }
+FILL(8) FILL(16) FILL(32)
+
+// A module is its text, and a function is where its entry begins in that.
+int cuModuleLoadDataEx(char **module, const char *text) { *module = strdup(text); return OK; }
+int cuModuleGetFunction(char **function, char *module, const char *name) {
+  char entry[512];
+  snprintf(entry, sizeof entry, ".entry %s(", name);
+  return (*function = strstr(module, entry)) ? OK : NOT_SUPPORTED;
+}
+
+static void start_interpreter(void) {
+  int ends[2];
+  char command[4096];
+  socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
+  snprintf(command, sizeof command, "exec %s %d %lu", getenv("MOCK_CUDA_INTERPRETER"), file, (unsigned long)memory);
+  if (!fork()) {
+    dup2(ends[1], 0), dup2(ends[1], 1);
+    _exit(execl("/bin/sh", "sh", "-c", command, NULL));
+  }
+  close(ends[1]);
+  interpreter = fdopen(ends[0], "w");
+}
+
+int cuLaunchKernel(char *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                   unsigned threads_z, unsigned shared, void *stream, uint64_t **parameters, void **extra) {
+  char *remark = strstr(function, "// tankrun: "), reply = 0;
+  if (!remark) return NOT_SUPPORTED;
+  pthread_mutex_lock(&lock);
+  if (!interpreter) start_interpreter();
+  fprintf(interpreter, "%s%u %u", remark, x * y * z, threads);
+  for (char *at = function; (at = strstr(at + 1, ".param")) && at < strchr(function, ')');)
+    fprintf(interpreter, " %lu", **parameters++);
+  fprintf(interpreter, "\n"), fflush(interpreter);
+  int is_done = read(fileno(interpreter), &reply, 1) == 1;
+  launches++;
+  pthread_mutex_unlock(&lock);
+  return is_done ? OK : LAUNCH_FAILED;
+}
+
+int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
+  Dl_info self;
+  dladdr(succeed, &self);
+  *function = dlsym(dlopen(self.dli_fname, RTLD_NOW), name) ?: (void *)succeed;
+  return OK;
+}
