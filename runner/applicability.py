@@ -44,9 +44,7 @@ def _with_device(options: Options) -> Options:
         claims[f"--target {options.target}"] = gpu.backend if gpu else "cpu"
     if len({*claims.values()}) > 1:
         one, other = list({backend: flag for flag, backend in claims.items()}.values())[:2]
-        raise UsageError(
-            f"{one} and {other} contradict each other.\nThe targets of each device are in docs/devices.md."
-        )
+        raise UsageError(f"{one} and {other} contradict each other.\nGive only one of them.")
     if claims and "device" not in options.given and (implied := claims.popitem()[1]) != options.backend:
         return replace(options, device=implied, given=options.given | {"device"})
     return options

@@ -26,7 +26,7 @@ class Outcome:
 
 
 def python(module: str) -> list[str]:
-    """The command that calls a module's `main` with our import path, less any folder with a user's runner.py or tank.py."""
+    """The command that calls a module's `main`. It has our import path, less any user's runner.py or tank.py."""
     path = [folder for folder in sys.path if not any(Path(folder, name).exists() for name in ("runner.py", "tank.py"))]
     code = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {module}; {module}.main()"
     return [sys.executable, "-P", "-c", code, json.dumps(path)]

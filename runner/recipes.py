@@ -45,6 +45,12 @@ class Recipe:
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
 
+    def products(self, dtype: str) -> str:
+        """What our matrix products round their operands to, in a build of that precision."""
+        if self.tensor_cores != "never" and dtype in ("float16", "bfloat16"):
+            return dtype
+        return "tf32" if self.tensor_cores == "tf32" else "float32"
+
     def why_unavailable(self) -> str | None:
         is_missing = self.needs and not toolchain.version(self.needs)
         return f"it needs {self.needs}, which `pip install {self.needs}` brings" if is_missing else None

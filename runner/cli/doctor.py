@@ -17,13 +17,21 @@ from runner.options import RUN, Options
 from runner.report import text
 from runner.runtime import cores, devices
 from runner.runtime.binding import iree
-from runner.targets import cpu
+from runner.targets import backends, cpu
+from runner.targets.gpu import Gpu, NoDeviceError
 from tank.errors import TankError
 from tank.options import TANK
 from tank.store import Store
 
 _CORE = ("tankrun", "torch", "iree-base-compiler", "iree-base-runtime", "numpy")
-_EXTRAS = {"transformers": "hub", "onnx": "onnx", "onnxruntime": "peers", "onnxscript": "peers", "openvino": "peers"}
+_EXTRAS = {
+    "triton": "cuda",
+    "transformers": "hub",
+    "onnx": "onnx",
+    "onnxruntime": "peers",
+    "onnxscript": "peers",
+    "openvino": "peers",
+}
 _SAMPLE = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   %y = arith.addf %x, %x : tensor<4xf32>
   return %y : tensor<4xf32>
@@ -39,6 +47,7 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
         "runtime": _attempt(lambda: devices.get(devices.DeviceSettings.choose(options, work=2**62))),
         "cache": _attempt(lambda: _check_cache(store)),
     }
+    gpus, absent = _gpus()
     existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
     data = {
         "versions": versions,
@@ -46,7 +55,9 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
         "target": level and level.name,
         "usable_cores": cores.usable_cores(),
         "drivers": sorted(iree.HalDriver.query()),
-        "devices": ["cpu", "cpu-task", "cpu-sync"],
+        "devices": ["cpu", "cpu-task", "cpu-sync", *gpus],
+        "gpus": {device: {"name": gpu.name, "target": gpu.target.name} for device, gpu in gpus.items()},
+        "absent": absent,
         "cache_root": str(store.root),
         "cache_free_mb": shutil.disk_usage(existing).free // 2**20,
         "problems": {name: problem for name, problem in checks.items() if problem},
@@ -55,11 +66,24 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
     rows += [
         ("processor", f"{cpu.host_name()}, {cores.usable_cores()} usable cores"),
         ("devices", "cpu, cpu-task, cpu-sync"),
+        *((device, f"{gpu.name}, with the target {gpu.target.name}") for device, gpu in gpus.items()),
+        *absent.items(),
         ("IREE's drivers", ", ".join(sorted(iree.HalDriver.query()))),
         ("cache", f"{store.root} ({data['cache_free_mb']} MB free)"),
         *((f"{name} check", problem.replace("\n", " ") if problem else "ok") for name, problem in checks.items()),
     ]
     return Report(text.table(rows), data, status=int(any(checks.values())))
+
+
+def _gpus() -> tuple[dict[str, Gpu], dict[str, str]]:
+    """Those that are here, by their --device, and why each other back end has none."""
+    found, absent = {}, {}
+    for backend, listed in backends.GPUS.items():
+        try:
+            found |= {f"{backend}:{gpu.index}": gpu for gpu in listed()}
+        except NoDeviceError as error:
+            absent[backend] = str(error).replace("\n", " ")
+    return found, absent
 
 
 def _missing(name: str) -> str:

@@ -25,7 +25,7 @@ class Use:
     dtypes: tuple[torch.dtype, ...]
     """Of the operands, and last of the result."""
     products: str
-    """See `Rewritten.products`."""
+    """See `Recipe.products`."""
     is_aligned: bool
     """Whether every buffer is sure to start at a multiple of 16 bytes. The CPU does not ask."""
 

@@ -81,7 +81,7 @@ def run(request: Request, work: Workload) -> Benchmark:
         cache=model.cache,
         verified=request.verification.verified,
         reason=request.verification.reason,
-        processor=machine.describe().processor,
+        processor=model._loaded.settings.name,
         threads=work.threads,
         engines=tuple(rows[name] for name in entrants),
         device=options.device,
@@ -92,7 +92,7 @@ def run(request: Request, work: Workload) -> Benchmark:
         parameters=_parameters(work),
         tags=request.tags,
         datetime=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        machine=machine.describe(),
+        machine=machine.describe(model._loaded.settings),
         noise=noise,
         ablation=tuple(Step(rows[name], gains.get(name)) for name in steps),
     )
@@ -121,11 +121,21 @@ def _enter(name: str, open_engine: Opener, work: Workload, standard: _Standard) 
         ready = open_engine(work, meter)
         with ready.mode():
             peak_mb = meter.peak_memory_mb(ready)
+            device_mb = ready.device_bytes() / 1e6 if ready.device_bytes else None
             error, correct = standard.judge(ready.outputs())
-    weights_mb = None if ready.weights_bytes is None else ready.weights_bytes / 1e6
-    row = Engine(name, relative_error=error, correct=correct, dtype=None if ready.dtype == work.dtype else ready.dtype)
-    costs = {"compile_s": meter.compile_s, "load_s": meter.load_s, "weights_mb": weights_mb, "peak_memory_mb": peak_mb}
-    return _Entrant(replace(row, **costs), ready)  # type: ignore[arg-type]
+    row = Engine(
+        name,
+        relative_error=error,
+        correct=correct,
+        compile_s=meter.compile_s,
+        load_s=meter.load_s,
+        weights_mb=None if ready.weights_bytes is None else ready.weights_bytes / 1e6,
+        peak_memory_mb=peak_mb,
+        dtype=None if ready.dtype == work.dtype else ready.dtype,
+        device="cpu" if ready.is_on_cpu and work.options.backend != "cpu" else None,
+        device_memory_mb=device_mb,
+    )
+    return _Entrant(row, ready)
 
 
 def _enter_all(openers: Mapping[str, Opener], work: Workload, standard: _Standard) -> dict[str, _Entrant]:

@@ -11,13 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from runner.interface.arrays import Array, aligned, to_torch
-from runner.measure import memory
+from runner.interface.arrays import Array, aligned, is_torch, to_torch
+from runner.measure import memory, torch_gpu
 from runner.options import Options
+from runner.runtime import devices
 from runner.runtime.artifact import WEIGHTS
+from runner.runtime.devices import DeviceSettings
 from runner.runtime.loaded import Loaded
 from runner.runtime.model import CompiledModel
 from runner.sources.module import MlirProgram
+from runner.targets import cuda
 
 if TYPE_CHECKING:
     from runner.sources.program import Program
@@ -56,6 +59,10 @@ class Ready:
     """What must hold around its calls, and is no part of their time."""
     dtype: str | None = None
     """Its precision, if it cannot be given ours."""
+    is_on_cpu: bool = False
+    """Whether it runs there whatever our device is."""
+    device_bytes: Callable[[], int] | None = None
+    """What it holds of a GPU's memory."""
 
 
 class Meter:
@@ -97,10 +104,26 @@ Opener = Callable[[Workload, Meter], Ready]
 
 
 def ours(work: Workload, meter: Meter) -> Ready:
-    first = work.model
+    first, device_bytes = work.model, device_meter(work.model._loaded.settings)
     loaded = meter.load(lambda: Loaded(first._loaded.artifact, work.options, is_proved=True))
     call = public_call(CompiledModel(loaded, first.cache, first._constructors), work.inputs)
-    return Ready(call, functools.partial(loaded.run, work.inputs), loaded.artifact.path(WEIGHTS).stat().st_size)
+    weights_bytes = loaded.artifact.path(WEIGHTS).stat().st_size
+    return Ready(call, functools.partial(loaded.run, work.inputs), weights_bytes, device_bytes=device_bytes)
+
+
+def device_meter(settings: DeviceSettings) -> Callable[[], int] | None:
+    """Counts from now, as cuda's driver does. Vulkan's says nothing."""
+    if settings.driver != "cuda" or (index := settings.index) is None:
+        return None
+    devices.get(settings).allocator.trim()
+    before = cuda.used_bytes(index)
+    return lambda: cuda.used_bytes(index) - before
+
+
+def placed(inputs: Sequence[Array], settings: DeviceSettings) -> list[Any]:
+    """Copies that a call can use in place: on the GPU if torch can put them there."""
+    arrays = [aligned(array.copy()) for array in inputs]
+    return [to_torch(array).to(where) for array in arrays] if (where := torch_gpu.device_of(settings)) else arrays
 
 
 def public_call(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
@@ -114,6 +137,6 @@ def public_call(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], A
 
 
 def _bound(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
-    arrays = (aligned(array.copy()) for array in inputs)
-    leaves = map(to_torch, arrays) if model._constructors is not None else arrays
+    is_live, arrays = model._constructors is not None, placed(inputs, model._loaded.settings)
+    leaves = (to_torch(array) if is_live and not is_torch(array) else array for array in arrays)
     return functools.partial(model, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})

@@ -14,9 +14,10 @@ import numpy as np
 
 from runner import toolchain
 from runner.runtime import cores
+from runner.runtime.devices import DeviceSettings
 from runner.targets import cpu
 
-_PACKAGES = ("tankrun", "iree-base-runtime", "torch", "transformers", "numpy", "onnxruntime", "openvino")
+_PACKAGES = ("tankrun", "iree-base-runtime", "torch", "triton", "transformers", "numpy", "onnxruntime", "openvino")
 _MOST_SPREAD = 0.25
 _MOST_LOAD = 0.1
 # The kernel counts in hundredths of a second, which says little about a shorter run.
@@ -30,14 +31,17 @@ class Machine:
     memory_gb: int
     system: str
     versions: dict[str, str]
+    gpu: str | None = None
+    """The one that was measured."""
 
 
-def describe() -> Machine:
+def describe(settings: DeviceSettings) -> Machine:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     versions = {name: version for name in _PACKAGES if (version := toolchain.version(name))}
     system = f"{platform.system()} {platform.release()}"
+    gpu = None if settings.index is None else settings.name
     python = {"python": platform.python_version()}
-    return Machine(cpu.host_name(), cores.usable_cores(), round(memory / 1e9), system, versions | python)
+    return Machine(cpu.host_name(), cores.usable_cores(), round(memory / 1e9), system, versions | python, gpu)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import os
@@ -10,7 +9,7 @@ import sys
 import tempfile
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ from runner.errors import UsageError, import_extra, warn
 from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.interface.dtypes import name_of
 from runner.measure.engines import Meter, Opener, Ready, Workload
+from runner.measure.in_torch import Place, weights_bytes_of
 from runner.options import Options
 from runner.sources.module import MlirProgram
 
@@ -30,33 +30,36 @@ _OPENVINO_PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 def eager(work: Workload, meter: Meter) -> Ready:
-    flat, inputs = _at_precision(work)
+    place = Place.of(work)
+    flat, inputs = place.copy_of(*_at_precision(work))
     flattened = functools.partial(flat, *inputs)  # It copies the inputs that the model would change.
-    ready = _in_torch(flattened if flat.updates else flat.bind(inputs), flattened, flat, work.threads)
+    ready = place.ready(flattened if flat.updates else flat.bind(inputs), flattened, flat)
     with ready.mode():
         ready.call()
-    meter.count_memory(already_held=_weights_bytes(flat))
+    meter.count_memory(already_held=0 if place.gpu else weights_bytes_of(flat))
     return ready
 
 
 def inductor(work: Workload, meter: Meter) -> Ready:
-    """Frozen, so that it may fold and pack the weights as the others do."""
+    """Frozen, so that it may fold and pack the weights as the others do. On a GPU it replays CUDA graphs."""
     import torch._inductor.compile_fx
 
-    flat, inputs = _at_precision(work)
+    place = Place.of(work)
+    flat, inputs = place.copy_of(*_at_precision(work))
     # Dynamo keeps its graphs on the code object, and runs eagerly once that has a few. Each model needs its own.
     forward = types.FunctionType(_forward.__code__.replace(), globals())
-    call = functools.partial(torch.compile(forward, dynamic=False), flat, inputs)
-    ready = _in_torch(call, call, flat, work.threads)
-    settings = {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
-    meter.count_memory(already_held=_weights_bytes(flat))
+    compiled = torch.compile(forward, dynamic=False, mode="reduce-overhead" if place.gpu else None)
+    call = functools.partial(compiled, flat, inputs)
+    ready = place.ready(call, call, flat)
+    settings = {"freezing": True} if place.gpu else {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
+    meter.count_memory(already_held=0 if place.gpu else weights_bytes_of(flat))
     with (
         meter.compiling(),
         ready.mode(),
         torch._inductor.config.patch(settings),
         warnings.catch_warnings(action="ignore"),
     ):
-        call()
+        ready.call()
     return ready
 
 
@@ -76,7 +79,7 @@ def onnx_runtime(work: Workload, meter: Meter) -> Ready:
     session = meter.load(lambda: onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"]))
     call = functools.partial(session.run, None, {item.name: inputs[item.name] for item in session.get_inputs()})
     program: Any = work.original
-    return Ready(call, call, dtype=name_of(program.dtype) if _own_onnx_file(work) else None)
+    return Ready(call, call, dtype=name_of(program.dtype) if _own_onnx_file(work) else None, is_on_cpu=True)
 
 
 def openvino(work: Workload, meter: Meter) -> Ready:
@@ -90,7 +93,8 @@ def openvino(work: Workload, meter: Meter) -> Ready:
     core, threads = ov.Core(), {"INFERENCE_NUM_THREADS": work.threads}
     request = meter.load(lambda: core.compile_model(path, "CPU", settings | threads).create_infer_request())
     call = functools.partial(request.infer, inputs, share_inputs=True, share_outputs=True)
-    return Ready(call, lambda: [array.copy() for array in call().to_tuple()], path.with_suffix(".bin").stat().st_size)
+    weights_bytes = path.with_suffix(".bin").stat().st_size
+    return Ready(call, lambda: [array.copy() for array in call().to_tuple()], weights_bytes, is_on_cpu=True)
 
 
 def stock_iree(work: Workload, meter: Meter) -> Ready:
@@ -138,22 +142,6 @@ def _forward(flat: FlatModel, inputs: Sequence[Any]) -> Any:
     return flat(*inputs)
 
 
-def _in_torch(call: Callable[[], Any], flattened: Callable[[], Any], flat: FlatModel, threads: int) -> Ready:
-    import torch
-
-    @contextlib.contextmanager
-    def mode() -> Iterator[None]:
-        before = torch.get_num_threads()
-        torch.set_num_threads(threads)
-        try:
-            with torch.inference_mode():
-                yield
-        finally:
-            torch.set_num_threads(before)
-
-    return Ready(call, lambda: [to_numpy(output) for output in flattened()], _weights_bytes(flat), mode)
-
-
 def _at_precision(work: Workload) -> tuple[FlatModel, list[Any]]:
     import torch
 
@@ -164,10 +152,6 @@ def _at_precision(work: Workload) -> tuple[FlatModel, list[Any]]:
     if precision == program.dtype:
         return program.flat, inputs
     return copy.deepcopy(program.flat).to(precision), [x.to(precision) if x.is_floating_point() else x for x in inputs]
-
-
-def _weights_bytes(flat: FlatModel) -> int:
-    return sum(tensor.nbytes for tensor in (*flat.parameters(), *flat.buffers()))
 
 
 def _own_onnx_file(work: Workload) -> tuple[Path, dict[str, Array]] | None:

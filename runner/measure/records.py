@@ -93,10 +93,15 @@ class Engine:
     """The most resident memory that it held while it ran, with its weights."""
     dtype: str | None = None
     """Its precision, where that is not the benchmark's."""
+    device: str | None = None
+    """The same for its device."""
+    device_memory_mb: float | None = None
+    """Of a cuda device, with its weights."""
 
     @property
     def label(self) -> str:
-        return f"{self.name} ({self.dtype})" if self.dtype else self.name
+        differences = ", ".join(filter(None, (self.device, self.dtype)))
+        return f"{self.name} ({differences})" if differences else self.name
 
 
 @dataclass(frozen=True)

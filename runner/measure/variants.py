@@ -19,10 +19,9 @@ from runner.build import compiler, trial
 from runner.build.subject import Plan, subject_of
 from runner.errors import BuildError, CompileTimeoutError
 from runner.interface import tensorfile
-from runner.interface.arrays import aligned
 from runner.interface.signature import Signature
 from runner.measure import timer
-from runner.measure.engines import Meter, Opener, Ready, Workload
+from runner.measure.engines import Meter, Opener, Ready, Workload, device_meter, placed
 from runner.measure.records import Timing
 from runner.recipes import Optimization, Recipe
 from runner.runtime.artifact import PROGRAM, WEIGHTS
@@ -82,10 +81,11 @@ class _Build:
 
     def open(self, work: Workload, meter: Meter) -> Ready:
         program, weights = self.folder / PROGRAM, self.folder / WEIGHTS
-        inputs, meter.compile_s = [aligned(array.copy()) for array in work.inputs], self.seconds
-        session = meter.load(lambda: Session(program, weights, self.signature, work.model._loaded.settings))
-        call = functools.partial(session.run, inputs)
-        return Ready(call, call, weights.stat().st_size)
+        settings, meter.compile_s = work.model._loaded.settings, self.seconds
+        inputs, device_bytes = placed(work.inputs, settings), device_meter(settings)
+        session = meter.load(lambda: Session(program, weights, self.signature, settings))
+        call, outputs = (functools.partial(session.run, own) for own in (inputs, work.inputs))
+        return Ready(call, outputs, weights.stat().st_size, device_bytes=device_bytes)
 
 
 def _open_step(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload, meter: Meter) -> Ready:
@@ -111,12 +111,13 @@ def _compile(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload) -> _Bu
 
 def _fastest(builds: Sequence[_Build], work: Workload) -> _Build:
     """One that agrees with our own build wins over any that does not."""
-    calls = {str(number): build.open(work, Meter()).call for number, build in enumerate(builds)}
+    readies = {str(number): build.open(work, Meter()) for number, build in enumerate(builds)}
+    calls = {name: ready.call for name, ready in readies.items()}
     expected, rtol = work.model._loaded.run(work.inputs), default_rtol(work.dtype)
     rounds = timer.time_interleaved(calls, _HEAT)
 
     def standing(name: str) -> tuple[bool, float]:
-        agrees = all(compare("", *pair, rtol).passed for pair in zip(calls[name](), expected, strict=True))
+        agrees = all(compare("", *pair, rtol).passed for pair in zip(readies[name].outputs(), expected, strict=True))
         return not agrees, Timing.of(rounds[name]).median_ms
 
     return builds[int(min(calls, key=standing))]

@@ -93,7 +93,7 @@ def take(artifact: Artifact, shapes: Shapes, timeout_s: float) -> Census:
             for dispatch in operations.within(function.operation, "flow.dispatch"):
                 executable, name = ir.SymbolRefAttr(dispatch.attributes["entry_points"][0]).value
                 definition = symbols[executable].operation
-                kernel = kernels.setdefault(name, Kernel(name, executable, definition.name == "stream.executable", []))
+                kernel = kernels.setdefault(name, Kernel(name, executable, definition.name != "flow.executable", []))
                 kernel.sites.append(_site(dispatch, definition, listing))
         return Census(list(kernels.values()), module.operation.get_asm(print_generic_op_form=True))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.errors import UsageError
 from runner.interface.arrays import Array, to_torch
-from runner.interface.dtypes import name_of
+from runner.measure import torch_gpu
 from runner.profiling import replay
 from runner.profiling.records import Peaks
 from runner.runtime.artifact import PROGRAM, WEIGHTS, Artifact
@@ -63,7 +63,7 @@ def peaks(settings: DeviceSettings, products: str) -> Peaks:
             times.append(time.perf_counter_ns() - start)
         return min(times)
 
-    with tf32(torch, name_of(products) == "tf32"):
+    with torch_gpu.tf32(products == "tf32"):
         return Peaks(2 * _SIDE**3 / best_ns(lambda: matrix @ matrix), _BYTES / best_ns(stream.sum))
 
 
@@ -71,5 +71,7 @@ def _torch_with_cuda() -> Any:
     import torch
 
     if not torch.cuda.is_available():
-        raise UsageError("Profiling on cuda needs a build of torch with CUDA.\nInstall one, or use --dispatch_benchmarks.")
+        raise UsageError(
+            "Profiling on cuda needs a build of torch with CUDA.\nInstall one, or use --dispatch_benchmarks."
+        )
     return torch

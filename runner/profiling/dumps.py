@@ -45,7 +45,7 @@ def write(loaded: Loaded, inputs: Sequence[Array], options: Options) -> None:
             name = re.sub(r"\W", "_", f"dispatch_{index}_{executable}", flags=re.ASCII)
             try:
                 files[f"{name}/{name}.mlir"] = _dumped(folder / "sources", f"module_{executable}.mlir", _MERGED)
-                pattern = f"module_{executable}_embedded_*.mlir"
+                pattern = f"module_{executable}_*_benchmark.mlir"
                 benchmark = files[f"{name}/{name}_benchmark.mlir"] = _dumped(folder / "benchmarks", pattern, _UNSIZED)
                 if index in selected:
                     times[name] = _time(name, benchmark, folder, loaded.settings, options.compile_timeout, files)

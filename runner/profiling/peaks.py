@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.build import compiler
-from runner.kernels.emitter import Kernel
-from runner.profiling import replay
+from runner.kernels.emitter import Kernel, Offset
+from runner.kernels.vulkan.shader import LANES, Shader
+from runner.profiling import cupti, replay
 from runner.profiling.records import Peaks
 from runner.runtime.artifact import ENTRY_POINT, PROGRAM
 from runner.runtime.devices import DeviceSettings
-from runner.targets.cpu import VectorUnit
+from runner.targets import backends
+from runner.targets.target import Target
 
 _TASKS_PER_THREAD = 16
-_STEPS = 30_000
 _STREAMS = 4
 _CALLS = 12
 _BYTES = range(2**28, 2**30)
@@ -25,45 +26,60 @@ _TIMEOUT_S = 120
 
 @dataclass(frozen=True)
 class _Load:
-    unit: VectorUnit
+    target: Target
+    lanes: int
+    accumulators: int
     tasks: int
+    steps: int
     stream: int
     """The floats in each of the runs that a task reads side by side."""
+
+    @classmethod
+    def of(cls, settings: DeviceSettings) -> _Load:
+        if settings.index is None:
+            target, tasks = compiler.resolve_target(None, ()), settings.threads * _TASKS_PER_THREAD
+            # An odd number of cache lines, so that the streams fall in different sets.
+            unit, stream = target.vector_unit, (_bytes_past_the_caches() // 64 // tasks // _STREAMS | 1) * 16
+            return cls(target, unit.lanes, unit.tile[0] * unit.tile[1], tasks, 30_000, stream)
+        gpu = backends.find_gpu(settings.driver, settings.index)
+        tasks, size = (2**10, 2**26) if gpu.is_emulated else (2**18, 2**29)
+        return cls(gpu.target, LANES, 8, tasks, 2048, size // 4 // tasks // _STREAMS)
 
     @property
     def floats(self) -> int:
         return self.tasks * _STREAMS * self.stream
 
     @property
-    def accumulators(self) -> int:
-        return self.unit.tile[0] * self.unit.tile[1]
-
-    @property
     def results(self) -> int:
-        return self.tasks * self.unit.lanes
+        return self.tasks * self.lanes
+
+    def place(self, task: Offset, stream: int, position: Offset) -> Offset:
+        """A core reads best along a run, and a GPU where its neighbouring threads read neighbouring vectors."""
+        if self.target.backend == "cpu":
+            return (task * _STREAMS + stream) * self.stream + position
+        return (stream * self.stream + position) * self.tasks + task * self.lanes
 
 
-def measure(settings: DeviceSettings) -> Peaks:
+def measure(settings: DeviceSettings, products: str) -> Peaks:
     """The best of several runs, on the workers that the model has."""
-    target, tasks = compiler.resolve_target(None, ()), settings.threads * _TASKS_PER_THREAD
-    # An odd number of cache lines, so that the streams fall in different sets.
-    load = _Load(target.vector_unit, tasks, (_bytes_past_the_caches() // 64 // tasks // _STREAMS | 1) * 16)
+    if settings.driver == "cuda":
+        return cupti.peaks(settings, products)
+    load = _Load.of(settings)
     with tempfile.TemporaryDirectory() as name:
-        compiler.compile_module(_module(load), target.compiler_flags, Path(name, PROGRAM), _TIMEOUT_S)
-        calls = replay.Replay((f"--module={PROGRAM}", f"--input={load.floats}xf32=0.5"), settings, Path(name)).record(
-            _CALLS, warmup=1
-        )
+        compiler.compile_module(_module(load), load.target.compiler_flags, Path(name, PROGRAM), _TIMEOUT_S)
+        flags = (f"--module={PROGRAM}", f"--input={load.floats}xf32=0.5")
+        calls = replay.Replay(flags, settings, Path(name)).record(_CALLS, warmup=1)
     best = {n: min(e.duration_ns for call in calls for e in call if e.name == n) for n in ("arithmetic", "reading")}
-    flops = 2 * load.results * load.accumulators * _STEPS
+    flops = 2 * load.results * load.accumulators * load.steps
     return Peaks(flops / best["arithmetic"], 4 * load.floats / best["reading"])
 
 
 def _arithmetic(k: Kernel, load: _Load) -> None:
-    """As many independent chains of multiply-adds as a matrix product's tile has."""
+    """As many independent chains of multiply-adds as a matrix product's tile has. No two tasks have the same."""
     source, result = k.bind(load.floats), k.bind(load.results)
     (task,) = k.tasks(load.tasks)
-    factor, *chains = (source.load(n * k.lanes) for n in range(load.accumulators + 1))
-    with k.loop(0, _STEPS, carry=chains):
+    factor, *chains = (source.load((task + n) * k.lanes) for n in range(load.accumulators + 1))
+    with k.loop(0, load.steps, carry=chains):
         chains[:] = [k.fma(chain, factor, factor) for chain in chains]
     result.store(task * k.lanes, sum(chains[1:], chains[0]))
 
@@ -74,14 +90,14 @@ def _reading(k: Kernel, load: _Load) -> None:
     (task,) = k.tasks(load.tasks)
     sums = [earlier.load(0)] * _STREAMS
     with k.loop(0, load.stream, k.lanes, carry=sums) as i:
-        sums[:] = [total + source.load((task * _STREAMS + n) * load.stream + i) for n, total in enumerate(sums)]
+        sums[:] = [total + source.load(load.place(task, n, i)) for n, total in enumerate(sums)]
     result.store(task * k.lanes, sum(sums[1:], sums[0]))
 
 
 def _module(load: _Load) -> str:
     executables = []
     for generate in (_arithmetic, _reading):
-        generate(kernel := Kernel(load.unit.lanes), load)
+        generate(kernel := Kernel(load.lanes) if load.target.backend == "cpu" else Shader(is_aligned=True), load)
         executables.append(kernel.executable(generate.__name__.removeprefix("_")).text)
     large, small = f"tensor<{load.floats}xf32>", f"tensor<{load.results}xf32>"
     return f"""{"".join(executables)}

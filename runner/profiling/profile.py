@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from runner import spans
 from runner.interface.arrays import Array
@@ -15,6 +13,7 @@ from runner.measure import engines, machine, timer
 from runner.measure.records import Timing
 from runner.options import Options
 from runner.profiling import census, peaks, ranking, replay
+from runner.profiling.recorders import recorder
 from runner.profiling.records import Profile
 from runner.runtime.model import CompiledModel
 from runner.sources.batches import batch_size_of
@@ -36,12 +35,11 @@ def run(
     with spans.step("Listing the dispatches"):
         kernels = census.take(artifact, [array.shape for array in inputs], options.compile_timeout).kernels
     with spans.step("Measuring the device's peaks"):
-        limits = peaks.measure(settings)
+        limits = peaks.measure(settings, artifact.description.products)
 
     count, warmup = min(_ROUNDS, iterations), min(plan.warmup, 2)
     rounds, calls = timer.Rounds(), list[replay.Call]()
-    with spans.step("Replaying the call under IREE's profiler"), tempfile.TemporaryDirectory() as folder:
-        again = replay.Replay.of(artifact, inputs, settings, Path(folder))
+    with spans.step("Replaying the call under a profiler"), recorder(artifact, inputs, settings) as again:
         for size in timer.round_sizes(iterations, count):
             rounds.append([*itertools.chain(*timer.time_interleaved({"": call}, timer.Plan(warmup, size))[""])])
             calls += again.record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
@@ -62,6 +60,6 @@ def run(
         reason=verification.reason,
         device=options.device,
         threads=settings.threads,
-        machine=machine.describe(),
+        machine=machine.describe(settings),
         timing=timing,
     )

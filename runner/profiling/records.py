@@ -13,7 +13,7 @@ from runner.results import Result
 @dataclass(frozen=True)
 class Peaks:
     compute_gflop_per_s: float
-    """In float32."""
+    """In float32, or on cuda at the precision of the model's products."""
     bandwidth_gb_per_s: float | None
     """Of reading from main memory. None where only arithmetic was asked for."""
 

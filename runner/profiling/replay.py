@@ -6,9 +6,10 @@ import itertools
 import json
 import os
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from runner import child, toolchain
 from runner.errors import BuildError
@@ -65,15 +66,9 @@ class Replay:
     def record(self, calls: int, warmup: int) -> list[Call]:
         self.time(warmup + calls, is_profiled=True)
         exported = self._run("iree-profile", "export", "--format=ireeperf-jsonl", _PROFILE)
-        rows = (json.loads(line) for line in exported.splitlines() if '"host_execution_event"' in line)
-        events = [
-            Event(
-                row["op"], row["key"] or row["op"], row["start_host_time_ns"], row["duration_ns"], row["payload_length"]
-            )
-            for row in rows
-            if row["record_type"] == "host_execution_event"
-        ]
-        return _by_call(events, warmup + calls)[warmup:]
+        rows = (json.loads(line) for line in exported.splitlines() if '_event"' in line)
+        events = [event for event in map(_event_of, rows) if event]
+        return by_call(events, warmup + calls)[warmup:]
 
     def time(self, calls: int, *, is_profiled: bool) -> float:
         """Gives the mean milliseconds of a call, as IREE's tool measures them."""
@@ -86,7 +81,8 @@ class Replay:
             "--time_unit=ms",
         ]
         if is_profiled:
-            modes = "host-execution,executable-metadata"
+            modes = "host-execution" if self.settings.index is None else "dispatch-events,queue-events"
+            modes += ",executable-metadata"
             flags += [f"--device_profiling_mode={modes}", f"--device_profiling_output={_PROFILE}"]
         return float(json.loads(self._run("iree-benchmark-module", *flags))["benchmarks"][0]["real_time"])
 
@@ -139,7 +135,21 @@ def lanes(stretches: Iterable[tuple[float, float]]) -> Iterator[int]:
         yield lane
 
 
-def _by_call(events: Sequence[Event], count: int) -> list[Call]:
+def _event_of(row: Mapping[str, Any]) -> Event | None:
+    """A GPU times its dispatches itself, and of the queue's other operations tells only when they were asked for."""
+    match row["record_type"]:
+        case "host_execution_event":
+            name = row["key"] or row["op"]
+            return Event(row["op"], name, row["start_host_time_ns"], row["duration_ns"], row["payload_length"])
+        case "dispatch_event":
+            start = row.get("start_driver_host_cpu_time_ns") or row["start_tick"]
+            return Event(DISPATCH, row["key"], start, row.get("duration_ns") or row["duration_ticks"], 0)
+        case "queue_event":
+            return Event(row["op"], row["op"], row["host_time_ns"], 0, row["payload_length"])
+    return None
+
+
+def by_call(events: Sequence[Event], count: int) -> list[Call]:
     """The calls have equal inputs, and so each has an equal part of the events of every name."""
     calls: list[Call] = [[] for _ in range(count)]
     for name, group in itertools.groupby(sorted(events, key=lambda e: (e.name, e.start_ns)), lambda e: e.name):

@@ -38,7 +38,7 @@ def facts(result: Benchmark | Profile) -> list[tuple[str, str]]:
     threads = f"{result.threads} thread{'s' * (result.threads > 1)}"
     return [
         ("inputs", ", ".join(result.inputs)),
-        ("machine", f"{result.machine.processor}, {result.device}, {threads}, {result.dtype}"),
+        ("machine", f"{result.machine.gpu or result.machine.processor}, {result.device}, {threads}, {result.dtype}"),
         ("recipe", f"{result.recipe} (cache {result.cache})"),
     ]
 
@@ -114,7 +114,7 @@ def _of_engine(engine: Engine) -> Cells:
         _error(engine),
         number(engine.compile_s),
         number(engine.load_s),
-        number(engine.peak_memory_mb),
+        _memory(engine),
         str(engine.speedup or ""),
     )
 
@@ -124,7 +124,12 @@ def _of_step(step: Step) -> Cells:
     name = engine.name if engine.name == "none" else f"+ {engine.name}"
     if engine.timing is None:
         return name, f"failed: {engine.failure}"
-    return name, number(engine.timing.median_ms), _error(engine), number(engine.peak_memory_mb), str(step.gain or "")
+    return name, number(engine.timing.median_ms), _error(engine), _memory(engine), str(step.gain or "")
+
+
+def _memory(engine: Engine) -> str:
+    on_gpu = "" if engine.device_memory_mb is None else f" + {number(engine.device_memory_mb)} on the GPU"
+    return number(engine.peak_memory_mb) + on_gpu
 
 
 def _error(engine: Engine) -> str:

@@ -35,7 +35,7 @@ class Rewritten:
     constants: dict[str, constants.Constant]
     checks: indices.IndexChecks
     products: str = "float32"
-    """What our matrix products round their operands to: a dtype's name, or tf32."""
+    """See `Recipe.products`."""
 
 
 def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype: torch.dtype) -> Rewritten:
@@ -51,9 +51,7 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
         convolutions.separate_biases(graph)
     corrections.correct(graph)
     scatters.isolate(graph)
-    products = "tf32" if recipe.tensor_cores == "tf32" else "float32"
-    if recipe.tensor_cores != "never" and dtype in precision.SIXTEEN_BIT:
-        products = name_of(dtype)
+    if (products := recipe.products(name_of(dtype))) in ("float16", "bfloat16"):
         precision.narrow_between_kernels(graph, dtype)
     return Rewritten(*constants.split(graph, source.weights), checks, products)
 

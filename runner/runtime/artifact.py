@@ -43,6 +43,10 @@ class Description:
     """A rough count of the elements that one call touches."""
     verification: Verification
 
+    @property
+    def products(self) -> str:
+        return self.recipe.products(self.dtype)
+
     @classmethod
     def of(cls, metadata: object) -> Description:
         """Raises msgspec.ValidationError."""

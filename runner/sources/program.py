@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -70,6 +71,7 @@ class Program:
 
 def capture(model: Callable[..., Any], arguments: Arguments, options: Options, reference: Run | None = None) -> Program:
     """`reference` is the original, where `model` is only its translation. The caller has then found the inputs."""
+    model = _on_cpu(model)
     if arguments.is_empty and not reference:
         arguments = replace(examples.arguments_for(model, options), dynamic_shapes=arguments.dynamic_shapes)
     elif (options.inputs or options.input_shape) and not reference:
@@ -111,3 +113,16 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
     axes.check_traced(signature)
     flat = FlatModel(model, arguments, tracer.updates)
     return Program(flat, exported, signature, example, notes.constructors, reference, time.perf_counter() - start)
+
+
+def _on_cpu(model: Callable[..., Any]) -> Callable[..., Any]:
+    """A model is traced and proved there, whatever it is built for. One that is on a GPU is copied."""
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+    moved = {
+        id(tensor): torch.nn.Parameter(copied, tensor.requires_grad)
+        if isinstance(tensor, torch.nn.Parameter)
+        else copied
+        for tensor in tensors
+        if tensor.is_cuda and (copied := tensor.detach().cpu()) is not None
+    }
+    return copy.deepcopy(model, moved) if moved else model

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import collections
+import functools
 import json
 import re
 import shutil
 import statistics
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import msgspec
 from filelock import FileLock
@@ -34,9 +34,6 @@ from runner.steps.window import Sample
 from tank import bundle
 from tank.errors import writing_to
 from tank.files import write_atomically
-
-if TYPE_CHECKING:
-    from runner.profiling.records import Peaks
 
 T = TypeVar("T")
 
@@ -170,17 +167,16 @@ def _replayed(
     models: Sequence[Calls], samples: Sequence[Sample], settings: StaticParam, timeout_s: float
 ) -> Iterator[tuple[Calls, list[Span]]]:
     from runner.profiling import census, peaks, ranking
+    from runner.profiling.recorders import recorder
 
-    limits: dict[DeviceSettings, Peaks] = {}
+    measure_peaks = functools.cache(peaks.measure)
     for calls, sample in zip(list(models), samples, strict=True):
         kernels = census.take(sample.artifact, [array.shape for array in sample.inputs], timeout_s).kernels
-        if sample.settings not in limits:
-            limits[sample.settings] = peaks.measure(sample.settings)
-        own = limits[sample.settings]
+        own = measure_peaks(sample.settings, sample.artifact.description.products)
         own = own if settings.aic_metrics_type == "PipeUtilization" else replace(own, bandwidth_gb_per_s=None)
         count = min(max(int(_REPLAYS_NS / max(sample.durations_ns)), _REPLAYS[0]), _REPLAYS[-1])
-        with tempfile.TemporaryDirectory() as scratch:
-            runs = replay.Replay.of(sample.artifact, sample.inputs, sample.settings, Path(scratch)).record(count, 1)
+        with recorder(sample.artifact, sample.inputs, sample.settings) as again:
+            runs = again.record(count, 1)
         result, typical = ranking.breakdown(kernels, runs, calls.median_ms, own), ranking.typical_call(runs)
         # In the trace, a replay lies under the call that it repeats.
         shift = sample.start_ns - typical[0].start_ns if typical else 0

@@ -136,9 +136,10 @@ class MemoryWindow(Window):
 def _model(sample: Sample) -> ModelMemory:
     allocations = None
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            (call,) = replay.Replay.of(sample.artifact, sample.inputs, sample.settings, Path(scratch)).record(1, 0)
-        allocations = tuple(event.bytes for event in call if event.kind == "alloca")
+        if sample.settings.driver != "cuda":  # Where IREE has no profiler, and its allocator counts.
+            with tempfile.TemporaryDirectory() as scratch:
+                (call,) = replay.Replay.of(sample.artifact, sample.inputs, sample.settings, Path(scratch)).record(1, 0)
+            allocations = tuple(event.bytes for event in call if event.kind == "alloca")
     except BuildError as error:
         warn(f"The snapshot lacks IREE's own buffers for {sample.model}. {error}")
     weights, program = (sample.artifact.entry.manifest.files[name].size for name in (WEIGHTS, PROGRAM))

@@ -14,7 +14,7 @@ from tests.support import Lambda, mlp, tankrun
 
 @pytest.fixture
 def known_peaks(monkeypatch):
-    monkeypatch.setattr(peaks, "measure", lambda settings: Peaks(100, 20))
+    monkeypatch.setattr(peaks, "measure", lambda *_: Peaks(100, 20))
 
 
 def test_each_dispatch_has_its_calls_its_module_and_its_counted_cost():

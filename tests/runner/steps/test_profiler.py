@@ -27,7 +27,7 @@ def bundle(tmp_path_factory):
 
 @pytest.fixture
 def model(bundle, monkeypatch):
-    monkeypatch.setattr(peaks, "measure", lambda settings: Peaks(100, 20))
+    monkeypatch.setattr(peaks, "measure", lambda *_: Peaks(100, 20))
     return runner.load(bundle)
 
 
