@@ -35,7 +35,10 @@ class DeviceSettings:
 
     @property
     def uri(self) -> str:
-        return self.driver if self.index is None else f"{self.driver}://{self.index}"
+        """A lone GPU needs no path, so that a script which has this runs on another machine too."""
+        if self.index is None or backends.why_no_device(self.driver, 1):
+            return self.driver
+        return f"{self.driver}://{backends.find_gpu(self.driver, self.index).path}"
 
     @property
     def name(self) -> str:

@@ -93,7 +93,7 @@ def _describe(index: int) -> Gpu:
     _call("cuDeviceGetName", name, len(name), device)
     _call("cuDeviceGetAttribute", ctypes.byref(major), _MAJOR, device)
     _call("cuDeviceGetAttribute", ctypes.byref(minor), _MINOR, device)
-    return Gpu(index, name.value.decode(errors="replace"), _level(10 * major.value + minor.value))
+    return Gpu(index, name.value.decode(errors="replace"), _level(10 * major.value + minor.value), str(index))
 
 
 def _handle(index: int) -> ctypes.c_int:

@@ -23,6 +23,8 @@ class Gpu:
     index: int
     name: str
     target: Target
+    path: str
+    """What follows :// in IREE's name for it."""
     is_emulated: bool = False
     """Whether it is the processor in disguise, as Mesa's llvmpipe is."""
 

@@ -79,8 +79,8 @@ def gpus() -> tuple[Gpu, ...]:
 
 
 def read_report(report: str) -> tuple[Gpu, ...]:
-    entries = re.findall(r"^name: (.*)\n(?:.*\n)*?type: (.*)\n(?:.*\n)*?vendor_id: (\w+)$", report, re.MULTILINE)
+    entries = re.findall(r"^name: (.*)\npath: (.*)\napi: .*\ntype: (.*)\nvendor_id: (\w+)$", report, re.MULTILINE)
     return tuple(
-        Gpu(index, name, VulkanTarget(_FAMILIES.get(int(vendor, 16), (BASELINE,))[0]), is_emulated=kind == "cpu")
-        for index, (name, kind, vendor) in enumerate(entries)
+        Gpu(index, name, VulkanTarget(_FAMILIES.get(int(vendor, 16), (BASELINE,))[0]), path, is_emulated=kind == "cpu")
+        for index, (name, path, kind, vendor) in enumerate(entries)
     )

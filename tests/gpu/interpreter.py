@@ -26,8 +26,9 @@ def run(launch, programs_in_grid, threads, parameters, shift):
     passed = iter(parameters)
 
     def buffer(element):
-        assert not launch.is_aligned or (address := next(passed)) % 16 == 0
-        return pointer(element, shift(address if launch.is_aligned else next(passed)))
+        address = next(passed)
+        assert not launch.is_aligned or address % 16 == 0
+        return pointer(element, shift(address))
 
     def size(argument):
         if not isinstance(argument, Dynamic):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from runner.ops.attention import Attention
 from runner.ops.convolution import Convolution
 from runner.ops.depthwise import Depthwise
 from runner.ops.epilogue import RESULT, Epilogue
+from runner.ops.fused import FusedOp
 from runner.ops.linear import Linear
 from runner.ops.normalization import LayerNorm
 from runner.ops.pooling import MaxPool
@@ -36,20 +36,13 @@ _SMALLEST_DOT = 16
 
 
 def of(use: Use, target: CudaTarget) -> Planned:
-    return _plan(use.op, use, target)
+    return _PLANNERS[type(use.op)](use.op, use, target)
 
 
-@functools.singledispatch
-def _plan(op: Any, use: Use, target: CudaTarget) -> Planned:
-    raise NotImplementedError(f"there is no cuda kernel for {op.__name__}")
-
-
-@_plan.register
 def _linear(op: Linear, use: Use, target: CudaTarget) -> Planned:
     return _product(use, target, op.epilogue, op.rows, op.columns, op.depth, 1, None)
 
 
-@_plan.register
 def _convolution(op: Convolution, use: Use, target: CudaTarget) -> Planned:
     window, groups = op.window, op.groups
     is_pointwise = (window.size, window.stride, window.padding) == ((1, 1), (1, 1), (0, 0))
@@ -57,7 +50,6 @@ def _convolution(op: Convolution, use: Use, target: CudaTarget) -> Planned:
     return _product(use, target, op.epilogue, *geometry, None if is_pointwise else window)
 
 
-@_plan.register
 def _attention(op: Attention, use: Use, target: CudaTarget) -> Planned:
     batch, heads, queries, features = op.query.shape
     keys, outputs = op.value.shape[2:]
@@ -78,7 +70,6 @@ def _attention(op: Attention, use: Use, target: CudaTarget) -> Planned:
     return launch, batch * heads * ceil_div(queries, rows)
 
 
-@_plan.register
 def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget) -> Planned:
     x, *operands, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
     block = min(_block(op.columns), 4096)
@@ -93,8 +84,6 @@ def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget) -> Planned:
     return launch, op.rows
 
 
-@_plan.register(Depthwise)
-@_plan.register(MaxPool)
 def _slide(op: Depthwise | MaxPool, use: Use, target: CudaTarget) -> Planned:
     x, *rest, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
     epilogue, channels = getattr(op, "epilogue", Epilogue()), min(64, _block(op.channels))
@@ -108,6 +97,16 @@ def _slide(op: Depthwise | MaxPool, use: Use, target: CudaTarget) -> Planned:
         use.is_aligned,
     )
     return launch, ceil_div(op.window.pixels, pixels) * ceil_div(op.channels, channels)
+
+
+_PLANNERS: Mapping[type[FusedOp], Callable[[Any, Use, CudaTarget], Planned]] = {
+    Attention: _attention,
+    Convolution: _convolution,
+    Depthwise: _slide,
+    LayerNorm: _layer_norm,
+    Linear: _linear,
+    MaxPool: _slide,
+}
 
 
 def _product(

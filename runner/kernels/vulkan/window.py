@@ -31,7 +31,7 @@ def max_pool(k: Shader, op: MaxPool) -> None:
 
 
 def pixel_under(k: Shader, window: Window, pixel: Offset, tap: Offset) -> tuple[Offset, Condition | bool]:
-    """The input pixel under a tap of a result pixel's window, and whether it is in the image. If not, it is the first."""
+    """The input pixel under a tap of a result pixel's window, or else the first, and whether it is in the image."""
     position, *place = unravel(pixel, (window.batch, *window.result))
     is_inside: Condition | bool = True
     for axis, step in enumerate(unravel(tap, window.size)):
