@@ -12,32 +12,32 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from runner.kernels.cuda import programs, ptx
-from runner.kernels.cuda.launch import REMARK, Dynamic, Launch
+from runner.kernels.cuda import programs
+from runner.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer
 
 
-def pointer(element, address):
-    handle = interpreter.TensorHandle(np.array([address], np.uint64), tl.pointer_type(tl.dtype(element)))
-    return tl.tensor(handle, handle.dtype)
+def scalar(number, stored_as, kind):
+    return tl.tensor(interpreter.TensorHandle(np.array([number], stored_as), kind), kind)
 
 
 def run(launch, programs_in_grid, threads, parameters, shift):
     assert threads == 32 * launch.warps
     passed = iter(parameters)
 
-    def buffer(element):
-        address = next(passed)
-        assert not launch.is_aligned or address % 16 == 0
-        return pointer(element, shift(address))
+    def bound(argument):
+        if isinstance(argument, tuple):
+            return tuple(map(bound, argument))
+        if isinstance(argument, Pointer):
+            address = next(passed)
+            assert not launch.is_aligned or address % 16 == 0
+            return scalar(shift(address), np.uint64, tl.pointer_type(tl.dtype(argument.element)))
+        if isinstance(argument, Dynamic):
+            size = next(passed) & 0xFFFFFFFF
+            assert not argument.is_round or size % 16 == 0
+            return scalar(size, np.int32, tl.int32)
+        return tl.constexpr(argument)
 
-    def size(argument):
-        if not isinstance(argument, Dynamic):
-            return tl.constexpr(argument)
-        value = next(passed) & 0xFFFFFFFF
-        assert not argument.is_round or value % 16 == 0
-        return tl.tensor(interpreter.TensorHandle(np.array([value], np.int32), tl.int32), tl.int32)
-
-    getattr(programs, launch.program)[programs_in_grid,](**ptx.arguments(launch, buffer, size))
+    getattr(programs, launch.program)[programs_in_grid,](*map(bound, launch.arguments().values()))
 
 
 def main(file, base):

@@ -36,8 +36,8 @@ def _compile(request: Request) -> dict[str, Ptx]:
     except subprocess.TimeoutExpired:
         raise BuildError("Triton's compiler did not finish") from None
     if outcome.status:
-        last_line = outcome.stderr.strip().rpartition("\n")[2]
-        raise BuildError(f"Triton's compiler failed: {outcome.crash or last_line}")
+        causes = re.findall(r"^[\w.]*Error\b.*", outcome.stderr, re.MULTILINE) or [outcome.stderr.strip()]
+        raise BuildError(f"Triton's compiler failed: {outcome.crash or causes[0][:400]}")
     return msgspec.convert(json.loads(outcome.stdout.rpartition("\n")[2]), dict[str, Ptx])
 
 
@@ -56,19 +56,14 @@ def _executable(name: str, launch: Launch, programs: Size, ptx: Ptx) -> Executab
     layout = f"constants = {len(constants)}, bindings = [{', '.join(bindings)}, #hal.pipeline.binding<storage_buffer>]"
     data = f'dense<"0x{ptx.text.encode().hex()}"> : vector<{len(ptx.text.encode())}xi8>'
     lines = "\n".join(f"    {line}" for line in grid.lines)
-    text = f"""hal.executable.source private @{name} attributes {{
-  objects = #hal.executable.objects<{{
-    #hal.executable.target<"cuda", "cuda-nvptx-fb"> = [#hal.executable.object<{{path = "{name}.ptx", data = {data}}}>]
-  }}>
-}} {{
+    text = f"""hal.executable.source private @{name} <objects = <{{
+  #hal.executable.target<"cuda", "cuda-nvptx-fb"> = [#hal.executable.object<{{path = "{name}.ptx", data = {data}}}>]
+}}>> {{
   hal.executable.export public @{name} ordinal(0) layout(#hal.pipeline.layout<{layout}>)
       count(%device: !hal.device{workload}) -> (index, index, index) {{
 {lines}
     hal.return {count}, {one}, {one} : index, index, index
-  }} attributes {{
-    workgroup_size = [{32 * launch.warps} : index, 1 : index, 1 : index],
-    workgroup_local_memory = {ptx.shared_bytes} : index
-  }}
+  }} <workgroup_size = [{32 * launch.warps} : index, 1 : index, 1 : index], workgroup_local_memory = {ptx.shared_bytes}>
 }}
 """
     return Executable(name, text, dimensions, constants)

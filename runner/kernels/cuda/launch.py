@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+# fmt: off
+FUNCTIONS = (
+    "add", "sub", "mul", "div", "at_least", "at_most", "leaky_relu", "erf", "tanh", "sigmoid", "gelu", "gelu_tanh",
+)
+"""An epilogue's steps give their functions by number, since Triton's tuples hold no text."""
+# fmt: on
+
 REMARK = "// tankrun: "
 """Begins the PTX's last line, which holds its `Launch`."""
+
+
+@dataclass(frozen=True)
+class Pointer:
+    element: str
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,11 @@ class Launch:
     is_aligned: bool
     warps: int = 4
     stages: int = 1
+
+    def arguments(self) -> dict[str, Any]:
+        """Each is a Pointer, a Dynamic, a constant, or a tuple of such."""
+        pointers = {name: _as_tuples(value, Pointer) for name, value in self.buffers.items()}
+        return pointers | {name: _as_tuples(value) for name, value in (self.sizes | self.constants).items()}
 
     @property
     def elements(self) -> list[str]:
@@ -62,3 +80,7 @@ class Ptx:
 
 def _flat(arguments: dict[str, Any]) -> list[Any]:
     return [item for value in arguments.values() for item in (value if isinstance(value, list) else [value])]
+
+
+def _as_tuples(value: Any, leaf: Callable[[Any], Any] = lambda item: item) -> Any:
+    return tuple(_as_tuples(item, leaf) for item in value) if isinstance(value, list) else leaf(value)

@@ -9,7 +9,7 @@ import torch
 
 from runner.graph.sizes import Size, fixed, least
 from runner.graph.views import View
-from runner.kernels.cuda.launch import Dynamic, Launch
+from runner.kernels.cuda.launch import FUNCTIONS, Dynamic, Launch
 from runner.kernels.emitter import ceil_div
 from runner.kernels.executable import Use
 from runner.ops.attention import Attention
@@ -53,8 +53,8 @@ def _convolution(op: Convolution, use: Use, target: CudaTarget) -> Planned:
 def _attention(op: Attention, use: Use, target: CudaTarget) -> Planned:
     batch, heads, queries, features = op.query.shape
     keys, outputs = op.value.shape[2:]
-    width = max(_block(fixed(features)), _block(fixed(outputs)))
-    tile = (64 if use.products != "float32" else 32) if width <= 128 else _SMALLEST_DOT
+    blocks = _block(fixed(features)), _block(fixed(outputs))
+    tile = (64 if use.products != "float32" else 32) if max(blocks) <= 128 else _SMALLEST_DOT
     rows, columns = (min(tile, _block(_usual(size))) for size in (queries, keys))
     views = {"q_at": op.query, "k_at": op.key, "v_at": op.value, "mask_at": op.mask}
     q, k, v, *mask, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
@@ -63,7 +63,7 @@ def _attention(op: Attention, use: Use, target: CudaTarget) -> Planned:
         {"q": q, "k": k, "v": v, "masks": mask, "out": out},
         _sizes(heads=heads, queries=queries, keys=keys, **{name: _layout(view, heads) for name, view in views.items()}),
         {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "PRODUCTS": use.products}
-        | {"BLOCK": [rows, columns, _block(fixed(features)), _block(fixed(outputs))]},
+        | {"QUERY_BLOCK": rows, "KEY_BLOCK": columns, "FEATURE_BLOCK": blocks[0], "OUTPUT_BLOCK": blocks[1]},
         use.is_aligned,
         stages=2,
     )
@@ -93,7 +93,7 @@ def _slide(op: Depthwise | MaxPool, use: Use, target: CudaTarget) -> Planned:
         {"x": x, "taps": rest[:1], "operands": rest[1:], "out": out},
         _sizes(rows=op.window.pixels, image=_image(op.window), row_strides=_row_strides(epilogue)),
         {"CHANNELS": op.channels, "WINDOW": _window(op.window), "EPILOGUE": _program(epilogue)}
-        | {"BLOCK": [pixels, channels]},
+        | {"HEIGHT": pixels, "WIDTH": channels},
         use.is_aligned,
     )
     return launch, ceil_div(op.window.pixels, pixels) * ceil_div(op.channels, channels)
@@ -133,7 +133,7 @@ def _product(
         {"x": x, "weights": weights, "operands": operands, "out": out},
         _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(epilogue)),
         {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
-        | {"EPILOGUE": _program(epilogue), "PRODUCTS": use.products, "BLOCK": [m, n, step]},
+        | {"EPILOGUE": _program(epilogue), "PRODUCTS": use.products, "HEIGHT": m, "WIDTH": n, "STEP": step},
         use.is_aligned,
         warps=8 if m * n >= 128 * 128 else 4,
         stages=max(1, min(4, target.shared_bytes // stage_bytes)),
@@ -146,13 +146,11 @@ def _program(epilogue: Epilogue) -> list[Any]:
     literals = [item for step in epilogue.steps for item in step.arguments if not isinstance(item, str)]
     names = [RESULT, *(f"operand{n}" for n in range(len(epilogue.operands))), *map(repr, literals)]
     names += [f"step{n}" for n in range(len(epilogue.steps))]
-    numbered = [
-        [
-            step.function,
-            *(names.index(a if isinstance(a, str) else repr(a)) for a in (step.arguments[0], step.arguments[-1])),
-        ]
-        for step in epilogue.steps
-    ]
+
+    def number(argument: str | float) -> int:
+        return names.index(argument if isinstance(argument, str) else repr(argument))
+
+    numbered = [[FUNCTIONS.index(s.function), number(s.arguments[0]), number(s.arguments[-1])] for s in epilogue.steps]
     return [[operand.per_column for operand in epilogue.operands], literals, numbered]
 
 

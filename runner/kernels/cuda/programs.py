@@ -9,6 +9,9 @@ An optional buffer is a tuple of one or none. Sums are float32, whatever the buf
 import triton
 import triton.language as tl
 
+from runner.kernels.cuda import launch
+
+FUNCTIONS = tl.constexpr(launch.FUNCTIONS)
 PANEL = tl.constexpr(16)
 BAND = tl.constexpr(8)
 """Row blocks that go through the columns together, and so share their weights in L2."""
@@ -19,25 +22,26 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 def product(
     x, weights, operands, out, rows, image, row_strides,
     GROUPS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr,
-    EPILOGUE: tl.constexpr, PRODUCTS: tl.constexpr, BLOCK: tl.constexpr,
+    EPILOGUE: tl.constexpr, PRODUCTS: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """A linear layer, or with a WINDOW a convolution that gathers its rows from the image as it goes."""
     DEPTH: tl.constexpr = RUN * WINDOW[0] * WINDOW[1] if len(image) else RUN
     PADDED: tl.constexpr = (COLUMNS + PANEL - 1) // PANEL * PANEL
-    down, across = (rows + BLOCK[0] - 1) // BLOCK[0], (COLUMNS + BLOCK[1] - 1) // BLOCK[1]
+    down, across = (rows + HEIGHT - 1) // HEIGHT, (COLUMNS + WIDTH - 1) // WIDTH
     group, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     band, within = tile // (BAND * across) * BAND, tile % (BAND * across)
-    height = tl.minimum(down - band, BAND)
-    row = (band + within % height) * BLOCK[0] + tl.arange(0, BLOCK[0])[:, None]
-    column = within // height * BLOCK[1] + tl.arange(0, BLOCK[1])[None, :]
+    deep = tl.minimum(down - band, BAND)
+    row = (band + within % deep) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = within // deep * WIDTH + tl.arange(0, WIDTH)[None, :]
 
     x += group * RUN
     weights += (group * PADDED + column // PANEL * PANEL).to(tl.int64) * DEPTH + column % PANEL
-    total = tl.zeros((BLOCK[0], BLOCK[1]), tl.float32)
-    for start in range(0, DEPTH, BLOCK[2]):
-        depth = start + tl.arange(0, BLOCK[2])
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for start in range(0, DEPTH, STEP):
+        depth = start + tl.arange(0, STEP)
         is_there, has_weight = row < rows, column < PADDED
-        if DEPTH % BLOCK[2] != 0:
+        if DEPTH % STEP != 0:
             is_there, has_weight = is_there & (depth[None, :] < DEPTH), has_weight & (depth[:, None] < DEPTH)
         if len(image):
             pixel, is_inside = pixel_under(row, depth[None, :] // RUN, image, WINDOW)
@@ -53,22 +57,23 @@ def product(
 def attention(
     q, k, v, masks, out, heads, queries, keys, q_at, k_at, v_at, mask_at,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
-    PRODUCTS: tl.constexpr, BLOCK: tl.constexpr,
+    PRODUCTS: tl.constexpr,
+    QUERY_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, FEATURE_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Flash attention: a block of queries meets the keys a block at a time, with a running softmax."""
-    blocks = (queries + BLOCK[0] - 1) // BLOCK[0]
-    first, pair = tl.program_id(0) % blocks * BLOCK[0], tl.program_id(0) // blocks
+    blocks = (queries + QUERY_BLOCK - 1) // QUERY_BLOCK
+    first, pair = tl.program_id(0) % blocks * QUERY_BLOCK, tl.program_id(0) // blocks
     batch, head = (pair // heads).to(tl.int64), (pair % heads).to(tl.int64)
-    query, feature, output = first + tl.arange(0, BLOCK[0]), tl.arange(0, BLOCK[2]), tl.arange(0, BLOCK[3])
+    query, feature, output = first + tl.arange(0, QUERY_BLOCK), tl.arange(0, FEATURE_BLOCK), tl.arange(0, OUTPUT_BLOCK)
     asking = read(q, q_at, batch, head, query[:, None], queries, feature[None, :], FEATURES)
 
-    peak, weight = tl.full((BLOCK[0],), LOWEST, tl.float32), tl.zeros((BLOCK[0],), tl.float32)
-    total = tl.zeros((BLOCK[0], BLOCK[3]), tl.float32)
-    stop = tl.minimum(keys, first + BLOCK[0]) if CAUSAL else keys
-    for start in range(0, stop, BLOCK[1]):
-        key = start + tl.arange(0, BLOCK[1])
+    peak, weight = tl.full((QUERY_BLOCK,), LOWEST, tl.float32), tl.zeros((QUERY_BLOCK,), tl.float32)
+    total = tl.zeros((QUERY_BLOCK, OUTPUT_BLOCK), tl.float32)
+    stop = tl.minimum(keys, first + QUERY_BLOCK) if CAUSAL else keys
+    for start in range(0, stop, KEY_BLOCK):
+        key = start + tl.arange(0, KEY_BLOCK)
         offered = read(k, k_at, batch, head, key[None, :], keys, feature[:, None], FEATURES)
-        scores = multiply(asking, offered, tl.zeros((BLOCK[0], BLOCK[1]), tl.float32), PRODUCTS) * SCALE
+        scores = multiply(asking, offered, tl.zeros((QUERY_BLOCK, KEY_BLOCK), tl.float32), PRODUCTS) * SCALE
         if len(masks):
             scores += read(masks[0], mask_at, batch, head, key[None, :], keys, query[:, None], queries)
         is_seen = (key[None, :] < keys) & (key[None, :] <= query[:, None]) if CAUSAL else key[None, :] < keys
@@ -111,15 +116,16 @@ def layer_norm(
 @triton.jit
 def slide(
     x, taps, operands, out, rows, image, row_strides,
-    CHANNELS: tl.constexpr, WINDOW: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr, WINDOW: tl.constexpr, EPILOGUE: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """A depthwise convolution, or with no taps a max pool."""
-    across = (CHANNELS + BLOCK[1] - 1) // BLOCK[1]
-    row = tl.program_id(0) // across * BLOCK[0] + tl.arange(0, BLOCK[0])[:, None]
-    channel = tl.program_id(0) % across * BLOCK[1] + tl.arange(0, BLOCK[1])[None, :]
+    across = (CHANNELS + WIDTH - 1) // WIDTH
+    row = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    channel = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
     is_result = (row < rows) & (channel < CHANNELS)
     NEUTRAL: tl.constexpr = 0.0 if len(taps) else float("-inf")
-    total = tl.full((BLOCK[0], BLOCK[1]), NEUTRAL, tl.float32)
+    total = tl.full((HEIGHT, WIDTH), NEUTRAL, tl.float32)
     for tap in range(WINDOW[0] * WINDOW[1]):
         pixel, is_inside = pixel_under(row, tap, image, WINDOW)
         values = tl.load(x + pixel * CHANNELS + channel, is_result & is_inside, NEUTRAL).to(tl.float32)
@@ -167,9 +173,14 @@ def finish(result, row, column, is_there, operands, out, row_strides, COLUMNS: t
     for n in tl.static_range(len(EPILOGUE[1])):
         values = values + (tl.full(result.shape, EPILOGUE[1][n], tl.float32),)
     for n in tl.static_range(len(EPILOGUE[2])):
-        result = apply(EPILOGUE[2][n][0], values[EPILOGUE[2][n][1]], values[EPILOGUE[2][n][2]])
+        result = apply(name_of(EPILOGUE[2][n][0]), values[EPILOGUE[2][n][1]], values[EPILOGUE[2][n][2]])
         values = values + (result,)
     tl.store(out + row * COLUMNS + column, result, is_there)
+
+
+@triton.constexpr_function
+def name_of(function):
+    return FUNCTIONS.value[function]
 
 
 @triton.jit

@@ -6,13 +6,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
 
-from runner.kernels.cuda.launch import REMARK, Dynamic, Launch, Ptx, Request
+from runner.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer, Ptx, Request
 
 _ROUND = [["tt.divisibility", 16]]
 
@@ -25,16 +24,6 @@ def main() -> None:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         compiled = pool.map(lambda name: _compile(name, request), request.launches)
         print(f"\n{msgspec.json.encode(dict(zip(request.launches, compiled, strict=True))).decode()}", end="")
-
-
-def arguments(launch: Launch, buffer: Callable[[str], Any], size: Callable[[int | Dynamic], Any]) -> dict[str, Any]:
-    """The program's arguments, with whatever these two make of each element type and each size."""
-    parts = ((launch.buffers, buffer), (launch.sizes, size), (launch.constants, lambda constant: constant))
-    return {name: _mapped(value, convert) for named, convert in parts for name, value in named.items()}
-
-
-def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
-    return tuple(_mapped(item, convert) for item in value) if isinstance(value, list) else convert(value)
 
 
 def _compile(name: str, request: Request) -> Ptx:
@@ -61,24 +50,19 @@ def _source(launch: Launch) -> Any:
 
     from runner.kernels.cuda import programs
 
-    values = arguments(launch, "*{}".format, lambda size: size)
-    signature, constants, attributes = {}, {}, {}
+    constants, attributes = {}, {}
 
     def declare(path: tuple[int, ...], value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(declare((*path, n), item) for n, item in enumerate(value))
-        if isinstance(value, int):
+        if not isinstance(value, Pointer | Dynamic):
             constants[path] = value
             return "constexpr"
         if value.is_round if isinstance(value, Dynamic) else launch.is_aligned:
             attributes[path] = _ROUND
-        return "i32" if isinstance(value, Dynamic) else value
+        return "i32" if isinstance(value, Dynamic) else f"*{value.element}"
 
-    program = getattr(programs, launch.program)
-    assert list(values) == program.arg_names
-    for position, (name, value) in enumerate(values.items()):
-        if name in launch.constants:
-            signature[name], constants[position,] = "constexpr", value
-        else:
-            signature[name] = declare((position,), value)
+    program, arguments = getattr(programs, launch.program), launch.arguments()
+    assert list(arguments) == program.arg_names
+    signature = {name: declare((position,), value) for position, (name, value) in enumerate(arguments.items())}
     return ASTSource(program, signature, constants, attributes)
