@@ -25,13 +25,12 @@ from runner.options import Options
 from runner.recipes import Recipe
 from runner.rewrite.decompose import Decomposed, decompose, weights_of
 from runner.rewrite.pipeline import Rewritten, rewrite
+from runner.runtime.devices import UNKNOWN_WORK
 from runner.sources.module import MlirProgram
 from runner.sources.program import Program
 from runner.targets.target import Target
 from runner.verify.judge import Reference
 
-# More than any program that is better off without workers. See `Description.work`.
-_UNKNOWN_WORK = 2**40
 
 
 @dataclass(frozen=True)
@@ -146,7 +145,7 @@ def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
     return Plan(
         identity=repr([node.target for node in nodes]),
         signature=replace(signature, inputs=inputs, guards=checks.guards),
-        work=work if isinstance(work, int) else _UNKNOWN_WORK,
+        work=work if isinstance(work, int) else UNKNOWN_WORK,
         mlir=functools.partial(lower, rewritten.graph, products=rewritten.products),
         weight_specs=[TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()],
         weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
@@ -180,7 +179,7 @@ class MlirSubject:
 
     def plan(self, recipe: Recipe) -> Plan:
         text, weights = self.program.text, self.program.weights.values()
-        return Plan("", self.program.signature, _UNKNOWN_WORK, lambda _: text, self._weight_specs(), weights.__iter__)
+        return Plan("", self.program.signature, UNKNOWN_WORK, lambda _: text, self._weight_specs(), weights.__iter__)
 
     def _weight_specs(self) -> list[TensorSpec]:
         return [TensorSpec.of(name, array) for name, array in self.program.weights.items()]

@@ -17,6 +17,9 @@ from runner.runtime import cores
 from runner.runtime.binding import iree, keep_forever, status_of
 from runner.targets import backends, cpu
 
+UNKNOWN_WORK = 2**40
+"""That of a program whose sizes are not known. See `Description.work`."""
+
 # Below this much work (see `Description.work`), waking the workers takes longer than doing it.
 _INLINE_WORK = 100_000
 # Room for a kernel's scratch. IREE's default is the size of the L2 cache, where it can find that out.
@@ -53,20 +56,23 @@ class DeviceSettings:
                 raise UsageError("--threads and --additional_runtime_args contradict each other.\nGive only one count.")
             threads = int(counts[-1])
         if options.backend != "cpu":
-            return cls._for_gpu(options, threads or cores.usable_cores())
+            return cls._for_gpu(options, threads or cores.usable_cores(), is_static=work < UNKNOWN_WORK)
         is_left_to_us = options.device == "cpu" and threads is None and not flags
         if options.device == "cpu-sync" or (is_left_to_us and work < _INLINE_WORK):
             return cls("local-sync", 1, options.device_allocator, flags)
         return cls("local-task", threads or cores.usable_cores(), options.device_allocator, flags)
 
     @classmethod
-    def _for_gpu(cls, options: Options, threads: int) -> DeviceSettings:
+    def _for_gpu(cls, options: Options, threads: int, *, is_static: bool) -> DeviceSettings:
         """The threads are for peers. The device may be missing, if the program is only to be built."""
         backend, index, allocators = options.backend, options.device_index, options.device_allocator
         if index is None:
             index = 0 if backends.why_no_device(backend, None) else backends.find_gpu(backend, None).index
         if backend == "cuda":
-            # IREE's own pool gives its memory back to the driver after every call. The caching allocator keeps it.
+            # IREE's own pool gives its memory back to the driver after every call. The caching allocator keeps it,
+            # but only for the very same size, and frees twice what it evicts. With fixed sizes it evicts nothing.
+            if not is_static and "device_allocator" not in options.given:
+                allocators = ()
             flags = ["--cuda_async_allocations=false"] if "caching" in allocators else []
         else:
             flags = [f"--{name}=true" for name in _VULKAN_SWITCHES if getattr(options, name)]

@@ -13,6 +13,7 @@ from runner.interface.dtypes import name_of
 from runner.runtime.binding import iree
 
 _HOST = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
+_READ_BACK = _HOST | int(iree.MemoryType.HOST_CACHED)  # Or it is write-combined, and slow to read.
 _DEVICE = int(iree.MemoryType.DEVICE_LOCAL)
 _USAGE = int(iree.BufferUsage.DEFAULT)
 _MAPPED = _USAGE | int(iree.BufferUsage.MAPPING)
@@ -56,7 +57,7 @@ class Copies(InPlace):
         result = np.empty(view.shape, dtype)
         if result.size:
             source, self._count = view.get_buffer(), self._count + 1
-            staging = self._allocator.allocate_buffer(_HOST, _STAGING, source.byte_length())
+            staging = self._allocator.allocate_buffer(_READ_BACK, _STAGING, source.byte_length())
             self._device.queue_copy(source, staging, [], [(self._copied, self._count)])
             self._copied.wait(self._count)
             as_bytes(result)[:] = staging.map().asarray([result.nbytes], np.dtype(np.uint8))

@@ -69,8 +69,9 @@ int cuMemAlloc(char **pointer, size_t size) {
   pthread_mutex_unlock(&lock);
   return fits ? OK : OUT_OF_MEMORY;
 }
+// IREE's caching allocator frees twice, and the real driver refuses the second time.
 int cuMemFree(char *pointer) {
-  size_t size = *(size_t *)(pointer - HEADER / 2);
+  size_t size = __atomic_exchange_n((size_t *)(pointer - HEADER / 2), 0, __ATOMIC_SEQ_CST);
   memset(pointer, 0xFF, size);
   __atomic_sub_fetch(&used, size, __ATOMIC_SEQ_CST);
   return OK;
@@ -79,7 +80,6 @@ int cuMemAllocManaged(char **pointer, size_t size, unsigned flags) { return cuMe
 int cuMemAllocFromPoolAsync(char **pointer, size_t size, void *pool, void *stream) { return cuMemAlloc(pointer, size); }
 int cuMemFreeAsync(char *pointer, void *stream) { return cuMemFree(pointer); }
 int cuMemHostAlloc(void **pointer, size_t size, unsigned flags) { return posix_memalign(pointer, HEADER, size); }
-int cuMemFreeHost(void *pointer) { free(pointer); return OK; }
 int cuMemHostGetDevicePointer(void **device, void *host, unsigned flags) { *device = host; return OK; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) { *total = capacity(), *free = *total - used; return OK; }
 int cuMemcpyAsync(void *to, void *from, size_t size, void *stream) { memmove(to, from, size); return OK; }

@@ -16,6 +16,27 @@ from runner.kernels.cuda import programs
 from runner.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer
 
 
+def mend_interpreter():
+    """It cannot loop to a tensor under NumPy 2.4, and multiplies as no GPU does in bfloat16 and TF32."""
+    patch_tensor, dot = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot
+
+    def with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def as_tensor_cores(builder, left, right, total, precision, *rest):
+        def operand(handle):
+            if handle.dtype == tl.bfloat16:
+                return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+            if handle.dtype == tl.float32 and precision.name == "TF32":
+                return interpreter.TensorHandle((handle.data.view(np.int32) & -(2**13)).view(np.float32), tl.float32)
+            return handle
+
+        return dot(builder, operand(left), operand(right), total, precision, *rest)
+
+    interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot = with_index, as_tensor_cores
+
+
 def scalar(number, stored_as, kind):
     return tl.tensor(interpreter.TensorHandle(np.array([number], stored_as), kind), kind)
 
@@ -35,7 +56,7 @@ def run(launch, programs_in_grid, threads, parameters, shift):
             size = next(passed) & 0xFFFFFFFF
             assert not argument.is_round or size % 16 == 0
             return scalar(size, np.int32, tl.int32)
-        return tl.constexpr(argument)
+        return argument
 
     getattr(programs, launch.program)[programs_in_grid,](*map(bound, launch.arguments().values()))
 
@@ -47,6 +68,7 @@ def main(file, base):
         assert 0 <= address - base < len(memory), "a kernel was given host memory"
         return address - base + memory.ctypes.data
 
+    mend_interpreter()
     np.seterr(all="ignore")
     while remark := sys.stdin.readline():
         count, threads, *parameters = map(int, sys.stdin.readline().split())

@@ -158,9 +158,17 @@ def multiply(left, right, total, PRODUCTS: tl.constexpr):
         total = tl.dot(left.to(tl.float16), right.to(tl.float16), total)
     elif PRODUCTS == "bfloat16":
         total = tl.dot(left.to(tl.bfloat16), right.to(tl.bfloat16), total)
+    elif PRODUCTS == "tf32":
+        total = tl.dot(to_nearest(left), to_nearest(right), total, "tf32")
     else:
-        total = tl.dot(left, right, total, "tf32" if PRODUCTS == "tf32" else "ieee")
+        total = tl.dot(left, right, total, "ieee")
     return total
+
+
+@triton.jit
+def to_nearest(x):
+    """Tensor cores drop the last 13 bits, which would shrink every layer's result. Half of them first makes it round."""
+    return tl.where(tl.abs(x) < -LOWEST, (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True), x)
 
 
 @triton.jit
