@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import runner.parser
 import tank.remotes
+from runner.targets import backends
 
 # Seeded, and without shrinking, because most examples cost a compile.
 settings.register_profile(
@@ -76,3 +78,16 @@ def wrong_linear_kernel(monkeypatch):
 
     fma = Kernel.fma
     monkeypatch.setattr(Kernel, "fma", lambda k, a, b, c: fma(k, a, b, k.vector(c) * 0.999))
+
+
+def pytest_runtest_setup(item):
+    """A test that lacks what its mark names is skipped, unless REQUIRED names that mark."""
+    for mark in ("browser", "cuda", "vulkan"):
+        if item.get_closest_marker(mark) and (reason := _why_not(mark)):
+            (pytest.fail if mark in os.environ.get("REQUIRED", "") else pytest.skip)(reason)
+
+
+def _why_not(mark):
+    if mark == "browser":
+        return None if shutil.which("chromium") else "Chromium is not installed"
+    return backends.why_no_device(mark, None)

@@ -32,7 +32,6 @@ from runner.targets.target import Target
 from runner.verify.judge import Reference
 
 
-
 @dataclass(frozen=True)
 class Plan:
     """What a recipe makes of a subject. The costly parts are made only if the tank lacks them."""

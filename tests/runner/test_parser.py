@@ -104,7 +104,6 @@ def test_keywords_take_aliases_and_typed_values(monkeypatch):
         ({"threads": 1, "task_topology_max_group_count": 2}, "both 1 and 2"),
         ({"force_update_tank": True, "update_tank": False}, "contradict"),
         ({"device": "cpu-sync", "threads": 2}, "contradict"),
-        ({"device": "cuda"}, "CPU only"),
         ({"dtype": "int8"}, "no int8 kernels"),
     ],
 )

@@ -151,7 +151,7 @@ def _program(epilogue: Epilogue) -> list[Any]:
         return names.index(argument if isinstance(argument, str) else repr(argument))
 
     numbered = [[FUNCTIONS.index(s.function), number(s.arguments[0]), number(s.arguments[-1])] for s in epilogue.steps]
-    return [[operand.per_column for operand in epilogue.operands], literals, numbered]
+    return [[[operand.row_stride != 0, operand.per_column] for operand in epilogue.operands], literals, numbered]
 
 
 def _row_strides(epilogue: Epilogue) -> list[Size]:

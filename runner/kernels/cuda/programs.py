@@ -49,8 +49,8 @@ def product(
         else:
             left = tl.load(x + row.to(tl.int64) * (GROUPS * RUN) + depth[None, :], is_there, 0.0)
         total = multiply(left, tl.load(weights + depth[:, None] * PANEL, has_weight, 0.0), total, PRODUCTS)
-    is_result = (row < rows) & (column < COLUMNS)
-    finish(total, row, group * COLUMNS + column, is_result, operands, out, row_strides, GROUPS * COLUMNS, EPILOGUE)
+    place = row, row < rows, group * COLUMNS + column, column < COLUMNS
+    finish(total, place, operands, out, row_strides, GROUPS * COLUMNS, EPILOGUE)
 
 
 @triton.jit
@@ -110,7 +110,7 @@ def layer_norm(
     for start in range(0, COLUMNS, BLOCK):
         is_there = start + lanes < COLUMNS
         normal = (tl.load(x + start + lanes, is_there, 0.0) - mean) * scale
-        finish(normal, row + lanes * 0, start + lanes, is_there, operands, out, row_strides, COLUMNS, EPILOGUE)
+        finish(normal, (row, row >= 0, start + lanes, is_there), operands, out, row_strides, COLUMNS, EPILOGUE)
 
 
 @triton.jit
@@ -133,7 +133,7 @@ def slide(
             total += values * tl.load(taps[0] + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
         else:
             total = tl.maximum(total, values, tl.PropagateNan.ALL)
-    finish(total, row, channel, is_result, operands, out, row_strides, CHANNELS, EPILOGUE)
+    finish(total, (row, row < rows, channel, channel < CHANNELS), operands, out, row_strides, CHANNELS, EPILOGUE)
 
 
 @triton.jit
@@ -172,18 +172,25 @@ def to_nearest(x):
 
 
 @triton.jit
-def finish(result, row, column, is_there, operands, out, row_strides, COLUMNS: tl.constexpr, EPILOGUE: tl.constexpr):
-    """Stores through an EPILOGUE: whether each operand is per column, the literals, and the steps."""
+def finish(result, place, operands, out, row_strides, COLUMNS: tl.constexpr, EPILOGUE: tl.constexpr):
+    """Stores through an EPILOGUE: whether each operand varies by row and by column, the literals, and the steps."""
+    row, is_row, column, is_column = place
     row, values = row.to(tl.int64), (result,)
     for n in tl.static_range(len(operands)):
-        at = row * row_strides[n] + column * (1 if EPILOGUE[0][n] else 0)
-        values = values + (tl.load(operands[n] + at, is_there, 0.0).to(tl.float32),)
+        # A bias that is loaded as one row leaves the registers to the sums.
+        if not EPILOGUE[0][n][1]:
+            operand = tl.load(operands[n] + row * row_strides[n], is_row, 0.0)
+        elif not EPILOGUE[0][n][0]:
+            operand = tl.load(operands[n] + column, is_column, 0.0)
+        else:
+            operand = tl.load(operands[n] + row * row_strides[n] + column, is_row & is_column, 0.0)
+        values = values + (operand.to(tl.float32),)
     for n in tl.static_range(len(EPILOGUE[1])):
         values = values + (tl.full(result.shape, EPILOGUE[1][n], tl.float32),)
     for n in tl.static_range(len(EPILOGUE[2])):
         result = apply(name_of(EPILOGUE[2][n][0]), values[EPILOGUE[2][n][1]], values[EPILOGUE[2][n][2]])
         values = values + (result,)
-    tl.store(out + row * COLUMNS + column, result, is_there)
+    tl.store(out + row * COLUMNS + column, result, is_row & is_column)
 
 
 @triton.constexpr_function

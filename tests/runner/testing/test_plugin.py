@@ -98,14 +98,14 @@ def test_the_suite_times_a_model_of_the_catalogue(capfd):
 def test_expected_failures_are_strict_and_a_missing_device_skips():
     Path("models.py").write_text(MODELS)
     Path("own.toml").write_text(CATALOGUE)
-    _, out = run_pytest(SUITE, "--catalogue=own.toml", "-k", "Own-", "--device", "cpu,cuda:63")
+    _, out = run_pytest(SUITE, "--catalogue=own.toml", "-k", "Own-", "--device", "cpu,vulkan:63")
     assert outcomes(out) == {
         "test_model[Own-Good-torch-static-cpu]": "PASSED",
         "test_model[Own-Good-torch-dynamic-cpu]": "FAILED",
         "test_model[Own-Branching-torch-static-cpu]": "XFAIL",
         "test_model[Own-Branching-torch-dynamic-cpu]": "XFAIL",
     }, out
-    assert "XPASS(strict)" in out and re.search(r"SKIPPED \[4\].*cuda", out)
+    assert "XPASS(strict)" in out and re.search(r"SKIPPED \[4\].*(?i:vulkan)", out)
 
 
 def test_a_wrong_answer_is_never_an_expected_failure():

@@ -1,0 +1,93 @@
+"""Whole models, with IREE's kernels among ours."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import runner
+from runner.recipes import ladder
+from tests.support import Lambda, assert_close, mlp, python, tankrun
+
+each_gpu = pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.hardware]),
+        pytest.param("vulkan", marks=pytest.mark.vulkan),
+    ],
+)
+X = torch.randn(5, 8)
+
+
+@each_gpu
+def test_a_transformer_takes_ids_and_a_mask_at_any_length(device, tiny_bert):
+    model, ids = tiny_bert[0], torch.randint(50, (3, 11))
+    compiled = runner.compile(model, (ids[:2, :5], torch.ones(2, 5, dtype=torch.bool)), dynamic=True, device=device)
+    mask = torch.arange(11) < torch.tensor([[11], [4], [7]])
+    assert (compiled.recipe.name, device in compiled.verification.device) == ("fused", True)
+    assert_close(compiled(ids, mask).last_hidden_state, model(ids, mask).last_hidden_state.detach())
+    with pytest.raises(runner.RunnerError, match="holds the index 50"):
+        compiled(torch.full_like(ids, 50), mask)
+
+
+@each_gpu
+def test_every_kind_of_tensor_goes_there_and_back(device):
+    def function(wide, flag, byte, half, scalar, empty):
+        return wide + 1, ~flag, byte // 3, half * 2, scalar + 1, empty, wide, wide[wide % 2]
+
+    inputs = (torch.tensor([2**40, -7, 3]), torch.tensor([True, False, True]), torch.tensor([200, 5, 9], dtype=torch.uint8),
+              torch.randn(3).half(), torch.tensor(2.5), torch.ones(0, 3))  # fmt: skip
+    torch.testing.assert_close(runner.compile(function, inputs, device=device)(*inputs), function(*inputs))
+
+
+@each_gpu
+def test_irees_own_code_serves_as_the_last_resort(device, monkeypatch):
+    monkeypatch.setattr("runner.build.ladder.ladder", lambda options: ladder(options)[1:])
+    stem = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, 1, 1))
+    model = Lambda(lambda m, x: nn.functional.scaled_dot_product_attention(*[m.stem(x)] * 3), stem=stem)
+    assert runner.compile(model, torch.randn(1, 3, 32, 32), device=device).recipe.name == "iree-im2col"
+
+
+@pytest.mark.vulkan
+def test_bench_profile_dumps_and_tensors_on_a_bundle_that_needs_no_device_flag(capfd):
+    model = Lambda(lambda m, x: m.mlp(x).atan(), mlp=mlp())
+    result = runner.benchmark(model, X, device="vulkan", against="eager,iree", num_iterations=2)
+    assert [(row.label, row.correct) for row in result.engines] == [
+        ("tankrun", True),
+        ("eager (cpu)", True),
+        ("iree", True),
+    ]
+    runner.compile(model, X, device="vulkan").save("net.tankrun")
+    flags = ("--num_iterations", 2, "--dispatch_benchmarks", "0,2", "--enable-tensor-debug")
+    status, profile, _ = tankrun(capfd, "profile", "net.tankrun", *flags)
+    assert (status, profile["device"]) == (0, "vulkan")
+    assert sorted(row["flops"] for row in profile["dispatches"] if row["total_ms"] > 0) == [20, 960, 1920]
+    scripts = sorted(Path("temp_dispatch_benchmarks").glob("*/*.sh"))
+    assert [b"BM_" in subprocess.check_output([script]) for script in scripts] == [True, True]
+    np.testing.assert_allclose(
+        np.load(max(Path("tensor-debug").glob("*.npy"))).reshape(5, 4), model(X).detach(), atol=1e-5
+    )
+    assert "built for vulkan, and --device is cpu" in tankrun(capfd, "run", "net.tankrun", "--device", "cpu")[2]
+
+
+@pytest.mark.vulkan
+def test_each_vulkan_switch_reaches_the_loader_and_validation_finds_nothing():
+    runner.compile(mlp(), X, device="vulkan").save("net.tankrun")
+    script = """
+        import os, sys, numpy, runner
+        os.dup2(1, 2)
+        runner.load("net.tankrun", **dict.fromkeys(sys.argv[1:], True))(numpy.ones((5, 8), "float32"))
+        assert "torch" not in sys.modules
+    """
+    switches = [
+        (),
+        ("vulkan_validation_layers",),
+        ("vulkan_debug_utils",),
+        ("vulkan_validation_layers", "vulkan_debug_utils"),
+    ]
+    logs = [python(script, *own, VK_LOADER_DEBUG="layer") for own in switches]
+    assert ['Insert instance layer "VK_LAYER_KHRONOS_validation' in log for log in logs] == [False, True, False, True]
+    assert "VUID" not in logs[3]

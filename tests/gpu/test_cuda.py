@@ -1,0 +1,123 @@
+"""The cuda runtime. These run on the mock driver as well as on a GPU, except those marked `hardware`."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import runner
+from runner.errors import OutOfDeviceMemoryError
+from runner.runtime import transfers
+from runner.targets import cuda
+from tests.support import Lambda, assert_close, mlp, tankrun
+
+pytestmark = pytest.mark.cuda
+on_mock = pytest.mark.skipif("MOCK_CUDA_INTERPRETER" not in os.environ, reason="it needs the mock driver")
+
+X = torch.randn(5, 8)
+
+
+def counter(name):
+    return ctypes.c_long.in_dll(cuda._driver(), name).value
+
+
+@pytest.fixture
+def to_device(monkeypatch):
+    """On the mock, a CPU tensor in the driver's memory stands for one of cuda's."""
+    if "MOCK_CUDA_INTERPRETER" not in os.environ:
+        return torch.Tensor.cuda
+    monkeypatch.setattr(transfers, "is_resident", lambda tensor, index: torch.is_tensor(tensor))
+
+    def placed(tensor):
+        cuda._driver().cuMemAlloc(ctypes.byref(address := ctypes.c_void_p()), ctypes.c_size_t(tensor.nbytes))
+        memory = (ctypes.c_char * tensor.nbytes).from_address(address.value)
+        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    return placed
+
+
+def test_results_stay_on_the_device_and_stay_valid(to_device):
+    model = Lambda(lambda m, x: (m.mlp(x), x, m.table), mlp=mlp(), table=torch.randn(64))
+    compiled, inputs = runner.compile(model, X, device="cuda"), [to_device(X * n) for n in range(1, 4)]
+    results = [compiled(x) for x in inputs]
+    assert results[0][0].device == inputs[0].device
+    for passed_through in results[0][1:]:
+        passed_through.zero_()
+    np.testing.assert_array_equal(compiled(X.numpy())[2], model.table.detach())
+    del compiled
+    for x, (y, *_) in zip(inputs, results, strict=True):
+        assert_close(y.cpu(), model.mlp(x.cpu()).detach())
+
+
+@on_mock
+def test_a_steady_call_allocates_nothing_and_launches_a_kernel_for_each_layer(to_device):
+    compiled, x = runner.compile(mlp(), X, device="cuda", verify=False), to_device(X)
+    for inputs in (x, X.numpy()):
+        compiled(inputs)
+        before = counter("allocations"), counter("launches")
+        for _ in range(3):
+            compiled(inputs)
+        assert (counter("allocations"), counter("launches")) == (before[0], before[1] + 3 * 2)
+    with pytest.raises(runner.RunnerError, match="is float64, and the model was compiled for float32"):
+        compiled(to_device(X.double()))
+
+
+@on_mock
+def test_the_target_comes_from_the_device_and_a_bundle_checks_itself(capfd):
+    model = mlp()
+    runner.compile(model, X, use_cuda=True, verify=False).save("hopper.tankrun")
+    second = runner.compile(model, X, use_llm_cuda=True, device_id=1)
+    assert (second.cache, second.verification.device) == ("miss", "Mock A100 (cuda, sm_80)")
+    second.save("ampere.tankrun")
+    assert runner.load("ampere.tankrun").verification.device == "Mock H100 (cuda, sm_90)"
+    with pytest.raises(runner.RunnerError, match="built for sm_90, and the device is Mock A100"):
+        runner.load("hopper.tankrun", device="cuda:1")(X)
+    with pytest.raises(runner.RunnerError, match="no device cuda:2"):
+        runner.compile(model, X, device="cuda://2")
+    assert tankrun(capfd, "doctor")[1]["gpus"]["cuda:1"] == {"name": "Mock A100", "target": "sm_80"}
+
+
+@on_mock
+def test_running_out_of_memory_is_said_and_not_blamed_on_a_recipe(monkeypatch, compiles):
+    monkeypatch.setenv("MOCK_CUDA_MEGABYTES", "1")
+    with pytest.raises(OutOfDeviceMemoryError, match=r"H100.* is out of memory"):
+        runner.compile(torch.nn.Linear(1024, 1024), torch.ones(1, 1024), device="cuda")
+    assert len(compiles) == 1
+
+
+def test_it_is_benchmarked_and_its_dispatches_are_dumped():
+    result = runner.benchmark(mlp(), X, device="cuda", num_iterations=2, dispatch_benchmarks="0")
+    assert result.machine.gpu and result.engine().correct and result.engine().device_memory_mb >= 0
+    assert result.engine("eager").device == (None if torch.cuda.is_available() else "cpu")
+    (script,) = Path("temp_dispatch_benchmarks").glob("*/*.sh")
+    assert b"BM_linear_0" in subprocess.check_output([script])
+
+
+@pytest.mark.hardware
+def test_a_model_on_the_gpu_is_ordered_against_torchs_stream():
+    model, large = mlp().cuda(), torch.randn(8192, 8192, device="cuda")
+    compiled = runner.compile(model, X.cuda(), device="cuda")
+    assert next(model.parameters()).is_cuda
+    with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+        for _ in range(5):
+            late = (large @ large)[:5, :8] * torch.rand((), device="cuda")
+            assert_close(compiled(late), model(late))
+
+
+@pytest.mark.hardware
+def test_a_profile_has_our_kernels_and_irees():
+    model = Lambda(lambda m, x: m.mlp(x).atan(), mlp=mlp())
+    rows = runner.profile(model, X, device="cuda", num_iterations=5).dispatches
+    assert sorted(row.author for row in rows if row.flops) == ["iree", "tankrun", "tankrun"]
+
+
+@pytest.mark.hardware
+def test_running_out_of_a_real_gpus_memory():
+    free, _ = torch.cuda.mem_get_info()
+    compiled = runner.compile(torch.nn.Linear(16, 2**14), torch.ones(2, 16), dynamic=True, device="cuda")
+    with pytest.raises(OutOfDeviceMemoryError):
+        compiled(torch.ones(2 * free // 2**16, 16))

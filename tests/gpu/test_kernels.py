@@ -1,0 +1,60 @@
+"""Each kernel against PyTorch, without verification's help."""
+
+import pytest
+import torch
+
+import runner
+from tests.gpu import models
+from tests.support import assert_close
+
+each_gpu = pytest.mark.parametrize(
+    "device", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("cuda", "vulkan")]
+)
+
+
+@each_gpu
+@pytest.mark.parametrize("make", [models.products, models.windows, models.attentions, models.misaligned])
+def test_kernels(make, device):
+    model, inputs = make()
+    compiled = runner.compile(model, inputs, device=device, verify=False)
+    assert compiled.recipe.name == "fused"
+    for is_spoilt in (False, True):
+        if is_spoilt:
+            inputs[0].view(-1)[-1 if make is not models.misaligned else 2] = torch.nan
+        with torch.no_grad():
+            expected = model(*inputs)
+        for ours, theirs in zip(compiled(*inputs), expected, strict=True):
+            if make is not models.attentions or not is_spoilt:  # PyTorch's own kernel turns that NaN into zeros.
+                assert_close(ours, theirs)
+
+
+@each_gpu
+def test_one_build_serves_every_size(device):
+    model = models.Block()
+    compiled = runner.compile(
+        model, torch.randn(2, 9, 7, 4), dynamic_shapes=[["b", "h", "w"]], device=device, verify=False
+    )
+    for x in (torch.randn(*size, 4) for size in [(1, 5, 5), (3, 6, 11), (1, 17, 18)]):
+        assert_close(compiled(x), model(x).detach())
+
+
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [
+        pytest.param({"device": "cuda", "dtype": "float16"}, 1e-3, marks=pytest.mark.cuda),
+        pytest.param({"device": "cuda", "dtype": "bfloat16"}, 1e-2, marks=pytest.mark.cuda),
+        pytest.param({"device": "cuda", "enable_tf32": True}, 3e-4, marks=pytest.mark.cuda),
+        pytest.param({"device": "vulkan", "dtype": "float16"}, 3e-4, marks=pytest.mark.vulkan),
+        pytest.param({"device": "vulkan", "dtype": "bfloat16"}, 3e-3, marks=pytest.mark.vulkan),
+    ],
+)
+def test_a_lower_precision_is_used_and_verified(settings, error):
+    compiled = runner.compile(models.Block(), torch.randn(1, 5, 5, 4), **settings)
+    assert (compiled.recipe.name, compiled.verification.verified) == ("fused", True)
+    assert error / 30 < compiled.verification.relative_error < error
+
+
+@pytest.mark.vulkan
+def test_a_grid_may_be_longer_than_one_axis_allows():
+    norm, x = torch.nn.LayerNorm(3), torch.randn(70_001, 3) * 9
+    torch.testing.assert_close(runner.compile(norm, x, device="vulkan", verify=False)(x), norm(x), atol=1e-3, rtol=0)
