@@ -9,13 +9,7 @@ from runner.errors import UsageError, warn
 from runner.options import FLAGS, Options
 from runner.targets import backends
 
-_ONLY_ON = {
-    "enable_tf32": ("cuda",),
-    "vulkan_debug_utils": ("vulkan",),
-    "vulkan_validation_layers": ("vulkan",),
-    "use_winograd": ("cpu",),
-    "device_id": ("cuda", "vulkan"),
-}
+_ONLY_ON = {"enable_tf32": "cuda", "use_winograd": "cpu"}
 
 
 def settled(options: Options) -> Options:
@@ -27,8 +21,8 @@ def settled(options: Options) -> Options:
     if options.model_config_path:
         warn("--model_config_path has no effect: this version has no tuner, and builds with its default schedules.")
     for name, where in _ONLY_ON.items():
-        if options.backend not in where and getattr(options, name) != FLAGS[name].default:
-            warn(f"--{name} has no effect: it applies only to {' and '.join(where)}.")
+        if options.backend != where and getattr(options, name):
+            warn(f"--{name} has no effect: it applies only to {where}.")
             options = replace(options, **{name: FLAGS[name].default})
     return options
 

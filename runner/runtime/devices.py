@@ -55,6 +55,7 @@ class DeviceSettings:
             if threads not in (None, int(counts[-1])):
                 raise UsageError("--threads and --additional_runtime_args contradict each other.\nGive only one count.")
             threads = int(counts[-1])
+        _warn_of_unused(options)
         if options.backend != "cpu":
             return cls._for_gpu(options, threads or cores.usable_cores(), is_static=work < UNKNOWN_WORK)
         is_left_to_us = options.device == "cpu" and threads is None and not flags
@@ -76,10 +77,21 @@ class DeviceSettings:
             flags = ["--cuda_async_allocations=false"] if "caching" in allocators else []
         else:
             flags = [f"--{name}=true" for name in _VULKAN_SWITCHES if getattr(options, name)]
-            if allocators and "device_allocator" in options.given:
-                warn("--device_allocator has no effect: IREE's Vulkan driver works only with its own pools.")
             allocators = ()
         return cls(backend, threads, allocators, (*flags, *options.additional_runtime_args), index)
+
+
+def _warn_of_unused(options: Options) -> None:
+    """Not before now, because a bundle brings its own device."""
+    backend = options.backend
+    unused = {name: backend != "vulkan" and getattr(options, name) for name in _VULKAN_SWITCHES}
+    unused["device_id"] = backend == "cpu" and options.device_id is not None
+    # IREE's Vulkan driver works only with its own pools.
+    unused["device_allocator"] = (
+        backend == "vulkan" and options.device_allocator and "device_allocator" in options.given
+    )
+    for name in (name for name, is_unused in unused.items() if is_unused):
+        warn(f"--{name} has no effect on {backend}.")
 
 
 _devices: dict[DeviceSettings, Any] = {}

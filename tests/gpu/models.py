@@ -108,6 +108,9 @@ class Block(nn.Module):
 
 def misaligned():
     """IREE passes these slices as pointers that are no multiple of 16."""
-    model = Lambda(lambda m, x: m.second(m.first(x[1:33].view(4, 8)).flatten()[3:19].view(1, 16)), first=nn.Linear(8, 8),
-                   second=nn.Linear(16, 4))  # fmt: skip
-    return model, (torch.randn(40),)
+
+    def forward(m, x):
+        y = m.second(m.first(x[1:33].view(4, 8)).flatten()[3:19].view(1, 16))
+        return [y, torch.cat([x[:3], m.third(y).flatten()])]
+
+    return Lambda(forward, first=nn.Linear(8, 8), second=nn.Linear(16, 4), third=nn.Linear(4, 8)), (torch.randn(40),)

@@ -38,8 +38,8 @@ def test_every_kind_of_tensor_goes_there_and_back(device):
     def function(wide, flag, byte, half, scalar, empty):
         return wide + 1, ~flag, byte // 3, half * 2, scalar + 1, empty, wide, wide[wide % 2]
 
-    inputs = (torch.tensor([2**40, -7, 3]), torch.tensor([True, False, True]), torch.tensor([200, 5, 9], dtype=torch.uint8),
-              torch.randn(3).half(), torch.tensor(2.5), torch.ones(0, 3))  # fmt: skip
+    integers = torch.tensor([2**40, -7, 3]), torch.tensor([True, False, True]), torch.tensor([200, 5, 9]).byte()
+    inputs = (*integers, torch.randn(3).half(), torch.tensor(2.5), torch.ones(0, 3))
     torch.testing.assert_close(runner.compile(function, inputs, device=device)(*inputs), function(*inputs))
 
 

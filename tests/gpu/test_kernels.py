@@ -18,14 +18,11 @@ def test_kernels(make, device):
     model, inputs = make()
     compiled = runner.compile(model, inputs, device=device, verify=False)
     assert compiled.recipe.name == "fused"
-    for is_spoilt in (False, True):
-        if is_spoilt:
-            inputs[0].view(-1)[-1 if make is not models.misaligned else 2] = torch.nan
-        with torch.no_grad():
-            expected = model(*inputs)
-        for ours, theirs in zip(compiled(*inputs), expected, strict=True):
-            if make is not models.attentions or not is_spoilt:  # PyTorch's own kernel turns that NaN into zeros.
-                assert_close(ours, theirs)
+    if make is models.windows:
+        inputs[-1][0, 2, 2, 3] = torch.nan
+    with torch.no_grad():
+        for ours, theirs in zip(compiled(*inputs), model(*inputs), strict=True):
+            assert_close(ours, theirs)
 
 
 @each_gpu

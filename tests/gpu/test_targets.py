@@ -72,7 +72,10 @@ def test_such_a_build_checks_itself_where_it_first_runs(monkeypatch, request):
 
 def test_without_triton_irees_code_serves_until_it_is_installed(monkeypatch, no_gpus, capfd):
     Path("net.py").write_text("import torch\ndef net(): return torch.nn.Linear(8, 4)")
-    arguments, version = ("compile", "net.py", "--input-shape", "5,8", "--target", "sm_80"), toolchain.version
+    arguments, version = (
+        ("compile", "net.py", "--class-name", "net", "--input-shape", "5,8", "--target", "sm_80"),
+        toolchain.version,
+    )
     with monkeypatch.context() as patch:
         patch.setattr(toolchain, "version", lambda name: None if name == "triton" else version(name))
         _, result, err = tankrun(capfd, *arguments)

@@ -167,7 +167,7 @@ def multiply(left, right, total, PRODUCTS: tl.constexpr):
 
 @triton.jit
 def to_nearest(x):
-    """Tensor cores drop the last 13 bits, which would shrink every layer's result. Half of them first makes it round."""
+    """Tensor cores cut off the last 13 bits, which would shrink every layer's result. This makes them round."""
     return tl.where(tl.abs(x) < -LOWEST, (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True), x)
 
 
