@@ -77,7 +77,7 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
 
 def _gpus() -> tuple[dict[str, Gpu], dict[str, str]]:
     """Those that are here, by their --device, and why each other back end has none."""
-    found, absent = {}, {}
+    found, absent = dict[str, Gpu](), dict[str, str]()
     for backend, listed in backends.GPUS.items():
         try:
             found |= {f"{backend}:{gpu.index}": gpu for gpu in listed()}

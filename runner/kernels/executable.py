@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from runner.graph.nodes import aten, operand, shape, value
+from runner.graph.nodes import arguments, aten, operand, shape, value
+from runner.graph.sizes import Size
 from runner.graph.views import VIEW_OPS, view_sources
 from runner.ops.fused import FusedOp
 from runner.targets.target import Target
@@ -68,8 +69,8 @@ def _lands_aligned(node: Node) -> bool:
     return True
 
 
-def _last_sizes(join: Node) -> list[int]:
+def _last_sizes(join: Node) -> list[Size]:
     """Every offset in a join is a sum of multiples of these."""
-    numbers = [n for n in join.args[1:] if isinstance(n, int)] if join.target is not aten.cat.default else []
-    padding = join.args[1][:2] if join.target is aten.constant_pad_nd.default else numbers[1:2]  # type: ignore[index]
-    return [*((shape(item) or (1,))[-1] for item in (join, *join.all_input_nodes)), *padding]  # type: ignore[list-item]
+    named, sizes = arguments(join), [(shape(item) or (1,))[-1] for item in (join, *join.all_input_nodes)]
+    is_along_last = named.get("dim") in (-1, len(shape(join)) - 1)
+    return [*sizes, *named.get("pad", ())[:1], (named.get("start") or 0) if is_along_last else 0]

@@ -174,5 +174,7 @@ def convolve(x: Node, weight: Node, tiling: Tiling) -> Node:
     filters, channels, *_ = map(fixed, shape(weight))
     patches = emit(WinogradInput(tiling, channels), x)
     pointwise = Window(tiling.window.batch, image=tiling.grid, result=tiling.grid, size=(1, 1))
-    products = convolution.convolve(patches, emit(transform_weight, weight, tiling.block), pointwise, torch.float32)
+    products = convolution.convolve(
+        patches, emit(transform_weight, weight, tiling.block), pointwise, torch.float32, pads_first=False
+    )
     return emit(WinogradOutput(tiling, filters), products)
