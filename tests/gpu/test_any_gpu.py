@@ -74,7 +74,7 @@ def test_bench_profile_dumps_and_tensors_on_a_bundle_that_needs_no_device_flag(c
 
 
 @pytest.mark.vulkan
-def test_each_vulkan_switch_reaches_the_loader_and_validation_finds_nothing():
+def test_each_vulkan_switch_reaches_the_loader_and_no_call_breaks_a_rule():
     runner.compile(mlp(), X, device="vulkan").save("net.tankrun")
     script = """
         import os, sys, numpy, runner
