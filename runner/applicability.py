@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from runner import values
 from runner.errors import UsageError, warn
 from runner.options import FLAGS, Options
-from runner.targets import backends
+from runner.targets import backends, cpu
 
-_ONLY_ON = {"enable_tf32": "cuda", "use_winograd": "cpu"}
+_ONLY_ON = {"enable_tf32": "cuda"} | dict.fromkeys(
+    ("use_winograd", "wg_level", "disable_avx512", "disable_avx_fma3"), "cpu"
+)
 
 
 def settled(options: Options) -> Options:
@@ -21,18 +24,19 @@ def settled(options: Options) -> Options:
     if options.model_config_path:
         warn("--model_config_path has no effect: this version has no tuner, and builds with its default schedules.")
     for name, where in _ONLY_ON.items():
-        if options.backend != where and getattr(options, name):
+        if options.backend != where and getattr(options, name) != FLAGS[name].default:
             warn(f"--{name} has no effect: it applies only to {where}.")
             options = replace(options, **{name: FLAGS[name].default})
-    return options
+    return _with_processor(options) if options.backend == "cpu" else options
 
 
 def _with_device(options: Options) -> Options:
     claims = {}
     if "device" in options.given:
         claims[f"--device {options.device}"] = options.backend
-    if options.use_cuda:
-        claims["--use-cuda"] = "cuda"
+    for name, backend in (("use_cuda", "cuda"), ("use_x86", "cpu"), ("use_arm", "cpu")):
+        if getattr(options, name):
+            claims[f"--{name}"] = backend
     if options.target:
         gpu = backends.gpu_target(options.target)
         claims[f"--target {options.target}"] = gpu.backend if gpu else "cpu"
@@ -44,9 +48,36 @@ def _with_device(options: Options) -> Options:
     return options
 
 
+def _with_processor(options: Options) -> Options:
+    """Spells ppl.nn's choices of architecture and instruction set as a target."""
+    limits: dict[str, Callable[[cpu.CpuTarget], bool]] = {
+        "use_x86": lambda level: level.architecture == "x86_64",
+        "use_arm": lambda level: level.architecture == "aarch64",
+        "disable_avx512": lambda level: "avx512f" not in level.features,
+        "disable_avx_fma3": lambda level: "avx" not in level.features,
+    }
+    if not (given := [name for name in limits if getattr(options, name)]):
+        return options
+    allowed = {name: level for name, level in cpu.LEVELS.items() if all(limits[flag](level) for flag in given)}
+    if options.target and options.target not in allowed:
+        raise UsageError(
+            f"With --{' and --'.join(given)}, --target must be one of {', '.join(allowed)}.\nGive only --target."
+        )
+    if options.target or cpu.host_level() in allowed.values():
+        return options
+    # For a machine of another kind, AVX-512 is too much to assume.
+    fitting = [name for name, level in allowed.items() if not level.why_not_here()]
+    return replace(options, target=(fitting or [name for name in allowed if name != "x86-64-v4"])[0])
+
+
 def _refuse_contradictions(options: Options) -> None:
     contradictions = {
         **options.contradictions,
+        ("--use-x86", "--use-arm"): options.use_x86 and options.use_arm,
+        ("--use_winograd", "--wg-level 0"): options.use_winograd and options.wg_level == 0,
+        ("--disable_channels_last", "forcing channels-last or Winograd"): options.disable_channels_last
+        and (options.enable_conv_transform or options.use_winograd or options.wg_level > 1),
+        ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and options.device == "cpu-sync",
         ("--model", "--module"): options.model and options.module,
         ("--inputs", "--input-shape"): options.inputs and options.input_shape,
         ("--no-verify", "--rtol or --atol"): not options.verify and (options.rtol, options.atol) != (None, None),

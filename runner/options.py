@@ -57,6 +57,18 @@ class Options(TankOptions):
     enable_img2col_transform: bool = flag(
         False, boolean, "force convolutions as matrix products", BUILD, shared=True, keyed=True)
     use_winograd: bool = flag(False, boolean, "force Winograd wherever it applies", BUILD, shared=True, keyed=True)
+    wg_level: int = flag(
+        1, integer(0, 3), "Winograd: 0 never, 1 where faster, 2 and 3 always, in blocks of 2 and 4", BUILD,
+        metavar="N", keyed=True)
+    disable_channels_last: bool = flag(
+        False, boolean, "leave convolutions channels-first, and so to IREE", BUILD, keyed=True)
+    disable_fused_projections: bool = flag(False, boolean, "keep q, k and v as three products", BUILD, keyed=True)
+    disable_fa3: bool = flag(False, boolean, "no fused attention kernel", BUILD, keyed=True)
+    disable_graph_fusion: bool = flag(False, boolean, "no fusion of ours, and none that IREE can spare", BUILD, keyed=True)
+    disable_avx512: bool = flag(False, boolean, "build for x86-64-v3 at most", BUILD)
+    disable_avx_fma3: bool = flag(False, boolean, "build for x86-64-v2 at most, which has only SSE", BUILD)
+    use_x86: bool = flag(False, boolean, "build for x86-64", BUILD)
+    use_arm: bool = flag(False, boolean, "build for aarch64", BUILD)
     enable_tf32: bool = flag(False, boolean, "TF32 matrix math on cuda", BUILD, shared=True, keyed=True)
     model_config_path: str | None = flag(
         None, text, "a tuning file, or a folder of them", BUILD, metavar="PATH", shared=True)
@@ -75,6 +87,7 @@ class Options(TankOptions):
     task_topology_max_group_count: int | None = flag(
         None, integer(1, 64), "CPU workers, also --threads (default: the usable cores)", RUN,
         metavar="N", aliases=("threads",), shared=True)
+    numa_node_id: int = flag(-1, integer(-1, 1023), "bind the workers and the weights to this node", RUN, metavar="N")
     device_allocator: tuple[str, ...] = flag(
         ("caching",), values.allocators, "any of debug and caching", RUN,
         metavar="NAMES", repeats="extend", words=r"(debug|caching|[ ,])+", shared=True)

@@ -13,6 +13,10 @@ _ALWAYS = (
     "--iree-torch-emit-async-entry-points=false",
 )
 _O3, _IM2COL = "--iree-opt-level=O3", "--iree-global-opt-use-im2col-for-convs"
+_NO_OPTIONAL_FUSION = tuple(
+    f"--iree-dispatch-creation-{name}=false"
+    for name in ("enable-aggressive-fusion", "fuse-multi-use", "element-wise-fuse-multi-reduction")
+)
 _CHANNELS_LAST = "iree-preprocessing-convert-conv-to-channels-last"
 _WINOGRAD = "util.func(iree-linalg-ext-convert-conv2d-to-winograd{replace-all-convs=true})"
 _PLAIN_ATTENTION = "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
@@ -29,6 +33,8 @@ class Recipe:
     own_kernels: bool = True
     """Without them the graph is only tidied, and every op is IREE's."""
     winograd: Literal["never", "where_faster", "always"] = "never"
+    winograd_block: int | None = None
+    """None leaves it to the cost model."""
     convolutions_as_products: bool = False
     """Whether depthwise convolutions too go through the matrix product."""
     compiler_flags: tuple[str, ...] = _ALWAYS
@@ -73,16 +79,19 @@ class Rejection:
 
 def ladder(options: Options) -> list[Recipe]:
     """Fastest first. A choice that the user forces holds on every rung."""
-    fused = Recipe("fused", convolutions_as_products=options.enable_img2col_transform)
+    fused = Recipe("fused", convolutions_as_products=options.enable_img2col_transform, without=_disabled(options))
+    always = (*_ALWAYS, *_NO_OPTIONAL_FUSION) if options.disable_graph_fusion else _ALWAYS
     if options.backend != "cpu":
-        return _gpu_ladder(fused, options)
-    if options.use_winograd:
-        ours = [replace(fused, winograd="always")]
-    elif options.enable_img2col_transform:
+        return _gpu_ladder(fused, always, options)
+    passes = [] if fused.has("attention") else [_PLAIN_ATTENTION]
+    plain = (*always, *_forced_convolution_flags(options, *passes))
+    fused = replace(fused, compiler_flags=(*always, *_preprocessing(*passes)) if fused.has("convolution") else plain)
+    if options.use_winograd or options.wg_level > 1:
+        ours = [replace(fused, winograd="always", winograd_block={2: 2, 3: 4}.get(options.wg_level))]
+    elif options.enable_img2col_transform or not options.wg_level:
         ours = [fused]
     else:
         ours = [replace(fused, winograd="where_faster"), replace(fused, name="fused-direct")]
-    plain = (*_ALWAYS, *_forced_convolution_flags(options))
     stock = Recipe("iree", False, "always" if options.use_winograd else "never", compiler_flags=plain)
     return [*ours, replace(stock, name="iree-tiled", compiler_flags=(*plain, "--iree-opt-data-tiling")), stock]
 
@@ -99,9 +108,21 @@ def stock(backend: str) -> list[Recipe]:
     return [Recipe("iree", False, compiler_flags=(*_ALWAYS, *flags)) for flags in choices]
 
 
-def _gpu_ladder(fused: Recipe, options: Options) -> list[Recipe]:
+def _disabled(options: Options) -> tuple[Optimization, ...]:
+    is_unfused = options.disable_graph_fusion
+    switches: dict[Optimization, bool] = {
+        "convolution": options.disable_channels_last,
+        "attention": options.disable_fa3 or is_unfused,
+        "projections": options.disable_fused_projections or is_unfused,
+        "batch_norm": is_unfused,
+        "epilogues": is_unfused,
+    }
+    return tuple(name for name, is_off in switches.items() if is_off)
+
+
+def _gpu_ladder(fused: Recipe, always: tuple[str, ...], options: Options) -> list[Recipe]:
     """IREE's direct convolutions are wrong on an H100, so they come last. Its Vulkan back end has no attention."""
-    flags = (*_ALWAYS, *_preprocessing(*[_CHANNELS_LAST] * options.enable_conv_transform, _PLAIN_ATTENTION))
+    flags = (*always, *_preprocessing(*[_CHANNELS_LAST] * options.enable_conv_transform, _PLAIN_ATTENTION))
     fused = replace(fused, pads_first=False, compiler_flags=flags)
     if options.backend == "cuda":
         fused = replace(fused, tensor_cores="tf32" if options.enable_tf32 else "16-bit", needs="triton")
@@ -110,9 +131,9 @@ def _gpu_ladder(fused: Recipe, options: Options) -> list[Recipe]:
     return [fused, as_products, Recipe("iree", False, compiler_flags=last)]
 
 
-def _forced_convolution_flags(options: Options) -> tuple[str, ...]:
+def _forced_convolution_flags(options: Options, *other_passes: str) -> tuple[str, ...]:
     passes = [_CHANNELS_LAST] * (options.enable_conv_transform or options.use_winograd)
-    flags = _preprocessing(*passes, *[_WINOGRAD] * options.use_winograd)
+    flags = _preprocessing(*passes, *[_WINOGRAD] * options.use_winograd, *other_passes)
     return (*flags, _IM2COL) if options.enable_img2col_transform else flags
 
 

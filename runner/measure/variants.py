@@ -58,7 +58,7 @@ def ablation(work: Workload) -> Iterator[tuple[str, Opener]]:
     own, lowered = (subject_of(work.original, replace(work.options, dtype=dtype)) for dtype in (None, work.dtype))
     whole = replace(recipes.ladder(work.options)[0], decomposed=work.model.recipe.decomposed)
     order: tuple[Optimization, ...] = typing.get_args(Optimization)
-    steps = [(name, own, replace(whole, without=order[n:])) for n, name in enumerate((NONE, *order))]
+    steps = [(name, own, replace(whole, without=(*whole.without, *order[n:]))) for n, name in enumerate((NONE, *order))]
     if lowered.dtype != own.dtype:
         steps.append((lowered.dtype, lowered, whole))
     seen = set()

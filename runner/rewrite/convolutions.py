@@ -81,7 +81,7 @@ def _fuse(node: Node, recipe: Recipe, storage: torch.dtype) -> Node | None:
 
     block = None
     if recipe.winograd != "never" and recipe.has("winograd") and winograd.applies(x, weight, window):
-        block = winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
+        block = recipe.winograd_block or winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
     if block:
         result = winograd.convolve(x, weight, winograd.Tiling(window, block))
     elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:

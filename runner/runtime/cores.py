@@ -6,20 +6,20 @@ import contextlib
 import ctypes
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 _MAX_WORKERS = 64
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def usable_cores() -> int:
+def usable_cores(among: Set[int] | None = None) -> int:
     """Physical cores within the affinity mask, and no more than the cgroup's quota pays for."""
-    return max(1, min(physical_cores(), _MAX_WORKERS, math.floor(min(cgroup_quota(), _MAX_WORKERS))))
+    return max(1, min(physical_cores(among), _MAX_WORKERS, math.floor(min(cgroup_quota(), _MAX_WORKERS))))
 
 
-def physical_cores() -> int:
-    return len({_siblings(cpu) for cpu in allowed_cpus()})
+def physical_cores(among: Set[int] | None = None) -> int:
+    return len({_siblings(cpu) for cpu in allowed_cpus() if among is None or cpu in among})
 
 
 def allowed_cpus() -> set[int]:

@@ -13,7 +13,7 @@ from typing import Any
 from runner import toolchain
 from runner.errors import UsageError, warn
 from runner.options import Options
-from runner.runtime import cores
+from runner.runtime import cores, numa
 from runner.runtime.binding import iree, keep_forever, status_of
 from runner.targets import backends, cpu
 
@@ -35,6 +35,7 @@ class DeviceSettings:
     flags: tuple[str, ...]
     index: int | None = None
     """Of a GPU."""
+    numa_node: int | None = None
 
     @property
     def uri(self) -> str:
@@ -58,10 +59,20 @@ class DeviceSettings:
         _warn_of_unused(options)
         if options.backend != "cpu":
             return cls._for_gpu(options, threads or cores.usable_cores(), is_static=work < UNKNOWN_WORK)
+        if options.numa_node_id >= 0:
+            return cls._on_node(options, threads)
         is_left_to_us = options.device == "cpu" and threads is None and not flags
         if options.device == "cpu-sync" or (is_left_to_us and work < _INLINE_WORK):
             return cls("local-sync", 1, options.device_allocator, flags)
         return cls("local-task", threads or cores.usable_cores(), options.device_allocator, flags)
+
+    @classmethod
+    def _on_node(cls, options: Options, threads: int | None) -> DeviceSettings:
+        node, cpus = options.numa_node_id, numa.cpus_of(options.numa_node_id)
+        if (threads or 1) > (most := cores.physical_cores(cpus)):
+            raise UsageError(f"This process may use {most} cores of NUMA node {node}.\nAsk for no more --threads.")
+        count = threads or cores.usable_cores(cpus)
+        return cls("local-task", count, options.device_allocator, options.additional_runtime_args, numa_node=node)
 
     @classmethod
     def _for_gpu(cls, options: Options, threads: int, *, is_static: bool) -> DeviceSettings:
@@ -85,6 +96,7 @@ def _warn_of_unused(options: Options) -> None:
     """Not before now, because a bundle brings its own device."""
     backend = options.backend
     unused = {name: backend != "vulkan" and getattr(options, name) for name in _VULKAN_SWITCHES}
+    unused["numa_node_id"] = backend != "cpu" and options.numa_node_id >= 0
     unused["device_id"] = backend == "cpu" and options.device_id is not None
     # IREE's Vulkan driver works only with its own pools.
     unused["device_allocator"] = (
@@ -146,10 +158,11 @@ def runtime_flags(settings: DeviceSettings) -> list[str]:
     # IREE pins the workers that it counts itself, from the first core up. That is right only if they get
     # every core: two processes with half each would share the same half.
     is_pinned = settings.threads == cores.physical_cores() or any("task_topology" in flag for flag in settings.flags)
+    node = settings.numa_node
     return [
-        f"--task_topology_group_count={0 if is_pinned else settings.threads}",
+        f"--task_topology_group_count={0 if is_pinned or node is not None else settings.threads}",
         f"--task_topology_max_group_count={settings.threads}",
-        "--task_topology_nodes=all",
+        f"--task_topology_nodes={'all' if node is None else node}",
         f"--task_worker_local_memory={_WORKER_MEMORY}",
         *settings.flags,
     ]

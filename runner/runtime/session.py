@@ -19,7 +19,7 @@ from runner.interface import tensorfile
 from runner.interface.arrays import Array, aligned, is_torch, to_numpy
 from runner.interface.dtypes import DTYPES, name_of, numpy_dtype
 from runner.interface.signature import Signature, TensorSpec
-from runner.runtime import devices, transfers
+from runner.runtime import devices, numa, transfers
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.runtime.binding import iree, keep_forever, status_of
 
@@ -42,7 +42,7 @@ class Session:
     ) -> None:
         self.settings, self._on_trace = settings, on_trace
         self._signature = signature
-        self._program, self._weights = _read(program), _read(weights)
+        self._program, self._weights = _read(program), _read(weights, settings.numa_node)
         self._inputs = [(spec, numpy_dtype(spec.dtype), _element_type(spec)) for spec in signature.inputs]
         self._outputs = [numpy_dtype(spec.dtype) for spec in signature.outputs]
         self._check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
@@ -131,7 +131,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _read(path: Path) -> Array:
+def _read(path: Path, numa_node: int | None = None) -> Array:
     """A file in aligned memory of our own, in huge pages where the system has them.
 
     Mapping the file would be lazier, but anyone who then overwrote it would crash this process.
@@ -142,6 +142,8 @@ def _read(path: Path) -> Array:
         if hasattr(mmap, "MADV_HUGEPAGE"):
             memory.madvise(mmap.MADV_HUGEPAGE)
         content, filled = np.frombuffer(memory, np.uint8), 0
+        if numa_node is not None:
+            numa.bind(content, numa_node)
         while filled < size:
             if not (count := file.readinto(content[filled:].data)):
                 raise BuildError(f"{path} was cut short while it was being read.\nTry again.")

@@ -104,3 +104,18 @@ def test_the_cgroup_quota_is_the_tightest_above_the_process(files, quota, tmp_pa
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     assert cores.cgroup_quota(tmp_path, tmp_path / "membership") == quota
+
+
+@pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="the kernel has no NUMA")
+def test_a_numa_node_gets_the_workers_and_the_weights(bundle):
+    code = """
+model = runner.load(sys.argv[1], numa_node_id=0, threads=1)
+model(np.ones((2, 8), np.float32))
+tasks = [int(task) for task in os.listdir("/proc/self/task")]
+__import__("time").sleep(0.5)
+print([len(os.sched_getaffinity(t)) for t in tasks if open(f"/proc/self/task/{t}/comm").read().startswith("iree-worker")])
+print(" bind:0 " in open("/proc/self/numa_maps").read())
+"""
+    assert python(COUNT_WORKERS + code, bundle).splitlines() in (["[1]", "True"], ["[2]", "True"])
+    with pytest.raises(runner.RunnerError, match="no NUMA node 999"):
+        runner.load(bundle, numa_node_id=999)
