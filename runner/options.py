@@ -64,7 +64,7 @@ class Options(TankOptions):
         False, boolean, "leave convolutions channels-first, and so to IREE", BUILD, keyed=True)
     disable_fused_projections: bool = flag(False, boolean, "keep q, k and v as three products", BUILD, keyed=True)
     disable_fa3: bool = flag(False, boolean, "no fused attention kernel", BUILD, keyed=True)
-    disable_graph_fusion: bool = flag(False, boolean, "no fusion of ours, and none that IREE can spare", BUILD, keyed=True)
+    disable_graph_fusion: bool = flag(False, boolean, "no fusion, ours or IREE's optional ones", BUILD, keyed=True)
     disable_avx512: bool = flag(False, boolean, "build for x86-64-v3 at most", BUILD)
     disable_avx_fma3: bool = flag(False, boolean, "build for x86-64-v2 at most, which has only SSE", BUILD)
     use_x86: bool = flag(False, boolean, "build for x86-64", BUILD)

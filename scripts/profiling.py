@@ -26,7 +26,7 @@ from runner.steps.config import MemoryProfile, StaticParam
 from runner.steps.snapshot import MemoryWindow
 from runner.steps.timeline import TimeWindow
 
-BERT = "google-bert/bert-base-uncased"
+BERT = "bert-base-uncased"
 _PAIRS = 30
 
 

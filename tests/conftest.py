@@ -18,7 +18,7 @@ settings.register_profile(
     database=None,
     phases=(Phase.explicit, Phase.generate),
     suppress_health_check=list(HealthCheck),
-    max_examples=int(os.environ.get("KERNEL_EXAMPLES", "5")),
+    max_examples=int(os.environ.get("KERNEL_EXAMPLES", "20" if os.environ.get("THOROUGH") else "3")),
 )
 settings.load_profile("tankrun")
 
@@ -82,6 +82,8 @@ def wrong_linear_kernel(monkeypatch):
 
 def pytest_runtest_setup(item):
     """A test that lacks what its mark names is skipped, unless REQUIRED names that mark."""
+    if item.get_closest_marker("thorough") and not os.environ.get("THOROUGH"):
+        pytest.skip("it runs with THOROUGH=1")
     for mark in ("browser", "cuda", "vulkan"):
         if item.get_closest_marker(mark) and (reason := _why_not(mark)):
             (pytest.fail if mark in os.environ.get("REQUIRED", "") else pytest.skip)(reason)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import strategies
 from torch import nn
@@ -44,6 +45,11 @@ class Lambda(nn.Module):
 
     def forward(self, *inputs):
         return self.function(self, *inputs)
+
+
+def thorough(*cases):
+    """Parameters for runs with THOROUGH=1."""
+    return [pytest.param(case, marks=pytest.mark.thorough) for case in cases]
 
 
 def mlp():

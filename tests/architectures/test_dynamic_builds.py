@@ -4,9 +4,12 @@ import torch
 import runner
 from runner.sources.tracing import flatten_result
 from tests.architectures.catalogue import ARCHITECTURES
+from tests.support import thorough
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "wav2vec2", "swin", "resnet", "clip", "transformer-encoder"])
+@pytest.mark.parametrize(
+    "name", ["llama", "swin", "transformer-encoder", *thorough("gpt2", "t5", "wav2vec2", "resnet", "clip")]
+)
 def test_one_build_on_our_kernels_serves_other_batches_and_lengths(name):
     architecture = ARCHITECTURES[name]
     model = architecture.build()

@@ -39,10 +39,10 @@ def test_one_build_serves_every_size(device):
     ("settings", "error"),
     [
         pytest.param({"device": "cuda", "dtype": "float16"}, 1e-3, marks=pytest.mark.cuda),
-        pytest.param({"device": "cuda", "dtype": "bfloat16"}, 1e-2, marks=pytest.mark.cuda),
+        pytest.param({"device": "cuda", "dtype": "bfloat16"}, 1e-2, marks=[pytest.mark.cuda, pytest.mark.thorough]),
         pytest.param({"device": "cuda", "enable_tf32": True}, 3e-4, marks=pytest.mark.cuda),
         pytest.param({"device": "vulkan", "dtype": "float16"}, 3e-4, marks=pytest.mark.vulkan),
-        pytest.param({"device": "vulkan", "dtype": "bfloat16"}, 3e-3, marks=pytest.mark.vulkan),
+        pytest.param({"device": "vulkan", "dtype": "bfloat16"}, 3e-3, marks=[pytest.mark.vulkan, pytest.mark.thorough]),
     ],
 )
 def test_a_lower_precision_is_used_and_verified(settings, error):

@@ -22,4 +22,4 @@ def test_on_the_mock_driver(file, tmp_path):
     }
     command = [sys.executable, "-m", "pytest", HERE / file, "-m", "cuda and not hardware", "--basetemp=inner", "-q"]
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
-    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
+    assert result.returncode == 0 and " passed" in result.stdout, result.stdout

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 import runner
 from runner.targets.cpu import LEVELS, CpuTarget
-from tests.support import Lambda, assert_close, rewritten
+from tests.support import Lambda, assert_close, rewritten, thorough
 
-each_unit = pytest.mark.parametrize("level", ["x86-64-v4", "x86-64-v3", "aarch64"])
+each_unit = pytest.mark.parametrize("level", ["x86-64-v3", *thorough("x86-64-v4", "aarch64")])
 
 
 def check(model, inputs_at, sizes, dynamic_shapes, kernels, level):

@@ -113,7 +113,7 @@ model = runner.load(sys.argv[1], numa_node_id=0, threads=1)
 model(np.ones((2, 8), np.float32))
 tasks = [int(task) for task in os.listdir("/proc/self/task")]
 __import__("time").sleep(0.5)
-print([len(os.sched_getaffinity(t)) for t in tasks if open(f"/proc/self/task/{t}/comm").read().startswith("iree-worker")])
+print([len(os.sched_getaffinity(t)) for t in tasks if "iree-worker" in open(f"/proc/self/task/{t}/comm").read()])
 print(" bind:0 " in open("/proc/self/numa_maps").read())
 """
     assert python(COUNT_WORKERS + code, bundle).splitlines() in (["[1]", "True"], ["[2]", "True"])
