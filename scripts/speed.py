@@ -60,10 +60,21 @@ def headline() -> Iterator[tuple[str, Workload]]:
 def wider() -> Iterator[tuple[str, Workload]]:
     for name in MODELS:
         yield f"{name}, batch 8", functools.partial(runner.benchmark, name, batch_size=8)
-    yield "MobileNetV2", functools.partial(runner.benchmark, "google/mobilenet_v2_1.0_224")
+    yield "MobileNetV2", mobilenet
     yield "Whisper-tiny encoder", whisper_encoder
     yield f"Llama, {_PROMPT} tokens", functools.partial(llama, is_cached=False)
     yield f"Llama, one token after {_CACHED}", functools.partial(llama, is_cached=True)
+
+
+def mobilenet(against: Sequence[str]) -> runner.Benchmark:
+    """With random weights, scaled so that no layer's values vanish."""
+    model, x = (
+        transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config()),
+        torch.randn(8, 3, 224, 224),
+    )
+    with torch.no_grad():
+        torch.optim.swa_utils.update_bn([x], model)
+    return runner.benchmark(model.eval(), x[:1], against=against)
 
 
 def whisper_encoder(against: Sequence[str]) -> runner.Benchmark:

@@ -42,9 +42,30 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def compile_each_program_once():
+    """Many tests build the same small model, and the compiler gives the same bytes for the same text and flags."""
+    from runner.build import compiler
+
+    programs, original = {}, compiler.compile_module
+
+    def remembering(mlir, flags, output, timeout_s):
+        key = mlir, tuple(flags), timeout_s
+        if key in programs:
+            output.write_bytes(programs[key])
+            return
+        original(mlir, flags, output, timeout_s)
+        if len(mlir) < 200_000 and not any("/" in flag or "dump" in flag for flag in flags):
+            programs[key] = output.read_bytes()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "compile_module", remembering)
+        yield
+
+
 @pytest.fixture
 def compiles(monkeypatch):
-    """The flags of every real compile in this process."""
+    """The flags of every call of the compiler in this process."""
     from runner.build import compiler
 
     calls, original = [], compiler.compile_module

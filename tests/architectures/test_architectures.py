@@ -4,9 +4,16 @@ import torch
 import runner
 from runner.sources.tracing import flatten_result
 from tests.architectures.catalogue import ARCHITECTURES
+from tests.support import thorough
+
+# Each has a near relative among the others.
+RELATIVES = (
+    "distilbert", "roberta", "albert", "opt", "bart", "deit", "beit", "dinov2", "swin", "mobilenet-v2", "efficientnet",
+    "gru", "llama", "transformer-encoder",
+)  # fmt: skip
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [*(name for name in ARCHITECTURES if name not in RELATIVES), *thorough(*RELATIVES)])
 def test_it_agrees_with_eager_on_inputs_other_than_the_example(name):
     architecture = ARCHITECTURES[name]
     model = architecture.build()
