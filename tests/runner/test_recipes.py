@@ -20,7 +20,9 @@ def convolution():
 
 def attention():
     def forward(m, x):
-        return F.scaled_dot_product_attention(m.q(x), m.k(x), m.v(x))
+        return F.scaled_dot_product_attention(
+            *(layer(x).unflatten(2, (2, 8)).transpose(1, 2) for layer in (m.q, m.k, m.v))
+        )
 
     return Lambda(forward, q=nn.Linear(16, 16), k=nn.Linear(16, 16), v=nn.Linear(16, 16))
 

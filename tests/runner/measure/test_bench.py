@@ -97,7 +97,7 @@ def test_a_sweep_goes_on_past_a_model_that_fails(capfd):
     torch.export.save(torch.export.export(mlp(), (X,), dynamic_shapes=({0: torch.export.Dim.AUTO},)), "net.pt2")
     flags = ("--batch-size", "2,3", "--device", "cpu-sync,cpu-task", "--num_iterations", "3")
     Path("cut.tankrun").touch()
-    status, result, _ = tankrun(capfd, "bench", "cut.tankrun", "net.pt2", *flags, "--dispatch_benchmarks", "0")
+    status, result, _ = tankrun(capfd, "bench", "cut.tankrun", "net.pt2", *flags, "--dispatch_benchmarks", "1")
     cases = [("cpu-sync", 2), ("cpu-sync", 3), ("cpu-task", 2), ("cpu-task", 3)]
     assert [(item["device"], item["batch_size"]) for item in result["benchmarks"]] == cases
     assert (status, [item["model"] for item in result["failures"]]) == (2, ["cut.tankrun"] * 4)

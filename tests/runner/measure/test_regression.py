@@ -47,6 +47,7 @@ def test_a_loss_of_a_tenth_trips_it():
     assert trips(0.1, noise=0.03) >= 0.9
 
 
+@pytest.mark.thorough
 def test_a_peer_cancels_the_machines_drift():
     assert trips(0, 0.02, drift=0.1) > 0.2
     assert trips(0, 0.02, drift=0.1, peer="eager") <= 0.02

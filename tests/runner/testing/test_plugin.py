@@ -131,7 +131,9 @@ def test_xdists_workers_share_the_table_and_keep_their_dumps_apart():
     assert len(re.findall(r"static +cpu +[12] +(tankrun|eager)", out)) == 4
 
 
-@pytest.mark.parametrize(("word", "engines"), [("native", ["tankrun"]), ("baseline", ["eager"])])
+@pytest.mark.parametrize(
+    ("word", "engines"), [pytest.param("native", ["tankrun"], marks=pytest.mark.thorough), ("baseline", ["eager"])]
+)
 def test_benchmark_chooses_the_engines(word, engines):
     run_pytest("-p", "runner.testing", "--device=cpu", "--num_iterations=1", "--benchmark", word, "-k", "test_right")
     assert [row["engine"] for row in table()] == engines
