@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from runner.interface.arrays import Array, aligned, is_torch, to_torch
 from runner.measure import memory, torch_gpu
 from runner.options import Options
-from runner.runtime import devices
+from runner.runtime import devices, transfers
 from runner.runtime.artifact import WEIGHTS
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.loaded import Loaded
@@ -115,7 +115,7 @@ def device_meter(settings: DeviceSettings) -> Callable[[], int] | None:
     """Counts from now, as cuda's driver does. Vulkan's says nothing."""
     if settings.driver != "cuda" or (index := settings.index) is None:
         return None
-    devices.get(settings).allocator.trim()
+    transfers.for_device(settings.driver, index, devices.get(settings)).trim()
     before = cuda.used_bytes(index)
     return lambda: cuda.used_bytes(index) - before
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -15,7 +16,7 @@ from runner.errors import UsageError, warn
 from runner.options import Options
 from runner.runtime import cores, numa
 from runner.runtime.binding import iree, keep_forever, status_of
-from runner.targets import backends, cpu
+from runner.targets import backends, cpu, cuda
 
 UNKNOWN_WORK = 2**40
 """That of a program whose sizes are not known. See `Description.work`."""
@@ -24,6 +25,7 @@ UNKNOWN_WORK = 2**40
 _INLINE_WORK = 100_000
 # Room for a kernel's scratch. IREE's default is the size of the L2 cache, where it can find that out.
 _WORKER_MEMORY = 2**20
+_ROOMY_CACHE = "caching:device_local=*;*;65536,host_local=*;*;1024"
 _VULKAN_SWITCHES = ("vulkan_debug_utils", "vulkan_validation_layers")
 
 
@@ -81,11 +83,11 @@ class DeviceSettings:
         if index is None:
             index = 0 if backends.why_no_device(backend, None) else backends.find_gpu(backend, None).index
         if backend == "cuda":
-            # IREE's own pool gives its memory back to the driver after every call. The caching allocator keeps it,
-            # but only for the very same size, and frees twice what it evicts. With fixed sizes it evicts nothing.
-            if not is_static and "device_allocator" not in options.given:
-                allocators = ()
-            flags = ["--cuda_async_allocations=false"] if "caching" in allocators else []
+            # IREE's own pool gives its memory back after every call, and none of it can be passed to torch.
+            flags = ["--cuda_async_allocations=false"]
+            # Its caching allocator keeps a buffer only for the very same size, and frees twice what it evicts.
+            is_cached = is_static or "device_allocator" in options.given
+            allocators = tuple(_ROOMY_CACHE if name == "caching" else name for name in allocators if is_cached)
         else:
             flags = [f"--{name}=true" for name in _VULKAN_SWITCHES if getattr(options, name)]
             allocators = ()
@@ -139,7 +141,10 @@ def _create(settings: DeviceSettings) -> Any:
     """Runtime flags are global and are read as a driver is made, so they are set just before and undone after."""
     undo = [_default_of(flag) for flag in settings.flags]
     try:
-        with cores.unbound():
+        with (
+            cores.unbound(),
+            cuda.current(settings.index or 0) if settings.driver == "cuda" else contextlib.nullcontext(),
+        ):
             iree.parse_flags(*runtime_flags(settings))
             driver = iree.create_hal_driver(settings.driver)
             native = driver.create_device_by_uri(settings.uri, allocators=list(settings.allocators))

@@ -46,7 +46,7 @@ class Session:
         self._inputs = [(spec, numpy_dtype(spec.dtype), _element_type(spec)) for spec in signature.inputs]
         self._outputs = [numpy_dtype(spec.dtype) for spec in signature.outputs]
         self._check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
-        self._borrowed: dict[bool, list[int]] = {}
+        self._borrowed: dict[tuple[bool, ...], list[int]] = {}
         self._lock = threading.Lock()
         self._context: _Context | None = self._load()
         _sessions.add(self)
@@ -59,12 +59,13 @@ class Session:
         with self._lock:
             context = self._context = self._context or self._load()
             try:
-                outputs, extremes = self._invoke(context, inputs, like)
+                with context.transfers.turn():
+                    outputs, extremes = self._invoke(context, inputs, like)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise self._error("The compiled program failed", error) from error
-        if (borrowed := self._borrowed.get(like is None)) is None:
-            borrowed = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
-            self._borrowed[like is None] = borrowed
+        places = () if like is None else tuple(map(is_torch, inputs))
+        if (borrowed := self._borrowed.get(places)) is None:
+            borrowed = self._borrowed[places] = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
         for n in borrowed:
             outputs[n] = outputs[n].copy() if like is None else outputs[n].clone()
         for guard, values in zip(reversed(self._signature.guards), reversed(extremes), strict=True):
@@ -77,7 +78,6 @@ class Session:
         arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(total)
         for array, (_, _, element_type) in zip(inputs, self._inputs, strict=True):
             arguments.push_ref(iree.HalBufferView(port.send(array), array.shape, element_type).ref)
-        port.before_call()
         context.vm.invoke(context.function, arguments, results)
         views = [results.get_as_object(n, iree.HalBufferView) for n in range(total)]
         outputs = [port.receive(view, dtype, like) for view, dtype in zip(views, self._outputs, strict=False)]
@@ -112,11 +112,12 @@ class _Context:
         module = iree.VmModule.wrap_buffer(instance, program)
         parameters = iree.create_io_parameters_module(instance, index.create_provider(scope=WEIGHTS_SCOPE))
         hal = iree.create_hal_module(instance, device, debug_sink=on_trace and iree.HalModuleDebugSink(on_trace))
-        self.vm = iree.VmContext(instance, [parameters, hal, module])
-        self.function = module.lookup_function(ENTRY_POINT)
         self.transfers = transfers.for_device(settings.driver, settings.index or 0, device)
+        with self.transfers.turn():
+            self.vm = iree.VmContext(instance, [parameters, hal, module])
+        self.function = module.lookup_function(ENTRY_POINT)
         # The device outlives its models, and would keep their buffers cached for ever.
-        weakref.finalize(self, device.allocator.trim).atexit = False
+        weakref.finalize(self, self.transfers.trim).atexit = False
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -172,4 +173,4 @@ def _checked(array: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> Any:
     if spec.indexes and all(array.shape):
         values = array if is_array else to_numpy(array)
         spec.indexes.check(int(values.min()), int(values.max()), subject=f"`{spec.name}`")
-    return aligned(array) if is_array else array
+    return aligned(array) if is_array else transfers.dense(array)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,6 +15,7 @@ import numpy as np
 from runner.interface.arrays import ALIGNMENT, Array, as_bytes, is_torch
 from runner.interface.dtypes import name_of
 from runner.runtime.binding import iree
+from runner.targets import cuda
 
 _HOST = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
 _READ_BACK = _HOST | int(iree.MemoryType.HOST_CACHED)  # Or it is write-combined, and slow to read.
@@ -19,7 +24,12 @@ _USAGE = int(iree.BufferUsage.DEFAULT)
 _MAPPED = _USAGE | int(iree.BufferUsage.MAPPING)
 _STAGING = int(iree.BufferUsage.TRANSFER) | int(iree.BufferUsage.MAPPING)
 
+_NOTHING = contextlib.nullcontext()
+
 Dtype = np.dtype[Any]
+
+_dropped = collections.defaultdict[int, collections.deque[Any]](collections.deque)
+"""By cuda device, the results that torch has let go of. IREE gets them back once torch's streams are done with them."""
 
 
 class InPlace:
@@ -28,8 +38,13 @@ class InPlace:
     def __init__(self, device: Any) -> None:
         self._allocator = device.allocator
 
-    def before_call(self) -> None:
-        pass
+    def turn(self) -> AbstractContextManager[None]:
+        """What must hold while IREE allocates, frees or runs."""
+        return _NOTHING
+
+    def trim(self) -> None:
+        with self.turn():
+            self._allocator.trim()
 
     def send(self, array: Array) -> Any:
         """Gives an IREE buffer for an aligned array."""
@@ -71,21 +86,26 @@ class SharedWithTorch(Copies):
         super().__init__(device)
         self._index = index
 
-    def before_call(self) -> None:
-        """Torch may still be writing an input, or reading a result whose buffer this call will use again."""
-        torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_initialized():
-            torch.cuda.current_stream(self._index).synchronize()
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Torch may still be writing an input, or on any stream reading a result that has been dropped."""
+        torch, dropped = sys.modules.get("torch"), _dropped[self._index]
+        with cuda.current(self._index):
+            ready = _drained(dropped)
+            if torch and torch.cuda.is_initialized():
+                if ready:
+                    torch.cuda.synchronize(self._index)
+                else:
+                    torch.cuda.current_stream(self._index).synchronize()
+            ready.clear()
+            yield
 
     def send(self, array: Any) -> Any:
         if not is_torch(array):
             return super().send(array)
         if not array.numel():
             return super().send(np.empty(0))
-        tensor = array.detach().resolve_conj().resolve_neg()
-        if not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
-            tensor = tensor.clone(memory_format=sys.modules["torch"].contiguous_format)
-        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(tensor.reshape(-1))
+        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(array.view(-1))
         return self._device.from_dlpack_capsule(capsule).get_buffer()
 
     def receive(self, view: Any, dtype: Dtype, like: Any = None) -> Any:
@@ -98,8 +118,17 @@ class SharedWithTorch(Copies):
             return like.new_empty(view.shape, dtype=kind)
         capsule = self._device.create_dlpack_capsule(view, *map(int, like.__dlpack_device__()))
         tensor = torch.from_dlpack(capsule).view(kind)
+        weakref.finalize(tensor.untyped_storage(), _dropped[self._index].append, view).atexit = False
         is_weight = int(view.get_buffer().allowed_usage()) & int(iree.BufferUsage.SHARING_IMMUTABLE)
         return tensor.clone() if is_weight else tensor
+
+
+def dense(tensor: Any) -> Any:
+    """Torch's tensor itself if IREE can use it in place, else a copy that it can."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=sys.modules["torch"].contiguous_format)
 
 
 def is_resident(tensor: Any, index: int) -> bool:
@@ -121,6 +150,14 @@ def overlapping(outputs: Sequence[Any], others: Sequence[Any]) -> list[int]:
         for n, (start, stop) in enumerate(spans[len(others) :])
         if any(max(start, begin) < min(stop, end) for begin, end in spans[: len(others) + n])
     ]
+
+
+def _drained(queue: collections.deque[Any]) -> list[Any]:
+    items = []
+    with contextlib.suppress(IndexError):
+        while True:
+            items.append(queue.popleft())
+    return items
 
 
 def _span(tensor: Any) -> tuple[int, int]:

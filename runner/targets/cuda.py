@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from runner.targets.gpu import Gpu, NoDeviceError, pick
@@ -70,16 +71,30 @@ def gpus() -> tuple[Gpu, ...]:
     return tuple(map(_describe, range(count.value)))
 
 
+@contextlib.contextmanager
+def current(index: int) -> Iterator[None]:
+    """Gives this thread the device's context for a moment. IREE allocates in whichever its caller has."""
+    _call("cuCtxPushCurrent_v2", _context(index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+
 def used_bytes(index: int) -> int:
     """By all processes together."""
-    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _handle(index))
-    _call("cuCtxPushCurrent_v2", context)
-    try:
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    with current(index):
         _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-    finally:
-        _call("cuCtxPopCurrent_v2", ctypes.byref(context))
     return total.value - free.value
+
+
+@functools.cache
+def _context(index: int) -> ctypes.c_void_p:
+    """The primary one, which torch and IREE use too."""
+    gpus()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context := ctypes.c_void_p()), _handle(index))
+    return context
 
 
 def _level(capability: int) -> CudaTarget:

@@ -13,7 +13,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { OK = 0, OUT_OF_MEMORY = 2, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801, HEADER = 256 };
+enum { OK = 0, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801, HEADER = 256 };
 static const size_t SPACE = 1ul << 32;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -21,7 +21,7 @@ static int file;
 static char *memory;
 static size_t top, used;
 static FILE *interpreter;
-long allocations, launches;
+long allocations, launches, double_frees;
 
 static long setting(const char *name, long usual) { return getenv(name) ? atol(getenv(name)) : usual; }
 static size_t capacity(void) { return setting("MOCK_CUDA_MEGABYTES", 2048) << 20; }
@@ -47,9 +47,14 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
   *value = attribute <= 4 ? 1024 : attribute == 75 ? 9 - device : attribute == 76 ? 0 : attribute == 97 ? 227 << 10 : 1;
   return OK;
 }
-int cuDevicePrimaryCtxRetain(void **context, int device) { return handle(context); }
-int cuCtxPushCurrent_v2(void *context) { return OK; }
-int cuCtxPopCurrent_v2(void **context) { return OK; }
+
+// Each thread has a stack of contexts, and a context is its device's index plus one.
+static __thread long contexts[16], depth;
+int cuDevicePrimaryCtxRetain(long *context, int device) { *context = device + 1; return OK; }
+int cuCtxSetCurrent(long context) { contexts[depth] = context; return OK; }
+int cuCtxPushCurrent_v2(long context) { contexts[++depth] = context; return OK; }
+int cuCtxPopCurrent_v2(long *context) { *context = contexts[depth--]; return OK; }
+
 int cuStreamCreate(void **stream, unsigned flags) { return handle(stream); }
 int cuEventCreate(void **event, unsigned flags) { return handle(event); }
 int cuMemPoolCreate(void **pool, void *properties) { return handle(pool); }
@@ -57,6 +62,7 @@ int cuLaunchHostFunc(void *stream, void (*function)(void *), void *data) { funct
 
 // Fresh memory is full of NaN, and so is the gap before it.
 int cuMemAlloc(char **pointer, size_t size) {
+  if (!contexts[depth]) return INVALID_CONTEXT;
   pthread_mutex_lock(&lock);
   size_t room = HEADER + (size + HEADER - 1) / HEADER * HEADER;
   int fits = used + size <= capacity() && top + room <= SPACE;
@@ -72,6 +78,7 @@ int cuMemAlloc(char **pointer, size_t size) {
 // IREE's caching allocator frees twice, and the real driver refuses the second time.
 int cuMemFree(char *pointer) {
   size_t size = __atomic_exchange_n((size_t *)(pointer - HEADER / 2), 0, __ATOMIC_SEQ_CST);
+  double_frees += !size;
   memset(pointer, 0xFF, size);
   __atomic_sub_fetch(&used, size, __ATOMIC_SEQ_CST);
   return OK;

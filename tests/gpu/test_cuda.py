@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,8 @@ def to_device(monkeypatch):
     monkeypatch.setattr(transfers, "is_resident", lambda tensor, index: torch.is_tensor(tensor))
 
     def placed(tensor):
-        cuda._driver().cuMemAlloc(ctypes.byref(address := ctypes.c_void_p()), ctypes.c_size_t(tensor.nbytes))
+        with cuda.current(0):
+            cuda._driver().cuMemAlloc(ctypes.byref(address := ctypes.c_void_p()), ctypes.c_size_t(tensor.nbytes))
         memory = (ctypes.c_char * tensor.nbytes).from_address(address.value)
         return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
@@ -51,6 +53,33 @@ def test_results_stay_on_the_device_and_stay_valid(to_device):
     del compiled
     for x, (y, *_) in zip(inputs, results, strict=True):
         assert_close(y.cpu(), model.mlp(x.cpu()).detach())
+
+
+def test_a_dynamic_model_takes_the_devices_tensors_from_any_thread(to_device):
+    model, x = mlp(), to_device(torch.randn(7, 8))
+    compiled = runner.compile(model, X, device="cuda", dynamic=True, verify=False)
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(compiled, x).result().cpu(), model(x.cpu()).detach())
+
+
+def test_a_view_of_an_input_is_a_copy_whatever_the_first_call_was_given(to_device):
+    compiled, x = runner.compile(lambda x: x.reshape(-1), torch.ones(4, 4), device="cuda"), to_device(torch.randn(4, 4))
+    assert torch.equal(compiled(x.T), x.T.reshape(-1)) and compiled(x).data_ptr() != x.data_ptr()
+
+
+@on_mock
+def test_a_dropped_result_waits_for_torchs_streams_and_none_is_freed_twice(to_device, monkeypatch):
+    compiled, x = runner.compile(torch.nn.Linear(8, 4), X, device="cuda", verify=False), to_device(X)
+    part, double_frees = compiled(x)[1:], counter("double_frees")
+    expected, held = part.clone(), [compiled(x) for _ in range(70)]
+    assert torch.equal(part, expected) and len({y.data_ptr() for y in (part._base, *held)}) == 71
+    del held
+    waits = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", waits.append)
+    compiled(X.numpy())
+    monkeypatch.undo()
+    assert (waits, counter("double_frees")) == ([0], double_frees)
 
 
 @on_mock
