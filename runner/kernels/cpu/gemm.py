@@ -25,6 +25,9 @@ from runner.ops.panels import PANEL, panel_count
 from runner.targets.cpu import VectorUnit
 
 _UNROLL = 4
+# Rows this many floats apart all fall in one set of the L1 cache, and a tall tile of them evicts itself.
+_L1_PERIOD = 1024
+_ROWS_IN_A_SET = 6
 _DEPTH_BLOCK = 768
 # A task's rows of one depth block should fit a 512 KiB L2 cache, beside the weights that stream through it.
 _ROW_BLOCK_FLOATS = 100_000
@@ -47,6 +50,8 @@ class Product:
     runs: int
     run_length: int
     input_size: Size
+    row_stride: int
+    """How far apart neighbouring rows usually begin."""
     row_start: Callable[[Offset, Offset], Offset]
     run_start: Callable[[Offset], Offset]
 
@@ -74,6 +79,7 @@ def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
         runs=1,
         run_length=op.depth,
         input_size=op.rows * op.depth,
+        row_stride=op.depth,
         row_start=lambda group, row: row * op.depth,
         run_start=lambda run: 0,
     )
@@ -102,6 +108,7 @@ def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
         runs=window.taps // taps_per_run,
         run_length=taps_per_run * group_channels,
         input_size=window.batch * height * width * op.channels,
+        row_stride=window.stride[1] * op.channels,
         row_start=row_start,
         run_start=run_start,
     )
@@ -121,6 +128,8 @@ def choose_schedule(product: Product, unit: VectorUnit) -> Schedule:
 
 def _schedule_for(product: Product, rows: int, unit: VectorUnit) -> Schedule:
     tile_rows, tile_vectors = unit.tile
+    if product.row_stride % _L1_PERIOD == 0 and min(rows, tile_rows) > _ROWS_IN_A_SET:
+        tile_rows, tile_vectors = tile_rows // 2, tile_vectors * 2
     while rows * tile_vectors * 2 <= unit.tile[0] * unit.tile[1] and tile_vectors < 8:
         tile_vectors *= 2  # Few rows leave registers free, and a wider tile keeps more sums in flight.
     row_tiles = ceil_div(rows, tile_rows)

@@ -21,6 +21,7 @@ activations = st.sampled_from([nn.Identity(), nn.ReLU(), nn.GELU(), nn.GELU("tan
 @example(2, 77, 5, True, nn.GELU(), True, SSE)
 @example(197, 70, 1600, True, nn.GELU(), True, AVX2)  # Depth blocks, and tasks both ways.
 @example(29, 50, 1543, True, nn.SiLU(), True, AVX512)  # A prime depth, too long for one block.
+@example(29, 83, 1024, True, nn.ReLU(), True, AVX512)  # Rows in one cache set, and so in low, wide tiles.
 @example(23, 35, 1540, False, nn.Hardswish(), False, NEON)
 def test_linear(rows, columns, depth, bias, activation, residual, unit):
     model = Lambda(
