@@ -2,10 +2,12 @@ import re
 
 import pytest
 
-from tests.support import python
+from tests.support import python, thorough
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/dynamic-shapes.md", "docs/torch-compile.md", "docs/profiling.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *thorough("docs/dynamic-shapes.md", "docs/torch-compile.md", "docs/profiling.md")]
+)
 def test_the_python_example_runs(page, pytestconfig):
     (example,) = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / page).read_text(), re.DOTALL)
     assert python(example + "print('done')").endswith("done")

@@ -9,7 +9,7 @@ from tests.support import thorough
 # Each has a near relative among the others.
 RELATIVES = (
     "distilbert", "roberta", "albert", "opt", "bart", "deit", "beit", "dinov2", "swin", "mobilenet-v2", "efficientnet",
-    "gru", "llama", "transformer-encoder",
+    "gru", "llama", "segformer", "convnext", "clip", "mobilebert", "transformer-encoder",
 )  # fmt: skip
 
 

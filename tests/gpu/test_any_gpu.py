@@ -44,6 +44,7 @@ def test_every_kind_of_tensor_goes_there_and_back(device):
 
 
 @each_gpu
+@pytest.mark.thorough
 def test_irees_own_code_serves_as_the_last_resort(device, monkeypatch):
     monkeypatch.setattr("runner.build.ladder.ladder", lambda options: ladder(options)[1:])
     stem = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, 1, 1))

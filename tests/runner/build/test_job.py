@@ -123,6 +123,7 @@ def test_a_full_disk_at_any_stage_is_explained_and_leaves_the_cache_whole(cache)
     assert stored_files(cache) == before
 
 
+@pytest.mark.thorough
 def test_a_build_that_is_killed_at_any_stage_leaves_a_tank_that_works():
     code = """
         import os, random, shutil, signal, sys, runner, tank, torch

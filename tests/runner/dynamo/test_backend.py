@@ -16,6 +16,7 @@ def compiled(model, **options):
 
 
 @torch.no_grad()
+@pytest.mark.thorough
 def test_changing_shapes_cost_one_more_compile_on_our_kernels(tiny_bert, compiles, tmp_path):
     model, _ = tiny_bert
     fast = compiled(model, additional_compile_args="--iree-hal-dump-executable-sources-to=dumps")
@@ -79,6 +80,7 @@ def test_gradients_are_refused_rather_than_left_out():
         result.sum().backward()
 
 
+@pytest.mark.thorough
 def test_a_second_process_compiles_nothing():
     code = """
         import sys, torch

@@ -93,6 +93,7 @@ def test_an_ablation_has_a_step_for_each_optimisation_that_changes_the_model():
     assert [step.engine.relative_error > 1e-4 for step in steps] == [False, False, False, True]
 
 
+@pytest.mark.thorough
 def test_a_sweep_goes_on_past_a_model_that_fails(capfd):
     torch.export.save(torch.export.export(mlp(), (X,), dynamic_shapes=({0: torch.export.Dim.AUTO},)), "net.pt2")
     flags = ("--batch-size", "2,3", "--device", "cpu-sync,cpu-task", "--num_iterations", "3")

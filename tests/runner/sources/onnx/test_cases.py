@@ -15,6 +15,7 @@ def cases():
     return [case for case in onnx_cases.all_cases() if onnx_cases.is_in_scope(case)]
 
 
+@pytest.mark.thorough
 def test_a_sample_passes_or_is_refused(cases):
     results = [onnx_cases.run(case) for case in random.Random(0).sample(cases, SAMPLE)]
     failures = [result for result in results if result.outcome != onnx_cases.PASS]
