@@ -16,7 +16,7 @@ from runner.verify.records import Check, Diagnosis, Fault, Verification
 def check(artifact: Artifact, options: Options) -> Diagnosis:
     description, example = artifact.description, artifact.example()
     loaded = Loaded(artifact, replace(options, verify=False))  # It would raise what is to be reported.
-    reason = description.target.why_not_here(options.device_index)
+    reason = loaded.why_not_here
     verification = Verification(None, reason) if reason else loaded.check(loaded.run(example))
     fault = None
     if verification.verified is False:

@@ -31,7 +31,7 @@ class Loaded:
     def __init__(self, artifact: Artifact, options: Options, *, is_proved: bool = False) -> None:
         description = artifact.description
         options = on_its_device(description.target, options)
-        self.artifact, self.options = artifact, options
+        self.artifact, self._options = artifact, options
         self.why_not_here = description.target.why_not_here(options.device_index)
         self.settings = DeviceSettings.choose(options, description.work)
         self.verification = description.verification
@@ -73,7 +73,7 @@ class Loaded:
         bounds = [check for check in self.verification.checks if check.draw == EXAMPLE]
         checks = []
         for bound, actual, golden in zip(bounds, outputs, goldens, strict=True):
-            rtol, atol = bound.overridden(self.options.rtol, self.options.atol)
+            rtol, atol = bound.overridden(self._options.rtol, self._options.atol)
             checks.append(replace(compare(bound.output, actual, golden, rtol, atol), against=bound.against))
         return Verification.of(checks, self.settings.name)
 

@@ -12,6 +12,7 @@ import msgspec
 from runner import child
 from runner.errors import BuildError
 from runner.graph.sizes import Size
+from runner.interface.sizes import names_in
 from runner.kernels.cuda import launches
 from runner.kernels.cuda.launch import Launch, Ptx, Request
 from runner.kernels.executable import Executable, Use
@@ -47,10 +48,7 @@ def _executable(name: str, launch: Launch, programs: Size, ptx: Ptx) -> Executab
     (parameters,) = re.findall(r"\.entry \w+\(([^)]*)\)", ptx.text)
     constants = (*formulas, *["0"] * (parameters.count(".param") - len(launch.elements) - len(formulas)))
     one, count = (grid.compute(str(size))[0] for size in (1, programs))
-    every = Formulas()
-    for formula in (*formulas, str(programs)):
-        every.compute(formula)
-    dimensions = tuple(sorted(every.dimensions))
+    dimensions = tuple(sorted(grid.dimensions.union(*map(names_in, formulas))))
     workload = "".join(f", %{dimension}: index" for dimension in dimensions)
     bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * (len(launch.elements) - 1)
     layout = f"constants = {len(constants)}, bindings = [{', '.join(bindings)}, #hal.pipeline.binding<storage_buffer>]"

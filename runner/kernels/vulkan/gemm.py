@@ -115,7 +115,7 @@ def _multiply(k: Shader, op: Linear | Convolution, product: Product) -> None:
     count, is_mine = k.lanes_from(column, product.columns), k.both(k.less(vector, vectors), k.less(sharer, 1))
     for i, total in enumerate(totals):
         finish = partial(_finish, results, rows[i], group * product.columns + column, total, count)
-        k.when(k.both(is_mine, k.less(first_row + i, product.rows)), finish)
+        k.branch(k.both(is_mine, k.less(first_row + i, product.rows)), finish)
 
 
 def _across_sharers(k: Shader, plan: Schedule, thread: Offset, sums: list[Vector]) -> list[Callable[[], Vector]]:

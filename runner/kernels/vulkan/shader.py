@@ -60,9 +60,6 @@ class Shader(Kernel):
             return LANES
         return Index(self, self.index(self.min(stop - start, LANES)))
 
-    def when(self, condition: Condition | bool, body: Callable[[], None]) -> None:
-        self.branch(condition, body)
-
     def choose(self, condition: Condition | bool, yes: Vector | float, no: Vector | float) -> Vector:
         if isinstance(condition, bool):
             return self.vector(yes if condition else no)
@@ -121,7 +118,7 @@ class Storage(Buffer):
         assert isinstance(k, Shader)
         for lane, offset in enumerate(offsets):
             text = f"memref.store {k.lane(vector, lane)}, {self._at(offset)} : {self.type}"
-            k.when(k.less(lane, count), lambda text=text: k.line(text))  # type: ignore[misc]
+            k.branch(k.less(lane, count), lambda text=text: k.line(text))  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
