@@ -13,10 +13,21 @@ from pathlib import Path
 from runner import child, toolchain
 from runner.errors import BuildError, CompileTimeoutError, UsageError
 from runner.options import Options
-from runner.targets import backends, cpu, vulkan
+from runner.targets import backends, cpu, cuda, vulkan
 from runner.targets.target import Target
 
 _PROBE_TIMEOUT_S = 60
+
+
+def compile_program(mlir: str, flags: Sequence[str], output: Path, timeout_s: float) -> None:
+    """A model's program. For cuda the compiler stops on the way, so that the program can be given its commands."""
+    if cuda.DEVICE_FLAG not in flags:
+        compile_module(mlir, flags, output, timeout_s)
+        return
+    from runner.build.commands import with_commands
+
+    compile_module(mlir, [*flags, "--compile-to=hal"], output, timeout_s)
+    compile_module(with_commands(output.read_text("utf-8")), [*flags, "--compile-from=hal"], output, timeout_s)
 
 
 def compile_module(mlir: str, flags: Sequence[str], output: Path, timeout_s: float) -> None:

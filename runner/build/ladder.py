@@ -157,7 +157,7 @@ class Build:
         with spans.step(f"Compiling for {self._target.name} with the recipe `{recipe.name}`"):
             mlir = plan.mlir(self._target)
             (folder / SOURCE).write_text(mlir, encoding="utf-8")
-            compiler.compile_module(
+            compiler.compile_program(
                 mlir, compiler.with_absolute_paths(flags), folder / PROGRAM, self._options.compile_timeout
             )
         return {name: folder / name for name in (PROGRAM, SOURCE)}

@@ -25,7 +25,8 @@ from runner.interface.signature import Signature
 from runner.runtime import devices, transfers
 from runner.runtime.binding import iree
 from runner.runtime.devices import DeviceSettings
-from runner.runtime.session import OnTrace, Session
+from runner.runtime.machine import OnTrace
+from runner.runtime.session import Session
 
 _TIMEOUT_S = 3600
 _OUTPUTS = ".outputs"

@@ -95,7 +95,7 @@ class Rig:
     def _compile(self, case: Case, folder: Path) -> None:
         mlir = case.plan().mlir(self.target)
         (folder / SOURCE).write_text(mlir, encoding="utf-8")
-        compiler.compile_module(mlir, self.flags(case.recipe), folder / PROGRAM, self._options.compile_timeout)
+        compiler.compile_program(mlir, self.flags(case.recipe), folder / PROGRAM, self._options.compile_timeout)
 
     def _pack(self, case: Case, folder: Path) -> None:
         if not (folder / WEIGHTS).exists():

@@ -133,7 +133,8 @@ def public_call(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], A
         """Or each call would start from what the last one made of its inputs."""
         return _bound(model, inputs)()
 
-    return afresh if model.signature.updates else _bound(model, inputs)
+    call = afresh if model.signature.updates else _bound(model, inputs)
+    return torch_gpu.to_its_end(call, torch_gpu.device_of(model._loaded.settings))
 
 
 def _bound(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:

@@ -39,12 +39,8 @@ class Place:
     def ready(self, call: Callable[[], Any], flattened: Callable[[], Any], flat: FlatModel) -> Ready:
         import torch
 
-        def synchronised() -> None:
-            call()
-            torch.cuda.synchronize(self.gpu)
-
         return Ready(
-            synchronised if self.gpu else call,
+            torch_gpu.to_its_end(call, self.gpu),
             lambda: [to_numpy(output) for output in flattened()],
             weights_bytes_of(flat),
             self._mode,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from runner.runtime.devices import DeviceSettings
 
@@ -13,6 +13,20 @@ def device_of(settings: DeviceSettings) -> str | None:
     """None on the CPU, on Vulkan, which torch lacks, and where torch has no CUDA or has not been imported."""
     torch = sys.modules.get("torch")
     return f"cuda:{settings.index}" if settings.driver == "cuda" and torch and torch.cuda.is_available() else None
+
+
+def to_its_end(call: Callable[[], object], gpu: str | None) -> Callable[[], object]:
+    """A call on the GPU's tensors returns as soon as its work is queued."""
+    if gpu is None:
+        return call
+    torch = sys.modules["torch"]
+    wait = torch.cuda.current_stream(gpu).synchronize
+
+    def finished() -> None:
+        call()
+        wait()
+
+    return finished
 
 
 @contextlib.contextmanager

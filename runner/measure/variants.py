@@ -20,7 +20,7 @@ from runner.build.subject import Plan, subject_of
 from runner.errors import BuildError, CompileTimeoutError
 from runner.interface import tensorfile
 from runner.interface.signature import Signature
-from runner.measure import timer
+from runner.measure import timer, torch_gpu
 from runner.measure.engines import Meter, Opener, Ready, Workload, device_meter, placed
 from runner.measure.records import Timing
 from runner.recipes import Optimization, Recipe
@@ -85,7 +85,12 @@ class _Build:
         inputs, device_bytes = placed(work.inputs, settings), device_meter(settings)
         session = meter.load(lambda: Session(program, weights, self.signature, settings))
         call, outputs = (functools.partial(session.run, own) for own in (inputs, work.inputs))
-        return Ready(call, outputs, weights.stat().st_size, device_bytes=device_bytes)
+        return Ready(
+            torch_gpu.to_its_end(call, torch_gpu.device_of(settings)),
+            outputs,
+            weights.stat().st_size,
+            device_bytes=device_bytes,
+        )
 
 
 def _open_step(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload, meter: Meter) -> Ready:
@@ -102,7 +107,8 @@ def _compile(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload) -> _Bu
     flags = compiler.with_absolute_paths([*target.compiler_flags, *recipe.compiler_flags])
     program, weights, start = folder / PROGRAM, folder / WEIGHTS, time.perf_counter()
     plan = plan_of()
-    compiler.compile_module(plan.mlir(target), flags, program, work.options.compile_timeout)
+    compile_for = compiler.compile_program if recipe.own_kernels else compiler.compile_module  # A peer stays stock.
+    compile_for(plan.mlir(target), flags, program, work.options.compile_timeout)
     tensorfile.write(weights, plan.weight_specs, plan.weights())
     seconds = time.perf_counter() - start
     trial.run(program, weights, plan.signature, loaded.settings, [(EXAMPLE, work.inputs)], folder)

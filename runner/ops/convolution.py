@@ -24,6 +24,7 @@ class Convolution(EpilogueOp):
     filters: int
     groups: int = 1
     storage: torch.dtype = torch.float32
+    panel: int = panels.PANEL
 
     @property
     def shape(self) -> Shape:

@@ -24,6 +24,7 @@ class Linear(EpilogueOp):
     columns: int
     depth: int
     storage: torch.dtype = torch.float32
+    panel: int = panels.PANEL
 
     @property
     def shape(self) -> Shape:

@@ -3,6 +3,7 @@
 A weight of [columns, depth] is stored as [columns / PANEL][depth][PANEL], with the last panel
 padded by zeros, so that a kernel streams through it in order. A panel row of float32 is one cache
 line. The width is the same for every instruction set and schedule: neither changes the weights file.
+Only tensor cores have another: they read along the depth, so theirs is 1.
 """
 
 from __future__ import annotations
@@ -17,12 +18,12 @@ def panel_count(columns: int) -> int:
     return -(-columns // PANEL)
 
 
-def pack(weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
-    """[groups, columns, depth] to [groups, panels, depth, PANEL]."""
+def pack(weight: torch.Tensor, storage: torch.dtype, width: int = PANEL) -> torch.Tensor:
+    """[groups, columns, depth] to [groups, panels, depth, width]."""
     groups, columns, depth = weight.shape
-    if columns % PANEL:
-        weight = functional.pad(weight, (0, 0, 0, -columns % PANEL))
-    panels = weight.reshape(groups, -1, PANEL, depth).transpose(2, 3)
+    if columns % width:
+        weight = functional.pad(weight, (0, 0, 0, -columns % width))
+    panels = weight.reshape(groups, -1, width, depth).transpose(2, 3)
     return panels.new_empty(panels.shape, dtype=storage).copy_(panels)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from runner.errors import UsageError
@@ -23,17 +24,21 @@ _TRIES = 5
 class Recorder:
     def __init__(self, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings) -> None:
         self._torch, signature = _torch_with_cuda(), artifact.description.signature
-        self._session = Session(artifact.path(PROGRAM), artifact.path(WEIGHTS), signature, settings)
+        apart = replace(settings, overlaps=False)  # Or a kernel's time would hold its wait for the one before.
+        self._session = Session(artifact.path(PROGRAM), artifact.path(WEIGHTS), signature, apart)
+        self._index = settings.index
         self._inputs = [to_torch(array.copy()).cuda(settings.index) for array in inputs]
 
     def record(self, calls: int, warmup: int) -> list[replay.Call]:
         profiler = self._torch.profiler
         for _ in range(warmup):
             self._session.run(self._inputs)
+        self._torch.cuda.synchronize(self._index)
         with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
             origin_ns = time.monotonic_ns()
             for _ in range(calls):
                 self._session.run(self._inputs)
+                self._torch.cuda.synchronize(self._index)
         return replay.by_call(events_of(recording.events(), origin_ns), calls)
 
 

@@ -1,4 +1,4 @@
-"""A language model's table of embeddings is often its last layer's weight too. Only the packed copy is kept."""
+"""How tables of embeddings are stored."""
 
 from __future__ import annotations
 
@@ -6,11 +6,22 @@ import torch
 from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, cast, emit, emit_beside, reshape
-from runner.graph.nodes import aten, numel, operand, shape
+from runner.graph.nodes import aten, is_constant, is_float32, numel, operand, shape
 from runner.ops import panels
 
 
+def store_in(graph: Graph, storage: torch.dtype) -> None:
+    def narrowed(node: Node) -> Node | None:
+        if not is_constant(table := operand(node)) or not is_float32(table) or is_constant(node):
+            return None
+        return cast(emit(aten.embedding.default, cast(table, storage), operand(node, 1)), torch.float32)
+
+    if storage != torch.float32:
+        apply(graph, {aten.embedding.default}, narrowed)
+
+
 def share_tables(graph: Graph) -> None:
+    """A language model's table is often its last layer's weight too. Only the packed copy is kept."""
     apply(graph, {aten.embedding.default}, _from_panels)
 
 

@@ -22,6 +22,7 @@ from runner.rewrite import (
     precision,
     projections,
     scatters,
+    tensor_cores,
     views,
     written_attention,
     written_norms,
@@ -51,8 +52,8 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
         convolutions.separate_biases(graph)
     corrections.correct(graph)
     scatters.isolate(graph)
-    if (products := recipe.products(name_of(dtype))) in ("float16", "bfloat16"):
-        precision.narrow_between_kernels(graph, dtype)
+    if (products := recipe.products(name_of(dtype))) != "float32":
+        tensor_cores.prepare(graph, products)
     return Rewritten(*constants.split(graph, source.weights), checks, products)
 
 
@@ -77,6 +78,7 @@ def _fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
     if recipe.has("matmul"):
         linear.fuse(graph, storage)
         embeddings.share_tables(graph)
+        embeddings.store_in(graph, storage)
     if recipe.has("attention"):
         attention.fuse(graph)
     if recipe.has("normalization"):

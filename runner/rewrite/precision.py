@@ -1,4 +1,4 @@
-"""A 16-bit model is computed in float32, with its results rounded. On tensor cores, so is what kernels exchange."""
+"""A 16-bit model is computed in float32, with its results rounded."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from torch.fx.node import map_aggregate
 
 from runner.graph.edit import cast
 from runner.graph.evaluate import outputs_of
-from runner.graph.nodes import aten, value
-from runner.ops.fused import FusedOp
+from runner.graph.nodes import value
 
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
@@ -30,18 +29,6 @@ def widen(graph: Graph) -> None:
     results = outputs_of(graph)
     with graph.inserting_before(graph.output_node()):
         graph.output_node().args = (tuple(cast(results[position], dtype) for position, dtype in outputs),)
-
-
-def narrow_between_kernels(graph: Graph, dtype: torch.dtype) -> None:
-    """Halves the traffic of each result that only other kernels read. They take whatever type an operand has."""
-    for node in (node for node in graph.nodes if isinstance(node.target, FusedOp)):
-        views = [node]
-        for view in views:
-            views += [user for user in view.users if user.target is aten.reshape.default]
-        if all(user in views or isinstance(user.target, FusedOp) for view in views for user in view.users):
-            for view in views:
-                view.meta["val"] = value(view).to(dtype)
-                view.meta.pop("tensor_meta", None)
 
 
 def _widen_call(node: Node) -> None:

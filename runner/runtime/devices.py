@@ -38,6 +38,10 @@ class DeviceSettings:
     index: int | None = None
     """Of a GPU."""
     numa_node: int | None = None
+    plays: bool = False
+    """Whether a cuda program's commands are played, if it has them, and not left to IREE's runtime."""
+    overlaps: bool = True
+    """See `Player`."""
 
     @property
     def uri(self) -> str:
@@ -91,7 +95,8 @@ class DeviceSettings:
         else:
             flags = [f"--{name}=true" for name in _VULKAN_SWITCHES if getattr(options, name)]
             allocators = ()
-        return cls(backend, threads, allocators, (*flags, *options.additional_runtime_args), index)
+        plays = backend == "cuda" and not options.additional_runtime_args and "device_allocator" not in options.given
+        return cls(backend, threads, allocators, (*flags, *options.additional_runtime_args), index, plays=plays)
 
 
 def _warn_of_unused(options: Options) -> None:

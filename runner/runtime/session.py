@@ -8,25 +8,24 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.errors import BuildError, OutOfDeviceMemoryError, RunnerError, UsageError
-from runner.interface import tensorfile
 from runner.interface.arrays import Array, aligned, is_torch, to_numpy
-from runner.interface.dtypes import DTYPES, name_of, numpy_dtype
+from runner.interface.dtypes import name_of, numpy_dtype
 from runner.interface.signature import Signature, TensorSpec
 from runner.runtime import devices, numa, transfers
-from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
+from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.binding import iree, keep_forever, status_of
+from runner.runtime.cuda.commands import ATTRIBUTE, Commands
+from runner.runtime.cuda.player import Player
+from runner.runtime.machine import Machine, OnTrace
 
 _EXTREMES = np.dtype(np.int64)
-
-OnTrace = Callable[[str, list[Any]], None]
-"""Takes the label and the buffer views of each trace op in the program."""
 
 
 class Session:
@@ -43,49 +42,47 @@ class Session:
         self.settings, self._on_trace = settings, on_trace
         self._signature = signature
         self._program, self._weights = _read(program), _read(weights, settings.numa_node)
-        self._inputs = [(spec, numpy_dtype(spec.dtype), _element_type(spec)) for spec in signature.inputs]
-        self._outputs = [numpy_dtype(spec.dtype) for spec in signature.outputs]
+        self._inputs = [(spec, numpy_dtype(spec.dtype)) for spec in signature.inputs]
         self._check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
         self._borrowed: dict[tuple[bool, ...], list[int]] = {}
         self._lock = threading.Lock()
-        self._context: _Context | None = self._load()
+        self._engine: Machine | Player | None = self._load()
         _sessions.add(self)
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         """On cuda, inputs may be torch's tensors on this device, and then so are the outputs."""
-        self._check_shapes(tuple([tuple(array.shape) for array in arrays]))
-        inputs = [_checked(array, spec, dtype) for array, (spec, dtype, _) in zip(arrays, self._inputs, strict=True)]
+        self._check_shapes(shapes := tuple([tuple(array.shape) for array in arrays]))
+        inputs = [_checked(array, spec, dtype) for array, (spec, dtype) in zip(arrays, self._inputs, strict=True)]
         like = next(filter(is_torch, inputs), None) if self.settings.driver == "cuda" else None
         with self._lock:
-            context = self._context = self._context or self._load()
+            engine = self._engine = self._engine or self._load()
             try:
-                with context.transfers.turn():
-                    outputs, extremes = self._invoke(context, inputs, like)
+                outputs = engine.invoke(shapes, inputs, like)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise self._error("The compiled program failed", error) from error
+        extremes = [outputs.pop() for _ in self._signature.guards]
         places = () if like is None else tuple(map(is_torch, inputs))
         if (borrowed := self._borrowed.get(places)) is None:
             borrowed = self._borrowed[places] = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
         for n in borrowed:
             outputs[n] = outputs[n].copy() if like is None else outputs[n].clone()
-        for guard, values in zip(reversed(self._signature.guards), reversed(extremes), strict=True):
+        for guard, values in zip(reversed(self._signature.guards), extremes, strict=True):
             guard.check(*values.tolist())
         return outputs
 
-    def _invoke(self, context: _Context, inputs: Sequence[Any], like: Any) -> tuple[list[Any], list[Array]]:
-        count, port = len(self._outputs), context.transfers
-        total = count + len(self._signature.guards)
-        arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(total)
-        for array, (_, _, element_type) in zip(inputs, self._inputs, strict=True):
-            arguments.push_ref(iree.HalBufferView(port.send(array), array.shape, element_type).ref)
-        context.vm.invoke(context.function, arguments, results)
-        views = [results.get_as_object(n, iree.HalBufferView) for n in range(total)]
-        outputs = [port.receive(view, dtype, like) for view, dtype in zip(views, self._outputs, strict=False)]
-        return outputs, [port.receive(view, _EXTREMES) for view in views[count:]]
-
-    def _load(self) -> _Context:
+    def _load(self) -> Machine | Player:
+        dtypes = [
+            *(numpy_dtype(spec.dtype) for spec in self._signature.outputs),
+            *[_EXTREMES] * len(self._signature.guards),
+        ]
+        settings = self.settings
         try:
-            return _Context(self._program, self._weights, self.settings, self._on_trace)
+            module = iree.VmModule.wrap_buffer(devices.vm_instance(), self._program)
+            if settings.plays and (commands := module.lookup_function(ENTRY_POINT).reflection.get(ATTRIBUTE)):
+                return Player(
+                    Commands.decode(commands), self._weights, dtypes, settings.index or 0, overlaps=settings.overlaps
+                )
+            return Machine(module, self._weights, self._signature, dtypes, settings, self._on_trace)
         except (RuntimeError, ValueError, IndexError) as error:
             raise self._error("IREE could not load the compiled program", error) from error
 
@@ -97,27 +94,8 @@ class Session:
         return BuildError(f"{what}: {status_of(error)}")
 
     def _reset_after_fork(self) -> None:
-        keep_forever(self._context)  # Destroying it would wait for the parent's workers.
-        self._lock, self._context = threading.Lock(), None
-
-
-class _Context:
-    def __init__(
-        self, program: Array, weights: Array, settings: devices.DeviceSettings, on_trace: OnTrace | None
-    ) -> None:
-        instance, device = devices.vm_instance(), devices.get(settings)
-        index = iree.ParameterIndex()
-        for spec, region in tensorfile.regions(weights).items():
-            index.add_buffer(spec.name, region)
-        module = iree.VmModule.wrap_buffer(instance, program)
-        parameters = iree.create_io_parameters_module(instance, index.create_provider(scope=WEIGHTS_SCOPE))
-        hal = iree.create_hal_module(instance, device, debug_sink=on_trace and iree.HalModuleDebugSink(on_trace))
-        self.transfers = transfers.for_device(settings.driver, settings.index or 0, device)
-        with self.transfers.turn():
-            self.vm = iree.VmContext(instance, [parameters, hal, module])
-        self.function = module.lookup_function(ENTRY_POINT)
-        # The device outlives its models, and would keep their buffers cached for ever.
-        weakref.finalize(self, self.transfers.trim).atexit = False
+        keep_forever(self._engine)  # Destroying it would wait for the parent's workers.
+        self._lock, self._engine = threading.Lock(), None
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -150,10 +128,6 @@ def _read(path: Path, numa_node: int | None = None) -> Array:
                 raise BuildError(f"{path} was cut short while it was being read.\nTry again.")
             filled += count
     return content
-
-
-def _element_type(spec: TensorSpec) -> int:
-    return int(getattr(iree.HalElementType, DTYPES[spec.dtype].iree))
 
 
 def _checked(array: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> Any:

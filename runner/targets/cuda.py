@@ -12,8 +12,12 @@ from dataclasses import dataclass
 from runner.targets.gpu import Gpu, NoDeviceError, pick
 from runner.targets.target import Target
 
+DEVICE_FLAG = "--iree-hal-target-device=cuda"
+
 _HOPPER, _AMPERE, _PASCAL = 90, 80, 60
 _MAJOR, _MINOR = 75, 76  # Of CUdevice_attribute.
+# IREE's cuda runtime gains nothing from command buffers that are kept, and plain ones can be read as a list.
+_ONE_SHOT = "--iree-hal-indirect-command-buffers=false", "--iree-hal-memoization=false"
 _ELSE = "or use --target sm_80 to build for another machine"
 
 
@@ -39,14 +43,18 @@ class CudaTarget(Target):
         return int(self.chip.removeprefix("sm_"))
 
     @property
+    def is_hopper(self) -> bool:
+        return self.capability == _HOPPER
+
+    @property
     def shared_bytes(self) -> int:
         """The most that a block may have on any chip that runs this target."""
-        return (227 if self.capability == _HOPPER else 99 if self.capability == _AMPERE else 48) * 1024
+        return (227 if self.is_hopper else 99 if self.capability == _AMPERE else 48) * 1024
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
         # IREE's own code stops at sm_80. Ours for Hopper sits beside it.
-        return "--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{min(self.capability, _AMPERE)}"
+        return DEVICE_FLAG, f"--iree-cuda-target=sm_{min(self.capability, _AMPERE)}", *_ONE_SHOT
 
     def why_not_here(self, index: int | None = None) -> str | None:
         try:
@@ -117,14 +125,19 @@ def _handle(index: int) -> ctypes.c_int:
 
 
 def _call(function: str, *arguments: object) -> None:
-    if status := getattr(_driver(), function)(*arguments):
-        _driver().cuGetErrorString(status, ctypes.byref(message := ctypes.c_char_p()))
-        cause = (message.value or b"unknown error").decode(errors="replace")
-        raise NoDeviceError(f"The CUDA driver fails in {function}: {cause}.\nCheck nvidia-smi, {_ELSE}.")
+    if status := getattr(driver(), function)(*arguments):
+        raise NoDeviceError(
+            f"The CUDA driver fails in {function}: {name_of_error(status)}.\nCheck nvidia-smi, {_ELSE}."
+        )
+
+
+def name_of_error(status: int) -> str:
+    driver().cuGetErrorName(status, ctypes.byref(name := ctypes.c_char_p()))
+    return (name.value or b"an unknown error").decode(errors="replace")
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def driver() -> ctypes.CDLL:
     for name in ("libcuda.so.1", "libcuda.so"):
         with contextlib.suppress(OSError):
             return ctypes.CDLL(name)

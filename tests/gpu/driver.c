@@ -21,7 +21,7 @@ static int file;
 static char *memory;
 static size_t top, used;
 static FILE *interpreter;
-long allocations, launches, double_frees;
+long allocations, launches, graph_launches, double_frees;
 
 static long setting(const char *name, long usual) { return getenv(name) ? atol(getenv(name)) : usual; }
 static size_t capacity(void) { return setting("MOCK_CUDA_MEGABYTES", 2048) << 20; }
@@ -83,23 +83,55 @@ int cuMemFree(char *pointer) {
   __atomic_sub_fetch(&used, size, __ATOMIC_SEQ_CST);
   return OK;
 }
+int cuMemAlloc_v2(char **pointer, size_t size) { return cuMemAlloc(pointer, size); }
+int cuMemFree_v2(char *pointer) { return cuMemFree(pointer); }
 int cuMemAllocManaged(char **pointer, size_t size, unsigned flags) { return cuMemAlloc(pointer, size); }
 int cuMemAllocFromPoolAsync(char **pointer, size_t size, void *pool, void *stream) { return cuMemAlloc(pointer, size); }
 int cuMemFreeAsync(char *pointer, void *stream) { return cuMemFree(pointer); }
 int cuMemHostAlloc(void **pointer, size_t size, unsigned flags) { return posix_memalign(pointer, HEADER, size); }
 int cuMemHostGetDevicePointer(void **device, void *host, unsigned flags) { *device = host; return OK; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) { *total = capacity(), *free = *total - used; return OK; }
-int cuMemcpyAsync(void *to, void *from, size_t size, void *stream) { memmove(to, from, size); return OK; }
-int cuMemcpyHtoDAsync(void *to, void *from, size_t size, void *stream) { return cuMemcpyAsync(to, from, size, stream); }
+
+// Work is done at once, unless this thread is capturing a graph, which is a list of it.
+typedef struct Work { struct Work *next; char *launch, *to, *from; size_t size, width; uint32_t pattern; } Work;
+static __thread Work *graph, **graph_end;
+static int interpret(const char *launch);
+
+static int submit(Work work) {
+  if (graph_end) {
+    *(*graph_end = malloc(sizeof work)) = work;
+    graph_end = &(*graph_end)->next;
+  } else if (work.launch) return interpret(work.launch);
+  else if (work.from) memmove(work.to, work.from, work.size);
+  else for (size_t at = 0; at < work.size; at += work.width) memcpy(work.to + at, &work.pattern, work.width);
+  return OK;
+}
+int cuStreamBeginCapture_v2(void *stream, int mode) { graph = NULL, graph_end = &graph; return OK; }
+int cuStreamEndCapture(void *stream, Work **captured) { *captured = graph, graph_end = NULL; return OK; }
+int cuGraphInstantiateWithFlags(Work **ready, Work *captured, uint64_t flags) { *ready = captured; return OK; }
+int cuGraphLaunch(Work *work, void *stream) {
+  int status = OK;
+  for (graph_launches++; work && !status; work = work->next) status = submit(*work);
+  return status;
+}
+
+#define COPY(name) \
+  int name(char *to, char *from, size_t size, void *stream) { return submit((Work){.to = to, .from = from, .size = size}); }
+COPY(cuMemcpyAsync) COPY(cuMemcpyHtoDAsync) COPY(cuMemcpyHtoDAsync_v2) COPY(cuMemcpyDtoHAsync_v2) COPY(cuMemcpyDtoDAsync_v2)
 #define FILL(bits) \
-  int cuMemsetD##bits##Async(uint##bits##_t *to, uint##bits##_t value, size_t count, void *stream) { \
-    while (count--) *to++ = value; \
-    return OK; \
+  int cuMemsetD##bits##Async(char *to, uint##bits##_t value, size_t count, void *stream) { \
+    return submit((Work){.to = to, .size = count * bits / 8, .width = bits / 8, .pattern = value}); \
   }
 FILL(8) FILL(16) FILL(32)
+#define NOTHING_TO_DO(name) int name(void) { return OK; }
+NOTHING_TO_DO(cuEventDestroy_v2) NOTHING_TO_DO(cuEventRecord) NOTHING_TO_DO(cuEventSynchronize)
+NOTHING_TO_DO(cuFuncSetAttribute) NOTHING_TO_DO(cuGraphDestroy) NOTHING_TO_DO(cuGraphExecDestroy)
+NOTHING_TO_DO(cuModuleUnload) NOTHING_TO_DO(cuStreamDestroy_v2) NOTHING_TO_DO(cuStreamSynchronize)
+NOTHING_TO_DO(cuStreamWaitEvent)
 
 // A module is its text, and a function is where its entry begins in that.
 int cuModuleLoadDataEx(char **module, const char *text) { *module = strdup(text); return OK; }
+int cuModuleLoadData(char **module, const char *text) { return cuModuleLoadDataEx(module, text); }
 int cuModuleGetFunction(char **function, char *module, const char *name) {
   char entry[512];
   snprintf(entry, sizeof entry, ".entry %s(", name);
@@ -119,20 +151,31 @@ static void start_interpreter(void) {
   interpreter = fdopen(ends[0], "w");
 }
 
-int cuLaunchKernel(char *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                   unsigned threads_z, unsigned shared, void *stream, uint64_t **parameters, void **extra) {
-  char *remark = strstr(function, "// tankrun: "), reply = 0;
-  if (!remark) return NOT_SUPPORTED;
+static int interpret(const char *launch) {
+  char reply;
   pthread_mutex_lock(&lock);
   if (!interpreter) start_interpreter();
-  fprintf(interpreter, "%s%u %u", remark, x * y * z, threads);
-  for (char *at = function; (at = strstr(at + 1, ".param")) && at < strchr(function, ')');)
-    fprintf(interpreter, " %lu", **parameters++);
-  fprintf(interpreter, "\n"), fflush(interpreter);
+  fputs(launch, interpreter), fflush(interpreter);
   int is_done = read(fileno(interpreter), &reply, 1) == 1;
   launches++;
   pthread_mutex_unlock(&lock);
   return is_done ? OK : LAUNCH_FAILED;
+}
+
+int cuLaunchKernel(char *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                   unsigned threads_z, unsigned shared, void *stream, uint64_t **parameters, void **extra) {
+  char *remark = strstr(function, "// tankrun: "), *launch;
+  size_t length;
+  if (!remark) return NOT_SUPPORTED;
+  FILE *text = open_memstream(&launch, &length);
+  fprintf(text, "%s%u %u", remark, x * y * z, threads);
+  for (char *at = function; (at = strstr(at + 1, ".param")) && at < strchr(function, ')');)
+    fprintf(text, " %lu", **parameters++);
+  fprintf(text, "\n"), fclose(text);
+  return submit((Work){.launch = launch});
+}
+int cuLaunchKernelEx(unsigned *sizes, char *function, uint64_t **parameters, void **extra) {
+  return cuLaunchKernel(function, sizes[0], sizes[1], sizes[2], sizes[3], 1, 1, 0, NULL, parameters, extra);
 }
 
 int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {

@@ -13,6 +13,7 @@ import torch
 import runner
 from runner.errors import OutOfDeviceMemoryError
 from runner.runtime import transfers
+from runner.runtime.cuda import player
 from runner.targets import cuda
 from tests.support import Lambda, assert_close, mlp, tankrun
 
@@ -20,10 +21,15 @@ pytestmark = pytest.mark.cuda
 on_mock = pytest.mark.skipif("MOCK_CUDA_INTERPRETER" not in os.environ, reason="it needs the mock driver")
 
 X = torch.randn(5, 8)
+IN_IREE = {"device_allocator": "caching"}
+
+
+def deep():
+    return torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(5)))
 
 
 def counter(name):
-    return ctypes.c_long.in_dll(cuda._driver(), name).value
+    return ctypes.c_long.in_dll(cuda.driver(), name).value
 
 
 @pytest.fixture
@@ -33,18 +39,21 @@ def to_device(monkeypatch):
         return torch.Tensor.cuda
     monkeypatch.setattr(transfers, "is_resident", lambda tensor, index: torch.is_tensor(tensor))
 
-    def placed(tensor):
+    def empty(like, size):
         with cuda.current(0):
-            cuda._driver().cuMemAlloc(ctypes.byref(address := ctypes.c_void_p()), ctypes.c_size_t(tensor.nbytes))
-        memory = (ctypes.c_char * tensor.nbytes).from_address(address.value)
-        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+            cuda.driver().cuMemAlloc(ctypes.byref(address := ctypes.c_void_p()), ctypes.c_size_t(size))
+        ctypes.c_long.in_dll(cuda.driver(), "allocations").value -= 1  # Torch's allocator would have had it.
+        return torch.frombuffer((ctypes.c_char * size).from_address(address.value), dtype=torch.uint8)
 
-    return placed
+    monkeypatch.setattr(player, "empty", empty)
+    monkeypatch.setattr(player, "current_stream", lambda like: 0)
+    return lambda tensor: empty(None, tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-def test_results_stay_on_the_device_and_stay_valid(to_device):
+@pytest.mark.parametrize("runtime", [{}, IN_IREE], ids=["played", "iree"])
+def test_results_stay_on_the_device_and_stay_valid(to_device, runtime):
     model = Lambda(lambda m, x: (m.mlp(x), x, m.table), mlp=mlp(), table=torch.randn(64))
-    compiled, inputs = runner.compile(model, X, device="cuda"), [to_device(X * n) for n in range(1, 4)]
+    compiled, inputs = runner.compile(model, X, device="cuda", **runtime), [to_device(X * n) for n in range(1, 4)]
     results = [compiled(x) for x in inputs]
     assert results[0][0].device == inputs[0].device
     for passed_through in results[0][1:]:
@@ -55,11 +64,14 @@ def test_results_stay_on_the_device_and_stay_valid(to_device):
         assert_close(y.cpu(), model.mlp(x.cpu()).detach())
 
 
-def test_a_dynamic_model_takes_the_devices_tensors_from_any_thread(to_device):
-    model, x = mlp(), to_device(torch.randn(7, 8))
+def test_a_dynamic_model_takes_any_size_from_any_thread_as_its_graphs_come_and_go(to_device, monkeypatch):
+    monkeypatch.setattr(player, "_KEPT_SHAPES", 2)
+    model = deep()
     compiled = runner.compile(model, X, device="cuda", dynamic=True, verify=False)
     with ThreadPoolExecutor(1) as pool:
-        assert_close(pool.submit(compiled, x).result().cpu(), model(x.cpu()).detach())
+        for rows in (7, 7, 7, 40, 7, 7, 3, 40, 7):
+            x = torch.randn(rows, 8)
+            assert_close(pool.submit(compiled, to_device(x)).result().cpu(), model(x).detach())
 
 
 def test_a_view_of_an_input_is_a_copy_whatever_the_first_call_was_given(to_device):
@@ -69,7 +81,7 @@ def test_a_view_of_an_input_is_a_copy_whatever_the_first_call_was_given(to_devic
 
 @on_mock
 def test_a_dropped_result_waits_for_torchs_streams_and_none_is_freed_twice(to_device, monkeypatch):
-    compiled, x = runner.compile(torch.nn.Linear(8, 4), X, device="cuda", verify=False), to_device(X)
+    compiled, x = runner.compile(torch.nn.Linear(8, 4), X, device="cuda", verify=False, **IN_IREE), to_device(X)
     part, double_frees = compiled(x)[1:], counter("double_frees")
     expected, held = part.clone(), [compiled(x) for _ in range(70)]
     assert torch.equal(part, expected) and len({y.data_ptr() for y in (part._base, *held)}) == 71
@@ -83,14 +95,13 @@ def test_a_dropped_result_waits_for_torchs_streams_and_none_is_freed_twice(to_de
 
 
 @on_mock
-def test_a_steady_call_allocates_nothing_and_launches_a_kernel_for_each_layer(to_device):
-    compiled, x = runner.compile(mlp(), X, device="cuda", verify=False), to_device(X)
+def test_a_steady_call_allocates_nothing_and_has_its_inner_layers_in_one_graph(to_device):
+    compiled, x = runner.compile(deep(), X, device="cuda", dynamic=True, verify=False), to_device(X)
     for inputs in (x, X.numpy()):
         compiled(inputs)
-        before = counter("allocations"), counter("launches")
-        for _ in range(3):
-            compiled(inputs)
-        assert (counter("allocations"), counter("launches")) == (before[0], before[1] + 3 * 2)
+        before = {name: counter(name) for name in ("allocations", "launches", "graph_launches")}
+        compiled(inputs[:3]), compiled(inputs[:3]), compiled(inputs)
+        assert [counter(name) - count for name, count in before.items()] == [0, 3 * 5, 2 + (inputs is not x)]
     with pytest.raises(runner.RunnerError, match="is float64, and the model was compiled for float32"):
         compiled(to_device(X.double()))
 
@@ -115,7 +126,7 @@ def test_running_out_of_memory_is_said_and_not_blamed_on_a_recipe(monkeypatch, c
     monkeypatch.setenv("MOCK_CUDA_MEGABYTES", "1")
     with pytest.raises(OutOfDeviceMemoryError, match=r"H100.* is out of memory"):
         runner.compile(torch.nn.Linear(1024, 1024), torch.ones(1, 1024), device="cuda")
-    assert len(compiles) == 1
+    assert sum("--compile-to=hal" in flags for flags in compiles) == 1
 
 
 def test_it_is_benchmarked_and_its_dispatches_are_dumped():
@@ -135,6 +146,19 @@ def test_a_model_on_the_gpu_is_ordered_against_torchs_stream():
         for _ in range(5):
             late = (large @ large)[:5, :8] * torch.rand((), device="cuda")
             assert_close(compiled(late), model(late))
+
+
+@pytest.mark.hardware
+def test_calls_on_two_streams_take_turns_with_the_scratch():
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(5))), torch.randn(2, 512, 1024)
+    compiled, inputs, results = runner.compile(model, x[0], device="cuda"), x.cuda(), []
+    expected, streams = [compiled(own).cpu() for own in inputs], [torch.cuda.Stream(), torch.cuda.Stream()]
+    for n in range(40):
+        with torch.cuda.stream(streams[n % 2]):
+            results.append(compiled(inputs[n % 2]))
+    del compiled
+    torch.cuda.synchronize()
+    assert all(torch.equal(result.cpu(), expected[n % 2]) for n, result in enumerate(results))
 
 
 @pytest.mark.hardware

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,18 +37,19 @@ _SMALLEST_DOT = 16
 
 
 def of(use: Use, target: CudaTarget) -> Planned:
-    return _PLANNERS[type(use.op)](use.op, use, target)
+    launch, programs = _PLANNERS[type(use.op)](use.op, use, target)
+    return replace(launch, constants=launch.constants | {"CHAINED": target.is_hopper}), programs
 
 
 def _linear(op: Linear, use: Use, target: CudaTarget) -> Planned:
-    return _product(use, target, op.epilogue, op.rows, op.columns, op.depth, 1, None)
+    return _product(op, use, target, op.rows, op.columns, op.depth, 1, None)
 
 
 def _convolution(op: Convolution, use: Use, target: CudaTarget) -> Planned:
     window, groups = op.window, op.groups
     is_pointwise = (window.size, window.stride, window.padding) == ((1, 1), (1, 1), (0, 0))
     geometry = (window.pixels, op.filters // groups, op.channels // groups, groups)
-    return _product(use, target, op.epilogue, *geometry, None if is_pointwise else window)
+    return _product(op, use, target, *geometry, None if is_pointwise else window)
 
 
 def _attention(op: Attention, use: Use, target: CudaTarget) -> Planned:
@@ -110,9 +112,9 @@ _PLANNERS: Mapping[type[FusedOp], Callable[[Any, Use, CudaTarget], Planned]] = {
 
 
 def _product(
+    op: Linear | Convolution,
     use: Use,
     target: CudaTarget,
-    epilogue: Epilogue,
     rows: Size,
     columns: int,
     run: int,
@@ -122,7 +124,7 @@ def _product(
     """The largest tile that still gives most multiprocessors one, with as deep a pipeline as shared memory holds."""
     x, weights, *operands, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
     usual, depth, is_plain = _usual(rows), run * (window.taps if window else 1), use.products == "float32"
-    largest = _LARGEST_PLAIN_TILE if is_plain or target.capability < 90 else 128 * 256
+    largest = _LARGEST_PLAIN_TILE if is_plain or not target.is_hopper else 128 * 256
     tiles = [(min(m, _block(usual)), min(n, _block(columns))) for m, n in _TILES if m * n <= largest]
     busy = (tile for tile in tiles if groups * ceil_div(usual, tile[0]) * ceil_div(columns, tile[1]) >= _BUSY_PROGRAMS)
     m, n = next(busy, tiles[-1])
@@ -131,9 +133,10 @@ def _product(
     launch = Launch(
         "product",
         {"x": x, "weights": weights, "operands": operands, "out": out},
-        _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(epilogue)),
+        _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
         {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
-        | {"EPILOGUE": _program(epilogue), "PRODUCTS": use.products, "HEIGHT": m, "WIDTH": n, "STEP": step},
+        | {"PANEL": op.panel, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.products}
+        | {"HEIGHT": m, "WIDTH": n, "STEP": step},
         use.is_aligned,
         warps=8 if m * n >= 128 * 128 else 4,
         stages=max(1, min(4, target.shared_bytes // stage_bytes)),

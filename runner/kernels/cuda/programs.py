@@ -8,11 +8,11 @@ An optional buffer is a tuple of one or none. Sums are float32, whatever the buf
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from runner.kernels.cuda import launch
 
 FUNCTIONS = tl.constexpr(launch.FUNCTIONS)
-PANEL = tl.constexpr(16)
 BAND = tl.constexpr(8)
 """Row blocks that go through the columns together, and so share their weights in L2."""
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -21,9 +21,9 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 @triton.jit
 def product(
     x, weights, operands, out, rows, image, row_strides,
-    GROUPS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr,
+    GROUPS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr, PANEL: tl.constexpr,
     EPILOGUE: tl.constexpr, PRODUCTS: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A linear layer, or with a WINDOW a convolution that gathers its rows from the image as it goes."""
     DEPTH: tl.constexpr = RUN * WINDOW[0] * WINDOW[1] if len(image) else RUN
@@ -35,20 +35,33 @@ def product(
     row = (band + within % deep) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     column = within // deep * WIDTH + tl.arange(0, WIDTH)[None, :]
 
-    x += group * RUN
+    if len(image):
+        top, left, corner = window_at(row, image, WINDOW)
+    else:
+        corner = row.to(tl.int64)
+    x += corner * (GROUPS * RUN) + group * RUN
     weights += (group * PADDED + column // PANEL * PANEL).to(tl.int64) * DEPTH + column % PANEL
+    wait_for_inputs(CHAINED)
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for start in range(0, DEPTH, STEP):
-        depth = start + tl.arange(0, STEP)
+        steps = tl.arange(0, STEP)
         is_there, has_weight = row < rows, column < PADDED
         if DEPTH % STEP != 0:
-            is_there, has_weight = is_there & (depth[None, :] < DEPTH), has_weight & (depth[:, None] < DEPTH)
-        if len(image):
-            pixel, is_inside = pixel_under(row, depth[None, :] // RUN, image, WINDOW)
-            left = tl.load(x + pixel * (GROUPS * RUN) + depth[None, :] % RUN, is_there & is_inside, 0.0)
+            is_there, has_weight = (
+                is_there & (steps[None, :] < DEPTH - start),
+                has_weight & (steps[:, None] < DEPTH - start),
+            )
+        if len(image) == 0:
+            offset = start + steps[None, :]
         else:
-            left = tl.load(x + row.to(tl.int64) * (GROUPS * RUN) + depth[None, :], is_there, 0.0)
-        total = multiply(left, tl.load(weights + depth[:, None] * PANEL, has_weight, 0.0), total, PRODUCTS)
+            if RUN % STEP == 0:
+                tap, channel = start // RUN, start // STEP % (RUN // STEP) * STEP + steps[None, :]
+            else:
+                tap, channel = (start + steps[None, :]) // RUN, (start + steps[None, :]) % RUN
+            pixel, is_inside = under_tap(top, left, tap, image, WINDOW)
+            offset, is_there = pixel * (GROUPS * RUN) + channel, is_there & is_inside
+        inputs = rounded(tl.load(x + offset, is_there, 0.0), PRODUCTS)
+        total = multiply(inputs, tl.load(weights + (start + steps[:, None]) * PANEL, has_weight, 0.0), total, PRODUCTS)
     place = row, row < rows, group * COLUMNS + column, column < COLUMNS
     finish(total, place, operands, out, row_strides, GROUPS * COLUMNS, EPILOGUE)
 
@@ -59,20 +72,22 @@ def attention(
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
     PRODUCTS: tl.constexpr,
     QUERY_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, FEATURE_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Flash attention: a block of queries meets the keys a block at a time, with a running softmax."""
     blocks = (queries + QUERY_BLOCK - 1) // QUERY_BLOCK
     first, pair = tl.program_id(0) % blocks * QUERY_BLOCK, tl.program_id(0) // blocks
     batch, head = (pair // heads).to(tl.int64), (pair % heads).to(tl.int64)
     query, feature, output = first + tl.arange(0, QUERY_BLOCK), tl.arange(0, FEATURE_BLOCK), tl.arange(0, OUTPUT_BLOCK)
-    asking = read(q, q_at, batch, head, query[:, None], queries, feature[None, :], FEATURES)
+    wait_for_inputs(CHAINED)
+    asking = rounded(read(q, q_at, batch, head, query[:, None], queries, feature[None, :], FEATURES), PRODUCTS)
 
     peak, weight = tl.full((QUERY_BLOCK,), LOWEST, tl.float32), tl.zeros((QUERY_BLOCK,), tl.float32)
     total = tl.zeros((QUERY_BLOCK, OUTPUT_BLOCK), tl.float32)
     stop = tl.minimum(keys, first + QUERY_BLOCK) if CAUSAL else keys
     for start in range(0, stop, KEY_BLOCK):
         key = start + tl.arange(0, KEY_BLOCK)
-        offered = read(k, k_at, batch, head, key[None, :], keys, feature[:, None], FEATURES)
+        offered = rounded(read(k, k_at, batch, head, key[None, :], keys, feature[:, None], FEATURES), PRODUCTS)
         scores = multiply(asking, offered, tl.zeros((QUERY_BLOCK, KEY_BLOCK), tl.float32), PRODUCTS) * SCALE
         if len(masks):
             scores += read(masks[0], mask_at, batch, head, key[None, :], keys, query[:, None], queries)
@@ -81,8 +96,8 @@ def attention(
 
         higher = tl.maximum(peak, tl.max(scores, 1))
         shares, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        values = read(v, v_at, batch, head, key[:, None], keys, output[None, :], OUTPUTS)
-        total = multiply(shares, values, total * decay[:, None], PRODUCTS)
+        values = rounded(read(v, v_at, batch, head, key[:, None], keys, output[None, :], OUTPUTS), PRODUCTS)
+        total = multiply(rounded(shares, PRODUCTS), values, total * decay[:, None], PRODUCTS)
         peak, weight = higher, weight * decay + tl.sum(shares, 1)
 
     out += ((batch * queries + query[:, None]) * heads + head) * OUTPUTS + output[None, :]
@@ -93,11 +108,12 @@ def attention(
 @triton.jit
 def layer_norm(
     x, operands, out, row_strides,
-    COLUMNS: tl.constexpr, EPSILON: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr, EPSILON: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program for each row. The variance is taken about the mean, since E[x*x] - E[x]*E[x] would cancel."""
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     x += row.to(tl.int64) * COLUMNS
+    wait_for_inputs(CHAINED)
     sums, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, COLUMNS, BLOCK):
         sums += tl.load(x + start + lanes, start + lanes < COLUMNS, 0.0)
@@ -117,7 +133,7 @@ def layer_norm(
 def slide(
     x, taps, operands, out, rows, image, row_strides,
     CHANNELS: tl.constexpr, WINDOW: tl.constexpr, EPILOGUE: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A depthwise convolution, or with no taps a max pool."""
     across = (CHANNELS + WIDTH - 1) // WIDTH
@@ -126,9 +142,12 @@ def slide(
     is_result = (row < rows) & (channel < CHANNELS)
     NEUTRAL: tl.constexpr = 0.0 if len(taps) else float("-inf")
     total = tl.full((HEIGHT, WIDTH), NEUTRAL, tl.float32)
-    for tap in range(WINDOW[0] * WINDOW[1]):
-        pixel, is_inside = pixel_under(row, tap, image, WINDOW)
-        values = tl.load(x + pixel * CHANNELS + channel, is_result & is_inside, NEUTRAL).to(tl.float32)
+    top, left, corner = window_at(row, image, WINDOW)
+    x += corner * CHANNELS + channel
+    wait_for_inputs(CHAINED)
+    for tap in tl.range(WINDOW[0] * WINDOW[1], loop_unroll_factor=min(9, WINDOW[0] * WINDOW[1])):
+        pixel, is_inside = under_tap(top, left, tap, image, WINDOW)
+        values = tl.load(x + pixel * CHANNELS, is_result & is_inside, NEUTRAL).to(tl.float32)
         if len(taps):
             total += values * tl.load(taps[0] + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
         else:
@@ -137,12 +156,29 @@ def slide(
 
 
 @triton.jit
-def pixel_under(row, tap, image, WINDOW: tl.constexpr):
-    """`image` is its height and width, then the result's. WINDOW is pairs of size, stride, padding and dilation."""
-    y = row // image[3] % image[2] * WINDOW[2] - WINDOW[4] + tap // WINDOW[1] * WINDOW[6]
-    x = row % image[3] * WINDOW[3] - WINDOW[5] + tap % WINDOW[1] * WINDOW[7]
-    pixel = (row // (image[2] * image[3]) * image[0] + y) * image[1] + x
-    return pixel.to(tl.int64), (y >= 0) & (y < image[0]) & (x >= 0) & (x < image[1])
+def wait_for_inputs(CHAINED: tl.constexpr):
+    """On Hopper a kernel may start while the one before still runs. Until this returns, it may only read weights."""
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def window_at(row, image, WINDOW: tl.constexpr):
+    """The top and left of a result pixel's window, and the number of the pixel there, which may lie outside.
+
+    `image` is its height and width, then the result's. WINDOW is pairs of size, stride, padding and dilation.
+    """
+    top, left = row // image[3] % image[2] * WINDOW[2] - WINDOW[4], row % image[3] * WINDOW[3] - WINDOW[5]
+    return top, left, ((row // (image[2] * image[3])).to(tl.int64) * image[0] + top) * image[1] + left
+
+
+@triton.jit
+def under_tap(top, left, tap, image, WINDOW: tl.constexpr):
+    """How many pixels past the window's corner a tap lies, and whether that is in the image."""
+    down, across = tap // WINDOW[1] * WINDOW[6], tap % WINDOW[1] * WINDOW[7]
+    is_inside = (top >= -down) & (top < image[0] - down) & (left >= -across) & (left < image[1] - across)
+    return down * image[1] + across, is_inside
 
 
 @triton.jit
@@ -154,21 +190,19 @@ def read(buffer, at, batch, head, position, positions, last, lasts):
 
 @triton.jit
 def multiply(left, right, total, PRODUCTS: tl.constexpr):
-    if PRODUCTS == "float16":
-        total = tl.dot(left.to(tl.float16), right.to(tl.float16), total)
-    elif PRODUCTS == "bfloat16":
-        total = tl.dot(left.to(tl.bfloat16), right.to(tl.bfloat16), total)
-    elif PRODUCTS == "tf32":
-        total = tl.dot(to_nearest(left), to_nearest(right), total, "tf32")
-    else:
-        total = tl.dot(left, right, total, "ieee")
-    return total
+    return tl.dot(left, right, total, "tf32" if PRODUCTS == "tf32" else "ieee")
 
 
 @triton.jit
-def to_nearest(x):
-    """Tensor cores cut off the last 13 bits, which would shrink every layer's result. This makes them round."""
-    return tl.where(tl.abs(x) < -LOWEST, (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True), x)
+def rounded(x, PRODUCTS: tl.constexpr):
+    """For TF32 it adds half of the 13 bits that tensor cores cut off. Else every layer's result would shrink."""
+    if PRODUCTS == "float16":
+        x = x.to(tl.float16)
+    elif PRODUCTS == "bfloat16":
+        x = x.to(tl.bfloat16)
+    elif PRODUCTS == "tf32":
+        x = tl.where(tl.abs(x) < -LOWEST, (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True), x)
+    return x
 
 
 @triton.jit
@@ -222,11 +256,21 @@ def apply(FUNCTION: tl.constexpr, a, b):
     elif FUNCTION == "sigmoid":
         a = tl.sigmoid(a)
     elif FUNCTION == "gelu":
-        a *= 0.5 + 0.5 * tl.erf(a * 0.7071067811865476)
+        a *= normal_share_below(a)
     else:
         tl.static_assert(FUNCTION == "gelu_tanh")
         a *= tl.sigmoid(1.5957691216057308 * (a + 0.044715 * a * a * a))
     return a
+
+
+@triton.jit
+def normal_share_below(x):
+    """Within 7e-7, by a minimax fit of the tail's logarithm. `tl.erf` takes three times the instructions."""
+    s = tl.abs(x)
+    tail = tl.exp2(
+        -1 - s * (1.15107018 + s * (0.459368102 + s * (0.052388198 - s * (7.30075866e-3 - s * 5.02886059e-4))))
+    )
+    return tl.where(x > 0, 1 - tail, tail)
 
 
 @triton.jit

@@ -1,0 +1,147 @@
+"""All that a call of a program asks of the GPU, as plain data. A program carries it among its reflection attributes.
+
+Every integer that depends on an input's shape is a `Number`: its position among the results of `arithmetic`.
+"""
+
+from __future__ import annotations
+
+import base64
+import operator
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+ATTRIBUTE = "tankrun.commands.1"
+
+Number: TypeAlias = int
+
+# As MLIR names them. One whose name ends in `ui` or begins with `u` reads its operands as unsigned.
+OPERATIONS: Mapping[str, Callable[..., int]] = {
+    "addi": operator.add,
+    "subi": operator.sub,
+    "muli": operator.mul,
+    "andi": operator.and_,
+    "ori": operator.or_,
+    "xori": operator.xor,
+    "shli": operator.lshift,
+    "select": lambda condition, yes, no: yes if condition else no,
+    "align": lambda size, multiple: -(-size // multiple) * multiple,
+    "divsi": lambda a, b: _toward_zero(a, b),  # noqa: PLW0108
+    "remsi": lambda a, b: a - b * _toward_zero(a, b),
+    "remui": operator.mod,
+    **dict.fromkeys(("floordivsi", "divui"), operator.floordiv),
+    **dict.fromkeys(("ceildivsi", "ceildivui"), lambda a, b: -(-a // b)),
+    **dict.fromkeys(("shrsi", "shrui"), operator.rshift),
+    **dict.fromkeys(("minsi", "minui"), min),
+    **dict.fromkeys(("maxsi", "maxui"), max),
+    **dict.fromkeys(("index_cast", "index_castui", "extsi", "extui", "trunci"), int),
+    "eq": operator.eq,
+    "ne": operator.ne,
+    **{sign + name: getattr(operator, name) for sign in "su" for name in ("lt", "le", "gt", "ge")},
+}
+
+
+class Dimension(Struct, tag=True, frozen=True):
+    input: int
+    axis: int
+
+
+class Operation(Struct, tag=True, frozen=True):
+    name: str
+    operands: tuple[Number, ...]
+    operand_bits: int
+    bits: int
+
+
+class Buffer(Struct, frozen=True):
+    """Scratch may serve the next call. Results are the caller's to keep."""
+
+    kind: Literal["input", "weight", "scratch", "results"]
+    which: int | str
+    """An input's position, a weight's name, or else the `Number` of its bytes."""
+
+
+class Place(Struct, array_like=True, frozen=True):
+    buffer: int
+    offset: Number
+
+
+class Kernel(Struct, frozen=True):
+    module: int
+    name: str
+    block: tuple[int, int, int]
+    shared_bytes: int
+
+
+class Dispatch(Struct, tag=True, frozen=True):
+    places: tuple[Place, ...]
+    kernel: int
+    grid: tuple[Number, ...]
+    constants: tuple[Number, ...]
+
+
+class Copy(Struct, tag=True, frozen=True):
+    places: tuple[Place, Place]
+    """From, and to."""
+    size: Number
+
+
+class Fill(Struct, tag=True, frozen=True):
+    places: tuple[Place]
+    size: Number
+    pattern: Number
+    bits: int
+
+
+Command: TypeAlias = Dispatch | Copy | Fill
+
+
+class Result(Struct, frozen=True):
+    place: Place
+    size: Number
+    shape: tuple[Number, ...]
+
+
+class Commands(Struct):
+    modules: list[str] = []
+    """Their PTX."""
+    kernels: list[Kernel] = []
+    arithmetic: list[int | Dimension | Operation] = []
+    buffers: list[Buffer] = []
+    commands: list[Command] = []
+    """Each may start when the one before has ended."""
+    results: list[Result] = []
+
+    def numbers(self, shapes: Sequence[Sequence[int]]) -> list[int]:
+        numbers: list[int] = []
+        for step in self.arithmetic:
+            if isinstance(step, Operation):
+                numbers.append(_apply(step, [numbers[operand] for operand in step.operands]))
+            else:
+                numbers.append(shapes[step.input][step.axis] if isinstance(step, Dimension) else step)
+        return numbers
+
+    def encode(self) -> str:
+        return base64.b64encode(zlib.compress(msgspec.json.encode(self))).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> Commands:
+        return msgspec.json.decode(zlib.decompress(base64.b64decode(text)), type=cls)
+
+
+def signed(number: int, bits: int) -> int:
+    half = 1 << (bits - 1)
+    return (number + half) % (2 * half) - half
+
+
+def _apply(step: Operation, operands: list[int]) -> int:
+    if step.name.endswith("ui") or step.name.startswith("u"):
+        operands = [operand % (1 << step.operand_bits) for operand in operands]
+    return signed(OPERATIONS[step.name](*operands), step.bits)
+
+
+def _toward_zero(a: int, b: int) -> int:
+    return a // b if (a < 0) == (b < 0) else -(-a // b)

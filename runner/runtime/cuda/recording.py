@@ -1,0 +1,127 @@
+"""A program's commands at one set of input shapes, ready for the driver."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from runner.runtime.cuda import driver
+from runner.runtime.cuda.commands import Command, Commands, Copy, Dispatch, Place
+from runner.runtime.cuda.driver import Handle
+
+_SHORTEST_GRAPH = 3
+
+Step = Callable[[Sequence[int], Handle], None]
+"""Puts work on a stream, given the addresses of the call's inputs and then of its blocks of results."""
+
+Address = tuple[int | None, int]
+"""Which of the call's addresses it lies past, if any, and by how many bytes."""
+
+
+@dataclass(frozen=True)
+class Function:
+    handle: Handle
+    may_start_early: bool
+
+
+class Recording:
+    """Commands that touch only weights and scratch are the same in every call, so runs of them become graphs.
+
+    That waits for the second call, since sizes that are seen once would not repay it.
+    """
+
+    def __init__(self, commands: Commands, shapes: Sequence[Sequence[int]]) -> None:
+        self._commands, self._inputs, numbers = commands, len(shapes), commands.numbers(shapes)
+        self._numbers, self._calls = numbers, 0
+        self._runs: list[tuple[bool, list[Step]]] = []
+        self._graphs: list[Handle] = []
+        scratch, results = (
+            {n: numbers[int(buffer.which)] for n, buffer in enumerate(commands.buffers) if buffer.kind == kind}
+            for kind in ("scratch", "results")
+        )
+        *offsets, self.scratch_bytes = driver.offsets_of(scratch.values())
+        self._offsets, self._blocks = dict(zip(scratch, offsets, strict=True)), list(results)
+        self.result_bytes = list(results.values())
+        self.results: list[tuple[int, int, int, list[int]]] = []
+        """For each, its block, its first and last byte there, and its shape."""
+        for result in commands.results:
+            start, shape = numbers[result.place.offset], [numbers[size] for size in result.shape]
+            self.results.append((self._blocks.index(result.place.buffer), start, start + numbers[result.size], shape))
+
+    def bind(self, functions: Sequence[Function], weights: Mapping[str, int], scratch: int, idle: Handle) -> None:
+        """`idle` is a stream to make graphs on."""
+
+        def locate(place: Place) -> Address:
+            buffer, offset = self._commands.buffers[place.buffer], self._numbers[place.offset]
+            if buffer.kind == "weight":
+                return None, weights[str(buffer.which)] + offset
+            if buffer.kind == "scratch":
+                return None, scratch + self._offsets[place.buffer] + offset
+            is_input = buffer.kind == "input"
+            return int(buffer.which) if is_input else self._inputs + self._blocks.index(place.buffer), offset
+
+        located = [(command, [*map(locate, command.places)]) for command in self._commands.commands]
+        located = [pair for pair in located if not self._is_empty(pair[0])]
+        for is_fixed, run in itertools.groupby(located, lambda pair: all(base is None for base, _ in pair[1])):
+            self._runs.append((is_fixed, [self._step(command, places, functions) for command, places in run]))
+        self._idle = idle
+
+    def play(self, addresses: Sequence[int], stream: Handle) -> None:
+        self._calls += 1
+        if self._calls == 2:
+            self._runs = [(is_fixed, self._as_graph(steps) if is_fixed else steps) for is_fixed, steps in self._runs]
+        for _, steps in self._runs:
+            _play(steps, addresses, stream)
+
+    def close(self) -> None:
+        """The driver lets a graph that is running finish."""
+        while self._graphs:
+            driver.call("cuGraphExecDestroy", self._graphs.pop())
+
+    def _as_graph(self, steps: list[Step]) -> list[Step]:
+        if len(steps) < _SHORTEST_GRAPH:
+            return steps
+        self._graphs.append(graph := driver.capture(partial(_play, steps, ()), self._idle))
+        return [lambda _, stream: driver.call("cuGraphLaunch", graph, stream)]
+
+    def _is_empty(self, command: Command) -> bool:
+        return not all(self._numbers[n] for n in (command.grid if isinstance(command, Dispatch) else [command.size]))
+
+    def _step(self, command: Command, places: Sequence[Address], functions: Sequence[Function]) -> Step:
+        if isinstance(command, Dispatch):
+            return self._dispatch(command, places, functions[command.kernel])
+        size = self._numbers[command.size]
+        if isinstance(command, Copy):
+            return lambda addresses, stream: driver.copy(*_resolved(places, addresses), size, stream)
+        pattern, bits = self._numbers[command.pattern] % (1 << command.bits), command.bits
+        return lambda addresses, stream: driver.fill(*_resolved(places, addresses), pattern, bits, size, stream)
+
+    def _dispatch(self, command: Dispatch, places: Sequence[Address], function: Function) -> Step:
+        kernel = self._commands.kernels[command.kernel]
+        launch = driver.Launcher(
+            function.handle,
+            [self._numbers[count] for count in command.grid],
+            kernel.block,
+            kernel.shared_bytes,
+            [*(offset for _, offset in places), *(self._numbers[n] % 2**32 for n in command.constants)],
+            may_start_early=function.may_start_early,
+        )
+        moving = [(n, base, offset) for n, (base, offset) in enumerate(places) if base is not None]
+
+        def step(addresses: Sequence[int], stream: Handle) -> None:
+            for n, base, offset in moving:
+                launch.arguments[n] = addresses[base] + offset
+            launch(stream)
+
+        return step
+
+
+def _play(steps: Sequence[Step], addresses: Sequence[int], stream: Handle) -> None:
+    for step in steps:
+        step(addresses, stream)
+
+
+def _resolved(places: Sequence[Address], addresses: Sequence[int]) -> list[int]:
+    return [offset if base is None else addresses[base] + offset for base, offset in places]
