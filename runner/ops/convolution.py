@@ -12,6 +12,7 @@ from runner.graph.nodes import Shape, aten, shape
 from runner.graph.sizes import Size, fixed
 from runner.ops import panels
 from runner.ops.epilogue import EpilogueOp
+from runner.ops.panels import Packing
 from runner.ops.window import CHANNELS_FIRST, Window, channels_last
 
 
@@ -23,8 +24,7 @@ class Convolution(EpilogueOp):
     channels: int
     filters: int
     groups: int = 1
-    storage: torch.dtype = torch.float32
-    panel: int = panels.PANEL
+    packing: Packing = Packing()
 
     @property
     def shape(self) -> Shape:
@@ -41,7 +41,7 @@ class Convolution(EpilogueOp):
         return self.epilogue.reference(self.window.convolve(x, weight, self.groups), extra)
 
 
-def convolve(x: Node, weight: Node, window: Window, storage: torch.dtype, *, pads_first: bool) -> Node:
+def convolve(x: Node, weight: Node, window: Window, packing: Packing, *, pads_first: bool) -> Node:
     """Emits the convolution of a channels-last image with a weight in PyTorch's layout."""
     channels, (filters, group_channels, *_) = fixed(shape(x)[-1]), map(fixed, shape(weight))
     groups = channels // group_channels
@@ -51,4 +51,4 @@ def convolve(x: Node, weight: Node, window: Window, storage: torch.dtype, *, pad
         x = emit(aten.constant_pad_nd.default, x, [0, 0, horizontal, horizontal, vertical, vertical], 0.0)
         window = replace(window, image=(shape(x)[1], shape(x)[2]), padding=(0, 0))
     matrices = reshape(channels_last(weight), (groups, filters // groups, window.taps * group_channels))
-    return emit(Convolution(window, channels, filters, groups, storage), x, emit(panels.pack, matrices, storage))
+    return emit(Convolution(window, channels, filters, groups, packing), x, emit(panels.pack, matrices, packing))

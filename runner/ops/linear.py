@@ -14,17 +14,17 @@ from runner.graph.sizes import Size, fixed, formulas_in, product
 from runner.graph.views import View, as_view
 from runner.ops import panels
 from runner.ops.epilogue import EpilogueOp
+from runner.ops.panels import Packing
 
 
 @dataclass(frozen=True)
 class Linear(EpilogueOp):
-    """epilogue(x @ weight.T), with x as [rows, depth] and the weight packed in panels of `storage`."""
+    """epilogue(x @ weight.T), with x as [rows, depth] and the weight packed in panels."""
 
     rows: Size
     columns: int
     depth: int
-    storage: torch.dtype = torch.float32
-    panel: int = panels.PANEL
+    packing: Packing = Packing()
 
     @property
     def shape(self) -> Shape:
@@ -46,8 +46,8 @@ def recognize(graph: Graph) -> None:
     apply(graph, {aten.bmm.default}, _from_batched_product)
 
 
-def fuse(graph: Graph, storage: torch.dtype) -> None:
-    apply(graph, {aten.linear.default}, partial(_fuse, storage=storage))
+def fuse(graph: Graph, packing: Packing) -> None:
+    apply(graph, {aten.linear.default}, partial(_fuse, packing=packing))
 
 
 def is_supported(node: Node) -> bool:
@@ -85,12 +85,12 @@ def _from_batched_product(node: Node) -> Node | None:
     return emit(aten.linear.default, x, permute(emit(aten.select.int, matrices, 0, 0), (1, 0)))
 
 
-def _fuse(node: Node, storage: torch.dtype) -> Node | None:
+def _fuse(node: Node, packing: Packing) -> Node | None:
     if not is_supported(node):
         return None
     x, weight, bias = arguments(node).values()
     columns, depth = map(fixed, shape(weight))
-    op = Linear(product(shape(x)[:-1]), columns, depth, storage)
-    packed = emit(panels.pack, reshape(weight, (1, columns, depth)), storage)
+    op = Linear(product(shape(x)[:-1]), columns, depth, packing)
+    packed = emit(panels.pack, reshape(weight, (1, columns, depth)), packing)
     result = reshape(emit(op, reshape(x, (op.rows, depth)), packed), shape(node))
     return result if bias is None else emit(aten.add.Tensor, result, bias)

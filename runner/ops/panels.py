@@ -1,30 +1,44 @@
 """The packed layout of the weights that matrix products read.
 
-A weight of [columns, depth] is stored as [columns / PANEL][depth][PANEL], with the last panel
-padded by zeros, so that a kernel streams through it in order. A panel row of float32 is one cache
-line. The width is the same for every instruction set and schedule: neither changes the weights file.
-Only tensor cores have another: they read along the depth, so theirs is 1.
+A weight of [columns, depth] is stored as [columns / width][depth][width], with the last panel padded by zeros, so
+that a kernel streams through it in order. The width is PANEL for every instruction set and schedule, so neither
+changes the weights file: a panel row of float32 is one cache line. Tensor cores read along the depth, and have 1.
 """
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
 
 PANEL = 16
 
+_UNUSED_IN_TF32 = 1 << 13
+
+
+@dataclass(frozen=True)
+class Packing:
+    storage: torch.dtype = torch.float32
+    width: int = PANEL
+    is_tf32: bool = False
+    """Tensor cores cut off a float32's last bits, which would shrink every layer's result. This rounds them."""
+
 
 def panel_count(columns: int) -> int:
     return -(-columns // PANEL)
 
 
-def pack(weight: torch.Tensor, storage: torch.dtype, width: int = PANEL) -> torch.Tensor:
+def pack(weight: torch.Tensor, packing: Packing) -> torch.Tensor:
     """[groups, columns, depth] to [groups, panels, depth, width]."""
     groups, columns, depth = weight.shape
-    if columns % width:
-        weight = functional.pad(weight, (0, 0, 0, -columns % width))
-    panels = weight.reshape(groups, -1, width, depth).transpose(2, 3)
-    return panels.new_empty(panels.shape, dtype=storage).copy_(panels)
+    if packing.is_tf32:
+        rounded = (weight.view(torch.int32) + _UNUSED_IN_TF32 // 2) & -_UNUSED_IN_TF32
+        weight = torch.where(weight.isfinite(), rounded.view(torch.float32), weight)
+    if columns % packing.width:
+        weight = functional.pad(weight, (0, 0, 0, -columns % packing.width))
+    panels = weight.reshape(groups, -1, packing.width, depth).transpose(2, 3)
+    return panels.new_empty(panels.shape, dtype=packing.storage).copy_(panels)
 
 
 def unpack(packed: torch.Tensor, columns: int) -> torch.Tensor:

@@ -19,6 +19,7 @@ from runner.graph.sizes import Size, fixed, formulas_in, least
 from runner.ops import convolution
 from runner.ops.epilogue import EpilogueOp
 from runner.ops.fused import FusedOp
+from runner.ops.panels import Packing
 from runner.ops.window import Window
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -175,6 +176,6 @@ def convolve(x: Node, weight: Node, tiling: Tiling) -> Node:
     patches = emit(WinogradInput(tiling, channels), x)
     pointwise = Window(tiling.window.batch, image=tiling.grid, result=tiling.grid, size=(1, 1))
     products = convolution.convolve(
-        patches, emit(transform_weight, weight, tiling.block), pointwise, torch.float32, pads_first=False
+        patches, emit(transform_weight, weight, tiling.block), pointwise, Packing(), pads_first=False
     )
     return emit(WinogradOutput(tiling, filters), products)

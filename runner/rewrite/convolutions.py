@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
-import torch
 from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, credited, emit, reshape, with_rank
 from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, operand, shape, sole_user
 from runner.graph.sizes import fixed, formulas_in
 from runner.ops import convolution, depthwise, winograd
+from runner.ops.panels import Packing
 from runner.ops.window import Window, channels_first, channels_last, pair
 from runner.recipes import Recipe
 
@@ -20,8 +20,8 @@ def fold_batch_norm(graph: Graph) -> None:
     apply(graph, {aten.mul.Tensor, aten.add.Tensor}, _fold)
 
 
-def fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
-    apply(graph, {aten.convolution.default}, partial(_fuse, recipe=recipe, storage=storage))
+def fuse(graph: Graph, recipe: Recipe, packing: Packing) -> None:
+    apply(graph, {aten.convolution.default}, partial(_fuse, recipe=recipe, packing=packing))
 
 
 def separate_biases(graph: Graph) -> None:
@@ -68,7 +68,7 @@ def _fold(node: Node) -> Node | None:
     return credited(emit(aten.convolution.default, x, weight, bias, *geometry), conv)
 
 
-def _fuse(node: Node, recipe: Recipe, storage: torch.dtype) -> Node | None:
+def _fuse(node: Node, recipe: Recipe, packing: Packing) -> Node | None:
     if not _is_supported(node):
         return None
     x, weight, bias, stride, padding, dilation, *_ = arguments(node).values()
@@ -87,7 +87,7 @@ def _fuse(node: Node, recipe: Recipe, storage: torch.dtype) -> Node | None:
     elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:
         result = depthwise.convolve(x, weight, window)
     else:
-        result = convolution.convolve(x, weight, window, storage, pads_first=recipe.pads_first)
+        result = convolution.convolve(x, weight, window, packing, pads_first=recipe.pads_first)
     if bias is not None:
         result = emit(aten.add.Tensor, result, bias)
     return reshape(channels_first(result), shape(node))

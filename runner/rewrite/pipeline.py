@@ -10,6 +10,7 @@ from torch.fx import Graph
 from runner.graph import edit
 from runner.interface.dtypes import name_of
 from runner.ops import attention, linear, normalization, pooling
+from runner.ops.panels import PANEL, Packing
 from runner.recipes import Recipe
 from runner.rewrite import (
     constants,
@@ -19,10 +20,10 @@ from runner.rewrite import (
     epilogues,
     indices,
     layout,
+    narrowing,
     precision,
     projections,
     scatters,
-    tensor_cores,
     views,
     written_attention,
     written_norms,
@@ -46,14 +47,15 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
         precision.widen(graph)
     views.canonicalize(graph)
     checks = indices.guard(graph)
+    products, storage = recipe.products(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
     if recipe.own_kernels:
-        _fuse(graph, recipe, storage=dtype if dtype in precision.SIXTEEN_BIT else torch.float32)
+        _fuse(graph, recipe, Packing(storage, PANEL if products == "float32" else 1, is_tf32=products == "tf32"))
     elif recipe.winograd == "always":
         convolutions.separate_biases(graph)
     corrections.correct(graph)
     scatters.isolate(graph)
-    if (products := recipe.products(name_of(dtype))) != "float32":
-        tensor_cores.prepare(graph, products)
+    if products in ("float16", "bfloat16"):
+        narrowing.between_kernels(graph, dtype)
     return Rewritten(*constants.split(graph, source.weights), checks, products)
 
 
@@ -66,7 +68,7 @@ def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Consta
     return constants.split(graph, source.weights)
 
 
-def _fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
+def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> None:
     linear.recognize(graph)
     views.simplify(graph)
     if recipe.has("attention"):
@@ -76,9 +78,8 @@ def _fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
     if recipe.has("projections"):
         projections.merge(graph)
     if recipe.has("matmul"):
-        linear.fuse(graph, storage)
-        embeddings.share_tables(graph)
-        embeddings.store_in(graph, storage)
+        linear.fuse(graph, packing)
+        embeddings.store_tables(graph, packing)
     if recipe.has("attention"):
         attention.fuse(graph)
     if recipe.has("normalization"):
@@ -87,7 +88,7 @@ def _fuse(graph: Graph, recipe: Recipe, storage: torch.dtype) -> None:
     if recipe.has("batch_norm"):
         convolutions.fold_batch_norm(graph)
     if recipe.has("convolution"):
-        convolutions.fuse(graph, recipe, storage)
+        convolutions.fuse(graph, recipe, packing)
         pooling.fuse(graph)
         layout.sink_permutes(graph)
 

@@ -159,7 +159,7 @@ class _Gemm:
         self.k, self.product, self.schedule = k, product, schedule
         self.group_size = panel_count(product.columns) * PANEL * product.depth
         self.x = k.bind(product.input_size)
-        self.weights = k.bind(product.groups * self.group_size, ELEMENTS[op.storage])
+        self.weights = k.bind(product.groups * self.group_size, ELEMENTS[op.packing.storage])
         self.results = Results(k, op)
 
         self.row_tiles = RowTiles(product.rows, schedule.tile_rows)

@@ -135,7 +135,7 @@ def _product(
         {"x": x, "weights": weights, "operands": operands, "out": out},
         _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
         {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
-        | {"PANEL": op.panel, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.products}
+        | {"PANEL": op.packing.width, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.products}
         | {"HEIGHT": m, "WIDTH": n, "STEP": step},
         use.is_aligned,
         warps=8 if m * n >= 128 * 128 else 4,

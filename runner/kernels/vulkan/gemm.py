@@ -84,7 +84,7 @@ def choose_schedule(product: Product) -> Schedule:
 def _multiply(k: Shader, op: Linear | Convolution, product: Product) -> None:
     plan, depth, channels = choose_schedule(product), product.taps * product.run, product.groups * product.run
     group_size, vectors = panel_count(product.columns) * PANEL * depth, ceil_div(product.columns, LANES)
-    x, weights = k.bind(product.positions * channels), k.bind(product.groups * group_size, ELEMENTS[op.storage])
+    x, weights = k.bind(product.positions * channels), k.bind(product.groups * group_size, ELEMENTS[op.packing.storage])
     results = Results(k, op)
 
     grid = (product.groups, ceil_div(product.rows, plan.down * plan.tile_rows), ceil_div(vectors, plan.across))

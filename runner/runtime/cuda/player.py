@@ -18,6 +18,7 @@ from runner.runtime.cuda.commands import Commands
 from runner.runtime.cuda.driver import Arena, Handle, offsets_of
 from runner.runtime.cuda.recording import Function, Recording
 from runner.targets import cuda
+from runner.targets.gpu import NoDeviceError
 
 _KEPT_SHAPES = 64
 _WAITS_FOR_ITS_INPUTS = "griddepcontrol.wait"
@@ -155,5 +156,5 @@ def _forget(recordings: dict[Any, Recording]) -> None:
 
 def _release(held: contextlib.ExitStack, recordings: dict[Any, Recording], index: int) -> None:
     """After a fault on the device, or in a forked child, the driver refuses every call, and holds nothing."""
-    with contextlib.suppress(RuntimeError, cuda.NoDeviceError), cuda.current(index), held:
+    with contextlib.suppress(RuntimeError, NoDeviceError), cuda.current(index), held:
         _forget(recordings)

@@ -94,9 +94,11 @@ class Recording:
             return self._dispatch(command, places, functions[command.kernel])
         size = self._numbers[command.size]
         if isinstance(command, Copy):
-            return lambda addresses, stream: driver.copy(*_resolved(places, addresses), size, stream)
+            return lambda addresses, stream: driver.copy(
+                _at(places[0], addresses), _at(places[1], addresses), size, stream
+            )
         pattern, bits = self._numbers[command.pattern] % (1 << command.bits), command.bits
-        return lambda addresses, stream: driver.fill(*_resolved(places, addresses), pattern, bits, size, stream)
+        return lambda addresses, stream: driver.fill(_at(places[0], addresses), pattern, bits, size, stream)
 
     def _dispatch(self, command: Dispatch, places: Sequence[Address], function: Function) -> Step:
         kernel = self._commands.kernels[command.kernel]
@@ -123,5 +125,6 @@ def _play(steps: Sequence[Step], addresses: Sequence[int], stream: Handle) -> No
         step(addresses, stream)
 
 
-def _resolved(places: Sequence[Address], addresses: Sequence[int]) -> list[int]:
-    return [offset if base is None else addresses[base] + offset for base, offset in places]
+def _at(place: Address, addresses: Sequence[int]) -> int:
+    base, offset = place
+    return offset if base is None else addresses[base] + offset

@@ -1,53 +1,30 @@
-"""Gives tensor cores their operands as they want them. A cuda kernel takes whatever type each of its buffers has."""
+"""Keeps what cuda kernels read and write in 16 bits. They take whatever type each of their buffers has."""
 
 from __future__ import annotations
 
-import dataclasses
 from functools import partial
 
 import torch
 from torch.fx import Graph, Node
 
-from runner.graph.edit import cast, emit, prune, replace, reshape
+from runner.graph.edit import cast, prune, replace, reshape
 from runner.graph.nodes import aten, is_constant, operand, shape, value
-from runner.ops import panels
 from runner.ops.convolution import Convolution
 from runner.ops.fused import FusedOp
 from runner.ops.linear import Linear
 
-_TF32_UNUSED_BITS = 13
 
-
-def prepare(graph: Graph, products: str) -> None:
-    """`products` is as `Recipe.products` gives it."""
+def between_kernels(graph: Graph, dtype: torch.dtype) -> None:
     for node in _kernels(graph):
-        replace(node, partial(_repack, is_tf32=products == "tf32"))
-    if products != "tf32":
-        dtype = getattr(torch, products)
-        for node in _kernels(graph):
-            replace(node, partial(_read_narrow, dtype=dtype))
-        prune(graph)
-        for node in _kernels(graph):
-            _write_narrow(node, dtype)
+        replace(node, partial(_read_narrow, dtype=dtype))
     prune(graph)
-
-
-def to_tf32(weight: torch.Tensor) -> torch.Tensor:
-    """Tensor cores cut off the last bits, which would shrink every layer's result. This rounds them first."""
-    rounded = (weight.view(torch.int32) + (1 << _TF32_UNUSED_BITS - 1)) & -(1 << _TF32_UNUSED_BITS)
-    return torch.where(weight.isfinite(), rounded.view(torch.float32), weight)
+    for node in _kernels(graph):
+        _write_narrow(node, dtype)
+    prune(graph)
 
 
 def _kernels(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if isinstance(node.target, FusedOp)]
-
-
-def _repack(node: Node, is_tf32: bool) -> Node | None:
-    if not isinstance(op := node.target, Linear | Convolution):
-        return None
-    x, _, *rest = node.args
-    packed = emit(panels.pack, operand(operand(node, 1)), op.storage, 1)
-    return emit(dataclasses.replace(op, panel=1), x, emit(to_tf32, packed) if is_tf32 else packed, *rest)
 
 
 def _read_narrow(node: Node, dtype: torch.dtype) -> None:
