@@ -19,8 +19,11 @@ def settled(options: Options) -> Options:
     """With the device that the other flags imply, and without those that cannot apply to it."""
     options = _with_device(options)
     _refuse_contradictions(options)
-    if options.dtype == "int8":
-        raise UsageError("This version of tankrun has no int8 kernels.\nUse --dtype float32, float16 or bfloat16.")
+    if options.dtype == "int8" and options.backend != "cpu":
+        raise UsageError(f"There are no int8 kernels for {options.backend}.\nUse --dtype float16, or --device cpu.")
+    for name in ("activation_ranges", "quant_file"):
+        if getattr(options, name) and options.dtype != "int8":
+            raise UsageError(f"--{name} applies only to int8.\nAdd --dtype int8, or leave it out.")
     if options.model_config_path:
         warn("--model_config_path has no effect: this version has no tuner, and builds with its default schedules.")
     for name, where in _ONLY_ON.items():
@@ -77,6 +80,9 @@ def _refuse_contradictions(options: Options) -> None:
         ("--use_winograd", "--wg-level 0"): options.use_winograd and options.wg_level == 0,
         ("--disable_channels_last", "forcing channels-last or Winograd"): options.disable_channels_last
         and (options.enable_conv_transform or options.use_winograd or options.wg_level > 1),
+        ("--dtype int8", "--disable_channels_last"): options.dtype == "int8" and options.disable_channels_last,
+        ("--dtype int8", "forcing Winograd"): options.dtype == "int8"
+        and (options.use_winograd or options.wg_level > 1),
         ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and options.device == "cpu-sync",
         ("--model", "--module"): options.model and options.module,
         ("--inputs", "--input-shape"): options.inputs and options.input_shape,

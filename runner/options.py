@@ -42,8 +42,12 @@ class Options(TankOptions):
     dynamic: bool = flag(False, boolean, "one artifact for every batch size and length", MODEL, keyed=True)
 
     dtype: str | None = flag(
-        None, values.precision, "float32, float16 or bfloat16 (default: the model's own)", BUILD,
+        None, values.precision, "float32, float16, bfloat16 or int8 (default: the model's own)", BUILD,
         metavar="DTYPE", aliases=("kernel_type",), keyed=True)
+    activation_ranges: str | None = flag(
+        None, values.ranges, "for int8: dynamic or calibrated (default: calibrated if there are --inputs)", BUILD,
+        metavar="HOW", keyed=True)
+    quant_file: str | None = flag(None, text, "for int8: ranges and precisions, as JSON", BUILD, metavar="FILE")
     target: str | None = flag(
         None, text, "x86-64-v3, aarch64, an LLVM CPU name, sm_90, pascal or the like (default: the device's)", BUILD,
         metavar="TARGET", keyed=True)
@@ -118,6 +122,10 @@ class Options(TankOptions):
     @property
     def backend(self) -> str:
         return values.backend_of(self.device)
+
+    @property
+    def calibrates(self) -> bool:
+        return self.activation_ranges == "calibrated" or (self.activation_ranges is None and bool(self.inputs))
 
     @property
     def device_index(self) -> int | None:

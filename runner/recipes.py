@@ -86,6 +86,8 @@ def ladder(options: Options) -> list[Recipe]:
     passes = [] if fused.has("attention") else [_PLAIN_ATTENTION]
     plain = (*always, *_forced_convolution_flags(options, *passes))
     fused = replace(fused, compiler_flags=(*always, *_preprocessing(*passes)) if fused.has("convolution") else plain)
+    if options.dtype == "int8":
+        return [fused]
     if options.use_winograd or options.wg_level > 1:
         ours = [replace(fused, winograd="always", winograd_block={2: 2, 3: 4}.get(options.wg_level))]
     elif options.enable_img2col_transform or not options.wg_level:

@@ -54,6 +54,12 @@ def precision(value: Any) -> str:
     return name
 
 
+def ranges(value: Any) -> str:
+    if (name := str(value).strip().lower()) not in ("dynamic", "calibrated"):
+        raise ValueError(f"must be dynamic or calibrated, not {value!r}")
+    return name
+
+
 def input_shape(value: Any) -> InputShape:
     if isinstance(value, InputShape):
         return value

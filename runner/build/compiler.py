@@ -43,7 +43,7 @@ def compile_module(mlir: str, flags: Sequence[str], output: Path, timeout_s: flo
 
 def target_for(options: Options) -> Target:
     if options.backend == "cpu":
-        return resolve_target(options.target, options.additional_compile_args)
+        return resolve_target(options.target, options.additional_compile_args, for_int8=options.dtype == "int8")
     target = (
         backends.gpu_target(options.target or "") or backends.find_gpu(options.backend, options.device_index).target
     )
@@ -52,9 +52,9 @@ def target_for(options: Options) -> Target:
     return target
 
 
-def resolve_target(name: str | None, user_flags: Sequence[str]) -> cpu.CpuTarget:
+def resolve_target(name: str | None, user_flags: Sequence[str], *, for_int8: bool = False) -> cpu.CpuTarget:
     """The processor to build for. Where a CPU name or the user's flags may change it, the compiler is asked."""
-    target = cpu.LEVELS.get(name) if name else cpu.host_level()
+    target = cpu.LEVELS.get(name) if name else cpu.host_level(for_int8=for_int8)
     if name is None and target is None:
         raise UsageError(
             f"tankrun has no kernels for this machine's {cpu.HOST_ARCHITECTURE}.\nUse --target to build for another."

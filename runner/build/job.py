@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from runner.build.subject import Subject
     from runner.sources.program import Program
 
+_LARGE_ERROR = 0.1
+
 
 class Job:
     """Torch and the compiler are imported only by the steps that need them, which a hit by name never takes."""
@@ -71,6 +73,11 @@ class Job:
         for rejection in description.rejected:
             cause = f"`{rejection.recipe}` failed: {rejection.reason}"
             warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
+        if (error := description.verification.quantization_error or 0) > _LARGE_ERROR:
+            warn(
+                f"In int8, {self.name} is {error:.0%} off the original.\n"
+                "Try --activation-ranges dynamic, keep some layers in float32 with --quant-file, or use float16."
+            )
         is_fetched = any(manifest.files for manifest in self.remotes.fetched)
         cache: CacheOutcome = "miss" if self.build_s else "remote" if is_fetched else "hit"
         if cache != "hit":

@@ -38,6 +38,7 @@ def source_key(identity: dict[str, Any], options: Options, store: Store) -> Key:
         "batch": options.batch_size,
         "seed": options.seed,
     }
+    inputs |= {"ranges": store.hash(Path(options.quant_file)).sha256} if options.quant_file else {}
     return Key("source", {"model": identity, "inputs": inputs, "bounds": _bounds(options), **_request(options, store)})
 
 

@@ -72,6 +72,10 @@ class Subject(Protocol):
 
 
 def subject_of(program: Program | MlirProgram, options: Options) -> Subject:
+    if isinstance(program, Program) and options.dtype == "int8":
+        from runner.build.quantized import QuantizedSubject
+
+        return QuantizedSubject(program, options)
     if isinstance(program, Program):
         return GraphSubject(program, options.dtype or name_of(program.dtype), is_tf32=options.enable_tf32)
     subject = MlirSubject(program)
@@ -124,8 +128,12 @@ class GraphSubject:
         )
 
     def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> Plan:
+        return self._plan(source, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
+
+    @staticmethod
+    def _plan(source: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype) -> Plan:
         try:
-            rewritten = rewrite(source, recipe, own_dtype=self.program.dtype, dtype=getattr(torch, self.dtype))
+            rewritten = rewrite(source, recipe, own_dtype=own, dtype=dtype)
         except Exception as error:
             raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
         return plan_of(rewritten, signature)

@@ -51,6 +51,7 @@ def describe(name: str, model: CompiledModel, verification: Verification) -> dic
         "verified": verification.verified,
         "reason": verification.reason,
         "relative_error": verification.relative_error,
+        "quantization_error": verification.quantization_error,
         "cache": model.cache,
         "recipe": model.recipe.name,
         "target": model._loaded.artifact.description.target.name,

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 Shape = tuple[Size, ...]
 
-_CREDIT = "tankrun.module"
+_CREDIT, _TENSORS = "tankrun.module", "tankrun.tensors"
 
 
 def value(node: Node) -> torch.Tensor:
@@ -77,15 +77,29 @@ def sole_user(node: Node) -> Node | None:
 
 def module_of(node: Node) -> str:
     """The path of the module that called the op. Empty for the model's own `forward`."""
+    return ["", *modules_of(node)][-1]
+
+
+def modules_of(node: Node) -> list[str]:
+    """The paths of all the modules that the op was called within, outermost first."""
     if credited := node.meta.get("custom", {}).get(_CREDIT):
-        return str(credited)
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return str(modules[-1]).removeprefix("model").removeprefix(".") if modules else ""
+        return [str(credited)]
+    paths = [str(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return [path.removeprefix("model").removeprefix(".") for path in paths]
 
 
-def credited_to(module: str | None) -> AbstractContextManager[object]:
+def tensors_of(node: Node) -> tuple[list[str], list[str]]:
+    """The names of what the op's part of the model reads and of what it gives, where the model has such names."""
+    reads, gives = node.meta.get("custom", {}).get(_TENSORS, ((), ()))
+    return list(reads), list(gives)
+
+
+def credited_to(
+    module: str | None, reads: Sequence[str] = (), gives: Sequence[str] = ()
+) -> AbstractContextManager[object]:
     """For a model that has no submodules, but knows names for its parts: the module of the ops traced within."""
-    return torch.fx.traceback.annotate({_CREDIT: module}) if module else nullcontext()
+    notes = {key: note for key, note in {_CREDIT: module, _TENSORS: gives and [[*reads], [*gives]]}.items() if note}
+    return torch.fx.traceback.annotate(notes) if notes else nullcontext()
 
 
 def shared_modules(nodes: Sequence[Node]) -> dict[str, Any]:

@@ -132,6 +132,16 @@ class Buffer:
             operands = f"{self._at(offset)}, {k.first_lanes(count)}, {vector}"
             k.line(f"vector.maskedstore {operands} : {self.type}, {k.mask_type}, {k.vector_type}")
 
+    def store_low_bytes(self, offset: Offset, vector: Vector, count: int) -> None:
+        """Four lanes make an element, and `count` elements are stored."""
+        k, words = self.kernel, f"vector<{count}xf32>"
+        wide, narrow = (f"vector<{k.lanes}xi{bits}>" for bits in (32, 8))
+        low = k.op(f"arith.trunci {k.op(f'vector.bitcast {vector} : {k.vector_type} to {wide}')} : {wide} to {narrow}")
+        kept = k.op(f"vector.shuffle {low}, {low} {[*range(4 * count)]} : {narrow}, {narrow}")
+        # IREE would fold a `vector.bitcast` into the truncation, which it then rejects.
+        packed = k.op(f"llvm.bitcast {kept} : vector<{4 * count}xi8> to {words}")
+        k.line(f"vector.store {packed}, {self._at(offset)} : {self.type}, {words}")
+
     def broadcast(self, offset: Offset) -> Vector:
         """One element in every lane."""
         return self.kernel.splat(self._element(offset))
@@ -271,10 +281,14 @@ class Kernel:
         return self.op(f"vector.create_mask {self.index(count)} : {self.mask_type}")
 
     def sum_lanes(self, vector: Vector) -> Vector:
-        """The sum of the lanes, in every lane."""
+        return self.fold_lanes(vector, Vector.__add__)
+
+    def fold_lanes(self, vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        """All the lanes combined, in every lane."""
         for level in range(self.lanes.bit_length() - 1):
             partners = [lane ^ (1 << level) for lane in range(self.lanes)]
-            vector += self.vector_op(f"vector.shuffle {vector}, {vector} {partners}", f", {self.vector_type}")
+            swapped = self.vector_op(f"vector.shuffle {vector}, {vector} {partners}", f", {self.vector_type}")
+            vector = combine(vector, swapped)
         return vector
 
     def splat(self, scalar: str) -> Vector:

@@ -46,6 +46,11 @@ class Workload:
         return self.model._loaded.artifact.description.dtype
 
     @property
+    def float_dtype(self) -> str:
+        """For an engine that has no int8."""
+        return "float32" if self.dtype == "int8" else self.dtype
+
+    @property
     def threads(self) -> int:
         return self.model._loaded.settings.threads
 

@@ -10,12 +10,14 @@ import tempfile
 import types
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import UsageError, import_extra, warn
 from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.interface.dtypes import name_of
+from runner.measure import onnx_int8
 from runner.measure.engines import Meter, Opener, Ready, Workload
 from runner.measure.in_torch import Place, weights_bytes_of
 from runner.options import Options
@@ -71,6 +73,10 @@ def onnx_runtime(work: Workload, meter: Meter) -> Ready:
         with meter.compiling():
             given = _exported_to_onnx(work)
     path, inputs = given
+    if work.dtype == "int8":
+        path = onnx_int8.quantized(
+            path, inputs, Path(tempfile.mkdtemp(dir=work.folder)), is_calibrated=work.options.calibrates
+        )
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = work.threads
     settings.log_severity_level = 3
@@ -79,7 +85,8 @@ def onnx_runtime(work: Workload, meter: Meter) -> Ready:
     session = meter.load(lambda: onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"]))
     call = functools.partial(session.run, None, {item.name: inputs[item.name] for item in session.get_inputs()})
     program: Any = work.original
-    return Ready(call, call, dtype=name_of(program.dtype) if _own_onnx_file(work) else None, is_on_cpu=True)
+    is_as_given = _own_onnx_file(work) and work.dtype != "int8"
+    return Ready(call, call, dtype=name_of(program.dtype) if is_as_given else work.dtype, is_on_cpu=True)
 
 
 def openvino(work: Workload, meter: Meter) -> Ready:
@@ -125,11 +132,21 @@ def chosen(against: str | Sequence[str], options: Options) -> list[str]:
 def for_workload(names: Sequence[str], work: Workload) -> dict[str, Opener]:
     """The original of an ONNX model is its own file in ONNX Runtime, which so takes eager's place."""
     if _own_onnx_file(work):
-        return {name: PEERS[name] for name in ("onnxruntime" if name == ORIGINAL else name for name in names)}
+        return {
+            name: _labelled(PEERS[name]) for name in ("onnxruntime" if name == ORIGINAL else name for name in names)
+        }
     if names and (work.original is None or isinstance(work.original, MlirProgram) or work.original.reference):
         warn(f"A bundle or an MLIR program is timed alone: {', '.join(names)} would need the original.")
         return {}
-    return {name: PEERS[name] for name in names}
+    return {name: _labelled(PEERS[name]) for name in names}
+
+
+def _labelled(open_peer: Opener) -> Opener:
+    def opened(work: Workload, meter: Meter) -> Ready:
+        ready = open_peer(work, meter)
+        return replace(ready, dtype=ready.dtype or work.float_dtype)
+
+    return opened
 
 
 def framework_of(work: Workload) -> str | None:
@@ -148,7 +165,7 @@ def _at_precision(work: Workload) -> tuple[FlatModel, list[Any]]:
     program: Any = work.original
     if _own_onnx_file(work):
         raise UsageError("It runs PyTorch models, and this is an ONNX file.")
-    precision, inputs = getattr(torch, work.dtype), [to_torch(array.copy()) for array in work.inputs]
+    precision, inputs = getattr(torch, work.float_dtype), [to_torch(array.copy()) for array in work.inputs]
     if precision == program.dtype:
         return program.flat, inputs
     return copy.deepcopy(program.flat).to(precision), [x.to(precision) if x.is_floating_point() else x for x in inputs]

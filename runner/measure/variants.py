@@ -37,7 +37,7 @@ _HEAT = timer.Plan(warmup=1, iterations=9, budget_s=10)
 def stock_iree(work: Workload, meter: Meter) -> Ready:
     """At the flags that serve this model best. Its compile time is that of those flags alone."""
     assert work.original
-    subject, builds = subject_of(work.original, work.options), list[_Build]()
+    subject, builds = subject_of(work.original, replace(work.options, dtype=work.float_dtype)), list[_Build]()
     *tuned, plain = (
         replace(recipe, decomposed=work.model.recipe.decomposed) for recipe in recipes.stock(work.options.backend)
     )

@@ -12,9 +12,10 @@ from runner.graph.edit import apply, emit, permute, reshape
 from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape
 from runner.graph.sizes import Size, fixed, formulas_in, product
 from runner.graph.views import View, as_view
-from runner.ops import panels
+from runner.ops import integer, panels
 from runner.ops.epilogue import EpilogueOp
 from runner.ops.panels import Packing
+from runner.ops.window import Window
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ def _fuse(node: Node, packing: Packing) -> Node | None:
     x, weight, bias = arguments(node).values()
     columns, depth = map(fixed, shape(weight))
     op = Linear(product(shape(x)[:-1]), columns, depth, packing)
-    packed = emit(panels.pack, reshape(weight, (1, columns, depth)), packing)
-    result = reshape(emit(op, reshape(x, (op.rows, depth)), packed), shape(node))
+    if integer.is_rounded(x):
+        result = integer.multiply(x, operand(x), weight, weight, Window(op.rows, (1, 1), (1, 1), (1, 1)))
+    else:
+        result = emit(
+            op, reshape(x, (op.rows, depth)), emit(panels.pack, reshape(weight, (1, columns, depth)), packing)
+        )
+    result = reshape(result, shape(node))
     return result if bias is None else emit(aten.add.Tensor, result, bias)

@@ -45,6 +45,10 @@ class Window:
     def taps(self) -> int:
         return self.size[0] * self.size[1]
 
+    @property
+    def is_pointwise(self) -> bool:
+        return (self.size, self.stride, self.padding) == ((1, 1), (1, 1), (0, 0))
+
     def convolve(self, x: torch.Tensor, weight: torch.Tensor, groups: int) -> torch.Tensor:
         """PyTorch's convolution, from and to channels-last images."""
         result = torch.conv2d(x.permute(CHANNELS_FIRST), weight, None, self.stride, self.padding, self.dilation, groups)

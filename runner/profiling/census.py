@@ -26,7 +26,7 @@ Shapes = Sequence[Sequence[int]]
 _CATEGORIES = {
     "attention": "attention",
     "convolution": "conv|depthwise|winograd",
-    "matmul": "linear|matmul|matvec|vecmat|mmt4d|dot",
+    "matmul": "linear|integer_product|matmul|matvec|vecmat|mmt4d|dot",
     "normalization": "norm",
     "softmax": "softmax",
     "pooling": "pool",

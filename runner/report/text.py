@@ -35,7 +35,13 @@ def compiled(name: str, model: CompiledModel, verification: Verification) -> lis
         ("recipe", f"{model.recipe.name}, decomposing {decomposed}" if decomposed else model.recipe.name),
         ("cache", model.cache),
         ("verified", verdict_of(verification.verified, verification.reason, verification.relative_error)),
+        *_quantization(verification),
     ]
+
+
+def _quantization(verification: Verification) -> list[tuple[str, str]]:
+    error = verification.quantization_error
+    return [] if error is None else [("int8", f"relative error {error:.1e} against the original")]
 
 
 def outputs(arrays: Mapping[str, Array]) -> str:
@@ -49,7 +55,7 @@ def outputs(arrays: Mapping[str, Array]) -> str:
 
 def diagnosis(result: Diagnosis) -> str:
     verdict = "NO" if result.fault else verdict_of(result.verified, result.reason, result.relative_error)
-    parts = [table([("recipe", result.recipe), ("verified", verdict)])]
+    parts = [table([("recipe", result.recipe), ("verified", verdict), *_quantization(result)])]
     if result.checks:
         columns = ("output", "inputs", "against", "relative error", "worst error", "verdict")
         parts.append(table([columns, *map(_check, result.checks)]))

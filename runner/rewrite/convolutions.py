@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from runner.graph.edit import apply, credited, emit, reshape, with_rank
 from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, operand, shape, sole_user
 from runner.graph.sizes import fixed, formulas_in
-from runner.ops import convolution, depthwise, winograd
+from runner.ops import convolution, depthwise, integer, winograd
 from runner.ops.panels import Packing
 from runner.ops.window import Window, channels_first, channels_last, pair
 from runner.recipes import Recipe
@@ -37,7 +37,7 @@ def _separate_bias(node: Node) -> Node | None:
     return emit(aten.add.Tensor, emit(aten.convolution.default, x, weight, None, *geometry), per_channel)
 
 
-def _is_supported(node: Node) -> bool:
+def is_supported(node: Node) -> bool:
     if node.target is not aten.convolution.default or arguments(node)["transposed"]:
         return False
     x, weight = operand(node, 0), operand(node, 1)
@@ -48,7 +48,7 @@ def _is_supported(node: Node) -> bool:
 
 def _fold(node: Node) -> Node | None:
     conv, factor = operand(node), node.args[1]
-    if not _is_supported(conv) or not sole_user(conv) or not is_tensor(factor) or arguments(node).get("alpha", 1) != 1:
+    if not is_supported(conv) or not sole_user(conv) or not is_tensor(factor) or arguments(node).get("alpha", 1) != 1:
         return None
     assert isinstance(factor, Node)
     x, weight, bias, *geometry = arguments(conv).values()
@@ -69,10 +69,11 @@ def _fold(node: Node) -> Node | None:
 
 
 def _fuse(node: Node, recipe: Recipe, packing: Packing) -> Node | None:
-    if not _is_supported(node):
+    if not is_supported(node):
         return None
     x, weight, bias, stride, padding, dilation, *_ = arguments(node).values()
-    result_size = shape(node)[2:]
+    result_size, marker = shape(node)[2:], x if integer.is_rounded(x) else None
+    x = operand(marker) if marker else x
     if len(shape(x)) == 3:  # A sequence is an image of one row.
         x, weight = (reshape(item, (*shape(item)[:2], 1, shape(item)[2])) for item in (x, weight))
         result_size, stride, padding, dilation = (1, *result_size), (1, *stride), (0, *padding), (1, *dilation)
@@ -80,9 +81,11 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing) -> Node | None:
     window, x = Window(shape(x)[0], pair(shape(x)[2:]), pair(result_size), *geometry), channels_last(x)
 
     block = None
-    if recipe.winograd != "never" and recipe.has("winograd") and winograd.applies(x, weight, window):
+    if not marker and recipe.winograd != "never" and recipe.has("winograd") and winograd.applies(x, weight, window):
         block = recipe.winograd_block or winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
-    if block:
+    if marker:
+        result = integer.multiply(marker, x, weight, channels_last(weight), window)
+    elif block:
         result = winograd.convolve(x, weight, winograd.Tiling(window, block))
     elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:
         result = depthwise.convolve(x, weight, window)

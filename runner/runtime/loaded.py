@@ -74,7 +74,8 @@ class Loaded:
         checks = []
         for bound, actual, golden in zip(bounds, outputs, goldens, strict=True):
             rtol, atol = bound.overridden(self._options.rtol, self._options.atol)
-            checks.append(replace(compare(bound.output, actual, golden, rtol, atol), against=bound.against))
+            check = compare(bound.output, actual, golden, rtol, atol)
+            checks.append(replace(check, against=bound.against, quantization_error=bound.quantization_error))
         return Verification.of(checks, self.settings.name)
 
 

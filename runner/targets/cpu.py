@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from runner import toolchain
 from runner.targets.target import Target
@@ -21,6 +22,8 @@ class VectorUnit:
     """float32 values in one register."""
     tile: tuple[int, int]
     """A matrix product's accumulators, as rows and vectors. The registers left over hold its operands."""
+    integers: Literal["bytes", "pairs", "words"] = "words"
+    """The narrowest that it multiplies and adds exactly: with VNNI, with x86's `pmaddwd`, or with neither."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,14 @@ class CpuTarget(Target):
         if self.architecture == "aarch64":
             return VectorUnit(4, (5, 4))
         if "avx512f" in self.features:
-            return VectorUnit(16, (12, 2))
+            has_pairs = "avx512bw" in self.features
+            return VectorUnit(
+                16, (12, 2), "bytes" if "avx512vnni" in self.features else "pairs" if has_pairs else "words"
+            )
         if "avx" in self.features:
-            return VectorUnit(8, (6, 2) if "fma" in self.features else (5, 2))
-        return VectorUnit(4, (5, 2))
+            tile, has_pairs = (6, 2) if "fma" in self.features else (5, 2), "avx2" in self.features
+            return VectorUnit(8, tile, "bytes" if "avxvnni" in self.features else "pairs" if has_pairs else "words")
+        return VectorUnit(4, (5, 2), "pairs")
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
@@ -83,24 +90,35 @@ LEVELS: Mapping[str, CpuTarget] = {
 }
 """The targets that a host is sorted into, best first. Many machines share a level, and so an artifact."""
 
+WITH_VNNI = (
+    CpuTarget("x86_64", "cascadelake", (*_V4, "avx512vnni")),
+    CpuTarget("x86_64", "alderlake", (*_V3, "avxvnni")),
+)
+"""Come before the levels for a build in int8."""
+
 
 @functools.cache
 def host_features() -> Mapping[str, bool]:
-    """The features that IREE can detect, under LLVM's names."""
+    """The features that IREE can detect, under LLVM's names, and AVX-VNNI, which only Linux tells of."""
     report = subprocess.run([toolchain.runtime_tool("iree-cpuinfo")], capture_output=True, text=True, check=True)
-    return {name: present == "1" for name, present in map(str.split, report.stdout.splitlines())}
+    detected = {name: present == "1" for name, present in map(str.split, report.stdout.splitlines())}
+    return detected | {"avxvnni": "avx_vnni" in (_from_linux("flags") or "").split()}
 
 
-def host_level() -> CpuTarget | None:
-    return next((target for target in LEVELS.values() if not target.why_not_here()), None)
+def host_level(*, for_int8: bool = False) -> CpuTarget | None:
+    levels = (*WITH_VNNI * for_int8, *LEVELS.values())
+    return next((target for target in levels if not target.why_not_here()), None)
 
 
 @functools.cache
 def host_name() -> str:
     """The processor, as a verification records it."""
-    model = platform.machine()
-    if (cpuinfo := Path("/proc/cpuinfo")).exists():
-        with cpuinfo.open() as lines:
-            model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model)
-    level = host_level()
+    model, level = _from_linux("model name") or platform.machine(), host_level()
     return f"{model} ({level.name})" if level else model
+
+
+def _from_linux(field: str) -> str | None:
+    if not (cpuinfo := Path("/proc/cpuinfo")).exists():
+        return None
+    with cpuinfo.open() as lines:
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), None)

@@ -3,6 +3,9 @@
 First they are compared with the original's. Rounding alone can fail that: the model may be badly
 conditioned, or a lower precision may have been asked for. Then a float64 run decides, and the bound
 is a small multiple of PyTorch's own distance from it at the same precision.
+
+An int8 model is compared with a simulation of it. A last bit can move a value to the next level, and through many
+layers the two then drift apart by up to the error of quantizing itself, so that error sets the bound.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from runner.verify.records import Check
 _MULTIPLE = 3
 # Past this, PyTorch's own result means too little to vouch for ours.
 _WIDEST_RTOL = 0.2
+_DRIFT, _WIDEST_DRIFT = 1.5, 0.5
 
 
 class UnknownAnswerError(UsageError):
@@ -37,6 +41,8 @@ class Reference:
     """The captured graph in PyTorch, at the precision that is being built."""
     is_lowered: bool = False
     """Whether that precision is below the model's own."""
+    simulated: Run | None = None
+    """The captured graph with its layers' operands rounded to 8 bits. `rounded` is then in float32."""
 
 
 class Judge:
@@ -51,6 +57,35 @@ class Judge:
 
     def judge(self, names: Sequence[str], outputs: Sequence[Array]) -> list[tuple[Check, Array]]:
         """For each output, its check and the value that it was held to."""
+        if not self._reference.simulated:
+            return self._against_original(names, outputs)
+        # The simulation may speak for the original only if the graph that it is made from does.
+        traced = self._against_original(names, self._simulation[0])
+        return [
+            self._against_simulation(n, names[n], actual) if traced[n][0].passed else traced[n]
+            for n, actual in enumerate(outputs)
+        ]
+
+    def _against_simulation(self, position: int, name: str, actual: Array) -> tuple[Check, Array]:
+        original, simulated, rtol, atol = (
+            self._expected[position],
+            self._simulation[1][position],
+            self._rtol,
+            self._atol,
+        )
+        own = compare(name, simulated, original)
+        if own.relative_error is not None and own.worst_error is not None and own.rtol and own.atol and rtol is None:
+            rtol = min(max(own.rtol, _DRIFT * own.relative_error), _WIDEST_DRIFT)
+            atol = max(own.atol, _MULTIPLE * own.worst_error) if atol is None else atol
+        check, error = compare(name, actual, simulated, rtol, atol), compare(name, actual, original).relative_error
+        return replace(check, draw=self.draw, against="a simulation of int8", quantization_error=error), simulated
+
+    @functools.cached_property
+    def _simulation(self) -> tuple[list[Array], list[Array]]:
+        assert self._reference.rounded and self._reference.simulated
+        return self._reference.rounded(self.inputs), self._reference.simulated(self.inputs)
+
+    def _against_original(self, names: Sequence[str], outputs: Sequence[Array]) -> list[tuple[Check, Array]]:
         verdicts = []
         for position, (name, actual, expected) in enumerate(zip(names, outputs, self._expected, strict=True)):
             verdict = compare(name, actual, expected, self._rtol, self._atol), expected
@@ -61,7 +96,7 @@ class Judge:
 
     def standards(self, names: Sequence[str]) -> list[tuple[Check, Array]]:
         """The bounds and values to hold outputs to later, on a machine where only they are at hand."""
-        verdicts = self.judge(names, self._expected)
+        verdicts = self.judge(names, self._simulation[1] if self._reference.simulated else self._expected)
         if self._reference.is_lowered:
             verdicts = [
                 self._appeal(n, check.output, golden) or (check, golden) for n, (check, golden) in enumerate(verdicts)

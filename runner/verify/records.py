@@ -28,6 +28,8 @@ class Check:
     worst_error: float | None = None
     rtol: float | None = None
     atol: float | None = None
+    quantization_error: float | None = None
+    """The relative error against the original, where it was held to a simulation."""
 
     @property
     def passed(self) -> bool:
@@ -59,6 +61,11 @@ class Verification(Result):
     def relative_error(self) -> float | None:
         """The largest of any output."""
         return max((check.relative_error for check in self.checks if check.relative_error is not None), default=None)
+
+    @property
+    def quantization_error(self) -> float | None:
+        errors = [check.quantization_error for check in self.checks if check.quantization_error is not None]
+        return max(errors, default=None)
 
     def or_raise(self) -> Verification:
         if self.verified is False:

@@ -104,7 +104,8 @@ def test_keywords_take_aliases_and_typed_values(monkeypatch):
         ({"threads": 1, "task_topology_max_group_count": 2}, "both 1 and 2"),
         ({"force_update_tank": True, "update_tank": False}, "contradict"),
         ({"device": "cpu-sync", "threads": 2}, "contradict"),
-        ({"dtype": "int8"}, "no int8 kernels"),
+        ({"dtype": "int8", "device": "vulkan"}, "no int8 kernels for vulkan"),
+        ({"quant_file": "ranges.json"}, "applies only to int8"),
     ],
 )
 def test_bad_options_are_refused(keywords, message):

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runner.kernels.cpu import attention, gemm, normalization, window, winograd
+from runner.kernels.cpu import attention, gemm, integer, normalization, window, winograd
 from runner.kernels.emitter import Kernel
 from runner.kernels.executable import Executable
 from runner.ops.attention import Attention
 from runner.ops.convolution import Convolution
 from runner.ops.depthwise import Depthwise
 from runner.ops.fused import FusedOp
+from runner.ops.integer import IntegerProduct, Quantize
 from runner.ops.linear import Linear
 from runner.ops.normalization import LayerNorm
 from runner.ops.pooling import MaxPool
@@ -22,9 +23,11 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     Attention: attention.attention,
     Convolution: gemm.convolution,
     Depthwise: window.depthwise,
+    IntegerProduct: integer.product,
     LayerNorm: normalization.layer_norm,
     Linear: gemm.linear,
     MaxPool: window.max_pool,
+    Quantize: integer.quantize,
     WinogradInput: winograd.transform_input,
     WinogradOutput: winograd.transform_output,
 }

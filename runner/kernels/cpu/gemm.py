@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from runner.graph.sizes import Size, larger, least, smaller
-from runner.kernels.cpu.tiles import RowTiles, add_outer_product, lane_counts, part, sweep, task_count
+from runner.kernels.cpu.tiles import MultiplyAdd, RowTiles, add_outer_product, lane_counts, part, sweep, task_count
 from runner.kernels.emitter import ELEMENTS, Kernel, Offset, Vector, ceil_div, unravel
 from runner.kernels.results import Results
 from runner.ops.convolution import Convolution
@@ -34,6 +34,9 @@ _ROW_BLOCK_FLOATS = 100_000
 _MULTIPLY_ADDS_PER_TASK = 200_000
 # What a schedule is chosen for when the number of rows is dynamic.
 _USUAL_ROWS = 128
+
+Store = Callable[[Offset, Offset, Vector, Offset], None]
+"""Takes a row, a column, the sums from there on, and how many they are."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
         row_start=lambda group, row: row * op.depth,
         run_start=lambda run: 0,
     )
-    _Gemm(k, op, product, choose_schedule(product, unit)).emit()
+    _multiply(k, op, product, unit)
 
 
 def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
@@ -112,7 +115,7 @@ def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
         row_start=row_start,
         run_start=run_start,
     )
-    _Gemm(k, op, product, choose_schedule(product, unit)).emit()
+    _multiply(k, op, product, unit)
 
 
 def choose_schedule(product: Product, unit: VectorUnit) -> Schedule:
@@ -154,13 +157,20 @@ def _largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(max(1, min(number, limit)), 0, -1) if number % divisor == 0)
 
 
-class _Gemm:
-    def __init__(self, k: Kernel, op: Linear | Convolution, product: Product, schedule: Schedule) -> None:
+def _multiply(k: Kernel, op: Linear | Convolution, product: Product, unit: VectorUnit) -> None:
+    gemm = Gemm(k, product, choose_schedule(product, unit), ELEMENTS[op.packing.storage])
+    results = Results(k, op)
+    gemm.emit(results, results.finish, k.fma)
+
+
+class Gemm:
+    """Binds the input and the weights."""
+
+    def __init__(self, k: Kernel, product: Product, schedule: Schedule, element: str) -> None:
         self.k, self.product, self.schedule = k, product, schedule
         self.group_size = panel_count(product.columns) * PANEL * product.depth
         self.x = k.bind(product.input_size)
-        self.weights = k.bind(product.groups * self.group_size, ELEMENTS[op.packing.storage])
-        self.results = Results(k, op)
+        self.weights = k.bind(product.groups * self.group_size, element)
 
         self.row_tiles = RowTiles(product.rows, schedule.tile_rows)
         self.width = schedule.tile_vectors * k.lanes
@@ -176,7 +186,8 @@ class _Gemm:
         self.row_range = part(row_task, schedule.row_tasks, ceil_div(product.rows, schedule.tile_rows))
         self.column_range = part(column_task, schedule.column_tasks, ceil_div(product.columns, self.width))
 
-    def emit(self) -> None:
+    def emit(self, results: Results, finish: Store, multiply_add: MultiplyAdd) -> None:
+        self.results, self.finish, self.multiply_add = results, finish, multiply_add
         k, (first, stop) = self.k, self.column_range
         whole_tiles, edge = divmod(self.product.columns, self.width)
         with k.loop(0, self.blocks) as block, k.loop(first, stop) as tile:
@@ -236,12 +247,13 @@ class _Gemm:
                         sums,
                         [partial(self.x.broadcast, at + start + first + step) for at in rows],
                         [self.weights.load(weights + depth * PANEL + (step * PANEL + at)) for at in vectors],
+                        self.multiply_add,
                     )
 
             sweep(k, self.piece, _UNROLL, steps, sums)
 
-        def store(through: Callable[[Offset, Offset, Vector, int], None]) -> None:
+        def store(through: Store) -> None:
             for (at_row, at_column, count), total in zip(places, sums, strict=True):
                 through(at_row, at_column, total, count)
 
-        k.branch(k.less(block, self.blocks - 1), partial(store, self.results.park), partial(store, self.results.finish))
+        k.branch(k.less(block, self.blocks - 1), partial(store, self.results.park), partial(store, self.finish))

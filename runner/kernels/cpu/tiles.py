@@ -13,6 +13,8 @@ from runner.kernels.emitter import Kernel, Offset, Vector, ceil_div
 _ELEMENTS_PER_TASK = 8192
 _MOST_TASKS = 128
 
+MultiplyAdd = Callable[[Vector, Vector, Vector], Vector]
+
 
 def lane_counts(columns: int, lanes: int) -> list[int]:
     """How many lanes each vector uses, when `columns` values are held in a row of vectors."""
@@ -88,7 +90,12 @@ class RowTiles:
             k.branch(k.less(height - 1, rest), partial(body, whole, self.rows - rest, height))
 
 
-def add_outer_product(sums: list[Vector], column: Sequence[Callable[[], Vector]], row: Sequence[Vector]) -> None:
+def add_outer_product(
+    sums: list[Vector],
+    column: Sequence[Callable[[], Vector]],
+    row: Sequence[Vector],
+    multiply_add: MultiplyAdd | None = None,
+) -> None:
     """The heart of every matrix product: sums[i][j] += column[i] * row[j], held in registers.
 
     The column's items are fetched one at a time, because there is a register for only one.
@@ -96,4 +103,4 @@ def add_outer_product(sums: list[Vector], column: Sequence[Callable[[], Vector]]
     for i, fetch in enumerate(column):
         scalar = fetch()
         for n, vector in enumerate(row, i * len(row)):
-            sums[n] = scalar.kernel.fma(scalar, vector, sums[n])
+            sums[n] = (multiply_add or scalar.kernel.fma)(scalar, vector, sums[n])

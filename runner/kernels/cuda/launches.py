@@ -47,9 +47,8 @@ def _linear(op: Linear, use: Use, target: CudaTarget) -> Planned:
 
 def _convolution(op: Convolution, use: Use, target: CudaTarget) -> Planned:
     window, groups = op.window, op.groups
-    is_pointwise = (window.size, window.stride, window.padding) == ((1, 1), (1, 1), (0, 0))
     geometry = (window.pixels, op.filters // groups, op.channels // groups, groups)
-    return _product(op, use, target, *geometry, None if is_pointwise else window)
+    return _product(op, use, target, *geometry, None if window.is_pointwise else window)
 
 
 def _attention(op: Attention, use: Use, target: CudaTarget) -> Planned:

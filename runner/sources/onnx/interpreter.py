@@ -39,7 +39,7 @@ class Scope:
     def execute(self, step: Step) -> None:
         node = step.node
         try:
-            with credited_to(node.name):
+            with credited_to(node.name, node.input, node.output):
                 results = self._evaluate(node, [self.values[name] if name else None for name in node.input])
             self.values.update(zip(node.output, results, strict=False))
         except (NodeFailure, ModelError):

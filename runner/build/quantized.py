@@ -1,0 +1,79 @@
+"""A graph that is built in int8."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from runner.build import keys
+from runner.build.subject import GraphSubject, Plan
+from runner.errors import UsageError, warn
+from runner.graph.nodes import module_of
+from runner.interface import userfiles
+from runner.interface.arrays import Array, to_numpy
+from runner.interface.signature import Signature
+from runner.options import Options
+from runner.quantization import quant_file, scheme
+from runner.recipes import Recipe
+from runner.rewrite.decompose import Decomposed
+from runner.sources.batches import batch_size_of, batched
+from runner.sources.program import Program
+from runner.verify.judge import Reference
+
+
+class QuantizedSubject(GraphSubject):
+    def __init__(self, program: Program, options: Options) -> None:
+        super().__init__(program, "float32")
+        self.dtype, self._options = "int8", options
+
+    def digests(self) -> tuple[str, str]:
+        """Which layers have a grid or steps is part of the program. Their values are weights."""
+        (graph, weights), chosen = super().digests(), self._scheme
+        numbers = keys.digest_of_arrays(map(to_numpy, [*chosen.grids.values(), *chosen.steps.values()]))
+        marked = scheme.marked(self._decomposed(()), chosen).graph
+        layout = [(node.name, [source.name for source in node.all_input_nodes]) for node in marked.nodes]
+        return _digest(graph, layout), _digest(weights, numbers)
+
+    def check(self) -> None:
+        super().check()
+        layers = scheme.layers_of(scheme.prepared(self._decomposed(())).graph)
+        if all(scheme.name_of(layer) in self._scheme.in_float for layer in layers):
+            warn("--dtype int8 changes nothing: the model has no linear layer or convolution to quantize.")
+        elif self._options.calibrates:
+            if missing := [layer for layer in layers if scheme.name_of(layer) not in self._scheme.grids]:
+                warn(f"`{module_of(missing[0])}` is given NaN or an infinity, so its range is found in each call.")
+
+    def reference_for(self, source: Decomposed) -> Reference:
+        simulation = functools.cache(lambda: scheme.marked(source, self._scheme))
+        return replace(super().reference_for(source), simulated=lambda inputs: simulation().run(inputs))
+
+    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> Plan:
+        return self._plan(scheme.marked(source, self._scheme), signature, recipe, torch.float32, torch.float32)
+
+    @functools.cached_property
+    def _scheme(self) -> scheme.Scheme:
+        source, options = self._decomposed(()), self._options
+        chosen = scheme.Scheme(scheme.calibrated(source, self._batches()) if options.calibrates else {})
+        names = [spec.name for spec in self.program.signature.inputs]
+        return quant_file.read(Path(options.quant_file), source, names, chosen) if options.quant_file else chosen
+
+    def _batches(self) -> Iterator[list[Array]]:
+        """All of the file, though --batch-size may have cut the example from it."""
+        example, options = self.program.example, self._options
+        if not (options.inputs and options.batch_size):
+            yield example
+            return
+        arrays, size = userfiles.read_for(self.program.signature, Path(options.inputs)), batch_size_of(example)
+        if not (rows := batch_size_of(arrays)):
+            raise UsageError(f"{options.inputs} has no rows to calibrate with.")
+        for start in range(0, rows, size):
+            yield batched([x[start : start + size] if x.shape[:1] == (rows,) else x for x in arrays], size)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""--dtype int8: which layers round their operands, and to what."""
