@@ -44,9 +44,9 @@ class QuantizedSubject(GraphSubject):
         layers = scheme.layers_of(scheme.prepared(self._decomposed(())).graph)
         if all(scheme.name_of(layer) in self._scheme.in_float for layer in layers):
             warn("--dtype int8 changes nothing: the model has no linear layer or convolution to quantize.")
-        elif self._options.calibrates:
-            if missing := [layer for layer in layers if scheme.name_of(layer) not in self._scheme.grids]:
-                warn(f"`{module_of(missing[0])}` is given NaN or an infinity, so its range is found in each call.")
+        missing = [layer for layer in layers if scheme.name_of(layer) not in self._scheme.grids]
+        if missing and self._options.calibrates:
+            warn(f"`{module_of(missing[0])}` is given NaN or an infinity, so its range is found in each call.")
 
     def reference_for(self, source: Decomposed) -> Reference:
         simulation = functools.cache(lambda: scheme.marked(source, self._scheme))

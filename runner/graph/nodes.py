@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -94,12 +94,12 @@ def tensors_of(node: Node) -> tuple[list[str], list[str]]:
     return list(reads), list(gives)
 
 
-def credited_to(
-    module: str | None, reads: Sequence[str] = (), gives: Sequence[str] = ()
-) -> AbstractContextManager[object]:
+@contextmanager
+def credited_to(module: str | None, reads: Sequence[str] = (), gives: Sequence[str] = ()) -> Iterator[None]:
     """For a model that has no submodules, but knows names for its parts: the module of the ops traced within."""
     notes = {key: note for key, note in {_CREDIT: module, _TENSORS: gives and [[*reads], [*gives]]}.items() if note}
-    return torch.fx.traceback.annotate(notes) if notes else nullcontext()
+    with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate(notes):
+        yield
 
 
 def shared_modules(nodes: Sequence[Node]) -> dict[str, Any]:

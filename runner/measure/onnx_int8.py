@@ -31,7 +31,8 @@ def quantized(source: Path, inputs: dict[str, Array], folder: Path, *, is_calibr
 
     with _quiet():
         if is_calibrated or kinds.count("Conv") > kinds.count("MatMul") + kinds.count("Gemm"):
-            quantization.quant_pre_process(model, prepared, skip_symbolic_shape=True)
+            onnx.save(model, whole := folder / "whole.onnx")
+            quantization.quant_pre_process(whole, prepared, skip_symbolic_shape=True)
             quantization.quantize_static(
                 prepared, result, Reader(), activation_type=quantization.QuantType.QUInt8, **settings
             )
