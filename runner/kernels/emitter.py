@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 import torch
 
@@ -28,6 +28,16 @@ ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 SCRATCH_LIMIT = 32 * 1024
 """Floats of scratch that a task may use. IREE gives a worker as much as its L2 cache holds."""
+
+WORKERS = "__workers"
+"""In a grid's formulas, the number of threads that the device has when the program is loaded."""
+
+_ASKING_FOR_WORKERS = (
+    "%first = arith.constant 0 : index",
+    "%device = hal.devices.get %first : !hal.device",
+    '%known, %count = hal.device.query<%device : !hal.device> key("hal.dispatch" :: "concurrency") : i1, i64 = 1 : i64',
+    f"%{WORKERS} = arith.index_cast %count : i64 to index",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +72,14 @@ class Index(Value):
     def __mul__(self, other: Offset) -> Offset:
         return 0 if other == 0 else self if other == 1 else self._apply("muli", self, other)
 
-    def __floordiv__(self, other: Size) -> Offset:
+    def __floordiv__(self, other: Offset) -> Offset:
         return self if other == 1 else self._apply("divui", self, other)
+
+    def __rfloordiv__(self, other: Size) -> Offset:
+        return self._apply("divui", other, self)
+
+    def __rrshift__(self, other: int) -> Offset:
+        return self._apply("shrui", other, self)
 
     def __mod__(self, other: Size) -> Offset:
         return 0 if other == 1 else self._apply("remui", self, other)
@@ -164,7 +180,7 @@ class Kernel:
         self.lanes = lanes
         self.vector_type = f"vector<{lanes}xf32>"
         self.mask_type = f"vector<{lanes}xi1>"
-        self.grid: tuple[Size, Size] = (1, 1)
+        self.grid: tuple[Size | str, Size | str] = (1, 1)
         self._formulas = Formulas()
         self._bindings = 0
         self._scratch = 0
@@ -192,7 +208,10 @@ class Kernel:
     def tasks(self, *counts: Size) -> list[Offset]:
         """Makes the dispatch a grid of parallel tasks, and gives this task's place in it."""
         self.grid = (product(counts), 1)
-        return unravel(Index(self, self.op("stream.dispatch.workgroup.id[0] : index")), counts)
+        return unravel(self.in_grid("id", 0), counts)
+
+    def in_grid(self, what: Literal["id", "count"], axis: int) -> Index:
+        return Index(self, self.op(f"stream.dispatch.workgroup.{what}[{axis}] : index"))
 
     # Control flow
 
@@ -331,11 +350,11 @@ class Kernel:
     def executable(self, name: str) -> Executable:
         grid = Formulas()
         counts = ", ".join(grid.compute(str(count))[0] for count in (*self.grid, 1))
-        dimensions = tuple(sorted(grid.dimensions | self._formulas.dimensions))
+        dimensions = tuple(sorted((grid.dimensions | self._formulas.dimensions) - {WORKERS}))
         workload = [f"%{dimension}: index" for dimension in dimensions]
         bindings = ", ".join([*workload, *(f"%binding{n}: !stream.binding" for n in range(self._bindings))])
         constants = [f"{symbol} = arith.constant {text}" for text, symbol in self._constants.items()]
-        count = "\n".join(f"    {line}" for line in grid.lines)
+        count = "\n".join(f"    {line}" for line in [*_ASKING_FOR_WORKERS * (WORKERS in grid.dimensions), *grid.lines])
         body = "\n".join(f"      {line}" for line in [*constants, *self._formulas.lines, *self._lines])
         text = f"""stream.executable private @{name} {{
   stream.executable.export public @{name} workgroups({", ".join(workload)}) -> (index, index, index) {{
@@ -372,7 +391,7 @@ class Kernel:
         self.line("}")
 
 
-def ceil_div(a: Number, b: Size) -> Number:
+def ceil_div(a: Number, b: Offset) -> Number:
     return (a + (b - 1)) // b  # type: ignore[return-value]
 
 

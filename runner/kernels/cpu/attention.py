@@ -13,10 +13,10 @@ from functools import partial
 
 import torch
 
-from runner.graph.sizes import fixed
+from runner.graph.sizes import fixed, product
 from runner.graph.views import View
-from runner.kernels.cpu.tiles import RowTiles, add_outer_product, sweep
-from runner.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector, ceil_div
+from runner.kernels.cpu.tiles import RowTiles, add_outer_product, portion, sweep
+from runner.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector, ceil_div, unravel
 from runner.kernels.functions import at_least, exp
 from runner.ops.attention import Attention
 from runner.targets.cpu import VectorUnit
@@ -34,21 +34,23 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
     width = min(unit.tile[1], SCRATCH_LIMIT // scratch_rows // k.lanes) * k.lanes
     if isinstance(queries, int):
         width = min(width, ceil_div(queries, k.lanes) * k.lanes)
-    batch, head, tile = k.tasks(batches, heads, ceil_div(queries, width))
-    # The last tile overlaps the one before it rather than hang over the edge, and stores only its own queries.
-    first = k.max(0, k.min(tile * width, queries - width))
-    task = _Task(k, op, (unit.tile[0], width), batch, head, first)
-    task.load_queries(q)
-    task.attend(key, value, mask)
-    task.store_results(result, tile * width - first)
+    task, counts = _Task(k, op, (unit.tile[0], width)), (batches, heads, ceil_div(queries, width))
+    with k.loop(*portion(k, product(counts), product(counts))) as number:
+        task.batch, task.head, tile = unravel(number, counts)
+        # The last tile overlaps the one before it rather than hang over the edge, and stores only its own queries.
+        task.first = k.max(0, k.min(tile * width, queries - width))
+        task.load_queries(q)
+        task.attend(key, value, mask)
+        task.store_results(result, tile * width - task.first)
 
 
 class _Task:
-    def __init__(
-        self, k: Kernel, op: Attention, tile: tuple[int, int], batch: Offset, head: Offset, first: Offset
-    ) -> None:
+    batch: Offset
+    head: Offset
+    first: Offset
+
+    def __init__(self, k: Kernel, op: Attention, tile: tuple[int, int]) -> None:
         self.k, self.op, (self.tile_rows, self.width) = k, op, tile
-        self.batch, self.head, self.first = batch, head, first
         self.queries, self.keys = k.min(self.width, op.query.shape[2]), op.key.shape[2]
         self.counts = [k.min(k.lanes, self.queries - lane) for lane in range(0, self.width, k.lanes)]
         self.features, self.value_features = fixed(op.key.shape[3]), fixed(op.value.shape[3])

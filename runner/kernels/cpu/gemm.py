@@ -3,20 +3,22 @@
 The loop nest is BLIS's, less the packing: weights are packed at build time, and the rows of the
 left side are read where they lie, one broadcast element at a time.
 
-    task:        a group, a range of row tiles, a range of column tiles
-    depth block: short enough that the task's rows stay in L2
+    band:        some row tiles of one group
+    depth block: short enough that the band's rows stay in L2
     column tile: its weights come from memory once, prefetched while the tile before it ran
     row tile:    its sums stay in registers
+
+A task is a range of register tiles, counted in that order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
-from runner.graph.sizes import Size, larger, least, smaller
-from runner.kernels.cpu.tiles import MultiplyAdd, RowTiles, add_outer_product, lane_counts, part, sweep, task_count
+from runner.graph.sizes import Size, least
+from runner.kernels.cpu.tiles import MultiplyAdd, RowTiles, add_outer_product, lane_counts, portion, sweep
 from runner.kernels.emitter import ELEMENTS, Kernel, Offset, Vector, ceil_div, unravel
 from runner.kernels.results import Results
 from runner.ops.convolution import Convolution
@@ -29,7 +31,7 @@ _UNROLL = 4
 _L1_PERIOD = 1024
 _ROWS_IN_A_SET = 6
 _DEPTH_BLOCK = 768
-# A task's rows of one depth block should fit a 512 KiB L2 cache, beside the weights that stream through it.
+# A band's rows of one depth block should fit a 512 KiB L2 cache, beside the weights that stream through it.
 _ROW_BLOCK_FLOATS = 100_000
 _MULTIPLY_ADDS_PER_TASK = 200_000
 # What a schedule is chosen for when the number of rows is dynamic.
@@ -68,10 +70,8 @@ class Schedule:
     tile_rows: int
     tile_vectors: int
     depth_block: int
-    row_tasks: Size
-    column_tasks: int
-    sharers: int
-    """How many row tiles a task usually has. They share the work of prefetching."""
+    band: int
+    """The row tiles in each. They share the work of prefetching."""
 
 
 def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
@@ -120,37 +120,16 @@ def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
 
 def choose_schedule(product: Product, unit: VectorUnit) -> Schedule:
     """The same for any number of threads, so that one artifact serves them all."""
-    if isinstance(product.rows, int):
-        return _schedule_for(product, product.rows, unit)
-    usual = _schedule_for(product, max(least(product.rows), _USUAL_ROWS), unit)
-    for_cache = ceil_div(product.rows * usual.depth_block, _ROW_BLOCK_FLOATS)
-    return replace(
-        usual, row_tasks=smaller(ceil_div(product.rows, usual.tile_rows), larger(usual.row_tasks, for_cache))
-    )
-
-
-def _schedule_for(product: Product, rows: int, unit: VectorUnit) -> Schedule:
+    rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
     tile_rows, tile_vectors = unit.tile
     if product.row_stride % _L1_PERIOD == 0 and min(rows, tile_rows) > _ROWS_IN_A_SET:
         tile_rows, tile_vectors = tile_rows // 2, tile_vectors * 2
     while rows * tile_vectors * 2 <= unit.tile[0] * unit.tile[1] and tile_vectors < 8:
         tile_vectors *= 2  # Few rows leave registers free, and a wider tile keeps more sums in flight.
     row_tiles = ceil_div(rows, tile_rows)
-    column_tiles = ceil_div(product.columns, tile_vectors * unit.lanes)
     depth_block = product.depth if row_tiles == 1 else min(product.depth, _DEPTH_BLOCK)
-
-    row_tasks = column_tasks = 1
-    while row_tasks < row_tiles and rows * depth_block > row_tasks * _ROW_BLOCK_FLOATS:
-        row_tasks = min(row_tiles, row_tasks * 2)
-    # Halve the longer side until there are tasks enough. A cut between rows costs more: each side reads the weights.
-    wanted = task_count(product.groups * rows * product.columns * product.depth // _MULTIPLY_ADDS_PER_TASK)
-    while product.groups * row_tasks * column_tasks < min(wanted, product.groups * row_tiles * column_tiles):
-        is_wide = row_tasks == row_tiles or 4 * product.columns / column_tasks > rows / row_tasks
-        if is_wide and column_tasks < column_tiles:
-            column_tasks = min(column_tiles, column_tasks * 2)
-        else:
-            row_tasks = min(row_tiles, row_tasks * 2)
-    return Schedule(tile_rows, tile_vectors, depth_block, row_tasks, column_tasks, row_tiles // row_tasks)
+    bands = ceil_div(rows * depth_block, _ROW_BLOCK_FLOATS)
+    return Schedule(tile_rows, tile_vectors, depth_block, ceil_div(row_tiles, bands))
 
 
 def _largest_divisor(number: int, limit: int) -> int:
@@ -182,23 +161,42 @@ class Gemm:
         self.block_pieces = _largest_divisor(pieces, schedule.depth_block // self.piece)
         self.blocks = pieces // self.block_pieces
 
-        self.group, row_task, column_task = k.tasks(product.groups, schedule.row_tasks, schedule.column_tasks)
-        self.row_range = part(row_task, schedule.row_tasks, ceil_div(product.rows, schedule.tile_rows))
-        self.column_range = part(column_task, schedule.column_tasks, ceil_div(product.columns, self.width))
+        self.column_tiles = ceil_div(product.columns, self.width)
 
     def emit(self, results: Results, finish: Store, multiply_add: MultiplyAdd) -> None:
         self.results, self.finish, self.multiply_add = results, finish, multiply_add
-        k, (first, stop) = self.k, self.column_range
+        k, product, band = self.k, self.product, self.schedule.band
+        down, across = ceil_div(product.rows, self.schedule.tile_rows), self.column_tiles
+        work = product.groups * product.rows * product.columns * product.depth
+        first, stop = portion(k, product.groups * down * across, work // _MULTIPLY_ADDS_PER_TASK)
+        bands = ceil_div(down, band)
+
+        def band_of(tile: Offset) -> Offset:
+            group, within = unravel(tile, (product.groups, down * across))
+            return group * bands + (within // (band * across) if bands != 1 else 0)
+
+        with k.loop(band_of(first), band_of(k.max(stop, 1) - 1) + 1) as number:
+            self.group, own = unravel(number, (product.groups, bands))
+            self.top = own * band
+            height, start = k.min(band, down - self.top), (self.group * down + self.top) * across
+            self.band(k.max(first - start, 0), k.min(stop - start, height * across), height)
+
+    def band(self, first: Offset, stop: Offset, height: Offset) -> None:
+        """Some of a band's tiles, which are counted down each column."""
+        k = self.k
         whole_tiles, edge = divmod(self.product.columns, self.width)
-        with k.loop(0, self.blocks) as block, k.loop(first, stop) as tile:
+        left, right = first // height, ceil_div(stop, height)
+        with k.loop(0, self.blocks) as block, k.loop(left, right) as tile:
             # What comes next: the task's next tile, its next block, or the next task's first of both.
-            wraps = k.pick(k.less(tile + 1, stop), 0, k.pick(k.less(block, self.blocks - 1), 1, 0))
-            next_block = k.pick(k.less(tile + 1, stop), block, (block + 1) % self.blocks)
-            upcoming = self.weights_at(next_block, (tile + 1 - wraps * (stop - first)) * self.width)
+            after = k.pick(k.less(block, self.blocks - 1), left, stop // height) if self.blocks > 1 else right
+            is_last = k.less(right, tile + 2)
+            next_block = k.pick(is_last, (block + 1) % self.blocks, block)
+            upcoming = self.weights_at(next_block, k.pick(is_last, after, tile + 1) * self.width)
+            rows = self.top + k.max(first - tile * height, 0), self.top + k.min(stop - tile * height, height)
 
             def column_tile(columns: int) -> None:
                 body = partial(self.tile, block, tile * self.width, lane_counts(columns, k.lanes), upcoming)
-                self.row_tiles.each(k, *self.row_range, body)
+                self.row_tiles.each(k, *rows, body)
 
             is_whole = k.less(tile, whole_tiles) if edge and whole_tiles else not edge
             k.branch(is_whole, partial(column_tile, self.width), partial(column_tile, edge))
@@ -225,9 +223,9 @@ class Gemm:
         vectors = [j * k.lanes // PANEL * product.depth * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
         panels = vectors[:: max(1, PANEL // k.lanes)]
         # Each row tile fetches its share of the weights that come next, so memory is never waited for.
-        sharers = self.schedule.sharers
+        sharers = self.schedule.band
         pace = ceil_div(PANEL, sharers)
-        ahead = upcoming + (tile - self.row_range[0]) * (self.block_pieces * self.piece * pace)
+        ahead = upcoming + (tile - self.top) * (self.block_pieces * self.piece * pace)
         weights = self.weights_at(block, column)
 
         with k.loop(0, self.block_pieces, carry=sums) as piece:

@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from runner.graph.sizes import least
 from runner.kernels.cpu.gemm import Gemm, Product, choose_schedule
-from runner.kernels.cpu.tiles import part, share, sweep
+from runner.kernels.cpu.tiles import share, sweep
 from runner.kernels.emitter import Buffer, Kernel, Offset, Vector, unravel
 from runner.kernels.functions import at_least, at_most
 from runner.kernels.results import Results
@@ -72,7 +72,7 @@ def quantize(k: Kernel, op: Quantize, unit: VectorUnit) -> None:
     else:
         parts = _PARTS_OF_A_BATCH if least(op.batch) < _PARTS_OF_A_BATCH else 1
         number, own = k.tasks(op.batch, parts)
-        image(number, *part(own, parts, op.padded[0]))
+        image(number, own * op.padded[0] // parts, (own + 1) * op.padded[0] // parts)
 
 
 def product(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from runner.graph.sizes import Size, larger, smaller
-from runner.kernels.emitter import Kernel, Offset, Vector, ceil_div
+from runner.kernels.emitter import WORKERS, Kernel, Offset, Vector, ceil_div
 
 # A task should outweigh the cost of claiming it, in a kernel that is bound by memory.
 _ELEMENTS_PER_TASK = 8192
-_MOST_TASKS = 128
+# IREE's workers claim tasks one at a time only while there are fewer than eight for each.
+_MOST_ROUNDS = 7
 
 MultiplyAdd = Callable[[Vector, Vector, Vector], Vector]
 
@@ -21,22 +22,26 @@ def lane_counts(columns: int, lanes: int) -> list[int]:
     return [min(lanes, columns - start) for start in range(0, columns, lanes)]
 
 
-def task_count(most: int) -> int:
-    """A power of two, because IREE's workers claim tasks eight at a time and should get equal shares."""
-    return 1 << (max(1, min(most, _MOST_TASKS)).bit_length() - 1)
-
-
 def share(k: Kernel, items: Size, elements_each: int) -> tuple[Offset, Offset]:
-    """Deals the items out to tasks, and gives this task's range."""
-    most = smaller(items, items * elements_each // _ELEMENTS_PER_TASK)
-    count = task_count(most) if isinstance(most, int) else larger(1, smaller(most, _MOST_TASKS))
-    (task,) = k.tasks(count)
-    return part(task, count, items)
+    """For a kernel that is bound by memory."""
+    return portion(k, items, items * elements_each // _ELEMENTS_PER_TASK)
 
 
-def part(index: Offset, parts: Size, items: Size) -> tuple[Offset, Offset]:
-    """One of `parts` ranges that differ in length by one at most."""
-    return index * items // parts, (index + 1) * items // parts
+def portion(k: Kernel, items: Size, most_tasks: Size) -> tuple[Offset, Offset]:
+    """Deals the items out to tasks, and gives this task's range.
+
+    Each worker has one stretch of them, in tasks of a half, a quarter and so on. So a worker mostly streams through
+    adjacent memory, and yet one that is held up loses its last tasks to the others, and all end together.
+    """
+    most = smaller(items, larger(1, most_tasks))
+    halvings = (f"min(1, ({most}) // ({WORKERS} * {1 << n}))" for n in range(1, _MOST_ROUNDS))
+    k.grid = f"min({WORKERS}, {most})", " + ".join(["1", *halvings])
+    (stretch, turn), (stretches, rounds) = ([k.in_grid(what, axis) for axis in (0, 1)] for what in ("id", "count"))
+    whole = 1 << _MOST_ROUNDS
+    left = whole >> turn  # Of the stretch, as the task starts.
+    end = (stretch + 1) * whole
+    first, stop = end - left, end - k.pick(k.less(turn + 1, rounds), left // 2, 0)
+    return first * items // (stretches * whole), stop * items // (stretches * whole)
 
 
 def sweep(

@@ -39,10 +39,10 @@ class Shader(Kernel):
         """Makes the dispatch a grid of workgroups. Gives this one's place in it, and this thread's place in that."""
         total, self.threads = product(counts), threads
         down = larger(1, ceil_div(total, _MOST_GROUPS))
-        self.grid = (ceil_div(total, down), down)
-        x, y = (Index(self, self.op(f"stream.dispatch.workgroup.id[{axis}] : index")) for axis in (0, 1))
+        self.grid = (across := ceil_div(total, down), down)
+        x, y = (self.in_grid("id", axis) for axis in (0, 1))
         # The few that are left over repeat the last one's work, since all of a group must reach its barriers.
-        position = x if down == 1 else self.min(y * self.grid[0] + x, total - 1)
+        position = x if down == 1 else self.min(y * across + x, total - 1)
         return unravel(position, counts), Index(self, self.op("gpu.thread_id x"))
 
     def tasks(self, *counts: Size) -> list[Offset]:
