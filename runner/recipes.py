@@ -22,7 +22,15 @@ _WINOGRAD = "util.func(iree-linalg-ext-convert-conv2d-to-winograd{replace-all-co
 _PLAIN_ATTENTION = "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
 
 Optimization = Literal[
-    "matmul", "convolution", "attention", "normalization", "projections", "batch_norm", "epilogues", "winograd"
+    "matmul",
+    "convolution",
+    "attention",
+    "normalization",
+    "projections",
+    "rotary",
+    "batch_norm",
+    "epilogues",
+    "winograd",
 ]
 """In the order that an ablation turns them on."""
 
@@ -116,6 +124,7 @@ def _disabled(options: Options) -> tuple[Optimization, ...]:
         "convolution": options.disable_channels_last,
         "attention": options.disable_fa3 or is_unfused,
         "projections": options.disable_fused_projections or is_unfused,
+        "rotary": is_unfused or options.backend != "cpu",
         "batch_norm": is_unfused,
         "epilogues": is_unfused,
     }

@@ -305,10 +305,20 @@ class Kernel:
     def fold_lanes(self, vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
         """All the lanes combined, in every lane."""
         for level in range(self.lanes.bit_length() - 1):
-            partners = [lane ^ (1 << level) for lane in range(self.lanes)]
-            swapped = self.vector_op(f"vector.shuffle {vector}, {vector} {partners}", f", {self.vector_type}")
-            vector = combine(vector, swapped)
+            vector = combine(vector, self.shuffle(vector, vector, [lane ^ (1 << level) for lane in range(self.lanes)]))
         return vector
+
+    def transpose(self, rows: Sequence[Vector]) -> Sequence[Vector]:
+        """Of as many vectors as there are lanes, by riffling the first half of them with the second."""
+        half = self.lanes // 2
+        riffles = [[start + n // 2 + n % 2 * self.lanes for n in range(self.lanes)] for start in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [self.shuffle(rows[n], rows[half + n], riffle) for n in range(half) for riffle in riffles]
+        return rows
+
+    def shuffle(self, a: Vector, b: Vector, lanes: list[int]) -> Vector:
+        """Those of `b` are numbered on from those of `a`."""
+        return self.vector_op(f"vector.shuffle {a}, {b} {lanes}", f", {self.vector_type}")
 
     def splat(self, scalar: str) -> Vector:
         return Vector(self, self.op(f"vector.broadcast {scalar} : f32 to {self.vector_type}"))

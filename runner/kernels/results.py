@@ -26,6 +26,13 @@ class Results:
         ]
         self.park(row, column, self._epilogue.run(VECTOR_FUNCTIONS, vector, operands), count)
 
+    def prefetch(self, row: Offset, column: Offset) -> None:
+        """Asks for the lines that finishing there will touch, and that no other row shares."""
+        self._buffer.prefetch(row * self._columns + column)
+        for operand, buffer in self._operands:
+            if operand.per_column and operand.row_stride != 0:
+                buffer.prefetch(row * operand.row_stride + column)
+
     def park(self, row: Offset, column: Offset, vector: Vector, count: Offset) -> None:
         """Keeps unfinished sums where their results will go."""
         self._buffer.store(row * self._columns + column, vector, count)

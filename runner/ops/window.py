@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from runner.graph.edit import permute
-from runner.graph.sizes import Size
+from runner.graph.sizes import Size, fixed
 
 T = TypeVar("T")
 Pair = tuple[int, int]
@@ -34,6 +34,7 @@ class Window:
     size: Pair
     stride: Pair = (1, 1)
     padding: Pair = (0, 0)
+    """Before the image. What comes after it follows from the result's size."""
     dilation: Pair = (1, 1)
 
     @property
@@ -49,9 +50,16 @@ class Window:
     def is_pointwise(self) -> bool:
         return (self.size, self.stride, self.padding) == ((1, 1), (1, 1), (0, 0))
 
+    def overhang(self, axis: int) -> Size:
+        """How far the last window reaches past the image. It is negative if that leaves some of it unread."""
+        reach = (self.result[axis] - 1) * self.stride[axis] + (self.size[axis] - 1) * self.dilation[axis] + 1
+        return reach - self.padding[axis] - self.image[axis]
+
     def convolve(self, x: torch.Tensor, weight: torch.Tensor, groups: int) -> torch.Tensor:
         """PyTorch's convolution, from and to channels-last images."""
-        result = torch.conv2d(x.permute(CHANNELS_FIRST), weight, None, self.stride, self.padding, self.dilation, groups)
+        (top, bottom), (left, right) = ((self.padding[axis], fixed(self.overhang(axis))) for axis in (0, 1))
+        padded = torch.constant_pad_nd(x.permute(CHANNELS_FIRST), (left, right, top, bottom))
+        result = torch.conv2d(padded, weight, None, self.stride, 0, self.dilation, groups)
         return result.permute(CHANNELS_LAST)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from torch.fx import Graph, Node
@@ -88,9 +89,21 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing) -> Node | None:
     elif block:
         result = winograd.convolve(x, weight, winograd.Tiling(window, block))
     elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:
+        x, window = _before_padding(x, window)
         result = depthwise.convolve(x, weight, window)
     else:
         result = convolution.convolve(x, weight, window, packing, pads_first=recipe.pads_first)
     if bias is not None:
         result = emit(aten.add.Tensor, result, bias)
     return reshape(channels_first(result), shape(node))
+
+
+def _before_padding(x: Node, window: Window) -> tuple[Node, Window]:
+    """Takes a channels-last image's padding into the window, where the model pads for itself as TensorFlow's do."""
+    if (pad := operand(x)).target is not aten.constant_pad_nd.default:
+        return x, window
+    image, sides, fill = arguments(pad).values()
+    if fill != 0 or len(sides) != 4 or formulas_in(sides) or min(sides) < 0:
+        return x, window
+    padding = window.padding[0] + sides[2], window.padding[1] + sides[0]
+    return channels_last(image), replace(window, image=pair(shape(image)[2:]), padding=padding)

@@ -9,7 +9,7 @@ from torch.fx import Graph
 
 from runner.graph import edit
 from runner.interface.dtypes import name_of
-from runner.ops import attention, linear, normalization, pooling
+from runner.ops import attention, linear, normalization, pooling, rotary
 from runner.ops.panels import PANEL, Packing
 from runner.recipes import Recipe
 from runner.rewrite import (
@@ -80,6 +80,8 @@ def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> None:
     if recipe.has("matmul"):
         linear.fuse(graph, packing)
         embeddings.store_tables(graph, packing)
+    if recipe.has("rotary"):
+        rotary.fuse(graph)
     if recipe.has("attention"):
         attention.fuse(graph)
     if recipe.has("normalization"):

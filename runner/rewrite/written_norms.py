@@ -1,14 +1,14 @@
-"""Recognises layer normalisation written out op by op, as (x - mean) / sqrt(variance + epsilon)."""
+"""Recognises a norm written out op by op, as (x - mean) / sqrt(variance + epsilon), or the same with no mean."""
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from runner.graph.edit import apply, emit
-from runner.graph.nodes import arguments, aten, is_float32, operand, shape
+from runner.graph.edit import apply
+from runner.graph.nodes import arguments, aten, is_constant, is_float32, numel, operand, shape
+from runner.ops.normalization import LayerNorm, RmsNorm, normalize
 
 
 def recognize(graph: Graph) -> None:
@@ -17,23 +17,30 @@ def recognize(graph: Graph) -> None:
 
 def _recognize(node: Node) -> Node | None:
     pairs: list[Any] = [node.args, node.args[::-1]] if node.target is aten.mul.Tensor else [node.args]
-    for centred, factor in pairs:
-        if not _is(centred, aten.sub.Tensor) or not _is(centred.args[1], aten.mean.dim):
-            continue
-        x, mean = centred.args
+    for values, factor in pairs:
         shifted = _under_root(factor, inverted=node.target is aten.mul.Tensor)
-        if mean.args[0] is not x or not is_float32(x, node) or not _is(shifted, aten.add.Tensor):
+        is_sum = _is(shifted, aten.add.Tensor) or _is(shifted, aten.add.Scalar)
+        if not is_sum or not isinstance(values, Node) or not is_float32(values, node):
             continue
-        (variance, epsilon), axes = shifted.args, _last_axes(mean)
-        if (
-            axes
-            and isinstance(epsilon, int | float)
-            and _is_variance(variance, centred)
-            and _last_axes(variance) == axes
-        ):
-            norm = emit(aten.native_layer_norm.default, x, list(shape(x)[-axes:]), None, None, float(epsilon))
-            return emit(operator.getitem, norm, 0)
+        spread, epsilon = shifted.args
+        is_square = _is_mean_square(spread, values)
+        if not (is_square or _is(spread, aten.var.correction)) or not isinstance(epsilon, int | float):
+            continue
+        if not (axes := _last_axes(spread)) or is_constant(node) or not numel(node):
+            continue
+        x = _before_centring(values, axes)
+        if x and (is_square or (spread.args[0] is x and arguments(spread)["correction"] == 0)):
+            return normalize(LayerNorm, x, axes, float(epsilon))
+        if is_square:
+            return normalize(RmsNorm, values, axes, float(epsilon))
     return None
+
+
+def _before_centring(node: Node, axes: int) -> Node | None:
+    if not _is(node, aten.sub.Tensor) or not _is(node.args[1], aten.mean.dim):
+        return None
+    x, mean = operand(node), operand(node, 1)
+    return x if mean.args[0] is x and is_float32(x) and _last_axes(mean) == axes else None
 
 
 def _is(argument: Any, target: Any) -> bool:
@@ -48,14 +55,12 @@ def _under_root(node: Any, inverted: bool) -> Any:
     return node.args[0] if is_power or _is(node, aten.rsqrt.default if inverted else aten.sqrt.default) else None
 
 
-def _is_variance(node: Any, centred: Node) -> bool:
-    if _is(node, aten.var.correction):
-        return node.args[0] is centred.args[0] and arguments(node)["correction"] == 0
+def _is_mean_square(node: Any, values: Node) -> bool:
     if not _is(node, aten.mean.dim):
         return False
     square = operand(node)
-    is_power = _is(square, aten.pow.Tensor_Scalar) and square.args == (centred, 2)
-    return is_power or (_is(square, aten.mul.Tensor) and square.args == (centred, centred))
+    is_power = _is(square, aten.pow.Tensor_Scalar) and square.args == (values, 2)
+    return is_power or (_is(square, aten.mul.Tensor) and square.args == (values, values))
 
 
 def _last_axes(reduction: Node) -> int:

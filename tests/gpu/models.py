@@ -61,6 +61,7 @@ def products():
         (scaled, (9, 12), (9, 20), (9, 1)),
         layer_norm(5, 37),
         layer_norm(3, 4400),
+        (nn.RMSNorm(37), (5, 37)),
     )
 
 
@@ -70,7 +71,7 @@ def windows():
         (channels_last(nn.Conv2d(24, 18, (3, 2), (1, 2), (2, 1), (2, 1), groups=3)), (1, 7, 9, 24)),
         (channels_last(nn.Conv2d(32, 16, 3, 1, 1), nn.Conv2d(16, 8, 1)), (1, 5, 6, 32)),
         (channels_last(nn.Conv2d(70, 70, 3, 2, 1, groups=70), nn.Hardswish()), (2, 7, 6, 70)),
-        (channels_last(nn.Conv2d(8, 8, 2, 1, 4, groups=8)), (1, 3, 3, 8)),
+        (channels_last(nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(8, 8, 2, 1, 4, groups=8)), (1, 3, 3, 8)),
         (channels_last(nn.MaxPool2d(3, 2, 1, ceil_mode=True)), (2, 8, 10, 5)),
         (channels_last(nn.MaxPool2d(2, 1, 0, 2)), (1, 6, 5, 16)),
     )

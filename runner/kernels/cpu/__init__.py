@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runner.kernels.cpu import attention, gemm, integer, normalization, window, winograd
+from runner.kernels.cpu import attention, gemm, integer, normalization, rotary, window, winograd
 from runner.kernels.emitter import Kernel
 from runner.kernels.executable import Executable
 from runner.ops.attention import Attention
@@ -14,8 +14,9 @@ from runner.ops.depthwise import Depthwise
 from runner.ops.fused import FusedOp
 from runner.ops.integer import IntegerProduct, Quantize
 from runner.ops.linear import Linear
-from runner.ops.normalization import LayerNorm
+from runner.ops.normalization import LayerNorm, RmsNorm
 from runner.ops.pooling import MaxPool
+from runner.ops.rotary import Rotary
 from runner.ops.winograd import WinogradInput, WinogradOutput
 from runner.targets.cpu import VectorUnit
 
@@ -28,6 +29,8 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     Linear: gemm.linear,
     MaxPool: window.max_pool,
     Quantize: integer.quantize,
+    RmsNorm: normalization.layer_norm,
+    Rotary: rotary.rotary,
     WinogradInput: winograd.transform_input,
     WinogradOutput: winograd.transform_output,
 }

@@ -15,6 +15,7 @@ import torch
 
 from runner.graph.sizes import fixed, product
 from runner.graph.views import View
+from runner.kernels.cpu import decoding
 from runner.kernels.cpu.tiles import RowTiles, add_outer_product, portion, sweep
 from runner.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector, ceil_div, unravel
 from runner.kernels.functions import at_least, exp
@@ -26,11 +27,13 @@ _UNROLL = 4
 
 
 def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
+    if decoding.applies(op):
+        return decoding.attention(k, op)
     batches, queries, heads, _ = op.shape
     q, key, value = (k.bind(view.extent) for view in (op.query, op.key, op.value))
     mask = k.bind(op.mask.extent) if op.mask else None
     result = k.bind(op.size)
-    scratch_rows = fixed(op.key.shape[3]) + _KEY_BLOCK + fixed(op.value.shape[3])
+    scratch_rows = fixed(op.key.shape[3]) + _KEY_BLOCK + fixed(op.value.shape[3]) + 1
     width = min(unit.tile[1], SCRATCH_LIMIT // scratch_rows // k.lanes) * k.lanes
     if isinstance(queries, int):
         width = min(width, ceil_div(queries, k.lanes) * k.lanes)
@@ -41,7 +44,8 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
         task.first = k.max(0, k.min(tile * width, queries - width))
         task.load_queries(q)
         task.attend(key, value, mask)
-        task.store_results(result, tile * width - task.first)
+        task.store_results(result, 0 if queries % width == 0 else tile * width - task.first)
+    return None
 
 
 class _Task:
@@ -56,7 +60,7 @@ class _Task:
         self.features, self.value_features = fixed(op.key.shape[3]), fixed(op.value.shape[3])
         self.q = k.scratch(self.features * self.width)
         self.scores = k.scratch((min(self.keys, _KEY_BLOCK) if isinstance(self.keys, int) else _KEY_BLOCK) * self.width)
-        self.sums = k.scratch(self.value_features * self.width)
+        self.sums, self.peaks = k.scratch(self.value_features * self.width), k.scratch(self.width)
 
     def start(self, view: View) -> Offset:
         """Where this task's head begins. Grouped query heads share a key head."""
@@ -74,13 +78,21 @@ class _Task:
         return [self.k.vector(value)] * len(self.counts)
 
     def load_queries(self, source: Buffer) -> None:
-        view = self.op.query
+        """Spare lanes repeat the last query."""
+        k, view = self.k, self.op.query
         start = self.start(view) + self.first * view.strides[2]
-        with self.k.loop(0, self.features) as feature:
-            at = start + feature * view.strides[3]
-            for lane in range(self.width):  # Spare lanes repeat the last query.
-                query = self.k.min(lane, self.queries - 1)
-                self.q.copy_element(feature * self.width + lane, source, at + query * view.strides[2])
+        with k.loop(0, self.width, k.lanes) as lane:
+            rows = [start + k.min(lane + n, self.queries - 1) * view.strides[2] for n in range(k.lanes)]
+
+            def square(feature: Offset, count: int) -> None:
+                for n, vector in enumerate(k.transpose([source.load(row + feature, count) for row in rows])[:count]):
+                    self.q.store((feature + n) * self.width + lane, vector)
+
+            def column(feature: Offset, _: int) -> None:
+                for n, row in enumerate(rows):
+                    self.q.copy_element(feature * self.width + lane + n, source, row + feature * view.strides[3])
+
+            sweep(k, self.features, *((k.lanes, square) if view.strides[3] == 1 else (1, column)))
 
     def attend(self, key: Buffer, value: Buffer, mask: Buffer | None) -> None:
         k, vectors = self.k, len(self.counts)
@@ -128,22 +140,20 @@ class _Task:
             keys = [self.start(view) + (start + row + i) * view.strides[2] for i in range(height)]
             sums = self.fill(0.0) * height
             self.multiply(sums, lambda i, d: key.broadcast(keys[i] + d * view.strides[3]), self.q, self.features)
+            highest = self.load_row(self.peaks, 0)
             for i in range(height):
-                self.store_row(self.scores, row + i, sums[i * len(self.counts) : (i + 1) * len(self.counts)])
+                scores = [self.masked(sums.pop(0), mask, start + row + i, j) for j in range(len(self.counts))]
+                self.store_row(self.scores, row + i, scores)
+                highest = [at_least(peak, score) for peak, score in zip(highest, scores, strict=True)]
+            self.store_row(self.peaks, 0, highest)
 
+        self.store_row(self.peaks, 0, peaks)
         if isinstance(length, int):
             count = ceil_div(length, self.tile_rows)
             RowTiles(length, self.tile_rows).each(k, 0, k.min(count, ceil_div(visible, length // count)), tile)
         else:
             RowTiles(visible, self.tile_rows).each(k, 0, ceil_div(visible, self.tile_rows), tile)
-        peaks = list(peaks)
-        with k.loop(0, visible, carry=peaks) as row:
-            scores = [
-                self.masked(score, mask, start + row, j) for j, score in enumerate(self.load_row(self.scores, row))
-            ]
-            self.store_row(self.scores, row, scores)
-            peaks[:] = [at_least(peak, score) for peak, score in zip(peaks, scores, strict=True)]
-        return peaks
+        return self.load_row(self.peaks, 0)
 
     def masked(self, score: Vector, mask: Buffer | None, key: Offset, j: int) -> Vector:
         k, view, query = self.k, self.op.mask, self.first + j * self.k.lanes
@@ -192,12 +202,15 @@ class _Task:
                 steps(d, 1)
 
     def store_results(self, result: Buffer, first_own: Offset) -> None:
-        _, queries, heads, features = self.op.shape
-        with self.k.loop(first_own, self.queries) as query:
-            at = ((self.batch * queries + self.first + query) * heads + self.head) * features
+        k, (_, queries, heads, features) = self.k, self.op.shape
+        with k.loop(0, self.queries, k.lanes) as lane:
 
-            def copy(first: Offset, count: int) -> None:
-                for n in range(count):
-                    result.copy_element(at + first + n, self.sums, (first + n) * self.width + query)
+            def square(feature: Offset, count: int) -> None:
+                rows = [self.sums.load((feature + min(n, count - 1)) * self.width + lane) for n in range(k.lanes)]
+                for n, vector in enumerate(k.transpose(rows)):
+                    at = ((self.batch * queries + self.first + lane + n) * heads + self.head) * features + feature
+                    is_own = first_own == 0 or k.less(first_own, lane + n + 1)
+                    is_there = self.queries == self.width or k.less(lane + n, self.queries)
+                    k.branch(is_own, partial(k.branch, is_there, partial(result.store, at, vector, count)))
 
-            sweep(self.k, self.value_features, 16, copy)
+            sweep(k, self.value_features, k.lanes, square)

@@ -33,6 +33,9 @@ _ROWS_IN_A_SET = 6
 _DEPTH_BLOCK = 768
 # A band's rows of one depth block should fit a 512 KiB L2 cache, beside the weights that stream through it.
 _ROW_BLOCK_FLOATS = 100_000
+_RESULTS_IN_CACHE = 500_000
+_WEIGHTS_IN_CACHE = 2**17
+_LOW_BAND = 8
 _MULTIPLY_ADDS_PER_TASK = 200_000
 # What a schedule is chosen for when the number of rows is dynamic.
 _USUAL_ROWS = 128
@@ -59,6 +62,8 @@ class Product:
     """How far apart neighbouring rows usually begin."""
     row_start: Callable[[Offset, Offset], Offset]
     run_start: Callable[[Offset], Offset]
+    element: str = "f32"
+    """Of the weights."""
 
     @property
     def depth(self) -> int:
@@ -72,6 +77,8 @@ class Schedule:
     depth_block: int
     band: int
     """The row tiles in each. They share the work of prefetching."""
+    fetches_results: bool
+    """Whether a tile asks for its results' lines as it starts."""
 
 
 def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
@@ -85,6 +92,7 @@ def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
         row_stride=op.depth,
         row_start=lambda group, row: row * op.depth,
         run_start=lambda run: 0,
+        element=ELEMENTS[op.packing.storage],
     )
     _multiply(k, op, product, unit)
 
@@ -114,6 +122,7 @@ def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
         row_stride=window.stride[1] * op.channels,
         row_start=row_start,
         run_start=run_start,
+        element=ELEMENTS[op.packing.storage],
     )
     _multiply(k, op, product, unit)
 
@@ -122,14 +131,22 @@ def choose_schedule(product: Product, unit: VectorUnit) -> Schedule:
     """The same for any number of threads, so that one artifact serves them all."""
     rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
     tile_rows, tile_vectors = unit.tile
-    if product.row_stride % _L1_PERIOD == 0 and min(rows, tile_rows) > _ROWS_IN_A_SET:
+    # A lower and wider tile makes fewer loads, but 16-bit weights are then widened for fewer rows.
+    is_wide_better = (
+        product.element == "f32" and -product.columns % (2 * tile_vectors * unit.lanes) * 32 < product.columns
+    )
+    if min(rows, tile_rows) > _ROWS_IN_A_SET and (is_wide_better or product.row_stride % _L1_PERIOD == 0):
         tile_rows, tile_vectors = tile_rows // 2, tile_vectors * 2
     while rows * tile_vectors * 2 <= unit.tile[0] * unit.tile[1] and tile_vectors < 8:
         tile_vectors *= 2  # Few rows leave registers free, and a wider tile keeps more sums in flight.
     row_tiles = ceil_div(rows, tile_rows)
     depth_block = product.depth if row_tiles == 1 else min(product.depth, _DEPTH_BLOCK)
     bands = ceil_div(rows * depth_block, _ROW_BLOCK_FLOATS)
-    return Schedule(tile_rows, tile_vectors, depth_block, ceil_div(row_tiles, bands))
+    if product.groups * product.columns * product.depth <= _WEIGHTS_IN_CACHE:
+        bands = max(bands, ceil_div(row_tiles, _LOW_BAND))  # Then inputs and results pass through memory in order.
+    return Schedule(
+        tile_rows, tile_vectors, depth_block, ceil_div(row_tiles, bands), rows * product.columns > _RESULTS_IN_CACHE
+    )
 
 
 def _largest_divisor(number: int, limit: int) -> int:
@@ -137,7 +154,7 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 
 def _multiply(k: Kernel, op: Linear | Convolution, product: Product, unit: VectorUnit) -> None:
-    gemm = Gemm(k, product, choose_schedule(product, unit), ELEMENTS[op.packing.storage])
+    gemm = Gemm(k, product, choose_schedule(product, unit))
     results = Results(k, op)
     gemm.emit(results, results.finish, k.fma)
 
@@ -145,11 +162,11 @@ def _multiply(k: Kernel, op: Linear | Convolution, product: Product, unit: Vecto
 class Gemm:
     """Binds the input and the weights."""
 
-    def __init__(self, k: Kernel, product: Product, schedule: Schedule, element: str) -> None:
+    def __init__(self, k: Kernel, product: Product, schedule: Schedule) -> None:
         self.k, self.product, self.schedule = k, product, schedule
         self.group_size = panel_count(product.columns) * PANEL * product.depth
         self.x = k.bind(product.input_size)
-        self.weights = k.bind(product.groups * self.group_size, element)
+        self.weights = k.bind(product.groups * self.group_size, product.element)
 
         self.row_tiles = RowTiles(product.rows, schedule.tile_rows)
         self.width = schedule.tile_vectors * k.lanes
@@ -219,6 +236,8 @@ class Gemm:
             lambda: [k.vector(0.0) for _ in places],
         )
 
+        for at_row, at_column, _ in places[:: max(1, PANEL // k.lanes)] if self.schedule.fetches_results else ():
+            self.results.prefetch(at_row, at_column)
         rows = [product.row_start(self.group, row + i) for i in range(height)]
         vectors = [j * k.lanes // PANEL * product.depth * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
         panels = vectors[:: max(1, PANEL // k.lanes)]

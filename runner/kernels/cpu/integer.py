@@ -101,7 +101,7 @@ def product(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
     )
     # Without an instruction for bytes, the halves of each operand need registers too.
     tile = unit.tile if unit.integers == "bytes" else (unit.tile[0] * 2 // 3, unit.tile[1])
-    gemm = Gemm(k, geometry, choose_schedule(geometry, replace(unit, tile=tile)), "f32")
+    gemm = Gemm(k, geometry, choose_schedule(geometry, replace(unit, tile=tile)))
     factors, results = k.bind(2 * op.filters), Results(k, op)
 
     def finish(row: Offset, column: Offset, sums: Vector, count: Offset) -> None:

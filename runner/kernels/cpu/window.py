@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from runner.graph.sizes import product
 from runner.kernels.cpu.tiles import lane_counts, share, sweep
@@ -53,15 +54,23 @@ def _slide(
     with k.loop(*share(k, window.pixels, window.taps * op.channels)) as pixel:
         image, *position = unravel(pixel, (window.batch, *window.result))
         (top, *down), (left, *across) = (_taps_inside(k, window, axis, position[axis]) for axis in (0, 1))
+        corner = ((image * window.image[0] + top) * window.image[1] + left) * op.channels
 
         def channels(first: Offset, length: int) -> None:
             places = [(first + j * k.lanes, count) for j, count in enumerate(lane_counts(length, k.lanes))]
-            totals = [k.vector(initial)] * len(places)
-            with k.loop(down[0], down[1], carry=totals) as i, k.loop(across[0], across[1], carry=totals) as j:
-                row = image * window.image[0] + top + i * window.dilation[0]
-                at = (row * window.image[1] + left + j * window.dilation[1]) * op.channels
-                for n, (channel, count) in enumerate(places):
-                    totals[n] = combine(totals[n], x.load(at + channel, count), i * window.size[1] + j, channel, count)
+
+            def over(rows: Sequence[Offset], columns: Sequence[Offset]) -> list[Vector]:
+                totals = [k.vector(initial)] * len(places)
+                with k.loop(rows[0], rows[1], carry=totals) as i, k.loop(columns[0], columns[1], carry=totals) as j:
+                    at = corner + (i * window.dilation[0] * window.image[1] + j * window.dilation[1]) * op.channels
+                    for n, (channel, count) in enumerate(places):
+                        tap = i * window.size[1] + j
+                        totals[n] = combine(totals[n], x.load(at + channel, count), tap, channel, count)
+                return totals
+
+            # Most windows lie wholly inside, and loops of a known length are unrolled.
+            is_cut = k.less(down[1] - down[0] + across[1] - across[0], sum(window.size))
+            totals = k.branch(is_cut, partial(over, down, across), partial(over, *((0, n) for n in window.size)))
             for total, (channel, count) in zip(totals, places, strict=True):
                 finish(pixel, channel, total, count)
 

@@ -19,7 +19,7 @@ from runner.ops.depthwise import Depthwise
 from runner.ops.epilogue import RESULT, Epilogue
 from runner.ops.fused import FusedOp
 from runner.ops.linear import Linear
-from runner.ops.normalization import LayerNorm
+from runner.ops.normalization import LayerNorm, RmsNorm
 from runner.ops.pooling import MaxPool
 from runner.ops.window import Window
 from runner.targets.cuda import CudaTarget
@@ -78,7 +78,8 @@ def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget) -> Planned:
         "layer_norm",
         {"x": x, "operands": operands, "out": out},
         _sizes(row_strides=_row_strides(op.epilogue)),
-        {"COLUMNS": op.columns, "EPSILON": op.epsilon, "EPILOGUE": _program(op.epilogue), "BLOCK": block},
+        {"COLUMNS": op.columns, "EPSILON": op.epsilon, "CENTRED": op.is_centred}
+        | {"EPILOGUE": _program(op.epilogue), "BLOCK": block},
         use.is_aligned,
         warps=max(1, min(8, block // 256)),
     )
@@ -107,6 +108,7 @@ _PLANNERS: Mapping[type[FusedOp], Callable[[Any, Use, CudaTarget], Planned]] = {
     LayerNorm: _layer_norm,
     Linear: _linear,
     MaxPool: _slide,
+    RmsNorm: _layer_norm,
 }
 
 
@@ -135,7 +137,7 @@ def _product(
         _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
         {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
         | {"PANEL": op.packing.width, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.products}
-        | {"HEIGHT": m, "WIDTH": n, "STEP": step},
+        | {"HEIGHT": m, "WIDTH": n, "STEP": step, "PREFETCH": 0},
         use.is_aligned,
         warps=8 if m * n >= 128 * 128 else 4,
         stages=max(1, min(4, target.shared_bytes // stage_bytes)),

@@ -23,7 +23,7 @@ def product(
     x, weights, operands, out, rows, image, row_strides,
     GROUPS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr, PANEL: tl.constexpr,
     EPILOGUE: tl.constexpr, PRODUCTS: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, CHAINED: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A linear layer, or with a WINDOW a convolution that gathers its rows from the image as it goes."""
     DEPTH: tl.constexpr = RUN * WINDOW[0] * WINDOW[1] if len(image) else RUN
@@ -40,6 +40,11 @@ def product(
     else:
         corner = row.to(tl.int64)
     x += corner * (GROUPS * RUN) + group * RUN
+    if PREFETCH:
+        first = within // deep * WIDTH
+        prefetch(
+            weights + (group * PADDED + first).to(tl.int64) * DEPTH, tl.minimum(WIDTH, PADDED - first) * DEPTH, PREFETCH
+        )
     weights += (group * PADDED + column // PANEL * PANEL).to(tl.int64) * DEPTH + column % PANEL
     wait_for_inputs(CHAINED)
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
@@ -108,24 +113,27 @@ def attention(
 @triton.jit
 def layer_norm(
     x, operands, out, row_strides,
-    COLUMNS: tl.constexpr, EPSILON: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    COLUMNS: tl.constexpr, EPSILON: tl.constexpr, CENTRED: tl.constexpr, EPILOGUE: tl.constexpr,
+    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program for each row. The variance is taken about the mean, since E[x*x] - E[x]*E[x] would cancel."""
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     x += row.to(tl.int64) * COLUMNS
     wait_for_inputs(CHAINED)
     sums, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, COLUMNS, BLOCK):
-        sums += tl.load(x + start + lanes, start + lanes < COLUMNS, 0.0)
-    mean = tl.sum(sums) / COLUMNS
+    mean = 0.0
+    if CENTRED:
+        for start in range(0, COLUMNS, BLOCK):
+            sums += tl.load(x + start + lanes, start + lanes < COLUMNS, 0.0)
+        mean = tl.sum(sums) / COLUMNS
     for start in range(0, COLUMNS, BLOCK):
         is_there = start + lanes < COLUMNS
-        distance = tl.where(is_there, tl.load(x + start + lanes, is_there, 0.0) - mean, 0.0)
+        distance = tl.where(is_there, tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - mean, 0.0)
         squares += distance * distance
     scale = 1.0 / tl.sqrt_rn(tl.sum(squares) / COLUMNS + EPSILON)
     for start in range(0, COLUMNS, BLOCK):
         is_there = start + lanes < COLUMNS
-        normal = (tl.load(x + start + lanes, is_there, 0.0) - mean) * scale
+        normal = (tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - mean) * scale
         finish(normal, (row, row >= 0, start + lanes, is_there), operands, out, row_strides, COLUMNS, EPILOGUE)
 
 
@@ -161,6 +169,13 @@ def wait_for_inputs(CHAINED: tl.constexpr):
     if CHAINED:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(start, count, LINES: tl.constexpr):
+    """Asks L2 for the first LINES lines of 128 bytes, as far as `count` elements reach."""
+    line = tl.minimum(tl.arange(0, LINES) * (1024 // start.dtype.element_ty.primitive_bitwidth), count - 1)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [start + line], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

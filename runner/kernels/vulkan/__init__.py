@@ -16,7 +16,7 @@ from runner.ops.convolution import Convolution
 from runner.ops.depthwise import Depthwise
 from runner.ops.fused import FusedOp
 from runner.ops.linear import Linear
-from runner.ops.normalization import LayerNorm
+from runner.ops.normalization import LayerNorm, RmsNorm
 from runner.ops.pooling import MaxPool
 
 GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
@@ -26,6 +26,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
     LayerNorm: normalization.layer_norm,
     Linear: gemm.linear,
     MaxPool: window.max_pool,
+    RmsNorm: normalization.layer_norm,
 }
 
 

@@ -37,10 +37,9 @@ def pixel_under(k: Shader, window: Window, pixel: Offset, tap: Offset) -> tuple[
     for axis, step in enumerate(unravel(tap, window.size)):
         # With the padding still added, since IREE takes a GPU's indices to be unsigned.
         padded, padding = place[axis] * window.stride[axis] + step * window.dilation[axis], window.padding[axis]
-        reach = (window.result[axis] - 1) * window.stride[axis] + (window.size[axis] - 1) * window.dilation[axis]
         if padding:
             is_inside = k.both(is_inside, k.less(padding, padded + 1))
-        if not isinstance(beyond := reach - padding - window.image[axis], int) or beyond >= 0:
+        if not isinstance(beyond := window.overhang(axis), int) or beyond > 0:
             is_inside = k.both(is_inside, k.less(padded, window.image[axis] + padding))
         position = position * window.image[axis] + (k.max(padded, padding) - padding if padding else padded)
     return k.pick(is_inside, position, 0), is_inside

@@ -27,6 +27,7 @@ def make_mask(kind, batch, heads, queries, keys):
 )  # fmt: skip
 @example(1, 2, 1, 500, 500, 16, 16, "causal", AVX2)  # Several blocks of keys.
 @example(2, 1, 4, 1, 700, 64, 64, "padding", AVX512)  # One token against a long cache.
+@example(1, 2, 2, 1, 13, 7, 21, "additive", AVX2)
 @example(1, 2, 2, 37, 270, 7, 13, "boolean", SSE)
 @example(1, 2, 1, 19, 33, 8, 8, "causal", NEON)
 @example(1, 1, 2, 33, 19, 8, 8, "causal", AVX512)
@@ -57,3 +58,13 @@ def test_a_nan_reaches_only_the_queries_that_see_it():
 
     compiled = runner.compile(F.scaled_dot_product_attention, (q, k, v), verify=False)
     torch.testing.assert_close(compiled(q, k, v), written_out(q, k, v), equal_nan=True)
+
+
+def test_a_decoders_layer_has_its_norm_and_its_rotations_as_kernels():
+    def layer(x, cos, sin):
+        q, k, v = torch.rms_norm(x, [6 * 44]).view(2, 9, 6, 44).transpose(1, 2).split([4, 1, 1], 1)
+        q, k = (y * cos + torch.cat([-y[..., 22:], y[..., :22]], -1) * sin for y in (q, k))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    inputs = torch.randn(2, 9, 6 * 44) + 1, torch.randn(9, 44), torch.randn(2, 1, 9, 44)
+    check_kernels(layer, inputs, ["RmsNorm", "Rotary", "Rotary", "Attention"], AVX512)

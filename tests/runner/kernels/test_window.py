@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from runner.targets.cpu import LEVELS
-from tests.support import check_kernels, vector_units, with_statistics
+from tests.support import check_kernels, rewritten, vector_units, with_statistics
 
 AVX2 = LEVELS["x86-64-v3"].vector_unit
 images = st.tuples(st.integers(1, 2), st.integers(1, 75), st.integers(9, 15), st.integers(9, 15))
@@ -26,3 +26,12 @@ def test_max_pool(image, size, stride, padding, dilation, ceil_mode, unit):
     x = torch.randn(image) - 3
     x[0, 0, 4, 4] = torch.nan
     check_kernels(nn.MaxPool2d(size, stride, padding, dilation, ceil_mode=ceil_mode), (x,), ["MaxPool"], unit)
+
+
+def test_a_models_own_uneven_padding_goes_into_the_window():
+    model, x = (
+        nn.Sequential(nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(9, 9, 3, 2, (0, 1), groups=9)),
+        torch.randn(2, 9, 8, 7),
+    )
+    assert "constant_pad_nd" not in rewritten(model, x).others
+    check_kernels(model, (x,), ["Depthwise"], AVX2)

@@ -93,12 +93,17 @@ NORMS = {
     "by var": lambda x: (x - mean(x)) * (x.var(-1, keepdim=True, correction=0) + 1e-5).sqrt().reciprocal(),
     "two axes": lambda x: (x - mean(x, (1, 2))) / (mean((x - mean(x, (1, 2))) ** 2, (1, 2)) + 1e-5).sqrt(),
 }
+RMS_NORMS = {
+    "written": lambda x: x * (mean(x.pow(2)) + 1e-6).rsqrt(),
+    "torch's": lambda x: torch.rms_norm(x, (5, 12)),
+    "about a mean of other axes": lambda x: (x - mean(x)) / (mean((x - mean(x)) ** 2, (1, 2)) + 1e-5).sqrt(),
+    "about another mean": lambda x: (x - mean(2 * x)) / (mean((x - mean(2 * x)) ** 2) + 1e-5).sqrt(),
+}
 NOT_NORMS = {
     "a middle axis": lambda x: (x - mean(x, 1)) / (mean((x - mean(x, 1)) ** 2, 1) + 1e-5).sqrt(),
-    "unlike axes": lambda x: (x - mean(x)) / (mean((x - mean(x)) ** 2, (1, 2)) + 1e-5).sqrt(),
     "unbiased": lambda x: (x - mean(x)) / (x.var(-1, keepdim=True) + 1e-5).sqrt(),
     "epsilon outside": lambda x: (x - mean(x)) / (mean((x - mean(x)) ** 2).sqrt() + 0.5),
-    "another mean": lambda x: (x - mean(2 * x)) / (mean((x - mean(2 * x)) ** 2) + 1e-5).sqrt(),
+    "another's squares": lambda x: x * (mean((x + 1) ** 2) + 1e-5).rsqrt(),
     "times the root": lambda x: (x - mean(x)) * (mean((x - mean(x)) ** 2) + 1e-5).sqrt(),
 }
 
@@ -108,6 +113,26 @@ def test_a_written_norm_becomes_the_kernel(name):
     model = Lambda(lambda self, x: NORMS[name](x) * self.scale, scale=nn.init.normal_(torch.empty(12)))
     result = rewritten(model, torch.randn(2, 5, 12) + 3)
     assert result.kernels == ["LayerNorm"] and "mean" not in result.others
+
+
+@pytest.mark.parametrize("name", RMS_NORMS)
+def test_a_norm_with_no_mean_becomes_its_own_kernel(name):
+    assert rewritten(Lambda(lambda _, x: RMS_NORMS[name](x)), torch.randn(2, 5, 12) + 3).kernels == ["RmsNorm"]
+
+
+@pytest.mark.parametrize(
+    ("turned", "kernels"),
+    [
+        (lambda x: torch.cat([-x[..., 3:], x[..., :3]], -1), ["Rotary"]),
+        (lambda x: torch.cat([-x[..., :3], x[..., 3:]], -1), []),
+        (lambda x: torch.cat([x[..., 3:], -x[..., :3]], -1), []),
+        (lambda x: torch.cat([-x[..., 2:], x[..., :2]], -1), []),
+        (lambda x: torch.cat([-x[..., 1::2], x[..., ::2]], -1), []),
+    ],
+)
+def test_only_a_rotation_of_halves_is_the_rotary_kernel(turned, kernels):
+    model = Lambda(lambda _, x, cos, sin: sin * turned(x) + x * cos)
+    assert rewritten(model, torch.randn(2, 4, 6), *torch.randn(2, 4, 6)).kernels == kernels
 
 
 @pytest.mark.parametrize("name", NOT_NORMS)
