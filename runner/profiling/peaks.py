@@ -25,7 +25,7 @@ _TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
-class _Load:
+class Load:
     target: Target
     lanes: int
     accumulators: int
@@ -35,7 +35,7 @@ class _Load:
     """The floats in each of the runs that a task reads side by side."""
 
     @classmethod
-    def of(cls, settings: DeviceSettings) -> _Load:
+    def of(cls, settings: DeviceSettings) -> Load:
         if settings.index is None:
             target, tasks = compiler.resolve_target(None, ()), settings.threads * _TASKS_PER_THREAD
             # An odd number of cache lines, so that the streams fall in different sets.
@@ -64,9 +64,9 @@ def measure(settings: DeviceSettings, products: str) -> Peaks:
     """The best of several runs, on the workers that the model has."""
     if settings.driver == "cuda":
         return cupti.peaks(settings, products)
-    load = _Load.of(settings)
+    load = Load.of(settings)
     with tempfile.TemporaryDirectory() as name:
-        compiler.compile_module(_module(load), load.target.compiler_flags, Path(name, PROGRAM), _TIMEOUT_S)
+        compiler.compile_module(module(load), load.target.compiler_flags, Path(name, PROGRAM), _TIMEOUT_S)
         flags = (f"--module={PROGRAM}", f"--input={load.floats}xf32=0.5")
         calls = replay.Replay(flags, settings, Path(name)).record(_CALLS, warmup=1)
     best = {n: min(e.duration_ns for call in calls for e in call if e.name == n) for n in ("arithmetic", "reading")}
@@ -74,7 +74,7 @@ def measure(settings: DeviceSettings, products: str) -> Peaks:
     return Peaks(flops / best["arithmetic"], 4 * load.floats / best["reading"])
 
 
-def _arithmetic(k: Kernel, load: _Load) -> None:
+def _arithmetic(k: Kernel, load: Load) -> None:
     """As many independent chains of multiply-adds as a matrix product's tile has. No two tasks have the same."""
     source, result = k.bind(load.floats), k.bind(load.results)
     (task,) = k.tasks(load.tasks)
@@ -84,7 +84,7 @@ def _arithmetic(k: Kernel, load: _Load) -> None:
     result.store(task * k.lanes, sum(chains[1:], chains[0]))
 
 
-def _reading(k: Kernel, load: _Load) -> None:
+def _reading(k: Kernel, load: Load) -> None:
     """It takes the other kernel's result, so that the two do not run at once."""
     source, earlier, result = k.bind(load.floats), k.bind(load.results), k.bind(load.results)
     (task,) = k.tasks(load.tasks)
@@ -94,7 +94,7 @@ def _reading(k: Kernel, load: _Load) -> None:
     result.store(task * k.lanes, sum(sums[1:], sums[0]))
 
 
-def _module(load: _Load) -> str:
+def module(load: Load) -> str:
     executables = []
     for generate in (_arithmetic, _reading):
         generate(kernel := Kernel(load.lanes) if load.target.backend == "cpu" else Shader(is_aligned=True), load)
