@@ -24,8 +24,6 @@ def settled(options: Options) -> Options:
     for name in ("activation_ranges", "quant_file"):
         if getattr(options, name) and options.dtype != "int8":
             raise UsageError(f"--{name} applies only to int8.\nAdd --dtype int8, or leave it out.")
-    if options.model_config_path:
-        warn("--model_config_path has no effect: this version has no tuner, and builds with its default schedules.")
     for name, where in _ONLY_ON.items():
         if options.backend != where and getattr(options, name) != FLAGS[name].default:
             warn(f"--{name} has no effect: it applies only to {where}.")
@@ -84,6 +82,9 @@ def _refuse_contradictions(options: Options) -> None:
         ("--dtype int8", "forcing Winograd"): options.dtype == "int8"
         and (options.use_winograd or options.wg_level > 1),
         ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and options.device == "cpu-sync",
+        ("--quick-select", "--tuning-level 1"): options.quick_select and options.tuning_level,
+        ("--disable_inductor_tuning_flags", "searching or a tuning file"): options.disable_inductor_tuning_flags
+        and any((options.tuning_level, options.model_config_path, options.import_algo_file, options.export_algo_file)),
         ("--model", "--module"): options.model and options.module,
         ("--inputs", "--input-shape"): options.inputs and options.input_shape,
         ("--no-verify", "--rtol or --atol"): not options.verify and (options.rtol, options.atol) != (None, None),

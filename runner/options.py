@@ -10,7 +10,7 @@ from tank.flags import boolean, flag, flags_of, integer, number, shell_words, te
 from tank.options import TankOptions
 
 MODEL, BUILD, VERIFY, RUN, OUTPUT = "model", "build", "verification", "running", "output"
-TIMING, BENCH, TRACE = "timing", "benchmark", "tracing"
+TIMING, BENCH, TRACE, RECORDS, CLUSTER = "timing", "benchmark", "tracing", "tuning", "cluster"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +74,16 @@ class Options(TankOptions):
     use_x86: bool = flag(False, boolean, "build for x86-64", BUILD)
     use_arm: bool = flag(False, boolean, "build for aarch64", BUILD)
     enable_tf32: bool = flag(False, boolean, "TF32 matrix math on cuda", BUILD, shared=True, keyed=True)
+
+    tuning_level: int = flag(0, integer(0, 1), "1: a short search for ops with no tuning record", RECORDS, metavar="N")
+    quick_select: bool = flag(False, boolean, "no search, as with --tuning-level 0", RECORDS)
     model_config_path: str | None = flag(
-        None, text, "a tuning file, or a folder of them", BUILD, metavar="PATH", shared=True)
+        None, text, "a tuning file, or a folder of them", RECORDS, metavar="PATH", shared=True)
+    import_algo_file: str | None = flag(None, text, "a tuning file to build with", RECORDS, metavar="FILE")
+    export_algo_file: str | None = flag(None, text, "add the model's records to this file", RECORDS, metavar="FILE")
+    disable_inductor_tuning_flags: bool = flag(False, boolean, "ignore tuning records", RECORDS)
+    scheduler: str | None = flag(
+        None, values.scheduler, "do the work on this Dask cluster", CLUSTER, metavar="tcp://HOST:PORT", variable="")
 
     verify: bool = flag(True, boolean, "compare with the original; --no-verify turns it off", VERIFY)
     rtol: float | None = flag(None, number(allow_zero=True), "the bound on the relative L2 error", VERIFY, metavar="X")

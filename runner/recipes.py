@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from runner import toolchain
 from runner.options import Options
+from runner.schedules import Choice, Tuned, site_of
 
 _ALWAYS = (
     "--iree-input-demote-f64-to-f32=false",  # IREE would otherwise compute a float64 model in float32.
@@ -20,6 +22,13 @@ _NO_OPTIONAL_FUSION = tuple(
 _CHANNELS_LAST = "iree-preprocessing-convert-conv-to-channels-last"
 _WINOGRAD = "util.func(iree-linalg-ext-convert-conv2d-to-winograd{replace-all-convs=true})"
 _PLAIN_ATTENTION = "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
+_ON_ANY = {"no-fusion": _NO_OPTIONAL_FUSION, "usual": (), "O3": (_O3,)}
+EXTRA_FLAGS: Mapping[str, Mapping[str, tuple[str, ...]]] = {
+    "cpu": _ON_ANY | {"data-tiling": ("--iree-opt-data-tiling",)},
+    "cuda": _ON_ANY,
+    "vulkan": _ON_ANY,
+}
+"""What the tuner may add to a recipe's flags. A record holds only the name."""
 
 Optimization = Literal[
     "matmul",
@@ -55,9 +64,16 @@ class Recipe:
     """When products round their operands: to a 16-bit --dtype, and with "tf32" in float32 too."""
     needs: str | None = None
     """A package that is not always installed."""
+    tuning: tuple[Tuned, ...] = ()
+    """The choices of tuning records, where they are not the defaults."""
+    steering: tuple[tuple[str, str], ...] = ()
+    """Those of them that are for IREE's own dispatches. See `build.steering`."""
 
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
+
+    def choice_for(self, op: str) -> Choice:
+        return next((tuned.choice for tuned in self.tuning if tuned.site == site_of(op)), ())
 
     def products(self, dtype: str) -> str:
         """What our matrix products round their operands to, in a build of that precision."""

@@ -103,3 +103,9 @@ def _dtype_name(value: Any) -> str:
 
 def _listed(names: tuple[str, ...]) -> str:
     return f"{', '.join(names[:-1])} or {names[-1]}"
+
+
+def scheduler(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"(tcp|tls)://[^/\s]+:\d{1,5}/?", value):
+        raise ValueError(f"must be an address like tcp://host:8786, not {value!r}")
+    return value

@@ -55,12 +55,13 @@ def call_of(model: Any, args: Any = (), **options: Any) -> Call:
     return engines.public_call(compiled, compiled._loaded.artifact.example())
 
 
-def bare(load: peaks.Load) -> Call:
+def bare(load: peaks.Load, **options: Any) -> Call:
     """The kernels that the profiler measures its peaks with."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "peak.mlir")).write_text(peaks.module(load))
         source = aligned(np.full(load.floats, 0.5, np.float32))
-        return functools.partial(runner.compile(path, (source,), device="cpu-task", cache_dir=folder), source)
+        model = runner.compile(path, (source,), device="cpu-task", cache_dir=folder, **options)
+        return functools.partial(model, source)
 
 
 def limits() -> Iterator[Figure]:
@@ -77,6 +78,8 @@ def limits() -> Iterator[Figure]:
 
 
 def threads() -> Iterator[Figure]:
+    load = replace(peaks.Load.of(DeviceSettings.choose(Options(), UNKNOWN_WORK)), stream=64, steps=50_000)
+    yield Figure("bare multiply-adds, two threads over one", speedup(bare(load, threads=2), bare(load, threads=1)), 1.8)
     for name in _MODELS:
         yield Figure(f"{name}, two threads over one", speedup(call_of(name, threads=2), call_of(name, threads=1)), 1.8)
 
@@ -88,12 +91,17 @@ def batches() -> Iterator[Figure]:
 
 
 def lengths() -> Iterator[Figure]:
+    def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return nn.functional.scaled_dot_product_attention(q, k, v)
+
     def megabytes(length: int) -> float:
         example, inputs = (tuple(torch.randn(3, 1, 4, size, 64)) for size in (32, length))
-        model = runner.compile(nn.functional.scaled_dot_product_attention, example, dynamic_shapes=[{2: "length"}] * 3)
+        # Without the caching allocator, which would serve the call from what earlier ones left.
+        model = runner.compile(attention, example, dynamic_shapes=[{2: "length"}] * 3, device_allocator=[])
         before, peak = memory.settled(), memory.Peak()
-        model(*inputs)
-        return ((peak.bytes() or 0) - (before or 0)) / 1e6
+        held = model(*inputs)
+        assert before and held.shape[2] == length
+        return ((peak.bytes() or 0) - before) / 1e6
 
     short, long = megabytes(4096), megabytes(16384)
     yield Figure(f"attention's memory at 16,384 tokens over 4,096 ({long:.1f} MB)", long / short, 4.4, is_most=True)

@@ -40,6 +40,10 @@ class Remotes:
         self.moved: list[Blob] = []
         self.problems: list[str] = []
 
+    @property
+    def are_any(self) -> bool:
+        return bool(self._remotes)
+
     def fetch(self, key: Key | str, choose: Choice = lambda manifests: manifests[:1]) -> list[Manifest]:
         """Brings the chosen entries of a key, or of its address, from the first remote that can give any."""
         address = key if isinstance(key, str) else key.address

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner import child, toolchain
+from runner.build import steering
 from runner.errors import BuildError, CompileTimeoutError, UsageError
 from runner.options import Options
 from runner.targets import backends, cpu, cuda, vulkan
@@ -19,15 +20,24 @@ from runner.targets.target import Target
 _PROBE_TIMEOUT_S = 60
 
 
-def compile_program(mlir: str, flags: Sequence[str], output: Path, timeout_s: float) -> None:
-    """A model's program. For cuda the compiler stops on the way, so that the program can be given its commands."""
-    if cuda.DEVICE_FLAG not in flags:
-        compile_module(mlir, flags, output, timeout_s)
-        return
-    from runner.build.commands import with_commands
+def compile_program(
+    mlir: str, flags: Sequence[str], output: Path, timeout_s: float, changes: Sequence[tuple[str, str]] = ()
+) -> None:
+    """A model's program. The compiler stops on the way for `steering`'s changes, and for a cuda program's commands."""
+    start: list[str] = []
 
-    compile_module(mlir, [*flags, "--compile-to=hal"], output, timeout_s)
-    compile_module(with_commands(output.read_text("utf-8")), [*flags, "--compile-from=hal"], output, timeout_s)
+    def up_to(stage: str, *printing: str) -> str:
+        compile_module(mlir, [*flags, *start, f"--compile-to={stage}", *printing], output, timeout_s)
+        start[:] = [f"--compile-from={stage}"]
+        return output.read_text("utf-8")
+
+    if changes:
+        mlir = steering.steered(up_to(steering.STAGE, "--mlir-print-local-scope"), changes)
+    if cuda.DEVICE_FLAG in flags:
+        from runner.build.commands import with_commands
+
+        mlir = with_commands(up_to("hal"))
+    compile_module(mlir, [*flags, *start], output, timeout_s)
 
 
 def compile_module(mlir: str, flags: Sequence[str], output: Path, timeout_s: float) -> None:

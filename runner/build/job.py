@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from runner import spans, toolchain
 from runner.build import compiler, keys
 from runner.build.lookup import Explanation, Lookup
+from runner.build.records import Book
 from runner.errors import RunnerError, UsageError, warn
 from runner.options import Options
 from runner.results import plain
@@ -47,7 +48,8 @@ class Job:
         provenance = Provenance(self.name, versions=versions | {"python": platform.python_version()})
         self.store, self._config = Store(options.local_tank_cache, provenance), Config.of(options)
         self.remotes = Remotes(self.store, self._config, replace(options, offline=True) if is_local else options)
-        self.lookup = Lookup(self.store, self.remotes, options)
+        self.book = Book(self.store, options)
+        self.lookup = Lookup(self.store, self.remotes, options, self.book)
         self.build_s: float | None = None
         """How long tracing and building took, if anything was built."""
 
@@ -70,6 +72,7 @@ class Job:
     def compile(self) -> CompiledModel:
         artifact = self.artifact()
         description = artifact.description
+        self.book.warn_of_strangers(description.target, description.work)
         for rejection in description.rejected:
             cause = f"`{rejection.recipe}` failed: {rejection.reason}"
             warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
@@ -89,7 +92,7 @@ class Job:
         if artifact := self._find_without_tracing():
             return artifact
         before = self._source_key()
-        artifact = self.lookup.find([self._request.model_key]) or self._build()
+        artifact = self.lookup.find([self.request.model_key]) or self._build()
         # Loading may have downloaded the model, which names it; but files that changed meanwhile name nothing.
         if (after := self._source_key()) and before in (None, after):
             self.lookup.remember_source(after, artifact)
@@ -98,7 +101,7 @@ class Job:
     def explain(self) -> Explanation:
         key = self._source_key()
         artifact = key and self.lookup.by_source(key, may_fetch=False)
-        return self.lookup.explain(artifact.entry.manifest.key if artifact else self._request.model_key, self.name)
+        return self.lookup.explain(artifact.entry.manifest.key if artifact else self.request.model_key, self.name)
 
     def _find_without_tracing(self) -> Artifact | None:
         if not (key := self._source_key()):
@@ -115,7 +118,7 @@ class Job:
             raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
     @functools.cached_property
-    def _request(self) -> Request:
+    def request(self) -> Request:
         from runner.build.ladder import Request
 
         graph, weights = self.subject.digests()
@@ -126,7 +129,7 @@ class Job:
     def _build(self) -> Artifact:
         from runner.build.ladder import Build
 
-        request, options = self._request, self.options
+        request, options = self.request, self.options
         if options.use_cached_model:
             explanation = self.lookup.explain(request.model_key, self.name)
             raise RunnerError(f"{self.name} is in no tank, and --use-cached-model forbids a build.\n{explanation}")
@@ -139,7 +142,7 @@ class Job:
                     request.program_key, lambda all: [m for m in all if m.variant.get("target") == target][:1]
                 )
             start = time.perf_counter()
-            build = Build(self.subject, request, options, self.store)
+            build = Build(self.subject, request, self.lookup, options)
             artifact = build.run()
         if build.made_anything:
             self.build_s = time.perf_counter() - start + self.program.tracing_s

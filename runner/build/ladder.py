@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,11 @@ import msgspec
 from runner import spans, toolchain
 from runner.build import compiler, keys, lookup, trial
 from runner.build.proof import Proof
+from runner.build.sites import Planned, Sites, with_tuning
 from runner.build.subject import Plan, Subject
 from runner.diagnosis.experiment import Rig
 from runner.diagnosis.investigator import Finding, Investigator
-from runner.errors import BuildError, CompileTimeoutError, VerificationError
+from runner.errors import BuildError, CompileTimeoutError, VerificationError, warn
 from runner.interface import tensorfile
 from runner.interface.arrays import Array
 from runner.interface.signature import Signature, TensorSpec
@@ -22,12 +24,12 @@ from runner.options import Options
 from runner.recipes import Recipe, Rejection, ladder
 from runner.results import plain
 from runner.runtime import devices
-from runner.runtime.artifact import GOLDENS, INPUTS, PROGRAM, SOURCE, WEIGHTS, Artifact, Description
+from runner.runtime.artifact import GOLDENS, INPUTS, PROGRAM, SOURCE, WEIGHTS, Artifact, Description, Tuning
+from runner.schedules import Tuned
 from runner.targets import backends
 from runner.targets.target import Target
 from runner.verify.records import Verification
-from tank.manifest import Entry, Key
-from tank.store import Store
+from tank.manifest import Entry, Key, digest_of_json
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,14 @@ class _Failure:
 class Build:
     """Reuses a stored program or stored weights wherever it can, and stores nothing until the whole is proved."""
 
-    def __init__(self, subject: Subject, request: Request, options: Options, store: Store) -> None:
-        self._subject, self._request, self._options, self._store = subject, request, options, store
+    def __init__(self, subject: Subject, request: Request, found: lookup.Lookup, options: Options) -> None:
+        self._subject, self._request, self._options, self._store = subject, request, options, found.store
+        self._book, self._remotes = found.book, found.remotes
         self._target = compiler.target_for(options)
         subject.check()
         # Before any compile, because the original may reject the inputs.
         self._proof = Proof(subject.reference, subject.program.example, options) if subject.reference else None
-        self._investigator = Investigator(subject, self._proof, Rig(self._target, options, store), options)
+        self._investigator = Investigator(subject, self._proof, Rig(self._target, options, found.store), options)
         self._tried: dict[tuple[str, tuple[str, ...]], str] = {}
         self.made_anything = False
 
@@ -106,40 +109,62 @@ class Build:
     def _attempt(self, recipe: Recipe, rejected: tuple[Rejection, ...]) -> Artifact | None:
         """Gives None if the recipe comes to the same program as a faster one that has failed."""
         plan = self._subject.plan(recipe)
-        flags = (*self._target.compiler_flags, *recipe.compiler_flags, *self._options.additional_compile_args)
-        if self._tried.setdefault((plan.identity, flags), recipe.name) != recipe.name and not recipe.decomposed:
+        first = self._tried.setdefault((plan.identity, self._flags(recipe)), recipe.name)
+        if first != recipe.name and not recipe.decomposed:
             return None
-        with self._store.staging() as folder, self._store.writing():
-            return self._make(recipe, plan, flags, rejected, folder)
+        usual = Planned(recipe, plan, Sites.of(plan, self._request.program_key, recipe, self._target))
+        tuned, tuning = self._tuned(usual)
+        sites = tuple(dict.fromkeys((*usual.sites.names, *tuned.sites.names)))
+        if tuned.recipe != recipe:
+            try:
+                return self._make(tuned, rejected, sites, tuning)
+            except BuildError as error:
+                warn(f"The tuning records are not used, because with them {error.headline}.")
+        return self._make(usual, rejected, sites, tuning)
+
+    def _tuned(self, usual: Planned) -> tuple[Planned, Tuning | None]:
+        book = self._book
+        if book.is_empty and not self._remotes.are_any:
+            return usual, None
+        scope = book.scope(self._target, usual.plan.work)
+
+        def look_up(sites: Sequence[str]) -> Sequence[Tuned]:
+            book.fetch(self._remotes, scope, sites)
+            return book.tuned(scope, sites)
+
+        tuned = with_tuning(self._subject, usual, self._target, look_up)
+        records = book.tuned(scope, {*usual.sites.names, *tuned.sites.names})
+        is_given = any(item.site in book.given(scope) for item in records)
+        return tuned, Tuning(scope.machine, records, is_given) if scope and records else None
+
+    def _flags(self, recipe: Recipe) -> tuple[str, ...]:
+        return *self._target.compiler_flags, *recipe.compiler_flags, *self._options.additional_compile_args
 
     def _make(
-        self, recipe: Recipe, plan: Plan, flags: tuple[str, ...], rejected: tuple[Rejection, ...], folder: Path
+        self, planned: Planned, rejected: tuple[Rejection, ...], sites: tuple[str, ...], tuning: Tuning | None
     ) -> Artifact:
-        program_files = self._program_files(recipe, plan, flags, folder)
-        weights_key = keys.weights_key(self._request.program_key, recipe, self._request.weights_digest)
-        files = {**program_files, WEIGHTS: self._weights_file(weights_key, plan, folder), INPUTS: folder / INPUTS}
-        signature, work = self._proof.narrowed(plan.signature) if self._proof else plan.signature, plan.work
-        tensorfile.save(files[INPUTS], _named(signature.inputs, self._subject.program.example))
-        verification, goldens = self._verify(files, signature, work, folder)
-        if goldens:
-            files[GOLDENS] = folder / GOLDENS
-            tensorfile.save(files[GOLDENS], _named(signature.outputs, goldens))
+        recipe, plan, store, program_key = planned.recipe, planned.plan, self._store, self._request.program_key
+        # Of all tuning, only a convolution's algorithm changes the weights.
+        packing = replace(recipe, tuning=planned.algorithms, compiler_flags=(), steering=())
+        weights_key = keys.weights_key(program_key, packing, self._request.weights_digest)
+        with store.staging() as folder, store.writing():
+            program_files = self._program_files(recipe, plan, folder)
+            files = {**program_files, WEIGHTS: self._weights_file(weights_key, plan, folder), INPUTS: folder / INPUTS}
+            signature = self._proof.narrowed(plan.signature) if self._proof else plan.signature
+            tensorfile.save(files[INPUTS], _named(signature.inputs, self._subject.program.example))
+            verification, goldens = self._verify(files, signature, plan.work, folder)
+            if goldens:
+                files[GOLDENS] = folder / GOLDENS
+                tensorfile.save(files[GOLDENS], _named(signature.outputs, goldens))
 
-        store, program_key = self._store, self._request.program_key
-        files |= store.put(program_key, program_files, _ProgramNotes(rejected), self._variant(recipe)).paths
-        files |= store.put(weights_key, {WEIGHTS: files[WEIGHTS]}, {}).paths
-        description = Description(
-            signature,
-            self._subject.dtype,
-            self._target,
-            recipe,
-            rejected,
-            flags,
-            toolchain.iree_version(),
-            work,
-            verification,
-        )
-        return Artifact(store.put(self._request.model_key, files, description, self._target), description)
+            files |= store.put(program_key, program_files, _ProgramNotes(rejected), self._variant(recipe)).paths
+            files |= store.put(weights_key, {WEIGHTS: files[WEIGHTS]}, {}).paths
+            description = Description(
+                signature, self._subject.dtype, self._target, recipe, rejected, self._flags(recipe),
+                toolchain.iree_version(), plan.work, verification, sites, tuning,
+            )  # fmt: skip
+            variant = plain(self._target) | ({"tuning": digest_of_json(tuning)} if tuning else {})
+            return Artifact(store.put(self._request.model_key, files, description, variant), description)
 
     def _variant(self, recipe: Recipe) -> object:
         return plain(_Variant(self._target, recipe))
@@ -150,16 +175,15 @@ class Build:
         ]
         return self._store.open(manifests[0]) if manifests else None
 
-    def _program_files(self, recipe: Recipe, plan: Plan, flags: tuple[str, ...], folder: Path) -> dict[str, Path]:
+    def _program_files(self, recipe: Recipe, plan: Plan, folder: Path) -> dict[str, Path]:
         if entry := self._stored_program(recipe):
             return entry.paths
         self.made_anything = True
         with spans.step(f"Compiling for {self._target.name} with the recipe `{recipe.name}`"):
-            mlir = plan.mlir(self._target)
+            mlir = plan.mlir(self._target, recipe.tuning)
             (folder / SOURCE).write_text(mlir, encoding="utf-8")
-            compiler.compile_program(
-                mlir, compiler.with_absolute_paths(flags), folder / PROGRAM, self._options.compile_timeout
-            )
+            flags = compiler.with_absolute_paths(self._flags(recipe))
+            compiler.compile_program(mlir, flags, folder / PROGRAM, self._options.compile_timeout, recipe.steering)
         return {name: folder / name for name in (PROGRAM, SOURCE)}
 
     def _weights_file(self, key: Key, plan: Plan, folder: Path) -> Path:

@@ -10,13 +10,14 @@ from typing import Any
 import msgspec
 
 from runner import toolchain
+from runner.build.records import Book
 from runner.options import Options
 from runner.recipes import Rejection
 from runner.results import Result
 from runner.runtime.artifact import Artifact, Description
 from tank.errors import TankError
 from tank.manifest import Key, Manifest
-from tank.remotes import Remotes
+from tank.remotes import Remotes, printable
 from tank.results import ID_LENGTH
 from tank.store import Store
 
@@ -38,6 +39,7 @@ class Lookup:
     store: Store
     remotes: Remotes
     options: Options
+    book: Book
 
     def find(self, keys: Sequence[Key]) -> Artifact | None:
         """The best whole variant of these models that serves, from the local tank or else from a remote."""
@@ -69,7 +71,8 @@ class Lookup:
         if self.local([key]):
             return Explanation(True, key.digest[:ID_LENGTH])
         if variants := self.store.variants(key):
-            reasons = [self._objection(manifest) or "its files are damaged or missing" for manifest in variants]
+            verdicts = map(self._judged, variants)
+            reasons = [found if isinstance(found, str) else "its files are damaged or missing" for found in verdicts]
             return Explanation(False, key.digest[:ID_LENGTH], objections=tuple(dict.fromkeys(reasons)))
 
         def distance(other: Manifest) -> tuple[bool, int, float]:
@@ -82,22 +85,42 @@ class Lookup:
         return Explanation(False, nearest.key.digest[:ID_LENGTH], nearest.provenance.model, tuple(differences))
 
     def _serving(self, manifests: Iterable[Manifest]) -> list[Manifest]:
-        usable = [manifest for manifest in manifests if not self._objection(manifest)]
-        return sorted(usable, key=lambda manifest: -Description.of(manifest.metadata).target.rank)
+        """The best first."""
+        usable = []
+        for manifest in manifests:
+            if isinstance(found := self._judged(manifest), Description):
+                usable.append(((found.target.rank, bool(found.tuning), manifest.provenance.created), manifest))
+        return [manifest for _, manifest in sorted(usable, key=lambda pair: pair[0], reverse=True)]
 
-    def _objection(self, manifest: Manifest) -> str | None:
-        """Where the user chose the target, it need not run here."""
-        options = self.options
+    def _judged(self, manifest: Manifest) -> Description | str:
+        """Its description if it serves, and else the reason."""
         try:
             description = Description.of(manifest.metadata)
         except msgspec.ValidationError as error:
             return f"its description cannot be read ({error})"
+        return self._objection(description) or self._staleness(description) or description
+
+    def _objection(self, description: Description) -> str | None:
+        """Where the user chose the target, it need not run here."""
+        options = self.options
         if description.iree_version != toolchain.iree_version():
             return f"it is built with IREE {description.iree_version}"
         if not still_stand(description.rejected, options):
             return "it is built with a slower recipe, for want of time or of a package that is here now"
         is_chosen = bool(options.target) or any("target-triple" in flag for flag in options.additional_compile_args)
         return None if is_chosen else description.target.why_not_here(options.device_index)
+
+    def _staleness(self, description: Description) -> str | None:
+        """A tuned build may come from a remote without its records, and then speaks for itself."""
+        book, tuning = self.book, description.tuning
+        if not tuning and book.is_empty:
+            return None
+        scope = book.scope(description.target, description.work)
+        if tuning and (book.is_closed or not scope or tuning.machine != scope.machine):
+            return f"it is tuned for {printable(tuning.machine)}"
+        wanted, own = {*book.tuned(scope, description.sites)}, {*(tuning.records if tuning else ())}
+        is_exact = (tuning and tuning.is_from_files) or book.given(scope).keys() & {*description.sites}
+        return None if (wanted == own if is_exact else wanted <= own) else "it is built with other tuning records"
 
 
 @dataclass(frozen=True)

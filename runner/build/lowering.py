@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,11 +20,12 @@ from runner.graph.nodes import aten, describe, is_tensor, module_of, operand, sh
 from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted
 from runner.interface import remarks
 from runner.interface.sizes import evaluate, names_in
-from runner.kernels.executable import Executable, Use
+from runner.kernels import generation
+from runner.kernels.executable import Executable
 from runner.kernels.formulas import INDEX, Formulas
-from runner.kernels.generation import generate
 from runner.ops.fused import FusedOp
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
+from runner.schedules import Tuned, site_of
 from runner.sources.lifted import FORMULA_ATTRIBUTE
 from runner.targets.target import Target
 
@@ -35,10 +37,13 @@ for _dtype, _bits, _code in ((torch.uint16, 16, 27), (torch.uint64, 64, 29)):
     fx_importer.TORCH_DTYPE_TO_INT.setdefault(_dtype, _code)
 
 
-def lower(graph: Graph, target: Target, products: str = "float32", *, named: bool = False) -> str:
+def lower(
+    graph: Graph, target: Target, tuning: Sequence[Tuned] = (), *, products: str = "float32", named: bool = False
+) -> str:
     """The module's text. Its ops have their nodes' names as locations if `named`, and else their modules as remarks."""
-    uses = {node.name: Use.of(node, target, products) for node in graph.nodes if isinstance(node.target, FusedOp)}
-    kernels = generate(list(dict.fromkeys(uses.values())), target)
+    choices, usual = {tuned.site: tuned.choice for tuned in tuning}, generation.uses_in(graph, target, products)
+    uses = {name: replace(use, choice=choices.get(site_of(use.text), ())) for name, use in usual.items()}
+    kernels = generation.generate(generation.names_of(uses.values()), target)
     declarations = [kernel.text for kernel in kernels.values()]
     declarations += [_declare_weight(node) for node in graph.nodes if node.op == "get_attr"]
 

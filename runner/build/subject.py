@@ -26,10 +26,16 @@ from runner.recipes import Recipe
 from runner.rewrite.decompose import Decomposed, decompose, weights_of
 from runner.rewrite.pipeline import Rewritten, rewrite
 from runner.runtime.devices import UNKNOWN_WORK
+from runner.rewrite.convolutions import Algorithm
+from runner.schedules import Tuned
 from runner.sources.module import MlirProgram
 from runner.sources.program import Program
 from runner.targets.target import Target
 from runner.verify.judge import Reference
+
+
+class Lowering(Protocol):
+    def __call__(self, target: Target, tuning: Sequence[Tuned] = ()) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -40,12 +46,13 @@ class Plan:
     """Equal for two recipes that come to the same MLIR."""
     signature: Signature
     work: int
-    mlir: Callable[[Target], str]
+    mlir: Lowering
     weight_specs: Sequence[TensorSpec]
     weights: Callable[[], Iterator[Array]]
     graph: Graph | None = None
     """What the MLIR is lowered from."""
     products: str = "float32"
+    algorithms: Sequence[Algorithm] = ()
 
 
 class Subject(Protocol):
@@ -158,6 +165,7 @@ def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
         weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
         graph=rewritten.graph,
         products=rewritten.products,
+        algorithms=rewritten.algorithms,
     )
 
 
@@ -186,7 +194,8 @@ class MlirSubject:
 
     def plan(self, recipe: Recipe) -> Plan:
         text, weights = self.program.text, self.program.weights.values()
-        return Plan("", self.program.signature, UNKNOWN_WORK, lambda _: text, self._weight_specs(), weights.__iter__)
+        signature, specs = self.program.signature, self._weight_specs()
+        return Plan("", signature, UNKNOWN_WORK, lambda target, tuning=(): text, specs, weights.__iter__)
 
     def _weight_specs(self) -> list[TensorSpec]:
         return [TensorSpec.of(name, array) for name, array in self.program.weights.items()]

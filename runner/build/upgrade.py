@@ -31,7 +31,7 @@ def for_installed_iree(artifact: Artifact, options: Options) -> Artifact:
                 raise BuildError("there is no compiler here")
             with store.staging() as folder, store.writing():
                 mlir, flags = artifact.path(SOURCE).read_text("utf-8"), old.compiler_flags
-                compiler.compile_program(mlir, flags, folder / PROGRAM, options.compile_timeout)
+                compiler.compile_program(mlir, flags, folder / PROGRAM, options.compile_timeout, old.recipe.steering)
                 program = store.put(key, {PROGRAM: folder / PROGRAM}, {})
         except BuildError as error:
             raise UsageError(

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from runner.options import BUILD, MODEL, RUN, VERIFY, Options
+from runner.options import BUILD, MODEL, RECORDS, RUN, VERIFY, Options
 from runner.results import plain
 from runner.runtime.model import CompiledModel
 from runner.verify.records import Verification
 from tank.options import TANK
 
-BUILDING = (MODEL, BUILD, VERIFY, RUN, TANK)
+BUILDING = (MODEL, BUILD, RECORDS, VERIFY, RUN, TANK)
 """The groups of flags that every command with a model uses."""
 
 
@@ -54,6 +54,7 @@ def describe(name: str, model: CompiledModel, verification: Verification) -> dic
         "quantization_error": verification.quantization_error,
         "cache": model.cache,
         "recipe": model.recipe.name,
+        "tuned_sites": len(model.recipe.tuning),
         "target": model._loaded.artifact.description.target.name,
         "threads": model._loaded.settings.threads,
         "inputs": plain(model.signature.inputs),

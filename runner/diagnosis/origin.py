@@ -44,7 +44,7 @@ def listing_of(plan: Plan, target: Target) -> Listing:
         named = [nodes[name] for name in re.findall(r'"(\w+)"', location) if name in nodes]
         return origin_of(max(named)) if named else None
 
-    return Listing(lower(plan.graph, target, plan.products, named=True), origin_at)
+    return Listing(lower(plan.graph, target, products=plan.products, named=True), origin_at)
 
 
 def _is_library(file: Path) -> bool:

@@ -19,6 +19,7 @@ import torch
 from runner.graph.sizes import Formula, Size, product
 from runner.kernels.executable import Executable
 from runner.kernels.formulas import Formulas
+from runner.schedules import Knobs
 
 Offset: TypeAlias = "Size | Index"
 
@@ -176,8 +177,8 @@ class Buffer:
 class Kernel:
     """One dispatch. Its buffers are bound in the order of the op's operands, with the result last."""
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, knobs: Knobs | None = None) -> None:
+        self.lanes, self.knobs = lanes, knobs or Knobs()
         self.vector_type = f"vector<{lanes}xf32>"
         self.mask_type = f"vector<{lanes}xi1>"
         self.grid: tuple[Size | str, Size | str] = (1, 1)

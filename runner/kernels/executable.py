@@ -10,7 +10,9 @@ from torch.fx import Node
 from runner.graph.nodes import arguments, aten, operand, shape, value
 from runner.graph.sizes import Size
 from runner.graph.views import VIEW_OPS, view_sources
+from runner.interface.dtypes import name_of
 from runner.ops.fused import FusedOp
+from runner.schedules import Choice
 from runner.targets.target import Target
 
 # The elements in a GPU's widest load, which is 16 bytes, at the narrowest type.
@@ -29,6 +31,14 @@ class Use:
     """See `Recipe.products`."""
     is_aligned: bool
     """Whether every buffer is sure to start at a multiple of 16 bytes. The CPU does not ask."""
+    choice: Choice = ()
+
+    @property
+    def text(self) -> str:
+        """Names its site. Uses that differ only in their epilogues are tuned as one."""
+        fields = ", ".join(f"{name}={field!r}" for name, field in vars(self.op).items() if name != "epilogue")
+        types = " to ".join(name_of(dtype) for dtype in (self.dtypes[0], self.dtypes[-1]))
+        return f"{self.op.__name__}({fields}), {types}, {self.products} products{', aligned' * self.is_aligned}"
 
     @classmethod
     def of(cls, node: Node, target: Target, products: str) -> Use:

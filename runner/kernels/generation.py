@@ -2,20 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
+
+from torch.fx import Graph
 
 from runner.kernels import cpu, vulkan
 from runner.kernels.cuda import executables as cuda
+from runner.kernels.cuda import launches
 from runner.kernels.executable import Executable, Use
+from runner.ops.fused import FusedOp
+from runner.schedules import Knobs
 from runner.targets.cpu import CpuTarget
 from runner.targets.cuda import CudaTarget
 from runner.targets.target import Target
 
 
-def generate(uses: Sequence[Use], target: Target) -> dict[Use, Executable]:
-    names = {use: f"{use.op.__name__}_{number}" for number, use in enumerate(uses)}
+def uses_in(graph: Graph, target: Target, products: str) -> dict[str, Use]:
+    """By the name of each node that calls a kernel."""
+    return {node.name: Use.of(node, target, products) for node in graph.nodes if isinstance(node.target, FusedOp)}
+
+
+def names_of(uses: Iterable[Use]) -> dict[Use, str]:
+    return {use: f"{use.op.__name__}_{number}" for number, use in enumerate(dict.fromkeys(uses))}
+
+
+def generate(names: Mapping[Use, str], target: Target) -> dict[Use, Executable]:
     if isinstance(target, CudaTarget):
         return cuda.generate(names, target)
+    return {use: _emit(use, name, target, Knobs(use.choice)) for use, name in names.items()}
+
+
+def knobs_of(use: Use, target: Target) -> Knobs:
+    knobs = Knobs()
+    if isinstance(target, CudaTarget):
+        launches.of(use, target, knobs)
+    else:
+        _emit(use, "unused", target, knobs)
+    return knobs
+
+
+def _emit(use: Use, name: str, target: Target, knobs: Knobs) -> Executable:
     if isinstance(target, CpuTarget):
-        return {use: cpu.generate(use.op, name, target.vector_unit) for use, name in names.items()}
-    return {use: vulkan.generate(use, name) for use, name in names.items()}
+        return cpu.generate(use.op, name, target.vector_unit, knobs)
+    return vulkan.generate(use, name, knobs)

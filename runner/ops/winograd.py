@@ -171,11 +171,13 @@ def transform_weight(weight: torch.Tensor, block: int) -> torch.Tensor:
     return transformed.to(weight.dtype).reshape(-1, weight.shape[1], 1, 1)
 
 
-def convolve(x: Node, weight: Node, tiling: Tiling) -> Node:
+def convolve(x: Node, weight: Node, tiling: Tiling, packing: Packing) -> Node:
+    """Blocks of 4 would magnify the rounding of 16-bit weights tenfold, and so keep float32."""
+    packing = packing if tiling.block == 2 else Packing()
     filters, channels, *_ = map(fixed, shape(weight))
     patches = emit(WinogradInput(tiling, channels), x)
     pointwise = Window(tiling.window.batch, image=tiling.grid, result=tiling.grid, size=(1, 1))
     products = convolution.convolve(
-        patches, emit(transform_weight, weight, tiling.block), pointwise, Packing(), pads_first=False
+        patches, emit(transform_weight, weight, tiling.block), pointwise, packing, pads_first=False
     )
     return emit(WinogradOutput(tiling, filters), products)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from runner.build import compiler
+from runner.kernels.cpu.tiles import portion
 from runner.kernels.emitter import Kernel, Offset
 from runner.kernels.vulkan.shader import LANES, Shader
 from runner.profiling import cupti, replay
@@ -17,7 +19,7 @@ from runner.runtime.devices import DeviceSettings
 from runner.targets import backends
 from runner.targets.target import Target
 
-_TASKS_PER_THREAD = 16
+_TASKS_PER_THREAD = 64
 _STREAMS = 4
 _CALLS = 12
 _BYTES = range(2**28, 2**30)
@@ -40,7 +42,7 @@ class Load:
             target, tasks = compiler.resolve_target(None, ()), settings.threads * _TASKS_PER_THREAD
             # An odd number of cache lines, so that the streams fall in different sets.
             unit, stream = target.vector_unit, (_bytes_past_the_caches() // 64 // tasks // _STREAMS | 1) * 16
-            return cls(target, unit.lanes, unit.tile[0] * unit.tile[1], tasks, 30_000, stream)
+            return cls(target, unit.lanes, unit.tile[0] * unit.tile[1], tasks, 7500, stream)
         gpu = backends.find_gpu(settings.driver, settings.index)
         tasks, size = (2**10, 2**26) if gpu.is_emulated else (2**18, 2**29)
         return cls(gpu.target, LANES, 8, tasks, 2048, size // 4 // tasks // _STREAMS)
@@ -77,21 +79,27 @@ def measure(settings: DeviceSettings, products: str) -> Peaks:
 def _arithmetic(k: Kernel, load: Load) -> None:
     """As many independent chains of multiply-adds as a matrix product's tile has. No two tasks have the same."""
     source, result = k.bind(load.floats), k.bind(load.results)
-    (task,) = k.tasks(load.tasks)
-    factor, *chains = (source.load((task + n) * k.lanes) for n in range(load.accumulators + 1))
-    with k.loop(0, load.steps, carry=chains):
-        chains[:] = [k.fma(chain, factor, factor) for chain in chains]
-    result.store(task * k.lanes, sum(chains[1:], chains[0]))
+    with _each_task(k, load) as task:
+        factor, *chains = (source.load((task + n) * k.lanes) for n in range(load.accumulators + 1))
+        with k.loop(0, load.steps, carry=chains):
+            chains[:] = [k.fma(chain, factor, factor) for chain in chains]
+        result.store(task * k.lanes, sum(chains[1:], chains[0]))
 
 
 def _reading(k: Kernel, load: Load) -> None:
     """It takes the other kernel's result, so that the two do not run at once."""
     source, earlier, result = k.bind(load.floats), k.bind(load.results), k.bind(load.results)
-    (task,) = k.tasks(load.tasks)
-    sums = [earlier.load(0)] * _STREAMS
-    with k.loop(0, load.stream, k.lanes, carry=sums) as i:
-        sums[:] = [total + source.load(load.place(task, n, i)) for n, total in enumerate(sums)]
-    result.store(task * k.lanes, sum(sums[1:], sums[0]))
+    with _each_task(k, load) as task:
+        sums = [earlier.load(0)] * _STREAMS
+        with k.loop(0, load.stream, k.lanes, carry=sums) as i:
+            sums[:] = [total + source.load(load.place(task, n, i)) for n, total in enumerate(sums)]
+        result.store(task * k.lanes, sum(sums[1:], sums[0]))
+
+
+def _each_task(k: Kernel, load: Load) -> AbstractContextManager[Offset]:
+    if isinstance(k, Shader):
+        return contextlib.nullcontext(k.tasks(load.tasks)[0])
+    return k.loop(*portion(k, load.tasks, load.tasks))
 
 
 def module(load: Load) -> str:

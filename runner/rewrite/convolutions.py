@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, credited, emit, reshape, with_rank
-from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, operand, shape, sole_user
-from runner.graph.sizes import fixed, formulas_in
+from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, numel, operand, shape, sole_user
+from runner.graph.sizes import Size, fixed, formulas_in
 from runner.ops import convolution, depthwise, integer, winograd
 from runner.ops.panels import Packing
 from runner.ops.window import Window, channels_first, channels_last, pair
 from runner.recipes import Recipe
+from runner.schedules import Knobs
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """The site where a convolution is direct or Winograd's."""
+
+    text: str
+    knobs: Knobs
+    flops: Size
+    """Of the direct one."""
 
 
 def fold_batch_norm(graph: Graph) -> None:
@@ -21,8 +32,11 @@ def fold_batch_norm(graph: Graph) -> None:
     apply(graph, {aten.mul.Tensor, aten.add.Tensor}, _fold)
 
 
-def fuse(graph: Graph, recipe: Recipe, packing: Packing) -> None:
-    apply(graph, {aten.convolution.default}, partial(_fuse, recipe=recipe, packing=packing))
+def fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[Algorithm]:
+    """Gives the convolutions whose algorithm was open."""
+    open_ones: list[Algorithm] = []
+    apply(graph, {aten.convolution.default}, partial(_fuse, recipe=recipe, packing=packing, open_ones=open_ones))
+    return open_ones
 
 
 def separate_biases(graph: Graph) -> None:
@@ -69,7 +83,7 @@ def _fold(node: Node) -> Node | None:
     return credited(emit(aten.convolution.default, x, weight, bias, *geometry), conv)
 
 
-def _fuse(node: Node, recipe: Recipe, packing: Packing) -> Node | None:
+def _fuse(node: Node, recipe: Recipe, packing: Packing, open_ones: list[Algorithm]) -> Node | None:
     if not is_supported(node):
         return None
     x, weight, bias, stride, padding, dilation, *_ = arguments(node).values()
@@ -84,10 +98,15 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing) -> Node | None:
     block = None
     if not marker and recipe.winograd != "never" and recipe.has("winograd") and winograd.applies(x, weight, window):
         block = recipe.winograd_block or winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
+        if recipe.winograd == "where_faster":
+            text = f"algorithm(weight={shape(weight)}, window={window}, packing={packing})"
+            knobs = Knobs(recipe.choice_for(text))
+            block = knobs("winograd", block or 0, [0, *winograd.TRANSFORMS])
+            open_ones.append(Algorithm(text, knobs, 2 * window.pixels * numel(weight)))
     if marker:
         result = integer.multiply(marker, x, weight, channels_last(weight), window)
     elif block:
-        result = winograd.convolve(x, weight, winograd.Tiling(window, block))
+        result = winograd.convolve(x, weight, winograd.Tiling(window, block), packing)
     elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:
         x, window = _before_padding(x, window)
         result = depthwise.convolve(x, weight, window)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +39,7 @@ class Rewritten:
     checks: indices.IndexChecks
     products: str = "float32"
     """See `Recipe.products`."""
+    algorithms: Sequence[convolutions.Algorithm] = ()
 
 
 def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype: torch.dtype) -> Rewritten:
@@ -48,15 +50,15 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     views.canonicalize(graph)
     checks = indices.guard(graph)
     products, storage = recipe.products(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
-    if recipe.own_kernels:
-        _fuse(graph, recipe, Packing(storage, PANEL if products == "float32" else 1, is_tf32=products == "tf32"))
-    elif recipe.winograd == "always":
+    packing = Packing(storage, PANEL if products == "float32" else 1, is_tf32=products == "tf32")
+    algorithms = _fuse(graph, recipe, packing) if recipe.own_kernels else []
+    if not recipe.own_kernels and recipe.winograd == "always":
         convolutions.separate_biases(graph)
     corrections.correct(graph)
     scatters.isolate(graph)
     if products in ("float16", "bfloat16"):
         narrowing.between_kernels(graph, dtype)
-    return Rewritten(*constants.split(graph, source.weights), checks, products)
+    return Rewritten(*constants.split(graph, source.weights), checks, products, algorithms)
 
 
 def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Constant]]:
@@ -68,7 +70,7 @@ def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Consta
     return constants.split(graph, source.weights)
 
 
-def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> None:
+def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[convolutions.Algorithm]:
     linear.recognize(graph)
     views.simplify(graph)
     if recipe.has("attention"):
@@ -89,8 +91,9 @@ def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> None:
 
     if recipe.has("batch_norm"):
         convolutions.fold_batch_norm(graph)
+    algorithms = []
     if recipe.has("convolution"):
-        convolutions.fuse(graph, recipe, packing)
+        algorithms = convolutions.fuse(graph, recipe, packing)
         pooling.fuse(graph)
         layout.sink_permutes(graph)
 
@@ -98,3 +101,4 @@ def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> None:
     if recipe.has("epilogues"):
         epilogues.fuse(graph)
         views.simplify(graph)
+    return algorithms

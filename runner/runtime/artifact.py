@@ -12,6 +12,7 @@ from runner.interface import tensorfile
 from runner.interface.arrays import Array
 from runner.interface.signature import Signature
 from runner.recipes import Recipe, Rejection
+from runner.schedules import Tuned
 from runner.targets import backends
 from runner.targets.target import Target
 from runner.verify.records import Verification
@@ -25,6 +26,15 @@ SOURCE = "model.mlir"
 WEIGHTS = "weights.safetensors"
 INPUTS = "inputs.safetensors"
 GOLDENS = "goldens.safetensors"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The records that a build was given. Its recipe has those that it could use."""
+
+    machine: str
+    records: tuple[Tuned, ...]
+    is_from_files: bool
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,9 @@ class Description:
     work: int
     """A rough count of the elements that one call touches."""
     verification: Verification
+    sites: tuple[str, ...] = ()
+    """All that a tuning record could be for, the whole program first."""
+    tuning: Tuning | None = None
 
     @property
     def products(self) -> str:

@@ -69,7 +69,7 @@ def main(file, base):
         return address - base + memory.ctypes.data
 
     mend_interpreter()
-    programs.gdc_wait = programs.gdc_launch_dependents = lambda: None
+    programs.gdc_wait = programs.gdc_launch_dependents = programs.prefetch = lambda *_: None
     np.seterr(all="ignore")
     while remark := sys.stdin.readline():
         count, threads, *parameters = map(int, sys.stdin.readline().split())

@@ -18,6 +18,7 @@ from runner.ops.normalization import LayerNorm, RmsNorm
 from runner.ops.pooling import MaxPool
 from runner.ops.rotary import Rotary
 from runner.ops.winograd import WinogradInput, WinogradOutput
+from runner.schedules import Knobs
 from runner.targets.cpu import VectorUnit
 
 GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = {
@@ -36,8 +37,8 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
 }
 
 
-def generate(op: FusedOp, name: str, unit: VectorUnit) -> Executable:
+def generate(op: FusedOp, name: str, unit: VectorUnit, knobs: Knobs | None = None) -> Executable:
     """A `stream.executable` that computes the op, with one export of the same name."""
-    kernel = Kernel(unit.lanes)
+    kernel = Kernel(unit.lanes, knobs)
     GENERATORS[type(op)](kernel, op, unit)
     return kernel.executable(name)

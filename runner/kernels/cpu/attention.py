@@ -13,10 +13,11 @@ from functools import partial
 
 import torch
 
+from runner import schedules
 from runner.graph.sizes import fixed, product
 from runner.graph.views import View
 from runner.kernels.cpu import decoding
-from runner.kernels.cpu.tiles import RowTiles, add_outer_product, portion, sweep
+from runner.kernels.cpu.tiles import RowTiles, add_outer_product, portion, sweep, tiles_of
 from runner.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector, ceil_div, unravel
 from runner.kernels.functions import at_least, exp
 from runner.ops.attention import Attention
@@ -33,11 +34,13 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
     q, key, value = (k.bind(view.extent) for view in (op.query, op.key, op.value))
     mask = k.bind(op.mask.extent) if op.mask else None
     result = k.bind(op.size)
-    scratch_rows = fixed(op.key.shape[3]) + _KEY_BLOCK + fixed(op.value.shape[3]) + 1
-    width = min(unit.tile[1], SCRATCH_LIMIT // scratch_rows // k.lanes) * k.lanes
+    key_block = k.knobs("key_block", _KEY_BLOCK, (60, 120))
+    scratch_rows = fixed(op.key.shape[3]) + key_block + fixed(op.value.shape[3]) + 1
+    height, vectors = schedules.tile(k.knobs, unit.tile, tiles_of(unit))
+    width = min(vectors, SCRATCH_LIMIT // scratch_rows // k.lanes) * k.lanes
     if isinstance(queries, int):
         width = min(width, ceil_div(queries, k.lanes) * k.lanes)
-    task, counts = _Task(k, op, (unit.tile[0], width)), (batches, heads, ceil_div(queries, width))
+    task, counts = _Task(k, op, (height, width), key_block), (batches, heads, ceil_div(queries, width))
     with k.loop(*portion(k, product(counts), product(counts))) as number:
         task.batch, task.head, tile = unravel(number, counts)
         # The last tile overlaps the one before it rather than hang over the edge, and stores only its own queries.
@@ -53,13 +56,13 @@ class _Task:
     head: Offset
     first: Offset
 
-    def __init__(self, k: Kernel, op: Attention, tile: tuple[int, int]) -> None:
-        self.k, self.op, (self.tile_rows, self.width) = k, op, tile
+    def __init__(self, k: Kernel, op: Attention, tile: tuple[int, int], key_block: int) -> None:
+        self.k, self.op, (self.tile_rows, self.width), self.key_block = k, op, tile, key_block
         self.queries, self.keys = k.min(self.width, op.query.shape[2]), op.key.shape[2]
         self.counts = [k.min(k.lanes, self.queries - lane) for lane in range(0, self.width, k.lanes)]
         self.features, self.value_features = fixed(op.key.shape[3]), fixed(op.value.shape[3])
         self.q = k.scratch(self.features * self.width)
-        self.scores = k.scratch((min(self.keys, _KEY_BLOCK) if isinstance(self.keys, int) else _KEY_BLOCK) * self.width)
+        self.scores = k.scratch((min(self.keys, key_block) if isinstance(self.keys, int) else key_block) * self.width)
         self.sums, self.peaks = k.scratch(self.value_features * self.width), k.scratch(self.width)
 
     def start(self, view: View) -> Offset:
@@ -121,10 +124,10 @@ class _Task:
             running[:] = k.branch(is_visible, partial(visit, start, length), lambda: running)
 
         if isinstance(self.keys, int):
-            sweep(k, self.keys, _KEY_BLOCK, block, running)
+            sweep(k, self.keys, self.key_block, block, running)
         else:
-            with k.loop(0, self.keys, _KEY_BLOCK, running) as start:
-                block(start, k.min(_KEY_BLOCK, self.keys - start))
+            with k.loop(0, self.keys, self.key_block, running) as start:
+                block(start, k.min(self.key_block, self.keys - start))
         scales = [k.where_less(0.0, total, 1.0 / total, total) for total in running[vectors:]]
         with k.loop(0, self.value_features) as feature:
             sums = self.load_row(self.sums, feature)

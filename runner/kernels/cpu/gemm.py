@@ -14,10 +14,9 @@ A task is a range of register tiles, counted in that order.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
-from runner.graph.sizes import Size, least
+from runner.kernels.cpu.blocking import Product, Schedule, choose_schedule
 from runner.kernels.cpu.tiles import MultiplyAdd, RowTiles, add_outer_product, lane_counts, portion, sweep
 from runner.kernels.emitter import ELEMENTS, Kernel, Offset, Vector, ceil_div, unravel
 from runner.kernels.results import Results
@@ -27,58 +26,10 @@ from runner.ops.panels import PANEL, panel_count
 from runner.targets.cpu import VectorUnit
 
 _UNROLL = 4
-# Rows this many floats apart all fall in one set of the L1 cache, and a tall tile of them evicts itself.
-_L1_PERIOD = 1024
-_ROWS_IN_A_SET = 6
-_DEPTH_BLOCK = 768
-# A band's rows of one depth block should fit a 512 KiB L2 cache, beside the weights that stream through it.
-_ROW_BLOCK_FLOATS = 100_000
-_RESULTS_IN_CACHE = 500_000
-_WEIGHTS_IN_CACHE = 2**17
-_LOW_BAND = 8
 _MULTIPLY_ADDS_PER_TASK = 200_000
-# What a schedule is chosen for when the number of rows is dynamic.
-_USUAL_ROWS = 128
 
 Store = Callable[[Offset, Offset, Vector, Offset], None]
 """Takes a row, a column, the sums from there on, and how many they are."""
-
-
-@dataclass(frozen=True)
-class Product:
-    """For each group, [rows, depth] times [depth, columns].
-
-    A row's depth lies in memory as `runs` stretches of `run_length` adjacent elements. A linear
-    layer has one; a convolution has one for each row of its window, or for each tap.
-    """
-
-    groups: int
-    rows: Size
-    columns: int
-    runs: int
-    run_length: int
-    input_size: Size
-    row_stride: int
-    """How far apart neighbouring rows usually begin."""
-    row_start: Callable[[Offset, Offset], Offset]
-    run_start: Callable[[Offset], Offset]
-    element: str = "f32"
-    """Of the weights."""
-
-    @property
-    def depth(self) -> int:
-        return self.runs * self.run_length
-
-
-@dataclass(frozen=True)
-class Schedule:
-    tile_rows: int
-    tile_vectors: int
-    depth_block: int
-    band: int
-    """The row tiles in each. They share the work of prefetching."""
-    fetches_results: bool
-    """Whether a tile asks for its results' lines as it starts."""
 
 
 def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
@@ -127,34 +78,12 @@ def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
     _multiply(k, op, product, unit)
 
 
-def choose_schedule(product: Product, unit: VectorUnit) -> Schedule:
-    """The same for any number of threads, so that one artifact serves them all."""
-    rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
-    tile_rows, tile_vectors = unit.tile
-    # A lower and wider tile makes fewer loads, but 16-bit weights are then widened for fewer rows.
-    is_wide_better = (
-        product.element == "f32" and -product.columns % (2 * tile_vectors * unit.lanes) * 32 < product.columns
-    )
-    if min(rows, tile_rows) > _ROWS_IN_A_SET and (is_wide_better or product.row_stride % _L1_PERIOD == 0):
-        tile_rows, tile_vectors = tile_rows // 2, tile_vectors * 2
-    while rows * tile_vectors * 2 <= unit.tile[0] * unit.tile[1] and tile_vectors < 8:
-        tile_vectors *= 2  # Few rows leave registers free, and a wider tile keeps more sums in flight.
-    row_tiles = ceil_div(rows, tile_rows)
-    depth_block = product.depth if row_tiles == 1 else min(product.depth, _DEPTH_BLOCK)
-    bands = ceil_div(rows * depth_block, _ROW_BLOCK_FLOATS)
-    if product.groups * product.columns * product.depth <= _WEIGHTS_IN_CACHE:
-        bands = max(bands, ceil_div(row_tiles, _LOW_BAND))  # Then inputs and results pass through memory in order.
-    return Schedule(
-        tile_rows, tile_vectors, depth_block, ceil_div(row_tiles, bands), rows * product.columns > _RESULTS_IN_CACHE
-    )
-
-
 def _largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(max(1, min(number, limit)), 0, -1) if number % divisor == 0)
 
 
 def _multiply(k: Kernel, op: Linear | Convolution, product: Product, unit: VectorUnit) -> None:
-    gemm = Gemm(k, product, choose_schedule(product, unit))
+    gemm = Gemm(k, product, choose_schedule(product, unit, k.knobs))
     results = Results(k, op)
     gemm.emit(results, results.finish, k.fma)
 

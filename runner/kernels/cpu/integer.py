@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from runner.graph.sizes import least
-from runner.kernels.cpu.gemm import Gemm, Product, choose_schedule
+from runner.kernels.cpu.blocking import Product, choose_schedule
+from runner.kernels.cpu.gemm import Gemm
 from runner.kernels.cpu.tiles import share, sweep
 from runner.kernels.emitter import Buffer, Kernel, Offset, Vector, unravel
 from runner.kernels.functions import at_least, at_most
@@ -101,7 +102,7 @@ def product(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
     )
     # Without an instruction for bytes, the halves of each operand need registers too.
     tile = unit.tile if unit.integers == "bytes" else (unit.tile[0] * 2 // 3, unit.tile[1])
-    gemm = Gemm(k, geometry, choose_schedule(geometry, replace(unit, tile=tile)))
+    gemm = Gemm(k, geometry, choose_schedule(geometry, replace(unit, tile=tile), k.knobs))
     factors, results = k.bind(2 * op.filters), Results(k, op)
 
     def finish(row: Offset, column: Offset, sums: Vector, count: Offset) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from runner.graph.sizes import Size, larger, smaller
 from runner.kernels.emitter import WORKERS, Kernel, Offset, Vector, ceil_div
+from runner.targets.cpu import VectorUnit
 
 # A task should outweigh the cost of claiming it, in a kernel that is bound by memory.
 _ELEMENTS_PER_TASK = 8192
@@ -22,6 +24,12 @@ def lane_counts(columns: int, lanes: int) -> list[int]:
     return [min(lanes, columns - start) for start in range(0, columns, lanes)]
 
 
+def tiles_of(unit: VectorUnit) -> list[tuple[int, int]]:
+    """The tallest for each width, that leave as many registers to the operands as the usual one or a few less."""
+    registers = math.prod(unit.tile) + unit.tile[1] + 2 * (unit.tile[0] > 6)
+    return [((registers - vectors) // vectors, vectors) for vectors in (2, 3, 4, 6) if registers >= 3 * vectors]
+
+
 def share(k: Kernel, items: Size, elements_each: int) -> tuple[Offset, Offset]:
     """For a kernel that is bound by memory."""
     return portion(k, items, items * elements_each // _ELEMENTS_PER_TASK)
@@ -33,14 +41,14 @@ def portion(k: Kernel, items: Size, most_tasks: Size) -> tuple[Offset, Offset]:
     Each worker has one stretch of them, in tasks of a half, a quarter and so on. So a worker mostly streams through
     adjacent memory, and yet one that is held up loses its last tasks to the others, and all end together.
     """
-    most = smaller(items, larger(1, most_tasks))
-    halvings = (f"min(1, ({most}) // ({WORKERS} * {1 << n}))" for n in range(1, _MOST_ROUNDS))
+    most, rounds = smaller(items, larger(1, most_tasks)), k.knobs("rounds", _MOST_ROUNDS, [1, 3])
+    halvings = (f"min(1, ({most}) // ({WORKERS} * {1 << n}))" for n in range(1, rounds))
     k.grid = f"min({WORKERS}, {most})", " + ".join(["1", *halvings])
-    (stretch, turn), (stretches, rounds) = ([k.in_grid(what, axis) for axis in (0, 1)] for what in ("id", "count"))
+    (stretch, turn), (stretches, turns) = ([k.in_grid(what, axis) for axis in (0, 1)] for what in ("id", "count"))
     whole = 1 << _MOST_ROUNDS
     left = whole >> turn  # Of the stretch, as the task starts.
     end = (stretch + 1) * whole
-    first, stop = end - left, end - k.pick(k.less(turn + 1, rounds), left // 2, 0)
+    first, stop = end - left, end - k.pick(k.less(turn + 1, turns), left // 2, 0)
     return first * items // (stretches * whole), stop * items // (stretches * whole)
 
 

@@ -17,6 +17,7 @@ from runner.kernels.cuda import launches
 from runner.kernels.cuda.launch import Launch, Ptx, Request
 from runner.kernels.executable import Executable, Use
 from runner.kernels.formulas import Formulas
+from runner.schedules import Knobs
 from runner.targets.cuda import CudaTarget
 
 _COMPILER = "runner.kernels.cuda.ptx"
@@ -24,7 +25,7 @@ _SECONDS_EACH = 120
 
 
 def generate(names: Mapping[Use, str], target: CudaTarget) -> dict[Use, Executable]:
-    planned = {use: launches.of(use, target) for use in names}
+    planned = {use: launches.of(use, target, Knobs(use.choice)) for use in names}
     request = Request(target.capability, target.shared_bytes, {names[use]: own[0] for use, own in planned.items()})
     compiled = _compile(request) if names else {}
     return {use: _executable(name, *planned[use], compiled[name]) for use, name in names.items()}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
 
+from runner import schedules
 from runner.graph.sizes import Size, fixed, least
 from runner.graph.views import View
 from runner.kernels.cuda.launch import FUNCTIONS, Dynamic, Launch
@@ -22,6 +24,7 @@ from runner.ops.linear import Linear
 from runner.ops.normalization import LayerNorm, RmsNorm
 from runner.ops.pooling import MaxPool
 from runner.ops.window import Window
+from runner.schedules import Knobs, Setting
 from runner.targets.cuda import CudaTarget
 
 Planned = tuple[Launch, Size]
@@ -34,29 +37,33 @@ _LARGEST_PLAIN_TILE = 128 * 128
 _BUSY_PROGRAMS = 96
 _USUAL_ROWS = 1024
 _SMALLEST_DOT = 16
+_MOST_LINES = 2048
 
 
-def of(use: Use, target: CudaTarget) -> Planned:
-    launch, programs = _PLANNERS[type(use.op)](use.op, use, target)
+def of(use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+    launch, programs = _PLANNERS[type(use.op)](use.op, use, target, knobs)
     return replace(launch, constants=launch.constants | {"CHAINED": target.is_hopper}), programs
 
 
-def _linear(op: Linear, use: Use, target: CudaTarget) -> Planned:
-    return _product(op, use, target, op.rows, op.columns, op.depth, 1, None)
+def _linear(op: Linear, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+    return _product(op, use, target, knobs, op.rows, op.columns, op.depth, 1, None)
 
 
-def _convolution(op: Convolution, use: Use, target: CudaTarget) -> Planned:
+def _convolution(op: Convolution, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
     window, groups = op.window, op.groups
     geometry = (window.pixels, op.filters // groups, op.channels // groups, groups)
-    return _product(op, use, target, *geometry, None if window.is_pointwise else window)
+    return _product(op, use, target, knobs, *geometry, None if window.is_pointwise else window)
 
 
-def _attention(op: Attention, use: Use, target: CudaTarget) -> Planned:
+def _attention(op: Attention, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
     batch, heads, queries, features = op.query.shape
     keys, outputs = op.value.shape[2:]
     blocks = _block(fixed(features)), _block(fixed(outputs))
     tile = (64 if use.products != "float32" else 32) if max(blocks) <= 128 else _SMALLEST_DOT
-    rows, columns = (min(tile, _block(_usual(size))) for size in (queries, keys))
+    rows, columns = (
+        knobs(name, min(tile, _block(_usual(size))), (min(n, _block(_usual(size))) for n in (16, 32, 64, 128)))
+        for name, size in (("query_block", queries), ("key_block", keys))
+    )
     views = {"q_at": op.query, "k_at": op.key, "v_at": op.value, "mask_at": op.mask}
     q, k, v, *mask, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
     launch = Launch(
@@ -66,12 +73,13 @@ def _attention(op: Attention, use: Use, target: CudaTarget) -> Planned:
         {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "PRODUCTS": use.products}
         | {"QUERY_BLOCK": rows, "KEY_BLOCK": columns, "FEATURE_BLOCK": blocks[0], "OUTPUT_BLOCK": blocks[1]},
         use.is_aligned,
-        stages=2,
+        warps=knobs("warps", 4, (2, 8)),
+        stages=knobs("stages", 2, (1, 3)),
     )
     return launch, batch * heads * ceil_div(queries, rows)
 
 
-def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget) -> Planned:
+def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
     x, *operands, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
     block = min(_block(op.columns), 4096)
     launch = Launch(
@@ -81,12 +89,12 @@ def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget) -> Planned:
         {"COLUMNS": op.columns, "EPSILON": op.epsilon, "CENTRED": op.is_centred}
         | {"EPILOGUE": _program(op.epilogue), "BLOCK": block},
         use.is_aligned,
-        warps=max(1, min(8, block // 256)),
+        warps=knobs("warps", max(1, min(8, block // 256)), (1, 2, 4, 8)),
     )
     return launch, op.rows
 
 
-def _slide(op: Depthwise | MaxPool, use: Use, target: CudaTarget) -> Planned:
+def _slide(op: Depthwise | MaxPool, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
     x, *rest, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
     epilogue, channels = getattr(op, "epilogue", Epilogue()), min(64, _block(op.channels))
     pixels = 1024 // channels
@@ -101,7 +109,7 @@ def _slide(op: Depthwise | MaxPool, use: Use, target: CudaTarget) -> Planned:
     return launch, ceil_div(op.window.pixels, pixels) * ceil_div(op.channels, channels)
 
 
-_PLANNERS: Mapping[type[FusedOp], Callable[[Any, Use, CudaTarget], Planned]] = {
+_PLANNERS: Mapping[type[FusedOp], Callable[[Any, Use, CudaTarget, Knobs], Planned]] = {
     Attention: _attention,
     Convolution: _convolution,
     Depthwise: _slide,
@@ -116,6 +124,7 @@ def _product(
     op: Linear | Convolution,
     use: Use,
     target: CudaTarget,
+    knobs: Knobs,
     rows: Size,
     columns: int,
     run: int,
@@ -128,19 +137,34 @@ def _product(
     largest = _LARGEST_PLAIN_TILE if is_plain or not target.is_hopper else 128 * 256
     tiles = [(min(m, _block(usual)), min(n, _block(columns))) for m, n in _TILES if m * n <= largest]
     busy = (tile for tile in tiles if groups * ceil_div(usual, tile[0]) * ceil_div(columns, tile[1]) >= _BUSY_PROGRAMS)
-    m, n = next(busy, tiles[-1])
-    step = min(_block(depth), (16 if is_plain else 128 // use.dtypes[1].itemsize) * (2 if m * n <= 64 * 64 else 1))
+    first = next(busy, tiles[-1])
+    m, n = schedules.tile(knobs, first, tiles)
+    step = min(
+        _block(depth), (16 if is_plain else 128 // use.dtypes[1].itemsize) * (2 if prod(first) <= 64 * 64 else 1)
+    )
+    step = knobs("step", step, (min(_block(depth), max(_SMALLEST_DOT, own)) for own in (step // 2, step * 2)))
     stage_bytes = step * (m * use.dtypes[0].itemsize + n * use.dtypes[1].itemsize)
+    # Only on Hopper does a kernel start before its inputs are ready, with time to fetch its weights.
+    prefetches = knobs("prefetches", 0, [1] * target.is_hopper)
+    lines = min(_MOST_LINES, _block(n * depth * use.dtypes[1].itemsize // 128))
+
+    def cost(settings: Mapping[str, Setting]) -> float:
+        """The waves of programs, times each one's arithmetic and loads."""
+        down, across = schedules.sides(settings["tile"])
+        waves = ceil_div(groups * ceil_div(usual, down) * ceil_div(columns, across), _BUSY_PROGRAMS)
+        return waves * (down * across + 64 * (down + across)) * (1 + 4 / int(settings["step"]))
+
+    knobs.cost = cost
     launch = Launch(
         "product",
         {"x": x, "weights": weights, "operands": operands, "out": out},
         _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
         {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
         | {"PANEL": op.packing.width, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.products}
-        | {"HEIGHT": m, "WIDTH": n, "STEP": step, "PREFETCH": 0},
+        | {"HEIGHT": m, "WIDTH": n, "STEP": step, "PREFETCH": lines * prefetches},
         use.is_aligned,
-        warps=8 if m * n >= 128 * 128 else 4,
-        stages=max(1, min(4, target.shared_bytes // stage_bytes)),
+        warps=max(knobs("warps", 4, [8]), 8 if m * n >= 128 * 128 else 4),
+        stages=max(1, min(knobs("stages", 4, (2, 3, 6)), target.shared_bytes // stage_bytes)),
     )
     return launch, groups * ceil_div(rows, m) * ceil_div(columns, n)
 

@@ -42,9 +42,8 @@ def product(
     x += corner * (GROUPS * RUN) + group * RUN
     if PREFETCH:
         first = within // deep * WIDTH
-        prefetch(
-            weights + (group * PADDED + first).to(tl.int64) * DEPTH, tl.minimum(WIDTH, PADDED - first) * DEPTH, PREFETCH
-        )
+        own = weights + (group * PADDED + first).to(tl.int64) * DEPTH
+        prefetch(own, tl.minimum(WIDTH, PADDED - first) * DEPTH, PREFETCH)
     weights += (group * PADDED + column // PANEL * PANEL).to(tl.int64) * DEPTH + column % PANEL
     wait_for_inputs(CHAINED)
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)

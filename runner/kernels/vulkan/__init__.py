@@ -18,6 +18,7 @@ from runner.ops.fused import FusedOp
 from runner.ops.linear import Linear
 from runner.ops.normalization import LayerNorm, RmsNorm
 from runner.ops.pooling import MaxPool
+from runner.schedules import Knobs
 
 GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
     Attention: attention.attention,
@@ -30,7 +31,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
 }
 
 
-def generate(use: Use, name: str) -> Executable:
-    shader = Shader(is_aligned=use.is_aligned)
+def generate(use: Use, name: str, knobs: Knobs) -> Executable:
+    shader = Shader(knobs, is_aligned=use.is_aligned)
     GENERATORS[type(use.op)](shader, use.op)
     return shader.executable(name)

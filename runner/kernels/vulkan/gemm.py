@@ -6,7 +6,7 @@ weights. Where that leaves too few threads to hide the memory's latency, several
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,11 +18,12 @@ from runner.kernels.vulkan.window import pixel_under
 from runner.ops.convolution import Convolution
 from runner.ops.linear import Linear
 from runner.ops.panels import PANEL, panel_count
+from runner.schedules import Knobs, Setting
 
 _BUSY_THREADS = 50_000
 _USUAL_ROWS = 128
 _SHORTEST_SHARE = 32
-_MOST_SHARERS = 32
+_SHARERS = (2, 4, 8, 16, 32)
 _STEPS_IN_FLIGHT = 2
 
 Locate = Callable[[Offset, Offset], tuple[Offset, Condition | bool]]
@@ -65,24 +66,28 @@ def convolution(k: Shader, op: Convolution) -> None:
     _multiply(k, op, product)
 
 
-def choose_schedule(product: Product) -> Schedule:
+def choose_schedule(product: Product, knobs: Knobs) -> Schedule:
     rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
     vectors = ceil_div(product.columns, LANES)
     tile_rows = 8 if product.groups * rows * vectors >= 8 * _BUSY_THREADS else max(1, min(4, rows))
-    tiles, sharers = product.groups * ceil_div(rows, tile_rows) * vectors, 1
-    while (
-        tiles * sharers < _BUSY_THREADS
-        and sharers < _MOST_SHARERS
-        and product.run % (2 * sharers * LANES) == 0
-        and product.taps * product.run >= 2 * sharers * _SHORTEST_SHARE
-    ):
-        sharers *= 2
-    across = min(16, THREADS // sharers, 1 << (vectors - 1).bit_length())
+    tiles, depth = product.groups * ceil_div(rows, tile_rows) * vectors, product.taps * product.run
+    shares = [1, *(n for n in _SHARERS if product.run % (n * LANES) == 0 and depth >= n * _SHORTEST_SHARE)]
+    sharers = knobs("sharers", next((n for n in shares if tiles * n >= _BUSY_THREADS), shares[-1]), shares)
+    tile_rows = knobs("tile_rows", tile_rows, (n for n in (1, 2, 4, 8, 16) if n <= rows))
+    across = min(knobs("across", 16, (4, 8, 32)), THREADS // sharers, 1 << (vectors - 1).bit_length())
+
+    def cost(settings: Mapping[str, Setting]) -> float:
+        """Loads for each multiply-add, over the share of the device that is busy."""
+        height = int(settings["tile_rows"])
+        threads = product.groups * ceil_div(rows, height) * vectors * int(settings["sharers"])
+        return (1 + 2 / height) / min(1, threads / _BUSY_THREADS) ** 0.5
+
+    knobs.cost = cost
     return Schedule(tile_rows, sharers, THREADS // sharers // across, across)
 
 
 def _multiply(k: Shader, op: Linear | Convolution, product: Product) -> None:
-    plan, depth, channels = choose_schedule(product), product.taps * product.run, product.groups * product.run
+    plan, depth, channels = choose_schedule(product, k.knobs), product.taps * product.run, product.groups * product.run
     group_size, vectors = panel_count(product.columns) * PANEL * depth, ceil_div(product.columns, LANES)
     x, weights = k.bind(product.positions * channels), k.bind(product.groups * group_size, ELEMENTS[op.packing.storage])
     results = Results(k, op)

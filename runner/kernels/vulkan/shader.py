@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from runner.graph.sizes import Size, larger, product
 from runner.kernels.emitter import Buffer, Condition, Index, Kernel, Offset, Vector, ceil_div, unravel
+from runner.schedules import Knobs
 
 LANES = 4
 THREADS = 128
@@ -16,8 +17,8 @@ _STORAGE = "strided<[1], offset: ?>, #hal.descriptor_type<storage_buffer>"
 
 
 class Shader(Kernel):
-    def __init__(self, *, is_aligned: bool) -> None:
-        super().__init__(LANES)
+    def __init__(self, knobs: Knobs | None = None, *, is_aligned: bool) -> None:
+        super().__init__(LANES, knobs)
         self.is_aligned, self.threads = is_aligned, THREADS
 
     def bind(self, size: Size, element: str = "f32") -> Storage:

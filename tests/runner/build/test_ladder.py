@@ -90,8 +90,8 @@ def test_an_op_that_iree_lacks_is_named_with_its_line_and_a_reproducer(cache):
 
 
 def test_ops_that_iree_fails_on_are_decomposed_and_new_weights_compile_nothing(monkeypatch, compiles):
-    def lower(graph, target, products):
-        text = lowering.lower(graph, target, products)
+    def lower(*arguments, **keywords):
+        text = lowering.lower(*arguments, **keywords)
         return text.replace("torch.aten.leaky_relu", "torch.aten.unheard_of").replace('"none"', '"tanh"')
 
     def model():

@@ -1,0 +1,77 @@
+"""What the tuner may choose. A site is one thing to tune: a kernel, a convolution's algorithm, or a whole program."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+Setting: TypeAlias = int | str
+Choice: TypeAlias = tuple[tuple[str, Setting], ...]
+"""The knobs that are not at their usual settings, in the order of their names. The default is the empty one."""
+
+S = TypeVar("S", int, str)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    site: str
+    """See `site_of`."""
+    choice: Choice
+
+
+def site_of(op: str) -> str:
+    """A short name for the text that describes a site."""
+    return hashlib.sha256(op.encode()).hexdigest()[:32]
+
+
+def choice_of(settings: Mapping[str, Setting]) -> Choice:
+    return tuple(sorted(settings.items()))
+
+
+def spelled(choice: Choice) -> str:
+    return ", ".join(f"{name} {setting}" for name, setting in choice) or "the default"
+
+
+class Knobs:
+    """A generator asks this for each thing that it could do in several ways, and so also tells what there is to tune.
+
+    It is given only settings that it has offered, whatever a record says.
+    """
+
+    def __init__(self, choice: Choice = ()) -> None:
+        self._chosen = dict(choice)
+        self.usual: dict[str, Setting] = {}
+        self.offered: dict[str, list[Setting]] = {}
+        self.cost: Callable[[Mapping[str, Setting]], float] = lambda settings: 1.0
+        """The generator's estimate of the time with these settings, in any unit."""
+
+    def __call__(self, name: str, usual: S, others: Iterable[S]) -> S:
+        """`others` should be in an order where neighbours are alike. Numbers are sorted."""
+        offered = list(dict.fromkeys([*others, usual]))
+        self.usual[name], self.offered[name] = usual, [*(sorted(offered) if isinstance(usual, int) else offered)]
+        return next((setting for setting in offered if setting == self._chosen.get(name)), usual)
+
+    def allow(self, choice: Choice) -> bool:
+        return all(setting in self.offered.get(name, ()) for name, setting in choice)
+
+    def choices(self) -> list[Choice]:
+        return [
+            choice_of({name: own for name, own in zip(self.offered, settings, strict=True) if own != self.usual[name]})
+            for settings in itertools.product(*self.offered.values())
+        ]
+
+    def settings(self, choice: Choice) -> dict[str, Setting]:
+        return self.usual | dict(choice)
+
+
+def tile(knobs: Knobs, usual: tuple[int, int], others: Iterable[tuple[int, int]]) -> tuple[int, int]:
+    """A knob for two sizes that go together."""
+    return sides(knobs("tile", "{}x{}".format(*usual), [f"{down}x{across}" for down, across in others]))
+
+
+def sides(setting: Setting) -> tuple[int, int]:
+    down, across = map(int, str(setting).split("x"))
+    return down, across
