@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner import parser
-    from runner.api import benchmark, check, compile, load, profile
+    from runner.api import benchmark, check, compile, load, profile, tune
     from runner.errors import RunnerError, RunnerWarning
     from runner.measure.records import Benchmark
     from runner.profiling.records import Profile
@@ -31,6 +31,7 @@ __all__ = [
     "load",
     "parser",
     "profile",
+    "tune",
 ]
 
 # Each name is imported on first use, so that importing the package does no work.
@@ -48,6 +49,7 @@ _HOMES = {
     "compile": "runner.api",
     "load": "runner.api",
     "profile": "runner.api",
+    "tune": "runner.api",
 }
 
 

@@ -84,6 +84,24 @@ def profile(
     return section.profile
 
 
+def tune(
+    model: Any = None,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    budget: float = 300,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> CompiledModel:
+    """Compiles a model as `compile` does, with the fastest schedules that a search of `budget` seconds finds.
+
+    They are kept in the tank, and later builds use them for any model that has the same ops.
+    """
+    settings, arguments = options_from_keywords(options), Arguments.of(args, kwargs, dynamic_shapes)
+    with trace.recording(settings.trace_file):
+        return tasks.tune(model, arguments, settings, tasks.budget_of(budget))[0]
+
+
 def check(
     model: Any = None,
     args: Any = (),

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from runner.diagnosis import bundles
 from runner.errors import RunnerError, UsageError, warn
 from runner.interface import userfiles
 from runner.interface.arrays import Array, to_numpy
-from runner.options import FLAGS, Options
+from runner.options import FLAGS, RECORDS, Options
 from runner.runtime.artifact import Artifact
 from runner.runtime.loaded import Loaded, on_its_device
 from runner.runtime.model import CompiledModel
@@ -30,12 +31,17 @@ from runner.sources.batches import batched
 from runner.sources.source import Arguments
 from runner.verify.records import Diagnosis, Verification
 from tank import bundle
+from tank.flags import number
 
 if TYPE_CHECKING:
     from runner.build.proof import Proof
     from runner.measure.records import Benchmark
     from runner.profiling.records import Profile
     from runner.report.page import Section
+    from runner.tuning.results import Tuning
+
+_SHORT_SEARCH_S = 30
+_OF_A_SOURCE = ("input_shape", "random_weights", "class_name", "pretrained")
 
 
 @dataclass(frozen=True)
@@ -155,6 +161,28 @@ def write_report(sections: Sequence[Section], options: Options) -> None:
         outputs.write(outputs.checked(options.report, "--report"), page.render(sections), "--report")
 
 
+def tune(
+    model: Any, arguments: Arguments, options: Options, budget_s: float, *, is_dry_run: bool = False
+) -> tuple[CompiledModel, Tuning]:
+    start = time.monotonic()
+    from runner.tuning import tuner
+
+    if isinstance(model, CompiledModel) or naming.is_bundle(model):
+        raise UsageError("A compiled model's schedules are fixed.\nTune the original, and save it again.")
+    job = job_for(model, arguments, options)
+    tuned, result = tuner.tune(job, tuner.Request(budget_s, is_dry_run), start)
+    _export(job, tuned)
+    return tuned, result
+
+
+def budget_of(given: object) -> float:
+    try:
+        seconds: float = number(allow_zero=False)(given)
+    except ValueError as error:
+        raise UsageError(f"The budget {error}.") from None
+    return seconds
+
+
 def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
     if not options.verify:
         raise UsageError("A check is a verification.\nLeave out --no-verify.")
@@ -179,11 +207,29 @@ def _find(model: Any, arguments: Arguments, options: Options) -> Found:
         return _compiled("compiled model", model, arguments, options)
     if naming.is_bundle(model):
         for name in sorted(options.given):
-            if FLAGS[name].keyed or name in ("input_shape", "random_weights", "class_name", "pretrained"):
+            if FLAGS[name].keyed or FLAGS[name].group == RECORDS or name in _OF_A_SOURCE:
                 warn(f"--{name} has no effect on a bundle, which is already built.")
         return _compiled(os.fspath(model), open_bundle(Path(model), options), arguments, options)
     job = job_for(model, arguments, options)
-    return Found(job.name, job.compile(), job, arguments, options)
+    built = _searched(job, job.compile()) if options.tuning_level else job.compile()
+    _export(job, built)
+    return Found(job.name, built, job, arguments, options)
+
+
+def _searched(job: Job, built: CompiledModel) -> CompiledModel:
+    """A model that has been searched has a record for its whole program, if only of the default."""
+    description = built._loaded.artifact.description
+    if job.book.best(job.book.scope(description.target, description.work), description.sites[:1]):
+        return built
+    from runner.tuning import tuner
+
+    return tuner.tune(job, tuner.Request(_SHORT_SEARCH_S, is_for_new_sites=True), time.monotonic())[0]
+
+
+def _export(job: Job, built: CompiledModel) -> None:
+    if job.options.export_algo_file:
+        description = built._loaded.artifact.description
+        job.book.export(job.book.scope(description.target, description.work), description.sites)
 
 
 def _compiled(name: str, model: CompiledModel, arguments: Arguments, options: Options) -> Found:

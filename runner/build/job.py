@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import platform
 import time
@@ -52,6 +53,8 @@ class Job:
         self.lookup = Lookup(self.store, self.remotes, options, self.book)
         self.build_s: float | None = None
         """How long tracing and building took, if anything was built."""
+        self.compile_s: float | None = None
+        """The same without the tracing."""
 
     @functools.cached_property
     def program(self) -> Program | MlirProgram:
@@ -68,6 +71,14 @@ class Job:
         from runner.build.subject import subject_of
 
         return subject_of(self.program, self.options)
+
+    def without_records(self) -> Job:
+        """The same request for the default schedules. The model is traced once for both."""
+        _ = self.request
+        twin = copy.copy(self)
+        twin.book = Book(self.store, replace(self.options, disable_inductor_tuning_flags=True))
+        twin.lookup = replace(self.lookup, book=twin.book)
+        return twin
 
     def compile(self) -> CompiledModel:
         artifact = self.artifact()
@@ -145,5 +156,6 @@ class Job:
             build = Build(self.subject, request, self.lookup, options)
             artifact = build.run()
         if build.made_anything:
-            self.build_s = time.perf_counter() - start + self.program.tracing_s
+            self.compile_s = time.perf_counter() - start
+            self.build_s = self.compile_s + self.program.tracing_s
         return artifact

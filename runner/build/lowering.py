@@ -68,6 +68,11 @@ def lower(
         return remarks.with_modules(module.operation.get_asm(), located, modules)
 
 
+def tensor_type(sizes: Sequence[Size], dtype: torch.dtype) -> str:
+    element = TORCH_DTYPE_TO_MLIR_TYPE_ASM[dtype].removeprefix("s").removeprefix("u")
+    return f"tensor<{'x'.join([*map(_spelled, sizes), element])}>"
+
+
 def _formula() -> None:
     """The target of a node whose value is a formula, since the importer takes numbers only from nodes."""
 
@@ -94,8 +99,7 @@ def _is_dynamic_reshape(node: Node) -> bool:
 
 
 def _tensor_type(node: Node) -> str:
-    element = TORCH_DTYPE_TO_MLIR_TYPE_ASM[value(node).dtype].removeprefix("s").removeprefix("u")
-    return f"tensor<{'x'.join([*map(_spelled, shape(node)), element])}>"
+    return tensor_type(shape(node), value(node).dtype)
 
 
 def _spelled(size: Size) -> str:

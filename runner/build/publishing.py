@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from runner.build import keys, named
 from runner.build.job import Job
 from runner.build.subject import GraphSubject
-from runner.errors import UsageError
+from runner.errors import RunnerError, UsageError
 from runner.interface import tensorfile, userfiles
 from runner.interface.arrays import to_numpy
 from runner.interface.signature import TensorSpec
@@ -21,29 +22,53 @@ from runner.sources.module import MlirProgram
 from runner.sources.source import Arguments
 from tank import names
 from tank.catalogue import Listed
+from tank.manifest import Key
 
 _log = logging.getLogger("tankrun")
 
 
+def build_each(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, CompiledModel | RunnerError]]:
+    for name, listing in listings.items():
+        try:
+            yield name, build(name, listing, options)
+        except RunnerError as error:
+            yield name, error
+
+
 def build(name: str, listing: Listed, options: Options) -> CompiledModel:
     """The name keeps its builds for other targets and options, as long as they are of the same program and weights."""
-    if given := sorted(options.given & named.EXAMPLE_FLAGS):
-        raise UsageError(f"--{given[0]} would change what {name} means.\nList the model in a catalogue of your own.")
-    if not options.verify:
-        raise UsageError("A named entry holds the original's outputs.\nLeave out --no-verify.")
-    options = named.with_listing(listing, Arguments(), options)
-    job = Job(named.source_of(listing, options), Arguments(), options, name)
+    refuse_unfit(name, options)
+    job = job_for(name, listing, options)
     model = job.compile()
-    artifact, store, key = model._loaded.artifact, job.store, named.name_key(name, options)
+    artifact, store = model._loaded.artifact, job.store
 
     portable_key = keys.portable_key(artifact.entry.manifest.key)
     if not store.get(portable_key):
         _log.info("Writing the portable program")
         with store.staging() as folder, store.writing():
             store.put(portable_key, _write_portable(job, artifact, folder), {"function": ENTRY_POINT})
+    link(job, listing, artifact.entry.manifest.key)
+    return model
+
+
+def job_for(name: str, listing: Listed, options: Options) -> Job:
+    options = named.with_listing(listing, Arguments(), options)
+    return Job(named.source_of(listing, options), Arguments(), options, name)
+
+
+def refuse_unfit(name: str, options: Options) -> None:
+    if given := sorted(options.given & named.EXAMPLE_FLAGS):
+        raise UsageError(f"--{given[0]} would change what {name} means.\nList the model in a catalogue of your own.")
+    if not options.verify:
+        raise UsageError("A named entry holds the original's outputs.\nLeave out --no-verify.")
+
+
+def link(job: Job, listing: Listed, model_key: Key) -> None:
+    """Has the job's name stand for a build that is in its tank."""
+    store, key, portable_key = job.store, named.name_key(job.name, job.options), keys.portable_key(model_key)
     known = (*reversed(job.remotes.offers(key)), *store.variants(key))
     earlier = [link for item in known if portable_key in item.links for link in item.links]
-    links = {link.digest: link for link in (portable_key, *earlier, artifact.entry.manifest.key)}
+    links = {link.digest: link for link in (portable_key, *earlier, model_key)}
     # A build by an earlier version of tankrun gives way to this one's for the same options.
     kept = {
         (link.kind, repr(link.parts.get("options")), repr(link.parts.get("bounds"))): link for link in links.values()
@@ -51,7 +76,6 @@ def build(name: str, listing: Listed, options: Options) -> CompiledModel:
     metadata = {"listing": listing.digest}
     if not any((item.links, item.metadata) == (tuple(kept.values()), metadata) for item in store.variants(key)):
         store.put(key, {}, metadata, links=list(kept.values()))
-    return model
 
 
 def _write_portable(job: Job, artifact: Artifact, folder: Path) -> dict[str, Path]:

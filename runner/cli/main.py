@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runner import outputs, toolchain
-from runner.cli import bench, check, compare, compile, console, doctor, profile, run, verbs
+from runner.cli import bench, check, compare, compile, console, doctor, profile, run, tune, verbs
 from runner.cli.command import Command, Report
 from runner.errors import RunnerError, UsageError, VerificationError, exit_status_of, summarize, warn
 from runner.measure import trace
@@ -29,6 +29,7 @@ COMMANDS = {
     "run": run.COMMAND,
     "bench": bench.COMMAND,
     "profile": profile.COMMAND,
+    "tune": tune.COMMAND,
     "check": check.COMMAND,
     "compare": compare.COMMAND,
     "doctor": doctor.COMMAND,
@@ -48,7 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     destination = None
     try:
         command, args = _parse(words)
-        outputs.refuse_clashes(command.writes(args) | {"--json": args.json, **_files_of(args, "report", "trace_file")})
+        outputs.refuse_clashes(
+            command.writes(args) | {"--json": args.json, **_files_of(args, "report", "trace_file", "export_algo_file")}
+        )
         destination = args.json if args.json in (None, "-") else os.fspath(outputs.checked(args.json, "--json"))
         with console.working():
             report = _execute(command, args)

@@ -11,7 +11,7 @@ from runner.build import named
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.errors import RunnerError, UsageError
-from runner.options import Options
+from runner.options import CLUSTER, Options
 from runner.report import entries, text
 from runner.sources.source import Arguments
 from tank.api import Tank
@@ -61,7 +61,7 @@ def _rm(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _build(args: argparse.Namespace, options: Options) -> Report:
-    from runner.build import publishing
+    from runner.build import farming, publishing
 
     listings = named.listings(options)
     if unknown := [name for name in args.MODEL if name.lower() not in listings]:
@@ -70,16 +70,15 @@ def _build(args: argparse.Namespace, options: Options) -> Report:
             f"No catalogue has {unknown[0]!r}.{hint}\nSee tankrun tank ls --names, or add your own with --catalogue."
         )
     built, failures = [], {}
-    for name in dict.fromkeys(map(str.lower, args.MODEL or listings)):
-        try:
-            model = publishing.build(name, listings[name], options)
-        except RunnerError as error:
-            if len(args.MODEL) == 1:
-                raise
-            console.say("error", f"{name}: {error}")
-            failures[name] = str(error)
-        else:
+    chosen = {name: listings[name] for name in map(str.lower, args.MODEL or listings)}
+    for name, model in (farming.build if options.scheduler else publishing.build_each)(chosen, options):
+        if not isinstance(model, RunnerError):
             built.append(describe(name, model, model.verification))
+        elif len(args.MODEL) == 1:
+            raise model
+        else:
+            console.say("error", f"{name}: {model}")
+            failures[name] = str(model)
     rows = [(item["model"], item["target"], item["cache"], item["reason"] or "verified") for item in built]
     rows += [(name, "", "", "failed") for name in failures]
     data = (built[0] if len(built) == 1 and not failures else {}) | {"models": built, "failures": failures}
@@ -161,7 +160,7 @@ COMMANDS = {
         "remove entries", "rm minilm-l6", "ENTRY...", _rm, ENTRY={"nargs": "+", "help": _ENTRY}, dry_run=_DRY_RUN),
     "build": Command(
         "build the catalogue's models, or all of them, under their names", "tankrun tank build minilm-l6 --dynamic",
-        BUILDING, lambda parser: add_model(parser, "*"), _build, "[NAME...]"),
+        (*BUILDING, CLUSTER), lambda parser: add_model(parser, "*"), _build, "[NAME...]"),
     "pull": _verb(
         "fetch named entries, or all, from a remote", "pull gs://bucket minilm-l6 --trusted_key team.pub",
         "[URL] [NAME...]", _pull, ENTRY={"nargs": "*", "metavar": "URL NAME", "help": "the remote, and then names"}),

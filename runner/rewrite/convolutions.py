@@ -21,6 +21,7 @@ from runner.schedules import Knobs
 class Algorithm:
     """The site where a convolution is direct or Winograd's."""
 
+    label: str
     text: str
     knobs: Knobs
     flops: Size
@@ -102,7 +103,8 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, open_ones: list[Algorith
             text = f"algorithm(weight={shape(weight)}, window={window}, packing={packing})"
             knobs = Knobs(recipe.choice_for(text))
             block = knobs("winograd", block or 0, [0, *winograd.TRANSFORMS])
-            open_ones.append(Algorithm(text, knobs, 2 * window.pixels * numel(weight)))
+            label = f"the algorithm for {'x'.join(map(str, shape(node)))}"
+            open_ones.append(Algorithm(label, text, knobs, 2 * window.pixels * numel(weight)))
     if marker:
         result = integer.multiply(marker, x, weight, channels_last(weight), window)
     elif block:

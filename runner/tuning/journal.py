@@ -1,0 +1,47 @@
+"""Every trial's outcome, in the tank as soon as it is known, so that a later run goes on where this one ends."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from dataclasses import dataclass
+
+import msgspec
+
+from runner.build.records import Scope
+from runner.schedules import Choice, site_of
+from runner.tuning.trials import Outcome
+from tank.store import Store
+
+_KIND = "trials"
+
+
+@dataclass(frozen=True)
+class _Page:
+    op: str
+    trials: list[tuple[Choice, Outcome]]
+
+
+class Journal:
+    """Of one site. Each run has a page of its own, so that none overwrites another's, here or on a remote."""
+
+    def __init__(self, store: Store, scope: Scope, op: str) -> None:
+        self._store, self._key, self._run = store, scope.key(_KIND, site_of(op)), uuid.uuid4().hex
+        self.own = _Page(op, [])
+        self._earlier: list[tuple[Choice, Outcome]] = []
+        for manifest in sorted(store.variants(self._key), key=lambda manifest: manifest.provenance.created):
+            with contextlib.suppress(msgspec.ValidationError):
+                self._earlier += msgspec.convert(manifest.metadata, _Page).trials
+
+    @property
+    def outcomes(self) -> dict[Choice, Outcome]:
+        """The latest for each schedule. One that was lost with its worker is still to be tried."""
+        return {choice: outcome for choice, outcome in (*self._earlier, *self.own.trials) if outcome.kind != "lost"}
+
+    @property
+    def gains(self) -> dict[Choice, float | None]:
+        return {choice: outcome.gain and outcome.gain.ratio for choice, outcome in self.outcomes.items()}
+
+    def note(self, choice: Choice, outcome: Outcome) -> None:
+        self.own.trials.append((choice, outcome))
+        self._store.put(self._key, {}, self.own, {"run": self._run})

@@ -1,0 +1,123 @@
+"""Tunes a model: builds it with no records, searches, keeps what wins in the whole model, and builds it with that."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from runner.build.job import Job
+from runner.build.records import Record
+from runner.errors import UsageError, warn
+from runner.options import Options
+from runner.runtime.artifact import WEIGHTS
+from runner.runtime.model import CompiledModel
+from runner.tuning import spots
+from runner.tuning.campaign import Campaign, Finalist
+from runner.tuning.results import Site, Tuning
+from runner.tuning.spots import Spot
+from runner.tuning.trials import Executor, Local, Outcome
+from runner.tuning.workshop import Workshop
+
+# For the time of a build, where none has just been made.
+_BUILD_S, _KERNEL_S, _BYTES_PER_S = 2.0, 0.15, 2e8
+
+
+@dataclass(frozen=True)
+class Request:
+    budget_s: float
+    is_dry_run: bool = False
+    is_for_new_sites: bool = False
+    """Whether those that have a record are left alone."""
+
+
+def tune(job: Job, request: Request, start: float) -> tuple[CompiledModel, Tuning]:
+    """The budget counts from `start`, on the monotonic clock."""
+    _refuse_unfit(job.options)
+    usual = (untuned := job.without_records()).compile()
+    with job.store.staging() as folder:
+        shop = Workshop(job, usual._loaded, folder)
+        job.book.fetch(job.remotes, shop.scope, shop.usual.sites.names)
+        found, held = spots.of(shop), job.book.best(shop.scope, shop.usual.sites.names)
+        tried = {spot.site: len(spot.journal.outcomes) for spot in found}
+        final, model = None, usual
+        if not request.is_dry_run:
+            open_ones = [spot for spot in found if not (request.is_for_new_sites and spot.site in held)]
+            with _executor(shop) as executor:
+                campaign = Campaign(shop, open_ones, executor, untuned.compile_s or _build_s(shop))
+                finalists = campaign.search(start + request.budget_s)
+            final = _settle(shop, campaign, finalists, open_ones, lambda: time.monotonic() - start < request.budget_s)
+            if final and final.gain and (final.gain.high or 1) < 1:
+                warn(
+                    f"Other models' tuning records make {job.name} slower, so it is left untuned.\n"
+                    "Build it with --disable_inductor_tuning_flags."
+                )
+            else:
+                model = job.compile()
+    held = job.book.best(shop.scope, shop.usual.sites.names)
+    return model, Tuning(
+        model=job.name,
+        machine=shop.scope.machine,
+        budget_s=request.budget_s,
+        spent_s=time.monotonic() - start,
+        sites=tuple(_described(spot, tried[spot.site], held.get(spot.site)) for spot in found),
+        speedup=final.gain if final else None,
+        is_tuned=bool(model.recipe.tuning),
+        is_dry_run=request.is_dry_run,
+    )
+
+
+def _settle(
+    shop: Workshop,
+    campaign: Campaign,
+    finalists: Sequence[Finalist],
+    searched: Sequence[Spot],
+    has_time: Callable[[], bool],
+) -> Outcome | None:
+    """Keeps the finalists if the model is surely faster with them, or else the better half. Gives that final."""
+    book, scope, sites = shop.job.book, shop.scope, shop.usual.sites
+    held = book.best(scope, sites.names)
+    inherited = {item.site: item for item in book.tuned(scope, sites.names)}
+    entrants = [item for item in finalists if item.spot.site not in held or item.gain > held[item.spot.site].gain]
+    outcome = None
+    while entrants:
+        outcome = campaign.final([*(inherited | {item.spot.site: item.tuned for item in entrants}).values()], Local())
+        if outcome.is_win:
+            break
+        entrants, outcome = entrants[: len(entrants) // 2 * has_time()], None
+    for item in entrants:
+        book.keep(scope.record(item.spot.op, item.choice, item.gain))
+    # So that a short search need not look at these again.
+    for op in (sites.program, *(spot.op for spot in searched if spot.journal.outcomes)):
+        book.keep(scope.record(op, (), 1.0))
+    return outcome or (campaign.final([*inherited.values()], Local()) if inherited else None)
+
+
+def _refuse_unfit(options: Options) -> None:
+    if not options.verify:
+        raise UsageError("Each candidate is checked against the original.\nLeave out --no-verify.")
+    if options.disable_inductor_tuning_flags or options.quick_select:
+        flag = "--quick-select" if options.quick_select else "--disable_inductor_tuning_flags"
+        raise UsageError(f"Tuning and {flag} contradict each other.\nLeave that out.")
+
+
+def _executor(shop: Workshop) -> AbstractContextManager[Executor]:
+    if not shop.job.options.scheduler:
+        return contextlib.nullcontext(Local())
+    from runner.tuning import cluster
+
+    return cluster.for_trials(shop.job.options, shop.loaded.artifact.description, shop.scope)
+
+
+def _build_s(shop: Workshop) -> float:
+    size = shop.loaded.artifact.path(WEIGHTS).stat().st_size
+    return _BUILD_S + _KERNEL_S * len(shop.usual.sites.kernels) + size / _BYTES_PER_S
+
+
+def _described(spot: Spot, tried_before: int, record: Record | None) -> Site:
+    trials = collections.Counter(outcome.kind for _, outcome in spot.journal.own.trials)
+    choice, gain = (record.choice, record.gain) if record and record.choice else ({}, None)
+    return Site(spot.name, spot.kind, spot.share, len(spot.search.choices), tried_before, {**trials}, choice, gain)
