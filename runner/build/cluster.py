@@ -12,7 +12,8 @@ from runner.build import keys
 from runner.errors import RunnerError, UsageError, import_extra, summarize, warn
 from runner.options import Options
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 _CONNECT_S = 10
 _POLL_S = 0.05

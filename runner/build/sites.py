@@ -78,9 +78,7 @@ def with_tuning(
     def allowed(sites: Sites, names: Iterable[str]) -> list[Tuned]:
         found = look_up(list(names))
         for refused in (tuned for tuned in found if not sites.allow(tuned, target)):
-            warn(
-                f"A tuning record is ignored, because its op has no such schedule: {printable(spelled(refused.choice))}."
-            )
+            warn(f"A tuning record is ignored. Its op has no such schedule: {printable(spelled(refused.choice))}.")
         return [tuned for tuned in found if sites.allow(tuned, target)]
 
     plan, sites = usual.plan, usual.sites

@@ -23,10 +23,10 @@ from runner.interface.signature import Signature, TensorSpec
 from runner.ops.fused import FusedOp
 from runner.options import Options
 from runner.recipes import Recipe
+from runner.rewrite.convolutions import Algorithm
 from runner.rewrite.decompose import Decomposed, decompose, weights_of
 from runner.rewrite.pipeline import Rewritten, rewrite
 from runner.runtime.devices import UNKNOWN_WORK
-from runner.rewrite.convolutions import Algorithm
 from runner.schedules import Tuned
 from runner.sources.module import MlirProgram
 from runner.sources.program import Program

@@ -97,7 +97,7 @@ def tensors_of(node: Node) -> tuple[list[str], list[str]]:
 @contextmanager
 def credited_to(module: str | None, reads: Sequence[str] = (), gives: Sequence[str] = ()) -> Iterator[None]:
     """For a model that has no submodules, but knows names for its parts: the module of the ops traced within."""
-    notes = {key: note for key, note in {_CREDIT: module, _TENSORS: gives and [[*reads], [*gives]]}.items() if note}
+    notes = ({_CREDIT: module} if module else {}) | ({_TENSORS: [[*reads], [*gives]]} if gives else {})
     with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate(notes):
         yield
 

@@ -63,7 +63,7 @@ def _judge(rules: Rules) -> Verdict:
     for golden, own, actual in zip(expected, holder.run(inputs), candidate.run(inputs), strict=True):
         if problem := _problem(actual, own, golden):
             return Verdict(wrong=problem)
-    return Verdict(gain=_race(*(_call(session, inputs) for session in (holder, candidate)), rules))
+    return Verdict(gain=_race(_call(holder, inputs), _call(candidate, inputs), rules))
 
 
 def _problem(actual: Array, holders: Array, golden: Array) -> str | None:

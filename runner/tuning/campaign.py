@@ -54,7 +54,7 @@ class Campaign:
             self._run(trials, is_run_off=False)
             self._costs[trials[0][0].site] = (time.monotonic() - start) / len(trials)
             self._report()
-        finalists = []
+        finalists: list[Finalist] = []
         for spot in sorted(self._spots, key=lambda spot: -self._saving_so_far(spot)):
             entrants = [(spot, choice) for choice in self._leaders(spot)]
             # The best of many timings is too good to be true, so a new one decides.

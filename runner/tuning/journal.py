@@ -40,7 +40,7 @@ class Journal:
 
     @property
     def gains(self) -> dict[Choice, float | None]:
-        return {choice: outcome.gain and outcome.gain.ratio for choice, outcome in self.outcomes.items()}
+        return {choice: outcome.gain.ratio if outcome.gain else None for choice, outcome in self.outcomes.items()}
 
     def note(self, choice: Choice, outcome: Outcome) -> None:
         self.own.trials.append((choice, outcome))

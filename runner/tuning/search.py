@@ -31,7 +31,7 @@ class Search:
 
     def proposals(self, gains: Mapping[Choice, float | None], count: int) -> list[tuple[Choice, float]]:
         """Untried schedules, each with the share of the site's time that trying it is expected to save."""
-        seen, proposed = self._seen(gains), []
+        seen, proposed = self._seen(gains), list[tuple[Choice, float]]()
         while len(proposed) < count and len(seen) < len(self.choices):
             mean, deviation = self._belief(seen)
             hopes = _expected_excess(mean - mean[[*seen]].max(), deviation)

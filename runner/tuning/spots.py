@@ -80,14 +80,17 @@ def of(shop: Workshop) -> list[Spot]:
     def whole(op: str) -> Callable[[Choice, float], Trial]:
         return lambda choice, duration: shop.whole([Tuned(site_of(op), choice)], duration)
 
+    def alone(node: Node, time: float) -> Callable[[Choice, float], Trial]:
+        chain = functools.cache(functools.partial(Chain, shop, node, uses[node.name], time))
+        return lambda choice, duration: chain().trial(choice, duration)
+
     def spots() -> Iterator[Spot]:
         for op, own in by_site.items():
             if (share := sum(time for time, _ in own) / shop.call_s) >= _LEAST_SHARE:
                 time, node = max(own, key=lambda pair: pair[0])
                 use = uses[node.name]
-                chain = functools.cache(functools.partial(Chain, shop, node, use, time))
                 knobs, label = generation.knobs_of(use, shop.target), f"{names[use]} {'x'.join(map(str, shape(node)))}"
-                yield spot(label, "kernel", op, share, knobs, lambda *args, chain=chain: chain().trial(*args))  # type: ignore[misc]
+                yield spot(label, "kernel", op, share, knobs, alone(node, time))
 
         flops = sum(least(node.target.flops) for node in nodes.values() if isinstance(node.target, FusedOp))
         repeats = collections.Counter(algorithm.text for algorithm in plan.algorithms)

@@ -118,6 +118,6 @@ def _build_s(shop: Workshop) -> float:
 
 
 def _described(spot: Spot, tried_before: int, record: Record | None) -> Site:
-    trials = collections.Counter(outcome.kind for _, outcome in spot.journal.own.trials)
+    trials = collections.Counter[str](outcome.kind for _, outcome in spot.journal.own.trials)
     choice, gain = (record.choice, record.gain) if record and record.choice else ({}, None)
     return Site(spot.name, spot.kind, spot.share, len(spot.search.choices), tried_before, {**trials}, choice, gain)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -116,7 +117,7 @@ def product(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
 
 def _extremes(k: Kernel, x: Buffer, start: Offset, size: Offset) -> tuple[Vector, Vector, Vector]:
     """The least and the greatest of the values and zero, and NaN if any is not finite, or else zero."""
-    folds = (at_most, at_least, lambda values, total: k.fma(values, 0.0, total))
+    folds: list[Callable[[Vector, Vector], Vector]] = [at_most, at_least, lambda new, total: k.fma(new, 0.0, total)]
     step = _CHAINS * k.lanes
     totals, whole = [k.vector(0.0)] * (len(folds) * _CHAINS), size // step * step
 
@@ -128,7 +129,8 @@ def _extremes(k: Kernel, x: Buffer, start: Offset, size: Offset) -> tuple[Vector
         for chain in range(_CHAINS):
             take(chain, x.load(start + at + chain * k.lanes))
     with k.loop(whole, size, k.lanes, totals) as at:
-        take(0, x.load(start + at, size - at if not isinstance(size - at, int) else min(size - at, k.lanes)))
+        left = size - at
+        take(0, x.load(start + at, min(left, k.lanes) if isinstance(left, int) else left))
     low, high, poison = (
         k.fold_lanes(reduce(fold, totals[n * _CHAINS :][:_CHAINS]), fold) for n, fold in enumerate(folds)
     )

@@ -30,7 +30,7 @@ def tiles_of(unit: VectorUnit) -> list[tuple[int, int]]:
     return [((registers - vectors) // vectors, vectors) for vectors in (2, 3, 4, 6) if registers >= 3 * vectors]
 
 
-def share(k: Kernel, items: Size, elements_each: int) -> tuple[Offset, Offset]:
+def share(k: Kernel, items: Size, elements_each: Size) -> tuple[Offset, Offset]:
     """For a kernel that is bound by memory."""
     return portion(k, items, items * elements_each // _ELEMENTS_PER_TASK)
 

@@ -6,6 +6,7 @@ weights. Where that leaves too few threads to hide the memory's latency, several
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -80,7 +81,7 @@ def choose_schedule(product: Product, knobs: Knobs) -> Schedule:
         """Loads for each multiply-add, over the share of the device that is busy."""
         height = int(settings["tile_rows"])
         threads = product.groups * ceil_div(rows, height) * vectors * int(settings["sharers"])
-        return (1 + 2 / height) / min(1, threads / _BUSY_THREADS) ** 0.5
+        return (1 + 2 / height) / math.sqrt(min(1, threads / _BUSY_THREADS))
 
     knobs.cost = cost
     return Schedule(tile_rows, sharers, THREADS // sharers // across, across)
