@@ -33,12 +33,15 @@ def generate(names: Mapping[Use, str], target: Target) -> dict[Use, Executable]:
 
 
 def knobs_of(use: Use, target: Target) -> Knobs:
-    knobs = Knobs()
-    if isinstance(target, CudaTarget):
-        launches.of(use, target, knobs)
-    else:
-        _emit(use, "unused", target, knobs)
+    outline(use, target, knobs := Knobs())
     return knobs
+
+
+def outline(use: Use, target: Target, knobs: Knobs) -> str:
+    """Text that settles the kernel, and takes no compiler to make."""
+    if isinstance(target, CudaTarget):
+        return repr(launches.of(use, target, knobs))
+    return _emit(use, "outline", target, knobs).text
 
 
 def _emit(use: Use, name: str, target: Target, knobs: Knobs) -> Executable:

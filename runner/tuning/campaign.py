@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from runner.errors import BuildError
 from runner.schedules import Choice, Tuned
 from runner.tuning.spots import Spot
-from runner.tuning.trials import Executor, Outcome
+from runner.tuning.trials import Executor, Outcome, Trial
 from runner.tuning.workshop import Workshop
 
 _log = logging.getLogger("tankrun")
 
 _HEAT_S, _RUN_OFF_S, _FINAL_S = 0.25, 1.0, 4.0
-_CALLS_IN_A_HEAT = 40
+_CALLS_IN_A_HEAT, _CALLS_IN_A_FINAL = 40, 200
 _IN_A_RUN_OFF = 2
 _LEAST_HOPE = 0.002
 """A site's search ends when no trial is expected to save this share of its time."""
@@ -49,19 +49,19 @@ class Campaign:
 
     def search(self, deadline: float) -> list[Finalist]:
         """It leaves the time for a final and a build before the deadline. Gives the greatest savers first."""
-        while trials := self._next(deadline - self._reserve()):
-            start = time.monotonic()
-            self._run(trials, is_run_off=False)
-            self._costs[trials[0][0].site] = (time.monotonic() - start) / len(trials)
+        while heat := self._next(deadline - self._reserve()):
+            (spot, choices), start = heat, time.monotonic()
+            seconds = _HEAT_S if spot.kind == "kernel" else self._whole_s(_CALLS_IN_A_HEAT, _HEAT_S)
+            if timed := self._run(spot, choices, seconds):
+                self._costs[spot.site] = (time.monotonic() - start) / len(timed)
             self._report()
         finalists: list[Finalist] = []
         for spot in sorted(self._spots, key=lambda spot: -self._saving_so_far(spot)):
-            entrants = [(spot, choice) for choice in self._leaders(spot)]
             # The best of many timings is too good to be true, so a new one decides.
-            if entrants and (not finalists or time.monotonic() < deadline - self._final_s):
-                outcomes = self._run(entrants, is_run_off=True)
-                wins = [(o.gain.ratio, c) for (_, c), o in zip(entrants, outcomes, strict=True) if o.is_win and o.gain]
-                finalists += [Finalist(spot, choice, gain) for gain, choice in sorted(wins, key=lambda w: -w[0])[:1]]
+            if not finalists or time.monotonic() < deadline - self._final_s:
+                outcomes = self._run(spot, self._leaders(spot), _RUN_OFF_S if spot.kind == "kernel" else self._race_s)
+                wins = [Finalist(spot, choice, o.gain.ratio) for choice, o in outcomes.items() if o.is_win and o.gain]
+                finalists += sorted(wins, key=lambda win: -win.gain)[:1]
         return sorted(finalists, key=lambda finalist: -finalist.saving)
 
     def final(self, tuning: Sequence[Tuned], executor: Executor) -> Outcome:
@@ -69,45 +69,49 @@ class Campaign:
         ((_, outcome),) = executor.run([self._shop.whole(tuning, self._race_s)])
         return outcome
 
-    def _next(self, deadline: float) -> list[tuple[Spot, Choice]]:
+    def _next(self, deadline: float) -> tuple[Spot, list[Choice]] | None:
         """From the site where a second of search is expected to save the most."""
-        best, trials = 0.0, []
+        best, heat = 0.0, None
         for spot in self._spots:
             count = min(self._executor.width, int((deadline - time.monotonic()) / self._costs[spot.site]))
             proposals = [pair for pair in spot.search.proposals(spot.journal.gains, count) if pair[1] >= _LEAST_HOPE]
             if proposals and (worth := proposals[0][1] * spot.share / self._costs[spot.site]) > best:
-                best, trials = worth, [(spot, choice) for choice, _ in proposals]
-        return trials
+                best, heat = worth, (spot, [choice for choice, _ in proposals])
+        return heat
 
-    def _run(self, entrants: Sequence[tuple[Spot, Choice]], *, is_run_off: bool) -> list[Outcome]:
-        outcomes, (spot, _) = {}, entrants[0]
-        seconds = _RUN_OFF_S if is_run_off else _HEAT_S
-        if spot.kind != "kernel":
-            seconds = self._race_s if is_run_off else min(_FINAL_S, max(_HEAT_S, _CALLS_IN_A_HEAT * self._shop.call_s))
-        trials, positions = [], []
-        for position, (_, choice) in enumerate(entrants):
+    def _run(self, spot: Spot, choices: Sequence[Choice], seconds: float) -> dict[Choice, Outcome]:
+        """Notes what comes of each, and gives that for those that needed a trial."""
+        trials, twins, outcomes = dict[Choice, Trial](), dict[Choice, Choice](), {}
+        for choice in choices:
             try:
-                trials.append(spot.trial(choice, seconds))
-                positions.append(position)
+                if (twin := spot.twin_of(choice)) == choice:
+                    trials[choice] = spot.trial(choice, seconds)
+                else:
+                    twins[choice] = twin
             except BuildError as error:
-                outcomes[position] = Outcome("compile error", None, error.headline)
-                spot.journal.note(choice, outcomes[position])
-        for number, outcome in self._executor.run(trials):
-            outcomes[positions[number]] = outcome
-            spot.journal.note(entrants[positions[number]][1], outcome)
-        return [outcomes[position] for position in range(len(entrants))]
+                spot.journal.note(choice, Outcome("compile error", None, error.headline))
+        for position, outcome in self._executor.run([*trials.values()]):
+            outcomes[choice := [*trials][position]] = outcome
+            spot.journal.note(choice, outcome)
+        for choice, twin in twins.items():
+            spot.journal.note_duplicate(choice, twin)
+        return outcomes
 
     def _leaders(self, spot: Spot) -> list[Choice]:
-        gains = spot.journal.gains
-        faster = [choice for choice in spot.search.leaders(gains) if (gains[choice] or 0) >= _LEAST_GAIN]
+        gains, outcomes = spot.journal.gains, spot.journal.outcomes
+        timed = (choice for choice in spot.search.leaders(gains) if outcomes[choice].kind == "timed")
+        faster = [choice for choice in timed if (gains[choice] or 0) >= _LEAST_GAIN]
         return faster[: _IN_A_RUN_OFF if spot.kind == "kernel" else 1]
+
+    def _whole_s(self, calls: int, least_s: float) -> float:
+        return min(_FINAL_S, max(least_s, calls * self._shop.call_s))
 
     def _saving_so_far(self, spot: Spot) -> float:
         return next((spot.saving(spot.journal.gains[choice] or 1) for choice in self._leaders(spot)), 0.0)
 
     @property
     def _race_s(self) -> float:
-        return min(_FINAL_S, max(_RUN_OFF_S, 200 * self._shop.call_s))
+        return self._whole_s(_CALLS_IN_A_FINAL, _RUN_OFF_S)
 
     @property
     def _final_s(self) -> float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch.fx import Node
@@ -36,7 +37,16 @@ _PAST_THE_CACHES = 2**26
 
 class Chain:
     def __init__(self, shop: Workshop, node: Node, use: Use, kernel_s: float) -> None:
-        self._shop, self._use, artifact = shop, use, shop.loaded.artifact
+        self._shop, self._node, self._use, self._kernel_s = shop, node, use, kernel_s
+        self._files: dict[str, Path] = {}
+
+    def trial(self, choice: Choice, seconds: float) -> Trial:
+        self._files = self._files or self._prepare()
+        return self._shop.trial(self._module(choice), self._files, replace(self._rules, seconds=seconds))
+
+    def _prepare(self) -> dict[str, Path]:
+        """The files that all of its trials share, with the default's program among them."""
+        shop, node, artifact = self._shop, self._node, self._shop.loaded.artifact
         self._dimensions = artifact.description.signature.dimensions_of([array.shape for array in shop.inputs])
         sources = [source for source in node.args if isinstance(source, Node)]
         *operands, self._result = self._values([*sources, node])
@@ -49,12 +59,12 @@ class Chain:
         )
         each = sum(array.nbytes for array in weights.values())
         distance = min(artifact.path(WEIGHTS).stat().st_size, _PAST_THE_CACHES)
-        self._links = max(1, min(_MOST_LINKS, math.ceil(_CALL_S / kernel_s)))
+        self._links = max(1, min(_MOST_LINKS, math.ceil(_CALL_S / self._kernel_s)))
         self._copies = max(1, min(self._links, distance // max(1, each)))
 
         folder = shop.new_folder()
-        self._files = {name: folder / name for name in (*bout.HOLDER, bout.INPUTS, bout.EXPECTED)}
-        self._files[bout.CANDIDATE[1]] = folder / bout.HOLDER[1]
+        files = {name: folder / name for name in (*bout.HOLDER, bout.INPUTS, bout.EXPECTED)}
+        files[bout.CANDIDATE[1]] = folder / bout.HOLDER[1]
         copies = {f"{name}.{n}": array for n in range(self._copies) for name, array in weights.items()}
         tensorfile.save(folder / bout.HOLDER[1], copies)
         tensorfile.save(folder / bout.INPUTS, inputs)
@@ -63,11 +73,9 @@ class Chain:
         signature = Signature((), (), specs, Tree("tensor"), (TensorSpec.of("result", self._result),))
         sweep = max(0, distance - self._copies * each) if shop.target.backend == "cpu" and weights else 0
         self._rules = bout.Rules(signature, shop.loaded.settings, 0, sweep)
-        usual = self.trial((), 0)
+        usual = shop.trial(self._module(()), files, self._rules)
         compiler.compile_program(usual.mlir, usual.flags, folder / bout.HOLDER[0], usual.compile_timeout_s)
-
-    def trial(self, choice: Choice, seconds: float) -> Trial:
-        return self._shop.trial(self._module(choice), self._files, replace(self._rules, seconds=seconds))
+        return files
 
     def _values(self, nodes: list[Node]) -> list[torch.Tensor]:
         """By PyTorch, in float32 wherever the program has 16 bits, and then in the program's types."""

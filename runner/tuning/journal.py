@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import msgspec
 
 from runner.build.records import Scope
-from runner.schedules import Choice, site_of
+from runner.measure.records import Speedup
+from runner.schedules import Choice, site_of, spelled
 from runner.tuning.trials import Outcome
 from tank.store import Store
 
@@ -41,6 +42,11 @@ class Journal:
     @property
     def gains(self) -> dict[Choice, float | None]:
         return {choice: outcome.gain.ratio if outcome.gain else None for choice, outcome in self.outcomes.items()}
+
+    def note_duplicate(self, choice: Choice, twin: Choice) -> None:
+        """A schedule that comes to the same code as one that has been tried."""
+        if outcome := self.outcomes.get(twin) if twin else Outcome("timed", Speedup(1.0, None, None)):
+            self.note(choice, Outcome("duplicate", outcome.gain, f"of {spelled(twin)}"))
 
     def note(self, choice: Choice, outcome: Outcome) -> None:
         self.own.trials.append((choice, outcome))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-import functools
 import statistics
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from torch.fx import Node
@@ -16,10 +16,11 @@ from runner.build.sites import program_knobs
 from runner.graph.nodes import shape
 from runner.graph.sizes import least
 from runner.kernels import generation
-from runner.ops.fused import FusedOp
+from runner.kernels.executable import Use
 from runner.profiling import replay
 from runner.profiling.recorders import recorder
 from runner.schedules import Choice, Knobs, Tuned, site_of
+from runner.targets.target import Target
 from runner.tuning.chain import Chain
 from runner.tuning.journal import Journal
 from runner.tuning.search import Search
@@ -47,10 +48,20 @@ class Spot:
     journal: Journal
     trial: Callable[[Choice, float], Trial]
     """Takes the seconds to time it for."""
+    identity: Callable[[Choice], Hashable] = tuple
+    """Equal for schedules that come to the same code."""
+    _firsts: dict[Hashable, Choice] = field(default_factory=dict)
 
     @property
     def site(self) -> str:
         return site_of(self.op)
+
+    def twin_of(self, choice: Choice) -> Choice:
+        """The first schedule to be asked about that has the same code."""
+        self._firsts = self._firsts or {self.identity(()): ()}
+        twin = self._firsts.setdefault(self.identity(choice), choice)
+        is_lost = twin in dict(self.journal.own.trials) and twin not in self.journal.outcomes
+        return choice if is_lost else twin
 
     def saving(self, gain: float) -> float:
         """As a share of the model's time."""
@@ -62,51 +73,54 @@ def of(shop: Workshop) -> list[Spot]:
     with spans.step("Profiling"):
         seconds = _seconds_by_dispatch(shop)
     shop.call_s, plan = sum(seconds.values()), shop.usual.plan
+    if not shop.call_s:
+        return []
     uses = generation.uses_in(plan.graph, shop.target, plan.products) if plan.graph else {}
-    names, nodes = (
-        generation.names_of(uses.values()),
-        {node.name: node for node in (plan.graph.nodes if plan.graph else ())},
-    )
-    calls = collections.Counter(uses.values())
+    ours = generation.names_of(uses.values()).values()
+    irees = {name: time / shop.call_s for name, time in seconds.items() if name not in ours}
+    found = (*_kernels(shop, uses, seconds), *_algorithms(shop, uses), *_program(shop, irees))
+    return sorted((spot for spot in found if len(spot.search.choices) > 1), key=lambda spot: -spot.share)
+
+
+def _kernels(shop: Workshop, uses: Mapping[str, Use], seconds: Mapping[str, float]) -> Iterator[Spot]:
+    names, calls = generation.names_of(uses.values()), collections.Counter(uses.values())
     by_site = collections.defaultdict[str, list[tuple[float, Node]]](list)
-    for name, use in uses.items():
-        by_site[use.text].append((seconds.get(names[use], 0) / calls[use], nodes[name]))
+    for node in shop.usual.plan.graph.nodes if shop.usual.plan.graph else ():
+        if use := uses.get(node.name):
+            by_site[use.text].append((seconds.get(names[use], 0) / calls[use], node))
+    for op, own in by_site.items():
+        if (share := sum(time for time, _ in own) / shop.call_s) >= _LEAST_SHARE:
+            time, node = max(own, key=lambda pair: pair[0])
+            use = uses[node.name]
+            chain, search = Chain(shop, node, use, time), Search(generation.knobs_of(use, shop.target))
+            name, identity = f"{names[use]} {'x'.join(map(str, shape(node)))}", partial(_code, use, shop.target)
+            yield Spot(name, "kernel", op, share, search, shop.journal(op), chain.trial, identity)
 
-    def spot(
-        name: str, kind: Kind, op: str, share: float, knobs: Knobs, trial: Callable[[Choice, float], Trial]
-    ) -> Spot:
-        return Spot(name, kind, op, share, Search(knobs), Journal(shop.job.store, shop.scope, op), trial)
 
-    def whole(op: str) -> Callable[[Choice, float], Trial]:
-        return lambda choice, duration: shop.whole([Tuned(site_of(op), choice)], duration)
+def _algorithms(shop: Workshop, uses: Mapping[str, Use]) -> Iterator[Spot]:
+    flops = sum(least(use.op.flops) for use in uses.values())
+    repeats = collections.Counter(algorithm.text for algorithm in shop.usual.plan.algorithms)
+    for item in shop.usual.sites.algorithms.values():
+        if (share := min(1, repeats[item.text] * least(item.flops) / flops)) >= _LEAST_SHARE_OF_WHOLE:
+            yield _in_whole(shop, item.label, "algorithm", item.text, share, item.knobs)
 
-    def alone(node: Node, time: float) -> Callable[[Choice, float], Trial]:
-        chain = functools.cache(functools.partial(Chain, shop, node, uses[node.name], time))
-        return lambda choice, duration: chain().trial(choice, duration)
 
-    def spots() -> Iterator[Spot]:
-        for op, own in by_site.items():
-            if (share := sum(time for time, _ in own) / shop.call_s) >= _LEAST_SHARE:
-                time, node = max(own, key=lambda pair: pair[0])
-                use = uses[node.name]
-                knobs, label = generation.knobs_of(use, shop.target), f"{names[use]} {'x'.join(map(str, shape(node)))}"
-                yield spot(label, "kernel", op, share, knobs, alone(node, time))
+def _program(shop: Workshop, shares: Mapping[str, float]) -> Iterator[Spot]:
+    if (share := sum(shares.values())) >= _LEAST_SHARE_OF_WHOLE:
+        hottest = sorted(shares, key=lambda name: -shares[name])[:_MOST_DISPATCHES]
+        knobs = program_knobs(shop.target, sorted(name for name in hottest if shares[name] >= _LEAST_SHARE_OF_WHOLE))
+        yield _in_whole(shop, "IREE's flags and dispatches", "program", shop.usual.sites.program, share, knobs)
 
-        flops = sum(least(node.target.flops) for node in nodes.values() if isinstance(node.target, FusedOp))
-        repeats = collections.Counter(algorithm.text for algorithm in plan.algorithms)
-        for item in shop.usual.sites.algorithms.values():
-            if (share := min(1, repeats[item.text] * least(item.flops) / flops)) >= _LEAST_SHARE_OF_WHOLE:
-                yield spot(item.label, "algorithm", item.text, share, item.knobs, whole(item.text))
 
-        irees = {name: time / shop.call_s for name, time in seconds.items() if name not in names.values()}
-        if (share := sum(irees.values())) >= _LEAST_SHARE_OF_WHOLE:
-            hottest = sorted(irees, key=lambda name: -irees[name])[:_MOST_DISPATCHES]
-            knobs = program_knobs(shop.target, sorted(name for name in hottest if irees[name] >= _LEAST_SHARE_OF_WHOLE))
-            op = shop.usual.sites.program
-            yield spot("IREE's flags and dispatches", "program", op, share, knobs, whole(op))
+def _in_whole(shop: Workshop, name: str, kind: Kind, op: str, share: float, knobs: Knobs) -> Spot:
+    def trial(choice: Choice, seconds: float) -> Trial:
+        return shop.whole([Tuned(site_of(op), choice)], seconds)
 
-    found = spots() if shop.call_s else ()
-    return sorted((item for item in found if len(item.search.choices) > 1), key=lambda item: -item.share)
+    return Spot(name, kind, op, share, Search(knobs), shop.journal(op), trial)
+
+
+def _code(use: Use, target: Target, choice: Choice) -> Hashable:
+    return site_of(generation.outline(use, target, Knobs(choice)))
 
 
 def _seconds_by_dispatch(shop: Workshop) -> Mapping[str, float]:

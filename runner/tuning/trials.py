@@ -21,7 +21,7 @@ from runner.measure.records import Speedup
 from runner.runtime import cores
 from runner.tuning import bout
 
-Kind = Literal["timed", "compile error", "crash", "time-out", "wrong answer", "lost"]
+Kind = Literal["timed", "duplicate", "compile error", "crash", "time-out", "wrong answer", "lost"]
 
 _CAP = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")  # Dask sets these to 1.
 

@@ -18,6 +18,7 @@ from runner.runtime.artifact import INPUTS, PROGRAM, WEIGHTS
 from runner.runtime.loaded import Loaded
 from runner.schedules import Tuned
 from runner.tuning import bout
+from runner.tuning.journal import Journal
 from runner.tuning.trials import Trial
 
 _LEAST_TIMEOUT_S = 30
@@ -37,6 +38,9 @@ class Workshop:
         self._weights: dict[tuple[Tuned, ...], Path] = {(): usual.artifact.path(WEIGHTS)}
         self.call_s = 0.0
         """How long the model's call takes, once that is known."""
+
+    def journal(self, op: str) -> Journal:
+        return Journal(self.job.store, self.scope, op)
 
     def planned(self, tuning: Sequence[Tuned]) -> Planned:
         return with_tuning(

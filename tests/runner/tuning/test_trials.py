@@ -1,0 +1,38 @@
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from runner.build import compiler
+from runner.interface import tensorfile
+from runner.interface.signature import Signature, TensorSpec
+from runner.interface.tree import Tree
+from runner.runtime.devices import DeviceSettings
+from runner.targets.cpu import host_level
+from runner.tuning import bout
+from runner.tuning.trials import Local, Trial
+
+SUM = "func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {{ {} \n return %y : tensor<4xf32> }}".format
+DOUBLE = SUM("%y = arith.addf %x, %x : tensor<4xf32>")
+
+
+def test_every_way_to_fail_is_an_outcome_and_only_a_right_answer_is_timed():
+    x, flags = np.arange(4, dtype="float32"), host_level().compiler_flags
+    files = {name: Path(name).absolute() for name in (*bout.HOLDER, bout.CANDIDATE[1], bout.INPUTS, bout.EXPECTED)}
+    for name, arrays in zip([*files][1:], ({}, {}, {"x": x}, {"y": 2 * x}), strict=True):
+        tensorfile.save(files[name], arrays)
+    compiler.compile_program(DOUBLE, flags, files[bout.HOLDER[0]], 60)
+    signature = Signature((), (), (TensorSpec.of("x", x),), Tree("tensor"), (TensorSpec.of("y", x),))
+    rules = bout.Rules(signature, DeviceSettings("local-sync", 1, (), ()), 0)
+    right = Trial(DOUBLE, flags, (), files, rules, 60, 60)
+    trials = [
+        ("timed", right),
+        ("wrong answer", replace(right, mlir=SUM("%y = arith.mulf %x, %x : tensor<4xf32>"))),
+        ("compile error", replace(right, mlir=SUM(""))),
+        ("time-out", replace(right, mlir=f"{DOUBLE} ", compile_timeout_s=1e-3)),
+        ("time-out", replace(right, rules=replace(rules, seconds=600), timeout_s=0.05)),
+        ("crash", replace(right, mlir=DOUBLE.replace("@main", "@other"))),
+    ]
+    outcomes = [outcome for _, outcome in Local().run([trial for _, trial in trials])]
+    assert [outcome.kind for outcome in outcomes] == [kind for kind, _ in trials]
+    assert [(bool(outcome.gain), bool(outcome.detail)) for outcome in outcomes] == [(True, False)] + [(False, True)] * 5

@@ -1,0 +1,120 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import runner
+import tank
+from runner import tasks
+from runner.parser import options_from_keywords
+from runner.sources.source import Arguments
+from tests.support import Lambda, assert_close, tankrun, thorough
+
+AMPLE = 3600
+
+
+def choices(model):
+    return [dict(tuned.choice) for tuned in model.recipe.tuning]
+
+
+def searched(model, x, **settings):
+    return tasks.tune(model, Arguments((x,)), options_from_keywords(settings), AMPLE)
+
+
+def test_a_winner_serves_later_builds_other_models_and_other_machines(norm, stopwatch, compiles):
+    stopwatch.gain = lambda settings, is_whole: {1: 0.9, 3: 1.2}[settings["rounds"]]
+    tuned = runner.tune(*norm, budget=AMPLE, threads=2, export_algo_file="algo.json")
+    assert (choices(tuned), tuned.verification.verified) == ([{"rounds": 3}], True)
+    assert stopwatch.log[-1] == ({"rounds": 3}, True)
+    assert_close(tuned(norm[1]), norm[0](norm[1]).detach())
+
+    tank.Tank().keygen()
+    tank.Tank().push("remote")
+    compiles.clear()
+    assert choices(runner.compile(*norm, threads=2, tuning_level=1)) == [{"rounds": 3}]
+    assert choices(runner.compile(*norm, threads=2, disable_inductor_tuning_flags=True)) == []
+    assert choices(runner.compile(*norm, threads=1)) == []
+    second = {"cache_dir": "second", "threads": 2, "tank_url": "remote", "trust_remote": True}
+    pulled = runner.compile(*norm, **second)
+    assert (pulled.cache, choices(pulled), compiles) == ("remote", [{"rounds": 3}], [])
+
+    other = Lambda(lambda m, x: m.norm(x).relu(), norm=norm[0])
+    assert choices(runner.compile(other, norm[1], verify=False, **second)) == [{"rounds": 3}]
+    third = {"cache_dir": "third", "threads": 2, "verify": False}
+    assert choices(runner.compile(other, norm[1], import_algo_file="algo.json", **third)) == [{"rounds": 3}]
+    assert choices(runner.compile(other, norm[1], model_config_path=".", **third)) == [{"rounds": 3}]
+    assert choices(runner.compile(other, norm[1], **third)) == []
+    with pytest.warns(runner.RunnerWarning, match=r"2 of the 2 records in algo.json are ignored.* with 2 threads"):
+        assert choices(runner.compile(*norm, threads=1, import_algo_file="algo.json")) == []
+    Path("algo.json").write_text(json.dumps(json.loads(Path("algo.json").read_text())).replace('s": 3', 's": 99'))
+    with pytest.warns(runner.RunnerWarning, match="no such schedule: rounds 99"):
+        assert choices(runner.compile(other, norm[1], import_algo_file="algo.json", **third)) == []
+
+
+def test_an_interrupted_search_resumes_and_a_tie_in_the_whole_model_is_the_defaults(norm, stopwatch):
+    def interrupted(settings, is_whole):
+        if stopwatch.log:
+            raise KeyboardInterrupt
+        return 0.8
+
+    stopwatch.gain = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        runner.compile(*norm, threads=2, tuning_level=1)
+    stopwatch.gain = lambda settings, is_whole: 1.01 if is_whole else 1.5
+    model, result = searched(*norm, threads=2)
+    (first, _), *later = stopwatch.log
+    assert [(settings == first, is_whole) for settings, is_whole in later] == [(False, False)] * 2 + [(False, True)]
+    assert (choices(model), result.is_tuned, result.sites[0].tried_before) == ([], False, 1)
+
+
+def test_irees_own_dispatches_and_flags_are_searched_in_the_whole_model(stopwatch, monkeypatch):
+    monkeypatch.setattr("runner.build.steering.CHANGES", ("usual", "tile.first/2"))
+    monkeypatch.setattr("runner.build.sites.EXTRA_FLAGS", {"cpu": {"usual": (), "O3": ("--iree-opt-level=O3",)}})
+    stopwatch.gain = lambda settings, is_whole: 1 + len(settings) / 20
+    x = torch.randn(512, 512)
+    usual, (model, result) = runner.compile(nn.ReLU(), x), searched(nn.ReLU(), x)
+    assert (model.recipe.compiler_flags[-1], model.recipe.steering[0][1]) == ("--iree-opt-level=O3", "tile.first/2")
+    assert [site.kind for site in result.sites] == ["program"] and torch.equal(model(x), usual(x))
+
+
+@pytest.mark.thorough
+def test_a_convolution_gets_another_algorithm_and_the_weights_for_it(stopwatch, monkeypatch):
+    monkeypatch.setattr("runner.tuning.spots._LEAST_SHARE", 2)
+    monkeypatch.setattr("runner.tuning.spots._program", lambda shop, shares: ())
+    stopwatch.gain = lambda settings, is_whole: 1.3 if settings == {"winograd": 2} else 0.99
+    conv, x = nn.Conv2d(32, 32, 3, 1, 1).eval(), torch.randn(1, 32, 40, 40)
+    assert choices(model := runner.tune(conv, x, budget=AMPLE)) == [{"winograd": 2}]
+    assert_close(model(x), conv(x).detach())
+
+
+@pytest.mark.parametrize("settings", [{}, *thorough({"dynamic": True}, {"dtype": "int8"}, {"device": "vulkan"})])
+def test_a_small_space_ends_the_search_and_no_code_is_timed_twice(stopwatch, settings):
+    stopwatch.gain = lambda settings, is_whole: 0.97
+    model, result = searched(nn.Linear(8, 4).eval(), torch.randn(1, 8), **settings)
+    assert choices(model) == [] and any(site.trials.get("duplicate") for site in result.sites)
+    assert len(stopwatch.log) == len(stopwatch.about) == sum(site.trials.get("timed", 0) for site in result.sites)
+
+
+def test_a_dry_run_shows_the_plan_and_tries_nothing(capfd, stopwatch):
+    Path("net.py").write_text("import torch\ndef net():\n    return torch.nn.Linear(64, 48)\n")
+    status, result, _ = tankrun(capfd, "tune", "net.py", "missing.py", "--input-shape", "30,64", "--dry-run")
+    ((site,), (failure,)) = result["models"][0]["sites"], result["failures"]
+    assert (status, failure["model"], site["name"], site["share"]) == (2, "missing.py", "linear_0 30x48", 1)
+    assert site["schedules"] > 10 and not site["trials"] and not stopwatch.about
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"budget": 0}, "The budget must"),
+        ({"verify": False}, "Leave out --no-verify"),
+        ({"quick_select": True}, "--quick-select contradict"),
+        ({"scheduler": "example"}, "tcp://"),
+    ],
+)
+def test_what_cannot_be_tuned_is_refused_before_any_build(norm, compiles, settings, message):
+    with pytest.raises(runner.RunnerError, match=message):
+        runner.tune(*norm, **settings)
+    assert not compiles
