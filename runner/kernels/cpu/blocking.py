@@ -68,8 +68,9 @@ def choose_schedule(product: Product, unit: VectorUnit, knobs: Knobs) -> Schedul
     """The same for any number of threads, so that one artifact serves them all."""
     rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
     usual = _usual_tile(product, rows, unit)
-    others = [(down, across) for down, across in tiles_of(unit) if across * unit.lanes % PANEL == 0]
-    tile_rows, tile_vectors = schedules.tile(knobs, usual, others)
+    tiles = [*(tile for tile in tiles_of(unit) if tile[1] * unit.lanes % PANEL == 0), usual]
+    distinct = {_as_cut(tile, product, rows, unit): tile for tile in tiles}
+    tile_rows, tile_vectors = schedules.tile(knobs, usual, distinct.values())
 
     deep = product.depth if rows <= usual[0] else min(product.depth, _DEPTH_BLOCK)
     depth_block = knobs("depth_block", deep, (min(product.depth, n) for n in (384, 1536, 4096)))
@@ -93,13 +94,15 @@ def _usual_tile(product: Product, rows: int, unit: VectorUnit) -> tuple[int, int
     return down, across
 
 
+def _as_cut(tile: tuple[int, int], product: Product, rows: int, unit: VectorUnit) -> tuple[int, int]:
+    """What the product's edges leave of it."""
+    return ceil_div(rows, ceil_div(rows, tile[0])), min(tile[1], ceil_div(product.columns, unit.lanes))
+
+
 def _cost(product: Product, rows: int, unit: VectorUnit, settings: Mapping[str, Setting]) -> float:
     """The time for each multiply-add, where 1 is the peak."""
-    (down, across), depth, band = (
-        schedules.sides(settings["tile"]),
-        *map(int, (settings["depth_block"], settings["band_rows"])),
-    )
-    down, across = ceil_div(rows, ceil_div(rows, down)), min(across, ceil_div(product.columns, unit.lanes))
+    down, across = _as_cut(schedules.sides(settings["tile"]), product, rows, unit)
+    depth, band = int(settings["depth_block"]), int(settings["band_rows"])
     loads = 0.2 * (down + across) / (down * across)
     starts_and_ends, weights_again = 24 / depth, 3 / band
     evictions = 0.3 * (product.row_stride % _L1_PERIOD == 0 and down > _ROWS_IN_A_SET)

@@ -41,7 +41,8 @@ def portion(k: Kernel, items: Size, most_tasks: Size) -> tuple[Offset, Offset]:
     Each worker has one stretch of them, in tasks of a half, a quarter and so on. So a worker mostly streams through
     adjacent memory, and yet one that is held up loses its last tasks to the others, and all end together.
     """
-    most, rounds = smaller(items, larger(1, most_tasks)), k.knobs("rounds", _MOST_ROUNDS, [1, 3])
+    most = smaller(items, larger(1, most_tasks))
+    rounds = k.knobs("rounds", _MOST_ROUNDS, (n for n in (1, 3) if not isinstance(most, int) or most >> n))
     halvings = (f"min(1, ({most}) // ({WORKERS} * {1 << n}))" for n in range(1, rounds))
     k.grid = f"min({WORKERS}, {most})", " + ".join(["1", *halvings])
     (stretch, turn), (stretches, turns) = ([k.in_grid(what, axis) for axis in (0, 1)] for what in ("id", "count"))

@@ -9,6 +9,11 @@ from runner.tuning.trials import Trial
 from runner.tuning.workshop import Workshop
 
 
+@pytest.fixture(autouse=True)
+def leave_no_schedule_untried(monkeypatch):
+    monkeypatch.setattr("runner.tuning.campaign._LEAST_HOPE", 0)
+
+
 @pytest.fixture
 def norm():
     """One kernel, whose one knob has three settings."""

@@ -85,21 +85,23 @@ def test_a_convolution_gets_another_algorithm_and_the_weights_for_it(stopwatch, 
     monkeypatch.setattr("runner.tuning.spots._program", lambda shop, shares: ())
     stopwatch.gain = lambda settings, is_whole: 1.3 if settings == {"winograd": 2} else 0.99
     conv, x = nn.Conv2d(32, 32, 3, 1, 1).eval(), torch.randn(1, 32, 40, 40)
-    assert choices(model := runner.tune(conv, x, budget=AMPLE)) == [{"winograd": 2}]
+    model = runner.tune(conv, x, budget=AMPLE)
+    assert choices(model) == [{"winograd": 2}]
     assert_close(model(x), conv(x).detach())
 
 
 @pytest.mark.parametrize("settings", [{}, *thorough({"dynamic": True}, {"dtype": "int8"}, {"device": "vulkan"})])
 def test_a_small_space_ends_the_search_and_no_code_is_timed_twice(stopwatch, settings):
     stopwatch.gain = lambda settings, is_whole: 0.97
-    model, result = searched(nn.Linear(8, 4).eval(), torch.randn(1, 8), **settings)
+    model, result = searched(nn.Linear(397, 4).eval(), torch.randn(1, 397), **settings)
     assert choices(model) == [] and any(site.trials.get("duplicate") for site in result.sites)
     assert len(stopwatch.log) == len(stopwatch.about) == sum(site.trials.get("timed", 0) for site in result.sites)
 
 
 def test_a_dry_run_shows_the_plan_and_tries_nothing(capfd, stopwatch):
     Path("net.py").write_text("import torch\ndef net():\n    return torch.nn.Linear(64, 48)\n")
-    status, result, _ = tankrun(capfd, "tune", "net.py", "missing.py", "--input-shape", "30,64", "--dry-run")
+    status, result, err = tankrun(capfd, "tune", "net.py", "missing.py", "--input-shape", "30,64", "--dry-run")
+    assert result["models"], err
     ((site,), (failure,)) = result["models"][0]["sites"], result["failures"]
     assert (status, failure["model"], site["name"], site["share"]) == (2, "missing.py", "linear_0 30x48", 1)
     assert site["schedules"] > 10 and not site["trials"] and not stopwatch.about
