@@ -11,6 +11,7 @@ from runner import tasks
 from runner.measure import trace
 from runner.parser import options_from_keywords
 from runner.runtime.model import CompiledModel
+from runner.sources import naming
 from runner.sources.source import Arguments
 from runner.verify.records import Diagnosis
 
@@ -26,17 +27,24 @@ def compile(
     *,
     dynamic_shapes: Any = None,
     **options: Any,
-) -> CompiledModel:
+) -> CompiledModel | Any:
     """Compiles a model for an example call, proves it against the original, and keeps it in the tank.
 
     `model` is an nn.Module, a function, an ExportedProgram, a catalogue's name, a hub id, or the path of a
     model's file or folder or of a bundle. Without `args` and `kwargs`, the inputs are inferred or taken from
     the options, which are the command line's flags with underscores. `dynamic_shapes` is torch.export's, where
     a name may stand for a Dim.
+
+    A diffusers pipeline gives a pipeline of its own class, which compiles each component as it is first called.
+    An example call has that done at once.
     """
-    settings = options_from_keywords(options)
+    settings, arguments = options_from_keywords(options), Arguments.of(args, kwargs, dynamic_shapes)
     with trace.recording(settings.trace_file, until_exit=True):
-        return tasks.obtain(model, Arguments.of(args, kwargs, dynamic_shapes), settings).model
+        if not naming.is_pipeline(model):
+            return tasks.obtain(model, arguments, settings).model
+        from runner.diffusion import stages
+
+        return stages.compiled_for(model, arguments, settings)
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> CompiledModel:

@@ -7,20 +7,23 @@ from dataclasses import replace
 
 from runner import values
 from runner.errors import UsageError, warn
-from runner.options import FLAGS, Options
+from runner.options import EIGHT_BIT, FLAGS, Options
 from runner.targets import backends, cpu
 
 _ONLY_ON = {"enable_tf32": "cuda"} | dict.fromkeys(
     ("use_winograd", "wg_level", "disable_avx512", "disable_avx_fma3"), "cpu"
 )
+_HOMES = {"int8": "cpu", "float8": "cuda"}
 
 
 def settled(options: Options) -> Options:
     """With the device that the other flags imply, and without those that cannot apply to it."""
     options = _with_device(options)
     _refuse_contradictions(options)
-    if options.dtype == "int8" and options.backend != "cpu":
-        raise UsageError(f"There are no int8 kernels for {options.backend}.\nUse --dtype float16, or --device cpu.")
+    if (home := _HOMES.get(options.dtype or "", options.backend)) != options.backend:
+        raise UsageError(
+            f"There are no {options.dtype} kernels for {options.backend}.\nUse --dtype float16, or --device {home}."
+        )
     for name in ("activation_ranges", "quant_file"):
         if getattr(options, name) and options.dtype != "int8":
             raise UsageError(f"--{name} applies only to int8.\nAdd --dtype int8, or leave it out.")
@@ -81,6 +84,10 @@ def _refuse_contradictions(options: Options) -> None:
         ("--dtype int8", "--disable_channels_last"): options.dtype == "int8" and options.disable_channels_last,
         ("--dtype int8", "forcing Winograd"): options.dtype == "int8"
         and (options.use_winograd or options.wg_level > 1),
+        ("--disable_bf16", "--dtype bfloat16"): options.disable_bf16 and options.dtype == "bfloat16",
+        ("--disable_quant", f"--dtype {options.dtype}"): options.disable_quant and options.dtype in EIGHT_BIT,
+        ("--compile_export_mode disabled", "8 bits"): options.compile_export_mode == "disabled"
+        and options.dtype in EIGHT_BIT,
         ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and options.device == "cpu-sync",
         ("--quick-select", "--tuning-level 1"): options.quick_select and options.tuning_level,
         ("--disable_inductor_tuning_flags", "searching or a tuning file"): options.disable_inductor_tuning_flags

@@ -10,7 +10,9 @@ from tank.flags import boolean, flag, flags_of, integer, number, shell_words, te
 from tank.options import TankOptions
 
 MODEL, BUILD, VERIFY, RUN, OUTPUT = "model", "build", "verification", "running", "output"
-TIMING, BENCH, TRACE, RECORDS, CLUSTER = "timing", "benchmark", "tracing", "tuning", "cluster"
+TIMING, BENCH, TRACE, RECORDS, CLUSTER, GENERATE = "timing", "benchmark", "tracing", "tuning", "cluster", "generating"
+
+EIGHT_BIT = ("int8", "float8")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ class Options(TankOptions):
     dynamic: bool = flag(False, boolean, "one artifact for every batch size and length", MODEL, keyed=True)
 
     dtype: str | None = flag(
-        None, values.precision, "float32, float16, bfloat16 or int8 (default: the model's own)", BUILD,
+        None, values.precision, "float32, float16, bfloat16, int8 or float8 (default: the model's own)", BUILD,
         metavar="DTYPE", aliases=("kernel_type",), keyed=True)
     activation_ranges: str | None = flag(
         None, values.ranges, "for int8: dynamic or calibrated (default: calibrated if there are --inputs)", BUILD,
@@ -74,6 +76,23 @@ class Options(TankOptions):
     use_x86: bool = flag(False, boolean, "build for x86-64", BUILD)
     use_arm: bool = flag(False, boolean, "build for aarch64", BUILD)
     enable_tf32: bool = flag(False, boolean, "TF32 matrix math on cuda", BUILD, shared=True, keyed=True)
+    compile_export_mode: str = flag(
+        "export_aoti", values.mode, "export_aoti (ahead of time), compile (through torch.compile) or disabled", BUILD,
+        metavar="MODE")
+
+    ckpt: str = flag(
+        "black-forest-labs/FLUX.1-schnell", text, "a diffusers pipeline's hub id or folder", GENERATE,
+        metavar="ID", variable="")
+    prompt: str | None = flag(None, text, "what the image should show", GENERATE, metavar="TEXT", variable="")
+    negative_prompt: str | None = flag(None, text, "what it should not", GENERATE, metavar="TEXT", variable="")
+    num_inference_steps: int = flag(4, integer(1, 10_000), "denoising steps", GENERATE, metavar="N")
+    height: int | None = flag(None, integer(1, 2**14), "in pixels (default: the pipeline's)", GENERATE, metavar="N")
+    width: int | None = flag(None, integer(1, 2**14), "in pixels (default: the pipeline's)", GENERATE, metavar="N")
+    guidance_scale: float | None = flag(
+        None, number(allow_zero=True), "the prompt's weight (default: the pipeline's)", GENERATE, metavar="X")
+    output_file: str = flag("output.png", text, "the image to write", GENERATE, metavar="FILE")
+    disable_bf16: bool = flag(False, boolean, "float32, in place of bfloat16 or the checkpoint's type", GENERATE)
+    disable_quant: bool = flag(False, boolean, "no float8 matrix products on Hopper", GENERATE)
 
     tuning_level: int = flag(0, integer(0, 1), "1: a short search for ops with no tuning record", RECORDS, metavar="N")
     quick_select: bool = flag(False, boolean, "no search, as with --tuning-level 0", RECORDS)

@@ -61,10 +61,11 @@ def options_from_keywords(keywords: Mapping[str, Any], *, with_namespace: bool =
     return resolve(given, {name: value for name, value in vars(namespace).items() if name in _SHARED})
 
 
-def resolve(keywords: Mapping[str, Occurrences], command_line: Mapping[str, Any]) -> Options:
+def resolve(keywords: Mapping[str, Occurrences], command_line: Mapping[str, Any], device: str = "cpu") -> Options:
+    """`device` is the default."""
     with _as_usage_error():
         settings = settings_of(FLAGS.values(), keywords, command_line)
-    return applicability.settled(Options(given=frozenset(settings), **settings))
+    return applicability.settled(Options(given=frozenset(settings), **{"device": device, **settings}))
 
 
 @contextlib.contextmanager

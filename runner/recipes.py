@@ -153,6 +153,8 @@ def _gpu_ladder(fused: Recipe, always: tuple[str, ...], options: Options) -> lis
     fused = replace(fused, pads_first=False, compiler_flags=flags)
     if options.backend == "cuda":
         fused = replace(fused, tensor_cores="tf32" if options.enable_tf32 else "16-bit", needs="triton")
+    if options.dtype == "float8":
+        return [fused]
     as_products = Recipe("iree-im2col", False, compiler_flags=(*flags, _O3, _IM2COL))
     last = (*flags, _IM2COL) if options.enable_img2col_transform else flags
     return [fused, as_products, Recipe("iree", False, compiler_flags=last)]

@@ -10,7 +10,7 @@ import os
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +21,14 @@ from runner.build.named import job_for
 from runner.diagnosis import bundles
 from runner.errors import RunnerError, UsageError, warn
 from runner.interface import userfiles
-from runner.interface.arrays import Array, to_numpy
+from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.options import FLAGS, RECORDS, Options
 from runner.runtime.artifact import Artifact
 from runner.runtime.loaded import Loaded, on_its_device
 from runner.runtime.model import CompiledModel
 from runner.sources import naming
 from runner.sources.batches import batched
+from runner.sources.module import MlirProgram
 from runner.sources.source import Arguments
 from runner.verify.records import Diagnosis, Verification
 from tank import bundle
@@ -38,8 +39,10 @@ if TYPE_CHECKING:
     from runner.measure.records import Benchmark
     from runner.profiling.records import Profile
     from runner.report.page import Section
+    from runner.sources.program import Program
     from runner.tuning.results import Tuning
 
+_AHEAD = "export_aoti"
 _SHORT_SEARCH_S = 30
 _OF_A_SOURCE = ("input_shape", "random_weights", "class_name", "pretrained")
 
@@ -95,6 +98,7 @@ class Found:
 
 def obtain(model: Any, arguments: Arguments, options: Options) -> Found:
     """Also does what the options ask of any model."""
+    _refuse_other_modes(options)
     if options.profile_config:
         from runner.steps import config, profiler
 
@@ -119,13 +123,34 @@ def measure(model: Any, arguments: Arguments, against: str | Sequence[str], opti
 
     names = peers.chosen(against, options)
     _check_report(options)
-    found = obtain(model, arguments, options)
+    found = replace(obtain(model, arguments, replace(options, compile_export_mode=_AHEAD)), options=options)
+    if options.compile_export_mode != _AHEAD:
+        _torch_program(found.job)
     benchmark = benchmark_of(found, names)
     try:
         return Section(benchmark, profile_of(found) if options.report else None)
     except RunnerError as error:
         warn(f"The report has no profile of {found.name}. {error}")
         return Section(benchmark, None)
+
+
+def run_in_torch(model: Any, options: Options) -> tuple[str, dict[str, Array], Verification]:
+    """The model's name and its outputs by name, from the original or by way of torch.compile."""
+    import torch
+
+    from runner.measure import in_torch
+
+    job = None if naming.is_bundle(model) else job_for(model, Arguments(), options)
+    program = _torch_program(job)
+    assert job
+    if options.compile_export_mode == "disabled":
+        results, verification = program.run_original(program.example), Verification(None, "nothing was compiled")
+    else:
+        with torch.no_grad():
+            inputs = (to_torch(array.copy()) for array in program.example)
+            results = [*map(to_numpy, in_torch.through_our_backend(program.flat, job.options)(*inputs))]
+        verification = Verification(True) if options.verify else Verification(None, "verification was turned off")
+    return job.name, dict(zip((spec.name for spec in program.signature.outputs), results, strict=True)), verification
 
 
 def benchmark_of(found: Found, against: Sequence[str], *, with_ours: bool = True) -> Benchmark:
@@ -167,6 +192,7 @@ def tune(
     start = time.monotonic()
     from runner.tuning import tuner
 
+    _refuse_other_modes(options)
     if isinstance(model, CompiledModel) or naming.is_bundle(model):
         raise UsageError("A compiled model's schedules are fixed.\nTune the original, and save it again.")
     job = job_for(model, arguments, options)
@@ -184,6 +210,7 @@ def budget_of(given: object) -> float:
 
 
 def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
+    _refuse_other_modes(options)
     if not options.verify:
         raise UsageError("A check is a verification.\nLeave out --no-verify.")
     if not isinstance(model, CompiledModel) and not naming.is_bundle(model):
@@ -200,6 +227,22 @@ def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
 
 def open_bundle(path: Path, options: Options) -> CompiledModel:
     return CompiledModel(Loaded(_read(path, options), options), "hit")
+
+
+def _refuse_other_modes(options: Options) -> None:
+    if options.compile_export_mode != _AHEAD:
+        raise UsageError(
+            f"This needs a build, and --compile_export_mode {options.compile_export_mode} makes none ahead of time.\n"
+            "Leave it out. It applies to run, bench, generate and pipelines."
+        )
+
+
+def _torch_program(job: Job | None) -> Program:
+    if not job or isinstance(job.original, MlirProgram) or job.original.reference:
+        raise UsageError(
+            "--compile_export_mode runs the model in PyTorch, and this is no PyTorch model.\nLeave it out."
+        )
+    return job.original
 
 
 def _find(model: Any, arguments: Arguments, options: Options) -> Found:

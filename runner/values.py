@@ -14,9 +14,11 @@ _DTYPE_SPELLINGS = {
     **dict.fromkeys(("fp64", "f64", "double"), "float64"),
     **dict.fromkeys(("i64", "long"), "int64"),
     "bf16": "bfloat16",
+    "fp8": "float8",
     "i32": "int32",
 }
-_PRECISIONS = ("float32", "float16", "bfloat16", "int8")
+_PRECISIONS = ("float32", "float16", "bfloat16", "int8", "float8")
+_MODES = ("export_aoti", "compile", "disabled")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ def precision(value: Any) -> str:
         )
     if name not in _PRECISIONS:
         raise ValueError(f"must be {_listed(_PRECISIONS)}, not {value!r}")
+    return name
+
+
+def mode(value: Any) -> str:
+    if (name := str(value).strip().lower().replace("-", "_")) not in _MODES:
+        raise ValueError(f"must be {_listed(_MODES)}, not {value!r}")
     return name
 
 

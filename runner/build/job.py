@@ -34,6 +34,10 @@ if TYPE_CHECKING:
     from runner.sources.program import Program
 
 _LARGE_ERROR = 0.1
+_REMEDIES = {
+    "int8": "Try --activation-ranges dynamic, keep some layers in float32 with --quant-file, or use float16.",
+    "float8": "Use bfloat16, which --disable_quant gives a pipeline.",
+}
 
 
 class Job:
@@ -89,8 +93,7 @@ class Job:
             warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
         if (error := description.verification.quantization_error or 0) > _LARGE_ERROR:
             warn(
-                f"In int8, {self.name} is {error:.0%} off the original.\n"
-                "Try --activation-ranges dynamic, keep some layers in float32 with --quant-file, or use float16."
+                f"In {description.dtype}, {self.name} is {error:.0%} off the original.\n{_REMEDIES[description.dtype]}"
             )
         is_fetched = any(manifest.files for manifest in self.remotes.fetched)
         cache: CacheOutcome = "miss" if self.build_s else "remote" if is_fetched else "hit"
@@ -134,7 +137,7 @@ class Job:
 
         graph, weights = self.subject.digests()
         program = keys.program_key(graph, self.program.signature, self.options, self.store)
-        example = keys.digest_of_arrays(self.program.example)
+        example = "any" if self.arguments.is_one_of_many else keys.digest_of_arrays(self.program.example)
         return Request(program, weights, keys.model_key(program, weights, example, self.options))
 
     def _build(self) -> Artifact:

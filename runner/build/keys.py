@@ -28,7 +28,7 @@ from tank.manifest import Key, digest_of_json
 from tank.store import Store
 
 # The parts of the package that cannot change what is built.
-_NOT_GENERATORS = ("cli", "measure", "profiling", "report", "steps", "testing", "tuning")
+_NOT_GENERATORS = ("cli", "diffusion", "measure", "profiling", "report", "steps", "testing", "tuning")
 
 
 def source_key(identity: dict[str, Any], options: Options, store: Store) -> Key:

@@ -1,4 +1,4 @@
-"""A graph that is built in int8."""
+"""A graph that is built in 8 bits."""
 
 from __future__ import annotations
 
@@ -10,25 +10,57 @@ from pathlib import Path
 
 import torch
 
-from runner.build import keys
+from runner import toolchain
+from runner.build import compiler, keys
 from runner.build.subject import GraphSubject, Plan
-from runner.errors import UsageError, warn
+from runner.errors import UsageError, import_extra, warn
 from runner.graph.nodes import module_of
 from runner.interface import userfiles
 from runner.interface.arrays import Array, to_numpy
+from runner.interface.dtypes import name_of
 from runner.interface.signature import Signature
+from runner.ops import float8
 from runner.options import Options
 from runner.quantization import quant_file, scheme
 from runner.recipes import Recipe
 from runner.rewrite.decompose import Decomposed
 from runner.sources.batches import batch_size_of, batched
 from runner.sources.program import Program
+from runner.targets.cuda import CudaTarget
 from runner.verify.judge import Reference
 
 
-class QuantizedSubject(GraphSubject):
+class Float8Subject(GraphSubject):
+    """All but its linear layers stay at the model's own precision."""
+
     def __init__(self, program: Program, options: Options) -> None:
-        super().__init__(program, "float32")
+        super().__init__(program, name_of(program.dtype))
+        self.dtype, self._options = "float8", options
+
+    def check(self) -> None:
+        super().check()
+        target = compiler.target_for(self._options)
+        if not (isinstance(target, CudaTarget) and target.is_hopper):
+            raise UsageError(f"The float8 kernels are for sm_90, and the target is {target.name}.\nUse bfloat16.")
+        if not toolchain.version("triton"):
+            import_extra("triton", "cuda", "float8")
+        if not scheme.float8_layers_of(scheme.prepared(self._decomposed(())).graph):
+            raise UsageError(
+                f"The model has no linear layer whose inputs are a multiple of {float8.GRANULE} wide, as float8 needs.\n"
+                "Use bfloat16, which --disable_quant gives a pipeline."
+            )
+
+    def reference_for(self, source: Decomposed) -> Reference:
+        simulation = functools.cache(lambda: scheme.marked_for_float8(source))
+        return replace(super().reference_for(source), simulated=lambda x: simulation().run(x), simulates=self.dtype)
+
+    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> Plan:
+        return self._plan(scheme.marked_for_float8(source), signature, recipe, torch.float32, self.program.dtype)
+
+
+class Int8Subject(GraphSubject):
+    def __init__(self, program: Program, options: Options) -> None:
+        super().__init__(program, name_of(program.dtype))
         self.dtype, self._options = "int8", options
 
     def digests(self) -> tuple[str, str]:

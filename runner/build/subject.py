@@ -21,7 +21,7 @@ from runner.interface.arrays import Array, to_numpy
 from runner.interface.dtypes import is_float, name_of
 from runner.interface.signature import Signature, TensorSpec
 from runner.ops.fused import FusedOp
-from runner.options import Options
+from runner.options import EIGHT_BIT, Options
 from runner.recipes import Recipe
 from runner.rewrite.convolutions import Algorithm
 from runner.rewrite.decompose import Decomposed, decompose, weights_of
@@ -79,10 +79,10 @@ class Subject(Protocol):
 
 
 def subject_of(program: Program | MlirProgram, options: Options) -> Subject:
-    if isinstance(program, Program) and options.dtype == "int8":
-        from runner.build.quantized import QuantizedSubject
+    if isinstance(program, Program) and options.dtype in EIGHT_BIT:
+        from runner.build.quantized import Float8Subject, Int8Subject
 
-        return QuantizedSubject(program, options)
+        return (Int8Subject if options.dtype == "int8" else Float8Subject)(program, options)
     if isinstance(program, Program):
         return GraphSubject(program, options.dtype or name_of(program.dtype), is_tf32=options.enable_tf32)
     subject = MlirSubject(program)

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from runner.options import BUILD, MODEL, RECORDS, RUN, VERIFY, Options
+from runner.options import BUILD, MODEL, RECORDS, RUN, TRACE, VERIFY, Options
 from runner.results import plain
 from runner.runtime.model import CompiledModel
 from runner.verify.records import Verification
+from tank.flags import Flag
 from tank.options import TANK
 
 BUILDING = (MODEL, BUILD, RECORDS, VERIFY, RUN, TANK)
@@ -37,6 +38,12 @@ class Command:
     """The flags that may have several values. `args.cases` has the options for each combination of them."""
     writes: Callable[[argparse.Namespace], dict[str, str | None]] = lambda args: {}
     """The files that its own arguments have it write, by flag."""
+    also: tuple[str, ...] = ()
+    """The flags of other groups that apply."""
+    default_device: Callable[[], str] = lambda: "cpu"
+
+    def takes(self, flag: Flag) -> bool:
+        return flag.group in (*self.groups, TRACE) or flag.name in self.also
 
 
 def add_model(parser: argparse.ArgumentParser, count: str = "?") -> None:

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runner import outputs, toolchain
-from runner.cli import bench, check, compare, compile, console, doctor, profile, run, tune, verbs
+from runner.cli import bench, check, compare, compile, console, doctor, generate, profile, run, tune, usage, verbs
 from runner.cli.command import Command, Report
 from runner.errors import RunnerError, UsageError, VerificationError, exit_status_of, summarize, warn
 from runner.measure import trace
-from runner.options import FLAGS, TRACE
+from runner.options import FLAGS
 from runner.parser import resolve
 from runner.results import SCHEMA_VERSION
 from tank import argv as flag_syntax
@@ -31,17 +31,13 @@ COMMANDS = {
     "profile": profile.COMMAND,
     "tune": tune.COMMAND,
     "check": check.COMMAND,
+    "generate": generate.COMMAND,
     "compare": compare.COMMAND,
     "doctor": doctor.COMMAND,
     **{f"tank {verb}": command for verb, command in verbs.COMMANDS.items()},
 }
 
 _INTERRUPTED = 130
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}.\nSee {self.prog} --help.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -75,20 +71,7 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     if (name := " ".join(words[:length])) not in COMMANDS:
         _without_command(words[length - 1 :], prefix="tank " * (length - 1))
     command = COMMANDS[name]
-    parser = _Parser(
-        prog=f"tankrun {name}",
-        usage=f"tankrun {name} {command.operands} [flags]".replace("  ", " "),
-        description=command.summary,
-        epilog=f"example:\n  {command.example}\n\nA flag is spelled with _ or -. A switch is turned off with --no-.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    command.add_arguments(parser)
-    parser.add_argument("--json", metavar="PATH", help="write the result as JSON; - for standard output")
-    parser.add_argument("--debug", action="store_true", help="show tracebacks")
-    groups = {title: parser.add_argument_group(title) for title in (*command.groups, TRACE)}
-    for flag in FLAGS.values():
-        flag_syntax.declare(groups.get(flag.group, parser), flag, hidden=flag.group not in groups)
+    parser = usage.parser_for(name, command, is_whole=usage.WHOLE in words)
     args, rest = parser.parse_known_args(flag_syntax.normalize(words[length:], FLAGS.values(), aliases=True))
     if stray := next((word for word in rest if word.startswith("-")), None):
         spellings = [*FLAGS, *(alias for flag in FLAGS.values() for alias in flag.aliases), "no_verify", *vars(args)]
@@ -120,11 +103,11 @@ def _without_command(words: list[str], prefix: str) -> NoReturn:
 def _execute(command: Command, args: argparse.Namespace) -> Report:
     given = {name: Occurrences(values) for name, values in vars(args).items() if name in FLAGS}
     for name in given:
-        if FLAGS[name].group not in (*command.groups, TRACE):
+        if not command.takes(FLAGS[name]):
             warn(f"--{name} has no effect on this command.")
     swept = {name: _values(given[name]) for name in command.sweeps if name in given}
     cases = (dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values()))
-    args.cases = [resolve({}, given | case) for case in cases]
+    args.cases = [resolve({}, given | case, command.default_device()) for case in cases]
     with trace.recording(args.cases[0].trace_file):
         return command.run(args, args.cases[0])
 

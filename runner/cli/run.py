@@ -4,30 +4,46 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from runner import tasks
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.interface import userfiles
+from runner.interface.arrays import Array
 from runner.options import OUTPUT, Options
 from runner.report import text
 from runner.sources.source import Arguments
+
+_Ran = tuple[dict[str, Array], list[tuple[str, str]], dict[str, Any]]
+"""The outputs by name, and what to say of the model in text and in JSON."""
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
     if options.save_outputs:
         userfiles.check_suffix(Path(options.save_outputs))
-    found = tasks.obtain(args.MODEL, Arguments(), options)
+    is_ahead_of_time = options.compile_export_mode == "export_aoti"
+    named, rows, data = (_compiled if is_ahead_of_time else _in_torch)(args.MODEL, options)
+    if options.save_outputs:
+        userfiles.write(Path(options.save_outputs), named)
+        rows.append(("saved", options.save_outputs))
+    return Report(f"{text.table(rows)}\n\n{text.outputs(named)}", data | {"saved": options.save_outputs})
+
+
+def _compiled(name: str | None, options: Options) -> _Ran:
+    found = tasks.obtain(name, Arguments(), options)
     model, loaded = found.model, found.model._loaded
     own_inputs = found.own_inputs()
     outputs = loaded.run(own_inputs or loaded.artifact.example())
     verification = loaded.check(outputs) if options.verify and not own_inputs else model.verification
     named = {spec.name: array for spec, array in zip(model.signature.outputs, outputs, strict=True)}
-    rows = text.compiled(found.name, model, verification.or_raise())
-    if options.save_outputs:
-        userfiles.write(Path(options.save_outputs), named)
-        rows.append(("saved", options.save_outputs))
-    data = describe(found.name, model, verification) | {"saved": options.save_outputs}
-    return Report(f"{text.table(rows)}\n\n{text.outputs(named)}", data)
+    return named, text.compiled(found.name, model, verification.or_raise()), describe(found.name, model, verification)
+
+
+def _in_torch(model: str | None, options: Options) -> _Ran:
+    (name, named, verification), mode = tasks.run_in_torch(model, options), options.compile_export_mode
+    verified, reason = verification.verified, verification.reason
+    rows = [("model", name), ("mode", mode), ("verified", text.verdict_of(verified, reason, None))]
+    return named, rows, {"model": name, "compile_export_mode": mode, "verified": verified, "reason": reason}
 
 
 COMMAND = Command(

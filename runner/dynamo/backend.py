@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,14 +18,20 @@ from torch.fx import GraphModule
 from runner.dynamo.builds import Builds
 from runner.dynamo.split import split
 from runner.errors import ModelError
+from runner.options import Options
 from runner.parser import options_from_keywords
 
 
 def backend(
-    graph: GraphModule, example: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+    graph: GraphModule,
+    example: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | Options | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """`options` are those of `runner.compile`. `mode` is Inductor's, and changes nothing."""
-    settings = options_from_keywords(options or {})
+    settings = options if isinstance(options, Options) else options_from_keywords(options or {})
+    settings = replace(settings, compile_export_mode="export_aoti")  # Of each graph that is handed over.
 
     def compiler(functional: GraphModule, _: Sequence[Any]) -> Any:
         metadata = torch._guards.TracingContext.get().fw_metadata

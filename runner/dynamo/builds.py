@@ -24,41 +24,12 @@ from runner.graph.sizes import size_of
 from runner.options import Options
 from runner.runtime.model import CompiledModel
 from runner.sources.source import Arguments
-
-_SAMPLE_BYTES = 64
-
-
-class _Watch:
-    """Tells whether weights have changed. A write through `.data` leaves no mark, so their bytes are sampled too."""
-
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self._counted = [weight.detach() for weight in weights if not weight.is_inference()]
-        self._samples = [
-            memory[start : start + _SAMPLE_BYTES]
-            for memory in map(_memory_of, weights)
-            for start in (0, len(memory) // 2, max(0, len(memory) - _SAMPLE_BYTES))
-        ]
-        self._first = self._state()
-
-    @property
-    def has_changed(self) -> bool:
-        return self._state() != self._first
-
-    def _state(self) -> object:
-        return [weight._version for weight in self._counted], b"".join(self._samples)
-
-
-def _memory_of(weight: torch.Tensor) -> memoryview:
-    """From its first element to its last. Several weights may share one storage."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    start = int(weight.storage_offset()) * weight.element_size()
-    storage = torch.empty(0, dtype=torch.uint8).set_(weight.untyped_storage()).numpy()
-    return storage[start : start + span * weight.element_size()].data
+from runner.sources.watch import Watch
 
 
 @dataclass(frozen=True)
 class _Variants:
-    watch: _Watch
+    watch: Watch
     models: dict[object, CompiledModel | None]
     """By the numbers that were fixed, and by the shapes too where one build cannot serve them all."""
 
@@ -93,7 +64,7 @@ class Builds:
     def _variants_for(self, weights: Sequence[torch.Tensor]) -> _Variants:
         key = tuple(weight.data_ptr() for weight in weights)
         if key not in self._variants or self._variants[key].watch.has_changed:
-            self._variants[key] = _Variants(_Watch(weights), {})
+            self._variants[key] = _Variants(Watch(weights), {})
             for weight in weights[:1]:
                 weakref.finalize(weight, self._variants.pop, key, None).atexit = False
         return self._variants[key]

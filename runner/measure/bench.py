@@ -47,7 +47,9 @@ def run(request: Request, work: Workload) -> Benchmark:
     standard = _Standard(expected, max(bounds, default=options.rtol or default_rtol(work.dtype)))
 
     entrants: dict[str, _Entrant] = {}
-    if request.with_ours:
+    if options.compile_export_mode == "compile":
+        entrants[OURS] = _enter(OURS, peers.our_backend, work, standard)
+    elif request.with_ours and options.compile_export_mode != "disabled":
         ours = _enter(OURS, engines.ours, work, standard)
         row = replace(ours.row, compile_s=request.build_s, correct=request.verification.verified)
         entrants[OURS] = replace(ours, row=row)

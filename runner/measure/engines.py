@@ -11,7 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from runner.interface.arrays import Array, aligned, is_torch, to_torch
+from runner.interface.dtypes import name_of
 from runner.measure import memory, torch_gpu
 from runner.options import Options
 from runner.runtime import devices, transfers
@@ -47,7 +50,9 @@ class Workload:
 
     @property
     def float_dtype(self) -> str:
-        """For an engine that has no int8."""
+        """For an engine that has no 8 bits."""
+        if self.dtype == "float8":
+            return name_of(getattr(self.original, "dtype", np.dtype("float32")))
         return "float32" if self.dtype == "int8" else self.dtype
 
     @property

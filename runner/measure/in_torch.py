@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from runner.interface.arrays import to_numpy
 from runner.measure import torch_gpu
 from runner.measure.engines import Ready, Workload
+from runner.options import FLAGS, MODEL, Options
 
 if TYPE_CHECKING:
     from runner.sources.tracing import FlatModel
@@ -52,13 +55,39 @@ class Place:
     def _mode(self) -> Iterator[None]:
         import torch
 
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
-            with torch.inference_mode(), torch_gpu.tf32(self.allows_tf32) if self.gpu else contextlib.nullcontext():
-                yield
-        finally:
-            torch.set_num_threads(before)
+        with torch.inference_mode(), as_we_run(self.threads, self.gpu, allows_tf32=self.allows_tf32):
+            yield
+
+
+@contextlib.contextmanager
+def as_we_run(threads: int, gpu: str | None, *, allows_tf32: bool) -> Iterator[None]:
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with torch_gpu.tf32(allows_tf32) if gpu else contextlib.nullcontext():
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def through_dynamo(model: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """Dynamo keeps its graphs on the code object, and runs eagerly once that has a few. Each model needs its own."""
+    import torch
+
+    forward = types.FunctionType(_forward.__code__.replace(), globals())
+    return functools.partial(torch.compile(forward, dynamic=False, **settings), model)
+
+
+def through_our_backend(model: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """The inputs have been made, and the caller does the rest of what the options ask."""
+    spent = {name: FLAGS[name].default for name in FLAGS if FLAGS[name].group == MODEL and name != "seed"}
+    return through_dynamo(model, backend="tankrun", options=replace(options, **spent))
+
+
+def _forward(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
 
 
 def weights_bytes_of(flat: FlatModel) -> int:

@@ -13,6 +13,14 @@ def resident() -> int | None:
     return _status("VmRSS")
 
 
+def available() -> int | None:
+    """What this process could still take, within its cgroup's limit."""
+    free = _status("MemAvailable", "/proc/meminfo")
+    with contextlib.suppress(OSError, ValueError):
+        return min(int(Path("/sys/fs/cgroup/memory.max").read_text()), free or 2**63)
+    return free
+
+
 def settled() -> int | None:
     """The resident bytes, once all that is already free has gone back to the system."""
     gc.collect()
@@ -34,8 +42,8 @@ class Peak:
         return _status(self._field)
 
 
-def _status(field: str) -> int | None:
+def _status(field: str, file: str = "/proc/self/status") -> int | None:
     with contextlib.suppress(OSError):
-        if found := re.search(rf"^{field}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE):
+        if found := re.search(rf"^{field}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE):
             return int(found[1]) * 1024
     return None

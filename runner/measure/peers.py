@@ -7,7 +7,6 @@ import functools
 import os
 import sys
 import tempfile
-import types
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.interface.dtypes import name_of
 from runner.measure import onnx_int8
 from runner.measure.engines import Meter, Opener, Ready, Workload
-from runner.measure.in_torch import Place, weights_bytes_of
+from runner.measure.in_torch import Place, through_dynamo, through_our_backend, weights_bytes_of
 from runner.options import Options
 from runner.sources.module import MlirProgram
 
@@ -48,10 +47,7 @@ def inductor(work: Workload, meter: Meter) -> Ready:
 
     place = Place.of(work)
     flat, inputs = place.copy_of(*_at_precision(work))
-    # Dynamo keeps its graphs on the code object, and runs eagerly once that has a few. Each model needs its own.
-    forward = types.FunctionType(_forward.__code__.replace(), globals())
-    compiled = torch.compile(forward, dynamic=False, mode="reduce-overhead" if place.gpu else None)
-    call = functools.partial(compiled, flat, inputs)
+    call = functools.partial(through_dynamo(flat, mode="reduce-overhead" if place.gpu else None), *inputs)
     ready = place.ready(call, call, flat)
     settings = {"freezing": True} if place.gpu else {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
     meter.count_memory(already_held=0 if place.gpu else weights_bytes_of(flat))
@@ -63,6 +59,17 @@ def inductor(work: Workload, meter: Meter) -> Ready:
     ):
         ready.call()
     return ready
+
+
+def our_backend(work: Workload, meter: Meter) -> Ready:
+    """No peer, but ourselves by way of torch.compile."""
+    program: Any = work.original
+    inputs = [to_torch(array.copy()) for array in work.inputs]
+    call = functools.partial(through_our_backend(program.flat, work.options), *inputs)
+    ready = replace(Place.of(work), gpu=None).ready(call, call, program.flat)
+    with meter.compiling(), ready.mode():
+        ready.call()
+    return replace(ready, is_on_cpu=False)
 
 
 def onnx_runtime(work: Workload, meter: Meter) -> Ready:
@@ -153,10 +160,6 @@ def framework_of(work: Workload) -> str | None:
     if work.original is None:
         return None
     return "onnx" if _own_onnx_file(work) else "mlir" if isinstance(work.original, MlirProgram) else "torch"
-
-
-def _forward(flat: FlatModel, inputs: Sequence[Any]) -> Any:
-    return flat(*inputs)
 
 
 def _at_precision(work: Workload) -> tuple[FlatModel, list[Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -20,6 +21,9 @@ class FusedOp(ABC):
     An instance is the target of its graph node. Its fields are all that a kernel depends on,
     so equal instances share one kernel.
     """
+
+    dtype: ClassVar[torch.dtype | None] = None
+    """The result's, where that is not the first operand's."""
 
     @property
     @abstractmethod
@@ -45,5 +49,5 @@ class FusedOp(ABC):
 
     def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
         if isinstance(operands[0], FakeTensor):
-            return operands[0].new_empty(for_fakes(self.shape))
+            return operands[0].new_empty(for_fakes(self.shape), dtype=self.dtype)
         return self.reference(*operands).reshape([*map(fixed, self.shape)]).contiguous()

@@ -12,7 +12,7 @@ from runner.graph.edit import apply, emit, permute, reshape
 from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape
 from runner.graph.sizes import Size, fixed, formulas_in, product
 from runner.graph.views import View, as_view
-from runner.ops import integer, panels
+from runner.ops import float8, integer, panels
 from runner.ops.epilogue import EpilogueOp
 from runner.ops.panels import Packing
 from runner.ops.window import Window
@@ -94,6 +94,8 @@ def _fuse(node: Node, packing: Packing) -> Node | None:
     op = Linear(product(shape(x)[:-1]), columns, depth, packing)
     if integer.is_rounded(x):
         result = integer.multiply(x, operand(x), weight, weight, Window(op.rows, (1, 1), (1, 1), (1, 1)))
+    elif float8.is_rounded(x):
+        result = float8.multiply(x, weight)
     else:
         result = emit(
             op, reshape(x, (op.rows, depth)), emit(panels.pack, reshape(weight, (1, columns, depth)), packing)

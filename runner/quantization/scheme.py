@@ -15,7 +15,7 @@ from runner.graph.evaluate import ancestors, evaluate
 from runner.graph.nodes import arguments, aten, operand, shape, value
 from runner.graph.sizes import fixed
 from runner.interface.arrays import Array
-from runner.ops import integer, linear
+from runner.ops import float8, integer, linear
 from runner.rewrite import convolutions, precision, views
 from runner.rewrite.decompose import Decomposed
 
@@ -99,6 +99,22 @@ def marked(source: Decomposed, scheme: Scheme) -> Decomposed:
         edit.replace(layer, mark)
     views.simplify(graph)
     return Decomposed(graph, weights)
+
+
+def float8_layers_of(graph: Graph) -> list[Node]:
+    layers = (node for node in graph.nodes if node.target is aten.linear.default and linear.is_supported(node))
+    return [node for node in layers if fixed(shape(operand(node, 1))[1]) % float8.GRANULE == 0]
+
+
+def marked_for_float8(source: Decomposed) -> Decomposed:
+    def mark(layer: Node) -> None:
+        for position in (0, 1):
+            layer.update_arg(position, emit(float8.rounded, operand(layer, position)))
+
+    for layer in float8_layers_of(graph := prepared(source).graph):
+        edit.replace(layer, mark)
+    views.simplify(graph)
+    return Decomposed(graph, source.weights)
 
 
 def _axes_of_a_grid(layer: Node) -> list[int]:

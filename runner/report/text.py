@@ -41,7 +41,7 @@ def compiled(name: str, model: CompiledModel, verification: Verification) -> lis
 
 def _quantization(verification: Verification) -> list[tuple[str, str]]:
     error = verification.quantization_error
-    return [] if error is None else [("int8", f"relative error {error:.1e} against the original")]
+    return [] if error is None else [("8 bits", f"relative error {error:.1e} against the original")]
 
 
 def outputs(arrays: Mapping[str, Array]) -> str:

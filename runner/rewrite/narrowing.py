@@ -8,8 +8,9 @@ import torch
 from torch.fx import Graph, Node
 
 from runner.graph.edit import cast, prune, replace, reshape
-from runner.graph.nodes import aten, is_constant, operand, shape, value
+from runner.graph.nodes import aten, is_constant, is_float32, operand, shape, value
 from runner.ops.convolution import Convolution
+from runner.ops.float8 import Float8Rows
 from runner.ops.fused import FusedOp
 from runner.ops.linear import Linear
 
@@ -18,7 +19,7 @@ def between_kernels(graph: Graph, dtype: torch.dtype) -> None:
     for node in _kernels(graph):
         replace(node, partial(_read_narrow, dtype=dtype))
     prune(graph)
-    for node in _kernels(graph):
+    for node in filter(is_float32, _kernels(graph)):
         _write_narrow(node, dtype)
     prune(graph)
 
@@ -36,7 +37,7 @@ def _read_narrow(node: Node, dtype: torch.dtype) -> None:
             continue
         if _is_cast(source) and value(operand(source)).dtype == dtype:
             node.update_arg(position, reshape(operand(source), shape(given)))
-        elif position == 0 and isinstance(node.target, Linear | Convolution):
+        elif position == 0 and isinstance(node.target, Linear | Convolution | Float8Rows):
             node.update_arg(position, reshape(cast(source, dtype), shape(given)))
 
 

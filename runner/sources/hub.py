@@ -60,7 +60,7 @@ class HubSource(TorchSource):
                 return timm.load(self.name, configuration, weights)
         transformers = import_extra("transformers", "hub", f"Loading {self.name}")
         options = {"local_files_only": self.offline, "trust_remote_code": self.runs_own_code}
-        with self._explained(), _quiet(transformers):
+        with self._explained(), quiet(transformers):
             if self.configuration:
                 config = transformers.AutoConfig.for_model(**self.configuration)
             else:
@@ -129,9 +129,9 @@ class HubSource(TorchSource):
 
 
 @contextlib.contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
+def quiet(library: Any) -> Iterator[None]:
     """Silences the load report, of which only missing weights matter, and draws bars only on a terminal."""
-    logging = transformers.logging
+    logging = library.logging
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     if not os.isatty(2):

@@ -44,6 +44,10 @@ def is_exported(model: object) -> bool:
     return type(model).__name__ == "ExportedProgram"
 
 
+def is_pipeline(model: object) -> bool:
+    return any(kind.__name__ == "DiffusionPipeline" for kind in type(model).__mro__)
+
+
 def resolve(model: Any, options: Options) -> Source:
     if model is None:
         return _from_flags(options.model, options)
@@ -72,6 +76,8 @@ def _live(model: Any, options: Options) -> Source:
     if is_exported(model):
         _warn_of_building_flags(options)
         return ExportedSource(model)
+    if is_pipeline(model):
+        raise UsageError("A pipeline is several models.\nPass one of its components, or give it to runner.compile.")
     if not callable(model) or isinstance(model, type):
         what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise UsageError(
@@ -103,6 +109,8 @@ def _hub(name: str, options: Options) -> Source:
     if os.path.isfile(name) or (name.endswith(_OTHER_FORMATS) and not os.path.isdir(name)):
         problem = "is not of a kind that tankrun reads" if os.path.isfile(name) else "does not exist"
         raise UsageError(f"The file {name!r} {problem}.\nName a hub id, a folder, or a .py, .pt2, .onnx or .mlir file.")
+    if os.path.isfile(os.path.join(name, "model_index.json")):
+        raise UsageError(f"{name!r} is a diffusers pipeline.\nGive it to tankrun generate as --ckpt.")
     if not os.path.isdir(name) and not HUB_ID.fullmatch(name):
         raise UsageError(f"{name!r} is neither a folder nor a hub id.\nCheck the path.")
     return HubSource(name, options.class_name, options.random_weights, options.offline, options.trust_remote_code)

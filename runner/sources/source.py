@@ -26,6 +26,8 @@ class Arguments:
     """The tensors whose values the model was made for. See `TensorSpec.fixed`."""
     dynamic_shapes: Any = None
     """As torch.export takes them."""
+    is_one_of_many: bool = False
+    """Whether a build that was verified on other values will do."""
 
     @classmethod
     def of(cls, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:

@@ -4,7 +4,7 @@ First they are compared with the original's. Rounding alone can fail that: the m
 conditioned, or a lower precision may have been asked for. Then a float64 run decides, and the bound
 is a small multiple of PyTorch's own distance from it at the same precision.
 
-An int8 model is compared with a simulation of it. A last bit can move a value to the next level, and through many
+An 8-bit model is compared with a simulation of it. A last bit can move a value to the next level, and through many
 layers the two then drift apart by up to the error of quantizing itself, so that error sets the bound.
 """
 
@@ -42,7 +42,8 @@ class Reference:
     is_lowered: bool = False
     """Whether that precision is below the model's own."""
     simulated: Run | None = None
-    """The captured graph with its layers' operands rounded to 8 bits. `rounded` is then in float32."""
+    """The captured graph with its layers' operands rounded to 8 bits. `rounded` is then at the model's precision."""
+    simulates: str = "int8"
 
 
 class Judge:
@@ -78,7 +79,8 @@ class Judge:
             rtol = min(max(own.rtol, _DRIFT * own.relative_error), _WIDEST_DRIFT)
             atol = max(own.atol, _MULTIPLE * own.worst_error) if atol is None else atol
         check, error = compare(name, actual, simulated, rtol, atol), compare(name, actual, original).relative_error
-        return replace(check, draw=self.draw, against="a simulation of int8", quantization_error=error), simulated
+        against = f"a simulation of {self._reference.simulates}"
+        return replace(check, draw=self.draw, against=against, quantization_error=error), simulated
 
     @functools.cached_property
     def _simulation(self) -> tuple[list[Array], list[Array]]:

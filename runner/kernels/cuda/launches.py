@@ -19,6 +19,7 @@ from runner.ops.attention import Attention
 from runner.ops.convolution import Convolution
 from runner.ops.depthwise import Depthwise
 from runner.ops.epilogue import RESULT, Epilogue
+from runner.ops.float8 import Float8Linear, Float8Rows
 from runner.ops.fused import FusedOp
 from runner.ops.linear import Linear
 from runner.ops.normalization import LayerNorm, RmsNorm
@@ -30,7 +31,7 @@ from runner.targets.cuda import CudaTarget
 Planned = tuple[Launch, Size]
 """With the number of programs in its grid."""
 
-_ELEMENTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_ELEMENTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "fp8e4nv"}
 # Largest first. Without tensor cores, the larger ones would not fit the registers.
 _TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (64, 32), (32, 32), (16, 32))
 _LARGEST_PLAIN_TILE = 128 * 128
@@ -47,6 +48,16 @@ def of(use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
 
 def _linear(op: Linear, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
     return _product(op, use, target, knobs, op.rows, op.columns, op.depth, 1, None)
+
+
+def _float8_linear(op: Float8Linear, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+    return _product(op, replace(use, products="float8"), target, knobs, op.rows, op.columns, op.depth, 1, None)
+
+
+def _float8_rows(op: Float8Rows, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+    (x, out), block = (_ELEMENTS[dtype] for dtype in use.dtypes), min(_block(op.depth), 4096)
+    constants, warps = {"DEPTH": op.depth, "BLOCK": block}, knobs("warps", max(1, min(8, block // 512)), (1, 2, 4, 8))
+    return Launch("float8_rows", {"x": x, "out": out}, {}, constants, use.is_aligned, warps), op.rows
 
 
 def _convolution(op: Convolution, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
@@ -113,6 +124,8 @@ _PLANNERS: Mapping[type[FusedOp], Callable[[Any, Use, CudaTarget, Knobs], Planne
     Attention: _attention,
     Convolution: _convolution,
     Depthwise: _slide,
+    Float8Linear: _float8_linear,
+    Float8Rows: _float8_rows,
     LayerNorm: _layer_norm,
     Linear: _linear,
     MaxPool: _slide,
@@ -121,7 +134,7 @@ _PLANNERS: Mapping[type[FusedOp], Callable[[Any, Use, CudaTarget, Knobs], Planne
 
 
 def _product(
-    op: Linear | Convolution,
+    op: Linear | Convolution | Float8Linear,
     use: Use,
     target: CudaTarget,
     knobs: Knobs,
@@ -142,7 +155,11 @@ def _product(
     step = min(
         _block(depth), (16 if is_plain else 128 // use.dtypes[1].itemsize) * (2 if prod(first) <= 64 * 64 else 1)
     )
-    step = knobs("step", step, (min(_block(depth), max(_SMALLEST_DOT, own)) for own in (step // 2, step * 2)))
+    step = knobs(
+        "step",
+        step,
+        (min(_block(depth), max(_SMALLEST_DOT, 32 // use.dtypes[1].itemsize, own)) for own in (step // 2, step * 2)),
+    )
     stage_bytes = step * (m * use.dtypes[0].itemsize + n * use.dtypes[1].itemsize)
     # Only on Hopper does a kernel start before its inputs are ready, with time to fetch its weights.
     prefetches = knobs("prefetches", 0, [1] * target.is_hopper)
@@ -154,13 +171,13 @@ def _product(
         waves = ceil_div(groups * ceil_div(usual, down) * ceil_div(columns, across), _BUSY_PROGRAMS)
         return waves * (down * across + 64 * (down + across)) * (1 + 4 / int(settings["step"]))
 
-    knobs.cost = cost
+    knobs.cost, panel = cost, 1 if isinstance(op, Float8Linear) else op.packing.width
     launch = Launch(
         "product",
         {"x": x, "weights": weights, "operands": operands, "out": out},
         _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
         {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
-        | {"PANEL": op.packing.width, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.products}
+        | {"PANEL": panel, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.products}
         | {"HEIGHT": m, "WIDTH": n, "STEP": step, "PREFETCH": lines * prefetches},
         use.is_aligned,
         warps=max(knobs("warps", 4, [8]), 8 if m * n >= 128 * 128 else 4),

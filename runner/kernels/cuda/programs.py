@@ -15,6 +15,8 @@ from runner.kernels.cuda import launch
 FUNCTIONS = tl.constexpr(launch.FUNCTIONS)
 BAND = tl.constexpr(8)
 """Row blocks that go through the columns together, and so share their weights in L2."""
+SCALE_BYTES = tl.constexpr(32)
+"""They follow each row of float8 values. See `runner.ops.float8`."""
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
@@ -39,7 +41,7 @@ def product(
         top, left, corner = window_at(row, image, WINDOW)
     else:
         corner = row.to(tl.int64)
-    x += corner * (GROUPS * RUN) + group * RUN
+    x += corner * (RUN + SCALE_BYTES if PRODUCTS == "float8" else GROUPS * RUN) + group * RUN
     if PREFETCH:
         first = within // deep * WIDTH
         own = weights + (group * PADDED + first).to(tl.int64) * DEPTH
@@ -66,6 +68,8 @@ def product(
             offset, is_there = pixel * (GROUPS * RUN) + channel, is_there & is_inside
         inputs = rounded(tl.load(x + offset, is_there, 0.0), PRODUCTS)
         total = multiply(inputs, tl.load(weights + (start + steps[:, None]) * PANEL, has_weight, 0.0), total, PRODUCTS)
+    if PRODUCTS == "float8":
+        total *= tl.load((x + RUN).to(tl.pointer_type(tl.float32)), row < rows, 0.0)
     place = row, row < rows, group * COLUMNS + column, column < COLUMNS
     finish(total, place, operands, out, row_strides, GROUPS * COLUMNS, EPILOGUE)
 
@@ -134,6 +138,23 @@ def layer_norm(
         is_there = start + lanes < COLUMNS
         normal = (tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - mean) * scale
         finish(normal, (row, row >= 0, start + lanes, is_there), operands, out, row_strides, COLUMNS, EPILOGUE)
+
+
+@triton.jit
+def float8_rows(x, out, DEPTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    """A program for each row, which it scales to fill float8's range."""
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x, out = x + row * DEPTH, out + row * (DEPTH + SCALE_BYTES)
+    wait_for_inputs(CHAINED)
+    peaks, poison = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, DEPTH, BLOCK):
+        values = tl.load(x + start + lanes, start + lanes < DEPTH, 0.0).to(tl.float32)
+        peaks, poison = tl.maximum(peaks, tl.abs(values)), poison + values * 0.0
+    scale = tl.maximum(tl.max(peaks) / 448.0, 1e-30)
+    for start in range(0, DEPTH, BLOCK):
+        values = tl.load(x + start + lanes, start + lanes < DEPTH, 0.0).to(tl.float32)
+        tl.store(out + start + lanes, values * (1.0 / scale), start + lanes < DEPTH)
+    tl.store((out + DEPTH).to(tl.pointer_type(tl.float32)), scale + tl.sum(poison))
 
 
 @triton.jit

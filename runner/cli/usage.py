@@ -1,0 +1,54 @@
+"""A command's parser, and its help: the everyday flags, or all."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from typing import NoReturn
+
+from runner.cli.command import Command
+from runner.errors import UsageError
+from runner.options import BENCH, CLUSTER, FLAGS, GENERATE, OUTPUT
+from tank import argv as flag_syntax
+from tank.flags import Flag
+
+WHOLE = "--help-all"
+
+_EVERYDAY_GROUPS = (BENCH, CLUSTER, GENERATE, OUTPUT)
+# fmt: off
+_EVERYDAY = (
+    "input_shape", "inputs", "batch_size", "dynamic", "dtype", "target", "device", "task_topology_max_group_count",
+    "verify", "num_iterations", "report", "local_tank_cache", "tank_url", "offline",
+)
+# fmt: on
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}.\nSee {self.prog} --help.")
+
+
+def parser_for(name: str, command: Command, *, is_whole: bool) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=f"tankrun {name}",
+        usage=f"tankrun {name} {command.operands} [flags]".replace("  ", " "),
+        description=command.summary,
+        epilog=f"example:\n  {command.example}\n\nA flag is spelled with _ or -. A switch is turned off with --no-.",
+        formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=120),
+        allow_abbrev=False,
+    )
+    parser.add_argument(WHOLE, "--help_all", action="help", help="the same, with every flag")
+    command.add_arguments(parser)
+    parser.add_argument("--json", metavar="PATH", help="write the result as JSON; - for standard output")
+    parser.add_argument("--debug", action="store_true", help="show tracebacks")
+    titles = dict.fromkeys((*command.groups, *(flag.group for flag in FLAGS.values())))
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for flag in FLAGS.values():
+        is_shown = command.takes(flag) and (is_whole or _is_everyday(flag, command))
+        flag_syntax.declare(groups[flag.group], flag, hidden=not is_shown)
+    return parser
+
+
+def _is_everyday(flag: Flag, command: Command) -> bool:
+    """A command with one group of flags has no others to hide."""
+    return flag.name in (*_EVERYDAY, *command.also) or flag.group in _EVERYDAY_GROUPS or command.groups == (flag.group,)
