@@ -239,9 +239,7 @@ def _refuse_other_modes(options: Options) -> None:
 
 def _torch_program(job: Job | None) -> Program:
     if not job or isinstance(job.original, MlirProgram) or job.original.reference:
-        raise UsageError(
-            "--compile_export_mode runs the model in PyTorch, and this is no PyTorch model.\nLeave it out."
-        )
+        raise UsageError("--compile_export_mode applies only to a PyTorch model.\nLeave it out.")
     return job.original
 
 

@@ -53,5 +53,9 @@ def stable_diffusion():
 
 def saved(make, folder, dtype=torch.float32):
     torch.manual_seed(0)
-    make().to(dtype=dtype).save_pretrained(folder)
+    pipeline = make()
+    for part in pipeline.components.values():
+        if isinstance(part, torch.nn.Module):
+            torch.nn.Module.to(part, dtype)
+    pipeline.save_pretrained(folder)
     return folder

@@ -46,7 +46,7 @@ class Float8Subject(GraphSubject):
             import_extra("triton", "cuda", "float8")
         if not scheme.float8_layers_of(scheme.prepared(self._decomposed(())).graph):
             raise UsageError(
-                f"The model has no linear layer whose inputs are a multiple of {float8.GRANULE} wide, as float8 needs.\n"
+                f"The model has no linear layer whose inputs are a multiple of {float8.GRANULE} wide, for float8.\n"
                 "Use bfloat16, which --disable_quant gives a pipeline."
             )
 

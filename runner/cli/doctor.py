@@ -27,6 +27,8 @@ _CORE = ("tankrun", "torch", "iree-base-compiler", "iree-base-runtime", "numpy")
 _EXTRAS = {
     "triton": "cuda",
     "transformers": "hub",
+    "diffusers": "diffusion",
+    "distributed": "cluster",
     "onnx": "onnx",
     "onnxruntime": "peers",
     "onnxscript": "peers",

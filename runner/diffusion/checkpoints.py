@@ -46,7 +46,7 @@ def load(options: Options) -> Any:
         loader = diffusers.DiffusionPipeline
         folder = name if os.path.isdir(name) else loader.download(name, local_files_only=options.offline, **settings)
         precision = getattr(torch, dtype or _own_precision(Path(folder)))
-        pipeline = loader.from_pretrained(folder, torch_dtype=precision, **settings)
+        pipeline = loader.from_pretrained(folder, dtype=precision, **settings)
     if "prompt" not in inspect.signature(pipeline.__call__).parameters:
         raise UsageError(f"{name} is a {type(pipeline).__name__}, which takes no prompt.\nGive a text-to-image one.")
     pipeline.set_progress_bar_config(disable=True)

@@ -97,9 +97,7 @@ def _draw(pipeline: Any, options: Options, *, is_shown: bool = False) -> Array:
         raise UsageError(f"The pipeline rejects its settings: {summarize(error)}") from error
     image: Array = result.images[0]
     if not np.isfinite(image).all():
-        raise RunnerError(
-            "The image is not all finite.\nThe model may overflow at this precision: try another --dtype."
-        )
+        raise RunnerError("The image is not all finite.\nThe model may have overflowed: try another --dtype.")
     return image
 
 

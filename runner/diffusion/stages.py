@@ -42,6 +42,7 @@ class Stage:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("generator", None)  # Every decoder is offered one. One that drew from it would be refused.
         leaves: dict[str, Any] = {}
         key = flatten((args, kwargs), self.name, leaves, {}), *((x.shape, x.dtype) for x in leaves.values())
         with self._lock:

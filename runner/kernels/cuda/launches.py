@@ -152,18 +152,14 @@ def _product(
     busy = (tile for tile in tiles if groups * ceil_div(usual, tile[0]) * ceil_div(columns, tile[1]) >= _BUSY_PROGRAMS)
     first = next(busy, tiles[-1])
     m, n = schedules.tile(knobs, first, tiles)
-    step = min(
-        _block(depth), (16 if is_plain else 128 // use.dtypes[1].itemsize) * (2 if prod(first) <= 64 * 64 else 1)
-    )
-    step = knobs(
-        "step",
-        step,
-        (min(_block(depth), max(_SMALLEST_DOT, 32 // use.dtypes[1].itemsize, own)) for own in (step // 2, step * 2)),
-    )
-    stage_bytes = step * (m * use.dtypes[0].itemsize + n * use.dtypes[1].itemsize)
+    each = use.dtypes[1].itemsize
+    step = (16 if is_plain else 128 // each) * (2 if prod(first) <= 64 * 64 else 1)
+    steps = [min(_block(depth), max(_SMALLEST_DOT, 32 // each, own)) for own in (step, step // 2, step * 2)]
+    step = knobs("step", steps[0], steps)
+    stage_bytes = step * (m * use.dtypes[0].itemsize + n * each)
     # Only on Hopper does a kernel start before its inputs are ready, with time to fetch its weights.
     prefetches = knobs("prefetches", 0, [1] * target.is_hopper)
-    lines = min(_MOST_LINES, _block(n * depth * use.dtypes[1].itemsize // 128))
+    lines = min(_MOST_LINES, _block(n * depth * each // 128))
 
     def cost(settings: Mapping[str, Setting]) -> float:
         """The waves of programs, times each one's arithmetic and loads."""
