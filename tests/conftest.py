@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -5,6 +6,7 @@ import shutil
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from torch._export import utils as export_utils
 
 import runner.parser
 import tank.remotes
@@ -24,6 +26,8 @@ settings.load_profile("tankrun")
 
 # Tracing makes many objects, and at the default threshold a twelfth of the suite's time goes to looking for cycles.
 gc.set_threshold(50_000)
+# Each decomposition has PyTorch look up all of its ops some fifty times, which takes as long as a small model's trace.
+export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
 
 
 @pytest.fixture(autouse=True)

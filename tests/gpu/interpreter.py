@@ -37,6 +37,19 @@ def mend_interpreter():
     interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot = with_index, as_tensor_cores
 
 
+def patch_language_once():
+    """It would patch all of triton.language anew for each call of a function, which is most of its time."""
+    patch, patched = interpreter._patch_lang, set()
+
+    def once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = once
+
+
 def scalar(number, stored_as, kind):
     return tl.tensor(interpreter.TensorHandle(np.array([number], stored_as), kind), kind)
 
@@ -69,6 +82,7 @@ def main(file, base):
         return address - base + memory.ctypes.data
 
     mend_interpreter()
+    patch_language_once()
     programs.gdc_wait = programs.gdc_launch_dependents = programs.prefetch = lambda *_: None
     np.seterr(all="ignore")
     while remark := sys.stdin.readline():

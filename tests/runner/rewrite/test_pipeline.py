@@ -51,8 +51,8 @@ def test_a_decoder_is_causal_and_its_written_out_gelu_is_fused():
 def test_grouped_heads_are_not_repeated_and_a_gate_is_fused():
     model = transformers.LlamaModel(transformers.LlamaConfig(**SIZES, num_key_value_heads=2, use_cache=False)).eval()
     result = rewritten(model, IDS, MASK)
-    assert result.fused[0].columns == 32 + 16 + 16
-    assert result.fused[1].key.shape[1] == 2
+    assert result.fused[result.kernels.index("Linear")].columns == 32 + 16 + 16
+    assert result.fused[result.kernels.index("Attention")].key.shape[1] == 2
     assert "sigmoid" not in result.others
 
 

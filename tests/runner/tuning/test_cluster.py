@@ -43,7 +43,7 @@ def test_a_killed_worker_costs_its_trial_and_the_rest_build_named_models(cluster
     assert site.trials.keys() == {"timed"} and site.trials["timed"] >= site.schedules - 1
 
     Path("net.py").write_text("import torch\ndef net():\n    return torch.nn.Linear(4, 3)\n")
-    Path("list.toml").write_text('[models.net]\nsource = "net.py"\ninputs = ["2,4"]\n')
+    Path("list.toml").write_text('[model.net]\nsource = "./net.py"\nclass_name = "net"\ninputs = ["2,4"]\n')
     compiles.clear()
     status, built, _ = tankrun(capfd, "tank", "build", "net", "--catalogue", "list.toml", "--scheduler", address)
     assert (status, built["verified"], compiles) == (0, True, [])

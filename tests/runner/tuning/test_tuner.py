@@ -100,8 +100,8 @@ def test_a_small_space_ends_the_search_and_no_code_is_timed_twice(stopwatch, set
 
 def test_a_dry_run_shows_the_plan_and_tries_nothing(capfd, stopwatch):
     Path("net.py").write_text("import torch\ndef net():\n    return torch.nn.Linear(64, 48)\n")
-    status, result, err = tankrun(capfd, "tune", "net.py", "missing.py", "--input-shape", "30,64", "--dry-run")
-    assert result["models"], err
+    flags = ("--class-name", "net", "--input-shape", "30,64", "--dry-run")
+    status, result, _ = tankrun(capfd, "tune", "net.py", "missing.py", *flags)
     ((site,), (failure,)) = result["models"][0]["sites"], result["failures"]
     assert (status, failure["model"], site["name"], site["share"]) == (2, "missing.py", "linear_0 30x48", 1)
     assert site["schedules"] > 10 and not site["trials"] and not stopwatch.about
