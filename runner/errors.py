@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import shlex
+import sys
 import warnings
 from types import ModuleType
 
@@ -76,9 +78,13 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
-            f"{purpose} needs {module}, which cannot be imported ({error}).\n"
-            f"Install the `{extra}` extra: in tankrun's checkout, run pip install '.[{extra}]'"
+            f"{purpose} needs {module}, which cannot be imported ({error}).\nRun {install_command(extra)}"
         ) from error
+
+
+def install_command(extra: str) -> str:
+    """This interpreter's pip already has tankrun, wherever that came from, and so adds only what the extra needs."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"tankrun[{extra}]"])
 
 
 def exit_status_of(error: Exception) -> int:

@@ -65,6 +65,8 @@ def resolve(keywords: Mapping[str, Occurrences], command_line: Mapping[str, Any]
     """`device` is the default."""
     with _as_usage_error():
         settings = settings_of(FLAGS.values(), keywords, command_line)
+    if "quick_select" in keywords and settings["quick_select"] and "tuning_level" not in keywords:
+        settings.pop("tuning_level", None)  # It came from a variable, and a flag wins over that.
     return applicability.settled(Options(given=frozenset(settings), **{"device": device, **settings}))
 
 

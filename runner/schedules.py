@@ -62,10 +62,11 @@ class Knobs:
         return all(setting in self.offered.get(name, ()) for name, setting in choice)
 
     def choices(self) -> list[Choice]:
-        return [
-            choice_of({name: own for name, own in zip(self.offered, settings, strict=True) if own != self.usual[name]})
-            for settings in itertools.product(*self.offered.values())
-        ]
+        combinations = itertools.product(*self.offered.values())
+        return [self.choice(dict(zip(self.offered, own, strict=True))) for own in combinations]
+
+    def choice(self, settings: Mapping[str, Setting]) -> Choice:
+        return choice_of({name: own for name, own in settings.items() if own != self.usual[name]})
 
     def settings(self, choice: Choice) -> dict[str, Setting]:
         return self.usual | dict(choice)

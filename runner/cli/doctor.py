@@ -12,7 +12,7 @@ from pathlib import Path
 from runner import toolchain
 from runner.build import compiler
 from runner.cli.command import Command, Report
-from runner.errors import RunnerError, UsageError
+from runner.errors import RunnerError, UsageError, install_command
 from runner.options import RUN, Options
 from runner.report import text
 from runner.runtime import cores, devices
@@ -89,9 +89,7 @@ def _gpus() -> tuple[dict[str, Gpu], dict[str, str]]:
 
 
 def _missing(name: str) -> str:
-    return (
-        f"not installed: pip install '.[{_EXTRAS[name]}]' in tankrun's checkout" if name in _EXTRAS else "not installed"
-    )
+    return f"not installed: {install_command(_EXTRAS[name])}" if name in _EXTRAS else "not installed"
 
 
 def _attempt(check: Callable[[], object]) -> str | None:

@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     destination = None
     try:
-        command, args = _parse(words)
+        command, args = parse(words)
         outputs.refuse_clashes(
             command.writes(args) | {"--json": args.json, **_files_of(args, "report", "trace_file", "export_algo_file")}
         )
@@ -66,7 +66,7 @@ def _files_of(args: argparse.Namespace, *flags: str) -> dict[str, str]:
     return {f"--{name}": values[-1] for name in flags if (values := getattr(args, name, None))}
 
 
-def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
+def parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     length = 2 if words[:1] == ["tank"] else 1
     if (name := " ".join(words[:length])) not in COMMANDS:
         _without_command(words[length - 1 :], prefix="tank " * (length - 1))

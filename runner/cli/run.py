@@ -21,7 +21,7 @@ _Ran = tuple[dict[str, Array], list[tuple[str, str]], dict[str, Any]]
 def _run(args: argparse.Namespace, options: Options) -> Report:
     if options.save_outputs:
         userfiles.check_suffix(Path(options.save_outputs))
-    is_ahead_of_time = options.compile_export_mode == "export_aoti"
+    is_ahead_of_time = options.compile_export_mode == tasks.AHEAD
     named, rows, data = (_compiled if is_ahead_of_time else _in_torch)(args.MODEL, options)
     if options.save_outputs:
         userfiles.write(Path(options.save_outputs), named)

@@ -40,7 +40,7 @@ _BAR = 30
 def generate(options: Options, *, is_against_eager: bool) -> Generation:
     if not options.prompt:
         raise UsageError("There is no prompt.\nGive --prompt TEXT.")
-    if options.ablate and options.compile_export_mode != "export_aoti":
+    if options.ablate and options.compile_export_mode != tasks.AHEAD:
         raise UsageError("--ablate varies builds that are made ahead of time.\nLeave out --compile_export_mode.")
     path = outputs.checked(options.output_file, _FLAG)
     image_format, options = _format_of(path), checkpoints.with_default_precision(options)

@@ -23,7 +23,7 @@ _WORST = math.log(0.75)
 
 class Search:
     def __init__(self, knobs: Knobs) -> None:
-        self.choices = knobs.choices()
+        self.knobs, self.choices = knobs, knobs.choices()
         settings = [knobs.settings(choice) for choice in self.choices]
         self._positions = {choice: position for position, choice in enumerate(self.choices)}
         self._places = np.array([[own.index(item[name]) for name, own in knobs.offered.items()] for item in settings])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import runner
+from runner.targets import backends
 from tests.gpu import models
 from tests.support import assert_close
 
@@ -49,6 +50,19 @@ def test_a_lower_precision_is_used_and_verified(settings, error):
     compiled = runner.compile(models.Block(), torch.randn(1, 5, 5, 4), **settings)
     assert (compiled.recipe.name, compiled.verification.verified) == ("fused", True)
     assert error / 30 < compiled.verification.relative_error < error
+
+
+@pytest.mark.cuda
+def test_float8_scales_each_row_and_keeps_a_nan_to_its_own():
+    if not backends.find_gpu("cuda", None).target.is_hopper:
+        pytest.skip("it needs sm_90")
+    layer, x = torch.nn.Linear(96, 40, bias=False), torch.randn(7, 96) * torch.logspace(-6, 6, 7)[:, None]
+    compiled = runner.compile(layer, x, device="cuda", dtype="float8")
+    assert (compiled.recipe.name, compiled.verification.verified) == ("fused", True)
+    x[2, 5] = torch.nan
+    errors = (compiled(x) - layer(x)).norm(dim=1) / layer(x).norm(dim=1)
+    assert ((errors > 0.01) & (errors < 0.07)).tolist() == [row != 2 for row in range(7)]
+    assert compiled(x)[2].isnan().all()
 
 
 @pytest.mark.vulkan

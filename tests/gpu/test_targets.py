@@ -57,6 +57,16 @@ def test_a_build_for_a_missing_gpu_is_unverified_and_carries_its_goldens(target,
         runner.load("net.tankrun")(torch.randn(512, 64))
 
 
+def test_float8_is_for_hoppers_tensor_cores_alone(no_gpus):
+    layer, x = torch.nn.Linear(128, 1024).bfloat16(), torch.randn(512, 128).bfloat16()
+    runner.compile(layer, x, target="sm_90", dtype="float8").save("net.tankrun")
+    assert b"f32.e4m3.e4m3" in Path("net.tankrun/model.vmfb").read_bytes()
+    with pytest.raises(runner.RunnerError, match="are for sm_90"):
+        runner.compile(layer, x, target="sm_80", dtype="float8")
+    with pytest.raises(runner.RunnerError, match="no linear layer whose inputs are a multiple of 32"):
+        runner.compile(mlp(), X, target="sm_90", dtype="float8")
+
+
 @pytest.mark.vulkan
 def test_such_a_build_checks_itself_where_it_first_runs(monkeypatch, request):
     target = backends.find_gpu("vulkan", None).target.name

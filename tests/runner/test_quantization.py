@@ -69,6 +69,13 @@ def test_calibration_takes_the_whole_file_and_new_ranges_need_no_compile(compile
     assert len(compiles) == 1
 
 
+def test_ranges_are_found_in_each_call_or_calibrated_as_asked():
+    layer, x = nn.Linear(8, 4), [X.numpy() * 9]
+    found, clamped = (subject(layer, X, activation_ranges=how).reference for how in ("dynamic", "calibrated"))
+    errors = [abs(own.simulated(x)[0] - layer(X * 9).detach().numpy()).max() for own in (found, clamped)]
+    assert errors[0] < 0.1 < 1 < errors[1]
+
+
 def test_a_file_gives_a_layers_grid_its_weights_steps_and_its_precision():
     model = mlp()
     info = {"1": {"scale": 0.25, "zero_point": 3}, "2.weight": {"per_channel": True, "sym": True, "scale": [0.125] * 4}}

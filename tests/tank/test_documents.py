@@ -117,3 +117,8 @@ def test_remotes_come_from_the_flag_or_the_variable_and_then_the_file(tmp_path, 
     (folder / "tank.toml").write_text('[[remote]]\nurl = "x"\ntrust = true')
     with pytest.raises(TankError, match=r"tank.toml is not valid: .*unknown field `trust`"):
         Config.of(from_keywords({}))
+
+
+def test_the_configuration_may_be_another_file():
+    Path("other.toml").write_text('max_size = "1kB"')
+    assert [Config.of(from_keywords(own)).max_bytes for own in ({}, {"tank_config": "other.toml"})] == [None, 1000]

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import runner
-from runner.cli.main import COMMANDS, main
+from runner.cli.main import COMMANDS, main, parse
 from runner.options import FLAGS
 from tests.support import TANKRUN, stored_files, tankrun
 
@@ -40,6 +41,11 @@ def test_compile_then_run_then_bench_a_bundle(capfd):
 
     status, result, _ = tankrun(capfd, "bench", "net.tankrun", "--num_iterations", "3", "--threads", "2")
     assert (status, result["threads"], [row["timing"]["iterations"] for row in result["engines"]]) == (0, 2, [3])
+
+
+def test_a_file_and_a_cache_are_named_by_flags(capfd, cache):
+    _, result, _ = tankrun(capfd, "compile", "--model", "net.py", "--input-shape", "4x3", "--cache-dir", "own")
+    assert result["outputs"][0]["shape"] == [4, 2] and stored_files(Path("own")) and not stored_files(cache)
 
 
 def test_text_goes_to_standard_output_and_json_to_its_file(capfd):
@@ -111,12 +117,31 @@ def test_doctor_reports_what_is_wrong(capfd):
     assert (status, list(result["problems"])) == (1, ["cache"])
 
 
-def test_every_flag_is_in_some_commands_help(capfd):
-    for command in COMMANDS:
+def test_help_is_short_with_an_example_that_parses_and_the_whole_has_every_flag(capfd):
+    def shown(command, flag):
         with pytest.raises(SystemExit, match="0"):
-            main([*command.split(), "--help"])
-    shown = capfd.readouterr().out
-    assert [name for name in FLAGS if f"--{name}" not in shown] == []
+            main([*command.split(), flag])
+        return capfd.readouterr().out
+
+    for name, command in COMMANDS.items():
+        assert command.example in (short := shown(name, "--help")) and len(short.splitlines()) < 55
+        assert parse(shlex.split(command.example, comments=True)[1:])[0] is command
+    whole = "".join(shown(name, "--help-all") for name in COMMANDS)
+    assert [name for name in FLAGS if f"--{name}" not in whole] == []
+
+
+@pytest.mark.parametrize(("mode", "verified"), [("compile", True), ("disabled", None)])
+def test_run_and_bench_take_the_other_modes(capfd, compiles, mode, verified):
+    status, result, _ = tankrun(capfd, "run", *NET, "--compile_export_mode", mode, "--save-outputs", "y.npy")
+    assert (status, result["verified"], len(compiles), np.load("y.npy").shape) == (
+        0,
+        verified,
+        mode == "compile",
+        (4, 2),
+    )
+    _, result, _ = tankrun(capfd, "bench", *NET, "--compile_export_mode", mode, "--num_iterations", 1)
+    assert [row["name"] for row in result["engines"]] == ["tankrun", "eager"][mode == "disabled" :]
+    assert "makes none ahead of time" in tankrun(capfd, "compile", *NET, "--compile_export_mode", mode)[2]
 
 
 def test_awkward_paths_and_a_users_own_runner_and_tank(tmp_path):

@@ -42,6 +42,18 @@ def test_a_peer_that_fails_is_a_row_that_says_so(monkeypatch):
     assert "ZeroDivisionError" in runner.benchmark(mlp(), (X,), **FEW).engine("eager").failure
 
 
+def test_warm_up_calls_are_made_and_not_timed(monkeypatch):
+    calls = []
+    monkeypatch.setitem(peers.PEERS, "eager", lambda *_: Ready(lambda: calls.append(None), list))
+
+    def made(count):
+        calls.clear()
+        result = runner.benchmark(torch.cos, X, num_warmup_iterations=count, num_iterations=2)
+        return len(calls) - count, result.engine("eager").timing.iterations
+
+    assert made(1) == made(9)
+
+
 def test_an_unknown_peer_is_refused_before_any_build(compiles):
     with pytest.raises(runner.RunnerError, match="no peer 'tvm'"):
         runner.benchmark(mlp(), (X,), against=["tvm"])

@@ -91,7 +91,7 @@ def test_a_checkpoints_own_code_runs_only_on_request(tmp_path):
 
 def test_a_missing_extra_gives_the_install_command(tiny_bert, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(runner.RunnerError, match=r"pip install '\.\[hub\]'"):
+    with pytest.raises(runner.RunnerError, match=r"pip install 'tankrun\[hub\]'"):
         runner.compile(tiny_bert[1])
 
 

@@ -20,7 +20,7 @@ def folder(tmp_path):
 
 def test_without_timm_the_install_command_is_given(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(runner.RunnerError, match=r"pip install '\.\[timm\]'"):
+    with pytest.raises(runner.RunnerError, match=r"pip install 'tankrun\[timm\]'"):
         runner.compile(folder)
 
 

@@ -69,6 +69,11 @@ def test_an_interrupted_search_resumes_and_a_tie_in_the_whole_model_is_the_defau
     assert (choices(model), result.is_tuned, result.sites[0].tried_before) == ([], False, 1)
 
 
+def test_quick_select_forgoes_the_search_that_a_variable_asks_for(monkeypatch):
+    monkeypatch.setenv("TANKRUN_TUNING_LEVEL", "1")
+    assert [options_from_keywords({"quick_select": own}).tuning_level for own in (False, True)] == [1, 0]
+
+
 def test_irees_own_dispatches_and_flags_are_searched_in_the_whole_model(stopwatch, monkeypatch):
     monkeypatch.setattr("runner.build.steering.CHANGES", ("usual", "tile.first/2"))
     monkeypatch.setattr("runner.build.sites.EXTRA_FLAGS", {"cpu": {"usual": (), "O3": ("--iree-opt-level=O3",)}})

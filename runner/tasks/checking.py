@@ -1,0 +1,36 @@
+"""Comparing a model with its original, to find what is wrong."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.build.named import job_for
+from runner.diagnosis import bundles
+from runner.errors import UsageError
+from runner.options import Options
+from runner.runtime.model import CompiledModel
+from runner.sources import naming
+from runner.sources.source import Arguments
+from runner.tasks.modes import refuse_other_modes
+from runner.tasks.obtaining import dump_tensors, read_bundle
+from runner.verify.records import Diagnosis
+
+if TYPE_CHECKING:
+    pass
+
+
+def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
+    refuse_other_modes(options)
+    if not options.verify:
+        raise UsageError("A check is a verification.\nLeave out --no-verify.")
+    if not isinstance(model, CompiledModel) and not naming.is_bundle(model):
+        from runner.diagnosis import inquiry
+
+        return inquiry.check(job_for(model, arguments, options).original, options)
+    if options.inputs or not arguments.is_empty:
+        raise UsageError("A compiled model knows the answer only for its own example.\nCheck the original instead.")
+    artifact = model._loaded.artifact if isinstance(model, CompiledModel) else read_bundle(Path(model), options)
+    if options.enable_tensor_debug:
+        dump_tensors(artifact, None, artifact.example(), options)
+    return bundles.check(artifact, options)

@@ -1,0 +1,164 @@
+"""What the tuner finds, and how quickly. Each part starts with an empty tank.
+
+    .venv/bin/python scripts/tuning.py [gains] [search] [--budget SECONDS]
+
+`gains` tunes five workloads that the heuristics were not written against, each within the budget. It times each anew
+beside its untuned build, and has a second tank pull the result. `search` times every schedule of one product, and
+then searches them from the slowest in a quarter of the trials. Exits 1 if a figure misses its target.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch import nn
+
+import runner
+import tank
+from runner.build import compiler
+from runner.build.named import job_for
+from runner.measure import engines, timer
+from runner.measure.records import Speedup
+from runner.parser import options_from_keywords
+from runner.report.text import table
+from runner.schedules import Choice, Knobs, spelled
+from runner.sources.source import Arguments
+from runner.targets import cpu
+from runner.tuning import spots
+from runner.tuning.search import Search
+from runner.tuning.spots import Spot
+from runner.tuning.trials import Local
+from runner.tuning.workshop import Workshop
+
+_HEAT_S, _RUN_OFF_S = 0.25, 3.0
+_IN_A_RUN_OFF = 4
+
+Workload = tuple[nn.Module, torch.Tensor]
+
+
+def perceptron() -> Workload:
+    layers = (nn.Linear(845, 1100), nn.ReLU(), nn.Linear(1100, 500), nn.ReLU(), nn.Linear(500, 90))
+    return nn.Sequential(*layers), torch.randn(700, 845)
+
+
+def few_rows() -> Workload:
+    return nn.Sequential(nn.Linear(2560, 6912), nn.SiLU(), nn.Linear(6912, 2560)), torch.randn(18, 2560)
+
+
+def upscaler() -> Workload:
+    layers = (nn.Conv2d(3, 56, 5, 1, 2), nn.ReLU(), nn.Conv2d(56, 24, 3, 1, 1), nn.ReLU(), nn.Conv2d(24, 12, 3, 1, 1))
+    return nn.Sequential(*layers, nn.PixelShuffle(2)), torch.randn(1, 3, 135, 240)
+
+
+def convnext() -> Workload:
+    config = transformers.ConvNextConfig(num_stages=2, hidden_sizes=[80, 160], depths=[2, 2])
+    return transformers.ConvNextModel(config), torch.randn(1, 3, 288, 288)
+
+
+def long_encoder() -> Workload:
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 2}
+    return transformers.ElectraModel(transformers.ElectraConfig(**sizes)), torch.randint(30_000, (1, 500))
+
+
+def gains(folder: Path, budget_s: float) -> bool:
+    rows, ratios, is_met = [["workload", "tuned over default", "sites", "seconds", "second tank"]], [], True
+    for make in (perceptron, few_rows, upscaler, convnext, long_encoder):
+        torch.manual_seed(0)
+        (model, x), first, start = make(), folder / make.__name__, time.monotonic()
+        tuned = runner.tune(model.eval(), x, budget=budget_s, cache_dir=first)
+        spent_s = time.monotonic() - start
+        usual = runner.compile(model, x, cache_dir=first, disable_inductor_tuning_flags=True)
+        calls = {"tuned": engines.public_call(tuned, [x.numpy()]), "usual": engines.public_call(usual, [x.numpy()])}
+        gain = Speedup.of(*timer.time_interleaved(calls, timer.Plan(5, 400, budget_s=20)).values())
+        pulled, compiles = on_a_second_machine(model, x, first)
+        shared = f"{compiles} compiles" + ", and other schedules" * (pulled.recipe != tuned.recipe)
+        rows.append([make.__name__, str(gain), str(len(tuned.recipe.tuning)), f"{spent_s:.0f}", shared])
+        print(*rows[-1], *(f"\n  {spelled(own.choice)}" for own in tuned.recipe.tuning), file=sys.stderr)
+        ratios.append(gain.ratio)
+        is_met &= (gain.ratio >= 1 or gain.is_even) and spent_s <= 1.1 * budget_s and shared == "0 compiles"
+    print(f"{table(rows)}\ngeometric mean: {statistics.geometric_mean(ratios):.3f}x (target 1.05)\n", flush=True)
+    return is_met and statistics.geometric_mean(ratios) >= 1.05
+
+
+def on_a_second_machine(model: nn.Module, x: torch.Tensor, first: Path) -> tuple[runner.CompiledModel, int]:
+    key, remote = str(first / "signer"), str(first / "remote")
+    tank.Tank(first).keygen(key)
+    tank.Tank(first, signing_key=key).push(remote)
+    with mock.patch.object(compiler, "compile_module", wraps=compiler.compile_module) as compiles:
+        pulled = runner.compile(model, x, cache_dir=first / "second", tank_url=remote, trust_remote=True)
+    return pulled, compiles.call_count
+
+
+def search(folder: Path, budget_s: float) -> bool:
+    job = job_for(
+        nn.Linear(1100, 500).eval(), Arguments((torch.randn(200, 1100),)), options_from_keywords({"cache_dir": folder})
+    )
+    (spot,) = spots.of(Workshop(job, job.compile()._loaded, folder))
+    distinct = [choice for choice in spot.search.choices if spot.twin_of(choice) == choice]
+    swept = timed(spot, distinct, _HEAT_S)
+    ranked = sorted(swept, key=lambda choice: -swept[choice])
+    quarter = len(distinct) // 4 - _IN_A_RUN_OFF
+    leaders = searched(spot, ranked[-1], swept[ranked[-1]], quarter)[:_IN_A_RUN_OFF]
+    # The best of many timings is too good to be true. So one run-off chooses each side's, and another compares them.
+    best, found = (
+        max(own := timed(spot, side, _RUN_OFF_S), key=lambda choice: own[choice]) for side in (ranked[:8], leaders)
+    )
+    final = timed(spot, [*{best, found}], 3 * _RUN_OFF_S)
+    rows = [["slowest", f"{swept[ranked[-1]]:.3f}x", spelled(ranked[-1])]]
+    rows += [[f"best of all {len(distinct)}", f"{final[best]:.3f}x", spelled(best)]]
+    rows += [[f"found in {quarter + _IN_A_RUN_OFF} trials", f"{final[found]:.3f}x", spelled(found)]]
+    print(table([[spot.name, "over the default", "schedule"], *rows]), flush=True)
+    return final[found] >= 0.97 * final[best]
+
+
+def searched(spot: Spot, start: Choice, start_gain: float, trials: int) -> list[Choice]:
+    """The leaders of a search that takes `start` for the default, and knows nothing of the real one's time."""
+    own, poor, known = spot.search.knobs, Knobs(), dict[Choice, float | None]()
+    for name, setting in own.settings(start).items():
+        poor(name, setting, own.offered[name])  # type: ignore[type-var]
+    poor.cost = own.cost
+    searcher = Search(poor)
+    real = functools.cache(lambda choice: spot.twin_of(own.choice(poor.settings(choice))))
+    times = {start: start_gain}
+    while len(times) <= trials and (proposals := searcher.proposals(known, 1)):
+        if real(choice := proposals[0][0]) not in times:
+            times |= timed(spot, [real(choice)], _HEAT_S)
+        known[choice] = times[real(choice)] / start_gain
+    return list(dict.fromkeys(map(real, searcher.leaders(known))))
+
+
+def timed(spot: Spot, choices: Sequence[Choice], seconds: float) -> dict[Choice, float]:
+    found = {}
+    for position, outcome in Local().run([spot.trial(choice, seconds) for choice in choices]):
+        if not outcome.gain:
+            sys.exit(f"{spelled(choices[position])}: {outcome.kind}, {outcome.detail}")
+        found[choices[position]] = outcome.gain.ratio
+    return found
+
+
+def main() -> int:
+    parts: dict[str, Callable[[Path, float], Any]] = {part.__name__: part for part in (gains, search)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--budget", type=float, default=300)
+    args, outcomes = parser.parse_args(), []
+    print(cpu.host_name())
+    for name in args.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            outcomes.append(parts[name](Path(folder), args.budget))
+    return int(not all(outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""What scripts/test-install runs in each environment: a job for the extra that is named, or for `none`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import runner
+
+NET = ("net.py", "--class-name", "net", "--input-shape", "8,64")
+
+
+def tankrun(*words, status=0):
+    command = [Path(sys.executable).with_name("tankrun"), *words, "--json", "-"]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ended.returncode == status, ended.stderr
+    return json.loads(ended.stdout)
+
+
+def none():
+    assert tankrun("bench", *NET, "--num_iterations", "3", "--report", "out.html")["verified"]
+    tankrun("compile", *NET, "-o", "net.tankrun")
+    assert tankrun("run", "net.tankrun")["verified"] and "<svg" in Path("out.html").read_text()
+    assert "tankrun[hub]" in tankrun("run", "minilm-l6", "--random-weights", status=2)["error"]
+
+
+def hub():
+    assert tankrun("run", "minilm-l6", "--random-weights", "--offline")["verified"]
+
+
+def onnx():
+    import onnx
+
+    text = '<ir_version: 9, opset_import: ["" : 18]> net (float[2, 2] x) => (float[2, 2] y) { y = MatMul(x, x) }'
+    onnx.save(onnx.parser.parse_model(text), "net.onnx")
+    assert tankrun("run", "net.onnx")["verified"]
+
+
+def cuda():
+    assert tankrun("compile", *NET, "--target", "sm_90")["recipe"] == "fused"
+
+
+def diffusion():
+    import pipelines
+
+    folder = pipelines.saved(pipelines.stable_diffusion, "checkpoint")
+    assert tankrun("generate", "--ckpt", folder, "--prompt", "a cat")["verified"] and Path("output.png").exists()
+
+
+def cluster():
+    import distributed
+
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as own:
+        assert tankrun("tune", *NET, "--budget", "40", "--scheduler", own.scheduler_address)["sites"][0]["trials"]
+
+
+def peers():
+    rows = tankrun("bench", *NET, "--num_iterations", "3", "--against", "onnxruntime,openvino")["engines"]
+    assert [row["correct"] for row in rows] == [True] * 3, rows
+
+
+def timm():
+    import timm
+
+    timm.models.save_for_hf(timm.create_model("test_resnet"), "checkpoint", safe_serialization=True)
+    assert tankrun("run", "./checkpoint")["verified"]
+
+
+if __name__ == "__main__":
+    assert Path(runner.__file__).is_relative_to(sys.prefix)
+    Path("net.py").write_text("import torch\ndef net():\n    return torch.nn.Linear(64, 48)\n")
+    {job.__name__: job for job in (none, hub, onnx, cuda, diffusion, cluster, peers, timm)}[sys.argv[1]]()
