@@ -11,6 +11,7 @@ from torch._export import utils as export_utils
 import runner.parser
 import tank.remotes
 from runner.targets import backends
+from tests import trials
 
 # Seeded, and without shrinking, because most examples cost a compile.
 settings.register_profile(
@@ -20,7 +21,7 @@ settings.register_profile(
     database=None,
     phases=(Phase.explicit, Phase.generate),
     suppress_health_check=list(HealthCheck),
-    max_examples=int(os.environ.get("KERNEL_EXAMPLES", "20" if os.environ.get("THOROUGH") else "3")),
+    max_examples=int(os.environ.get("KERNEL_EXAMPLES", "20" if os.environ.get("THOROUGH") else "2")),
 )
 settings.load_profile("tankrun")
 
@@ -64,6 +65,13 @@ def compile_each_program_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "compile_module", remembering)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fork_first_runs():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("runner.child.run", trials.run)
         yield
 
 

@@ -112,6 +112,7 @@ def assert_close(actual, expected):
 def python(code, *arguments, **variables):
     """Runs code in a process of its own, and gives what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    variables["PYTHONDONTWRITEBYTECODE"] = "1"  # Under a limit on files' sizes, Python would keep a part of it.
     result = subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=300, check=False
     )

@@ -6,14 +6,10 @@ from runner.sources.tracing import flatten_result
 from tests.architectures.catalogue import ARCHITECTURES
 from tests.support import thorough
 
-# Each has a near relative among the others.
-RELATIVES = (
-    "distilbert", "roberta", "albert", "opt", "bart", "deit", "beit", "dinov2", "swin", "mobilenet-v2", "efficientnet",
-    "gru", "llama", "segformer", "convnext", "clip", "mobilebert", "transformer-encoder",
-)  # fmt: skip
+USUAL = ("gpt2", "resnet", "vit")
 
 
-@pytest.mark.parametrize("name", [*(name for name in ARCHITECTURES if name not in RELATIVES), *thorough(*RELATIVES)])
+@pytest.mark.parametrize("name", [*USUAL, *thorough(*(name for name in ARCHITECTURES if name not in USUAL))])
 def test_it_agrees_with_eager_on_inputs_other_than_the_example(name):
     architecture = ARCHITECTURES[name]
     model = architecture.build()

@@ -8,7 +8,7 @@ from tests.support import thorough
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "swin", "transformer-encoder", *thorough("gpt2", "t5", "wav2vec2", "resnet", "clip")]
+    "name", ["llama", *thorough("swin", "transformer-encoder", "gpt2", "t5", "wav2vec2", "resnet", "clip")]
 )
 def test_one_build_on_our_kernels_serves_other_batches_and_lengths(name):
     architecture = ARCHITECTURES[name]

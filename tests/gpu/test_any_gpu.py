@@ -53,6 +53,7 @@ def test_irees_own_code_serves_as_the_last_resort(device, monkeypatch):
 
 
 @pytest.mark.vulkan
+@pytest.mark.thorough
 def test_bench_profile_dumps_and_tensors_on_a_bundle_that_needs_no_device_flag(capfd):
     model = Lambda(lambda m, x: m.mlp(x).atan(), mlp=mlp())
     result = runner.benchmark(model, X, device="vulkan", against="eager,iree", num_iterations=2)

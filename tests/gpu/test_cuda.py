@@ -15,7 +15,7 @@ from runner.errors import OutOfDeviceMemoryError
 from runner.runtime import transfers
 from runner.runtime.cuda import player
 from runner.targets import cuda
-from tests.support import Lambda, assert_close, mlp, tankrun
+from tests.support import Lambda, assert_close, mlp, tankrun, thorough
 
 pytestmark = pytest.mark.cuda
 on_mock = pytest.mark.skipif("MOCK_CUDA_INTERPRETER" not in os.environ, reason="it needs the mock driver")
@@ -50,7 +50,7 @@ def to_device(monkeypatch):
     return lambda tensor: empty(None, tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-@pytest.mark.parametrize("runtime", [{}, IN_IREE], ids=["played", "iree"])
+@pytest.mark.parametrize("runtime", [{}, *thorough(IN_IREE)], ids=["played", "iree"])
 def test_results_stay_on_the_device_and_stay_valid(to_device, runtime):
     model = Lambda(lambda m, x: (m.mlp(x), x, m.table), mlp=mlp(), table=torch.randn(64))
     compiled, inputs = runner.compile(model, X, device="cuda", **runtime), [to_device(X * n) for n in range(1, 4)]
@@ -64,6 +64,7 @@ def test_results_stay_on_the_device_and_stay_valid(to_device, runtime):
         assert_close(y.cpu(), model.mlp(x.cpu()).detach())
 
 
+@pytest.mark.thorough
 def test_a_dynamic_model_takes_any_size_from_any_thread_as_its_graphs_come_and_go(to_device, monkeypatch):
     monkeypatch.setattr(player, "_KEPT_SHAPES", 2)
     model = deep()
@@ -74,12 +75,14 @@ def test_a_dynamic_model_takes_any_size_from_any_thread_as_its_graphs_come_and_g
             assert_close(pool.submit(compiled, to_device(x)).result().cpu(), model(x).detach())
 
 
+@pytest.mark.thorough
 def test_a_view_of_an_input_is_a_copy_whatever_the_first_call_was_given(to_device):
     compiled, x = runner.compile(lambda x: x.reshape(-1), torch.ones(4, 4), device="cuda"), to_device(torch.randn(4, 4))
     assert torch.equal(compiled(x.T), x.T.reshape(-1)) and compiled(x).data_ptr() != x.data_ptr()
 
 
 @on_mock
+@pytest.mark.thorough
 def test_a_dropped_result_waits_for_torchs_streams_and_none_is_freed_twice(to_device, monkeypatch):
     compiled, x = runner.compile(torch.nn.Linear(8, 4), X, device="cuda", verify=False, **IN_IREE), to_device(X)
     part, double_frees = compiled(x)[1:], counter("double_frees")
@@ -122,6 +125,7 @@ def test_the_target_comes_from_the_device_and_a_bundle_checks_itself(capfd):
 
 
 @on_mock
+@pytest.mark.thorough
 def test_running_out_of_memory_is_said_and_not_blamed_on_a_recipe(monkeypatch, compiles):
     monkeypatch.setenv("MOCK_CUDA_MEGABYTES", "1")
     with pytest.raises(OutOfDeviceMemoryError, match=r"H100.* is out of memory"):
@@ -129,6 +133,7 @@ def test_running_out_of_memory_is_said_and_not_blamed_on_a_recipe(monkeypatch, c
     assert sum("--compile-to=hal" in flags for flags in compiles) == 1
 
 
+@pytest.mark.thorough
 def test_it_is_benchmarked_and_its_dispatches_are_dumped():
     result = runner.benchmark(mlp(), X, device="cuda", num_iterations=2, dispatch_benchmarks="0")
     assert result.machine.gpu and result.engine().correct and result.engine().device_memory_mb >= 0

@@ -27,6 +27,7 @@ def test_kernels(make, device):
 
 
 @each_gpu
+@pytest.mark.thorough
 def test_one_build_serves_every_size(device):
     model = models.Block()
     compiled = runner.compile(

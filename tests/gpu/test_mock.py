@@ -6,13 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("file", ["test_kernels.py", "test_cuda.py"])
-def test_on_the_mock_driver(file, tmp_path):
+def test_on_the_mock_driver(tmp_path):
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", HERE / "driver.c", "-ldl"], check=True)
     Path("libcuda.so").symlink_to("libcuda.so.1")
     variables = {
@@ -20,6 +17,7 @@ def test_on_the_mock_driver(file, tmp_path):
         "MOCK_CUDA_INTERPRETER": shlex.join([sys.executable, str(HERE / "interpreter.py")]),
         "REQUIRED": "cuda",
     }
-    command = [sys.executable, "-m", "pytest", HERE / file, "-m", "cuda and not hardware", "--basetemp=inner", "-q"]
+    files = HERE / "test_kernels.py", HERE / "test_cuda.py"
+    command = [sys.executable, "-m", "pytest", *files, "-m", "cuda and not hardware", "--basetemp=inner", "-q"]
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout

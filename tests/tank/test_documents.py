@@ -27,6 +27,7 @@ values = st.recursive(
 
 @settings(max_examples=400)
 @given(st.data())
+@pytest.mark.thorough
 def test_a_manifest_with_any_value_anywhere(data):
     fields = node = json.loads(MANIFEST.encode())
     while (

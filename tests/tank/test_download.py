@@ -141,6 +141,7 @@ for moment in map(int, sys.argv[2:]):
 """
 
 
+@pytest.mark.thorough
 def test_a_kill_at_fifty_moments_of_a_pull_or_a_store_loses_nothing(server, blob, pytestconfig):
     def run(*moments):
         command, variables = (

@@ -86,6 +86,7 @@ def test_any_damaged_file_is_a_miss_that_repairs_itself(cache):
     assert runner.compile(model, (X,)).cache == "hit"
 
 
+@pytest.mark.thorough
 def test_a_folder_hits_by_name_without_torch_until_its_checkpoint_changes(tiny_bert):
     model, folder = tiny_bert
     runner.compile(folder)
@@ -101,12 +102,14 @@ def test_a_folder_hits_by_name_without_torch_until_its_checkpoint_changes(tiny_b
     assert_close(runner.compile(folder)(ids).pooler_output, model(ids).pooler_output)
 
 
+@pytest.mark.thorough
 def test_processes_that_race_for_one_entry_build_it_once():
     code = "import runner, torch; print(runner.compile(torch.sin, (torch.arange(4.0),)).cache)"
     children = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) for _ in range(3)]
     assert sorted(child.communicate()[0].strip() for child in children) == ["hit", "hit", "miss"]
 
 
+@pytest.mark.thorough
 def test_a_full_disk_at_any_stage_is_explained_and_leaves_the_cache_whole(cache):
     runner.compile(mlp(), (X,))
     before = stored_files(cache)

@@ -89,6 +89,7 @@ def test_an_op_that_iree_lacks_is_named_with_its_line_and_a_reproducer(cache):
     assert not stored_files(cache)
 
 
+@pytest.mark.thorough
 def test_ops_that_iree_fails_on_are_decomposed_and_new_weights_compile_nothing(monkeypatch, compiles):
     def lower(*arguments, **keywords):
         text = lowering.lower(*arguments, **keywords)

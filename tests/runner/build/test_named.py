@@ -15,7 +15,7 @@ from runner.build import named
 from runner.options import Options
 from runner.sources.source import Arguments
 from tank import catalogue
-from tests.support import assert_close, mlp, python, tankrun
+from tests.support import assert_close, mlp, python, tankrun, thorough
 
 X = torch.randn(5, 8)
 CATALOGUE = """
@@ -57,6 +57,7 @@ def test_an_unreachable_or_untrusted_remote_is_one_warning_and_a_local_build(com
         assert [warning.category for warning in warnings].count(tank.TankWarning) == 1
 
 
+@pytest.mark.thorough
 def test_a_folder_or_a_name_comes_from_a_remote_without_torch(tiny_bert, capfd):
     runner.compile(tiny_bert[1])
     assert tankrun(capfd, "tank", "build", *TINY)[1]["verified"]
@@ -70,7 +71,7 @@ def test_a_folder_or_a_name_comes_from_a_remote_without_torch(tiny_bert, capfd):
     assert "portable" not in {entry.kind for entry in tank.Tank("second").ls().entries}
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, *thorough(True)])
 def test_a_name_with_no_binary_for_here_is_compiled_from_its_portable_program(dynamic, capfd, compiles):
     other = "aarch64" if runner.targets.cpu.HOST_ARCHITECTURE == "x86_64" else "x86-64"
     assert tankrun(capfd, "tank", "build", *TINY, "--target", other, f"--dynamic={dynamic}")[0] == 0
@@ -103,6 +104,7 @@ def test_download_model_gives_mlir_that_compiles_as_it_is_here_and_in_stock_iree
     np.testing.assert_allclose(np.load("out.npy"), golden, atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_name_follows_its_listing_and_other_inputs_and_never_passes_random_weights_for_real(capfd):
     tankrun(capfd, "tank", "build", *TINY)
     assert tankrun(capfd, "run", *TINY)[1]["cache"] == "hit"

@@ -144,6 +144,7 @@ def test_run_and_bench_take_the_other_modes(capfd, compiles, mode, verified):
     assert "makes none ahead of time" in tankrun(capfd, "compile", *NET, "--compile_export_mode", mode)[2]
 
 
+@pytest.mark.thorough
 def test_awkward_paths_and_a_users_own_runner_and_tank(tmp_path):
     (folder := tmp_path / "my dir (é)").mkdir()
     (folder / "runner.py").write_text(MODEL)

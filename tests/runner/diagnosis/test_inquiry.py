@@ -74,6 +74,7 @@ def test_a_wrong_kernel_is_reported_though_a_build_steps_down_from_it(wrong_line
     assert status == 1 and "[FAILED] result[0]: element at index" in output
 
 
+@pytest.mark.thorough
 def test_a_fault_in_an_epilogue_needs_both_ops(monkeypatch):
     monkeypatch.setitem(epilogues._FUNCTIONS, aten.tanh.default, "sigmoid")
     fault = runner.check(blocks(nn.ReLU(), nn.Tanh(), nn.Tanh()), (X,)).fault
@@ -82,6 +83,7 @@ def test_a_fault_in_an_epilogue_needs_both_ops(monkeypatch):
     assert reproduce(fault)[0] == 1
 
 
+@pytest.mark.thorough
 def test_a_fault_that_exposing_the_intermediate_would_hide(miscompile):
     def is_hit(node):
         source = node.target is aten.exp.default and node.args[0]
@@ -104,6 +106,7 @@ def test_a_fault_that_exposing_the_intermediate_would_hide(miscompile):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16])
+@pytest.mark.thorough
 def test_a_reproducer_passes_once_the_fault_is_mended_in_any_dtype(dtype, miscompile):
     miscompile(lambda node: node.target is aten.sign.default)
     fault = runner.check(lambda x: x.sign(), (torch.arange(1, 7).to(dtype).view(2, 3),)).fault
@@ -118,6 +121,7 @@ def test_a_fault_that_only_the_second_draw_shows(wrong_linear_kernel):
     assert reproduce(result.fault)[0] == 1
 
 
+@pytest.mark.thorough
 def test_a_fault_that_only_a_dynamic_build_has(monkeypatch):
     monkeypatch.setattr(lowering, "_is_dynamic_reshape", lambda node: False)
 
@@ -146,6 +150,7 @@ def test_a_compiler_crash_that_names_no_op(monkeypatch):
     assert "aten.sin" not in (Path(fault.reproducer) / "model.mlir").read_text()
 
 
+@pytest.mark.thorough
 def test_a_crash_at_run_time(monkeypatch):
     def crashing(k, op, unit):
         buffers = [k.bind(4) for _ in range(3 + len(op.epilogue.operands))]
@@ -157,6 +162,7 @@ def test_a_crash_at_run_time(monkeypatch):
     assert reproduce(fault)[0] not in (0, 1)
 
 
+@pytest.mark.thorough
 def test_a_fault_that_a_decomposition_gets_round_is_still_shown(miscompile):
     miscompile(lambda node: node.target is aten.gelu.default)
     result = runner.check(lambda x: nn.functional.gelu(x.sin()), (X,))
@@ -185,7 +191,8 @@ def test_a_users_files_are_never_replaced_and_their_text_stays_text(wrong_linear
 
 
 def test_a_compiled_model_is_checked_against_its_goldens():
-    compiled = runner.compile(nn.Linear(64, 8), (torch.randn(5, 64),))
+    # With tanh, since a product alone may be PyTorch's to the last bit.
+    compiled = runner.compile(nn.Sequential(nn.Linear(64, 8), nn.Tanh()), (torch.randn(5, 64),))
     compiled.save("model.tankrun")
     assert runner.check(compiled).verified
     strict = runner.check("model.tankrun", rtol=0, atol=1e-12)

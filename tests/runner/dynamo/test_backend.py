@@ -27,6 +27,7 @@ def test_changing_shapes_cost_one_more_compile_on_our_kernels(tiny_bert, compile
     assert {"linear", "attention", "layer"} <= {path.name.split("_")[1] for path in (tmp_path / "dumps").iterdir()}
 
 
+@pytest.mark.thorough
 def test_views_strides_and_updates_survive_graph_breaks():
     def model(x, counter, scale):
         row, turned = x[1], (x * scale).T.sin()

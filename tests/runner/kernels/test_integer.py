@@ -11,11 +11,12 @@ from runner.build.subject import subject_of
 from runner.options import Options
 from runner.sources.program import capture
 from runner.sources.source import Arguments
-from runner.targets.cpu import LEVELS, WITH_VNNI, CpuTarget
+from runner.targets.cpu import LEVELS, WITH_VNNI, CpuTarget, host_level
 from tests.gpu.models import side_by_side
-from tests.support import Lambda, assert_close, with_statistics
+from tests.support import Lambda, assert_close, thorough, with_statistics
 
-TARGETS = [target for target in (*WITH_VNNI, *LEVELS.values()) if target.name != "x86-64"]
+BEST = host_level(for_int8=True)
+OTHERS = [target for target in (*WITH_VNNI, *LEVELS.values()) if target.name not in ("x86-64", BEST.name)]
 
 
 def layers():
@@ -37,7 +38,7 @@ def simulated(model, inputs, **settings):
     return list(map(torch.from_numpy, subject.reference.simulated([x.numpy() for x in inputs])))
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [BEST, *thorough(*OTHERS)], ids=lambda target: target.name)
 def test_each_instruction_set_gives_the_simulations_answer_at_the_extremes_too(target):
     """aarch64's kernels name no instruction of its own, and so run on any host."""
     if target.architecture != "aarch64" and (reason := target.why_not_here()):

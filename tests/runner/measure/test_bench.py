@@ -8,7 +8,7 @@ import runner
 from runner.measure import peers
 from runner.measure.engines import Ready
 from runner.report import timings
-from tests.support import mlp, python, tankrun
+from tests.support import mlp, python, tankrun, thorough
 
 X = torch.randn(5, 8)
 FEW = {"num_iterations": 4, "num_warmup_iterations": 1}
@@ -68,7 +68,8 @@ def test_an_onnx_model_is_timed_beside_its_own_file_in_onnx_runtime():
     assert theirs.relative_error < 1e-6
 
 
-def test_every_peer_runs_the_model_at_the_same_precision_and_with_no_telemetry():
+@pytest.mark.parametrize("against", ["onnxruntime,openvino,iree", *thorough("inductor,openvino")])
+def test_every_peer_runs_the_model_at_the_same_precision_and_with_no_telemetry(against):
     script = """
         import json, sys, torch, runner
         from tests.support import mlp
@@ -76,13 +77,12 @@ def test_every_peer_runs_the_model_at_the_same_precision_and_with_no_telemetry()
             if event in ("socket.connect", "socket.getaddrinfo"):
                 raise SystemExit(event)
         sys.addaudithook(refuse)
-        against = "inductor,onnxruntime,openvino,iree"
-        result = runner.benchmark(mlp(), (torch.randn(5, 8),), against=against, num_iterations=3)
+        result = runner.benchmark(mlp(), (torch.randn(5, 8),), against=sys.argv[1], num_iterations=3)
         assert sys.modules["openvino_telemetry"] is None
         print(json.dumps(result.to_json()))
     """
-    engines = json.loads(python(script, PYTHONPATH=str(Path(__file__).parents[3])))["engines"]
-    assert [engine["name"] for engine in engines] == ["tankrun", "inductor", "onnxruntime", "openvino", "iree"]
+    engines = json.loads(python(script, against, PYTHONPATH=str(Path(__file__).parents[3])))["engines"]
+    assert [engine["name"] for engine in engines] == ["tankrun", *against.split(",")]
     for engine in engines:
         assert engine["failure"] is None
         assert engine["correct"] and engine["relative_error"] < 1e-5 and engine["compile_s"] > 0

@@ -10,7 +10,7 @@ import pytest
 from runner.measure import regression
 from runner.measure.saved import Run
 from tests.results import MACHINE, benchmark, saved, steady
-from tests.support import tankrun
+from tests.support import tankrun, thorough
 
 TRIALS = 300
 
@@ -37,7 +37,7 @@ def trips(loss, noise, drift=0.0, peer=None):
     return count / TRIALS
 
 
-@pytest.mark.parametrize("noise", [0.02, 0.05, 0.15])
+@pytest.mark.parametrize("noise", [0.05, *thorough(0.02, 0.15)])
 def test_equal_runs_rarely_trip_it(noise):
     assert trips(0, noise) <= 0.04
 

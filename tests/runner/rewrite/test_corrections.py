@@ -103,6 +103,7 @@ def test_nan_and_ties_are_ranked_as_in_pytorch():
     agree(ranks, (torch.randn(5, 5),), (x,))
 
 
+@pytest.mark.thorough
 def test_what_iree_cannot_do_at_dynamic_sizes():
     def function(x):
         orders = *x.round().sort(dim=0, stable=True), *x.topk(2, dim=0), *x.sort(stable=True, descending=True)

@@ -9,7 +9,7 @@ from runner.errors import RunnerWarning
 from runner.graph.nodes import aten
 from runner.rewrite.decompositions.registry import ALWAYS
 from tests.architectures.catalogue import enliven
-from tests.support import Lambda, assert_close, rewritten
+from tests.support import Lambda, assert_close, rewritten, thorough
 
 
 def pooling(x):
@@ -69,7 +69,7 @@ def branches(x):
     )]  # fmt: skip
 
 
-@pytest.mark.parametrize("function", [pooling, resampling, scans, spectra, indexing, branches])
+@pytest.mark.parametrize("function", [indexing, branches, *thorough(pooling, resampling, scans, spectra)])
 def test_what_iree_lacks_is_in_the_table(function):
     compiled = runner.compile(function, (torch.randn(2, 4, 7, 9),))
     assert (compiled.recipe.name, compiled.recipe.decomposed) == ("fused", ())
@@ -93,6 +93,7 @@ def test_a_transposed_convolution_becomes_one_of_our_kernels(layer):
     ]
 
 
+@pytest.mark.thorough
 def test_an_op_in_reserve_and_one_by_way_of_primitives_are_found_by_the_build():
     def model(x):
         return *functional.max_pool2d(x[0], 3, 2, 1, 2, True, True), torch.linalg.vector_norm(x, 0.9, dim=1)
@@ -103,6 +104,7 @@ def test_an_op_in_reserve_and_one_by_way_of_primitives_are_found_by_the_build():
     torch.testing.assert_close(compiled(x), model(x))
 
 
+@pytest.mark.thorough
 def test_a_mixture_of_experts():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=3, **sizes)
@@ -113,6 +115,7 @@ def test_a_mixture_of_experts():
     assert_close(compiled(ids).last_hidden_state, model(ids).last_hidden_state)
 
 
+@pytest.mark.thorough
 def test_pooling_and_transposed_convolution_at_dynamic_sizes():
     def forward(m, x):
         return functional.adaptive_avg_pool2d(x, 1), m.up(x), functional.avg_pool2d(x, 3, 2, ceil_mode=True)

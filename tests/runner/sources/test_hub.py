@@ -74,7 +74,7 @@ class Model(transformers.PreTrainedModel):
 """
 
 
-def test_a_checkpoints_own_code_runs_only_on_request(tmp_path):
+def test_a_checkpoints_own_code_runs_only_on_request(tmp_path, monkeypatch):
     (folder := tmp_path / "custom").mkdir()
     classes = {"AutoConfig": "mine.Config", "AutoModel": "mine.Model"}
     (folder / "config.json").write_text(json.dumps({"model_type": "mine", "auto_map": classes}))
@@ -82,11 +82,10 @@ def test_a_checkpoints_own_code_runs_only_on_request(tmp_path):
     with pytest.raises(runner.RunnerError, match=r"custom code(.|\n)*--trust_remote_code"):
         runner.compile(folder)
     assert not (tmp_path / "ran").exists()
-    code = """
-        import runner
-        print(runner.compile("custom", trust_remote_code=True, random_weights=True, input_shape="x=4,3").signature)
-    """
-    assert python(code, HF_MODULES_CACHE=str(tmp_path / "modules")).endswith("(output: float32[4, 2])")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    compiled = runner.compile("custom", trust_remote_code=True, random_weights=True, input_shape="x=4,3")
+    assert str(compiled.signature).endswith("(output: float32[4, 2])")
 
 
 def test_a_missing_extra_gives_the_install_command(tiny_bert, monkeypatch):

@@ -137,6 +137,7 @@ def test_the_command_line_runs_a_model_through_the_windows(bundle, capfd, monkey
     assert read("profiling/rank3/summary.json")["steps"] == [10]
 
 
+@pytest.mark.thorough
 def test_two_real_ranks_each_save_their_own(bundle):
     script = """if True:
         import json, sys, torch, torch.distributed as distributed, runner

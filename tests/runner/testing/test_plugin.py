@@ -86,6 +86,7 @@ def own_tests(cache, monkeypatch):
     Path("test_own.py").write_text(TESTS)
 
 
+@pytest.mark.thorough
 def test_the_suite_times_a_model_of_the_catalogue(capfd):
     flags = ("--random_weights", "--num_iterations", 3, "--bench_json", "run.json")
     status, out = run_pytest(SUITE, "--device", "cpu", "--benchmark", "all", "-k", "MiniLM-L6 and static", *flags)
@@ -113,6 +114,7 @@ def test_a_wrong_answer_is_never_an_expected_failure():
     assert not cases._EXPECTABLE.matches(VerificationError("wrong"))
 
 
+@pytest.mark.thorough
 def test_a_wrong_answer_fails_and_leaves_a_reproducer():
     _, out = run_pytest("-p", "runner.testing", "--device", "cpu", "--save_fails", "test_own.py")
     assert list(outcomes(out).values()) == ["PASSED", "FAILED", "FAILED"], out
@@ -131,9 +133,8 @@ def test_xdists_workers_share_the_table_and_keep_their_dumps_apart():
     assert len(re.findall(r"static +cpu +[12] +(tankrun|eager)", out)) == 4
 
 
-@pytest.mark.parametrize(
-    ("word", "engines"), [pytest.param("native", ["tankrun"], marks=pytest.mark.thorough), ("baseline", ["eager"])]
-)
+@pytest.mark.parametrize(("word", "engines"), [("native", ["tankrun"]), ("baseline", ["eager"])])
+@pytest.mark.thorough
 def test_benchmark_chooses_the_engines(word, engines):
     run_pytest("-p", "runner.testing", "--device=cpu", "--num_iterations=1", "--benchmark", word, "-k", "test_right")
     assert [row["engine"] for row in table()] == engines

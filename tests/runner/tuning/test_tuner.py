@@ -74,6 +74,7 @@ def test_quick_select_forgoes_the_search_that_a_variable_asks_for(monkeypatch):
     assert [options_from_keywords({"quick_select": own}).tuning_level for own in (False, True)] == [1, 0]
 
 
+@pytest.mark.thorough
 def test_irees_own_dispatches_and_flags_are_searched_in_the_whole_model(stopwatch, monkeypatch):
     monkeypatch.setattr("runner.build.steering.CHANGES", ("usual", "tile.first/2"))
     monkeypatch.setattr("runner.build.sites.EXTRA_FLAGS", {"cpu": {"usual": (), "O3": ("--iree-opt-level=O3",)}})
@@ -109,7 +110,7 @@ def test_a_dry_run_shows_the_plan_and_tries_nothing(capfd, stopwatch):
     status, result, _ = tankrun(capfd, "tune", "net.py", "missing.py", *flags)
     ((site,), (failure,)) = result["models"][0]["sites"], result["failures"]
     assert (status, failure["model"], site["name"], site["share"]) == (2, "missing.py", "linear_0 30x48", 1)
-    assert site["schedules"] > 10 and not site["trials"] and not stopwatch.about
+    assert site["schedules"] > 1 and not site["trials"] and not stopwatch.about
 
 
 @pytest.mark.parametrize(

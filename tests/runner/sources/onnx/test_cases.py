@@ -24,6 +24,7 @@ def test_a_sample_passes_or_is_refused(cases):
 
 
 @pytest.mark.parametrize("name", ["test_top_k_same_values_2d", "test_reshape_allowzero_reordered"])
+@pytest.mark.thorough
 def test_newer_cases_that_iree_fails_as_written(name):
     (case,) = (case for case in onnx_cases.all_cases() if case.name == name)
     assert onnx_cases.run(case) == onnx_cases.Result(name, onnx_cases.PASS)
