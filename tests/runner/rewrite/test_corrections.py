@@ -80,10 +80,10 @@ def agree(function, example, inputs, rtol=1e-4, **options):
     ("function", "values", "dtype"),
     [
         (reals, REALS, torch.float32),
-        (doubles, REALS, torch.float64),
+        pytest.param(doubles, REALS, torch.float64, marks=pytest.mark.thorough),
         (integers, INTEGERS, torch.int64),
-        (unsigned, BYTES, torch.uint8),
-        (complexes, COMPLEX, torch.complex64),
+        pytest.param(unsigned, BYTES, torch.uint8, marks=pytest.mark.thorough),
+        pytest.param(complexes, COMPLEX, torch.complex64, marks=pytest.mark.thorough),
     ],
 )
 def test_every_pair_of_hard_values(function, values, dtype):
