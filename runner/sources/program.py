@@ -17,7 +17,7 @@ from runner.errors import UsageError
 from runner.graph.dimensions import restated
 from runner.interface.arrays import Array, Run, to_numpy, to_torch
 from runner.interface.signature import Signature, TensorSpec, by_name
-from runner.interface.tree import Constructors, Tree, flatten, literal
+from runner.interface.tree import Constructors, Tree, flatten, literal, replace_tensors
 from runner.options import Options
 from runner.sources import examples
 from runner.sources.batches import batched
@@ -111,7 +111,10 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
     signature = replace(signature, result=notes.result, outputs=(*notes.outputs, *updated), updates=tracer.updates)
     signature = restated(signature, exported.graph)
     axes.check_traced(signature)
-    flat = FlatModel(model, arguments, tracer.updates)
+    # Dynamo cannot trace past a NumPy array in inference mode, even one that is only replaced.
+    tensors = (to_torch(array.copy()) for array in example)
+    args, kwargs = replace_tensors((arguments.args, dict(arguments.kwargs)), tensors)
+    flat = FlatModel(model, Arguments(args, kwargs), tracer.updates)
     return Program(flat, exported, signature, example, notes.constructors, reference, time.perf_counter() - start)
 
 

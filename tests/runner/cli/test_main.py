@@ -139,7 +139,8 @@ def test_run_and_bench_take_the_other_modes(capfd, compiles, mode, verified):
         mode == "compile",
         (4, 2),
     )
-    _, result, _ = tankrun(capfd, "bench", *NET, "--compile_export_mode", mode, "--num_iterations", 1)
+    status, result, err = tankrun(capfd, "bench", *NET, "--compile_export_mode", mode, "--num_iterations", 1)
+    assert status == 0, err
     assert [row["name"] for row in result["engines"]] == ["tankrun", "eager"][mode == "disabled" :]
     assert "makes none ahead of time" in tankrun(capfd, "compile", *NET, "--compile_export_mode", mode)[2]
 

@@ -12,7 +12,7 @@ from runner.diffusion import checkpoints, stages
 from runner.diffusion.generation import psnr_db
 from runner.parser import options_from_keywords
 from tests import pipelines
-from tests.support import Lambda, tankrun
+from tests.support import tankrun
 
 SMALL = ("--prompt", "a red cat", "--height", 16, "--width", 24, "--num_inference_steps", 2)
 EAGER = ("--compile_export_mode", "disabled")
@@ -94,12 +94,12 @@ def test_hopper_gets_float8_for_the_denoiser_and_bfloat16_for_the_rest(folders):
     assert precisions(target="sm_90", disable_bf16=True) == ("float8", None, torch.float32)
 
 
-class Shrinking(diffusers.DiffusionPipeline):
+class Twice(diffusers.DiffusionPipeline):
     """The least that is a pipeline."""
 
-    def __init__(self):
+    def __init__(self, unet):
         super().__init__()
-        self.register_modules(unet=Lambda(lambda m, x: m.layer(x), layer=torch.nn.Linear(4, 4)))
+        self.register_modules(unet=unet)
 
     @torch.no_grad()
     def __call__(self, x):
@@ -108,12 +108,12 @@ class Shrinking(diffusers.DiffusionPipeline):
 
 @pytest.mark.parametrize("mode", ["export_aoti", "compile", "disabled"])
 def test_a_compiled_pipeline_leaves_the_original_alone_and_follows_its_weights(mode, compiles):
-    original, x = Shrinking(), torch.randn(3, 4)
+    original, x = Twice(torch.nn.Linear(4, 4).eval()), torch.randn(3, 4)
     fast = runner.compile(original, (x,), compile_export_mode=mode)
-    assert (type(fast), len(compiles), "forward" in vars(original.unet)) == (Shrinking, mode != "disabled", False)
+    assert (type(fast), len(compiles), "forward" in vars(original.unet)) == (Twice, mode != "disabled", False)
     assert len(fast.unet.forward.builds) == (mode == "export_aoti")
     with torch.no_grad():
-        original.unet.layer.weight.mul_(2)
+        original.unet.weight.mul_(2)
     torch.testing.assert_close(fast(x), original(x))
     assert len(compiles) == (mode != "disabled")
     with pytest.raises(runner.RunnerError, match="already compiled"):
