@@ -166,9 +166,9 @@ class Buffer:
     def copy_element(self, offset: Offset, source: Buffer, source_offset: Offset) -> None:
         self.kernel.line(f"memref.store {source._element(source_offset)}, {self._at(offset)} : {self.type}")
 
-    def prefetch(self, offset: Offset) -> None:
-        """Asks for a line in the L2 cache. The offset may lie outside the buffer."""
-        self.kernel.line(f"memref.prefetch {self._at(offset)}, read, locality<2>, data : {self.type}")
+    def prefetch(self, offset: Offset, *, is_near: bool = False) -> None:
+        """Asks for a line in the L2 cache, or if it is near in L1. The offset may lie outside the buffer."""
+        self.kernel.line(f"memref.prefetch {self._at(offset)}, read, locality<{2 + is_near}>, data : {self.type}")
 
     def _element(self, offset: Offset) -> str:
         return self.kernel.op(f"memref.load {self._at(offset)} : {self.type}")

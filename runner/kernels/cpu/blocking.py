@@ -23,6 +23,7 @@ _ROW_BLOCK_FLOATS = 100_000
 _RESULTS_IN_CACHE = 500_000
 _WEIGHTS_IN_CACHE = 2**17
 _LOW_BAND = 8
+_STEPS_AHEAD = 8
 # What a schedule is chosen for when the number of rows is dynamic.
 _USUAL_ROWS = 128
 
@@ -62,6 +63,8 @@ class Schedule:
     """The row tiles in each. They share the work of prefetching."""
     fetches_results: bool
     """Whether a tile asks for its results' lines as it starts."""
+    steps_ahead: int
+    """How far ahead of its multiply-adds a tile asks L1 for its weights, if at all."""
 
 
 def choose_schedule(product: Product, unit: VectorUnit, knobs: Knobs) -> Schedule:
@@ -79,8 +82,11 @@ def choose_schedule(product: Product, unit: VectorUnit, knobs: Knobs) -> Schedul
         high = min(high, _LOW_BAND * usual[0])  # Then inputs and results pass through memory in order.
     bands = ceil_div(rows, knobs("band_rows", high, (min(rows, n) for n in (48, 256))))
     fetches = knobs("fetches_results", int(rows * product.columns > _RESULTS_IN_CACHE), (0, 1))
-    knobs.cost = partial(_cost, product, rows, unit)
-    return Schedule(tile_rows, tile_vectors, depth_block, ceil_div(ceil_div(rows, tile_rows), bands), bool(fetches))
+    # Skylake's own prefetcher does not keep up with four lines of weights a step. With two, asking costs more.
+    is_hungry = rows > usual[0] and usual[1] * unit.lanes >= 4 * PANEL and product.element == "f32"
+    steps_ahead = knobs("steps_ahead", _STEPS_AHEAD * is_hungry, (0, _STEPS_AHEAD))
+    knobs.cost, band = partial(_cost, product, rows, unit), ceil_div(ceil_div(rows, tile_rows), bands)
+    return Schedule(tile_rows, tile_vectors, depth_block, band, bool(fetches), steps_ahead)
 
 
 def _usual_tile(product: Product, rows: int, unit: VectorUnit) -> tuple[int, int]:

@@ -174,7 +174,7 @@ class Gemm:
         sharers = self.schedule.band
         pace = ceil_div(PANEL, sharers)
         ahead = upcoming + (tile - self.top) * (self.block_pieces * self.piece * pace)
-        weights = self.weights_at(block, column)
+        weights, lead = self.weights_at(block, column), self.schedule.steps_ahead
 
         with k.loop(0, self.block_pieces, carry=sums) as piece:
             run, part_of_run = unravel(
@@ -189,6 +189,8 @@ class Gemm:
                         for line in range(0, count * pace, PANEL):
                             self.weights.prefetch(ahead + depth * pace + (panel + line))
                 for step in range(count):
+                    for panel in panels if lead else ():
+                        self.weights.prefetch(weights + depth * PANEL + ((step + lead) * PANEL + panel), is_near=True)
                     add_outer_product(
                         sums,
                         [partial(self.x.broadcast, at + start + first + step) for at in rows],
