@@ -50,13 +50,12 @@ class Knobs:
 
     def __call__(self, name: str, usual: S, others: Iterable[S]) -> S:
         """`others` should be in an order where neighbours are alike. Numbers are sorted."""
-        offered = list(dict.fromkeys([*others, usual]))
-        self.usual[name] = usual
-        self.offered[name] = [*(sorted(offered) if isinstance(usual, int) else offered)]
-        for setting in offered:
-            if setting == self._chosen.get(name):
-                return setting
-        return usual
+        offered: list[S] = list(dict.fromkeys(itertools.chain(others, [usual])))
+        if isinstance(usual, int):
+            offered.sort()
+        self.usual[name], self.offered[name] = usual, [*offered]
+        chosen = [setting for setting in offered if setting == self._chosen.get(name)]
+        return chosen[0] if chosen else usual
 
     def allow(self, choice: Choice) -> bool:
         return all(setting in self.offered.get(name, ()) for name, setting in choice)

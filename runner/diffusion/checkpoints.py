@@ -63,7 +63,7 @@ def _own_precision(folder: Path) -> str:
     from safetensors import safe_open
 
     for path in sorted(path for name in DENOISERS for path in folder.glob(f"{name}/*") if _is_weights(path.name)):
-        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "numpy") as file:
             matrices = (own for own in map(file.get_slice, file.keys()) if len(own.get_shape()) > 1)
             return next((_STORED_AS.get(own.get_dtype(), "float32") for own in matrices), "float32")
     return "float32"
