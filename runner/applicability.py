@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from runner import values
 from runner.errors import UsageError, warn
 from runner.options import EIGHT_BIT, FLAGS, Options
 from runner.targets import backends, cpu
 
-_ONLY_ON = {"enable_tf32": "cuda"} | dict.fromkeys(
-    ("use_winograd", "wg_level", "disable_avx512", "disable_avx_fma3"), "cpu"
-)
+VULKAN_SWITCHES = ("vulkan_debug_utils", "vulkan_validation_layers")
+
+# The flags that only some back ends take. IREE's Vulkan driver works only with its own pools.
+_BUILD_FLAGS = {"enable_tf32": ("cuda",)}
+_BUILD_FLAGS |= dict.fromkeys(("use_winograd", "wg_level", "disable_avx512", "disable_avx_fma3"), ("cpu",))
+_RUNTIME_FLAGS = {"numa_node_id": ("cpu",), "device_id": ("cuda", "vulkan"), "device_allocator": ("cpu", "cuda")}
+_RUNTIME_FLAGS |= dict.fromkeys(VULKAN_SWITCHES, ("vulkan",))
 _HOMES = {"int8": "cpu", "float8": "cuda"}
 
 
@@ -27,11 +32,22 @@ def settled(options: Options) -> Options:
     for name in ("activation_ranges", "quant_file"):
         if getattr(options, name) and options.dtype != "int8":
             raise UsageError(f"--{name} applies only to int8.\nAdd --dtype int8, or leave it out.")
-    for name, where in _ONLY_ON.items():
-        if options.backend != where and getattr(options, name) != FLAGS[name].default:
-            warn(f"--{name} has no effect: it applies only to {where}.")
-            options = replace(options, **{name: FLAGS[name].default})
+    options = replace(options, **_unused(options, _BUILD_FLAGS))
     return _with_processor(options) if options.backend == "cpu" else options
+
+
+def warn_of_runtime_flags(options: Options) -> None:
+    """For when a model is loaded, because a bundle brings its own device."""
+    _unused(options, _RUNTIME_FLAGS)
+
+
+def _unused(options: Options, homes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Warns of each, and gives its default."""
+    defaults = {name: FLAGS[name].default for name, where in homes.items() if options.backend not in where}
+    unused = {name: default for name, default in defaults.items() if getattr(options, name) not in (default, ())}
+    for name in unused:
+        warn(f"--{name} has no effect on {options.backend}: it applies only to {' and '.join(homes[name])}.")
+    return unused
 
 
 def _with_device(options: Options) -> Options:

@@ -11,8 +11,8 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from runner import toolchain
-from runner.errors import UsageError, warn
+from runner import applicability, toolchain
+from runner.errors import UsageError
 from runner.options import Options
 from runner.runtime import cores, numa
 from runner.runtime.binding import iree, keep_forever, status_of
@@ -26,7 +26,6 @@ _INLINE_WORK = 100_000
 # Room for a kernel's scratch. IREE's default is the size of the L2 cache, where it can find that out.
 _WORKER_MEMORY = 2**20
 _ROOMY_CACHE = "caching:device_local=*;*;65536,host_local=*;*;1024"
-_VULKAN_SWITCHES = ("vulkan_debug_utils", "vulkan_validation_layers")
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class DeviceSettings:
             if threads not in (None, int(counts[-1])):
                 raise UsageError("--threads and --additional_runtime_args contradict each other.\nGive only one count.")
             threads = int(counts[-1])
-        _warn_of_unused(options)
+        applicability.warn_of_runtime_flags(options)
         if options.backend != "cpu":
             return cls._for_gpu(options, threads or cores.usable_cores(), is_static=work < UNKNOWN_WORK)
         if options.numa_node_id >= 0:
@@ -93,24 +92,10 @@ class DeviceSettings:
             is_cached = is_static or "device_allocator" in options.given
             allocators = tuple(_ROOMY_CACHE if name == "caching" else name for name in allocators if is_cached)
         else:
-            flags = [f"--{name}=true" for name in _VULKAN_SWITCHES if getattr(options, name)]
+            flags = [f"--{name}=true" for name in applicability.VULKAN_SWITCHES if getattr(options, name)]
             allocators = ()
         plays = backend == "cuda" and not options.additional_runtime_args and "device_allocator" not in options.given
         return cls(backend, threads, allocators, (*flags, *options.additional_runtime_args), index, plays=plays)
-
-
-def _warn_of_unused(options: Options) -> None:
-    """Not before now, because a bundle brings its own device."""
-    backend = options.backend
-    unused = {name: backend != "vulkan" and getattr(options, name) for name in _VULKAN_SWITCHES}
-    unused["numa_node_id"] = backend != "cpu" and options.numa_node_id >= 0
-    unused["device_id"] = backend == "cpu" and options.device_id is not None
-    # IREE's Vulkan driver works only with its own pools.
-    unused["device_allocator"] = (
-        backend == "vulkan" and options.device_allocator and "device_allocator" in options.given
-    )
-    for name in (name for name, is_unused in unused.items() if is_unused):
-        warn(f"--{name} has no effect on {backend}.")
 
 
 _devices: dict[DeviceSettings, Any] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runner.build.named import job_for
 from runner.diagnosis import bundles
@@ -15,9 +15,6 @@ from runner.sources.source import Arguments
 from runner.tasks.modes import refuse_other_modes
 from runner.tasks.obtaining import dump_tensors, read_bundle
 from runner.verify.records import Diagnosis
-
-if TYPE_CHECKING:
-    pass
 
 
 def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:

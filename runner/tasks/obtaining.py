@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runner.build import upgrade
 from runner.build.named import job_for
@@ -21,9 +21,6 @@ from runner.tasks.found import Found
 from runner.tasks.modes import refuse_other_modes
 from runner.tasks.searching import export, searched
 from tank import bundle
-
-if TYPE_CHECKING:
-    pass
 
 _OF_A_SOURCE = ("input_shape", "random_weights", "class_name", "pretrained")
 

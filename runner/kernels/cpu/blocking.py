@@ -9,8 +9,9 @@ from functools import partial
 from runner import schedules
 from runner.graph.sizes import Size, least
 from runner.kernels.cpu.tiles import tiles_of
-from runner.kernels.emitter import Offset, ceil_div
+from runner.kernels.emitter import Offset, ceil_div, unravel
 from runner.ops.panels import PANEL
+from runner.ops.window import Window
 from runner.schedules import Knobs, Setting
 from runner.targets.cpu import VectorUnit
 
@@ -52,6 +53,39 @@ class Product:
     @property
     def depth(self) -> int:
         return self.runs * self.run_length
+
+    @classmethod
+    def under(
+        cls, window: Window, channels: int, filters: int, groups: int = 1, element: str = "f32", gap: int = 0
+    ) -> Product:
+        """A convolution's, of channels-last images that each have `gap` more elements after them."""
+        (height, width), (taps_down, taps_across) = window.image, window.size
+        image_size, group_channels = height * width * channels + gap, channels // groups
+        taps_per_run = taps_across if groups == 1 and window.dilation[1] == 1 else 1
+
+        def row_start(group: Offset, pixel: Offset) -> Offset:
+            if (window.result, window.stride, gap) == (window.image, (1, 1), 0):
+                return pixel * channels + group * group_channels
+            image, y, x = unravel(pixel, (window.batch, *window.result))
+            corner = y * window.stride[0] * width + x * window.stride[1]
+            return image * image_size + corner * channels + group * group_channels
+
+        def run_start(run: Offset) -> Offset:
+            y, x = unravel(run, (taps_down, taps_across // taps_per_run))
+            return (y * window.dilation[0] * width + x * window.dilation[1]) * channels
+
+        return cls(
+            groups=groups,
+            rows=window.pixels,
+            columns=filters // groups,
+            runs=window.taps // taps_per_run,
+            run_length=taps_per_run * group_channels,
+            input_size=window.batch * image_size,
+            row_stride=channels + gap if window.image == (1, 1) else window.stride[1] * channels,
+            row_start=row_start,
+            run_start=run_start,
+            element=element,
+        )
 
 
 @dataclass(frozen=True)

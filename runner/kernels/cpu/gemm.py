@@ -49,32 +49,7 @@ def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
 
 
 def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
-    window, group_channels = op.window, op.channels // op.groups
-    (height, width), (taps_down, taps_across) = window.image, window.size
-    taps_per_run = taps_across if op.groups == 1 and window.dilation[1] == 1 else 1
-
-    def row_start(group: Offset, pixel: Offset) -> Offset:
-        if window.result != window.image or window.stride != (1, 1):
-            image, y, x = unravel(pixel, (window.batch, *window.result))
-            pixel = (image * height + y * window.stride[0]) * width + x * window.stride[1]
-        return pixel * op.channels + group * group_channels
-
-    def run_start(run: Offset) -> Offset:
-        y, x = unravel(run, (taps_down, taps_across // taps_per_run))
-        return (y * window.dilation[0] * width + x * window.dilation[1]) * op.channels
-
-    product = Product(
-        groups=op.groups,
-        rows=window.pixels,
-        columns=op.filters // op.groups,
-        runs=window.taps // taps_per_run,
-        run_length=taps_per_run * group_channels,
-        input_size=window.batch * height * width * op.channels,
-        row_stride=window.stride[1] * op.channels,
-        row_start=row_start,
-        run_start=run_start,
-        element=ELEMENTS[op.packing.storage],
-    )
+    product = Product.under(op.window, op.channels, op.filters, op.groups, ELEMENTS[op.packing.storage])
     _multiply(k, op, product, unit)
 
 

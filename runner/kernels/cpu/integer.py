@@ -10,7 +10,7 @@ from runner.graph.sizes import least
 from runner.kernels.cpu.blocking import Product, choose_schedule
 from runner.kernels.cpu.gemm import Gemm
 from runner.kernels.cpu.tiles import share, sweep
-from runner.kernels.emitter import Buffer, Kernel, Offset, Vector, unravel
+from runner.kernels.emitter import Buffer, Kernel, Offset, Vector
 from runner.kernels.functions import at_least, at_most
 from runner.kernels.results import Results
 from runner.ops.integer import FINEST_STEP, GRID, HIGHEST, WORD, IntegerProduct, Quantize, words_in
@@ -78,29 +78,8 @@ def quantize(k: Kernel, op: Quantize, unit: VectorUnit) -> None:
 
 
 def product(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
-    window, words = op.window, words_in(op.channels)
-    (height, width), (taps_down, taps_across) = window.image, window.size
-    stride, taps_per_run = height * width * words + GRID, taps_across if window.dilation[1] == 1 else 1
-
-    def row_start(group: Offset, pixel: Offset) -> Offset:
-        image, y, x = unravel(pixel, (window.batch, *window.result))
-        return image * stride + (y * window.stride[0] * width + x * window.stride[1]) * words
-
-    def run_start(run: Offset) -> Offset:
-        y, x = unravel(run, (taps_down, taps_across // taps_per_run))
-        return (y * window.dilation[0] * width + x * window.dilation[1]) * words
-
-    geometry = Product(
-        groups=1,
-        rows=window.pixels,
-        columns=op.filters,
-        runs=window.taps // taps_per_run,
-        run_length=taps_per_run * words,
-        input_size=window.batch * stride,
-        row_stride=words + GRID if window.is_pointwise else window.stride[1] * words,
-        row_start=row_start,
-        run_start=run_start,
-    )
+    window, geometry = op.window, Product.under(op.window, words_in(op.channels), op.filters, gap=GRID)
+    stride = window.image[0] * window.image[1] * words_in(op.channels) + GRID
     # Without an instruction for bytes, the halves of each operand need registers too.
     tile = unit.tile if unit.integers == "bytes" else (unit.tile[0] * 2 // 3, unit.tile[1])
     gemm = Gemm(k, geometry, choose_schedule(geometry, replace(unit, tile=tile), k.knobs))

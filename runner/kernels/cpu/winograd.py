@@ -79,12 +79,8 @@ def _dot(weights: Sequence[float], vectors: Sequence[Vector]) -> Vector:
     start = weights.index(1)
     total = vectors[start]
     for n, (weight, vector) in enumerate(zip(weights, vectors, strict=True)):
-        if weight and n != start:
-            total = (
-                total + vector
-                if weight == 1
-                else total - vector
-                if weight == -1
-                else total.kernel.fma(vector, weight, total)
-            )
+        if abs(weight) == 1 and n != start:
+            total = total + vector if weight == 1 else total - vector
+        elif abs(weight) not in (0, 1):
+            total = total.kernel.fma(vector, weight, total)
     return total
