@@ -47,6 +47,13 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(autouse=True)
+def short_collections():
+    """A benchmark collects garbage for each engine, which would take seconds among all that earlier tests imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def compile_each_program_once():
     """Many tests build the same small model, and the compiler gives the same bytes for the same text and flags."""

@@ -7,6 +7,7 @@ import sys
 
 os.environ["TRITON_INTERPRET"] = "1"
 
+import ml_dtypes
 import msgspec
 import numpy as np
 import triton.language as tl
@@ -35,6 +36,18 @@ def mend_interpreter():
         return dot(builder, operand(left), operand(right), total, precision, *rest)
 
     interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot = with_index, as_tensor_cores
+
+
+def mend_narrowing():
+    """Where a significand rounds up to a power of two, it can lose the carry."""
+    convert = interpreter._convert_float
+
+    def to_nearest(array, source, target, rounding):
+        if (source, target) != (tl.float32, tl.float8e4nv):
+            return convert(array, source, target, rounding)
+        return array.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+
+    interpreter._convert_float = to_nearest
 
 
 def patch_language_once():
@@ -82,6 +95,7 @@ def main(file, base):
         return address - base + memory.ctypes.data
 
     mend_interpreter()
+    mend_narrowing()
     patch_language_once()
     programs.gdc_wait = programs.gdc_launch_dependents = programs.prefetch = lambda *_: None
     np.seterr(all="ignore")

@@ -68,7 +68,7 @@ def test_an_onnx_model_is_timed_beside_its_own_file_in_onnx_runtime():
     assert theirs.relative_error < 1e-6
 
 
-@pytest.mark.parametrize("against", ["onnxruntime,openvino,iree", *thorough("inductor,openvino")])
+@pytest.mark.parametrize("against", ["onnxruntime,openvino", *thorough("inductor,iree,openvino")])
 def test_every_peer_runs_the_model_at_the_same_precision_and_with_no_telemetry(against):
     script = """
         import json, sys, torch, runner

@@ -207,7 +207,7 @@ def test_external_data_must_be_whole_and_in_the_models_folder():
 def test_a_missing_extra_is_named(monkeypatch):
     path = saved(LAYER, 11, w=normal(4, 3))
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(UsageError, match=r"\.\[onnx\]"):
+    with pytest.raises(UsageError, match=r"tankrun\[onnx\]"):
         runner.compile(path)
 
 
