@@ -9,10 +9,15 @@ building it holds more than one more copy of its weights, beyond what eager's ow
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
+import family
 import torch
 
 import runner
@@ -35,12 +40,26 @@ def example(model: diffusers.FluxTransformer2DModel, pixels: int) -> dict[str, t
     return {name: tensor.to(model.dtype) for name, tensor in inputs.items()}
 
 
+def held_by(work: Callable[[], object]) -> int:
+    """The most that it adds to this process, with its children."""
+    before, _ = memory.settled() or 0, memory.Peak()
+    with ThreadPoolExecutor(1) as pool:
+        done = threading.Event()
+        peak = pool.submit(family.peak, os.getpid(), lambda: not done.is_set())
+        try:
+            work()
+        finally:
+            done.set()
+    return peak.result() - before
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--pixels", type=int, default=512)
     parser.add_argument("--blocks", default="1,2", help="with two streams, and with one; FLUX.1 has 19,38")
     parser.add_argument("--dtype", help="such as float8")
+    parser.add_argument("--rounds", type=int, default=8)
     args = parser.parse_args()
     double, single = map(int, args.blocks.split(","))
     torch.manual_seed(0)
@@ -49,13 +68,10 @@ def main() -> int:
     inputs, weights = example(model, args.pixels), sum(weight.nbytes for weight in model.parameters())
     with tempfile.TemporaryDirectory() as cache:
         settings = {"kwargs": inputs, "device": args.device, "dtype": args.dtype, "cache_dir": cache}
-        before, peak = memory.settled() or 0, memory.Peak()
-        with torch.no_grad():
-            model(**inputs)
-        working, before, peak = (peak.bytes() or 0) - before, memory.settled() or 0, memory.Peak()
-        runner.compile(model, **settings)
-        held = (peak.bytes() or 0) - before
-        result = runner.benchmark(model, **settings)
+        runner.compile(torch.nn.Linear(8, 8), torch.ones(8), cache_dir=cache)  # Imports what any build needs.
+        working = held_by(torch.no_grad()(lambda: model(**inputs)))
+        held = held_by(lambda: runner.compile(model, **settings))
+        result = runner.benchmark(model, num_warmup_iterations=1, num_iterations=args.rounds, **settings)
     print(timings.benchmark(result))
     print(f"\nweights {weights / 1e6:.0f} MB, eager's call {working / 1e6:.0f} MB, the build {held / 1e6:.0f} MB")
     lead = result.engine("eager").speedup

@@ -7,7 +7,6 @@ Linux only, since memory is read from /proc. Exits 1 if a figure is over its lim
 
 from __future__ import annotations
 
-import contextlib
 import os
 import statistics
 import subprocess
@@ -18,6 +17,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import family
 import torch
 import transformers
 
@@ -82,27 +82,12 @@ def median(rounds: timer.Rounds) -> float:
 
 def tankrun(*arguments: str | Path) -> tuple[float, float]:
     """Runs the command. Gives its seconds, and the most MB that it and its children held at once."""
-    start, peak = time.perf_counter(), 0
+    start = time.perf_counter()
     with subprocess.Popen([Path(sys.executable).with_name("tankrun"), *arguments], stdout=subprocess.DEVNULL) as child:
-        while child.poll() is None:
-            peak = max(peak, _status(child.pid, "VmHWM"), sum(_status(pid, "VmRSS") for pid in _family(child.pid)))
-            time.sleep(0.01)
+        peak = family.peak(child.pid, lambda: child.poll() is None)
     if child.returncode:
         sys.exit(f"tankrun {arguments[0]} failed")
     return time.perf_counter() - start, peak / MB
-
-
-def _family(pid: int) -> Iterator[int]:
-    yield pid
-    with contextlib.suppress(OSError):
-        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-            yield from _family(int(child))
-
-
-def _status(pid: int, field: str) -> int:
-    with contextlib.suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
-    return 0
 
 
 def main() -> int:

@@ -1,0 +1,31 @@
+"""The memory of a process together with its children, for the benchmarks."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+
+def peak(pid: int, is_running: Callable[[], bool]) -> int:
+    """The most bytes that they hold at once, from now until it has stopped."""
+    most = 0
+    while is_running():
+        most = max(most, _status(pid, "VmHWM"), sum(_status(member, "VmRSS") for member in _members(pid)))
+        time.sleep(0.01)
+    return most
+
+
+def _members(pid: int) -> Iterator[int]:
+    yield pid
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            for child in (thread / "children").read_text().split():
+                yield from _members(int(child))
+
+
+def _status(pid: int, field: str) -> int:
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+    return 0
