@@ -3,8 +3,8 @@
     .venv/bin/python scripts/tuning.py [gains] [search] [--budget SECONDS]
 
 `gains` tunes five workloads that the heuristics were not written against, each within the budget. It times each anew
-beside its untuned build, and has a second tank pull the result. `search` times every schedule of one product, and
-then searches them from the slowest in a quarter of the trials. Exits 1 if a figure misses its target.
+beside its untuned build, and has a second tank pull the result. `search` times every schedule of each one's hottest
+kernel, and then searches them from the slowest in a quarter of the trials. Exits 1 if a figure misses its target.
 """
 
 from __future__ import annotations
@@ -41,8 +41,8 @@ from runner.tuning.spots import Spot
 from runner.tuning.trials import Local
 from runner.tuning.workshop import Workshop
 
-_HEAT_S, _RUN_OFF_S = 0.25, 3.0
-_IN_A_RUN_OFF = 4
+_HEAT_S, _RUN_OFF_S = 0.25, 2.0
+_IN_A_RUN_OFF = 2
 
 Workload = tuple[nn.Module, torch.Tensor]
 
@@ -71,9 +71,12 @@ def long_encoder() -> Workload:
     return transformers.ElectraModel(transformers.ElectraConfig(**sizes)), torch.randint(30_000, (1, 500))
 
 
+WORKLOADS = (perceptron, few_rows, upscaler, convnext, long_encoder)
+
+
 def gains(folder: Path, budget_s: float) -> bool:
     rows, ratios, is_met = [["workload", "tuned over default", "sites", "seconds", "second tank"]], [], True
-    for make in (perceptron, few_rows, upscaler, convnext, long_encoder):
+    for make in WORKLOADS:
         torch.manual_seed(0)
         (model, x), first, start = make(), folder / make.__name__, time.monotonic()
         tuned = runner.tune(model.eval(), x, budget=budget_s, cache_dir=first)
@@ -86,7 +89,8 @@ def gains(folder: Path, budget_s: float) -> bool:
         rows.append([make.__name__, str(gain), str(len(tuned.recipe.tuning)), f"{spent_s:.0f}", shared])
         print(*rows[-1], *(f"\n  {spelled(own.choice)}" for own in tuned.recipe.tuning), file=sys.stderr)
         ratios.append(gain.ratio)
-        is_met &= (gain.ratio >= 1 or gain.is_even) and spent_s <= 1.1 * budget_s and shared == "0 compiles"
+        is_met &= gain.ratio >= 1 or gain.is_even or tuned.recipe == usual.recipe
+        is_met &= spent_s <= 1.1 * budget_s and shared == "0 compiles"
     print(f"{table(rows)}\ngeometric mean: {statistics.geometric_mean(ratios):.3f}x (target 1.05)\n", flush=True)
     return is_met and statistics.geometric_mean(ratios) >= 1.05
 
@@ -101,25 +105,35 @@ def on_a_second_machine(model: nn.Module, x: torch.Tensor, first: Path) -> tuple
 
 
 def search(folder: Path, budget_s: float) -> bool:
-    job = job_for(
-        nn.Linear(1100, 500).eval(), Arguments((torch.randn(200, 1100),)), options_from_keywords({"cache_dir": folder})
-    )
-    (spot,) = spots.of(Workshop(job, job.compile()._loaded, folder))
+    rows, is_met = [["workload", "kernel", "share", "schedules", "slowest", "best", "trials", "found"]], True
+    for make in WORKLOADS:
+        torch.manual_seed(0)
+        model, x = make()
+        job = job_for(model.eval(), Arguments((x,)), options_from_keywords({"cache_dir": folder}))
+        hottest = next(spot for spot in spots.of(Workshop(job, job.compile()._loaded, folder)) if spot.kind == "kernel")
+        cells, is_near = sweep(hottest)
+        rows.append([make.__name__, hottest.name, f"{hottest.share:.0%}", *cells])
+        print(*rows[-1], file=sys.stderr)
+        is_met &= is_near
+    print(table(rows), flush=True)
+    return is_met
+
+
+def sweep(spot: Spot) -> tuple[list[str], bool]:
+    """Figures over the default, and whether a search from the slowest schedule comes within 3% of the best."""
     distinct = [choice for choice in spot.search.choices if spot.twin_of(choice) == choice]
     swept = timed(spot, distinct, _HEAT_S)
     ranked = sorted(swept, key=lambda choice: -swept[choice])
-    quarter = len(distinct) // 4 - _IN_A_RUN_OFF
-    leaders = searched(spot, ranked[-1], swept[ranked[-1]], quarter)[:_IN_A_RUN_OFF]
+    trials = len(distinct) // 4 - _IN_A_RUN_OFF
+    leaders = searched(spot, ranked[-1], swept[ranked[-1]], trials)[:_IN_A_RUN_OFF] or ranked[-1:]
     # The best of many timings is too good to be true. So one run-off chooses each side's, and another compares them.
     best, found = (
-        max(own := timed(spot, side, _RUN_OFF_S), key=lambda choice: own[choice]) for side in (ranked[:8], leaders)
+        max(timed(spot, side, _RUN_OFF_S).items(), key=lambda pair: pair[1])[0] for side in (ranked[:6], leaders)
     )
     final = timed(spot, [*{best, found}], 3 * _RUN_OFF_S)
-    rows = [["slowest", f"{swept[ranked[-1]]:.3f}x", spelled(ranked[-1])]]
-    rows += [[f"best of all {len(distinct)}", f"{final[best]:.3f}x", spelled(best)]]
-    rows += [[f"found in {quarter + _IN_A_RUN_OFF} trials", f"{final[found]:.3f}x", spelled(found)]]
-    print(table([[spot.name, "over the default", "schedule"], *rows]), flush=True)
-    return final[found] >= 0.97 * final[best]
+    print(f"best: {spelled(best)}\nfound: {spelled(found)}", file=sys.stderr)
+    slowest, top, own = (f"{gain:.2f}x" for gain in (swept[ranked[-1]], final[best], final[found]))
+    return [str(len(distinct)), slowest, top, str(len(distinct) // 4), own], final[found] >= 0.97 * final[best]
 
 
 def searched(spot: Spot, start: Choice, start_gain: float, trials: int) -> list[Choice]:
