@@ -133,7 +133,7 @@ def sweep(spot: Spot) -> tuple[list[str], bool]:
     final = timed(spot, [*{best, found}], 3 * _RUN_OFF_S)
     print(f"best: {spelled(best)}\nfound: {spelled(found)}", file=sys.stderr)
     slowest, top, own = (f"{gain:.2f}x" for gain in (swept[ranked[-1]], final[best], final[found]))
-    return [str(len(distinct)), slowest, top, str(len(distinct) // 4), own], final[found] >= 0.97 * final[best]
+    return [str(len(distinct)), slowest, top, str(len(distinct) // 4), own], final[found] >= 0.97 * max(1, final[best])
 
 
 def searched(spot: Spot, start: Choice, start_gain: float, trials: int) -> list[Choice]:

@@ -68,6 +68,7 @@ def run(
 
 def _launch(request: _Request) -> str | None:
     """Gives what went wrong."""
+    child.make_room()
     try:
         outcome = child.run(child.python(__name__), json.dumps(msgspec.to_builtins(request)).encode(), _TIMEOUT_S)
     except subprocess.TimeoutExpired:

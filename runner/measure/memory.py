@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import re
 from pathlib import Path
+
+from runner import child
 
 
 def resident() -> int | None:
@@ -24,8 +25,7 @@ def available() -> int | None:
 def settled() -> int | None:
     """The resident bytes, once all that is already free has gone back to the system."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    child.make_room()
     return resident()
 
 
