@@ -14,7 +14,7 @@ import numpy as np
 from runner.interface.arrays import Array
 from runner.schedules import Choice, Knobs
 
-_SPREAD, _NOISE = 0.08, 0.015
+_SPREAD, _NOISE = 0.08, 0.025
 _REACH = 2.5
 """How many settings apart two schedules are when their errors have a third in common."""
 _WORST = math.log(0.75)

@@ -115,7 +115,7 @@ def choose_schedule(product: Product, unit: VectorUnit, knobs: Knobs) -> Schedul
     if product.groups * product.columns * product.depth <= _WEIGHTS_IN_CACHE:
         high = min(high, _LOW_BAND * usual[0])  # Then inputs and results pass through memory in order.
     bands = ceil_div(rows, knobs("band_rows", high, (min(rows, n) for n in (48, 256))))
-    fetches = knobs("fetches_results", int(rows * product.columns > _RESULTS_IN_CACHE), (0, 1))
+    fetches = knobs("fetches_results", int(product.groups * rows * product.columns > _RESULTS_IN_CACHE), (0, 1))
     # Skylake's own prefetcher does not keep up with four lines of weights a step. With two, asking costs more.
     is_hungry = rows > usual[0] and usual[1] * unit.lanes >= 4 * PANEL and product.element == "f32"
     steps_ahead = knobs("steps_ahead", _STEPS_AHEAD * is_hungry, (0, _STEPS_AHEAD))
@@ -143,7 +143,7 @@ def _cost(product: Product, rows: int, unit: VectorUnit, settings: Mapping[str, 
     """The time for each multiply-add, where 1 is the peak."""
     down, across = _as_cut(schedules.sides(settings["tile"]), product, rows, unit)
     depth, band = int(settings["depth_block"]), int(settings["band_rows"])
-    loads = 0.2 * (down + across) / (down * across)
+    loads = 0.2 * (down + across) / (down * across) + 0.3 / down  # Each row tile takes the weights from L2 again.
     starts_and_ends, weights_again = 24 / depth, 3 / band
     evictions = 0.3 * (product.row_stride % _L1_PERIOD == 0 and down > _ROWS_IN_A_SET)
     spills = 0.05 * max(0, (band + 2 * across * unit.lanes) * depth / (2 * _ROW_BLOCK_FLOATS) - 1)
