@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from runner.graph.nodes import describe, is_tensor, shape
 from runner.graph.sizes import at, substituted
+from runner.interface.arrays import Array
 from runner.interface.sizes import Sizes
 
 
@@ -51,7 +52,7 @@ def evaluate(
 
     order = ancestors(wanted)
     dimensions = (
-        _dimensions(wanted[0].graph, placeholders) if not all(node.meta.get("constant") for node in wanted) else {}
+        dimensions_in(wanted[0].graph, placeholders) if not all(node.meta.get("constant") for node in wanted) else {}
     )
     last_user = {source: node for node in order for source in node.all_input_nodes}
     values: dict[Node, Any] = {}
@@ -70,7 +71,8 @@ def evaluate(
     return [values[node] for node in wanted]
 
 
-def _dimensions(graph: Graph, placeholders: Mapping[str, torch.Tensor]) -> dict[str, int]:
+def dimensions_in(graph: Graph, placeholders: Mapping[str, torch.Tensor | Array]) -> dict[str, int]:
+    """Under the graph's own names for them, which are not the signature's."""
     given = [node for node in graph.find_nodes(op="placeholder") if node.name in placeholders]
     stated: Any = {node.name: substituted(shape(node), repr) for node in given}
     return Sizes().bind(stated, [placeholders[node.name].shape for node in given])

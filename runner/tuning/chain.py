@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from runner.build import compiler, lowering
-from runner.graph.evaluate import ancestors, evaluate
+from runner.graph.evaluate import ancestors, dimensions_in, evaluate
 from runner.graph.nodes import value
 from runner.interface import tensorfile
 from runner.interface.arrays import to_numpy, to_torch
@@ -47,7 +47,9 @@ class Chain:
     def _prepare(self) -> dict[str, Path]:
         """The files that all of its trials share, with the default's program among them."""
         shop, node, artifact = self._shop, self._node, self._shop.loaded.artifact
-        self._dimensions = artifact.description.signature.dimensions_of([array.shape for array in shop.inputs])
+        names = (source.name for source in node.graph.find_nodes(op="placeholder"))
+        self._inputs = dict(zip(names, shop.inputs, strict=True))
+        self._dimensions = dimensions_in(node.graph, self._inputs)
         sources = [source for source in node.args if isinstance(source, Node)]
         *operands, self._result = self._values([*sources, node])
         self._operands = {
@@ -79,11 +81,10 @@ class Chain:
 
     def _values(self, nodes: list[Node]) -> list[torch.Tensor]:
         """By PyTorch, in float32 wherever the program has 16 bits, and then in the program's types."""
-        shop, graph = self._shop, nodes[0].graph
+        shop = self._shop
         stored, needed = tensorfile.load(shop.loaded.artifact.path(WEIGHTS)), {node.name for node in ancestors(nodes)}
-        names = (node.name for node in graph.find_nodes(op="placeholder"))
         given = {name: array for name, array in stored.items() if name in needed}
-        given |= {name: array.copy() for name, array in zip(names, shop.inputs, strict=True)}
+        given |= {name: array.copy() for name, array in self._inputs.items()}
         precision = None if shop.usual.plan.products == "float32" else torch.float32
         values = evaluate(nodes, {name: to_torch(array) for name, array in given.items()}, precision)
         return [tensor.to(value(node).dtype).contiguous() for node, tensor in zip(nodes, values, strict=True)]

@@ -96,10 +96,12 @@ def test_a_convolution_gets_another_algorithm_and_the_weights_for_it(stopwatch, 
     assert_close(model(x), conv(x).detach())
 
 
-@pytest.mark.parametrize("settings", [{}, *thorough({"dynamic": True}, {"dtype": "int8"}, {"device": "vulkan"})])
+@pytest.mark.parametrize("settings", [{"dynamic": True}, *thorough({}, {"dtype": "int8"}, {"device": "vulkan"})])
 def test_a_small_space_ends_the_search_and_no_code_is_timed_twice(stopwatch, settings):
     stopwatch.gain = lambda settings, is_whole: 0.97
-    model, result = searched(nn.Linear(397, 4).eval(), torch.randn(1, 397), **settings)
+    depth = 397 * (4 if "dtype" in settings else 1)  # A prime number of words, which no block divides.
+    model, result = searched(nn.Linear(depth, 4).eval(), torch.randn(1, depth), **settings)
+    assert not [site for site in result.sites if site.trials.keys() - {"timed", "duplicate"}]
     assert choices(model) == [] and any(site.trials.get("duplicate") for site in result.sites)
     assert len(stopwatch.log) == len(stopwatch.about) == sum(site.trials.get("timed", 0) for site in result.sites)
 
