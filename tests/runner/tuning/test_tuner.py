@@ -19,8 +19,8 @@ def choices(model):
     return [dict(tuned.choice) for tuned in model.recipe.tuning]
 
 
-def searched(model, x, **settings):
-    return tasks.tune(model, Arguments((x,)), options_from_keywords(settings), AMPLE)
+def searched(model, x, dynamic_shapes=None, **settings):
+    return tasks.tune(model, Arguments((x,), dynamic_shapes=dynamic_shapes), options_from_keywords(settings), AMPLE)
 
 
 def test_a_winner_serves_later_builds_other_models_and_other_machines(norm, stopwatch, compiles):
@@ -96,7 +96,7 @@ def test_a_convolution_gets_another_algorithm_and_the_weights_for_it(stopwatch, 
     assert_close(model(x), conv(x).detach())
 
 
-@pytest.mark.parametrize("settings", [{"dynamic": True}, *thorough({}, {"dtype": "int8"}, {"device": "vulkan"})])
+@pytest.mark.parametrize("settings", [{}, *thorough({"dynamic": True}, {"dtype": "int8"}, {"device": "vulkan"})])
 def test_a_small_space_ends_the_search_and_no_code_is_timed_twice(stopwatch, settings):
     stopwatch.gain = lambda settings, is_whole: 0.97
     depth = 397 * (4 if "dtype" in settings else 1)  # A prime number of words, which no block divides.
@@ -104,6 +104,12 @@ def test_a_small_space_ends_the_search_and_no_code_is_timed_twice(stopwatch, set
     assert not [site for site in result.sites if site.trials.keys() - {"timed", "duplicate"}]
     assert choices(model) == [] and any(site.trials.get("duplicate") for site in result.sites)
     assert len(stopwatch.log) == len(stopwatch.about) == sum(site.trials.get("timed", 0) for site in result.sites)
+
+
+def test_a_dynamic_kernel_is_tried_at_the_examples_sizes(norm, stopwatch):
+    stopwatch.gain = lambda settings, is_whole: 0.9
+    _, result = searched(*norm, threads=2, dynamic_shapes=[{0: "rows"}])
+    assert [site.trials.keys() for site in result.sites if site.kind == "kernel"] == [{"timed"}]
 
 
 def test_a_dry_run_shows_the_plan_and_tries_nothing(capfd, stopwatch):
