@@ -79,9 +79,15 @@ def _attention(
     return (torch.nn.functional.scaled_dot_product_attention(q, k, v, **named),)
 
 
+def _group_norm(x: torch.Tensor, *rest: Any) -> Any:
+    """The op takes only dense tensors, and those that were dense when traced need not be so now."""
+    return aten.native_group_norm.default(x.contiguous(), *rest)
+
+
 # What tracing has decided for PyTorch's own kernels and strides.
 _UNDONE: dict[Any, Any] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
+    aten.native_group_norm.default: _group_norm,
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
 }

@@ -127,7 +127,7 @@ def test_a_compiled_pipeline_leaves_the_original_alone_and_follows_its_weights(m
 )
 def test_other_modes_and_precisions(generate, flags, least_db):
     status, result, err = generate(*flags, "--against", "eager", "--num_iterations", 1, ckpt="flux")
-    assert (status, result["verified"]) == (0, True) and result["against"]["psnr_db"] > least_db, err
+    assert (status, result.get("verified")) == (0, True) and result["against"]["psnr_db"] > least_db, err
 
 
 @pytest.mark.thorough
