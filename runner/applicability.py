@@ -44,10 +44,16 @@ def warn_of_runtime_flags(options: Options) -> None:
 def _unused(options: Options, homes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     """Warns of each, and gives its default."""
     defaults = {name: FLAGS[name].default for name, where in homes.items() if options.backend not in where}
-    unused = {name: default for name, default in defaults.items() if getattr(options, name) not in (default, ())}
+    unused = {name: default for name, default in defaults.items() if _asks_for_something(options, name)}
     for name in unused:
         warn(f"--{name} has no effect on {options.backend}: it applies only to {' and '.join(homes[name])}.")
     return unused
+
+
+def _asks_for_something(options: Options, name: str) -> bool:
+    """A list that the user gave does even if it is the default one, and an empty one never does."""
+    value = getattr(options, name)
+    return bool(value and name in options.given if isinstance(value, tuple) else value != FLAGS[name].default)
 
 
 def _with_device(options: Options) -> Options:
