@@ -89,8 +89,7 @@ def gains(folder: Path, budget_s: float) -> bool:
         rows.append([make.__name__, str(gain), str(len(tuned.recipe.tuning)), f"{spent_s:.0f}", shared])
         print(*rows[-1], *(f"\n  {spelled(own.choice)}" for own in tuned.recipe.tuning), file=sys.stderr)
         ratios.append(gain.ratio)
-        is_met &= gain.ratio >= 1 or gain.is_even or tuned.recipe == usual.recipe
-        is_met &= spent_s <= 1.1 * budget_s and shared == "0 compiles"
+        is_met &= (gain.ratio >= 1 or gain.is_even) and spent_s <= 1.1 * budget_s and shared == "0 compiles"
     print(f"{table(rows)}\ngeometric mean: {statistics.geometric_mean(ratios):.3f}x (target 1.05)\n", flush=True)
     return is_met and statistics.geometric_mean(ratios) >= 1.05
 
