@@ -72,6 +72,19 @@ def test_shape_arithmetic_follows_dynamic_sizes():
     assert_as_onnx_runtime(traced(path, normal(2, 3), dynamic=True)(other), path, other)
 
 
+@pytest.mark.parametrize("op", ["Div", "Mod <fmod = 1>"])
+def test_arithmetic_on_a_size_rounds_a_negative_number_towards_zero(op):
+    text = f"""g (float[length] x) => (float[] y) <int64 nine = {{9}}, int64 two = {{2}}> {{
+        sizes = Shape(x)
+        less = Sub(sizes, nine)
+        part = {op} (less, two)
+        floats = Cast <to = 1> (part)
+        y = Add(x, floats)
+    }}"""
+    path, other = saved(text), normal(6)
+    assert_as_onnx_runtime(traced(path, normal(4), dynamic=True)(other), path, other)
+
+
 def test_an_index_beyond_its_own_axis_is_caught_though_it_names_a_row():
     path = saved("g (float[3, 4] x, int64[1, 2] at) => (float[1] y) { y = GatherND(x, at) }")
     run, x = traced(path, normal(3, 4), np.array([[0, 0]])), normal(3, 4)
