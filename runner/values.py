@@ -99,6 +99,12 @@ def dispatch_selection(value: Any) -> str | None:
     return ",".join(map(str, sorted(set(map(int, words)))))
 
 
+def scheduler(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"(tcp|tls)://[^/\s]+:\d{1,5}/?", value):
+        raise ValueError(f"must be an address like tcp://host:8786, not {value!r}")
+    return value
+
+
 def _words(value: Any) -> list[str]:
     spelling = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     return spelling.replace(",", " ").split()
@@ -111,9 +117,3 @@ def _dtype_name(value: Any) -> str:
 
 def _listed(names: tuple[str, ...]) -> str:
     return f"{', '.join(names[:-1])} or {names[-1]}"
-
-
-def scheduler(value: Any) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"(tcp|tls)://[^/\s]+:\d{1,5}/?", value):
-        raise ValueError(f"must be an address like tcp://host:8786, not {value!r}")
-    return value

@@ -24,6 +24,7 @@ def encode(document: object) -> bytes:
 
 
 def plain(value: object) -> Any:
+    """Dataclasses as dicts and lists. NaN and infinities, which JSON lacks, become None."""
     return msgspec.json.decode(msgspec.json.encode(value))
 
 

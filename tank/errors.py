@@ -25,6 +25,11 @@ def warn(message: str) -> None:
     warnings.warn(message, TankWarning, stacklevel=2)
 
 
+def printable(text: str) -> str:
+    """A user's or a remote's text may hold a line break or a terminal's escape code."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 @contextmanager
 def writing_to(place: Path, elsewhere: str) -> Iterator[None]:
     """Turns a failure to write into a TankError. `elsewhere` tells how to choose another place."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tank.config import Config
 from tank.download import download
-from tank.errors import NewerFormatError, TankError, warn
+from tank.errors import NewerFormatError, TankError, printable, warn
 from tank.manifest import Blob, Key, Manifest, Origin
 from tank.options import TankOptions
 from tank.remote import Record, Remote
@@ -155,8 +155,3 @@ class Remotes:
             self.problems.append(problem)
             if not self._is_insistent:
                 warn(problem)
-
-
-def printable(text: str) -> str:
-    """A remote's text may hold a terminal's control codes."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

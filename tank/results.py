@@ -1,4 +1,4 @@
-"""What the tank's verbs give back."""
+"""What the tank's verbs give back, and the base that every public result shares."""
 
 from __future__ import annotations
 

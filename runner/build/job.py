@@ -15,7 +15,6 @@ from runner.build.lookup import Explanation, Lookup
 from runner.build.records import Book
 from runner.errors import RunnerError, UsageError, warn
 from runner.options import Options
-from runner.results import plain
 from runner.runtime.artifact import Artifact
 from runner.runtime.loaded import Loaded
 from runner.runtime.model import CacheOutcome, CompiledModel
@@ -24,6 +23,7 @@ from runner.sources.source import Arguments, Source
 from runner.targets import backends
 from tank import upkeep
 from tank.config import Config
+from tank.documents import plain
 from tank.manifest import Key, Provenance
 from tank.remotes import Remotes
 from tank.store import Store

@@ -23,7 +23,7 @@ from runner.interface.arrays import Array, as_bytes
 from runner.interface.signature import Signature
 from runner.options import FLAGS, Options
 from runner.recipes import Recipe
-from runner.results import plain
+from tank.documents import plain
 from tank.manifest import Key, digest_of_json
 from tank.store import Store
 

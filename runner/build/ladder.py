@@ -22,13 +22,13 @@ from runner.interface.arrays import Array
 from runner.interface.signature import Signature, TensorSpec
 from runner.options import Options
 from runner.recipes import Recipe, Rejection, ladder
-from runner.results import plain
 from runner.runtime import devices
 from runner.runtime.artifact import GOLDENS, INPUTS, PROGRAM, SOURCE, WEIGHTS, Artifact, Description, Tuning
 from runner.schedules import Tuned
 from runner.targets import backends
 from runner.targets.target import Target
 from runner.verify.records import Verification
+from tank.documents import plain
 from tank.manifest import Entry, Key, digest_of_json
 
 

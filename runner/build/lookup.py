@@ -13,12 +13,11 @@ from runner import toolchain
 from runner.build.records import Book
 from runner.options import Options
 from runner.recipes import Rejection
-from runner.results import Result
 from runner.runtime.artifact import Artifact, Description
-from tank.errors import TankError
+from tank.errors import TankError, printable
 from tank.manifest import Key, Manifest
-from tank.remotes import Remotes, printable
-from tank.results import ID_LENGTH
+from tank.remotes import Remotes
+from tank.results import ID_LENGTH, Result
 from tank.store import Store
 
 # What the parts of a model's key stand for, where their names do not say.

@@ -20,8 +20,9 @@ from runner.options import Options
 from runner.runtime.devices import DeviceSettings
 from runner.schedules import Choice, Tuned, choice_of, site_of
 from runner.targets.target import Target
+from tank.errors import printable
 from tank.manifest import Key, Manifest, digest_of_json
-from tank.remotes import Remotes, printable
+from tank.remotes import Remotes
 from tank.store import Store
 
 KIND = "tuning"

@@ -14,8 +14,8 @@ from runner.recipes import EXTRA_FLAGS, Recipe
 from runner.rewrite.convolutions import Algorithm
 from runner.schedules import Choice, Knobs, Tuned, site_of, spelled
 from runner.targets.target import Target
+from tank.errors import printable
 from tank.manifest import Key
-from tank.remotes import printable
 
 FLAGS = "flags"
 

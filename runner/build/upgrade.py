@@ -9,8 +9,8 @@ from runner import toolchain
 from runner.build import compiler
 from runner.errors import BuildError, UsageError
 from runner.options import Options
-from runner.results import plain
 from runner.runtime.artifact import PROGRAM, SOURCE, Artifact
+from tank.documents import plain
 from tank.manifest import Entry, Key
 from tank.store import Store
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.options import BUILD, MODEL, RECORDS, RUN, TRACE, VERIFY, Options
-from runner.results import plain
 from runner.runtime.model import CompiledModel
 from runner.verify.records import Verification
+from tank.documents import plain
 from tank.flags import Flag
 from tank.options import TANK
 

@@ -19,10 +19,10 @@ from runner.errors import RunnerError, UsageError, VerificationError, exit_statu
 from runner.measure import trace
 from runner.options import FLAGS
 from runner.parser import resolve
-from runner.results import SCHEMA_VERSION
 from tank import argv as flag_syntax
 from tank.errors import TankError
 from tank.flags import Occurrences, nearest_flag
+from tank.results import SCHEMA_VERSION
 
 COMMANDS = {
     "compile": compile.COMMAND,

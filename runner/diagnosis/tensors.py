@@ -24,13 +24,14 @@ from runner.errors import TrialError, UsageError, warn
 from runner.interface.arrays import Array
 from runner.interface.signature import Signature
 from runner.options import Options
-from runner.results import SCHEMA_VERSION, plain
 from runner.runtime.artifact import PROGRAM, SOURCE, WEIGHTS, Artifact
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.loaded import on_its_device
 from runner.targets.target import Target
 from runner.verify.records import EXAMPLE, Origin
+from tank.documents import plain
 from tank.errors import writing_to
+from tank.results import SCHEMA_VERSION
 
 if TYPE_CHECKING:
     from runner.sources.module import MlirProgram

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from runner.measure.records import Benchmark, Speedup
-from runner.results import Result
+from tank.results import Result
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.measure.machine import Machine, Noise
 from runner.measure.timer import Rounds
-from runner.results import Result
+from tank.results import Result
 
 OURS = "tankrun"
 

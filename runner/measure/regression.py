@@ -13,7 +13,7 @@ import numpy as np
 from runner.errors import UsageError
 from runner.measure.records import OURS, Benchmark, Timing
 from runner.measure.saved import Run
-from runner.results import Result
+from tank.results import Result
 
 Verdict = Literal["slower", "faster", "no change", "too noisy", "wrong", "failed"]
 

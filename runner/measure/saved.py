@@ -12,7 +12,7 @@ import msgspec
 from runner.errors import UsageError
 from runner.interface import textfiles
 from runner.measure.records import Benchmark
-from runner.results import SCHEMA_VERSION
+from tank.results import SCHEMA_VERSION
 
 MAX_BYTES = 2**29
 

@@ -10,7 +10,7 @@ from typing import Any
 from runner.errors import UsageError
 from runner.interface.arrays import Array, to_torch
 from runner.measure import torch_gpu
-from runner.profiling import replay
+from runner.profiling.events import DISPATCH, Call, Event, by_call
 from runner.profiling.records import Peaks
 from runner.runtime.artifact import PROGRAM, WEIGHTS, Artifact
 from runner.runtime.devices import DeviceSettings
@@ -29,7 +29,7 @@ class Recorder:
         self._index = settings.index
         self._inputs = [to_torch(array.copy()).cuda(settings.index) for array in inputs]
 
-    def record(self, calls: int, warmup: int) -> list[replay.Call]:
+    def record(self, calls: int, warmup: int) -> list[Call]:
         profiler = self._torch.profiler
         for _ in range(warmup):
             self._session.run(self._inputs)
@@ -39,16 +39,16 @@ class Recorder:
             for _ in range(calls):
                 self._session.run(self._inputs)
                 self._torch.cuda.synchronize(self._index)
-        return replay.by_call(events_of(recording.events(), origin_ns), calls)
+        return by_call(events_of(recording.events(), origin_ns), calls)
 
 
-def events_of(recorded: Iterable[Any], origin_ns: int) -> list[replay.Event]:
+def events_of(recorded: Iterable[Any], origin_ns: int) -> list[Event]:
     """Those on the device, of torch's events, whose times are in microseconds from about `origin_ns`."""
     events = []
     for event in (event for event in recorded if event.device_type.name == "CUDA"):
-        kind = {"Memcpy": "copy", "Memset": "fill"}.get(event.name.partition(" ")[0], replay.DISPATCH)
+        kind = {"Memcpy": "copy", "Memset": "fill"}.get(event.name.partition(" ")[0], DISPATCH)
         start, length = (round(1e3 * value) for value in (event.time_range.start, event.time_range.elapsed_us()))
-        events.append(replay.Event(kind, event.name, origin_ns + start, length, 0))
+        events.append(Event(kind, event.name, origin_ns + start, length, 0))
     return events
 
 

@@ -12,7 +12,8 @@ from runner.interface.signature import TensorSpec
 from runner.measure import engines, machine, timer
 from runner.measure.records import Timing
 from runner.options import Options
-from runner.profiling import census, peaks, ranking, replay
+from runner.profiling import census, peaks, ranking
+from runner.profiling.events import Call
 from runner.profiling.recorders import recorder
 from runner.profiling.records import Profile
 from runner.runtime.model import CompiledModel
@@ -38,7 +39,7 @@ def run(
         limits = peaks.measure(settings, artifact.description.products)
 
     count, warmup = min(_ROUNDS, iterations), min(plan.warmup, 2)
-    rounds, calls = timer.Rounds(), list[replay.Call]()
+    rounds, calls = timer.Rounds(), list[Call]()
     with spans.step("Replaying the call under a profiler"), recorder(artifact, inputs, settings) as again:
         for size in timer.round_sizes(iterations, count):
             rounds.append([*itertools.chain(*timer.time_interleaved({"": call}, timer.Plan(warmup, size))[""])])

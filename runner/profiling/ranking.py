@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from runner import spans
-from runner.profiling import costs, replay
+from runner.profiling import costs
 from runner.profiling.census import Kernel, category_of
+from runner.profiling.events import DISPATCH, Call, Event, dispatches, exclusive_times, lanes
 from runner.profiling.records import Breakdown, Dispatch, Gain, Peaks, Slice
 
 _TOPS = (1, 3, 5, 10)
 
 
-def breakdown(kernels: Sequence[Kernel], calls: Sequence[replay.Call], call_ms: float, peaks: Peaks) -> Breakdown:
-    runs = [replay.dispatches(call) for call in calls]
+def breakdown(kernels: Sequence[Kernel], calls: Sequence[Call], call_ms: float, peaks: Peaks) -> Breakdown:
+    runs = [dispatches(call) for call in calls]
     times = [_by_name(run) for run in runs]
     # Medians leave out the stalls that fall on one kernel or another in every call. Scaling puts them back.
     medians = {name: statistics.median(own[name] for own in times) for name in times[0]}
@@ -38,7 +39,7 @@ def breakdown(kernels: Sequence[Kernel], calls: Sequence[replay.Call], call_ms: 
     saved = list(itertools.accumulate(max(0, row.total_ms - (row.roof_ms or row.total_ms)) for row in rows))
     tops = [top for top in _TOPS if top < len(rows)] + [len(rows)] * bool(rows)
     gains = tuple(Gain(top, whole_ms / (whole_ms - saved[top - 1])) for top in tops)
-    typical = replay.dispatches(typical_call(calls))
+    typical = dispatches(typical_call(calls))
     timeline = tuple(Slice(e.name, (e.start_ns - typical[0].start_ns) / 1e6, e.duration_ns / 1e6) for e in typical)
     accounted = dispatch_ms / call_ms
     return Breakdown(
@@ -46,35 +47,35 @@ def breakdown(kernels: Sequence[Kernel], calls: Sequence[replay.Call], call_ms: 
     )
 
 
-def typical_call(calls: Sequence[replay.Call]) -> replay.Call:
-    return sorted(calls, key=lambda call: _length_ms(replay.dispatches(call)))[len(calls) // 2]
+def typical_call(calls: Sequence[Call]) -> Call:
+    return sorted(calls, key=lambda call: _length_ms(dispatches(call)))[len(calls) // 2]
 
 
-def as_spans(call: replay.Call, result: Breakdown, *, with_queue: bool = False) -> Iterator[spans.Span]:
+def as_spans(call: Call, result: Breakdown, *, with_queue: bool = False) -> Iterator[spans.Span]:
     """A replayed call for a trace. Dispatches that overlap go on tracks of their own, since spans must nest."""
     rows = {row.name: row for row in result.dispatches}
-    events = replay.dispatches(call)
-    for event, lane in zip(events, replay.lanes((event.start_ns, event.end_ns) for event in events), strict=True):
+    events = dispatches(call)
+    for event, lane in zip(events, lanes((event.start_ns, event.end_ns) for event in events), strict=True):
         row = rows[event.name]
         details = {"replay": True, "category": row.category, "modules": row.modules, "shapes": row.shapes}
-        track = f"{replay.TRACK}: dispatches {lane + 1}"
-        yield spans.Span(event.name, replay.DISPATCH, event.start_ns, event.duration_ns, track, details)
-    for event in (event for event in call if with_queue and event.kind not in (replay.DISPATCH, "execute")):
+        track = f"replay: dispatches {lane + 1}"
+        yield spans.Span(event.name, DISPATCH, event.start_ns, event.duration_ns, track, details)
+    for event in (event for event in call if with_queue and event.kind not in (DISPATCH, "execute")):
         category, details = (
             "allocation" if "alloc" in event.kind else "transfer",
             {"replay": True, "bytes": event.bytes},
         )
-        yield spans.Span(event.name, category, event.start_ns, event.duration_ns, f"{replay.TRACK}: queue", details)
+        yield spans.Span(event.name, category, event.start_ns, event.duration_ns, "replay: queue", details)
 
 
-def _by_name(events: Sequence[replay.Event]) -> dict[str, float]:
+def _by_name(events: Sequence[Event]) -> dict[str, float]:
     milliseconds = collections.defaultdict[str, float](float)
-    for event, nanoseconds in replay.exclusive_times(events):
+    for event, nanoseconds in exclusive_times(events):
         milliseconds[event.name] += nanoseconds / 1e6
     return milliseconds
 
 
-def _length_ms(events: Sequence[replay.Event]) -> float:
+def _length_ms(events: Sequence[Event]) -> float:
     return (max(event.end_ns for event in events) - events[0].start_ns) / 1e6 if events else 0.0
 
 

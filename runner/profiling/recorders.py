@@ -10,12 +10,13 @@ from typing import Protocol
 
 from runner.interface.arrays import Array
 from runner.profiling import cupti, replay
+from runner.profiling.events import Call
 from runner.runtime.artifact import Artifact
 from runner.runtime.devices import DeviceSettings
 
 
 class Recorder(Protocol):
-    def record(self, calls: int, warmup: int) -> list[replay.Call]: ...
+    def record(self, calls: int, warmup: int) -> list[Call]: ...
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Literal
 
 from runner.measure.machine import Machine
 from runner.measure.records import Timing
-from runner.results import Result
+from tank.results import Result
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,34 +13,14 @@ from typing import Any
 from runner import child, toolchain
 from runner.errors import BuildError
 from runner.interface.arrays import Array
+from runner.profiling.events import DISPATCH, Call, Event, by_call
 from runner.runtime import cores, devices
 from runner.runtime.artifact import ENTRY_POINT, PROGRAM, WEIGHTS, WEIGHTS_SCOPE, Artifact
 from runner.runtime.devices import DeviceSettings
 
-DISPATCH = "dispatch"
-TRACK = "replay"
-
 _TIMEOUT_S = 3600
 _PROFILE = "run.ireeprof"
 _ELEMENTS = {"b": "i1", "i": "i{}", "u": "i{}", "f": "f{}", "V": "bf{}", "c": "complex<f32>"}
-
-
-@dataclass(frozen=True)
-class Event:
-    kind: str
-    """DISPATCH, or another of the queue's operations: alloca, dealloca, copy, fill or execute."""
-    name: str
-    start_ns: int
-    duration_ns: int
-    bytes: int
-
-    @property
-    def end_ns(self) -> int:
-        return self.start_ns + self.duration_ns
-
-
-Call = list[Event]
-"""In the order that they began."""
 
 
 @dataclass(frozen=True)
@@ -111,30 +90,6 @@ def cause_of(outcome: child.Outcome) -> str:
     return next((line for line in lines if ";" in line), outcome.crash or lines[-1])[:400]
 
 
-def dispatches(call: Call) -> list[Event]:
-    return [event for event in call if event.kind == DISPATCH]
-
-
-def exclusive_times(events: Sequence[Event]) -> Iterator[tuple[Event, float]]:
-    """Nanoseconds that add up to the time when any was running. Those that overlap share that stretch equally."""
-    edges = sorted((time, n) for n, event in enumerate(events) for time in (event.start_ns, event.end_ns))
-    times, running = [0.0] * len(events), set[int]()
-    for (time, n), (later, _) in itertools.pairwise(edges):
-        running ^= {n}
-        for other in running:
-            times[other] += (later - time) / len(running)
-    return zip(events, times, strict=True)
-
-
-def lanes(stretches: Iterable[tuple[float, float]]) -> Iterator[int]:
-    """For each start and end in order, the first lane that is free by then."""
-    ends: dict[int, float] = {}
-    for start, end in stretches:
-        lane = next(lane for lane in itertools.count() if ends.get(lane, start) <= start)
-        ends[lane] = end
-        yield lane
-
-
 def _event_of(row: Mapping[str, Any]) -> Event | None:
     """A GPU times its dispatches itself, and of the queue's other operations tells only when they were asked for."""
     match row["record_type"]:
@@ -147,15 +102,3 @@ def _event_of(row: Mapping[str, Any]) -> Event | None:
         case "queue_event":
             return Event(row["op"], row["op"], row["host_time_ns"], 0, row["payload_length"])
     return None
-
-
-def by_call(events: Sequence[Event], count: int) -> list[Call]:
-    """The calls have equal inputs, and so each has an equal part of the events of every name."""
-    calls: list[Call] = [[] for _ in range(count)]
-    for name, group in itertools.groupby(sorted(events, key=lambda e: (e.name, e.start_ns)), lambda e: e.name):
-        own = list(group)
-        if len(own) % count:
-            raise BuildError(f"IREE's profiler recorded `{name}` {len(own)} times in {count} calls, so some are lost.")
-        for position, event in enumerate(own):
-            calls[position * count // len(own)].append(event)
-    return [sorted(call, key=lambda event: event.start_ns) for call in calls]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runner.profiling import replay
+from runner.profiling.events import lanes
 from runner.profiling.records import Breakdown, Dispatch, Slice
 
 WIDTH, LEFT, RIGHT = 960, 64, 940
@@ -105,7 +105,7 @@ def timeline(result: Breakdown) -> Timeline | None:
     scale, rows = (RIGHT - LEFT) / length, {row.name: row for row in result.dispatches}
     blocks = [
         Block(LEFT + run.start_ms * scale, TOP + lane * LANE, run.duration_ms * scale, run, rows[run.name])
-        for run, lane in zip(result.timeline, replay.lanes(stretches), strict=True)
+        for run, lane in zip(result.timeline, lanes(stretches), strict=True)
     ]
     unit = 10.0 ** math.floor(math.log10(length / _MOST_TICKS))
     step = next(unit * factor for factor in (1, 2, 5, 10) if length / (unit * factor) <= _MOST_TICKS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from runner.report.text import table
-from tank.remotes import printable
+from tank.errors import printable
 from tank.results import Audit, Details, Listing, Removal, Summary, Transfer
 
 
@@ -31,7 +31,7 @@ def details(result: Details) -> str:
             *(("links to", key.address) for key in manifest.links),
             *((name, f"{blob.sha256}  {_size(blob.size)}") for name, blob in manifest.files.items()),
         ]
-        blocks.append(table([tuple(map(printable, row)) for row in rows]))
+        blocks.append(table(rows))
     return "\n\n".join(blocks)
 
 
@@ -62,7 +62,7 @@ def _above(entries: Sequence[Summary], total: str) -> str:
         for e in entries
     ]
     heading = ("id", "kind", "model", "target", "size", "last used", "from")
-    return f"{table([heading, *(tuple(map(printable, row)) for row in rows)])}\n\n{total}" if rows else total
+    return f"{table([heading, *rows])}\n\n{total}" if rows else total
 
 
 def _count(entries: int) -> str:

@@ -17,7 +17,7 @@ from runner import outputs
 from runner.errors import UsageError, warn
 from runner.interface import textfiles
 from runner.measure.records import Benchmark, Engine, Speedup
-from tank.errors import TankError, writing_to
+from tank.errors import TankError, printable, writing_to
 
 NAME = "bench_results.csv"
 
@@ -143,8 +143,7 @@ def _unmarked_encoding(content: bytes) -> str:
 def _spelled(cell: Cell, form: _Form) -> str:
     if isinstance(cell, float):
         return f"{cell:.6g}".replace(".", form.decimal)
-    text = "" if cell is None else str(cell)
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    text = "" if cell is None else printable(str(cell))
     text = text.encode("ascii", "backslashreplace").decode() if form.encoding == "latin-1" else text
     # A spreadsheet runs a cell that starts like a formula, also one that it finds by splitting at another delimiter.
     return re.sub(r"(^|[,;|])(?=[\s\"]*[-=+@])", r"\1'", text)

@@ -10,6 +10,7 @@ from runner.interface.arrays import Array
 from runner.interface.signature import TensorSpec
 from runner.runtime.model import CompiledModel
 from runner.verify.records import Check, Diagnosis, Verification
+from tank.errors import printable
 
 _PREVIEW = 6
 
@@ -19,11 +20,6 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max((len(row[n]) for row in rows if n < len(row) - 1), default=0) for n in range(max(map(len, rows)))]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def printable(cell: str) -> str:
-    """A name may hold a line break or a terminal's escape code."""
-    return cell if cell.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in cell)
 
 
 def compiled(name: str, model: CompiledModel, verification: Verification) -> list[tuple[str, str]]:

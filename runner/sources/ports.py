@@ -54,11 +54,7 @@ class Example:
 
 def example_for(ports: Sequence[Port], arguments: Arguments, options: Options) -> Example:
     """From the caller's arguments or --inputs. Without either it is generated, for --input-shape or the ports."""
-    if not arguments.is_empty and (options.inputs or options.input_shape):
-        raise UsageError(
-            "The inputs are given twice: as arguments, and by inputs or input_shape.\nGive only one of them."
-        )
-    if not arguments.is_empty:
+    if arguments.give_inputs(options):
         given = _named(ports, arguments.args, arguments.kwargs)
         arrays = {port.name: _as_array(port, given[port.name]) for port in ports if port.name in given}
     elif options.inputs:

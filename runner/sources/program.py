@@ -13,7 +13,6 @@ import torch
 from torch.export import ExportedProgram
 
 from runner import spans
-from runner.errors import UsageError
 from runner.graph.dimensions import restated
 from runner.interface.arrays import Array, Run, to_numpy, to_torch
 from runner.interface.signature import Signature, TensorSpec, by_name
@@ -72,12 +71,8 @@ class Program:
 def capture(model: Callable[..., Any], arguments: Arguments, options: Options, reference: Run | None = None) -> Program:
     """`reference` is the original, where `model` is only its translation. The caller has then found the inputs."""
     model = _on_cpu(model)
-    if arguments.is_empty and not reference:
+    if not reference and not arguments.give_inputs(options):
         arguments = replace(examples.arguments_for(model, options), dynamic_shapes=arguments.dynamic_shapes)
-    elif (options.inputs or options.input_shape) and not reference:
-        raise UsageError(
-            "The inputs are given twice: as arguments, and by inputs or input_shape.\nGive only one of them."
-        )
 
     positional = examples.positional_names(model)
     leaves: dict[str, Any] = {}
@@ -121,11 +116,10 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
 def _on_cpu(model: Callable[..., Any]) -> Callable[..., Any]:
     """A model is traced and proved there, whatever it is built for. One that is on a GPU is copied."""
     tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
-    moved = {
-        id(tensor): torch.nn.Parameter(copied, tensor.requires_grad)
-        if isinstance(tensor, torch.nn.Parameter)
-        else copied
-        for tensor in tensors
-        if tensor.is_cuda and (copied := tensor.detach().cpu()) is not None
-    }
+    moved = {id(tensor): _cpu_twin(tensor) for tensor in tensors if tensor.is_cuda}
     return copy.deepcopy(model, moved) if moved else model
+
+
+def _cpu_twin(tensor: torch.Tensor) -> torch.Tensor:
+    twin = tensor.detach().cpu()
+    return torch.nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else twin

@@ -47,6 +47,14 @@ class Arguments:
     def is_empty(self) -> bool:
         return not self.args and not self.kwargs
 
+    def give_inputs(self, options: Options) -> bool:
+        """Whether there are any. The options must then name none."""
+        if not self.is_empty and (options.inputs or options.input_shape):
+            raise UsageError(
+                "The inputs are given twice: as arguments, and by inputs or input_shape.\nGive only one of them."
+            )
+        return not self.is_empty
+
 
 class Source(Protocol):
     @property

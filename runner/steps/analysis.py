@@ -21,10 +21,9 @@ from runner.errors import UsageError
 from runner.interface import tensorfile, textfiles
 from runner.measure import trace
 from runner.options import Options
-from runner.profiling import replay
+from runner.profiling.events import DISPATCH
 from runner.profiling.records import Breakdown
 from runner.report import figures, text, timings
-from runner.results import SCHEMA_VERSION, Result
 from runner.runtime.artifact import Artifact
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.loaded import Loaded
@@ -34,6 +33,7 @@ from runner.steps.window import Sample
 from tank import bundle
 from tank.errors import writing_to
 from tank.files import write_atomically
+from tank.results import SCHEMA_VERSION, Result
 
 T = TypeVar("T")
 
@@ -182,7 +182,7 @@ def _replayed(
         shift = sample.start_ns - typical[0].start_ns if typical else 0
         replayed = ranking.as_spans(typical, result, with_queue=settings.level == "level2")
         placed = [replace(span, start_ns=span.start_ns + shift) for span in replayed]
-        queue = _totals([span for span in placed if span.category != replay.DISPATCH])
+        queue = _totals([span for span in placed if span.category != DISPATCH])
         yield replace(calls, breakdown=result, queue=queue), placed
 
 

@@ -17,7 +17,6 @@ from runner.errors import BuildError, warn
 from runner.interface.arrays import is_aligned, is_torch
 from runner.measure import memory
 from runner.profiling import replay
-from runner.results import Result
 from runner.runtime import devices
 from runner.runtime.artifact import PROGRAM, WEIGHTS
 from runner.runtime.loaded import Call
@@ -25,6 +24,7 @@ from runner.spans import Span
 from runner.steps.config import MemoryProfile
 from runner.steps.window import Sample, Window, stack
 from tank.files import write_atomically
+from tank.results import Result
 
 _log = logging.getLogger("tankrun")
 

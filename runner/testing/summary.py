@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 from runner import outputs
-from runner.results import SCHEMA_VERSION
 from runner.testing.settings import SETTINGS
+from tank.results import SCHEMA_VERSION
 
 if TYPE_CHECKING:
     from runner.measure.records import Benchmark

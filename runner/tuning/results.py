@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from runner.measure.records import Speedup
-from runner.results import Result
 from runner.schedules import Setting
+from tank.results import Result
 
 
 @dataclass(frozen=True)

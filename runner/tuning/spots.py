@@ -17,7 +17,7 @@ from runner.graph.nodes import shape
 from runner.graph.sizes import least
 from runner.kernels import generation
 from runner.kernels.executable import Use
-from runner.profiling import replay
+from runner.profiling.events import dispatches, exclusive_times
 from runner.profiling.recorders import recorder
 from runner.schedules import Choice, Knobs, Tuned, site_of
 from runner.targets.target import Target
@@ -128,6 +128,6 @@ def _seconds_by_dispatch(shop: Workshop) -> Mapping[str, float]:
         calls = again.record(_CALLS, warmup=2)
     totals = collections.defaultdict[str, list[float]](lambda: [0.0] * _CALLS)
     for number, call in enumerate(calls):
-        for event, nanoseconds in replay.exclusive_times(replay.dispatches(call)):
+        for event, nanoseconds in exclusive_times(dispatches(call)):
             totals[event.name][number] += nanoseconds / 1e9
     return {name: statistics.median(own) for name, own in totals.items()}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from runner.errors import VerificationError
-from runner.results import Result
+from tank.results import Result
 
 EXAMPLE = "example"
 SECOND_DRAW = "second draw"

@@ -49,6 +49,8 @@ class Product:
     run_start: Callable[[Offset], Offset]
     element: str = "f32"
     """Of the weights."""
+    image_stride: Size = 0
+    """How far apart a convolution's images begin."""
 
     @property
     def depth(self) -> int:
@@ -85,6 +87,7 @@ class Product:
             row_start=row_start,
             run_start=run_start,
             element=element,
+            image_stride=image_size,
         )
 
 

@@ -79,14 +79,13 @@ def quantize(k: Kernel, op: Quantize, unit: VectorUnit) -> None:
 
 def product(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
     window, geometry = op.window, Product.under(op.window, words_in(op.channels), op.filters, gap=GRID)
-    stride = window.image[0] * window.image[1] * words_in(op.channels) + GRID
     # Without an instruction for bytes, the halves of each operand need registers too.
     tile = unit.tile if unit.integers == "bytes" else (unit.tile[0] * 2 // 3, unit.tile[1])
     gemm = Gemm(k, geometry, choose_schedule(geometry, replace(unit, tile=tile), k.knobs))
     factors, results = k.bind(2 * op.filters), Results(k, op)
 
     def finish(row: Offset, column: Offset, sums: Vector, count: Offset) -> None:
-        grid = row // (window.result[0] * window.result[1]) * stride + (stride - GRID)
+        grid = row // (window.result[0] * window.result[1]) * geometry.image_stride + (geometry.image_stride - GRID)
         exact = Vector(k, k.op(f"arith.sitofp {_as(sums, 32)} : {_integers(k, 32)} to {k.vector_type}"))
         centred = k.fma(gemm.x.broadcast(grid + 1), factors.load(op.filters + column, count), exact)
         results.finish(row, column, centred * gemm.x.broadcast(grid) * factors.load(column, count), count)

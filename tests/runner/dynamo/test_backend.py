@@ -90,3 +90,12 @@ def test_a_second_process_compiles_nothing():
         print(*(tuple(layer(torch.randn(rows, 4)).shape) for rows in (2, 5, 9)))
     """
     assert [python(code) for _ in range(2)] == ["!\n!\n(2, 3) (5, 3) (9, 3)", "(2, 3) (5, 3) (9, 3)"]
+
+
+@torch.no_grad()
+def test_a_group_norm_takes_a_tensor_that_is_not_dense():
+    def model(x):
+        return nn.functional.group_norm(x.transpose(1, 2) * 2, 2)
+
+    x = torch.randn(2, 3, 4, 5)
+    assert_close(compiled(model)(x), model(x))

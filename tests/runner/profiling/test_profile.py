@@ -8,6 +8,7 @@ from torch import nn
 
 import runner
 from runner.profiling import census, peaks, replay
+from runner.profiling.events import dispatches
 from runner.profiling.records import Peaks
 from tests.support import Lambda, mlp, tankrun
 
@@ -67,7 +68,7 @@ def test_a_model_with_no_dispatch_has_an_empty_profile(known_peaks):
 def test_no_event_is_lost_when_there_are_more_than_irees_profiler_holds(tmp_path):
     model = runner.compile(nn.Sequential(*(nn.Linear(4, 4) for _ in range(40))).eval(), (torch.ones(1, 4),))
     again = replay.Replay.of(model._loaded.artifact, [np.ones((1, 4), "float32")], model._loaded.settings, tmp_path)
-    assert [len(replay.dispatches(call)) for call in again.record(300, warmup=1)] == [40] * 300
+    assert [len(dispatches(call)) for call in again.record(300, warmup=1)] == [40] * 300
 
 
 @pytest.mark.parametrize(

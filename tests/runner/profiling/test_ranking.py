@@ -1,15 +1,16 @@
 import pytest
 
-from runner.profiling import ranking, replay
+from runner.profiling import ranking
 from runner.profiling.census import Kernel, Site
 from runner.profiling.costs import Cost
+from runner.profiling.events import Event
 from runner.profiling.records import Peaks
 
 PEAKS = Peaks(compute_gflop_per_s=100, bandwidth_gb_per_s=10)
 
 
 def call(*stretches):
-    return [replay.Event("dispatch", name, start * 10**6, length * 10**6, 0) for name, start, length in stretches]
+    return [Event("dispatch", name, start * 10**6, length * 10**6, 0) for name, start, length in stretches]
 
 
 def kernel(name, flops, size):
