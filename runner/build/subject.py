@@ -127,10 +127,18 @@ class GraphSubject:
     def reference_for(self, source: Decomposed) -> Reference:
         """For a source, or an excerpt of one, as PyTorch runs it."""
         precision, own = self._precision, self.program.dtype
+        exact = functools.partial(source.run, precision=torch.float64)
+        rounded = functools.partial(source.run, precision=None if precision == own else precision)
+
+        def nearby(inputs: Sequence[Array], steps: int) -> tuple[list[Array], list[Array]]:
+            nudge = steps * torch.finfo(precision).eps * 0.7
+            return exact(inputs, nudge=nudge), rounded(inputs, nudge=nudge)
+
         return Reference(
             original=source.run,
-            exact=functools.partial(source.run, precision=torch.float64),
-            rounded=functools.partial(source.run, precision=None if precision == own else precision),
+            exact=exact,
+            rounded=rounded,
+            nearby=nearby,
             is_lowered=precision.itemsize < own.itemsize,
         )
 

@@ -20,6 +20,8 @@ from runner.graph.nodes import mark_constancy, value
 from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.rewrite import branches, decompositions, refusals
 
+_SMALL = 2**16
+
 
 @dataclass(frozen=True)
 class Decomposed:
@@ -32,10 +34,16 @@ class Decomposed:
         names = [node.name for node in self.graph.find_nodes(op="placeholder") if node.name not in self.weights]
         return {**self.weights, **{name: to_torch(array.copy()) for name, array in zip(names, inputs, strict=True)}}
 
-    def run(self, inputs: Sequence[Array], precision: torch.dtype | None = None) -> list[Array]:
-        """In PyTorch. The results have the graph's own dtypes, whatever the precision of the arithmetic."""
-        outputs = outputs_of(self.graph)
-        results = evaluate(outputs, self.bind(inputs), precision)
+    def run(self, inputs: Sequence[Array], precision: torch.dtype | None = None, nudge: float = 0) -> list[Array]:
+        """In PyTorch. The results have the graph's own dtypes, whatever the precision of the arithmetic.
+
+        A `nudge` shrinks the inputs and the small weights by that share, so that every rounding falls differently.
+        """
+        outputs, bound = outputs_of(self.graph), self.bind(inputs)
+        for name, tensor in bound.items():
+            if nudge and tensor.is_floating_point() and (name not in self.weights or tensor.numel() <= _SMALL):
+                bound[name] = torch.where(tensor == tensor.round(), tensor, tensor * (1 - nudge))  # Masks stay whole.
+        results = evaluate(outputs, bound, precision)
         return [to_numpy(result.to(value(node).dtype)) for node, result in zip(outputs, results, strict=True)]
 
 

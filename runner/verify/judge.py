@@ -2,7 +2,8 @@
 
 First they are compared with the original's. Rounding alone can fail that: the model may be badly
 conditioned, or a lower precision may have been asked for. Then a float64 run decides, and the bound
-is a small multiple of PyTorch's own distance from it at the same precision.
+is a small multiple of PyTorch's own distance from it at the same precision. For an output of a few numbers
+that distance is mostly chance, so it is measured on nearby inputs too.
 
 An 8-bit model is compared with a simulation of it. A last bit can move a value to the next level, and through many
 layers the two then drift apart by up to the error of quantizing itself, so that error sets the bound.
@@ -11,7 +12,7 @@ layers the two then drift apart by up to the error of quantizing itself, so that
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from runner.errors import UsageError
@@ -23,6 +24,7 @@ from runner.verify.records import Check
 _MULTIPLE = 3
 # Past this, PyTorch's own result means too little to vouch for ours.
 _WIDEST_RTOL = 0.2
+_FEW_ELEMENTS, _NEARBY_RUNS = 16, 7
 _DRIFT, _WIDEST_DRIFT = 1.5, 0.5
 
 
@@ -44,6 +46,8 @@ class Reference:
     simulated: Run | None = None
     """The captured graph with its layers' operands rounded to 8 bits. `rounded` is then at the model's precision."""
     simulates: str = "int8"
+    nearby: Callable[[Sequence[Array], int], tuple[list[Array], list[Array]]] | None = None
+    """`exact` and `rounded`, with the operands moved by about so many units in the last place."""
 
 
 class Judge:
@@ -93,6 +97,8 @@ class Judge:
             verdict = compare(name, actual, expected, self._rtol, self._atol), expected
             if not verdict[0].passed:
                 verdict = self._appeal(position, name, actual) or verdict
+            if not verdict[0].passed:
+                verdict = self._appeal(position, name, actual, looks_nearby=True) or verdict
             verdicts.append((replace(verdict[0], draw=self.draw), verdict[1]))
         return verdicts
 
@@ -101,16 +107,21 @@ class Judge:
         verdicts = self.judge(names, self._simulation[1] if self._reference.simulated else self._expected)
         if self._reference.is_lowered:
             verdicts = [
-                self._appeal(n, check.output, golden) or (check, golden) for n, (check, golden) in enumerate(verdicts)
+                self._appeal(n, check.output, golden, looks_nearby=True) or (check, golden)
+                for n, (check, golden) in enumerate(verdicts)
             ]
         return [(replace(check, relative_error=None, worst_error=None), golden) for check, golden in verdicts]
 
-    def _appeal(self, position: int, name: str, actual: Array) -> tuple[Check, Array] | None:
+    def _appeal(
+        self, position: int, name: str, actual: Array, *, looks_nearby: bool = False
+    ) -> tuple[Check, Array] | None:
         original = self._expected[position]
         if self._rtol is not None or not is_float(original.dtype.name) or self._other_runs is None:
             return None
         exact, rounded = (run[position] for run in self._other_runs)
         own = compare(name, rounded, exact)
+        if looks_nearby and exact.size < _FEW_ELEMENTS:
+            own = self._usual_error(position, own)
         if own.relative_error is None or own.worst_error is None:
             return None
         rtol = min(max(default_rtol(original.dtype.name), _MULTIPLE * own.relative_error), _WIDEST_RTOL)
@@ -120,6 +131,17 @@ class Judge:
             return None
         atol = max(faithful.atol or 0, _MULTIPLE * own.worst_error) if self._atol is None else self._atol
         return replace(compare(name, actual, exact, rtol, atol), against="a float64 run"), exact
+
+    def _usual_error(self, position: int, own: Check) -> Check:
+        """PyTorch's second largest nearby, if that is more than its `own`. The largest may have crossed a step."""
+        checks = [compare(own.output, rounded[position], exact[position]) for exact, rounded in self._nearby_runs]
+        ranked = sorted(checks, key=lambda check: check.worst_error or 0)
+        return max([own, *ranked[-2:-1]], key=lambda check: check.worst_error or 0)
+
+    @functools.cached_property
+    def _nearby_runs(self) -> list[tuple[list[Array], list[Array]]]:
+        nearby = self._reference.nearby
+        return [nearby(self.inputs, steps + 1) for steps in range(_NEARBY_RUNS)] if nearby else []
 
     @functools.cached_property
     def _other_runs(self) -> tuple[list[Array], list[Array]] | None:

@@ -32,3 +32,18 @@ def test_float64_decides_where_the_original_is_itself_far_from_it():
 )
 def test_float64_excuses_nothing_else(actual, original, rounded, rtol):
     assert not verdict(actual, original, rounded, rtol).passed
+
+
+@pytest.mark.parametrize(
+    ("size", "nearby_errors", "passed"),
+    [(1, [1e-3] * 7, True), (1, [1e-5] * 6 + [1e-1], False), (100, [1e-3] * 7, False)],
+)
+def test_pytorchs_luck_on_a_lone_number_does_not_set_the_bound(size, nearby_errors, passed):
+    def exact(_):
+        return [EXACT[:size]]
+
+    def nearby(_, steps):
+        return exact(_), [off_by(nearby_errors[steps - 1])[:size]]
+
+    judge = Judge(Reference(exact, exact, exact, is_lowered=True, nearby=nearby), "example", [], None, None)
+    assert judge.judge(["y"], [off_by(1e-3)[:size]])[0][0].passed == passed
