@@ -139,11 +139,10 @@ class _Reader:
         return c.Result(place, result.size, result.shape)
 
     def _whole_input(self, position: int) -> c.Result:
-        """IREE knows its type only in the check that it makes of it."""
-        argument = self._arguments[position]
-        (check,) = (
-            use.owner.operation for use in argument.uses if use.owner.operation.name == "hal.buffer_view.assert"
-        )
+        """IREE knows its type only in the check that it makes of it, and makes none of an input that it never reads."""
+        users = (use.owner.operation for use in self._arguments[position].uses)
+        if not (check := next((op for op in users if op.name == "hal.buffer_view.assert"), None)):
+            raise _NoPlainListError
         _, element, _, *shape = check.operands
         size = self._number(max(1, _element_bits(_maker(element).attributes["type"].value) // 8))
         for length in self._all(shape):
