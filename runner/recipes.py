@@ -22,6 +22,8 @@ _NO_OPTIONAL_FUSION = tuple(
 _CHANNELS_LAST = "iree-preprocessing-convert-conv-to-channels-last"
 _WINOGRAD = "util.func(iree-linalg-ext-convert-conv2d-to-winograd{replace-all-convs=true})"
 _PLAIN_ATTENTION = "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
+# IREE's cuda code shares a reduction among threads, and cannot always where the axis is dynamic.
+_REMEDIES = {"failed to distribute": "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"}
 _ON_ANY = {"no-fusion": _NO_OPTIONAL_FUSION, "usual": (), "O3": (_O3,)}
 EXTRA_FLAGS: Mapping[str, Mapping[str, tuple[str, ...]]] = {
     "cpu": _ON_ANY | {"data-tiling": ("--iree-opt-data-tiling",)},
@@ -87,6 +89,17 @@ class Recipe:
 
     def decomposing(self, op: str) -> Recipe:
         return replace(self, decomposed=(*self.decomposed, op))
+
+    def remedied(self, failure: str) -> Recipe:
+        """With the flags that are known to get round that failure of the compiler. They cost speed."""
+        flags = (flag for sign, flag in _REMEDIES.items() if sign in failure and flag not in self.compiler_flags)
+        return replace(self, compiler_flags=(*self.compiler_flags, *flags))
+
+    @property
+    def rung(self) -> Recipe:
+        """As the ladder has it, before any way round a failure."""
+        flags = tuple(flag for flag in self.compiler_flags if flag not in _REMEDIES.values())
+        return replace(self, decomposed=(), compiler_flags=flags)
 
 
 @dataclass(frozen=True)

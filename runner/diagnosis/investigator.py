@@ -55,13 +55,16 @@ class Investigator:
         self.findings: list[Finding] = []
 
     def persist(self, attempt: Callable[[Recipe], T], recipe: Recipe) -> T:
-        """Tries a recipe, and again with the op that it fails on decomposed, for as long as there is such an op."""
+        """Tries a recipe, and again with a known remedy or the op that it fails on decomposed, while there is one."""
         while True:
             try:
                 return attempt(recipe)
             except CompileTimeoutError:
                 raise
             except BuildError as error:
+                if (remedied := recipe.remedied(str(error))) != recipe:
+                    recipe = remedied
+                    continue
                 finding = self._locate(recipe, error)
                 op = self._way_round(finding)
                 self.findings.append(replace(finding, fault=replace(finding.fault, decomposed=op)))
