@@ -98,6 +98,8 @@ class _Reader:
             case "hal.buffer_view.create":
                 size, *shape = self._all([operands[2], *operands[5:]])
                 self._views[op.result] = c.Result(self._place(*operands[:2]), size, tuple(shape))
+            case "cf.assert":
+                self._out.conditions[self._numbers[operands[0]]] = op.attributes["msg"].value
             case "util.return":
                 self._out.results = [self._result(value) for value in operands]
             case "util.status.check_ok" if _maker(operands[0]).name == "hal.fence.await":

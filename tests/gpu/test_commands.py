@@ -12,6 +12,14 @@ DOUBLED = """func.func @main(%x: tensor<?x3xf32>) -> tensor<?x3xf32> {
   %y = tensor.concat dim(0) %x, %x : (tensor<?x3xf32>, tensor<?x3xf32>) -> tensor<?x3xf32>
   return %y : tensor<?x3xf32>
 }"""
+ASSERTING = """func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
+  %zero = arith.constant 0 : index
+  %size = tensor.dim %x, %zero : tensor<?xf32>
+  %has_any = arith.cmpi ne, %size, %zero : index
+  cf.assert %has_any, "it is empty"
+  %y = arith.addf %x, %x : tensor<?xf32>
+  return %y : tensor<?xf32>
+}"""
 BRANCHING = """func.func @main(%flag: tensor<i1>, %x: tensor<4xf32>) -> tensor<4xf32> {
   %is_set = tensor.extract %flag[] : tensor<i1>
   %y = scf.if %is_set -> tensor<4xf32> {
@@ -37,6 +45,13 @@ def test_sizes_follow_the_inputs_shapes(tmp_path):
         numbers = commands.numbers([(rows, 3)])
         assert [numbers[size] for size in result.shape] == [2 * rows, 3]
         assert numbers[result.size] == 2 * rows * 3 * 4
+
+
+def test_what_iree_asserts_of_sizes_is_checked(tmp_path):
+    commands = Commands.decode(carried_by(ASSERTING, tmp_path))
+    assert commands.numbers([(3,)])[commands.results[0].size] == 12
+    with pytest.raises(RuntimeError, match="it is empty"):
+        commands.numbers([(0,)])
 
 
 def test_a_program_that_branches_on_its_data_is_left_to_irees_runtime(tmp_path):

@@ -110,6 +110,8 @@ class Commands(Struct):
     """Their PTX."""
     kernels: list[Kernel] = []
     arithmetic: list[int | Dimension | Operation] = []
+    conditions: dict[Number, str] = {}
+    """What IREE asserts of the sizes, each with its message."""
     buffers: list[Buffer] = []
     commands: list[Command] = []
     """Each may start when the one before has ended."""
@@ -122,6 +124,9 @@ class Commands(Struct):
                 numbers.append(_apply(step, [numbers[operand] for operand in step.operands]))
             else:
                 numbers.append(shapes[step.input][step.axis] if isinstance(step, Dimension) else step)
+        for condition, message in self.conditions.items():
+            if not numbers[condition]:
+                raise RuntimeError(message)
         return numbers
 
     def encode(self) -> str:
