@@ -31,6 +31,9 @@ TANKRUN = str(Path(sys.executable).with_name("tankrun"))
 
 # LLVM splits or pads vectors to fit the host, so every width and tile can be tested on any machine.
 vector_units = strategies.sampled_from(list(dict.fromkeys(level.vector_unit for level in LEVELS.values())))
+each_gpu = pytest.mark.parametrize(
+    "device", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("cuda", "vulkan")]
+)
 
 
 class Lambda(nn.Module):

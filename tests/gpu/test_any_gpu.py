@@ -10,15 +10,10 @@ from torch import nn
 
 import runner
 from runner.recipes import ladder
-from tests.support import Lambda, assert_close, mlp, python, tankrun
+from runner.sources.tracing import flatten_result
+from tests.architectures.catalogue import ARCHITECTURES
+from tests.support import Lambda, assert_close, each_gpu, mlp, python, tankrun
 
-each_gpu = pytest.mark.parametrize(
-    "device",
-    [
-        pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.hardware]),
-        pytest.param("vulkan", marks=pytest.mark.vulkan),
-    ],
-)
 X = torch.randn(5, 8)
 
 
@@ -41,6 +36,30 @@ def test_every_kind_of_tensor_goes_there_and_back(device):
     integers = torch.tensor([2**40, -7, 3]), torch.tensor([True, False, True]), torch.tensor([200, 5, 9]).byte()
     inputs = (*integers, torch.randn(3).half(), torch.tensor(2.5), torch.ones(0, 3))
     torch.testing.assert_close(runner.compile(function, inputs, device=device)(*inputs), function(*inputs))
+
+
+@pytest.mark.cuda
+def test_a_mean_over_the_tokens_that_count_at_any_length():
+    def pooled(x, mask):
+        return (x * mask).sum(1) / mask.sum(1).clamp(min=1)
+
+    x, mask = torch.randn(3, 70, 16), torch.rand(3, 70, 1) < 0.5
+    compiled = runner.compile(pooled, (x[:2, :9], mask[:2, :9]), dynamic_shapes=[["b", "n"]] * 2, device="cuda")
+    assert (compiled.recipe.name, compiled.recipe.decomposed) == ("fused", ())
+    assert_close(compiled(x, mask), pooled(x, mask))
+
+
+@each_gpu
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["clip", "deberta-v2", "llama", "mobilenet-v3", "unet"])
+def test_architectures_at_other_sizes(name, device):
+    model, call = ARCHITECTURES[name].build(), ARCHITECTURES[name].call
+    compiled = runner.compile(model, *call(), dynamic=True, device=device)
+    assert compiled.recipe.name == "fused"
+    args, kwargs = call(batch=3, length=23, seed=1)
+    ours, theirs = (flatten_result(run(*args, **kwargs), {})[1] for run in (compiled, model))
+    for output, wanted in theirs.items():
+        assert_close(ours[output], wanted.detach())
 
 
 @each_gpu

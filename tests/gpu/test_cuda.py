@@ -18,7 +18,7 @@ from runner.targets import cuda
 from tests.support import Lambda, assert_close, mlp, tankrun, thorough
 
 pytestmark = pytest.mark.cuda
-on_mock = pytest.mark.skipif("MOCK_CUDA_INTERPRETER" not in os.environ, reason="it needs the mock driver")
+on_mock = pytest.mark.skipif("MOCK_CUDA_DEVICE" not in os.environ, reason="it needs the mock driver")
 
 X = torch.randn(5, 8)
 IN_IREE = {"device_allocator": "caching"}
@@ -35,7 +35,7 @@ def counter(name):
 @pytest.fixture
 def to_device(monkeypatch):
     """On the mock, a CPU tensor in the driver's memory stands for one of cuda's."""
-    if "MOCK_CUDA_INTERPRETER" not in os.environ:
+    if "MOCK_CUDA_DEVICE" not in os.environ:
         return torch.Tensor.cuda
     monkeypatch.setattr(transfers, "is_resident", lambda tensor, index: torch.is_tensor(tensor))
 

@@ -1,16 +1,28 @@
 """Each kernel against PyTorch, without verification's help."""
 
+import ctypes
+import os
+
 import pytest
 import torch
 
 import runner
-from runner.targets import backends
+from runner.targets import backends, cuda
 from tests.gpu import models
-from tests.support import assert_close
+from tests.support import assert_close, each_gpu
 
-each_gpu = pytest.mark.parametrize(
-    "device", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("cuda", "vulkan")]
-)
+
+def results_of(compiled, inputs, device):
+    """On the mock driver, there are those of Triton's interpreter too."""
+    results = [compiled(*inputs)]
+    if device == "cuda" and "MOCK_CUDA_DEVICE" in os.environ:
+        switch = ctypes.c_long.in_dll(cuda.driver(), "interprets")
+        switch.value = 1
+        try:
+            results.append(compiled(*inputs))
+        finally:
+            switch.value = 0
+    return results
 
 
 @each_gpu
@@ -21,9 +33,9 @@ def test_kernels(make, device):
     assert compiled.recipe.name == "fused"
     if make is models.windows:
         inputs[-1][0, 2, 2, 3] = torch.nan
-    with torch.no_grad():
-        for ours, theirs in zip(compiled(*inputs), model(*inputs), strict=True):
-            assert_close(ours, theirs)
+    for results in results_of(compiled, inputs, device):
+        for ours, theirs in zip(results, model(*inputs), strict=True):
+            assert_close(ours, theirs.detach())
 
 
 @each_gpu
@@ -42,6 +54,7 @@ def test_one_build_serves_every_size(device):
     [
         pytest.param({"device": "cuda", "dtype": "float16"}, 1e-3, marks=pytest.mark.cuda),
         pytest.param({"device": "cuda", "dtype": "bfloat16"}, 1e-2, marks=[pytest.mark.cuda, pytest.mark.thorough]),
+        pytest.param({"target": "sm_80", "dtype": "float16"}, 1e-3, marks=[pytest.mark.cuda, pytest.mark.thorough]),
         pytest.param({"device": "cuda", "enable_tf32": True}, 3e-4, marks=pytest.mark.cuda),
         pytest.param({"device": "vulkan", "dtype": "float16"}, 3e-4, marks=pytest.mark.vulkan),
         pytest.param({"device": "vulkan", "dtype": "bfloat16"}, 3e-3, marks=[pytest.mark.vulkan, pytest.mark.thorough]),
@@ -61,9 +74,19 @@ def test_float8_scales_each_row_and_keeps_a_nan_to_its_own():
     compiled = runner.compile(layer, x, device="cuda", dtype="float8")
     assert (compiled.recipe.name, compiled.verification.verified) == ("fused", True)
     x[2, 5] = torch.nan
-    errors = (compiled(x) - layer(x)).norm(dim=1) / layer(x).norm(dim=1)
-    assert ((errors > 0.01) & (errors < 0.07)).tolist() == [row != 2 for row in range(7)]
-    assert compiled(x)[2].isnan().all()
+    for result in results_of(compiled, [x], "cuda"):
+        errors = (result - layer(x)).norm(dim=1) / layer(x).norm(dim=1)
+        assert ((errors > 0.01) & (errors < 0.07)).tolist() == [row != 2 for row in range(7)]
+        assert result[2].isnan().all()
+
+
+@pytest.mark.cuda
+@pytest.mark.thorough
+@pytest.mark.parametrize("settings", [{}, {"target": "sm_80"}])
+def test_the_largest_tiles(settings):
+    model = models.channels_last(torch.nn.Conv2d(32, 520, 3, 1, 1), torch.nn.ReLU(), torch.nn.Conv2d(520, 500, 1))
+    compiled = runner.compile(model, torch.randn(2, 59, 53, 32), device="cuda", dtype="float16", **settings)
+    assert (compiled.recipe.name, compiled.verification.verified) == ("fused", True)
 
 
 @pytest.mark.vulkan

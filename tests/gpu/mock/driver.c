@@ -1,7 +1,6 @@
 // A stand-in for NVIDIA's driver, so that IREE's real cuda runtime can run where there is no GPU.
 //
-// Device memory is a file that the interpreter (interpreter.py) maps too. Every call is done when it returns.
-// A launch of one of tankrun's kernels goes to the interpreter. It cannot run those that IREE generates.
+// Device memory is a file that the process which runs the kernels (device.py) maps too. Every call is done when it returns.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
@@ -13,15 +12,16 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { OK = 0, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801, HEADER = 256 };
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719, HEADER = 256 };
 static const size_t SPACE = 1ul << 32;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int file;
 static char *memory;
-static size_t top, used;
-static FILE *interpreter;
+static size_t top, used, code_size;
+static FILE *device;
 long allocations, launches, graph_launches, double_frees;
+long interprets;  // Whether tankrun's kernels run from their source, in Triton's interpreter, and not from their PTX.
 
 static long setting(const char *name, long usual) { return getenv(name) ? atol(getenv(name)) : usual; }
 static size_t capacity(void) { return setting("MOCK_CUDA_MEGABYTES", 2048) << 20; }
@@ -34,7 +34,7 @@ int cuInit(unsigned flags) {
   return OK;
 }
 int cuGetErrorName(int code, const char **name) {
-  *name = code == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : code == NOT_SUPPORTED ? "CUDA_ERROR_NOT_SUPPORTED" : "CUDA_ERROR_LAUNCH_FAILED";
+  *name = code == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : code == LAUNCH_FAILED ? "CUDA_ERROR_LAUNCH_FAILED" : "CUDA_ERROR_INVALID_VALUE";
   return OK;
 }
 int cuGetErrorString(int code, const char **text) { return cuGetErrorName(code, text); }
@@ -65,11 +65,11 @@ int cuMemAlloc(char **pointer, size_t size) {
   if (!contexts[depth]) return INVALID_CONTEXT;
   pthread_mutex_lock(&lock);
   size_t room = HEADER + (size + HEADER - 1) / HEADER * HEADER;
-  int fits = used + size <= capacity() && top + room <= SPACE;
+  int fits = used + size <= capacity() && top + room + HEADER <= SPACE - code_size;
   if (fits) {
     memset(memory + top, 0xFF, room);
     *pointer = memory + top + HEADER;
-    *(size_t *)(*pointer - HEADER / 2) = size;
+    memcpy(*pointer - HEADER / 2, (size_t[]){size, room}, 2 * sizeof size);
     top += room, used += size, allocations++;
   }
   pthread_mutex_unlock(&lock);
@@ -95,13 +95,13 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) { *total = capacity(), *free = 
 // Work is done at once, unless this thread is capturing a graph, which is a list of it.
 typedef struct Work { struct Work *next; char *launch, *to, *from; size_t size, width; uint32_t pattern; } Work;
 static __thread Work *graph, **graph_end;
-static int interpret(const char *launch);
+static int launch_now(const char *launch);
 
 static int submit(Work work) {
   if (graph_end) {
     *(*graph_end = malloc(sizeof work)) = work;
     graph_end = &(*graph_end)->next;
-  } else if (work.launch) return interpret(work.launch);
+  } else if (work.launch) return launch_now(work.launch);
   else if (work.from) memmove(work.to, work.from, work.size);
   else for (size_t at = 0; at < work.size; at += work.width) memcpy(work.to + at, &work.pattern, work.width);
   return OK;
@@ -125,57 +125,62 @@ COPY(cuMemcpyAsync) COPY(cuMemcpyHtoDAsync) COPY(cuMemcpyHtoDAsync_v2) COPY(cuMe
 FILL(8) FILL(16) FILL(32)
 #define NOTHING_TO_DO(name) int name(void) { return OK; }
 NOTHING_TO_DO(cuEventDestroy_v2) NOTHING_TO_DO(cuEventRecord) NOTHING_TO_DO(cuEventSynchronize)
-NOTHING_TO_DO(cuFuncSetAttribute) NOTHING_TO_DO(cuGraphDestroy) NOTHING_TO_DO(cuGraphExecDestroy)
+NOTHING_TO_DO(cuGraphDestroy) NOTHING_TO_DO(cuGraphExecDestroy)
 NOTHING_TO_DO(cuModuleUnload) NOTHING_TO_DO(cuStreamDestroy_v2) NOTHING_TO_DO(cuStreamSynchronize)
 NOTHING_TO_DO(cuStreamWaitEvent)
 
-// A module is its text, and a function is where its entry begins in that.
-int cuModuleLoadDataEx(char **module, const char *text) { *module = strdup(text); return OK; }
+// Modules and functions are kept at the far end of the device's memory. A module is its text.
+typedef struct { char *module, *entry; unsigned most_shared; } Function;
+static void *keep(const void *data, size_t size) {
+  return memcpy(memory + SPACE - __atomic_add_fetch(&code_size, (size + 7) / 8 * 8, __ATOMIC_SEQ_CST), data, size);
+}
+int cuModuleLoadDataEx(char **module, const char *text) { *module = keep(text, strlen(text) + 1); return OK; }
 int cuModuleLoadData(char **module, const char *text) { return cuModuleLoadDataEx(module, text); }
-int cuModuleGetFunction(char **function, char *module, const char *name) {
+int cuModuleGetFunction(Function **function, char *module, const char *name) {
   char entry[512];
   snprintf(entry, sizeof entry, ".entry %s(", name);
-  return (*function = strstr(module, entry)) ? OK : NOT_SUPPORTED;
+  *function = keep(&(Function){module, strstr(module, entry), 48 << 10}, sizeof **function);
+  return (*function)->entry ? OK : INVALID_VALUE;
 }
+int cuFuncSetAttribute(Function *function, int attribute, int value) { function->most_shared = value; return OK; }
 
-static void start_interpreter(void) {
+static void start_device(void) {
   int ends[2];
   char command[4096];
   socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
-  snprintf(command, sizeof command, "exec %s %d %lu", getenv("MOCK_CUDA_INTERPRETER"), file, (unsigned long)memory);
+  snprintf(command, sizeof command, "exec %s %d %lu", getenv("MOCK_CUDA_DEVICE"), file, (unsigned long)memory);
   if (!fork()) {
     dup2(ends[1], 0), dup2(ends[1], 1);
     _exit(execl("/bin/sh", "sh", "-c", command, NULL));
   }
   close(ends[1]);
-  interpreter = fdopen(ends[0], "w");
+  device = fdopen(ends[0], "w");
 }
 
-static int interpret(const char *launch) {
+static int launch_now(const char *launch) {
   char reply;
   pthread_mutex_lock(&lock);
-  if (!interpreter) start_interpreter();
-  fputs(launch, interpreter), fflush(interpreter);
-  int is_done = read(fileno(interpreter), &reply, 1) == 1;
+  if (!device) start_device();
+  fprintf(device, "%ld %s", interprets, launch), fflush(device);
+  int is_done = read(fileno(device), &reply, 1) == 1;
   launches++;
   pthread_mutex_unlock(&lock);
   return is_done ? OK : LAUNCH_FAILED;
 }
 
-int cuLaunchKernel(char *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads_x, unsigned threads_y,
                    unsigned threads_z, unsigned shared, void *stream, uint64_t **parameters, void **extra) {
-  char *remark = strstr(function, "// tankrun: "), *launch;
+  if (!x || !y || !z || y > 65535 || z > 65535 || shared > function->most_shared) return INVALID_VALUE;
+  char *launch, *at = function->entry, *end = strchr(at, ')');
   size_t length;
-  if (!remark) return NOT_SUPPORTED;
   FILE *text = open_memstream(&launch, &length);
-  fprintf(text, "%s%u %u", remark, x * y * z, threads);
-  for (char *at = function; (at = strstr(at + 1, ".param")) && at < strchr(function, ')');)
-    fprintf(text, " %lu", **parameters++);
+  fprintf(text, "%lu %u %u %u %u %u %u %u", (unsigned long)function, x, y, z, threads_x, threads_y, threads_z, shared);
+  while ((at = memmem(at + 1, end - at, ".param", 6))) fprintf(text, " %lu", **parameters++);
   fprintf(text, "\n"), fclose(text);
   return submit((Work){.launch = launch});
 }
-int cuLaunchKernelEx(unsigned *sizes, char *function, uint64_t **parameters, void **extra) {
-  return cuLaunchKernel(function, sizes[0], sizes[1], sizes[2], sizes[3], 1, 1, 0, NULL, parameters, extra);
+int cuLaunchKernelEx(unsigned *n, Function *function, uint64_t **parameters, void **extra) {
+  return cuLaunchKernel(function, n[0], n[1], n[2], n[3], n[4], n[5], n[6], NULL, parameters, extra);
 }
 
 int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
