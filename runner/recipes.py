@@ -22,8 +22,9 @@ _NO_OPTIONAL_FUSION = tuple(
 _CHANNELS_LAST = "iree-preprocessing-convert-conv-to-channels-last"
 _WINOGRAD = "util.func(iree-linalg-ext-convert-conv2d-to-winograd{replace-all-convs=true})"
 _PLAIN_ATTENTION = "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
-# IREE's cuda code shares a reduction among threads, and cannot always where the axis is dynamic.
-_REMEDIES = {"failed to distribute": "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"}
+# IREE's cuda code shares a reduction among threads. It fails to on many, and is wrong on a strided 1x1 convolution.
+_SERIAL_REDUCTIONS = "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"
+_REMEDIES = {"failed to distribute": _SERIAL_REDUCTIONS}
 _ON_ANY = {"no-fusion": _NO_OPTIONAL_FUSION, "usual": (), "O3": (_O3,)}
 EXTRA_FLAGS: Mapping[str, Mapping[str, tuple[str, ...]]] = {
     "cpu": _ON_ANY | {"data-tiling": ("--iree-opt-data-tiling",)},
@@ -95,11 +96,12 @@ class Recipe:
         flags = (flag for sign, flag in _REMEDIES.items() if sign in failure and flag not in self.compiler_flags)
         return replace(self, compiler_flags=(*self.compiler_flags, *flags))
 
-    @property
-    def rung(self) -> Recipe:
-        """As the ladder has it, before any way round a failure."""
-        flags = tuple(flag for flag in self.compiler_flags if flag not in _REMEDIES.values())
-        return replace(self, decomposed=(), compiler_flags=flags)
+    def comes_from(self, rung: Recipe) -> bool:
+        """Whether it is that rung of the ladder, with any ways round failures."""
+        flags = tuple(
+            flag for flag in self.compiler_flags if flag in rung.compiler_flags or flag not in _REMEDIES.values()
+        )
+        return replace(self, decomposed=(), compiler_flags=flags) == rung
 
 
 @dataclass(frozen=True)
@@ -161,15 +163,17 @@ def _disabled(options: Options) -> tuple[Optimization, ...]:
 
 
 def _gpu_ladder(fused: Recipe, always: tuple[str, ...], options: Options) -> list[Recipe]:
-    """IREE's direct convolutions are wrong on an H100, so they come last. Its Vulkan back end has no attention."""
+    """IREE's direct convolutions come last: on Vulkan they are wrong on an H100. There it has no attention either."""
     flags = (*always, *_preprocessing(*[_CHANNELS_LAST] * options.enable_conv_transform, _PLAIN_ATTENTION))
     fused = replace(fused, pads_first=False, compiler_flags=flags)
     if options.backend == "cuda":
         fused = replace(fused, tensor_cores="tf32" if options.enable_tf32 else "16-bit", needs="triton")
+        # Our constants are folded already. One that IREE computes on loading would keep the program from being played.
+        fused = replace(fused, compiler_flags=(*flags, "--iree-opt-const-expr-hoisting=false"))
     if options.dtype == "float8":
         return [fused]
     as_products = Recipe("iree-im2col", False, compiler_flags=(*flags, _O3, _IM2COL))
-    last = (*flags, _IM2COL) if options.enable_img2col_transform else flags
+    last = (*flags, *[_IM2COL] * options.enable_img2col_transform, *[_SERIAL_REDUCTIONS] * (options.backend == "cuda"))
     return [fused, as_products, Recipe("iree", False, compiler_flags=last)]
 
 

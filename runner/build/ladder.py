@@ -100,7 +100,7 @@ class Build:
         stored = sorted((variant.recipe for variant in variants), key=lambda recipe: -len(recipe.decomposed))
         for position, rung in enumerate(recipes):
             for recipe in stored:
-                if recipe.rung == rung and (entry := self._stored_program(recipe)):
+                if recipe.comes_from(rung) and (entry := self._stored_program(recipe)):
                     rejected = msgspec.convert(entry.manifest.metadata, _ProgramNotes).rejected
                     if lookup.still_stand(rejected, self._options):
                         return [recipe, *recipes[position + 1 :]], list(rejected)

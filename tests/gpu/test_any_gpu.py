@@ -71,6 +71,14 @@ def test_irees_own_code_serves_as_the_last_resort(device, monkeypatch):
     assert runner.compile(model, torch.randn(1, 3, 32, 32), device=device).recipe.name == "iree-im2col"
 
 
+@pytest.mark.cuda
+def test_irees_strided_pointwise_convolution_is_right_in_the_last_recipe(monkeypatch):
+    monkeypatch.setattr("runner.build.ladder.ladder", lambda options: ladder(options)[2:])
+    model = nn.Sequential(nn.Conv2d(8, 256, 1, bias=False), nn.ReLU(), nn.Conv2d(256, 64, 1, 2, bias=False))
+    x = torch.randn(1, 8, 8, 8)
+    assert_close(runner.compile(model, x, device="cuda", verify=False)(x), model(x).detach())
+
+
 @pytest.mark.vulkan
 @pytest.mark.thorough
 def test_bench_profile_dumps_and_tensors_on_a_bundle_that_needs_no_device_flag(capfd):

@@ -74,7 +74,7 @@ def _in_shared(t, descriptor, kind, rows, is_turned):
         leading, stride = stride, leading
     address = start + line // 8 * stride + line % 8 * width + byte // width * leading + byte % width
     address ^= (address >> 7 & width // _UNIT - 1) << 4
-    matrix = _numbers(t.gather_shared(address, _UNIT, t.block[::_WARPGROUP, None, None]), kind)
+    matrix = _numbers(t.gather_shared(address, _UNIT, np.s_[::_WARPGROUP, None, None]), kind)
     return matrix.swapaxes(1, 2) if is_turned else matrix
 
 

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 
 from tests.gpu.mock.ptx import TYPES
-from tests.gpu.mock.threads import WARP
+from tests.gpu.mock.threads import WARP, WINDOWS
 
 INSTRUCTIONS = {}
 
@@ -44,7 +44,6 @@ _OF_ONE_TYPE = {
     "sin": np.sin,
     "cos": np.cos,
     "tanh": np.tanh,
-    "cvta": lambda address: address,
 }
 _UNSIGNED_ORDERS = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
@@ -181,6 +180,12 @@ def convert(t, i):
     t.write(i.operands[0], _rounded(value.clip(-448, 448) if i.has("satfinite") else value, dtype, i))
 
 
+@instruction("cvta")
+def convert_address(t, i):
+    window = WINDOWS.get(_space(i), 0)
+    t.write(i.operands[0], t.read(i.operands[1], "s64") + (-window if i.has("to") else window))
+
+
 @instruction("ld")
 def load(t, i):
     (targets, place), dtype = i.operands, TYPES[i.types[0]]
@@ -201,7 +206,7 @@ def store(t, i):
 
 
 def _space(i):
-    return i.has("shared", "local", "global", "const") or "global"
+    return i.has("shared", "local", "global", "const")
 
 
 @instruction("cp")

@@ -11,6 +11,8 @@ _FRESH = 0xFF
 """Memory and registers that were never written read as NaN."""
 _MODULES_OWN = 2**60
 """Where its global arrays lie."""
+WINDOWS = {"local": 2**62, "shared": 2**61}
+"""Where these spaces begin for an instruction that names none."""
 
 
 class Fault(Exception):
@@ -84,34 +86,33 @@ class Threads:
     def load(self, space, address, size, where=None):
         """A row of bytes for each thread, which is arbitrary for one that is not active."""
         active = self.active if where is None else where if self.active is None else where & self.active
-        owners = self._owners.get(space)
         if active is not None:
             if not active.any():
                 return np.zeros((self.count, size), np.uint8)
             address = np.where(active, address, address[active.argmax()])
-        cells, places = self._locate(space, address, size, owners)
+        cells, places = self._locate(space, address, size, slice(None))
         return cells.take(places).view(np.uint8).reshape(self.count, size)
 
     def store(self, space, address, rows):
-        size, owners = rows.nbytes // self.count, self._owners.get(space)
-        values = np.ascontiguousarray(rows).view(_cell(size)).reshape(-1)
-        if (active := self.active) is not None:
-            address, values, owners = address[active], values[active], None if owners is None else owners[active]
-        cells, places = self._locate(space, address, size, owners)
-        cells[places] = values
+        size, threads = rows.nbytes // self.count, slice(None) if self.active is None else self.active
+        cells, places = self._locate(space, address[threads], size, threads)
+        cells[places] = np.ascontiguousarray(rows).view(_cell(size)).reshape(-1)[threads]
 
-    def gather_shared(self, address, size, blocks):
-        """For the tensor cores, which read on behalf of no one thread."""
-        cells, places = self._locate("shared", address, size, blocks)
+    def gather_shared(self, address, size, threads):
+        """For the tensor cores, which read many places for each of these threads."""
+        cells, places = self._locate("shared", address, size, threads)
         return cells.take(places)
 
-    def _locate(self, space, address, size, owners):
+    def _locate(self, space, address, size, threads):
+        if not space:
+            space = next((name for name, start in WINDOWS.items() if address[0] >= start), "global")
+            address = address - WINDOWS.get(space, 0)
         low, high = int(address.min()), int(address.max()) + size
         if np.bitwise_or.reduce(address, None) % size:
             raise Fault(f"an address is no multiple of {size}")
-        if owners is not None:
+        if space in self._owners:
             memory, start, stop = self._spaces[space], 0, self._sizes[space]
-            address = address + owners * _padded(stop)
+            address = address + self._owners[space][threads] * _padded(stop)
         elif low >= _MODULES_OWN:
             memory, start, stop = self._own, _MODULES_OWN, _MODULES_OWN + self._own.size
             address = address - start
