@@ -25,6 +25,10 @@ _PLAIN_ATTENTION = "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-op
 # IREE's cuda code shares a reduction among threads. It fails to on many, and is wrong on a strided 1x1 convolution.
 _SERIAL_REDUCTIONS = "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"
 _REMEDIES = {"failed to distribute": _SERIAL_REDUCTIONS}
+# On tensor cores, it misplaces half of the sums of a float16 product whose result is transposed, as a convolution's is.
+_NO_TENSOR_CORES = tuple(
+    f"--iree-codegen-llvmgpu-use-{name}=false" for name in ("tile-and-fuse-matmul", "vector-distribution")
+)
 _ON_ANY = {"no-fusion": _NO_OPTIONAL_FUSION, "usual": (), "O3": (_O3,)}
 EXTRA_FLAGS: Mapping[str, Mapping[str, tuple[str, ...]]] = {
     "cpu": _ON_ANY | {"data-tiling": ("--iree-opt-data-tiling",)},
@@ -166,15 +170,16 @@ def _gpu_ladder(fused: Recipe, always: tuple[str, ...], options: Options) -> lis
     """IREE's direct convolutions come last: on Vulkan they are wrong on an H100. There it has no attention either."""
     flags = (*always, *_preprocessing(*[_CHANNELS_LAST] * options.enable_conv_transform, _PLAIN_ATTENTION))
     fused = replace(fused, pads_first=False, compiler_flags=flags)
+    direct = (_IM2COL,) * options.enable_img2col_transform
     if options.backend == "cuda":
-        fused = replace(fused, tensor_cores="tf32" if options.enable_tf32 else "16-bit", needs="triton")
         # Our constants are folded already. One that IREE computes on loading would keep the program from being played.
         fused = replace(fused, compiler_flags=(*flags, "--iree-opt-const-expr-hoisting=false"))
+        fused = replace(fused, tensor_cores="tf32" if options.enable_tf32 else "16-bit", needs="triton")
+        flags, direct = (*flags, *_NO_TENSOR_CORES), (*direct, _SERIAL_REDUCTIONS)
     if options.dtype == "float8":
         return [fused]
     as_products = Recipe("iree-im2col", False, compiler_flags=(*flags, _O3, _IM2COL))
-    last = (*flags, *[_IM2COL] * options.enable_img2col_transform, *[_SERIAL_REDUCTIONS] * (options.backend == "cuda"))
-    return [fused, as_products, Recipe("iree", False, compiler_flags=last)]
+    return [fused, as_products, Recipe("iree", False, compiler_flags=(*flags, *direct))]
 
 
 def _forced_convolution_flags(options: Options, *other_passes: str) -> tuple[str, ...]:

@@ -79,6 +79,19 @@ def test_irees_strided_pointwise_convolution_is_right_in_the_last_recipe(monkeyp
     assert_close(runner.compile(model, x, device="cuda", verify=False)(x), model(x).detach())
 
 
+@pytest.mark.cuda
+def test_a_float16_convolution_is_right_in_a_module_that_nothing_verifies():
+    x, w, y = "tensor<1x64x16x16xf16>", "tensor<64x64x1x1xf16>", "tensor<1x64x16x16xf32>"
+    Path("model.mlir").write_text(f"""func.func @main(%x: {x}, %w: {w}) -> {y} {{
+      %zeros = arith.constant dense<0.0> : {y}
+      %y = linalg.conv_2d_nchw_fchw ins(%x, %w : {x}, {w}) outs(%zeros : {y}) -> {y}
+      return %y : {y}
+    }}""")
+    inputs = torch.randn(1, 64, 16, 16).half(), torch.randn(64, 64, 1, 1).half()
+    result = runner.compile("model.mlir", inputs, device="cuda")(*inputs)
+    assert_close(result, torch.conv2d(*(tensor.float() for tensor in inputs)))
+
+
 @pytest.mark.vulkan
 @pytest.mark.thorough
 def test_bench_profile_dumps_and_tensors_on_a_bundle_that_needs_no_device_flag(capfd):
