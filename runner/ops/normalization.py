@@ -1,8 +1,9 @@
-"""Layer and RMS normalisation over the last axes."""
+"""Layer and RMS normalisation over the last axes, and group normalisation as a case of the first."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -60,12 +61,40 @@ def fuse(graph: Graph) -> None:
 
 def _fuse(node: Node) -> Node | None:
     norm = operand(node)
-    if norm.target is not aten.native_layer_norm.default or node.args[1] != 0 or not sole_user(norm):
+    rewrite = _REWRITES.get(norm.target)
+    if not rewrite or node.args[1] != 0 or not sole_user(norm):
         return None
-    x, axes, scale, shift, epsilon = arguments(norm).values()
-    if not is_float32(x) or is_constant(x) or formulas_in(axes):
+    x = operand(norm)
+    return rewrite(*arguments(norm).values()) if is_float32(x) and not is_constant(x) else None
+
+
+def _layers(x: Node, axes: Shape, scale: Node | None, shift: Node | None, epsilon: float) -> Node | None:
+    return None if formulas_in(axes) else _affine(normalize(LayerNorm, x, len(axes), epsilon), scale, shift)
+
+
+def _groups(
+    x: Node,
+    scale: Node | None,
+    shift: Node | None,
+    batch: Size,
+    channels: Size,
+    pixels: Size,
+    groups: int,
+    epsilon: float,
+) -> Node | None:
+    if formulas_in((channels, pixels)):
         return None
-    result = normalize(LayerNorm, x, len(axes), epsilon)
-    if scale is not None:
-        result = emit(aten.mul.Tensor, result, scale)
-    return result if shift is None else emit(aten.add.Tensor, result, shift)
+    rows = normalize(LayerNorm, reshape(x, (batch * groups, channels // groups * pixels)), 1, epsilon)
+    per_channel = (channels, *[1] * (len(shape(x)) - 2))
+    return _affine(reshape(rows, shape(x)), *(vector and reshape(vector, per_channel) for vector in (scale, shift)))
+
+
+def _affine(x: Node, scale: Node | None, shift: Node | None) -> Node:
+    scaled = x if scale is None else emit(aten.mul.Tensor, x, scale)
+    return scaled if shift is None else emit(aten.add.Tensor, scaled, shift)
+
+
+_REWRITES: Mapping[object, Callable[..., Node | None]] = {
+    aten.native_layer_norm.default: _layers,
+    aten.native_group_norm.default: _groups,
+}

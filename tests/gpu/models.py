@@ -62,6 +62,7 @@ def products():
         layer_norm(5, 37),
         layer_norm(3, 4400),
         (nn.RMSNorm(37), (5, 37)),
+        (nn.GroupNorm(2, 6), (2, 6, 5, 7)),
     )
 
 

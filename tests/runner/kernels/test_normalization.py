@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -15,3 +16,11 @@ def test_layer_norm(rows, axes, affine, unit):
         nn.init.normal_(parameter)
     # A mean far from zero would expose a variance taken as E[x*x] - E[x]*E[x].
     check_kernels(norm, (torch.randn(rows, *axes) + 30,), ["LayerNorm"], unit)
+
+
+@pytest.mark.parametrize(("groups", "shape"), [(3, (2, 6, 5, 7)), (1, (1, 1, 2**24 + 1))])
+def test_group_norm(groups, shape):
+    norm = nn.GroupNorm(groups, shape[1], affine=len(shape) == 4)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    check_kernels(norm, (torch.randn(shape) + 3,), ["LayerNorm"], LEVELS["x86-64-v3"].vector_unit)
