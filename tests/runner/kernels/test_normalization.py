@@ -18,7 +18,9 @@ def test_layer_norm(rows, axes, affine, unit):
     check_kernels(norm, (torch.randn(rows, *axes) + 30,), ["LayerNorm"], unit)
 
 
-@pytest.mark.parametrize(("groups", "shape"), [(3, (2, 6, 5, 7)), (1, (1, 1, 2**24 + 1))])
+@pytest.mark.parametrize(
+    ("groups", "shape"), [(3, (2, 6, 5, 7)), pytest.param(1, (1, 1, 2**24 + 1), marks=pytest.mark.thorough)]
+)
 def test_group_norm(groups, shape):
     norm = nn.GroupNorm(groups, shape[1], affine=len(shape) == 4)
     for parameter in norm.parameters():
