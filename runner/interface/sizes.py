@@ -109,6 +109,11 @@ class Sizes:
         return is_in_bounds and all(evaluate(condition, values) for condition in self.conditions)
 
 
+def towards_zero(a: int, b: int) -> int:
+    """Division as MLIR and ONNX do it. While tracing, a sign that is not certain becomes a condition on the sizes."""
+    return a // b if bool(a >= 0) == bool(b >= 0) else -(-a // b)
+
+
 def spelled(shape: Sequence[Size]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 

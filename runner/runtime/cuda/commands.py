@@ -14,6 +14,8 @@ from typing import Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
+from runner.interface.sizes import towards_zero
+
 ATTRIBUTE = "tankrun.commands.1"
 
 Number: TypeAlias = int
@@ -29,8 +31,8 @@ OPERATIONS: Mapping[str, Callable[..., int]] = {
     "shli": operator.lshift,
     "select": lambda condition, yes, no: yes if condition else no,
     "align": lambda size, multiple: -(-size // multiple) * multiple,
-    "divsi": lambda a, b: _toward_zero(a, b),  # noqa: PLW0108
-    "remsi": lambda a, b: a - b * _toward_zero(a, b),
+    "divsi": towards_zero,
+    "remsi": lambda a, b: a - b * towards_zero(a, b),
     "remui": operator.mod,
     **dict.fromkeys(("floordivsi", "divui"), operator.floordiv),
     **dict.fromkeys(("ceildivsi", "ceildivui"), lambda a, b: -(-a // b)),
@@ -146,7 +148,3 @@ def _apply(step: Operation, operands: list[int]) -> int:
     if step.name.endswith("ui") or step.name.startswith("u"):
         operands = [operand % (1 << step.operand_bits) for operand in operands]
     return signed(OPERATIONS[step.name](*operands), step.bits)
-
-
-def _toward_zero(a: int, b: int) -> int:
-    return a // b if (a < 0) == (b < 0) else -(-a // b)

@@ -14,21 +14,16 @@ from onnx import NodeProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from runner.interface.arrays import Array
+from runner.interface.sizes import towards_zero
 from runner.sources.onnx.values import Value, torch_dtype
 
 # These only move the elements of their first input, or for Concat of all.
 _MOVES = {"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 
-
-def _divide(a: int, b: int) -> int:
-    """Rounds towards zero. A sign that is not certain becomes a condition on the dynamic sizes."""
-    return a // b if bool(a >= 0) == bool(b >= 0) else -(-a // b)
-
-
 _ARITHMETIC: Mapping[str, Callable[..., Any]] = {
     "Abs": abs,
     "Add": operator.add,
-    "Div": _divide,
+    "Div": towards_zero,
     "Max": lambda *items: functools.reduce(torch.sym_max, items),
     "Min": lambda *items: functools.reduce(torch.sym_min, items),
     "Mod": operator.mod,
@@ -90,7 +85,7 @@ def _compute(node: NodeProto, arrays: Sequence[Array], dtype: torch.dtype) -> Va
 
     attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
     if node.op_type == "Mod" and attributes.get("fmod"):
-        return each(lambda a, b: a - b * _divide(a, b), dtype)
+        return each(lambda a, b: a - b * towards_zero(a, b), dtype)
     if node.op_type in _ARITHMETIC:
         return each(_ARITHMETIC[node.op_type], dtype)
     if node.op_type in _COMPARISONS:
