@@ -14,6 +14,9 @@ import msgspec
 from runner.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer, Ptx, Request
 
 _ROUND = [["tt.divisibility", 16]]
+# A driver refuses PTX that is newer than itself, and Triton would write the newest that it knows. Version 8.0, of
+# driver 525, is the first with Hopper's wgmma. Triton runs ptxas on the result, which rejects any later instruction.
+_PTX_VERSION = 80
 
 
 def main() -> None:
@@ -33,7 +36,7 @@ def _compile(name: str, request: Request) -> Ptx:
 
     launch = request.launches[name]
     for stages in range(launch.stages, 0, -1):
-        options = {"num_warps": launch.warps, "num_stages": stages}
+        options = {"num_warps": launch.warps, "num_stages": stages, "ptx_version": _PTX_VERSION}
         kernel = triton.compile(_source(launch), GPUTarget("cuda", request.capability, 32), options)
         if kernel.metadata.shared <= request.shared_bytes:
             break
