@@ -31,6 +31,7 @@ class Place:
         import torch
 
         if gpu := torch_gpu.device_of(work.model._loaded.settings):
+            torch.cuda.init()  # The allocator has no statistics to reset before this.
             torch.cuda.reset_peak_memory_stats(gpu)
         return cls(gpu, work.threads, work.options.enable_tf32, torch.cuda.memory_allocated(gpu) if gpu else 0)
 

@@ -32,11 +32,12 @@ def to_its_end(call: Callable[[], object], gpu: str | None) -> Callable[[], obje
 @contextlib.contextmanager
 def tf32(is_allowed: bool) -> Iterator[None]:
     """Left to itself, cuDNN rounds a float32 convolution to TF32."""
-    backends = sys.modules["torch"].backends
-    before = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, backends.cudnn.benchmark
-    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = is_allowed
-    backends.cudnn.benchmark = True
+    from runner.graph.tf32 import in_cublas, in_cudnn
+
+    cudnn = sys.modules["torch"].backends.cudnn
+    before, cudnn.benchmark = cudnn.benchmark, True
     try:
-        yield
+        with in_cublas(is_allowed), in_cudnn(is_allowed):
+            yield
     finally:
-        backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, backends.cudnn.benchmark = before
+        cudnn.benchmark = before

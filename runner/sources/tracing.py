@@ -19,6 +19,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from runner.errors import ModelError, RunnerError, UsageError, summarize
+from runner.graph import tf32
 from runner.interface.arrays import Array, to_torch
 from runner.interface.signature import TensorSpec
 from runner.interface.tree import Constructors, Tree, flatten, replace_tensors
@@ -68,7 +69,7 @@ class Tracer(FlatModel):
         arrays, dynamic_shapes = self.axes.for_export(example)
         tensors = tuple(to_torch(array.copy()) for array in arrays)
         try:
-            with quiet(), torch.no_grad():
+            with quiet(), torch.no_grad(), tf32.in_cudnn(True):
                 exported = torch.export.export(self, tensors, dynamic_shapes=dynamic_shapes, strict=False)
         except RunnerError:
             raise
