@@ -19,6 +19,8 @@ from runner.runtime.session import Session
 _SIDE = 8192
 _BYTES = 2**29
 _TRIES = 5
+# By how an event's name begins. Inside a graph, the driver does these with kernels of its own, such as memcpy32_post.
+_TRANSFERS = {"memcpy": "copy", "memset": "fill"}
 
 
 class Recorder:
@@ -46,7 +48,7 @@ def events_of(recorded: Iterable[Any], origin_ns: int) -> list[Event]:
     """Those on the device, of torch's events, whose times are in microseconds from about `origin_ns`."""
     events = []
     for event in (event for event in recorded if event.device_type.name == "CUDA"):
-        kind = {"Memcpy": "copy", "Memset": "fill"}.get(event.name.partition(" ")[0], DISPATCH)
+        kind = _TRANSFERS.get(event.name[:6].lower(), DISPATCH)
         start, length = (round(1e3 * value) for value in (event.time_range.start, event.time_range.elapsed_us()))
         events.append(Event(kind, event.name, origin_ns + start, length, 0))
     return events

@@ -1,5 +1,6 @@
 """What needs no GPU: choosing a target, and building for one."""
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,6 +34,10 @@ vendor_id: 0x8086
 """
 
 
+def newest_ptx(bundle):
+    return max(map(float, re.findall(rb"\.version (\d+\.\d)", Path(bundle, "model.vmfb").read_bytes())), default=None)
+
+
 @pytest.fixture
 def no_gpus(monkeypatch):
     def missing():
@@ -53,6 +58,7 @@ def test_a_build_for_a_missing_gpu_is_unverified_and_carries_its_goldens(target,
     assert compiled.verification.reason == "there is no driver"
     compiled.save("net.tankrun")
     assert marker in Path("net.tankrun/model.vmfb").read_bytes() and Path("net.tankrun/goldens.safetensors").exists()
+    assert newest_ptx("net.tankrun") == (None if target == "pascal" else 8.0)
     with pytest.raises(runner.RunnerError, match="cannot run here: there is no driver"):
         runner.load("net.tankrun")(torch.randn(512, 64))
 
@@ -60,7 +66,7 @@ def test_a_build_for_a_missing_gpu_is_unverified_and_carries_its_goldens(target,
 def test_float8_is_for_hoppers_tensor_cores_alone(no_gpus):
     layer, x = torch.nn.Linear(128, 1024).bfloat16(), torch.randn(512, 128).bfloat16()
     runner.compile(layer, x, target="sm_90", dtype="float8").save("net.tankrun")
-    assert b"f32.e4m3.e4m3" in Path("net.tankrun/model.vmfb").read_bytes()
+    assert b"f32.e4m3.e4m3" in Path("net.tankrun/model.vmfb").read_bytes() and newest_ptx("net.tankrun") == 8.0
     with pytest.raises(runner.RunnerError, match="are for sm_90"):
         runner.compile(layer, x, target="sm_80", dtype="float8")
     with pytest.raises(runner.RunnerError, match="no linear layer whose inputs are a multiple of 32"):
@@ -143,6 +149,7 @@ def test_torchs_events_on_the_device_become_dispatches_and_transfers():
         event("cuLaunchKernel", "CPU"),
         event("linear_0", "CUDA"),
         event("Memcpy DtoH (Device -> Pinned)", "CUDA"),
+        *(event(name, "CUDA") for name in ("memcpy32_post", "memcpy128", "memset32")),
     ]
     found = [(item.kind, item.start_ns, item.duration_ns) for item in cupti.events_of(recorded, 100)]
-    assert found == [("dispatch", 2100, 1500), ("copy", 2100, 1500)]
+    assert found == [("dispatch", 2100, 1500), *[("copy", 2100, 1500)] * 3, ("fill", 2100, 1500)]
