@@ -6,10 +6,11 @@ import contextlib
 import ctypes
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,21 @@ class Outcome:
     def crash(self) -> str | None:
         """The signal that ended the child, if one did."""
         return signal.Signals(-self.status).name if self.status < 0 else None
+
+    def raise_passed_on(self) -> None:
+        """Raises the error that the child left for its parent with `passing_on`, if there is one."""
+        if self.status == os.EX_TEMPFAIL:
+            raise pickle.loads(bytes.fromhex(self.stdout.split()[-1]))
+
+
+@contextlib.contextmanager
+def passing_on(*kinds: type[Exception]) -> Iterator[None]:
+    """Ends this child on an error of these kinds, so that its parent can raise the error as its own."""
+    try:
+        yield
+    except kinds as error:
+        print(f"\n{pickle.dumps(error).hex()}")
+        sys.exit(os.EX_TEMPFAIL)
 
 
 def python(module: str) -> list[str]:

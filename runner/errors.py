@@ -25,8 +25,16 @@ class ModelError(RunnerError):
     """The model is well named but cannot be captured as a graph."""
 
 
-class OutOfDeviceMemoryError(RunnerError):
-    """No other recipe would do better."""
+class DeviceError(RunnerError):
+    """A GPU or its driver is at fault, and not the model or its program. No other recipe would do better."""
+
+
+class DeviceBusyError(DeviceError):
+    """A GPU admits no further process, as in the compute mode EXCLUSIVE_PROCESS."""
+
+
+class OutOfDeviceMemoryError(DeviceError):
+    """A GPU has too little free memory for the model."""
 
 
 class BuildError(RunnerError):

@@ -207,7 +207,6 @@ class Build:
             return Verification(None, reason, checks=checks), list(goldens)
 
         settings = devices.DeviceSettings.choose(self._options, work)
-        devices.get(settings)  # A bad runtime flag is the user's to mend, and no reason to step down.
         with spans.step("Verifying against the original"):
             judges = self._proof.judges(signature)
             draws = [(judge.draw, judge.inputs) for judge in judges]

@@ -105,7 +105,7 @@ class Lookup:
         if description.iree_version != toolchain.iree_version():
             return f"it is built with IREE {description.iree_version}"
         if not still_stand(description.rejected, options):
-            return "it is built with a slower recipe, for want of time or of a package that is here now"
+            return "it is built with a slower recipe, for want of time, memory or a package that is here now"
         is_chosen = bool(options.target) or any("target-triple" in flag for flag in options.additional_compile_args)
         return None if is_chosen else description.target.why_not_here(options.device_index)
 
@@ -154,9 +154,13 @@ class Explanation(Result):
 
 
 def still_stand(rejections: Iterable[Rejection], options: Options) -> bool:
-    """Whether these recipes would fail again. One that lacked only time or a package might not."""
+    """Whether these recipes would fail again. One that lacked only time, memory or a package might not.
+
+    SIGKILL never comes from a program itself. Linux sends it when memory runs out.
+    """
     return not any(
         (item.timeout_s is not None and item.timeout_s < options.compile_timeout)
+        or "SIGKILL" in item.reason
         or (item.missing and toolchain.version(item.missing))
         for item in rejections
     )

@@ -1,4 +1,8 @@
-"""A new program's first run, in a child process, where a crash costs only its recipe."""
+"""A new program's first run, in a child process, where a crash costs only its recipe.
+
+A GPU in the compute mode EXCLUSIVE_PROCESS admits one process at a time. So this process leaves the device alone until
+the child has ended. If it holds the device already, the child is turned away and the program runs here instead.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ import msgspec
 import numpy as np
 
 from runner import child
-from runner.errors import OutOfDeviceMemoryError, RunnerError, TrialError
+from runner.errors import BuildError, DeviceBusyError, DeviceError, RunnerError, TrialError, UsageError
 from runner.interface import tensorfile
 from runner.interface.arrays import Array
 from runner.interface.dtypes import DTYPES, numpy_dtype
@@ -27,6 +31,7 @@ from runner.runtime.binding import iree
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.machine import OnTrace
 from runner.runtime.session import Session
+from runner.targets import cuda
 
 _TIMEOUT_S = 3600
 _OUTPUTS = ".outputs"
@@ -60,7 +65,11 @@ def run(
     for file, (_, inputs) in zip(files, draws, strict=True):
         _save(file, inputs)
     request = _Request(str(program), str(weights), signature, settings, list(map(str, files)), str(traces or ""))
-    if problem := _launch(request):
+    try:
+        problem = _launch(request)
+    except DeviceBusyError:
+        problem = _run_unprotected(request)
+    if problem:
         unfinished = (name for file, (name, _) in zip(files, draws, strict=True) if file.exists())
         raise TrialError(problem, next(unfinished, draws[-1][0]))
     return [list(tensorfile.load(file.with_suffix(_OUTPUTS)).values()) for file in files]
@@ -77,25 +86,44 @@ def _launch(request: _Request) -> str | None:
         return f"the compiled program crashed with {outcome.crash}"
     if outcome.status == errno.ENOSPC:
         raise OSError(errno.ENOSPC, outcome.stderr.strip())
-    if outcome.status == errno.ENOMEM:
-        raise OutOfDeviceMemoryError(outcome.stdout.strip())
+    outcome.raise_passed_on()
     lines = outcome.stderr.strip().splitlines() or [f"the trial exited with status {outcome.status}"]
     return lines[-1] if outcome.status else None
+
+
+def _run_unprotected(request: _Request) -> str | None:
+    """Runs the program in this process, and gives what went wrong."""
+    settings = request.settings
+    devices.get(settings)
+    try:
+        _run_all(request)
+    except (BuildError, UsageError) as error:
+        if not cuda.is_usable(settings.index or 0):
+            raise DeviceError(
+                f"{error}\nIt had to run in this process, which now cannot use {settings.name}.\n"
+                "Start again, and compile the model before anything else uses the GPU."
+            ) from error
+        return str(error).replace("\n", " ")
+    return None
+
+
+def _run_all(request: _Request) -> None:
+    on_trace = _trace_saver(Path(request.traces), request.settings) if request.traces else None
+    session = Session(Path(request.program), Path(request.weights), request.signature, request.settings, on_trace)
+    for file in map(Path, request.files):
+        _save(file.with_suffix(_OUTPUTS), session.run(list(tensorfile.load(file).values())))
+        file.unlink()
 
 
 def main() -> None:
     with contextlib.suppress(OSError):  # If the program exhausts memory, Linux should end this process and no other.
         Path("/proc/self/oom_score_adj").write_text("1000")
     request = msgspec.convert(json.load(sys.stdin), _Request)
+    with child.passing_on(DeviceError, UsageError):  # A bad runtime flag is no fault of the program either.
+        devices.get(request.settings)
     try:
-        on_trace = _trace_saver(Path(request.traces), request.settings) if request.traces else None
-        session = Session(Path(request.program), Path(request.weights), request.signature, request.settings, on_trace)
-        for file in map(Path, request.files):
-            _save(file.with_suffix(_OUTPUTS), session.run(list(tensorfile.load(file).values())))
-            file.unlink()
-    except OutOfDeviceMemoryError as error:
-        print(error)
-        sys.exit(errno.ENOMEM)
+        with child.passing_on(DeviceError):
+            _run_all(request)
     except RunnerError as error:
         sys.exit(str(error).replace("\n", " "))
     except OSError as error:

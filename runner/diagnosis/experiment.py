@@ -103,9 +103,7 @@ class Rig:
 
     def _run(self, case: Case, draws: Sequence[trial.Draw], folder: Path) -> list[list[Array]]:
         self._pack(case, folder)
-        settings = self._settings(case)
-        devices.get(settings)  # A bad runtime flag is the user's to mend, and no fault of any op.
-        return trial.run(folder / PROGRAM, folder / WEIGHTS, case.plan().signature, settings, draws, folder)
+        return trial.run(folder / PROGRAM, folder / WEIGHTS, case.plan().signature, self._settings(case), draws, folder)
 
     def _settings(self, case: Case) -> devices.DeviceSettings:
         return devices.DeviceSettings.choose(self._options, case.plan().work if case.work is None else case.work)

@@ -17,6 +17,7 @@ from runner.options import Options
 from runner.runtime import cores, numa
 from runner.runtime.binding import iree, keep_forever, status_of
 from runner.targets import backends, cpu, cuda
+from runner.targets.faults import device_error
 
 UNKNOWN_WORK = 2**40
 """That of a program whose sizes are not known. See `Description.work`."""
@@ -139,6 +140,8 @@ def _create(settings: DeviceSettings) -> Any:
             driver = iree.create_hal_driver(settings.driver)
             native = driver.create_device_by_uri(settings.uri, allocators=list(settings.allocators))
     except (RuntimeError, ValueError) as error:
+        if fault := device_error(str(error), settings.uri):
+            raise fault from error
         remedy = f"\nIts flags are {' '.join(settings.flags)}: check --additional_runtime_args." * bool(settings.flags)
         raise UsageError(f"IREE could not create the device: {status_of(error)}{remedy}") from error
     finally:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import mmap
 import os
-import re
 import threading
 import weakref
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.errors import BuildError, OutOfDeviceMemoryError, RunnerError, UsageError
+from runner.errors import BuildError, RunnerError, UsageError
 from runner.interface.arrays import Array, aligned, is_torch, to_numpy
 from runner.interface.dtypes import name_of, numpy_dtype
 from runner.interface.signature import Signature, TensorSpec
@@ -22,8 +21,9 @@ from runner.runtime import devices, numa, transfers
 from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.binding import iree, keep_forever, status_of
 from runner.runtime.cuda.commands import ATTRIBUTE, Commands
-from runner.runtime.cuda.player import Player
+from runner.runtime.cuda.player import Player, is_capturing
 from runner.runtime.machine import Machine, OnTrace
+from runner.targets.faults import device_error
 
 _EXTREMES = np.dtype(np.int64)
 
@@ -52,12 +52,14 @@ class Session:
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         """On cuda, inputs may be torch's tensors on this device, and then so are the outputs."""
         self._check_shapes(shapes := tuple([tuple(array.shape) for array in arrays]))
+        like = next(filter(is_torch, arrays), None) if self.settings.driver == "cuda" else None
+        is_captured = like is not None and is_capturing(like, self.settings.index or 0)
+        invoke = self._player_for_capture(arrays).capture if is_captured else None
         inputs = [_checked(array, spec, dtype) for array, (spec, dtype) in zip(arrays, self._inputs, strict=True)]
-        like = next(filter(is_torch, inputs), None) if self.settings.driver == "cuda" else None
         with self._lock:
             engine = self._engine = self._engine or self._load()
             try:
-                outputs = engine.invoke(shapes, inputs, like)
+                outputs = (invoke or engine.invoke)(shapes, inputs, like)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise self._error("The compiled program failed", error) from error
         extremes = [outputs.pop() for _ in self._signature.guards]
@@ -69,6 +71,18 @@ class Session:
         for guard, values in zip(reversed(self._signature.guards), extremes, strict=True):
             guard.check(*values.tolist())
         return outputs
+
+    def _player_for_capture(self, arrays: Sequence[Any]) -> Player:
+        """The user's CUDA graph repeats only what a call puts on the stream, so the call may do nothing on the host."""
+        if not isinstance(self._engine, Player):
+            reason = "IREE's runtime runs it, on a stream of its own"
+        elif not all(map(is_torch, arrays)):
+            reason = "some of its inputs are not on the GPU"
+        elif self._signature.guards or any(spec.indexes or spec.fixed for spec in self._signature.inputs):
+            reason = "each call checks values, such as token ids, on the host"
+        else:
+            return self._engine
+        raise UsageError(f"The model cannot be captured in a CUDA graph: {reason}.\nCall it outside the capture.")
 
     def _load(self) -> Machine | Player:
         dtypes = [
@@ -87,11 +101,7 @@ class Session:
             raise self._error("IREE could not load the compiled program", error) from error
 
     def _error(self, what: str, error: Exception) -> RunnerError:
-        if self.settings.index is not None and re.search(r"OUT_OF_\w*MEMORY", str(error)):
-            return OutOfDeviceMemoryError(
-                f"{self.settings.name} is out of memory.\nFree some, or use a smaller batch or --dtype float16."
-            )
-        return BuildError(f"{what}: {status_of(error)}")
+        return device_error(str(error), self.settings.name) or BuildError(f"{what}: {status_of(error)}")
 
     def _reset_after_fork(self) -> None:
         keep_forever(self._engine)  # Destroying it would wait for the parent's workers.

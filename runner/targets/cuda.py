@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from runner.errors import DeviceError
+from runner.targets.faults import device_error
 from runner.targets.gpu import Gpu, NoDeviceError, pick
 from runner.targets.target import Target
 
@@ -97,11 +99,25 @@ def used_bytes(index: int) -> int:
     return total.value - free.value
 
 
+def is_usable(index: int) -> bool:
+    """After a kernel has faulted, the driver fails every call in that process."""
+    with current(index):
+        return not driver().cuCtxSynchronize()
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest version of CUDA that the driver supports."""
+    _call("cuDriverGetVersion", ctypes.byref(version := ctypes.c_int()))
+    return version.value // 1000, version.value % 1000 // 10
+
+
 @functools.cache
 def _context(index: int) -> ctypes.c_void_p:
     """The primary one, which torch and IREE use too."""
-    gpus()
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context := ctypes.c_void_p()), _handle(index))
+    gpu = str(pick(gpus(), index))
+    if status := driver().cuDevicePrimaryCtxRetain(ctypes.byref(context := ctypes.c_void_p()), _handle(index)):
+        name = name_of_error(status)
+        raise device_error(name, gpu) or DeviceError(f"{gpu} cannot be opened ({name}).\nCheck nvidia-smi.")
     return context
 
 

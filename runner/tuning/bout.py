@@ -13,7 +13,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from runner.errors import RunnerError
+from runner import child
+from runner.errors import DeviceError, RunnerError
 from runner.interface import tensorfile
 from runner.interface.arrays import Array, aligned
 from runner.interface.signature import Signature
@@ -49,15 +50,18 @@ class Verdict:
 
 def main() -> None:
     try:
-        print(f"\n{msgspec.json.encode(_judge(msgspec.convert(json.load(sys.stdin), Rules))).decode()}", end="")
+        with child.passing_on(DeviceError):
+            verdict = judge(msgspec.convert(json.load(sys.stdin), Rules), Path())
+        print(f"\n{msgspec.json.encode(verdict).decode()}", end="")
     except RunnerError as error:
         sys.exit(str(error).replace("\n", " "))
 
 
-def _judge(rules: Rules) -> Verdict:
-    inputs, expected = ([*map(aligned, tensorfile.load(Path(name)).values())] for name in (INPUTS, EXPECTED))
+def judge(rules: Rules, folder: Path) -> Verdict:
+    """Checks the candidate whose files are in the folder, and times it if it is right."""
+    inputs, expected = ([*map(aligned, tensorfile.load(folder / name).values())] for name in (INPUTS, EXPECTED))
     holder, candidate = (
-        Session(Path(program), Path(weights), rules.signature, rules.settings)
+        Session(folder / program, folder / weights, rules.signature, rules.settings)
         for program, weights in (HOLDER, CANDIDATE)
     )
     for golden, own, actual in zip(expected, holder.run(inputs), candidate.run(inputs), strict=True):

@@ -16,7 +16,7 @@ import msgspec
 
 from runner import child
 from runner.build import compiler
-from runner.errors import BuildError, CompileTimeoutError
+from runner.errors import BuildError, CompileTimeoutError, DeviceBusyError
 from runner.measure.records import Speedup
 from runner.runtime import cores
 from runner.tuning import bout
@@ -31,6 +31,10 @@ class Outcome:
     kind: Kind
     gain: Speedup | None = None
     detail: str | None = None
+
+    @classmethod
+    def of(cls, verdict: bout.Verdict) -> Outcome:
+        return cls("wrong answer" if verdict.wrong else "timed", verdict.gain, verdict.wrong)
 
     @property
     def is_win(self) -> bool:
@@ -74,12 +78,14 @@ class Trial:
                 ended = child.run(
                     child.python(bout.__name__), rules, self.timeout_s, folder, dict.fromkeys(_CAP, threads)
                 )
+            ended.raise_passed_on()
+        except DeviceBusyError:  # The GPU admits one process, and this one has loaded the model on it.
+            return Outcome.of(bout.judge(self.rules, folder))
         except subprocess.TimeoutExpired:
             return Outcome("time-out", None, f"it was still running after {self.timeout_s:.0f} s")
         if ended.status:
             return Outcome("crash", None, ended.crash or ended.stderr.strip().rpartition("\n")[2][:400])
-        verdict = msgspec.json.decode(ended.stdout.rpartition("\n")[2], type=bout.Verdict)
-        return Outcome("wrong answer" if verdict.wrong else "timed", verdict.gain, verdict.wrong)
+        return Outcome.of(msgspec.json.decode(ended.stdout.rpartition("\n")[2], type=bout.Verdict))
 
 
 class Executor(Protocol):

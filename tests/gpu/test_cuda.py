@@ -13,7 +13,7 @@ import torch
 import runner
 from runner.errors import OutOfDeviceMemoryError
 from runner.runtime import transfers
-from runner.runtime.cuda import player
+from runner.runtime.cuda import driver, player
 from runner.targets import cuda
 from tests.support import Lambda, assert_close, mlp, tankrun, thorough
 
@@ -125,12 +125,48 @@ def test_the_target_comes_from_the_device_and_a_bundle_checks_itself(capfd):
 
 
 @on_mock
+def test_a_call_joins_the_users_graph_and_shares_nothing_with_other_calls(to_device, monkeypatch):
+    model, x = deep(), to_device(X)
+    compiled = runner.compile(model, X, device="cuda", dynamic=True, verify=False)
+    compiled(x), compiled(x)
+    monkeypatch.setattr(player, "current_stream", lambda like: 1)
+    results = []
+    graph = driver.capture(lambda stream: results.append(compiled(x)), driver.Handle(1))
+    compiled(to_device(torch.randn(400, 8)))  # The model's own scratch moves.
+    x.copy_(-X)
+    driver.call("cuGraphLaunch", graph, None)
+    assert_close(results[0], model(-X).detach())
+
+
+@on_mock
 @pytest.mark.thorough
-def test_running_out_of_memory_is_said_and_not_blamed_on_a_recipe(monkeypatch, compiles):
-    monkeypatch.setenv("MOCK_CUDA_MEGABYTES", "1")
-    with pytest.raises(OutOfDeviceMemoryError, match=r"H100.* is out of memory"):
-        runner.compile(torch.nn.Linear(1024, 1024), torch.ones(1, 1024), device="cuda")
-    assert sum("--compile-to=hal" in flags for flags in compiles) == 1
+def test_a_call_that_needs_the_host_is_refused_in_the_users_graph(to_device, monkeypatch):
+    ids, table = torch.arange(3), torch.nn.Embedding(5, 8)
+    checked = runner.compile(table, ids, device="cuda", verify=False)
+    summed = runner.compile(lambda x, y: x + y, (X, X), device="cuda", verify=False)
+    in_iree = runner.compile(lambda x, y: x + y, (X, X), device="cuda", verify=False, **IN_IREE)
+    monkeypatch.setattr(player, "current_stream", lambda like: 1)
+    for call, reason in [
+        (lambda _: checked(to_device(ids)), "token ids"),
+        (lambda _: summed(to_device(X), X.numpy()), "not on the GPU"),
+        (lambda _: in_iree(to_device(X), to_device(X)), "a stream of its own"),
+    ]:
+        with pytest.raises(runner.RunnerError, match=f"cannot be captured in a CUDA graph: .*{reason}"):
+            driver.capture(call, driver.Handle(1))
+
+
+@pytest.mark.hardware
+def test_a_call_is_replayed_by_torchs_graph():
+    model, x, graph = deep().cuda(), X.cuda(), torch.cuda.CUDAGraph()
+    compiled = runner.compile(model, x, device="cuda")
+    compiled(x), compiled(x)
+    with torch.cuda.graph(graph):
+        y = compiled(x)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert_close(y, model(x).detach())
+        assert_close(compiled(x), y)
 
 
 @pytest.mark.thorough

@@ -123,6 +123,11 @@ def fill(target: int, pattern: int, bits: int, size: int, stream: Handle) -> Non
     call(f"cuMemsetD{bits}Async", c_uint64(target), c_uint(pattern), c_size_t(8 * size // bits), stream)
 
 
+def is_capturing(stream: Handle) -> bool:
+    call("cuStreamIsCapturing", stream, byref(status := c_int()))
+    return bool(status.value)
+
+
 def capture(work: Callable[[Handle], None], stream: Handle) -> Handle:
     """A graph of what `work` puts on the stream, ready to launch."""
     call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)

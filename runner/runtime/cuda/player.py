@@ -22,6 +22,8 @@ from runner.targets.gpu import NoDeviceError
 
 _KEPT_SHAPES = 64
 _WAITS_FOR_ITS_INPUTS = "griddepcontrol.wait"
+# The first version of CUDA whose graphs can hold a launch that starts before the one ahead of it has ended.
+_OVERLAPS_IN_GRAPHS = (12, 3)
 
 
 class Player:
@@ -41,7 +43,7 @@ class Player:
         with cuda.current(index):
             self._stream = self._last_stream = self._keep(driver.new_stream(), "cuStreamDestroy_v2")
             self._done = self._keep(driver.new_event(), "cuEventDestroy_v2")
-            self._functions = self._load(overlaps)
+            self._functions = self._load(overlaps and cuda.driver_version() >= _OVERLAPS_IN_GRAPHS)
             self._held.callback(driver.call, "cuEventSynchronize", self._done)
             self._addresses = self._upload(weights)
 
@@ -66,6 +68,22 @@ class Player:
                 driver.call("cuEventRecord", self._done, stream)
             if is_staged:  # The caller may change its array as soon as we return.
                 driver.call("cuStreamSynchronize", stream)
+        return self._tensors(recording, blocks)
+
+    def capture(self, shapes: tuple[tuple[int, ...], ...], inputs: Sequence[Any], like: Any) -> list[Any]:
+        """Adds a call to the CUDA graph that the user is capturing on torch's current stream.
+
+        That graph is launched at times that we do not see, so it gets scratch of its own, from its memory pool. Our
+        event and our graphs are left out, because a capture may not depend on work that is outside it.
+        """
+        with cuda.current(self._index):
+            recording = Recording(self._commands, shapes)
+            scratch, *blocks = (empty(like, size) for size in (recording.scratch_bytes, *recording.result_bytes))
+            recording.bind(self._functions, self._addresses, scratch.data_ptr(), self._stream)
+            recording.play([tensor.data_ptr() for tensor in (*inputs, *blocks)], Handle(current_stream(like)))
+        return self._tensors(recording, blocks)
+
+    def _tensors(self, recording: Recording, blocks: Sequence[Any]) -> list[Any]:
         torch = sys.modules["torch"]
         return [
             blocks[block][start:stop].view(getattr(torch, name_of(dtype))).view(shape)
@@ -138,6 +156,14 @@ def current_stream(like: Any) -> int:
     """The public `torch.cuda.current_stream` takes longer than a launch."""
     stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(like.get_device())
     return stream
+
+
+def is_capturing(like: Any, index: int) -> bool:
+    """Whether torch's current stream is being captured into a CUDA graph. The default stream cannot be."""
+    if not (stream := current_stream(like)):
+        return False
+    with cuda.current(index):
+        return driver.is_capturing(Handle(stream))
 
 
 def empty(like: Any, size: int) -> Any:

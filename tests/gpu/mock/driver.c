@@ -3,16 +3,23 @@
 // Device memory is a file that the process which runs the kernels (device.py) maps too. Every call is done when it returns.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719, HEADER = 256 };
+#define ERRORS(E) \
+  E(INVALID_VALUE, 1) E(OUT_OF_MEMORY, 2) E(DEVICE_UNAVAILABLE, 46) E(INVALID_CONTEXT, 201) \
+  E(UNSUPPORTED_PTX_VERSION, 222) E(LAUNCH_FAILED, 719) E(STREAM_CAPTURE_UNSUPPORTED, 900)
+#define CODE(name, code) name = code,
+#define NAME(name, code) [code] = "CUDA_ERROR_" #name,
+enum { OK = 0, ERRORS(CODE) HEADER = 256 };
 static const size_t SPACE = 1ul << 32;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -33,12 +40,9 @@ int cuInit(unsigned flags) {
     memory = mmap(NULL, SPACE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   return OK;
 }
-int cuGetErrorName(int code, const char **name) {
-  *name = code == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : code == LAUNCH_FAILED ? "CUDA_ERROR_LAUNCH_FAILED" : "CUDA_ERROR_INVALID_VALUE";
-  return OK;
-}
+int cuGetErrorName(int code, const char **name) { *name = (const char *[]){ERRORS(NAME)}[code]; return OK; }
 int cuGetErrorString(int code, const char **text) { return cuGetErrorName(code, text); }
-int cuDriverGetVersion(int *version) { *version = 12080; return OK; }
+int cuDriverGetVersion(int *version) { *version = setting("MOCK_CUDA_VERSION", 12080); return OK; }
 int cuDeviceGetCount(int *count) { *count = 2; return OK; }
 int cuDeviceGet(int *device, int index) { *device = index; return OK; }
 int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Mock %s", device ? "A100" : "H100"); return OK; }
@@ -50,7 +54,14 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 
 // Each thread has a stack of contexts, and a context is its device's index plus one.
 static __thread long contexts[16], depth;
-int cuDevicePrimaryCtxRetain(long *context, int device) { *context = device + 1; return OK; }
+// MOCK_CUDA_EXCLUSIVE names a file. Its lock admits one process, as the compute mode EXCLUSIVE_PROCESS does.
+int cuDevicePrimaryCtxRetain(long *context, int device) {
+  static int gate;
+  const char *path = getenv("MOCK_CUDA_EXCLUSIVE");
+  if (path && flock(gate = gate ?: open(path, O_CREAT | O_CLOEXEC, 0600), LOCK_EX | LOCK_NB)) return DEVICE_UNAVAILABLE;
+  *context = device + 1;
+  return OK;
+}
 int cuCtxSetCurrent(long context) { contexts[depth] = context; return OK; }
 int cuCtxPushCurrent_v2(long context) { contexts[++depth] = context; return OK; }
 int cuCtxPopCurrent_v2(long *context) { *context = contexts[depth--]; return OK; }
@@ -108,9 +119,10 @@ static int submit(Work work) {
 }
 int cuStreamBeginCapture_v2(void *stream, int mode) { graph = NULL, graph_end = &graph; return OK; }
 int cuStreamEndCapture(void *stream, Work **captured) { *captured = graph, graph_end = NULL; return OK; }
+int cuStreamIsCapturing(void *stream, int *status) { *status = !!graph_end; return OK; }
 int cuGraphInstantiateWithFlags(Work **ready, Work *captured, uint64_t flags) { *ready = captured; return OK; }
 int cuGraphLaunch(Work *work, void *stream) {
-  int status = OK;
+  int status = graph_end ? STREAM_CAPTURE_UNSUPPORTED : OK;
   for (graph_launches++; work && !status; work = work->next) status = submit(*work);
   return status;
 }
@@ -124,17 +136,25 @@ COPY(cuMemcpyAsync) COPY(cuMemcpyHtoDAsync) COPY(cuMemcpyHtoDAsync_v2) COPY(cuMe
   }
 FILL(8) FILL(16) FILL(32)
 #define NOTHING_TO_DO(name) int name(void) { return OK; }
-NOTHING_TO_DO(cuEventDestroy_v2) NOTHING_TO_DO(cuEventRecord) NOTHING_TO_DO(cuEventSynchronize)
-NOTHING_TO_DO(cuGraphDestroy) NOTHING_TO_DO(cuGraphExecDestroy)
-NOTHING_TO_DO(cuModuleUnload) NOTHING_TO_DO(cuStreamDestroy_v2) NOTHING_TO_DO(cuStreamSynchronize)
-NOTHING_TO_DO(cuStreamWaitEvent)
+NOTHING_TO_DO(cuEventDestroy_v2) NOTHING_TO_DO(cuGraphDestroy) NOTHING_TO_DO(cuGraphExecDestroy)
+NOTHING_TO_DO(cuModuleUnload) NOTHING_TO_DO(cuStreamDestroy_v2)
+// A capture may not wait for work that is outside it, and an event that is recorded in one is of no use afterwards.
+#define NOT_IN_A_CAPTURE(name) int name(void) { return graph_end ? STREAM_CAPTURE_UNSUPPORTED : OK; }
+NOT_IN_A_CAPTURE(cuEventRecord) NOT_IN_A_CAPTURE(cuEventSynchronize)
+NOT_IN_A_CAPTURE(cuStreamSynchronize) NOT_IN_A_CAPTURE(cuStreamWaitEvent)
 
 // Modules and functions are kept at the far end of the device's memory. A module is its text.
 typedef struct { char *module, *entry; unsigned most_shared; } Function;
 static void *keep(const void *data, size_t size) {
   return memcpy(memory + SPACE - __atomic_add_fetch(&code_size, (size + 7) / 8 * 8, __ATOMIC_SEQ_CST), data, size);
 }
-int cuModuleLoadDataEx(char **module, const char *text) { *module = keep(text, strlen(text) + 1); return OK; }
+// CUDA 12.n reads PTX up to version 8.n.
+int cuModuleLoadDataEx(char **module, const char *text) {
+  int major, minor, supported;
+  sscanf(strstr(text, ".version"), ".version %d.%d", &major, &minor), cuDriverGetVersion(&supported);
+  *module = keep(text, strlen(text) + 1);
+  return 1000 * (major + 4) + 10 * minor > supported ? UNSUPPORTED_PTX_VERSION : OK;
+}
 int cuModuleLoadData(char **module, const char *text) { return cuModuleLoadDataEx(module, text); }
 int cuModuleGetFunction(Function **function, char *module, const char *name) {
   char entry[512];
@@ -157,15 +177,20 @@ static void start_device(void) {
   device = fdopen(ends[0], "w");
 }
 
+// After a kernel has faulted, the context is lost.
+int fault;
+int cuCtxSynchronize(void) { return fault; }
+
 static int launch_now(const char *launch) {
   char reply;
+  if (fault) return fault;
   pthread_mutex_lock(&lock);
   if (!device) start_device();
   fprintf(device, "%ld %s", interprets, launch), fflush(device);
   int is_done = read(fileno(device), &reply, 1) == 1;
   launches++;
   pthread_mutex_unlock(&lock);
-  return is_done ? OK : LAUNCH_FAILED;
+  return fault = is_done ? OK : LAUNCH_FAILED;
 }
 
 int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads_x, unsigned threads_y,

@@ -6,7 +6,7 @@ from torch import nn
 
 import runner
 from runner.build import ladder, lowering, subject
-from runner.errors import BuildError, CompileTimeoutError, RunnerWarning, VerificationError
+from runner.errors import BuildError, CompileTimeoutError, RunnerWarning, TrialError, VerificationError
 from runner.kernels import cpu
 from runner.ops.linear import Linear
 from runner.options import Options
@@ -67,6 +67,20 @@ def test_a_kernel_that_crashes_costs_only_its_recipe(monkeypatch):
     monkeypatch.setitem(cpu.GENERATORS, Linear, crashing)
     with pytest.warns(RunnerWarning, match="crashed with SIG"):
         assert runner.compile(nn.Linear(8, 8), (X,)).verification.verified
+
+
+def test_a_recipe_that_was_killed_from_outside_is_tried_again(monkeypatch):
+    model, run = mlp(), ladder.trial.run
+
+    def killed(program, *arguments):
+        if b"linear_0" in program.read_bytes():
+            raise TrialError("the compiled program crashed with SIGKILL")
+        return run(program, *arguments)
+
+    with monkeypatch.context() as patch, pytest.warns(RunnerWarning, match="SIGKILL"):
+        patch.setattr(ladder.trial, "run", killed)
+        assert runner.compile(model, (X,)).recipe.name == "iree-tiled"
+    assert runner.compile(model, (X,)).recipe.name == "fused"
 
 
 def test_a_fault_that_the_example_hides_is_found_by_the_second_draw(wrong_linear_kernel):
