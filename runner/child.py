@@ -13,6 +13,10 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
+
+# The write ends of the pipes that the watchers of running process groups read from.
+_watched_pipes: set[IO[bytes]] = set()
 
 
 @dataclass(frozen=True)
@@ -62,20 +66,50 @@ def run(
     folder: Path | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> Outcome:
-    """On a time-out (subprocess.TimeoutExpired) or an interrupt, ends the child and all that it started."""
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        cwd=folder,
-        env={**os.environ, **(variables or {})},
-        process_group=0,
-    ) as child:
+    """Runs a command. It ends with all that it started on a time-out (subprocess.TimeoutExpired), on an interrupt,
+    and when this process dies in any way.
+    """
+    with (
+        _process_group() as group,
+        subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=folder,
+            env={**os.environ, **(variables or {})},
+            process_group=group,
+        ) as child,
+    ):
         try:
             stdout, stderr = child.communicate(stdin, min(timeout_s, 10**6))
-        except BaseException:
+        finally:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            raise
+                os.killpg(group, signal.SIGKILL)
     return Outcome(child.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+
+
+@contextlib.contextmanager
+def _process_group() -> Iterator[int]:
+    """Starts a process group that cannot outlive this process, and yields its id.
+
+    The group's leader is a shell that kills the group when a pipe from us closes, which happens even on SIGKILL.
+    Linux's PR_SET_PDEATHSIG would not reach a grandchild such as the compiler's linker.
+    """
+    command = ["/bin/sh", "-c", "read line; kill -s KILL 0"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, process_group=0) as watcher:
+        assert watcher.stdin
+        _watched_pipes.add(watcher.stdin)
+        try:
+            yield watcher.pid
+        finally:
+            _watched_pipes.discard(watcher.stdin)
+
+
+def _close_watched_pipes() -> None:
+    """A fork, such as a DataLoader's worker, would keep the pipes open after our death."""
+    while _watched_pipes:
+        _watched_pipes.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_watched_pipes)

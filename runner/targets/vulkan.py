@@ -7,7 +7,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
-from runner import toolchain
+from runner import child, toolchain
 from runner.targets.gpu import Gpu, NoDeviceError, pick
 from runner.targets.target import Target
 
@@ -67,7 +67,7 @@ def gpus() -> tuple[Gpu, ...]:
     """From a child process, which a broken driver may take down."""
     command = [str(toolchain.runtime_tool("iree-run-module")), "--dump_devices=vulkan"]
     try:
-        report = subprocess.run(command, capture_output=True, errors="replace", timeout=_TIMEOUT_S, check=False).stdout
+        report = child.run(command, b"", _TIMEOUT_S).stdout
     except subprocess.TimeoutExpired:
         report = ""
     if not (found := read_report(report)):

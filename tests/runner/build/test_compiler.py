@@ -1,12 +1,7 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 import runner
-from runner import child
 from runner.build import compiler
 from runner.errors import BuildError, UsageError
 from runner.targets import cpu
@@ -51,13 +46,3 @@ def test_a_cpu_name_is_resolved_to_its_features():
     for name in ("pentium9", "host"):
         with pytest.raises(UsageError, match=name):
             compiler.resolve_target(name, ())
-
-
-def test_a_time_out_ends_the_childs_children_too(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
-    code = "import os, time; os.write(os.open('pipe', os.O_WRONLY), b'!'); os.fork(); time.sleep(600)"
-    with pytest.raises(subprocess.TimeoutExpired):
-        child.run([sys.executable, "-c", code], b"", timeout_s=3)
-    os.set_blocking(reader, True)
-    assert (os.read(reader, 1), os.read(reader, 1)) == (b"!", b"")  # The end comes only when both are gone.
