@@ -7,10 +7,10 @@ import platform
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from runner import toolchain
+from runner.targets import cpu_features
 from runner.targets.target import Target
 
 HOST_ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
@@ -73,7 +73,7 @@ class CpuTarget(Target):
         """A vmfb checks none of this itself."""
         if self.architecture != HOST_ARCHITECTURE:
             return f"it is built for {self.architecture}, and this machine is {HOST_ARCHITECTURE}"
-        missing = [feature for feature in self.features if not host_features().get(feature, True)]
+        missing = [feature for feature in self.features if cpu_features.is_missing(feature, host_features())]
         return f"it is built for {self.name}, and this processor lacks {', '.join(missing)}" if missing else None
 
 
@@ -99,10 +99,9 @@ WITH_VNNI = (
 
 @functools.cache
 def host_features() -> Mapping[str, bool]:
-    """The features that IREE can detect, under LLVM's names, and AVX-VNNI, which only Linux tells of."""
+    """The features that IREE can detect, under LLVM's names, and whether this processor has each."""
     report = subprocess.run([toolchain.runtime_tool("iree-cpuinfo")], capture_output=True, text=True, check=True)
-    detected = {name: present == "1" for name, present in map(str.split, report.stdout.splitlines())}
-    return detected | {"avxvnni": "avx_vnni" in (_from_linux("flags") or "").split()}
+    return {name: present == "1" for name, present in map(str.split, report.stdout.splitlines())}
 
 
 def host_level(*, for_int8: bool = False) -> CpuTarget | None:
@@ -113,12 +112,5 @@ def host_level(*, for_int8: bool = False) -> CpuTarget | None:
 @functools.cache
 def host_name() -> str:
     """The processor, as a verification records it."""
-    model, level = _from_linux("model name") or platform.machine(), host_level()
+    model, level = cpu_features.cpuinfo("model name") or platform.machine(), host_level()
     return f"{model} ({level.name})" if level else model
-
-
-def _from_linux(field: str) -> str | None:
-    if not (cpuinfo := Path("/proc/cpuinfo")).exists():
-        return None
-    with cpuinfo.open() as lines:
-        return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), None)

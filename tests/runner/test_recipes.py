@@ -68,7 +68,7 @@ def test_without_fusion_no_kernel_has_an_epilogue_and_the_answer_is_the_same():
 )
 def test_ceilings_and_architectures_come_to_a_target(keywords, target, monkeypatch):
     monkeypatch.setattr(cpu, "HOST_ARCHITECTURE", "x86_64")
-    monkeypatch.setattr(cpu, "host_features", dict)
+    monkeypatch.setattr(cpu, "host_features", lambda: dict.fromkeys(cpu.LEVELS["x86-64-v4"].features, True))
     assert options_from_keywords(keywords).target == target
 
 
