@@ -27,11 +27,25 @@ def names_in(model: Path) -> set[str]:
 
 
 def locate(model: Path, name: str) -> Path | None:
-    """None if the name leads out of the model's folder: a model must not be able to read the user's other files.
+    """Returns the file that a model's external data is in, or None if the name leads out of the model's folder.
 
-    The hub's cache makes links of both the model and its data, so the folder that the model really is in counts too.
+    A model must not be able to read the user's other files. Where the model is itself a link, the folder that it
+    really is in counts too.
     """
     if "\0" in name or Path(name).is_absolute() or ".." in Path(name).parts:
         return None
-    file = Path(os.path.realpath(model.parent / name))
-    return file if any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent))) else None
+    file, folder = Path(os.path.realpath(model.parent / name)), model.parent.resolve()
+    allowed = (folder, model.resolve().parent, *_hub_blob_folders(folder))
+    return file if any(map(file.is_relative_to, allowed)) else None
+
+
+def _hub_blob_folders(folder: Path) -> tuple[Path, ...]:
+    """Returns the folders that the files of a Hugging Face snapshot link to, or none for any other folder.
+
+    A file of CACHE/models--NAME/snapshots/COMMIT links into CACHE/models--NAME/blobs. One that came through Xet
+    links on from there into CACHE/blobs, which all repositories share.
+    """
+    for parent in folder.parents:
+        if parent.name == "snapshots" and "--" in (repository := parent.parent).name:
+            return repository / "blobs", repository.parent / "blobs"
+    return ()

@@ -9,6 +9,7 @@ import torch
 import runner
 from runner.errors import ModelError, RunnerWarning, UsageError
 from runner.options import Options
+from runner.sources.onnx import external
 from runner.sources.onnx.source import OnnxSource
 from runner.sources.source import Arguments
 from tests.runner.sources.onnx.graphs import assert_as_onnx_runtime, normal, saved
@@ -202,6 +203,29 @@ def test_external_data_must_be_whole_and_in_the_models_folder():
         Path(path).write_bytes(model.SerializeToString())
         with pytest.raises(UsageError, match="outside its folder"):
             runner.compile(path)
+
+
+@pytest.mark.parametrize("shared", [("model.onnx", "w.bin"), ("w.bin",), ("model.onnx",), ()], ids=str)
+def test_external_data_is_found_wherever_the_hubs_cache_keeps_it(shared):
+    from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+
+    saved(LAYER, 11, external="w.bin", w=(w := normal(4, 3)))
+    blobs, snapshot = Path("hub/models--a--b/blobs"), Path("hub/models--a--b/snapshots/0123/onnx")
+    for folder in (blobs, snapshot):
+        folder.mkdir(parents=True)
+    for name, digest in (("model.onnx", "a" * 64), ("w.bin", "b" * 64)):
+        size = Path(name).rename(blobs / digest).stat().st_size
+        (snapshot / name).symlink_to(f"../../../blobs/{digest}")
+        if name in shared:
+            place = {"blob_path": str(blobs / digest), "xet_hash": digest, "cache_dir": "hub"}
+            assert publish_blob_to_shared_store(**place, expected_size=size)
+    assert external.locate(snapshot / "model.onnx", "w.bin").read_bytes() == w.tobytes()
+    if len(shared) == 2:
+        assert runner.compile(snapshot / "model.onnx").verification.verified
+    Path("hub/token").touch()
+    (blobs / "other").symlink_to("../../token")
+    (snapshot / "other.bin").symlink_to("../../../blobs/other")
+    assert external.locate(snapshot / "model.onnx", "other.bin") is None
 
 
 def test_a_missing_extra_is_named(monkeypatch):
