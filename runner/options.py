@@ -45,7 +45,8 @@ class Options(TankOptions):
 
     dtype: str | None = flag(
         None, values.precision, "float32, float16, bfloat16, int8 or float8 (default: the model's own)", BUILD,
-        metavar="DTYPE", aliases=("kernel_type",), keyed=True)
+        metavar="DTYPE", aliases=("kernel_type",), keyed=True,
+        synonyms=("precision", "quantize", "quantization", "half", "fp16", "bf16", "fp8", "int8"))
     activation_ranges: str | None = flag(
         None, values.ranges, "for int8: dynamic or calibrated (default: calibrated if there are --inputs)", BUILD,
         metavar="HOW", keyed=True)

@@ -31,6 +31,8 @@ class Flag:
     default: Any = None
     metavar: str = "VALUE"
     aliases: tuple[str, ...] = ()
+    synonyms: tuple[str, ...] = ()
+    """What other tools call it. These are refused, with this flag as the suggestion."""
     variable: str | None = None
     """Its environment variable, where that is not TANKRUN_ and the name. Empty for none."""
     words: str | None = None
@@ -95,6 +97,14 @@ def nearest_flag(spelling: str, flags: Iterable[str]) -> str | None:
     return matches[0] if matches else None
 
 
+def suggested_flag(spelling: str, flags: Iterable[Flag], others: Iterable[str] = ()) -> str | None:
+    """Returns the flag that a user may have meant by an unknown one. `others` are more names to choose from."""
+    meanings = {name: name for name in others}
+    for flag in flags:
+        meanings |= {name: name for name in (flag.name, *flag.aliases)} | dict.fromkeys(flag.synonyms, flag.name)
+    return meanings.get(nearest_flag(spelling, meanings) or "")
+
+
 def by_flag(keywords: Mapping[str, Any], flags: Iterable[Flag]) -> dict[str, Occurrences]:
     """Keywords under their flags' own names. Raises ValueError with a whole message."""
     spellings = {spelling: flag for flag in flags for spelling in (flag.name, *flag.aliases)}
@@ -102,7 +112,7 @@ def by_flag(keywords: Mapping[str, Any], flags: Iterable[Flag]) -> dict[str, Occ
     for spelling, value in keywords.items():
         flag = spellings.get(spelling.removeprefix("no_"))
         if flag is None or (spelling not in spellings and not flag.is_switch):
-            hint = f" Did you mean {nearest}?" if (nearest := nearest_flag(spelling, spellings)) else ""
+            hint = f" Did you mean {nearest}?" if (nearest := suggested_flag(spelling, spellings.values())) else ""
             raise ValueError(f"There is no option {spelling!r}.{hint}")
         if value is not None:
             with contextlib.suppress(ValueError):

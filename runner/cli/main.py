@@ -21,7 +21,7 @@ from runner.options import FLAGS
 from runner.parser import resolve
 from tank import argv as flag_syntax
 from tank.errors import TankError
-from tank.flags import Occurrences, nearest_flag
+from tank.flags import Occurrences, nearest_flag, suggested_flag
 from tank.results import SCHEMA_VERSION
 
 COMMANDS = {
@@ -74,8 +74,7 @@ def parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     parser = usage.parser_for(name, command, is_whole=usage.WHOLE in words)
     args, rest = parser.parse_known_args(flag_syntax.normalize(words[length:], FLAGS.values(), aliases=True))
     if stray := next((word for word in rest if word.startswith("-")), None):
-        spellings = [*FLAGS, *(alias for flag in FLAGS.values() for alias in flag.aliases), "no_verify", *vars(args)]
-        nearest = nearest_flag(stray.partition("=")[0], spellings)
+        nearest = suggested_flag(stray.partition("=")[0], FLAGS.values(), ["no_verify", *vars(args)])
         parser.error(f"There is no flag {stray.partition('=')[0]}" + (f". Did you mean --{nearest}" if nearest else ""))
     operands: Any = getattr(args, "MODEL", getattr(args, "ENTRY", None))
     if rest and not isinstance(operands, list):

@@ -93,6 +93,7 @@ def test_keywords_take_aliases_and_typed_values(monkeypatch):
     ("keywords", "message"),
     [
         ({"devcie": "cpu"}, "Did you mean device"),
+        ({"precision": "int8"}, "Did you mean dtype"),
         ({"threads": 0}, "from 1 to 64"),
         ({"threads": 1.5}, "whole number"),
         ({"rtol": "nan"}, "must be a number"),

@@ -76,6 +76,8 @@ def test_a_wrong_answer_and_failed_work_exit_with_1(capfd, wrong_linear_kernel):
         (["compile", *NET, "--devcie", "cpu"], "Did you mean --device"),
         (["compile", *NET, "--no-verfy"], "Did you mean --no_verify"),
         (["compile", *NET, "--thread=2"], "Did you mean --threads"),
+        (["compile", *NET, "--precision", "int8"], "Did you mean --dtype"),
+        (["compile", *NET, "--fp16"], "Did you mean --dtype"),
         (["compile", "a", "b"], "one argument too many"),
         (["compile", *NET, "--device", "tpu"], "--device, from the command line, must be"),
         (["compile", *NET, "--kernel-type", "int32"], "cannot be int32"),
