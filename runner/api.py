@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner import tasks
+from runner.errors import warn
 from runner.measure import trace
 from runner.parser import options_from_keywords
 from runner.runtime.model import CompiledModel
@@ -107,7 +108,10 @@ def tune(
     """
     settings, arguments = options_from_keywords(options), Arguments.of(args, kwargs, dynamic_shapes)
     with trace.recording(settings.trace_file):
-        return tasks.tune(model, arguments, settings, tasks.budget_of(budget))[0]
+        tuned, result = tasks.tune(model, arguments, settings, tasks.budget_of(budget))
+    if result.why_no_trial:
+        warn(result.why_no_trial)
+    return tuned
 
 
 def check(

@@ -28,5 +28,10 @@ def _conclusion(result: Tuning) -> str:
         return f"Nothing was tried. Up to {result.budget_s:.0f} s would go to these, the hottest first."
     spent = f"It took {result.spent_s:.0f} s of {result.budget_s:.0f}."
     if result.is_tuned and result.speedup:
-        return f"The whole model, over its default schedules: {result.speedup}. {spent}"
-    return f"Nothing was surely faster in the whole model, so the default schedules stay. {spent}"
+        verdict = f"The whole model, over its default schedules: {result.speedup}. {spent}"
+    elif result.why_no_trial:
+        verdict = f"The default schedules stay. {spent}"
+    else:
+        verdict = f"Nothing was surely faster in the whole model, so the default schedules stay. {spent}"
+    more = "The budget ended the search, and another run goes on from here." if result.least_budget_s else ""
+    return f"{verdict}\n{result.why_no_trial or more}".strip()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.build.job import Job
 from runner.build.named import job_for
-from runner.errors import UsageError
+from runner.errors import UsageError, warn
 from runner.options import Options
 from runner.runtime.model import CompiledModel
 from runner.sources import naming
@@ -51,7 +51,10 @@ def searched(job: Job, built: CompiledModel) -> CompiledModel:
         return built
     from runner.tuning import tuner
 
-    return tuner.tune(job, tuner.Request(_SHORT_SEARCH_S, is_for_new_sites=True), time.monotonic())[0]
+    tuned, result = tuner.tune(job, tuner.Request(_SHORT_SEARCH_S, is_for_new_sites=True), time.monotonic())
+    if result.why_no_trial:
+        warn(result.why_no_trial)
+    return tuned
 
 
 def export(job: Job, built: CompiledModel) -> None:

@@ -64,6 +64,15 @@ class Campaign:
                 finalists += sorted(wins, key=lambda win: -win.gain)[:1]
         return sorted(finalists, key=lambda finalist: -finalist.saving)
 
+    @property
+    def next_trial_s(self) -> float | None:
+        """The time that the cheapest promising trial would need, with the timing of the whole model after it.
+
+        It is None when no schedule is left that is worth a trial.
+        """
+        costs = [self._costs[spot.site] for spot in self._spots if self._promising(spot, 1)]
+        return min(costs) + self._reserve() if costs else None
+
     def final(self, tuning: Sequence[Tuned], executor: Executor) -> Outcome:
         _log.info("Timing the whole model with %d tuned sites", len(tuning))
         ((_, outcome),) = executor.run([self._shop.whole(tuning, self._race_s)])
@@ -74,10 +83,13 @@ class Campaign:
         best, heat = 0.0, None
         for spot in self._spots:
             count = min(self._executor.width, int((deadline - time.monotonic()) / self._costs[spot.site]))
-            proposals = [pair for pair in spot.search.proposals(spot.journal.gains, count) if pair[1] >= _LEAST_HOPE]
+            proposals = self._promising(spot, count)
             if proposals and (worth := proposals[0][1] * spot.share / self._costs[spot.site]) > best:
                 best, heat = worth, (spot, [choice for choice, _ in proposals])
         return heat
+
+    def _promising(self, spot: Spot, count: int) -> list[tuple[Choice, float]]:
+        return [pair for pair in spot.search.proposals(spot.journal.gains, count) if pair[1] >= _LEAST_HOPE]
 
     def _run(self, spot: Spot, choices: Sequence[Choice], seconds: float) -> dict[Choice, Outcome]:
         """Notes what comes of each, and gives that for those that needed a trial."""

@@ -35,3 +35,16 @@ class Tuning(Result):
     """Of the whole model over its default schedules, in the last final. None if there was nothing to race."""
     is_tuned: bool
     is_dry_run: bool
+    least_budget_s: float | None = None
+    """If the budget ended the search, about the smallest one that has room for a trial. Otherwise None."""
+
+    @property
+    def why_no_trial(self) -> str | None:
+        """Explains a search whose budget was too small for even one trial. It is None for any other."""
+        if self.least_budget_s is None or any(site.trials for site in self.sites):
+            return None
+        return (
+            f"No schedule was tried, because {self.budget_s:.0f} s is too short. Building {self.model}, one trial and "
+            f"the last timing need about {self.least_budget_s:.0f} s here.\n"
+            f"Tune it with a larger budget, such as --budget {max(300, 2 * self.least_budget_s):.0f}."
+        )

@@ -43,12 +43,15 @@ def tune(job: Job, request: Request, start: float) -> tuple[CompiledModel, Tunin
         job.book.fetch(job.remotes, shop.scope, shop.usual.sites.names)
         found, held = spots.of(shop), job.book.best(shop.scope, shop.usual.sites.names)
         tried = {spot.site: len(spot.journal.outcomes) for spot in found}
-        final, model = None, usual
+        final, least_budget_s, model = None, None, usual
         if not request.is_dry_run:
             open_ones = [spot for spot in found if not (request.is_for_new_sites and spot.site in held)]
             with _executor(shop) as executor:
                 campaign = Campaign(shop, open_ones, executor, untuned.compile_s or _build_s(shop))
+                setup_s = time.monotonic() - start
                 finalists = campaign.search(start + request.budget_s)
+            if (next_trial_s := campaign.next_trial_s) is not None:
+                least_budget_s = setup_s + next_trial_s
             final = _settle(shop, campaign, finalists, open_ones, lambda: time.monotonic() - start < request.budget_s)
             if final and final.gain and (final.gain.high or 1) < 1:
                 warn(
@@ -67,6 +70,7 @@ def tune(job: Job, request: Request, start: float) -> tuple[CompiledModel, Tunin
         speedup=final.gain if final else None,
         is_tuned=bool(model.recipe.tuning),
         is_dry_run=request.is_dry_run,
+        least_budget_s=least_budget_s,
     )
 
 
@@ -90,8 +94,10 @@ def _settle(
         entrants, outcome = entrants[: len(entrants) // 2 * has_time()], None
     for item in entrants:
         book.keep(scope.record(item.spot.op, item.choice, item.gain))
-    # So that a short search need not look at these again.
-    for op in (sites.program, *(spot.op for spot in searched if spot.journal.outcomes)):
+    # These records say that the default stands, so that a short search need not look at the sites again.
+    # A search that had no time for any trial has shown nothing of the kind.
+    tried = [spot.op for spot in searched if spot.journal.outcomes]
+    for op in (sites.program, *tried) if tried or campaign.next_trial_s is None else ():
         book.keep(scope.record(op, (), 1.0))
     return outcome or (campaign.final([*inherited.values()], Local()) if inherited else None)
 

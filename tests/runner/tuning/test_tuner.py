@@ -9,6 +9,7 @@ import runner
 import tank
 from runner import tasks
 from runner.parser import options_from_keywords
+from runner.report import tunings
 from runner.sources.source import Arguments
 from tests.support import Lambda, assert_close, tankrun, thorough
 
@@ -69,6 +70,15 @@ def test_an_interrupted_search_resumes_and_a_tie_in_the_whole_model_is_the_defau
     assert (choices(model), result.is_tuned, result.sites[0].tried_before) == ([], False, 1)
 
 
+def test_a_budget_with_no_room_for_a_trial_says_so_and_leaves_the_model_to_be_searched(norm, stopwatch):
+    with pytest.warns(runner.RunnerWarning, match=r"No schedule was tried, because 1 s is too short(.|\n)*--budget"):
+        runner.tune(*norm, budget=1, threads=2)
+    _, result = tasks.tune(norm[0], Arguments(norm[1:]), options_from_keywords({"threads": 2}), 1)
+    assert "No schedule was tried" in tunings.tuning(result) and "faster" not in tunings.tuning(result)
+    assert result.least_budget_s > 1
+    assert not [entry for entry in tank.Tank().ls().entries if entry.kind == "tuning"]
+
+
 def test_quick_select_forgoes_the_search_that_a_variable_asks_for(monkeypatch):
     monkeypatch.setenv("TANKRUN_TUNING_LEVEL", "1")
     assert [options_from_keywords({"quick_select": own}).tuning_level for own in (False, True)] == [1, 0]
@@ -102,6 +112,7 @@ def test_a_small_space_ends_the_search_and_no_code_is_timed_twice(stopwatch, set
     depth = 397 * (4 if "dtype" in settings else 1)  # A prime number of words, which no block divides.
     model, result = searched(nn.Linear(depth, 4).eval(), torch.randn(1, depth), **settings)
     assert not [site for site in result.sites if site.trials.keys() - {"timed", "duplicate"}]
+    assert result.least_budget_s is None
     assert choices(model) == [] and any(site.trials.get("duplicate") for site in result.sites)
     assert len(stopwatch.log) == len(stopwatch.about) == sum(site.trials.get("timed", 0) for site in result.sites)
 
