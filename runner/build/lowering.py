@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 
 from runner.errors import BuildError, summarize
 from runner.graph import edit
-from runner.graph.nodes import aten, describe, is_tensor, module_of, operand, shape, value
+from runner.graph.nodes import ASSERTION, aten, describe, is_tensor, module_of, operand, shape, value
 from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted
 from runner.interface import remarks
 from runner.interface.sizes import evaluate, names_in
@@ -145,6 +145,11 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
     def _import_own(self, node: Node) -> bool:
         if node.target is _formula:
             self.bind_node_value(node, self._as_torch_number(node.meta["val"]))
+            return True
+        if node.target is ASSERTION:  # Only a portable program still has one, and the importer would drop it.
+            condition, message = self.resolve_node_value(operand(node)), ir.StringAttr.get(node.args[1])
+            holds = ir.Operation.create("torch.aten.Bool.Tensor", [ir.Type.parse("!torch.bool")], [condition])
+            ir.Operation.create("torch.runtime.assert", [], [holds.result], {"message": message})
             return True
         if node.op == "get_attr":
             result = util.GlobalLoadOp(ir.Type.parse(_tensor_type(node)), f"weight.{node.target}").result

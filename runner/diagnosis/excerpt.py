@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from runner.graph.evaluate import ancestors, evaluate
-from runner.graph.nodes import aten, is_constant, is_tensor, shape, value
+from runner.graph.nodes import ASSERTION, aten, is_constant, is_tensor, shape, value
 from runner.graph.sizes import formulas_in
 from runner.interface.arrays import Array, to_numpy
 from runner.interface.dtypes import DTYPES, name_of
@@ -31,7 +31,7 @@ class Excerpt:
 def ops_of(graph: Graph) -> tuple[Node, ...]:
     """What a call computes. Picking one of an op's results belongs to that op."""
     calls = (node for node in graph.nodes if node.op == "call_function" and not is_constant(node))
-    return tuple(node for node in calls if node.target is not operator.getitem)
+    return tuple(node for node in calls if node.target not in (operator.getitem, ASSERTION))
 
 
 def cut(whole: Decomposed, ops: Collection[Node], inputs: Sequence[Array]) -> Excerpt | None:

@@ -10,7 +10,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from runner.graph.nodes import Shape, aten, mark_constancy, shape, value
+from runner.graph.nodes import ASSERTION, Shape, aten, mark_constancy, shape, value
 from runner.graph.sizes import SYMBOLIC, Size, for_fakes, size_of
 
 Rule = Callable[[Node], Node | None]
@@ -94,9 +94,9 @@ def apply(graph: Graph, targets: Container[Any], rule: Rule) -> None:
 
 
 def prune(graph: Graph) -> None:
-    """Drops unused calls. Captured graphs are functional, so no call matters for its effects."""
+    """Drops unused calls. Captured graphs are functional, so only an assertion matters for its effect."""
     for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users:
+        if node.op == "call_function" and not node.users and node.target is not ASSERTION:
             graph.erase_node(node)
 
 

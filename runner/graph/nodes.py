@@ -14,6 +14,9 @@ from runner.graph.sizes import Size, formulas_in, product, size_of
 
 aten = torch.ops.aten
 
+ASSERTION = aten._assert_async.msg
+"""The one op that stays in a graph for its effect. It takes a tensor that must be true, and a message."""
+
 Shape = tuple[Size, ...]
 
 _CREDIT, _TENSORS = "tankrun.module", "tankrun.tensors"

@@ -32,14 +32,24 @@ class IndexRange:
 
 @dataclass(frozen=True)
 class Guard:
-    """An index that the model computes. The program returns its least and greatest value."""
+    """A check on values that the model computes, for which the program returns an extra tensor of integers.
+
+    For an index, those are its least and greatest value. For an assertion, there is one, which is 0 if it fails.
+    """
 
     op: str
+    """The op that takes the index, or the module that makes the assertion."""
     valid: IndexRange | None
     """None if that depends on a dynamic size. The program then returns its start and stop too."""
+    failure: str | None = None
+    """For an assertion, what has gone wrong if it fails."""
 
-    def check(self, lowest: int, highest: int, *bounds: int) -> None:
-        (self.valid or IndexRange(*bounds)).check(lowest, highest, f"With these inputs, the index of {self.op}")
+    def check(self, *values: int) -> None:
+        if self.failure is None:
+            lowest, highest, *bounds = values
+            (self.valid or IndexRange(*bounds)).check(lowest, highest, f"With these inputs, the index of {self.op}")
+        elif not values[0]:
+            raise UsageError(f"With these inputs, a check in {self.op or 'the model'} fails: {self.failure}")
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from runner.graph.edit import emit, reshape
-from runner.graph.nodes import aten, is_tensor, shape
+from runner.graph.edit import emit, replace, reshape
+from runner.graph.nodes import ASSERTION, aten, is_tensor, shape
+from runner.rewrite import assertions, indices
 
 
 def inline(module: GraphModule) -> None:
@@ -20,12 +22,11 @@ def inline(module: GraphModule) -> None:
         if not is_tensor(condition):
             continue
         with graph.inserting_before(node):
-            taken, other = (_results(getattr(module, branch.target), operands, node) for branch in branches)
+            condition = emit(aten.ne.Scalar, reshape(condition, ()), 0)
+            sides = zip(branches, (condition, emit(aten.logical_not.default, condition)), strict=True)
+            taken, other = (_results(getattr(module, branch.target), operands, flag) for branch, flag in sides)
             if list(map(shape, taken)) != list(map(shape, other)):
                 continue
-            for source in (condition, *taken, *other):
-                source.meta["constant"] = False  # For `emit`. What is truly constant is worked out later.
-            condition = emit(aten.ne.Scalar, reshape(condition, ()), 0)
             for user in list(node.users):
                 position = user.args[1]
                 assert isinstance(position, int)
@@ -35,8 +36,13 @@ def inline(module: GraphModule) -> None:
             graph.erase_node(finished)
 
 
-def _results(branch: GraphModule, operands: list[Node], call: Node) -> list[Node]:
+def _results(branch: GraphModule, operands: list[Node], is_taken: Node) -> list[Node]:
+    """Copies a branch into the caller's graph. Its checks on values must not fail when it is not the one taken."""
     inline(branch)
-    inputs = dict(zip(branch.graph.find_nodes(op="placeholder"), operands, strict=True))
-    results: Any = call.graph.graph_copy(branch.graph, inputs)
+    copies = dict(zip(branch.graph.find_nodes(op="placeholder"), operands, strict=True))
+    results: Any = is_taken.graph.graph_copy(branch.graph, copies)
+    for original, copy in copies.items():
+        if original.op == "call_function":
+            only_if = assertions.only_if if copy.target is ASSERTION else indices.only_if
+            replace(copy, functools.partial(only_if, is_reached=is_taken))
     return list(results)

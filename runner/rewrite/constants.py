@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from runner.graph.evaluate import evaluate
-from runner.graph.nodes import aten, is_constant, is_tensor, numel, operand
+from runner.graph.nodes import ASSERTION, aten, is_constant, is_tensor, numel, operand
 
 # Cheaper to run than to store.
 _GENERATED = {aten.expand.default, aten.full.default, aten.scalar_tensor.default}
@@ -49,7 +49,7 @@ def split(graph: Graph, weights: Mapping[str, torch.Tensor]) -> tuple[Graph, dic
         return copy
 
     for node in graph.nodes:
-        if node.op == "output" or not is_constant(node):
+        if node.op == "output" or node.target is ASSERTION or not is_constant(node):
             translate(node)
     return program, constants
 

@@ -18,7 +18,7 @@ from runner.graph import edit
 from runner.graph.evaluate import evaluate, outputs_of
 from runner.graph.nodes import mark_constancy, value
 from runner.interface.arrays import Array, to_numpy, to_torch
-from runner.rewrite import branches, decompositions, refusals
+from runner.rewrite import assertions, branches, decompositions, refusals
 
 _SMALL = 2**16
 
@@ -52,6 +52,10 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             exported = exported.run_decompositions(decompositions.table(also))
+            for part in exported.graph_module.modules():
+                for node in part.graph.nodes:
+                    node.meta["constant"] = False  # For `emit`. What is truly constant is worked out below.
+                assertions.keep_in_tensors(part.graph)
             branches.inline(exported.graph_module)
             # `as_strided` reads memory as PyTorch laid it out, so it is resolved while the graph still says how.
             rewrite_as_strided(exported.graph)

@@ -67,6 +67,12 @@ def guard(graph: Graph) -> IndexChecks:
     return IndexChecks(ranges, tuple(guards.values()))
 
 
+def only_if(node: Node, is_reached: Node) -> None:
+    """Makes the indices of an op in a branch of `torch.cond` valid whenever the branch is not taken."""
+    for index, _, _ in list(_indices_of(node)):
+        node.replace_input_with(index, emit(aten.mul.Tensor, index, cast(is_reached, value(index).dtype)))
+
+
 def _count_from_start(node: Node) -> None:
     """IREE's `index_put` takes a negative index as an address before the tensor."""
     indices, sizes = list(arguments(node)["indices"]), (stop for *_, stop in _indices_of(node))

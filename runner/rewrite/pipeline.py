@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Graph
@@ -14,6 +14,7 @@ from runner.ops import attention, linear, normalization, pooling, rotary
 from runner.ops.panels import PANEL, Packing
 from runner.recipes import Recipe
 from runner.rewrite import (
+    assertions,
     constants,
     convolutions,
     corrections,
@@ -48,7 +49,8 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     if own_dtype in precision.SIXTEEN_BIT:
         precision.widen(graph)
     views.canonicalize(graph)
-    checks = indices.guard(graph)
+    asserted, checks = assertions.guard(graph), indices.guard(graph)
+    checks = replace(checks, guards=asserted + checks.guards)
     products, storage = recipe.products(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
     packing = Packing(storage, PANEL if products == "float32" else 1, is_tf32=products == "tf32")
     algorithms = _fuse(graph, recipe, packing) if recipe.own_kernels else []

@@ -62,13 +62,13 @@ class Session:
                 outputs = (invoke or engine.invoke)(shapes, inputs, like)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise self._error("The compiled program failed", error) from error
-        extremes = [outputs.pop() for _ in self._signature.guards]
+        extremes = [outputs.pop() for _ in self._signature.guards][::-1]
         places = () if like is None else tuple(map(is_torch, inputs))
         if (borrowed := self._borrowed.get(places)) is None:
             borrowed = self._borrowed[places] = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
         for n in borrowed:
             outputs[n] = outputs[n].copy() if like is None else outputs[n].clone()
-        for guard, values in zip(reversed(self._signature.guards), extremes, strict=True):
+        for guard, values in zip(self._signature.guards, extremes, strict=True):
             guard.check(*values.tolist())
         return outputs
 

@@ -14,7 +14,7 @@ import torch
 from iree.compiler import ir
 from iree.compiler.extras import fx_importer
 
-from runner.graph.nodes import credited_to
+from runner.graph.nodes import ASSERTION, credited_to
 from runner.interface import remarks
 from runner.interface.arrays import Array, to_torch
 from runner.interface.signature import Signature
@@ -105,8 +105,11 @@ class Lifted(torch.nn.Module):
                 return lambda *items: list(items)
             case "torch.prim.ListUnpack":
                 return (lambda items: items[0]) if len(op.results) == 1 else tuple
-            case "torch.prim.NumToTensor.Scalar":
-                return lambda number: number
+            case "torch.prim.NumToTensor.Scalar" | "torch.aten.Bool.Tensor":
+                return lambda value: value
+            case "torch.runtime.assert":
+                message = op.attributes["message"].value
+                return lambda condition: ASSERTION(condition, message) or ()
             case "util.global.load":
                 return functools.partial(getattr, self, op.attributes["global"].value.removeprefix("weight."))
             case "tensor.dim":

@@ -23,6 +23,7 @@ from runner.rewrite.decompositions import (  # noqa: F401
     indexing,
     ordering,
     pooling,
+    preconditions,
     scans,
     shapes,
     transforms,
@@ -52,7 +53,9 @@ def table(also: Sequence[str] = ()) -> dict[Any, Decomposition]:
             further[_named(name).default] = decomposition
     further |= {op: in_reserve(op) for op in map(_named, also)}
     usual = {op: decomposition for op, decomposition in _defaults().items() if op not in _KEPT}
-    return usual | {op: _not_within_itself(item) for op, item in (further | (_primitives() if also else {})).items()}
+    further |= _primitives() if also else {}
+    further |= preconditions.added_to(usual | further)
+    return usual | {op: _not_within_itself(item) for op, item in further.items()}
 
 
 def in_reserve(op: Any) -> Any:

@@ -26,6 +26,7 @@ def _put_under_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor,
     elif statically_known_true(values.shape[axis] == 0):
         return x.clone()
     else:  # The nth selected place takes the nth value.
+        aten._assert_async.msg(mask.sum() == values.shape[axis], "a mask does not select one place for each value")
         values = values.index_select(axis, (mask.flatten().cumsum(0) - 1).clamp(min=0)).unflatten(axis, mask.shape)
     return torch.where(mask.reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x)
 

@@ -8,24 +8,26 @@ from dataclasses import replace
 import onnx
 from iree.compiler import ir
 from iree.compiler.extras import onnx_importer
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import ModelProto, helper
 
 from runner.interface.arrays import Array
 from runner.interface.signature import IndexRange, TensorSpec
 from runner.sources.module import MlirProgram
+from runner.sources.onnx import divisions
 from runner.sources.onnx.file import upgraded
 from runner.sources.onnx.reference import Reference
 from runner.sources.ports import Example, Port, signature_of
 
 # IREE knows few ops in their older forms.
 _OLDEST_OPSET = 17
-_UNSIGNED = (TensorProto.UINT8, TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64)
 
 
 def imported(ports: Sequence[Port], example: Example, reference: Reference, results: Sequence[Array]) -> MlirProgram:
     """`results` are the reference's, for the example."""
     model = _with_types(upgraded(reference.model, _OLDEST_OPSET), example, results)
-    _check_division(model.graph)
+    declared = [*model.graph.output]
+    if guards := divisions.guard(model.graph):
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     with ir.Context() as context:
         context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
         info = onnx_importer.ModelInfo(model)
@@ -37,8 +39,9 @@ def imported(ports: Sequence[Port], example: Example, reference: Reference, resu
         replace(TensorSpec.of(port.name, array), indexes=IndexRange(-port.rows, port.rows) if port.rows else None)
         for port, array in zip(ports, example.arrays.values(), strict=True)
     ]
-    outputs = [TensorSpec.of(item.name, array) for item, array in zip(model.graph.output, results, strict=True)]
-    return MlirProgram(text, signature_of(inputs, outputs, example.fills), [*example.arrays.values()], reference)
+    outputs = [TensorSpec.of(item.name, array) for item, array in zip(declared, results, strict=True)]
+    signature = replace(signature_of(inputs, outputs, example.fills), guards=guards)
+    return MlirProgram(text, signature, [*example.arrays.values()], reference)
 
 
 def _with_types(original: ModelProto, example: Example, results: Sequence[Array]) -> ModelProto:
@@ -53,14 +56,6 @@ def _with_types(original: ModelProto, example: Example, results: Sequence[Array]
     for output, array in zip(graph.output, results, strict=True):
         output.CopyFrom(_described(output.name, array, [None] * array.ndim))
     return onnx.shape_inference.infer_shapes(model, data_prop=True)
-
-
-def _check_division(graph: GraphProto) -> None:
-    """IREE takes the top bit for a sign, and an example of small numbers would not show it."""
-    values = (*graph.input, *graph.value_info, *graph.output)
-    unsigned = {value.name for value in values if value.type.tensor_type.elem_type in _UNSIGNED}
-    if any(node.op_type in ("Div", "Mod") and node.output[0] in unsigned for node in graph.node):
-        raise NotImplementedError("it divides unsigned integers wrongly")
 
 
 def _described(name: str, array: Array, shape: Sequence[int | None]) -> onnx.ValueInfoProto:
