@@ -1,3 +1,4 @@
+import ctypes.util
 import functools
 import gc
 import os
@@ -124,7 +125,7 @@ def pytest_runtest_setup(item):
     """A test that lacks what its mark names is skipped, unless REQUIRED names that mark."""
     if item.get_closest_marker("thorough") and not os.environ.get("THOROUGH"):
         pytest.skip("it runs with THOROUGH=1")
-    for mark in ("browser", "cuda", "vulkan"):
+    for mark in ("browser", "cuda", "layer", "spirv", "vulkan"):
         if item.get_closest_marker(mark) and (reason := _why_not(mark)):
             (pytest.fail if mark in os.environ.get("REQUIRED", "") else pytest.skip)(reason)
 
@@ -132,4 +133,9 @@ def pytest_runtest_setup(item):
 def _why_not(mark):
     if mark == "browser":
         return None if shutil.which("chromium") else "Chromium is not installed"
+    if mark == "spirv":
+        return None if shutil.which("spirv-val") else "spirv-tools is not installed"
+    if mark == "layer":
+        has_layer = ctypes.util.find_library("VkLayer_khronos_validation")
+        return None if has_layer else "Vulkan's validation layer is not installed"
     return backends.why_no_device(mark, None)

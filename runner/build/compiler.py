@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner import child, toolchain
-from runner.build import steering
+from runner.build import spirv, steering
 from runner.errors import BuildError, CompileTimeoutError, UsageError
 from runner.options import Options
 from runner.targets import backends, cpu, cuda, vulkan
@@ -49,6 +49,7 @@ def compile_module(mlir: str, flags: Sequence[str], output: Path, timeout_s: flo
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if problem := _problem(outcome):
         raise BuildError(problem)
+    spirv.correct_versions(output)
 
 
 def target_for(options: Options) -> Target:

@@ -12,7 +12,7 @@ import runner
 from runner.recipes import ladder
 from runner.sources.tracing import flatten_result
 from tests.architectures.catalogue import ARCHITECTURES
-from tests.support import Lambda, assert_close, each_gpu, mlp, python, tankrun
+from tests.support import Lambda, assert_close, each_gpu, mlp, tankrun
 
 X = torch.randn(5, 8)
 
@@ -113,23 +113,3 @@ def test_bench_profile_dumps_and_tensors_on_a_bundle_that_needs_no_device_flag(c
         np.load(max(Path("tensor-debug").glob("*.npy"))).reshape(5, 4), model(X).detach(), atol=1e-5
     )
     assert "built for vulkan, and --device is cpu" in tankrun(capfd, "run", "net.tankrun", "--device", "cpu")[2]
-
-
-@pytest.mark.vulkan
-def test_each_vulkan_switch_reaches_the_loader_and_no_call_breaks_a_rule():
-    runner.compile(mlp(), X, device="vulkan").save("net.tankrun")
-    script = """
-        import os, sys, numpy, runner
-        os.dup2(1, 2)
-        runner.load("net.tankrun", **dict.fromkeys(sys.argv[1:], True))(numpy.ones((5, 8), "float32"))
-        assert "torch" not in sys.modules
-    """
-    switches = [
-        (),
-        ("vulkan_validation_layers",),
-        ("vulkan_debug_utils",),
-        ("vulkan_validation_layers", "vulkan_debug_utils"),
-    ]
-    logs = [python(script, *own, VK_LOADER_DEBUG="layer") for own in switches]
-    assert ['Insert instance layer "VK_LAYER_KHRONOS_validation' in log for log in logs] == [False, True, False, True]
-    assert "VUID" not in logs[3]
