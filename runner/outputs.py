@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from runner.errors import UsageError
+from tank import leftovers
 from tank.errors import writing_to
 from tank.files import write_atomically
 
@@ -32,6 +33,7 @@ def write(path: Path, content: bytes, flag: str) -> None:
         if path.exists() and not path.is_file():  # A pipe or a device, which a rename would replace.
             path.write_bytes(content)
         else:
+            leftovers.clear(path.resolve().parent)
             write_atomically(path.resolve(), content)
 
 

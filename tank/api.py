@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,8 @@ from typing import Any
 
 from tank import bundle, config, names, upkeep
 from tank.config import Config
-from tank.errors import TankError, warn
+from tank.errors import TankError, UnreadableError, warn
+from tank.files import is_absent
 from tank.manifest import Entry, Manifest, digest_of_json
 from tank.options import TankOptions, byte_count, duration, from_keywords
 from tank.remote import Remote
@@ -82,13 +84,14 @@ class Tank:
             raise TankError(
                 f"{remote.name} is a local tank, and a remote is laid out otherwise.\nPush to another folder."
             )
-        key = settings.signing_key or next(filter(Path.exists, [config.default_signing_key()]), None)
+        key = settings.signing_key or (None if is_absent(own := config.default_signing_key()) else own)
         manifests, signer = select(store, selectors, with_links=True), Signer.read(key) if key else None
         _log.info("Pushing to %s", remote.name)
         try:
-            return push(store, remote, manifests, signer, force=force)
+            sent = push(store, remote, manifests, signer, force=force)
         except TransportError as error:
             return Transfer((), 0, 0, (f"The push to {remote.name} failed: {error}. It is safe to repeat.",))
+        return replace(sent, failures=(*sent.failures, *_not_sent(store, manifests if selectors else None)))
 
     def pull(self, url: Location | None = None, *named: str) -> Transfer:
         """Brings the named entries with all that they link to, or with no name, every entry."""
@@ -99,19 +102,19 @@ class Tank:
             return list({digest_of_json(offer.variant): offer for offer in reversed(offers)}.values())
 
         def choose(offers: Sequence[Manifest]) -> Sequence[Manifest]:
-            local = store.variants(offers[0].key) if offers and offers[0].key.kind == "name" else []
-            if (
-                local
-                and local[0].digest != offers[0].digest
-                and not (is_forced or names.is_outdated(local[0], offers[0]))
-            ):
-                kept.append(local[0].provenance.model)
+            try:
+                local = names.stored(store, offers[0].key) if offers and offers[0].key.kind == "name" else None
+            except UnreadableError as error:
+                failures.append(str(error))
+                return ()
+            if local and local.digest != offers[0].digest and not (is_forced or names.is_outdated(local, offers[0])):
+                kept.append(local.provenance.model)
                 return ()
             links = [key for manifest in newest(offers) for key in manifest.links]
             arrived = [remotes.fetch(key, newest) or store.variants(key) for key in links]
             return newest(offers) if any(arrived) or not links else ()
 
-        failures, kept, is_forced = [], list[str](), self._options.force_update_tank
+        failures, kept, is_forced = list[str](), list[str](), self._options.force_update_tank
         for name in named:
             keys = [names.key_of(name, dynamic=d, random_weights=r) for d in (False, True) for r in (False, True)]
             if not [manifest for key in keys for manifest in remotes.fetch(key, choose)] and name.lower() not in map(
@@ -202,11 +205,22 @@ def download_model(
     )
 
 
+def _not_sent(store: Store, selected: Sequence[Manifest] | None) -> list[str]:
+    """Names the manifests that a push of these entries, or of all, could not read."""
+    keys = {key.address: None for manifest in selected or () for key in (manifest.key, *manifest.links)}
+    failures = []
+    for survey in map(store.survey, [""] if selected is None else keys):
+        failures += [f"{path} is damaged, and was not sent." for path in survey.damaged]
+        failures += [f"{error.path} cannot be read ({error.cause}), and was not sent." for error in survey.unreadable]
+    return failures
+
+
 def _checkout(store: Store, entry: Entry) -> Path:
     """A copy under its files' own names, so that whatever the caller does to it leaves the blobs whole."""
     folder = store.root / "checkouts" / entry.manifest.key.digest
-    files = entry.manifest.files.items()
-    if not all((folder / name).is_file() and store.hash(folder / name) == blob for name, blob in files):
-        with store.writing():
-            bundle.copy_files(entry, folder)
+    with contextlib.suppress(OSError):
+        if all(store.hash(folder / name) == blob for name, blob in entry.manifest.files.items()):
+            return folder
+    with store.writing():
+        bundle.copy_files(entry, folder)
     return folder

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-from tank.errors import TankError, writing_to
-from tank.files import hash_file, publish, temporary_name, write_atomically
+from tank import leftovers
+from tank.errors import NewerFormatError, TankError, UnreadableError, writing_to
+from tank.files import hash_file, is_absent, publish, temporary_name, write_atomically
 from tank.manifest import Blob, Entry, Manifest
 
 MANIFEST = "manifest.json"
+# While files take their names, this lists them. After a kill it tells the next save which files it may replace.
+_UNFINISHED = ".unfinished"
 
 
 def is_bundle(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
+    return os.path.isfile(folder / MANIFEST)
 
 
 def write(entry: Entry, folder: Path) -> None:
@@ -25,25 +30,36 @@ def write(entry: Entry, folder: Path) -> None:
             raise TankError(f"{folder / in_the_way[0]} is in the way.\nMove it, or save the bundle elsewhere.")
         is_new = not folder.exists()
         try:
-            copy_files(entry, folder)
+            with _checked_copies(entry, folder) as copies:
+                write_atomically(folder / _UNFINISHED, "\n".join(replaced | copies.keys()).encode())
+                for name, copy in copies.items():
+                    publish(copy, folder / name)
             write_atomically(folder / MANIFEST, entry.manifest.encode())
         finally:
             if is_new and folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
-        for name in replaced - entry.paths.keys():
+        for name in (*(replaced - entry.paths.keys()), _UNFINISHED):
             (folder / name).unlink(missing_ok=True)
 
 
 def copy_files(entry: Entry, folder: Path) -> None:
     """None takes its name until all have been copied and checked."""
+    with _checked_copies(entry, folder) as copies:
+        for name, copy in copies.items():
+            publish(copy, folder / name)
+
+
+@contextlib.contextmanager
+def _checked_copies(entry: Entry, folder: Path) -> Iterator[dict[str, Path]]:
+    """Copies the entry's files into the folder under temporary names, and yields those by the files' own names."""
     folder.mkdir(parents=True, exist_ok=True)
+    leftovers.clear(folder)
     copies = {name: temporary_name(folder / name) for name in entry.paths}
     try:
         for name, copy in copies.items():
             shutil.copyfile(entry.paths[name], copy)
             _check(copy, entry.manifest.files[name], shown_as=entry.paths[name])
-        for name, copy in copies.items():
-            publish(copy, folder / name)
+        yield copies
     finally:
         for copy in copies.values():
             copy.unlink(missing_ok=True)
@@ -51,7 +67,7 @@ def copy_files(entry: Entry, folder: Path) -> None:
 
 def read(folder: Path) -> Entry:
     """Hashes every file."""
-    if not is_bundle(folder):
+    if is_absent(folder / MANIFEST):
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise TankError(f"{folder} is not a bundle: it {problem}.\nMake one with: tankrun compile MODEL -o FOLDER")
     manifest = Manifest.read(folder / MANIFEST)
@@ -62,18 +78,30 @@ def read(folder: Path) -> Entry:
 
 
 def _files_of_earlier_bundle(folder: Path) -> set[str]:
-    with contextlib.suppress(TankError):
-        return set(Manifest.read(folder / MANIFEST).files)
-    if folder.exists() and any(folder.iterdir()):
-        raise TankError(f"{folder} holds files that are not a bundle's.\nSave to a new or empty folder.")
-    return set()
+    """Returns the files that an earlier save wrote, whether or not it finished."""
+    present = {name for name in (os.listdir(folder) if folder.exists() else ()) if not leftovers.is_partial(name)}
+    unfinished = set[str]()
+    with contextlib.suppress(FileNotFoundError):
+        unfinished = present & {*(folder / _UNFINISHED).read_text(errors="replace").splitlines()}
+    try:
+        return unfinished | set(Manifest.read(folder / MANIFEST).files)
+    except (NewerFormatError, UnreadableError):
+        raise
+    except TankError:
+        if present - unfinished - {_UNFINISHED}:
+            doubt = f", or a bundle whose {MANIFEST} is damaged" if MANIFEST in present else ""
+            raise TankError(
+                f"{folder} holds files that are not a bundle's{doubt}.\nSave to a new or empty folder."
+            ) from None
+        return unfinished
 
 
 def _check(path: Path, expected: Blob, shown_as: Path) -> None:
     try:
         found = hash_file(path)
     except OSError as error:
-        raise TankError(f"Cannot read {shown_as}: {error.strerror}.\nCopy or build the bundle again.") from error
+        remedy = "Make it readable" if isinstance(error, PermissionError) else "Copy or build the bundle again"
+        raise TankError(f"Cannot read {shown_as}: {error.strerror}.\n{remedy}.") from error
     if found != expected:
         raise TankError(
             f"{shown_as} is damaged: its SHA-256 is {found.sha256}, and the manifest says {expected.sha256}.\n"

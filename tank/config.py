@@ -12,6 +12,7 @@ import msgspec
 
 from tank import documents
 from tank.errors import TankError
+from tank.files import is_absent
 from tank.options import TankOptions, byte_count
 
 URL_VARIABLE, TOKEN_VARIABLE = "TANKRUN_TANK_URL", "TANKRUN_TANK_TOKEN"
@@ -44,7 +45,8 @@ class Config:
     def of(cls, options: TankOptions, *, only_given: bool = False) -> Config:
         """With `only_given`, the file's other remotes are left out."""
         path = Path(options.tank_config).expanduser() if options.tank_config else folder() / "tank.toml"
-        file = documents.read_toml(path, _File, "configuration") if options.tank_config or path.exists() else _File()
+        is_wanted = options.tank_config or not is_absent(path)
+        file = documents.read_toml(path, _File, "configuration") if is_wanted else _File()
         listed = {remote.url: remote for remote in (item.settings(path.parent) for item in file.remote)}
         given = {}
         for url in map(_normalized, options.tank_url or filter(None, os.environ.get(URL_VARIABLE, "").split(","))):

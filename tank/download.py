@@ -14,12 +14,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
-from tank import progress, retries
+from tank import progress, retries, watchdog
 from tank.manifest import Blob
 from tank.store import Store
-from tank.transports import CHUNK_BYTES, BadEntryError, MissingError, TransientError, Transport, TransportError
+from tank.transports import (
+    CHUNK_BYTES,
+    BadEntryError,
+    DeniedError,
+    MissingError,
+    TransientError,
+    Transport,
+    TransportError,
+)
+from tank.watchdog import STALL_S
 
-STALL_S = 15.0
 _AT_ONCE = 4
 # Writing to disk starts this often, so that the sync at the end finds little left to do.
 _FLUSH_BYTES = 32 * 2**20
@@ -81,8 +89,7 @@ class _Download:
                 self._path.unlink(missing_ok=True)
 
     def write(self, chunk: bytes) -> None:
-        if self._cancelled.is_set():
-            raise TransportError("the download was cancelled")
+        self._end_if_cancelled()
         if self.size + len(chunk) > self._blob.size:
             self.restart()
             raise _WrongBytesError(f"{self._name} is longer than the {self._blob.size} bytes of its manifest")
@@ -98,12 +105,19 @@ class _Download:
         self._file.truncate()
         self._hash, self.size = hashlib.sha256(), 0
 
+    def _end_if_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise TransportError("the download was cancelled")
+
     def _attempt(self, transport: Transport) -> None:
         try:
             if self.size < self._blob.size:
-                transport.read(self._blob.address, self, STALL_S)
+                self._end_if_cancelled()
+                watchdog.read(transport, self._blob.address, self, STALL_S)
         except MissingError:
             raise BadEntryError(f"it lacks the content of {self._name}") from None
+        except DeniedError as error:
+            raise BadEntryError(f"the content of {self._name} is missing or private, since {error}") from None
         if self.size < self._blob.size:
             raise _WrongBytesError(f"{self._name} ends after {self.size} of its {self._blob.size} bytes")
         if (found := self._hash.hexdigest()) != self._blob.sha256:
@@ -114,7 +128,7 @@ class _Download:
         """Copies the longest earlier try rather than append to it, since its writer may still be alive."""
         earlier = [path for path in self._path.parent.glob(f"{self._blob.sha256}.*") if path != self._path]
         with (
-            contextlib.suppress(ValueError, FileNotFoundError, TransientError),
+            contextlib.suppress(ValueError, FileNotFoundError, PermissionError, TransientError),
             max(earlier, key=_size).open("rb") as file,
         ):
             while chunk := file.read(CHUNK_BYTES):

@@ -17,6 +17,25 @@ class NewerFormatError(TankError):
     """A later version of tankrun wrote it. It is neither read nor treated as damaged."""
 
 
+class UnreadableError(TankError):
+    """A file or folder is there, and cannot be read. It may be whole, so it is neither absent nor damaged."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"Cannot read {self.path}: {self.cause}.\nMake it readable, or delete it."
+
+    @classmethod
+    def of(cls, path: str | Path, error: OSError) -> UnreadableError:
+        return cls(Path(path), error.strerror or str(error))
+
+
+ABSENT = (FileNotFoundError, NotADirectoryError)
+"""The only failures that show a file not to be there. Any other leaves that open."""
+
+
 class TankWarning(UserWarning):
     """The work goes on, but without a remote or one of its entries."""
 

@@ -1,13 +1,30 @@
-"""Writing files so that a crash leaves the old one or the new one, and hashing them."""
+"""Finding and hashing files, and writing them so that a crash leaves the old one or the new one."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tank import leftovers
+from tank.errors import ABSENT
 from tank.manifest import Blob
+
+
+def is_absent(path: Path) -> bool:
+    """Unlike `not path.exists()`, it is False for a broken link and for a path that may not be looked at."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, ABSENT)
+    return False
+
+
+def files_under(folder: Path, on_error: Callable[[OSError], object]) -> Iterator[Path]:
+    """Yields the files at every depth. A glob would pass over a folder that cannot be listed, and this reports it."""
+    for parent, _, names in os.walk(folder, onerror=lambda e: isinstance(e, ABSENT) or on_error(e), followlinks=True):
+        yield from (Path(parent, name) for name in names)
 
 
 def hash_file(path: Path) -> Blob:
@@ -17,7 +34,7 @@ def hash_file(path: Path) -> Blob:
 
 def temporary_name(path: Path) -> Path:
     """A private name beside `path`, and so on the same file system."""
-    return path.with_name(f".{uuid.uuid4().hex}.partial")
+    return path.with_name(f".{leftovers.unique_name()}.partial")
 
 
 def publish(finished: Path, destination: Path) -> None:

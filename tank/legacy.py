@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import shutil
 import time
@@ -15,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from tank import names
-from tank.errors import TankError
-from tank.files import hash_file
+from tank.errors import ABSENT, TankError, UnreadableError
+from tank.files import hash_file, is_absent
 from tank.manifest import Key, Manifest, Origin, Provenance
 from tank.store import Store
 
@@ -25,12 +26,24 @@ DEFAULT_FOLDER = Path("~/.local/amdshark_tank")
 
 def entries_in(folder: Path) -> list[Path]:
     """The folder itself if it is one model's, else those in it that are."""
-    if not folder.is_dir():
-        raise TankError(f"There is no folder {folder}.\nName a SHARK tank, or one model's folder in it.")
-    found = [path for path in (folder, *sorted(folder.iterdir())) if path.is_dir() and any(path.glob("*.mlir"))]
+    try:
+        inside = sorted(folder.iterdir())
+    except ABSENT:
+        raise TankError(f"There is no folder {folder}.\nName a SHARK tank, or one model's folder in it.") from None
+    except OSError as error:
+        raise UnreadableError.of(folder, error) from error
+    found = [path for path in (folder, *inside) if _may_hold_mlir(path)]
     if not found:
         raise TankError(f"{folder} holds no SHARK model: none of its folders has a .mlir file.")
     return found
+
+
+def _may_hold_mlir(folder: Path) -> bool:
+    """A folder that cannot be listed counts, so that taking it in reports why."""
+    try:
+        return any(name.endswith(".mlir") for name in os.listdir(folder))
+    except OSError as error:
+        return not isinstance(error, ABSENT)
 
 
 def take_in(store: Store, folder: Path) -> Iterator[Manifest]:
@@ -40,8 +53,13 @@ def take_in(store: Store, folder: Path) -> Iterator[Manifest]:
         raise TankError(f"{folder} is not named as SHARK named its folders.\nUse letters, digits and . _ + - only.")
     stem, _, frontend = re.sub(r"_BS\d+$", "", name).rpartition("_")
     files = {False: folder / f"{stem}_{frontend}.mlir", True: folder / f"{stem}_dynamic_{frontend}.mlir"}
-    if not (programs := {dynamic: path for dynamic, path in files.items() if path.is_file()}):
+    if not (programs := {dynamic: path for dynamic, path in files.items() if not is_absent(path)}):
         raise TankError(f"{folder} has no {files[False].name}.")
+    for path in programs.values():
+        try:
+            path.open("rb").close()
+        except OSError as error:
+            raise UnreadableError.of(path, error) from error
     expected, function = (_text(folder / file) for file in ("hash.npy", "function_name.npy"))
     inputs, goldens = (arrays_in(folder / file) for file in ("inputs.npz", "golden_out.npz"))
 

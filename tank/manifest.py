@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from tank import documents
-from tank.errors import TankError
+from tank.errors import ABSENT, TankError, UnreadableError
 
 MAX_FILES = 64
 
@@ -123,13 +123,15 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
-        """Raises TankError for a manifest that is damaged or of a newer format."""
+        """Raises TankError for a manifest that is absent, damaged, unreadable or of a newer format."""
         try:
             with path.open("rb") as file:
                 fields = documents.decode(file.read(documents.MAX_JSON_BYTES + 1), dict[str, Any], path)
             manifest = msgspec.convert(fields, cls)
-        except (OSError, ValueError) as error:
+        except (*ABSENT, ValueError) as error:
             raise TankError(f"{path} is not a readable manifest: {error}.\nCopy or build it again.") from error
+        except OSError as error:
+            raise UnreadableError.of(path, error) from error
         if fields.pop("sha256", None) != digest_of_json(fields):
             raise TankError(f"{path} has been changed since it was written.\nCopy or build it again.")
         return manifest

@@ -30,6 +30,17 @@ def linked(name: Manifest, kind: str) -> Key | None:
     return next((key for key in name.links if key.kind == kind), None)
 
 
+def stored(store: Store, key: Key) -> Manifest | None:
+    """Returns the name's local manifest.
+
+    One that cannot be read is an error. It may be a build that was never pushed, which a remote's must not replace.
+    """
+    survey = store.survey(key.address)
+    if survey.unreadable:
+        raise survey.unreadable[0]
+    return next(iter(survey.manifests), None)
+
+
 def resolve(
     store: Store, remotes: Remotes | None, key: Key, options: TankOptions, bring: Callable[[Manifest], object]
 ) -> Manifest | None:
@@ -38,7 +49,7 @@ def resolve(
     `bring` fetches what the caller needs of a remote's manifest, and says whether it could. Until it has, the
     local name stays as it is.
     """
-    local = next(iter(store.variants(key)), None)
+    local = stored(store, key)
 
     def choose(offers: Sequence[Manifest]) -> Sequence[Manifest]:
         if offers and local and not options.force_update_tank and not is_outdated(local, offers[0]):

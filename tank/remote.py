@@ -12,32 +12,34 @@ So pushes need no lock: whichever writes last has seen the records of all.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
+import math
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
 
-from tank import documents, retries
+from tank import documents, retries, watchdog
 from tank.config import RemoteSettings
+from tank.errors import warn
 from tank.manifest import Blob, Manifest, Signature, digest_of_json
 from tank.transports import BadEntryError, DeniedError, MissingError, Sink, Transport, TransportError, transport_for
 
 T = TypeVar("T")
 
 DEADLINE_S = 4.0
-"""For a small file, with all retries. An unreachable remote costs this once."""
+"""For a small file, with all retries, or for each part of a large index. An unreachable remote costs this once."""
 
 _MARKER, _EVERY_KEY = "tank.json", "entries.json"
 _KEY = r"[a-z]{1,32}/[0-9a-f]{64}"
+_RECORD_FILE = re.compile(rf"records/{_KEY}/[0-9a-f]{{64}}\.json")
 
 
 @dataclass(frozen=True)
@@ -85,18 +87,22 @@ class Remote:
         return sorted(records, key=lambda record: -record.manifest.provenance.created)
 
     def addresses(self) -> Sequence[str]:
-        return (self._document(_EVERY_KEY, _Keys) or _Keys(())).keys
+        """Returns the address of every key that has been pushed. Each push ends by writing this index."""
+        if (index := self._document(_EVERY_KEY, _Keys)) is None:
+            raise BadEntryError(f"its index {_EVERY_KEY} is missing or private. Any push writes it again")
+        return index.keys
 
     def prepare(self) -> None:
         """Before a push: marks an empty remote as a tank, and refuses one of a newer format."""
-        if retries.persist(lambda: self.transport.size_of(_MARKER), deadline=time.monotonic() + DEADLINE_S) is None:
+        if self._size_of(_MARKER, deadline=time.monotonic() + DEADLINE_S) is None:
             self._write(_MARKER, documents.encode({}), replace=False)
         if not self.is_tank():
             raise TransportError("it does not keep what is written to it")
+        self.transport.clear_leftovers()
 
     def upload(self, blob: Blob, path: Path, *, force: bool) -> bool:
         """Whether it had to be sent."""
-        size = retries.persist(lambda: self.transport.size_of(blob.address))
+        size = self._size_of(blob.address)
         if size == blob.size and not force:
             return False
         self._write(blob.address, path, replace=size is not None)
@@ -105,55 +111,96 @@ class Remote:
     def publish(self, record: Record) -> None:
         """After its blobs."""
         content, address = documents.encode(record), record.manifest.key.address
-        self._write(f"records/{address}/{hashlib.sha256(content).hexdigest()}.json", content, replace=False)
-        self._index(f"entries/{address}.json", f"records/{address}", lambda files: _Records(self._current(files)))
+        file = f"records/{address}/{hashlib.sha256(content).hexdigest()}.json"
+        if (found := self._content(file)) != content:
+            self._write(file, content, replace=found is not None)
+        self._index_records(address)
 
     def index_keys(self) -> None:
-        self._index(
-            _EVERY_KEY, "records", lambda files: _Keys(tuple(sorted({"/".join(f.split("/")[1:3]) for f in files})))
-        )
+        """Writes entries.json. First it writes any key's index that is missing, as after a killed push."""
+        indexed = set(self._listing("entries"))
+        for address in _keys_of(self._record_files("records")).keys:
+            if f"entries/{address}.json" not in indexed:
+                self._index_records(address)
+        self._index(_EVERY_KEY, "records", _keys_of)
 
-    def _current(self, files: Iterable[str]) -> tuple[Record, ...]:
-        """The newest of each variant from each signer."""
+    def _index_records(self, address: str) -> None:
+        self._index(f"entries/{address}.json", f"records/{address}", functools.partial(self._current, address))
+
+    def _current(self, address: str, files: Sequence[str]) -> _Records:
+        """Returns the newest record of each variant from each signer."""
+        records = list(filter(None, map(self._record, files)))
+        if len(records) < len(files):  # The old index may have the only whole copy of a damaged record.
+            with contextlib.suppress(BadEntryError):
+                records += self.records(address)
         newest = {}
-        records = filter(None, (self._document(file, Record, is_lenient=True) for file in files))
         for record in sorted(records, key=lambda record: record.manifest.provenance.created):
             newest[digest_of_json(record.manifest.variant), record.signature and record.signature.public_key] = record
-        return tuple(newest.values())
+        return _Records(tuple(newest.values()))
+
+    def _record(self, file: str) -> Record | None:
+        """Returns None for a damaged record. One that cannot be read is an error, since the index would lose it."""
+        try:
+            content = self._content(file)
+        except DeniedError as error:
+            raise TransportError(f"its file {file} cannot be read, since {error}") from None
+        if content is None:
+            return None
+        with contextlib.suppress(ValueError):
+            record = documents.decode(content, Record, f"{self.name}/{file}")
+            if file.endswith(f"/{hashlib.sha256(content).hexdigest()}.json"):
+                return record
+        warn(f"{self.name}/{file} is damaged.\nPush its entry again from where it was built, or delete the file.")
+        return None
 
     def _index(self, address: str, folder: str, make: Callable[[list[str]], object]) -> None:
-        def listing() -> list[str]:
-            files = retries.persist(lambda: list(self.transport.list(folder)))
-            return sorted(file for file in files if re.fullmatch(rf"records/{_KEY}/[0-9a-f]{{64}}\.json", file))
-
         indexed = None
-        while (files := listing()) != indexed:
+        while (files := self._record_files(folder)) != indexed:
             self._write(address, documents.encode(make(files)), replace=True)
             indexed = files
+
+    def _record_files(self, folder: str) -> list[str]:
+        return sorted(filter(_RECORD_FILE.fullmatch, self._listing(folder)))
+
+    def _listing(self, folder: str) -> list[str]:
+        return retries.persist(lambda: watchdog.listing(self.transport, folder))
+
+    def _size_of(self, address: str, deadline: float = math.inf) -> int | None:
+        ask = functools.partial(self.transport.size_of, address)
+        return retries.persist(lambda: watchdog.within(watchdog.STALL_S, ask), deadline=deadline)
 
     def _write(self, address: str, source: Path | bytes, *, replace: bool) -> None:
         retries.persist(lambda: self.transport.write(address, source, replace=replace))
 
-    def _document(self, address: str, kind: type[T], *, is_lenient: bool = False) -> T | None:
-        transport, buffer, deadline = self.transport, _Buffer(), time.monotonic() + DEADLINE_S
-
-        def attempt() -> None:
-            buffer.restart()
-            transport.read(address, buffer, DEADLINE_S)
-
+    def _document(self, address: str, kind: type[T]) -> T | None:
+        """Returns None for a file that is missing, for which a bucket that may not be listed answers 403."""
         try:
-            _within(DEADLINE_S, lambda: retries.persist(attempt, deadline=deadline))
-            return documents.decode(bytes(buffer.content), kind, f"{self.name}/{address}")
-        except MissingError:
-            return None
+            content = self._content(address)
+            return None if content is None else documents.decode(content, kind, f"{self.name}/{address}")
         except DeniedError:
             if address == _MARKER or not self.is_tank():
                 raise
             return None
         except ValueError as error:
-            if is_lenient:
-                return None
-            raise BadEntryError(f"its {address.partition('/')[0]} file is not valid: {str(error)[:200]}") from None
+            raise BadEntryError(f"its file {address} is not valid: {str(error)[:200]}") from None
+
+    def _content(self, address: str) -> bytes | None:
+        """Reads a JSON file, or returns None if the remote says that it has none."""
+        transport, buffer, deadline = self.transport, _Buffer(), time.monotonic() + DEADLINE_S
+
+        def attempt() -> None:
+            buffer.restart()
+            watchdog.read(transport, address, buffer, max(deadline - time.monotonic(), DEADLINE_S / 10))
+
+        try:
+            retries.persist(attempt, deadline=deadline)
+        except MissingError:
+            return None
+        return bytes(buffer.content)
+
+
+def _keys_of(record_files: Iterable[str]) -> _Keys:
+    return _Keys(tuple(sorted({"/".join(file.split("/")[1:3]) for file in record_files})))
 
 
 class _Buffer(Sink):
@@ -171,21 +218,3 @@ class _Buffer(Sink):
 
     def restart(self) -> None:
         self.content.clear()
-
-
-def _within(seconds: float, work: Callable[[], None]) -> None:
-    """No socket's time limit covers a name lookup, a hung mount, or a server that sends a byte now and then."""
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            outcome.set_result(None)
-        except Exception as error:  # noqa: BLE001
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    try:
-        outcome.result(seconds)
-    except TimeoutError:
-        raise TransportError("it did not answer in time") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tank.config import Config
@@ -31,11 +31,15 @@ class Remotes:
     """A remote's fault is a warning and a miss. Only the local tank's faults, and the user's, are errors."""
 
     def __init__(self, store: Store, config: Config, options: TankOptions, *, is_insistent: bool = False) -> None:
-        """An insistent one tries remotes that failed a moment ago, and leaves the reporting to its caller."""
+        """An insistent one tries remotes that failed a moment ago, and leaves the reporting to its caller.
+
+        It also checks each miss against the remote's index of keys, so that a lost entry is not taken for none.
+        """
         self._store, self._config, self._options, self._is_insistent = store, config, options, is_insistent
         self._remotes = [] if options.offline else [Remote(item, options.amdshark_prefix) for item in config.remotes]
         self._is_prefix_checked = not options.amdshark_prefix
         self._broken: set[str] = set()
+        self._indexes: dict[str, Collection[str]] = {}
         self.fetched: list[Manifest] = []
         self.moved: list[Blob] = []
         self.problems: list[str] = []
@@ -77,11 +81,21 @@ class Remotes:
         for remote in self._usable():
             try:
                 if not remote.is_tank():
-                    raise TransportError("nothing has been pushed there")
-                found += remote.addresses()
+                    raise TransportError("it has no tank.json, so it seems that nothing has been pushed there")
+                found += self._index_of(remote)
             except TransportError as error:
                 self._give_up(remote, error)
         return list(dict.fromkeys(found))
+
+    def _index_of(self, remote: Remote) -> Collection[str]:
+        """Returns the addresses that the remote says it has. An index that is lost is reported, and lists none."""
+        if remote.name not in self._indexes:
+            self._indexes[remote.name] = {}
+            try:
+                self._indexes[remote.name] = dict.fromkeys(remote.addresses() if remote.is_tank() else ())
+            except BadEntryError as error:
+                self._report(f"The remote {remote.name} cannot list its entries: {printable(str(error))}.")
+        return self._indexes[remote.name]
 
     def _usable(self) -> Iterator[Remote]:
         if not self._is_prefix_checked:
@@ -108,6 +122,10 @@ class Remotes:
     def _offers(self, remote: Remote, address: str) -> list[Manifest]:
         """Its trusted manifests, each with its origin."""
         judged = [(record, self._objection(remote, record)) for record in remote.records(address)]
+        if not judged and self._is_insistent and address in self._index_of(remote):
+            raise BadEntryError(
+                f"entries.json lists it, but entries/{address}.json is missing or private. Push it again"
+            )
         trusted = [record for record, objection in judged if not objection]
         if judged and judged[0][1]:  # The newest: an older one may serve, and the user should know.
             self._report(

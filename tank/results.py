@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -69,6 +69,8 @@ class Audit(Result):
     damaged: dict[str, str]
     """The problem of each file, by its path in the tank."""
     set_aside_in: str | None
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """The cause for each file or folder that could not be checked. These stay where they are."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,10 @@ class Removal(Result):
     freed_bytes: int
     remaining_bytes: int
     dry_run: bool
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """The cause for each manifest, or folder of them, that cannot be read. While there is one, every blob stays."""
+    damaged: dict[str, str] = field(default_factory=dict)
+    """The problem of each damaged manifest. While there is one, the blobs that no other manifest names stay."""
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from tank.store import Store
 def select(store: Store, selectors: Sequence[str], *, with_links: bool) -> list[Manifest]:
     """A selector is what a model was called, or at least 6 digits of an id. With none, all entries are selected."""
     manifests = store.manifests()
-    chosen = [manifest for selector in selectors for manifest in _matching(manifests, selector)]
+    chosen = [manifest for selector in selectors for manifest in _matching(store, manifests, selector)]
     if with_links:
         chosen += [variant for manifest in chosen for key in manifest.links for variant in store.variants(key)]
     return list({store.path_of(manifest): manifest for manifest in chosen}.values()) if selectors else manifests
 
 
-def _matching(manifests: Sequence[Manifest], selector: str) -> list[Manifest]:
+def _matching(store: Store, manifests: Sequence[Manifest], selector: str) -> list[Manifest]:
     wanted = selector.lower()
     if named := [manifest for manifest in manifests if manifest.provenance.model.lower() == wanted]:
         return named
@@ -29,6 +29,8 @@ def _matching(manifests: Sequence[Manifest], selector: str) -> list[Manifest]:
     if len({manifest.key.digest for manifest in found}) > 1:
         raise TankError(f"Several entries' ids start with {selector}.\nGive more digits.")
     if not found:
+        if unreadable := store.survey().unreadable:  # It may be the very one.
+            raise unreadable[0]
         nearest = difflib.get_close_matches(selector, {manifest.provenance.model for manifest in manifests}, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise TankError(f"The tank has no entry {selector!r}.{hint}\nSee: tankrun tank ls")

@@ -60,8 +60,12 @@ class Signer:
 def public_key(given: str) -> str:
     """From the key itself, or the path of a file that holds it."""
     text = given
-    with contextlib.suppress(OSError, ValueError), Path(given).expanduser().open("rb") as file:
-        text = file.read(1000).decode("utf-8-sig")
+    try:
+        with contextlib.suppress(ValueError), Path(given).expanduser().open("rb") as file:
+            text = file.read(1000).decode("utf-8-sig")
+    except OSError as error:
+        if os.path.lexists(os.path.expanduser(given)) or (isinstance(error, PermissionError) and "/" in given):
+            raise TankError(f"Cannot read the public key {given}: {error.strerror}.") from error
     if not _PUBLIC_KEY.fullmatch(text.strip().lower()):
         shown = "A private key" if "PRIVATE" in text else repr(given[:80])
         raise TankError(f"{shown} is not a public key.\nGive the ed25519:... that keygen printed, or its .pub file.")

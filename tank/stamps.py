@@ -25,6 +25,7 @@ class Stamps:
 
     def hash(self, path: Path) -> Blob:
         """Reads the file unless its size, times and inode are as they were when it was last read."""
+        path.open("rb").close()  # A stamp may be another user's, and says nothing of whether we can read the file.
         before = _identity(path)
         with contextlib.suppress(OSError, msgspec.MsgspecError):
             identity, blob = msgspec.json.decode(self._stamp(path).read_bytes(), type=tuple[_Identity, Blob])

@@ -11,30 +11,41 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import time
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tank import leftovers
 from tank.documents import plain
-from tank.errors import NewerFormatError, TankError, writing_to
-from tank.files import hash_file, publish, write_atomically
+from tank.errors import ABSENT, NewerFormatError, TankError, UnreadableError, warn, writing_to
+from tank.files import files_under, hash_file, is_absent, publish, write_atomically
 from tank.holds import Hold
 from tank.manifest import Blob, Entry, Key, Manifest, Origin, Provenance, digest_of_json
 from tank.stamps import SETTLING_NS, Stamps
 
-ABANDONED_AFTER_S = 24 * 3600
-
 _HEX = "[0-9a-f]"
+_MANIFEST = re.compile(rf"entries/[^/]+/{_HEX}{{64}}/{_HEX}{{64}}\.json")
+_BLOB = re.compile(rf"blobs/{_HEX}{{2}}/{_HEX}{{64}}")
+_OWN_FOLDER = re.compile(rf"entries(/[a-z]+(/{_HEX}{{64}})?)?|blobs(/{_HEX}{{2}})?")
 
 
 def default_root() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("tankrun", appauthor=False)
+
+
+@dataclass
+class Survey:
+    """The manifests of a part of the tank, and the files there that might have been manifests too."""
+
+    manifests: list[Manifest] = field(default_factory=list)
+    damaged: dict[Path, str] = field(default_factory=dict)
+    unreadable: list[UnreadableError] = field(default_factory=list)
 
 
 class Store:
@@ -52,22 +63,45 @@ class Store:
 
     def variants(self, key: Key) -> list[Manifest]:
         """The key's manifests. One that is damaged is a miss, and the next build replaces it."""
-        return list(self._read(self.root / "entries" / key.address, f"{_HEX * 64}.json"))
+        return self.manifests(key.address)
 
-    def manifests(self, kind: str = "*") -> list[Manifest]:
-        return list(self._read(self.root / "entries", f"{kind}/{_HEX * 64}/{_HEX * 64}.json"))
+    def manifests(self, part: str = "") -> list[Manifest]:
+        """Returns what `survey` could read, and warns of what it could not."""
+        survey = self.survey(part)
+        for error in survey.unreadable:
+            warn(str(error))
+        return survey.manifests
+
+    def survey(self, part: str = "") -> Survey:
+        """Reads the manifests of one kind, of one key's address, or by default of the whole tank."""
+        survey = Survey()
+        for path in self._paths(f"entries/{part}", _MANIFEST, survey.unreadable.append):
+            try:
+                if self.path_of(manifest := Manifest.read(path)) == path:
+                    survey.manifests.append(manifest)
+                else:
+                    survey.damaged[path] = "the manifest is another entry's"
+            except NewerFormatError:
+                raise
+            except UnreadableError as error:
+                survey.unreadable.append(error)
+            except TankError:
+                if not is_absent(path):  # It may have been collected since the listing.
+                    survey.damaged[path] = "the manifest is damaged"
+        return survey
 
     def manifest_paths(self) -> list[Path]:
-        return sorted((self.root / "entries").glob(f"*/{_HEX * 64}/{_HEX * 64}.json"))
+        return self._paths("entries", _MANIFEST, lambda _: None)
 
-    def blob_paths(self) -> list[Path]:
-        return sorted((self.root / "blobs").glob(f"{_HEX * 2}/{_HEX * 64}"))
+    def blob_paths(self, on_error: Callable[[UnreadableError], object] = lambda _: None) -> list[Path]:
+        return self._paths("blobs", _BLOB, on_error)
 
     def open(self, manifest: Manifest, *, is_use: bool = True) -> Entry | None:
         """The entry, if every one of its blobs is there and has the right hash."""
         try:
             hold = Hold(self.path_of(manifest))
-        except OSError:
+        except OSError as error:
+            _warn_unless_absent(self.path_of(manifest), error)
             return None
         if not all(map(self.has, manifest.files.values())):
             return None
@@ -111,9 +145,11 @@ class Store:
         self.stamps.remember(self.root / blob.address, blob)
 
     def has(self, blob: Blob) -> bool:
+        """Tells whether the blob is here and whole. One that cannot be read is a miss with a warning."""
         try:
             return self.stamps.hash(self.root / blob.address) == blob
-        except OSError:
+        except OSError as error:
+            _warn_unless_absent(self.root / blob.address, error)
             return False
 
     def hash(self, path: Path) -> Blob:
@@ -131,11 +167,11 @@ class Store:
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
         """A private folder on the tank's file system, removed afterwards."""
-        folder = self.root / "staging" / uuid.uuid4().hex
+        folder = self.root / "staging" / leftovers.unique_name()
         with self.writing():
             folder.mkdir(parents=True)
             hold = Hold(folder)
-        self.remove_abandoned(ABANDONED_AFTER_S)
+        self.remove_abandoned(leftovers.ABANDONED_AFTER_S)
         try:
             yield folder
         finally:
@@ -143,10 +179,10 @@ class Store:
             hold.release()
 
     def remove_abandoned(self, after_s: float) -> None:
-        """Clears what killed builds left behind."""
+        """Clears the folders of killed builds: this machine's at once, and any other's when they are that old."""
         for folder in (self.root / "staging").glob(_HEX * 32):
             with contextlib.suppress(OSError):
-                if folder.stat().st_mtime < time.time() - after_s:
+                if leftovers.is_abandoned(folder, folder.name, after_s):
                     with Hold(folder, alone=True, wait=False):
                         shutil.rmtree(folder)
 
@@ -164,16 +200,15 @@ class Store:
         """Explains any failure to write in its body as the cache's."""
         return writing_to(self.root, "choose another cache with --local_tank_cache or TANKRUN_CACHE")
 
-    def _read(self, folder: Path, pattern: str) -> Iterator[Manifest]:
-        with contextlib.suppress(OSError):
-            for path in sorted(folder.glob(pattern)):
-                try:
-                    if self.path_of(manifest := Manifest.read(path)) == path:
-                        yield manifest
-                except NewerFormatError:
-                    raise
-                except TankError:
-                    continue
+    def _paths(
+        self, folder: str, pattern: re.Pattern[str], on_error: Callable[[UnreadableError], object]
+    ) -> list[Path]:
+        def note(error: OSError) -> None:
+            if _OWN_FOLDER.fullmatch(str(Path(error.filename).relative_to(self.root))):
+                on_error(UnreadableError.of(error.filename, error))
+
+        paths = files_under(self.root / folder, note)
+        return sorted(path for path in paths if pattern.fullmatch(str(path.relative_to(self.root))))
 
     def _entry(self, manifest: Manifest, hold: Hold) -> Entry:
         return Entry(manifest, {name: self.root / blob.address for name, blob in manifest.files.items()}, hold)
@@ -183,3 +218,8 @@ class Store:
         if not self.has(blob):
             self.receive(path, blob)
         return blob
+
+
+def _warn_unless_absent(path: Path, error: OSError) -> None:
+    if not isinstance(error, ABSENT):
+        warn(str(UnreadableError.of(path, error)))

@@ -5,22 +5,25 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Concatenate, ParamSpec
 
-from tank.errors import NewerFormatError, TankError
+from tank import leftovers
+from tank.errors import ABSENT, TankError, UnreadableError, warn
 from tank.files import hash_file
 from tank.holds import Hold
 from tank.manifest import Blob, Manifest
 from tank.results import Audit, Removal, Summary
-from tank.store import ABANDONED_AFTER_S, Store
+from tank.store import Store
 
 # A blob this young that no manifest names may be part of an entry that is still arriving.
 _YOUNG_S = 3600
+_DIGEST = "[0-9a-f]" * 64
 
 P = ParamSpec("P")
 
@@ -30,10 +33,10 @@ def _exclusive(work: Callable[Concatenate[Store, P], Removal]) -> Callable[Conca
 
     @functools.wraps(work)
     def alone(store: Store, /, *args: P.args, **kwargs: P.kwargs) -> Removal:
-        if (store.root / "tank.json").exists():
+        if os.path.exists(store.root / "tank.json"):
             raise TankError(f"{store.root} is a remote, whose blobs would all look unused.\nName a local tank.")
         blobs = store.root / "blobs"
-        with store.writing(), Hold(blobs, alone=True) if blobs.exists() else contextlib.nullcontext():
+        with store.writing(), Hold(blobs, alone=True) if os.path.exists(blobs) else contextlib.nullcontext():
             return work(store, *args, **kwargs)
 
     return alone
@@ -48,7 +51,9 @@ def collect(
     store: Store, *, max_bytes: int | None, max_age_s: float | None, dry_run: bool, spared: Iterable[Manifest] = ()
 ) -> Removal:
     """Removes the least recently used entries until the rest are within the limits, and then what no entry needs."""
-    manifests = store.manifests()
+    survey = store.survey()
+    # An entry that cannot be read may need any blob, so evicting the others would free nothing.
+    manifests = [] if survey.unreadable else survey.manifests
     own_use = [_last_use(store, manifest) for manifest in manifests]
     blob_use, holders = collections.defaultdict[Blob, float](float), collections.Counter[Blob]()
     for manifest, used in zip(manifests, own_use, strict=True):
@@ -79,7 +84,10 @@ def keep_within(store: Store, max_bytes: int | None, spared: Iterable[Manifest] 
     """After something has been added. What this process is using is held, and so stays."""
     if max_bytes is not None:
         with contextlib.suppress(TankError):
-            collect(store, max_bytes=max_bytes, max_age_s=None, dry_run=False, spared=spared)
+            removal = collect(store, max_bytes=max_bytes, max_age_s=None, dry_run=False, spared=spared)
+            if removal.unreadable and removal.remaining_bytes > max_bytes:
+                path, cause = next(iter(removal.unreadable.items()))
+                warn(f"The tank stays above its size limit. {UnreadableError(store.root / path, cause)}")
 
 
 @_exclusive
@@ -91,42 +99,51 @@ def remove(store: Store, manifests: Iterable[Manifest], *, dry_run: bool) -> Rem
 
 
 def audit(store: Store) -> Audit:
-    """Hashes every blob afresh, and moves what is damaged into a folder of its own."""
-    blobs: dict[str, Blob] = {}
-    damaged: dict[Path, str] = {}
-    for path in store.blob_paths():
-        with contextlib.suppress(FileNotFoundError):
-            if (blob := hash_file(path)).sha256 == path.name:
-                blobs[path.name] = blob
+    """Hashes every blob afresh, and moves what is damaged into a folder of its own. What cannot be read stays."""
+    survey, whole = store.survey(), 0
+    entries, damaged, unreadable = len(survey.manifests) + len(survey.damaged), survey.damaged, survey.unreadable
+    for path in store.blob_paths(unreadable.append):
+        try:
+            if (found := hash_file(path).sha256) == path.name:
+                whole += 1
             else:
-                damaged[path] = f"its SHA-256 is {blob.sha256}"
-    paths = store.manifest_paths()
-    for path in paths:
-        if (problem := _problem_of(store, path, blobs, damaged)) and path.exists():
-            damaged[path] = problem
+                damaged[path] = f"its SHA-256 is {found}"
+        except ABSENT:
+            continue
+        except OSError as error:
+            unreadable.append(UnreadableError.of(path, error))
+    for manifest in survey.manifests:
+        try:
+            if (problem := _problem_of(store, manifest, damaged)) and store.path_of(manifest).exists():
+                damaged[store.path_of(manifest)] = problem
+        except OSError as error:
+            unreadable.append(UnreadableError.of(error.filename, error))
     aside = store.root / "damaged" / uuid.uuid4().hex
     with store.writing():
         for path in damaged:
             (destination := aside / path.relative_to(store.root)).parent.mkdir(parents=True, exist_ok=True)
             path.rename(destination)
-    problems = {str(path.relative_to(store.root)): problem for path, problem in damaged.items()}
-    return Audit(len(paths), len(blobs), problems, str(aside) if damaged else None)
+    return Audit(entries, whole, _shown(store, damaged), str(aside) if damaged else None, _causes(store, unreadable))
 
 
-def _problem_of(store: Store, path: Path, blobs: dict[str, Blob], damaged: dict[Path, str]) -> str | None:
-    try:
-        manifest = Manifest.read(path)
-    except NewerFormatError:
-        raise
-    except TankError:
-        return "the manifest is damaged"
-    if store.path_of(manifest) != path:
-        return "the manifest is another entry's"
+def _problem_of(store: Store, manifest: Manifest, damaged: Container[Path]) -> str | None:
+    """Raises OSError for a blob that may not be looked at."""
     for name, blob in manifest.files.items():
-        is_damaged = store.root / blob.address in damaged
-        if is_damaged or (blobs.get(blob.sha256) != blob and not store.has(blob)):  # It may have come since.
-            return f"{name} of {manifest.provenance.model or 'the entry'} is {'damaged' if is_damaged else 'missing'}"
+        path, whose = store.root / blob.address, f"{name} of {manifest.provenance.model or 'the entry'}"
+        try:
+            if path in damaged or path.stat().st_size != blob.size:
+                return f"{whose} is damaged"
+        except ABSENT:
+            return f"{whose} is missing"
     return None
+
+
+def _shown(store: Store, problems: Mapping[Path, str]) -> dict[str, str]:
+    return {str(path.relative_to(store.root)): problem for path, problem in problems.items()}
+
+
+def _causes(store: Store, errors: Iterable[UnreadableError]) -> dict[str, str]:
+    return _shown(store, {error.path: error.cause for error in errors})
 
 
 class _Removal:
@@ -152,32 +169,50 @@ class _Removal:
         return True
 
     def finish(self) -> Removal:
-        store, freed = self._store, 0
+        """Removes the blobs that are known to be unused."""
+        store, survey, freed, remaining = self._store, self._store.survey(), 0, 0
         released = {blob.sha256 for manifest in self._taken.values() for blob in manifest.files.values()}
-        kept = [manifest for manifest in store.manifests() if store.path_of(manifest) not in self._taken]
+        kept = [manifest for manifest in survey.manifests if store.path_of(manifest) not in self._taken]
         needed = {blob.sha256: blob.size for manifest in kept for blob in manifest.files.values()}
-        for path in store.blob_paths():
-            if path.name not in needed and (path.name in released or _is_older(path, _YOUNG_S)):
+        is_all_known = not (survey.unreadable or survey.damaged)
+        for path in (path for path in store.blob_paths() if path.name not in needed):
+            if not survey.unreadable and (path.name in released or (is_all_known and _is_older(path, _YOUNG_S))):
                 freed += path.stat().st_size
                 if not self._dry_run:
                     path.unlink()
                     store.stamps.forget(path)
+            elif not is_all_known:
+                remaining += path.stat().st_size
         if not self._dry_run:
-            _tidy(store, {manifest.key.digest for manifest in kept})
-        return Removal(tuple(self._removed), tuple(self._in_use), freed, sum(needed.values()), self._dry_run)
+            _tidy(store)
+            if is_all_known:
+                _remove_checkouts(store, but={manifest.key.digest for manifest in kept})
+        return Removal(
+            removed=tuple(self._removed),
+            in_use=tuple(self._in_use),
+            freed_bytes=freed,
+            remaining_bytes=remaining + sum(needed.values()),
+            dry_run=self._dry_run,
+            unreadable=_causes(store, survey.unreadable),
+            damaged=_shown(store, survey.damaged),
+        )
 
 
-def _tidy(store: Store, keys: set[str]) -> None:
-    digest = "[0-9a-f]" * 64
+def _tidy(store: Store) -> None:
+    """Clears what killed processes have left, and the folders of keys that have no manifest any more."""
     store.remove_abandoned(_YOUNG_S)
-    for path in store.root.glob(f"partial/{digest}.*"):
-        if _is_older(path, ABANDONED_AFTER_S):
+    leftovers.clear_under(*(store.root / name for name in ("entries", "stamps", "checkouts")))
+    for path in store.root.glob(f"partial/{_DIGEST}.*"):
+        if _is_older(path, leftovers.ABANDONED_AFTER_S):
             path.unlink(missing_ok=True)
-    for folder in store.root.glob(f"entries/*/{digest}"):
+    for folder in store.root.glob(f"entries/*/{_DIGEST}"):
         with contextlib.suppress(OSError):
             folder.rmdir()
-    for folder in store.root.glob(f"checkouts/{digest}"):
-        if folder.name not in keys:
+
+
+def _remove_checkouts(store: Store, but: Container[str]) -> None:
+    for folder in store.root.glob(f"checkouts/{_DIGEST}"):
+        if folder.name not in but:
             shutil.rmtree(folder, ignore_errors=True)
 
 

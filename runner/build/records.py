@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from runner.runtime.devices import DeviceSettings
 from runner.schedules import Choice, Tuned, choice_of, site_of
 from runner.targets.target import Target
 from tank.errors import printable
+from tank.files import is_absent
 from tank.manifest import Key, Manifest, digest_of_json
 from tank.remotes import Remotes
 from tank.store import Store
@@ -103,7 +105,7 @@ class Book:
 
     @property
     def is_empty(self) -> bool:
-        return self.is_closed or not (self._files or (self._store.root / "entries" / KIND).exists())
+        return self.is_closed or (not self._files and is_absent(self._store.root / "entries" / KIND))
 
     def scope(self, target: Target, work: int) -> Scope | None:
         if target.why_not_here(self._options.device_index):
@@ -186,7 +188,8 @@ def _files_of(options: Options) -> list[Path]:
         paths += [] if is_also_written and not _exported(path) else [path]
     if options.model_config_path:
         path = Path(options.model_config_path).expanduser()
-        if not (found := sorted(path.glob("*.json")) if path.is_dir() else [path]):
+        is_listable = os.path.isdir(path) and os.access(path, os.R_OK)  # For any other, `read` says what is wrong.
+        if not (found := sorted(path.glob("*.json")) if is_listable else [path]):
             raise UsageError(f"The folder {path} has no .json file.\nGive --model_config_path a tuning file.")
         paths += found
     return paths

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import platform
 import shutil
 import tempfile
@@ -50,7 +51,7 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
         "cache": _attempt(lambda: _check_cache(store)),
     }
     gpus, absent = _gpus()
-    existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
+    existing = next(folder for folder in (store.root, *store.root.parents) if os.path.exists(folder))
     data = {
         "versions": versions,
         "processor": cpu.host_name(),

@@ -15,7 +15,7 @@ from runner.options import CLUSTER, Options
 from runner.report import entries, text
 from runner.sources.source import Arguments
 from tank.api import Tank
-from tank.errors import TankError
+from tank.errors import TankError, UnreadableError
 from tank.flags import nearest_flag
 from tank.options import TANK
 from tank.results import Transfer
@@ -47,17 +47,17 @@ def _why(args: argparse.Namespace, options: Options) -> Report:
 
 def _verify(args: argparse.Namespace, options: Options) -> Report:
     result = Tank._of(options).verify()
-    return Report(entries.audit(result), result.to_json(), status=int(bool(result.damaged)))
+    return Report(entries.audit(result), result.to_json(), status=int(bool(result.damaged or result.unreadable)))
 
 
 def _gc(args: argparse.Namespace, options: Options) -> Report:
     result = Tank._of(options).gc(max_size=args.max_size, max_age=args.max_age, dry_run=args.dry_run)
-    return Report(entries.removal(result), result.to_json())
+    return Report(entries.removal(result), result.to_json(), status=int(bool(result.unreadable or result.damaged)))
 
 
 def _rm(args: argparse.Namespace, options: Options) -> Report:
     result = Tank._of(options).rm(*args.ENTRY, dry_run=args.dry_run)
-    return Report(entries.removal(result), result.to_json(), status=int(bool(result.in_use)))
+    return Report(entries.removal(result), result.to_json(), status=int(bool(result.in_use or result.unreadable)))
 
 
 def _build(args: argparse.Namespace, options: Options) -> Report:
@@ -115,6 +115,8 @@ def _url_and_rest(words: list[str], options: Options, *, is_new: bool = False) -
 def _is_entry(word: str, options: Options) -> bool:
     try:
         return bool(Tank._of(options).ls(word).entries)
+    except UnreadableError:
+        raise
     except TankError:
         return False
 

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from tank import leftovers
 from tank.files import temporary_name
 
 
@@ -16,6 +17,7 @@ from tank.files import temporary_name
 def draft(parent: Path) -> Iterator[Path]:
     """A private folder in `parent`, which is removed unless it is published."""
     folder = temporary_name(parent.expanduser().absolute() / "draft")
+    leftovers.clear(folder.parent)
     folder.mkdir(parents=True)
     try:
         yield folder

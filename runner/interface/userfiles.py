@@ -14,6 +14,7 @@ from runner.interface import tensorfile
 from runner.interface.arrays import Array
 from runner.interface.dtypes import is_float, numpy_dtype
 from runner.interface.signature import Signature
+from tank import leftovers
 from tank.errors import writing_to
 from tank.files import publish, temporary_name
 
@@ -99,6 +100,7 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
         raise UsageError(
             f"A .npy file holds one array, and the model gives {len(arrays)}.\nSave to a .npz or .safetensors file."
         )
+    leftovers.clear(path.parent)
     temporary = temporary_name(path)
     with writing_to(path, "choose another file"):
         try:

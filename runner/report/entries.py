@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from runner.report.text import table
 from tank.errors import printable
@@ -37,8 +37,10 @@ def details(result: Details) -> str:
 
 def audit(result: Audit) -> str:
     lines = [f"{path}: {printable(problem)}" for path, problem in result.damaged.items()]
-    verdict = f"{len(lines)} damaged files are now in {result.set_aside_in}" if lines else "all are whole"
-    return "\n".join([*lines, f"Checked {_count(result.entries)} and {result.blobs} blobs: {verdict}."])
+    whole = "those that can be read are whole" if result.unreadable else "all are whole"
+    verdict = f"{len(lines)} damaged files are now in {result.set_aside_in}" if lines else whole
+    total = f"Checked {_count(result.entries)} and {result.blobs} blobs: {verdict}."
+    return "\n".join([*lines, *_unreadable(result.unreadable), total])
 
 
 def removal(result: Removal) -> str:
@@ -46,9 +48,17 @@ def removal(result: Removal) -> str:
     total = (
         f"{verb} {_count(len(result.removed))} and {_size(result.freed_bytes)}; {_size(result.remaining_bytes)} remain."
     )
-    return _above(
-        result.removed, total + (f" In use, and kept: {_count(len(result.in_use))}." if result.in_use else "")
-    )
+    lines = [total + (f" In use, and kept: {_count(len(result.in_use))}." if result.in_use else "")]
+    if result.unreadable:
+        lines += [*_unreadable(result.unreadable), "Until then every blob stays, because such an entry may need any."]
+    if result.damaged:
+        lines += [f"{path}: {problem}, so its blobs stay." for path, problem in result.damaged.items()]
+        lines += ["To set damaged manifests aside: tankrun tank verify"]
+    return _above(result.removed, "\n".join(lines))
+
+
+def _unreadable(causes: Mapping[str, str]) -> list[str]:
+    return [f"Cannot read {path}: {cause}. Make it readable, or delete it." for path, cause in causes.items()]
 
 
 def transfer(result: Transfer, verb: str) -> str:

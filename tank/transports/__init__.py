@@ -35,6 +35,10 @@ class TransientError(TransportError):
         self.wait_s = wait_s
 
 
+class SlowError(TransientError):
+    """The remote is silent, or sends too little to wait for."""
+
+
 class Sink(Protocol):
     @property
     def size(self) -> int:
@@ -60,6 +64,9 @@ class Transport(Protocol):
 
     def list(self, folder: str) -> Iterator[str]:
         """The address of every file under the folder."""
+
+    def clear_leftovers(self) -> None:
+        """Removes what killed writes have left."""
 
 
 def transport_for(settings: RemoteSettings) -> Transport:

@@ -7,9 +7,12 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
-from tank.files import publish, temporary_name
-from tank.transports import CHUNK_BYTES, MissingError, Sink, TransportError
+from tank import leftovers
+from tank.errors import ABSENT
+from tank.files import files_under, publish, temporary_name
+from tank.transports import CHUNK_BYTES, BadEntryError, MissingError, Sink, TransportError
 
 
 @dataclass(frozen=True)
@@ -41,19 +44,28 @@ class FolderTransport:
                 temporary.unlink(missing_ok=True)
 
     def list(self, folder: str) -> Iterator[str]:
-        with _explained():
-            yield from (path.relative_to(self.root).as_posix() for path in (self.root / folder).rglob("*.json"))
+        def refuse(error: OSError) -> NoReturn:
+            raise TransportError(f"{error.filename} cannot be listed ({error.strerror})") from error
+
+        return (path.relative_to(self.root).as_posix() for path in files_under(self.root / folder, refuse))
+
+    def clear_leftovers(self) -> None:
+        leftovers.clear(self.root)
+        leftovers.clear_under(*(self.root / name for name in ("blobs", "entries", "records")))
 
     def _chunks(self, address: str, start: int) -> Iterator[bytes]:
         """A generator, so that a failure to write what it reads is not taken for the remote's."""
         with _explained():
             if not self.root.is_dir():
                 raise TransportError("there is no such folder")
-            if not (self.root / address).is_file():
-                raise MissingError(f"it has no {address}")
+        try:
             with (self.root / address).open("rb") as file:
                 file.seek(start)
                 yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+        except ABSENT:
+            raise MissingError(f"it has no {address}") from None
+        except OSError as error:
+            raise BadEntryError(f"its file {address} cannot be read ({error.strerror})") from error
 
 
 @contextlib.contextmanager

@@ -10,20 +10,38 @@ from urllib.parse import quote, urlsplit
 
 import requests
 import urllib3
+from requests.utils import get_auth_from_url
 
 from tank.config import TOKEN_VARIABLE
 from tank.errors import TankError
-from tank.transports import CHUNK_BYTES, Sink, TransientError, TransportError, error_for
+from tank.transports import CHUNK_BYTES, Sink, SlowError, TransientError, TransportError, error_for
+
+
+def keep_authorization(request: requests.PreparedRequest) -> requests.PreparedRequest:
+    """A session's `auth` that changes nothing. With none, requests replaces the Authorization header from ~/.netrc."""
+    return request
+
+
+class _Session(requests.Session):
+    def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
+        """After a redirect, requests reads ~/.netrc even for a session that has an `auth`, so this does not."""
+        if not self.auth:
+            super().rebuild_auth(prepared_request, response)
+        elif self.should_strip_auth(response.request.url or "", prepared_request.url or ""):
+            prepared_request.headers.pop("Authorization", None)
 
 
 class HttpTransport:
     def __init__(self, url: str, token: str | None) -> None:
-        self._url, self._session = urlsplit(url), requests.Session()
+        self._url, self._session = urlsplit(url), _Session()
         self._session.headers["Accept-Encoding"] = "identity"
         if token and not (token.isascii() and token.strip().isprintable()):
             raise TankError("The bearer token has characters that no token has.\nCopy it again.")
-        if token:
+        if self._url.password is not None:
+            self._session.auth = get_auth_from_url(url)
+        elif token:
             self._session.headers["Authorization"] = f"Bearer {token.strip()}"
+            self._session.auth = keep_authorization
 
     def read(self, address: str, sink: Sink, timeout_s: float) -> None:
         url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{quote(address)}").geturl()
@@ -53,6 +71,9 @@ class HttpTransport:
     def list(self, folder: str) -> NoReturn:
         _refuse_push()
 
+    def clear_leftovers(self) -> NoReturn:
+        _refuse_push()
+
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
@@ -62,7 +83,7 @@ def explained() -> Iterator[None]:
     except (requests.exceptions.SSLError, urllib3.exceptions.SSLError):
         raise TransportError("its TLS certificate or handshake is not valid") from None
     except (requests.Timeout, urllib3.exceptions.TimeoutError):
-        raise TransientError("it did not answer in time") from None
+        raise SlowError("it did not answer in time") from None
     except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError, urllib3.exceptions.HTTPError):
         raise TransientError("the connection failed") from None
     except requests.RequestException as error:

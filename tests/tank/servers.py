@@ -1,5 +1,6 @@
 """A loopback server that speaks enough HTTP and GCS for the real clients, and misbehaves on request."""
 
+import base64
 import contextlib
 import gzip
 import itertools
@@ -9,6 +10,8 @@ import threading
 from email.parser import BytesParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
+
+import google_crc32c
 
 BUCKET, PAGE = "bucket", 2
 
@@ -23,7 +26,7 @@ class Server(ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.uploads, self.stopped = [], {}, threading.Event()
         self.token, self.missing = None, 404
-        self._faults = []
+        self.authorizations, self.sessions, self._faults = [], {}, []
 
     def fail(self, pattern, *faults):
         """Each of the next requests whose method and name match gets the next fault. The last may be endless."""
@@ -48,6 +51,9 @@ def serving(folder):
 
 
 class Handler(BaseHTTPRequestHandler):
+    piece_bytes = None
+    """If it is set, the body goes out in pieces of this size, twenty a second."""
+
     def log_message(self, *_):
         pass
 
@@ -61,6 +67,8 @@ class Handler(BaseHTTPRequestHandler):
         fault = self.begin("HEAD" if is_metadata else "GET", name)
         if isinstance(fault, int):
             return self.send(fault, b"{}", {"Retry-After": "0"})
+        if isinstance(fault, str) and fault.startswith("http"):
+            return self.send(302, b"", {"Location": fault + self.path})
         if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
             return self.send(401, b"{}")
         if not (self.server.folder / name).is_file():
@@ -73,6 +81,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         query, body = parse_qs(urlsplit(self.path).query), self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/token":
+            status = self.begin("POST", "token") or 200
+            return self.send(status, json.dumps({"access_token": "issued", "error": "invalid_grant"}).encode())
+        if query["uploadType"] == ["resumable"]:
+            self.begin("POST", name := json.loads(body)["name"])
+            self.server.sessions[name] = b""
+            return self.send(200, b"", {"Location": f"{self.server.url}/{name}"})
         message = BytesParser().parsebytes(f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body)
         delimiter = b"\r\n--" + message.get_boundary().encode()
         fields, content = (part.partition(b"\r\n\r\n")[2] for part in body.split(delimiter)[:2])
@@ -88,11 +103,34 @@ class Handler(BaseHTTPRequestHandler):
             self.server.uploads[fields["name"]] = fields
         return self.send(412, b"{}") if is_refused else self.json(self.metadata(fields["name"]) | fields)
 
+    def do_PUT(self):
+        """Takes one chunk of a resumable upload."""
+        name, chunk = self.path[1:], self.rfile.read(int(self.headers["Content-Length"]))
+        start, _, size = map(int, re.findall(r"\d+", self.headers["Content-Range"]))
+        fault = self.begin("PUT", f"{name}#{start}")
+        if isinstance(fault, int) or fault == "cut":
+            return fault == "cut" or self.send(fault, b"{}")
+        kept = chunk[: len(chunk) // 2] if fault == "half" else chunk
+        content = self.server.sessions[name] = self.server.sessions[name][:start] + kept
+        if len(content) < size:
+            return self.send(308, b"", {"Range": f"bytes=0-{len(content) - 1}"})
+        (file := self.server.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+        checksum = base64.b64encode(google_crc32c.Checksum(content).digest()).decode()
+        return self.json(self.metadata(name) | {"crc32c": checksum})
+
     def begin(self, method, name):
         self.server.requests.append((method, name, self.headers["Range"]))
+        self.server.authorizations.append(self.headers["Authorization"])
         fault = self.server.next_fault(f"{method} {name}")
         if fault == "silent":
             self.server.stopped.wait()
+        if fault == "slow headers":
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nServer: ")
+            while not self.server.stopped.wait(0.05):
+                self.wfile.write(b"x")
+        if fault in ("slow body", "steady"):
+            self.piece_bytes = 1 if fault == "slow body" else 2**16
         return fault
 
     def metadata(self, name):
@@ -136,4 +174,10 @@ class Handler(BaseHTTPRequestHandler):
         for header in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(body)
+        if not self.piece_bytes:
+            self.wfile.write(body)
+            return
+        for start in range(0, len(body), self.piece_bytes):
+            if self.server.stopped.wait(0.05):
+                return
+            self.wfile.write(body[start : start + self.piece_bytes])

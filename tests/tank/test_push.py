@@ -127,6 +127,31 @@ def test_a_damaged_entry_is_not_sent_and_force_mends_a_damaged_remote(key):
     assert "is damaged, and was not sent" in Tank("source").push("elsewhere").failures[0]
 
 
+@pytest.mark.parametrize("to_folder", [False, True])
+def test_a_damaged_record_stays_in_the_index_and_its_own_push_mends_it(to_folder, server, key):
+    place = server.folder if to_folder else GCS
+    for n in (1, 2):
+        put(f"source{n}", variant={"cpu": n}, data_bin=bytes([n]))
+    Tank("source1").push(place)
+    (record,) = server.folder.glob("records/*/*/*.json")
+    whole = record.read_bytes()
+    record.write_bytes(whole.replace(b'"main"', b'"mail"'))
+    with pytest.warns(TankWarning, match=f"{record.name} is damaged"):
+        Tank("source2").push(place)
+    assert len(Tank("local", trusted_key=key).pull(place).entries) == 2
+    assert (Tank("source1").push(place).failures, record.read_bytes()) == ((), whole)
+
+
+def test_any_push_indexes_what_a_killed_one_left_without_an_index(key):
+    put("killed", "first", data_bin=b"1")
+    Tank("killed").push("remote")
+    next(Path("remote").glob("entries/model/*")).unlink()
+    put("source", "second", data_bin=b"2")
+    Tank("source").push("remote")
+    assert Tank("local", trusted_key=key).pull("remote").failures == ()
+    assert set(stored("local")) == {"first", "second"}
+
+
 def test_mistakes_are_explained(server, tmp_path):
     put("source", data_bin=b"data")
     Path("not a key").write_text("text")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tank import Tank, TankError, TankWarning, download_model, remote
+from tests.support import tankrun
 from tests.tank.entries import put, put_named, stored
 
 
@@ -173,6 +174,36 @@ def test_one_damaged_entry_does_not_keep_the_others_from_being_pulled(server, ke
     (server.folder / blob.address).unlink()
     (failure,) = Tank("local", trusted_key=key).pull(server.url).failures
     assert ("The entry model/" in failure, list(stored("local"))) == (True, ["net"])
+
+
+@pytest.mark.parametrize("how", ["folder", 404, 403])
+def test_a_pull_from_half_a_remote_names_what_is_lost_and_brings_the_rest(how, url, server, key, capfd):
+    lost = [put("source", name, data_bin=name.encode()) for name in ("no index", "no blob", "damaged index")]
+    put("source", "whole", data_bin=b"whole")
+    Tank("source").push(server.folder)
+    (portable,) = server.folder.glob("entries/portable/*")
+    for path in (portable, f"entries/{lost[0].key.address}.json", lost[1].files["data.bin"].address):
+        (server.folder / path).unlink()
+    (server.folder / f"entries/{lost[2].key.address}.json").write_text("{")
+    server.missing, place = how, server.folder if how == "folder" else url
+    status, result, said = tankrun(capfd, "tank", "pull", place, "--trusted_key", key, "--cache_dir", "local")
+    assert (status, len(result["failures"]), list(stored("local"))) == (1, 4, ["whole"])
+    assert all(digest[:12] in said for digest in (portable.stem, *(manifest.key.digest for manifest in lost)))
+    assert portable.name in Tank("local", trusted_key=key).pull(place, "net").failures[0]
+    Tank("source").push(server.folder)
+    assert Tank("local", trusted_key=key).pull(place).failures == ()
+
+
+@pytest.mark.parametrize("how", ["folder", 404, 403])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text('{"format": 1}')])
+def test_a_pull_fails_where_the_index_of_keys_is_lost_and_a_build_is_still_served(how, damage, server, key):
+    damage(server.folder / "entries.json")
+    server.missing, place = how, server.folder if how == "folder" else server.url
+    for names in ((), ("net",)):
+        (failure,) = Tank("pulled", trusted_key=key).pull(place, *names).failures
+        assert "entries.json" in failure
+    assert list(stored("pulled")) == ["net"]
+    assert program(tank_url=place, trusted_key=key)
 
 
 def test_a_pull_keeps_a_newer_build_of_ones_own_and_a_newer_untrusted_one_is_told_of(server, key):

@@ -5,6 +5,7 @@ import torch
 
 import runner
 from runner.build import compiler
+from runner.errors import UsageError
 from runner.targets import cpu, cpu_features
 
 pytestmark = pytest.mark.skipif(cpu.HOST_ARCHITECTURE != "x86_64", reason="needs an x86-64 processor")
@@ -28,5 +29,5 @@ def test_a_build_for_features_that_iree_does_not_detect_is_never_run_without_the
     x = torch.arange(64, dtype=torch.int8)
     model = runner.compile(lambda x: x >> 2, (x,), target="tremont")
     assert model.verification.verified is None and "lacks gfni" in model.verification.reason
-    with pytest.raises(runner.UsageError, match="built for tremont, and this processor lacks gfni"):
+    with pytest.raises(UsageError, match="built for tremont, and this processor lacks gfni"):
         model(x)
