@@ -27,7 +27,7 @@ from runner.rewrite.decompose import Decomposed
 from runner.sources.batches import batch_size_of, batched
 from runner.sources.program import Program
 from runner.targets.cuda import CudaTarget
-from runner.verify.judge import Reference
+from runner.verify.reference import Reference
 
 
 class Float8Subject(GraphSubject):

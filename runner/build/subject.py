@@ -31,7 +31,7 @@ from runner.schedules import Tuned
 from runner.sources.module import MlirProgram
 from runner.sources.program import Program
 from runner.targets.target import Target
-from runner.verify.judge import Reference
+from runner.verify.reference import Reference
 
 
 class Lowering(Protocol):
@@ -100,7 +100,8 @@ class GraphSubject:
 
     @property
     def reference(self) -> Reference:
-        return replace(self.reference_for(self._decomposed(())), original=self.program.run_original)
+        reference, program = self.reference_for(self._decomposed(())), self.program
+        return replace(reference, original=program.run_original, is_foreign=program.reference is not None)
 
     def digests(self) -> tuple[str, str]:
         exported = self.program.exported
@@ -140,6 +141,9 @@ class GraphSubject:
             rounded=rounded,
             nearby=nearby,
             is_lowered=precision.itemsize < own.itemsize,
+            randomly_rounded=source.randomly_rounded,
+            seconds=source.seconds_to_verify,
+            ops=len(source.graph.nodes),
         )
 
     def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> Plan:

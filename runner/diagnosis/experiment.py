@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runner.build import compiler, trial
@@ -20,7 +20,7 @@ from runner.recipes import Recipe
 from runner.runtime import devices
 from runner.runtime.artifact import PROGRAM, SOURCE, WEIGHTS
 from runner.targets.target import Target
-from runner.verify.judge import Judge
+from runner.verify.judge import Judge, judge_all
 from runner.verify.records import EXAMPLE, Verification
 from tank.store import Store
 
@@ -47,6 +47,11 @@ class Rig:
     def __init__(self, target: Target, options: Options, store: Store) -> None:
         self.target, self._options, self._store = target, options, store
 
+    def limited_to(self, seconds: float) -> Rig:
+        """The same, with no more than this long for a compile."""
+        timeout_s = min(max(seconds, 0), self._options.compile_timeout)
+        return Rig(self.target, replace(self._options, compile_timeout=timeout_s), self._store)
+
     def flags(self, recipe: Recipe) -> list[str]:
         flags = (*self.target.compiler_flags, *recipe.compiler_flags, *self._options.additional_compile_args)
         return compiler.with_absolute_paths(flags)
@@ -63,7 +68,7 @@ class Rig:
             outputs = self._run(case, case.draws, folder)
         if not case.judges:
             return Verification(None, "the model has no reference to compare with")
-        verdicts = (judge.judge(case.names, actual) for judge, actual in zip(case.judges, outputs, strict=True))
+        verdicts = judge_all(case.judges, case.names, outputs)
         return Verification.of((check for draw in verdicts for check, _ in draw), self._settings(case).name)
 
     @contextlib.contextmanager

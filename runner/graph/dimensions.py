@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from runner.graph.evaluate import outputs_of
-from runner.graph.nodes import value
+from runner.graph.nodes import arguments, aten, value
 from runner.graph.sizes import Formula, size_of, text_of
 from runner.interface.signature import Signature, TensorSpec
-from runner.interface.sizes import Dimension, Sizes, names_in
+from runner.interface.sizes import Dimension, Sizes
 
 _UNBOUNDED = 2**31
 
@@ -45,6 +46,40 @@ def restated(signature: Signature, graph: Graph) -> Signature:
         outputs=_with_shapes(signature.outputs, outputs, names),
         sizes=_sizes(stated[0][1].node.shape_env, symbols, signature.sizes) if stated else Sizes(),
     )
+
+
+def require_matching_lengths(graph: Graph) -> None:
+    """Records that an attention's values and mask are as long as its keys and queries.
+
+    PyTorch's fused CPU kernel checks none of this, in a trace or in a call, where it reads past the shorter tensor.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        named = arguments(node)
+        queries, keys, values = (value(named[name]).shape[-2] for name in ("query", "key", "value"))
+        torch._check(keys == values)
+        mask = value(named["attn_mask"]).shape if named["attn_mask"] is not None else ()
+        for size, length in zip(reversed(mask), (keys, queries), strict=False):
+            if not statically_known_true(size == 1):
+                torch._check(size == length)
+
+
+def tied(signature: Signature, ties: Mapping[str, str]) -> Signature:
+    """The signature in which each dimension that `ties` maps to another is replaced by that one."""
+
+    def respelled(specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+        return tuple(
+            replace(spec, shape=tuple(size if isinstance(size, int) else _renamed(size, ties) for size in spec.shape))
+            for spec in specs
+        )
+
+    dimensions: dict[str, Dimension] = {}
+    for item in signature.sizes.dimensions:
+        first = dimensions.get(name := ties.get(item.name, item.name), item)
+        high = min(filter(None, (first.high, item.high)), default=None)
+        dimensions[name] = Dimension(name, max(first.low, item.low), high)
+    conditions = sorted({_renamed(condition, ties) for condition in signature.sizes.conditions})
+    sizes = Sizes(tuple(dimensions.values()), tuple(conditions))
+    return replace(signature, inputs=respelled(signature.inputs), outputs=respelled(signature.outputs), sizes=sizes)
 
 
 def _with_shapes(
@@ -81,4 +116,4 @@ def _sizes(environment: Any, symbols: Mapping[Any, str], before: Sizes) -> Sizes
 
 
 def _renamed(formula: str, names: Mapping[str, str]) -> str:
-    return re.sub(r"\w+", lambda word: names[word[0]] if word[0] in names_in(formula) else word[0], formula)
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), formula)

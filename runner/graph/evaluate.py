@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from runner.graph.nodes import describe, is_tensor, shape
 from runner.graph.sizes import at, substituted
 from runner.interface.arrays import Array
 from runner.interface.sizes import Sizes
+
+Caller = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+"""Calls an op with its arguments and its keyword arguments."""
 
 
 def ancestors(nodes: Iterable[Node]) -> list[Node]:
@@ -33,7 +36,10 @@ def outputs_of(graph: Graph) -> list[Node]:
 
 @torch.no_grad()
 def evaluate(
-    wanted: Sequence[Node], placeholders: Mapping[str, torch.Tensor], precision: torch.dtype | None = None
+    wanted: Sequence[Node],
+    placeholders: Mapping[str, torch.Tensor],
+    precision: torch.dtype | None = None,
+    call: Caller = lambda op, args, kwargs: op(*args, **kwargs),
 ) -> list[torch.Tensor]:
     """Computes the wanted nodes, freeing every other value after its last use.
 
@@ -59,7 +65,7 @@ def evaluate(
     for node in order:
         if callable(node.target):
             args, kwargs = map_aggregate(map_arg(at(dimensions, (node.args, node.kwargs)), values.__getitem__), convert)
-            values[node] = at(dimensions, node.target)(*args, **kwargs)
+            values[node] = call(at(dimensions, node.target), args, kwargs)
             # An op such as `squeeze` treats a size of 1 in a way of its own, which the program will not.
             if dimensions and is_tensor(node) and values[node].shape != at(dimensions, shape(node)):
                 raise RuntimeError(f"at these sizes, {describe(node)} is not what was traced")

@@ -43,7 +43,7 @@ def run(request: Request, work: Workload) -> Benchmark:
     model, original, options = work.model, work.original, work.options
     run_original = original.reference if isinstance(original, MlirProgram) else original and original.run_original
     expected = run_original(work.inputs) if run_original else _goldens(work)
-    bounds = [check.rtol for check in request.verification.checks if check.rtol is not None]
+    bounds = [check.rtol for check in request.verification.usual_checks if check.rtol is not None]
     standard = _Standard(expected, max(bounds, default=options.rtol or default_rtol(work.dtype)))
 
     entrants: dict[str, _Entrant] = {}

@@ -15,8 +15,11 @@ from torch.fx import Graph
 
 from runner.errors import ModelError, summarize
 from runner.graph import edit
-from runner.graph.evaluate import evaluate, outputs_of
+from runner.graph.dimensions import require_matching_lengths
+from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
 from runner.graph.nodes import mark_constancy, value
+from runner.graph.rounding import RandomRounding
+from runner.graph.running_time import seconds_to_verify
 from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.rewrite import assertions, branches, decompositions, refusals
 
@@ -31,20 +34,34 @@ class Decomposed:
 
     def bind(self, inputs: Sequence[Array]) -> dict[str, torch.Tensor]:
         """Every placeholder's value in a call."""
-        names = [node.name for node in self.graph.find_nodes(op="placeholder") if node.name not in self.weights]
-        return {**self.weights, **{name: to_torch(array.copy()) for name, array in zip(names, inputs, strict=True)}}
+        pairs = zip(self._inputs, inputs, strict=True)
+        return {**self.weights, **{name: to_torch(array.copy()) for name, array in pairs}}
 
     def run(self, inputs: Sequence[Array], precision: torch.dtype | None = None, nudge: float = 0) -> list[Array]:
         """In PyTorch. The results have the graph's own dtypes, whatever the precision of the arithmetic.
 
         A `nudge` shrinks the inputs and the small weights by that share, so that every rounding falls differently.
         """
-        outputs, bound = outputs_of(self.graph), self.bind(inputs)
+        bound = self.bind(inputs)
         for name, tensor in bound.items():
             if nudge and tensor.is_floating_point() and (name not in self.weights or tensor.numel() <= _SMALL):
                 bound[name] = torch.where(tensor == tensor.round(), tensor, tensor * (1 - nudge))  # Masks stay whole.
-        results = evaluate(outputs, bound, precision)
-        return [to_numpy(result.to(value(node).dtype)) for node, result in zip(outputs, results, strict=True)]
+        return self._arrays(evaluate(outputs_of(self.graph), bound, precision))
+
+    def randomly_rounded(self, inputs: Sequence[Array], number: int, *, is_approximate: bool = False) -> list[Array]:
+        rounding = RandomRounding(number, is_approximate=is_approximate)
+        return self._arrays(evaluate(outputs_of(self.graph), self.bind(inputs), torch.float64, rounding))
+
+    def seconds_to_verify(self, inputs: Sequence[Array]) -> float:
+        return seconds_to_verify(self.graph, dimensions_in(self.graph, dict(zip(self._inputs, inputs, strict=True))))
+
+    @property
+    def _inputs(self) -> list[str]:
+        return [node.name for node in self.graph.find_nodes(op="placeholder") if node.name not in self.weights]
+
+    def _arrays(self, results: Sequence[torch.Tensor]) -> list[Array]:
+        pairs = zip(outputs_of(self.graph), results, strict=True)
+        return [to_numpy(result.to(value(node).dtype)) for node, result in pairs]
 
 
 def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[str] = ()) -> Decomposed:
@@ -57,6 +74,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
                     node.meta["constant"] = False  # For `emit`. What is truly constant is worked out below.
                 assertions.keep_in_tensors(part.graph)
             branches.inline(exported.graph_module)
+            require_matching_lengths(exported.graph)
             # `as_strided` reads memory as PyTorch laid it out, so it is resolved while the graph still says how.
             rewrite_as_strided(exported.graph)
     except Exception as error:

@@ -23,7 +23,7 @@ from runner.sources.batches import batched
 from runner.sources.module import MlirProgram
 from runner.sources.source import Arguments
 from runner.verify.compare import compare
-from runner.verify.judge import UnknownAnswerError
+from runner.verify.reference import UnknownAnswerError
 from tank import names
 from tank.store import Store
 

@@ -8,7 +8,7 @@ from runner.interface.arrays import Array
 from runner.interface.dtypes import is_float
 from runner.verify.records import Check
 
-# A 16-bit output cannot be closer than its own rounding. Anything more must be earned: see `verify.judge`.
+# A 16-bit output cannot be closer than its own rounding. Anything more must be earned: see `explanations`.
 _DEFAULT_RTOL = {
     "float64": 1e-9,
     "float32": 1e-4,
@@ -39,9 +39,10 @@ def compare(name: str, actual: Array, expected: Array, rtol: float | None = None
 
     rtol = default_rtol(expected.dtype.name) if rtol is None else rtol
     agrees, squares, worst, worst_at, largest = np.empty(expected.size, bool), np.zeros(2), 0.0, 0, 0.0
+    ours, theirs = actual.reshape(-1), expected.reshape(-1)
     for start in range(0, expected.size, _BLOCK):
         block = slice(start, start + _BLOCK)
-        agrees[block], errors, sizes = _errors(actual.flat[block], expected.flat[block], rtol)
+        agrees[block], errors, sizes = _errors(ours[block], theirs[block], rtol)
         squares += np.square(errors).sum(), np.square(sizes).sum()
         largest = max(largest, float(sizes.max()))
         if errors.max() > worst:

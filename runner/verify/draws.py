@@ -1,27 +1,43 @@
-"""A second set of inputs, unlike the example but as valid.
+"""Further sets of inputs, unlike the example but as valid.
 
-An example can hide a fault: all ones, an unpadded mask, or a value that was traced into the graph.
+An example can hide a fault: all ones, an unpadded mask, or a value that was traced into the graph. Noise hides others,
+because its rounding errors cancel and none of its values is extreme.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from runner.interface.arrays import Array
 from runner.interface.signature import TensorSpec
-from runner.interface.sizes import Sizes
+from runner.verify.records import LARGE, NEARLY_CONSTANT, SMALL
 
-# How far from the size that it aims at a dimension may go, and how many combinations are looked at.
-_SEARCH = 64
-_TRIES = 20_000
+# Large values overflow a careless exponential, and small ones are lost beside a 1 or a wrong epsilon.
+_SCALES = {LARGE: 2.0**8, SMALL: 2.0**-10}
+# A nearly constant input is like a scanned page: one level, with a dark line now and then. Its grain keeps a variance
+# above zero, and is too fine to make the errors of a long sum cancel.
+_PAGE, _LINE, _LINE_EVERY, _GRAIN = 0.7, 0.1, 50, 2.0**-10
 
 
 def second_draw(specs: Sequence[TensorSpec], example: Sequence[Array], seed: int) -> list[Array]:
     generator = np.random.default_rng([seed, 2])
     return [_redraw(spec, array, generator).astype(array.dtype) for spec, array in zip(specs, example, strict=True)]
+
+
+def structured_draws(
+    specs: Sequence[TensorSpec], example: Sequence[Array], seed: int
+) -> Iterator[tuple[str, list[Array]]]:
+    """Gives each draw that applies to these inputs, with its name. Masks and unknown integers are as in the second."""
+    noise, generator = second_draw(specs, example, seed), np.random.default_rng([seed, 3])
+    pairs = list(zip(specs, noise, strict=True))
+    if any(spec.indexes or _is_signal(spec, array) for spec, array in pairs):
+        yield NEARLY_CONSTANT, [_nearly_constant(spec, array, generator).astype(array.dtype) for spec, array in pairs]
+    for draw, scale in _SCALES.items() if any(_is_signal(*pair) for pair in pairs) else ():
+        with np.errstate(over="ignore"):
+            inputs = [np.asarray(x * scale, x.dtype) if _is_signal(spec, x) else x for spec, x in pairs]
+        yield draw, inputs
 
 
 def resized(array: Array, shape: Sequence[int]) -> Array:
@@ -32,26 +48,6 @@ def resized(array: Array, shape: Sequence[int]) -> Array:
         if size != array.shape[axis]:
             array = array.take(range(size), axis, mode="wrap")
     return array
-
-
-def other_sizes(sizes: Sizes, example: Mapping[str, int], *, larger: bool) -> Iterator[dict[str, int]]:
-    """Allowed values for the dimensions, all above 1 and unlike the example's. Unequal ones come first.
-
-    Sizes of 1, or equal ones, hide a swap of axes.
-    """
-    choices = []
-    for n, dimension in enumerate(sizes.dimensions):
-        own = example[dimension.name]
-        aim = own + max(own // 4, 3) + 2 * n if larger else max(2 + n, own * 2 // 3)
-        near = [*range(max(2, aim - _SEARCH), aim + _SEARCH), *range(dimension.low, dimension.low + 2), own * 2, own]
-        allowed = {size for size in near if dimension.allows(size) and (size > 1 or size == own)}
-        choices.append(sorted(allowed, key=lambda size: (size == own, abs(size - aim), size)))
-    ranks = itertools.product(*(range(min(len(own), int(_TRIES ** (1 / len(choices))) + 1)) for own in choices))
-    picks = [[own[rank] for own, rank in zip(choices, ranking, strict=True)] for ranking in sorted(ranks, key=sum)]
-    for pick in sorted(picks, key=lambda pick: len(set(pick)) < len(pick)):
-        values = {**example, **{dimension.name: size for dimension, size in zip(sizes.dimensions, pick, strict=True)}}
-        if sizes.allow(values):
-            yield values
 
 
 def _redraw(spec: TensorSpec, array: Array, generator: np.random.Generator) -> Array:
@@ -74,6 +70,25 @@ def _redraw(spec: TensorSpec, array: Array, generator: np.random.Generator) -> A
     # Clipping to it would make ties, which a sort may put in any order.
     drawn: Array = np.asarray(generator.normal(values.mean(), values.std(), array.shape))
     return np.asarray(np.where((low <= drawn) & (drawn <= high), drawn, generator.uniform(low, high, array.shape)))
+
+
+def _is_signal(spec: TensorSpec, array: Array) -> bool:
+    """Whether an input holds floats that may be changed freely, unlike a mask or a setting."""
+    is_free = "float" in spec.dtype and not spec.fixed and "mask" not in spec.name.lower()
+    return is_free and bool(array.size) and bool((np.abs(array.astype(np.float64)) < 1e30).all())
+
+
+def _nearly_constant(spec: TensorSpec, array: Array, generator: np.random.Generator) -> Array:
+    is_token = spec.indexes and not spec.fixed and array.size
+    if not (is_token or _is_signal(spec, array)):
+        return array
+    lines = np.arange(array.size).reshape(array.shape) // (array.shape[-1] if array.ndim > 2 else 1)
+    is_line = lines % _LINE_EVERY == _LINE_EVERY - 1
+    if is_token:
+        return np.asarray(np.where(is_line, array, array.flat[0]))
+    low, high = float(array.min()), float(array.max())
+    levels = np.where(is_line, _LINE, _PAGE) + _GRAIN * generator.random(array.shape)
+    return np.asarray(low + (high - low) * levels)
 
 
 def _padded(mask: Array) -> Array:

@@ -12,8 +12,13 @@ from tank.results import Result
 
 EXAMPLE = "example"
 SECOND_DRAW = "second draw"
+STRUCTURED = NEARLY_CONSTANT, LARGE, SMALL = "nearly constant draw", "draw of large values", "draw of small values"
+"""The draws that are unlike any usual input, so that their errors say nothing of what a user will see."""
+INCONCLUSIVE = "nothing, since PyTorch is unreliable there"
 
 _LISTED = 4
+# A larger error is a fault, which no tolerance should be advised for.
+_MOST_ADVISED_RTOL = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,20 @@ class Verification(Result):
 
     @classmethod
     def of(cls, checks: Iterable[Check], device: str) -> Verification:
-        checks = tuple(checks)
+        checks = tuple(check for check in checks if check.against != INCONCLUSIVE)
         failure = next((check for check in checks if not check.passed), None)
         return cls(failure is None, str(failure) if failure else None, device, checks)
 
     @property
+    def usual_checks(self) -> list[Check]:
+        """Those on the example and on inputs that are like it."""
+        return [check for check in self.checks if check.draw not in STRUCTURED]
+
+    @property
     def relative_error(self) -> float | None:
-        """The largest of any output."""
-        return max((check.relative_error for check in self.checks if check.relative_error is not None), default=None)
+        """The largest of any output, on the example and on inputs that are like it."""
+        errors = [check.relative_error for check in self.usual_checks if check.relative_error is not None]
+        return max(errors, default=None)
 
     @property
     def quantization_error(self) -> float | None:
@@ -77,8 +88,16 @@ class Verification(Result):
         failures = [check for check in self.checks if not check.passed]
         if any(check.relative_error is None for check in failures):
             return ""
-        rtol = max(check.relative_error or 0 for check in self.checks)
-        atol = max(check.worst_error or 0 for check in self.checks)
+        # On a structured draw, the bound on the worst element always follows from rtol.
+        worst = (
+            (check.rtol or 0) * (check.worst_error or 0) / check.atol
+            for check in self.checks
+            if check.draw in STRUCTURED and check.atol
+        )
+        rtol = max([*worst, *(check.relative_error or 0 for check in self.checks)])
+        atol = max(check.worst_error or 0 for check in self.usual_checks or self.checks)
+        if rtol > _MOST_ADVISED_RTOL:
+            return ""
         return f"\nIt would pass with --rtol {_rounded_up(rtol)} --atol {_rounded_up(atol)}."
 
 

@@ -15,6 +15,7 @@ from runner.graph.nodes import aten
 from runner.kernels import cpu
 from runner.ops.linear import Linear
 from runner.rewrite import epilogues
+from runner.verify.records import STRUCTURED
 from tests.support import Lambda, mlp, stored_files
 
 X = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
@@ -56,7 +57,7 @@ def test_a_right_model_has_a_comparison_for_each_output_and_leaves_nothing(cache
     assert isinstance(result, runner.Verification)
     assert (result.verified, result.recipe, result.fault, result.avoided) == (True, "fused", None, ())
     assert [(check.output, check.draw) for check in result.checks] == [
-        (output, draw) for draw in ("example", "second draw") for output in ("y", "best")
+        (output, draw) for draw in ("example", "second draw", *STRUCTURED) for output in ("y", "best")
     ]
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.fault = None
@@ -117,7 +118,7 @@ def test_a_reproducer_passes_once_the_fault_is_mended_in_any_dtype(dtype, miscom
 
 def test_a_fault_that_only_the_second_draw_shows(wrong_linear_kernel):
     result = runner.check(nn.Linear(8, 8), (torch.zeros(5, 8),))
-    assert [check.passed for check in result.checks] == [True, False]
+    assert [check.passed for check in result.checks[:2]] == [True, False]
     assert reproduce(result.fault)[0] == 1
 
 

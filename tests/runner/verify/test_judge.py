@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from runner.verify.judge import Judge, Reference
+from runner.verify.judge import Judge
+from runner.verify.reference import Reference
 
 EXACT = np.linspace(1, 2, 100, dtype=np.float32)
 

@@ -1,0 +1,87 @@
+"""Random rounding: a run of a graph that shows how far float32's rounding alone can move its results.
+
+Each op is computed in float64, and each result that float32 cannot hold is moved at random by up to one ULP. Results
+that float32 can hold, such as whole numbers and copies of inputs, stay, since every implementation gets them right.
+
+A chance error seldom crosses the step of a `round` or of a comparison, and yet among a million elements one usually
+does. So a rounded operand of such an op is pushed one way, further than a sum's error would take it. Two runs, which
+push up and down, then cross every step that another implementation might.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from runner.graph.nodes import aten
+
+_ULP = torch.finfo(torch.float32).eps
+_PUSH = 32 * _ULP
+# A rounded value is scaled by this, which is far too little to matter. It shows later ops that the value is not exact,
+# and keeps an op that only moves the value from rounding it again.
+_MARK = 2.0**-45
+
+_STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.floor_divide, aten.remainder, aten.fmod}
+_COMPARISONS = {aten.lt, aten.le, aten.gt, aten.ge}
+_CHOICES = {aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.topk}
+# Libraries other than PyTorch often compute these with an error that is small beside 1, and not beside the result.
+_SATURATING = {aten.sigmoid, aten.tanh, aten.erf, aten.gelu, aten.elu, aten.expm1}
+
+
+class RandomRounding:
+    """Calls one op of a float64 run. Runs with an even number push up, and the others down."""
+
+    def __init__(self, number: int, *, is_approximate: bool = False) -> None:
+        """With `is_approximate`, functions such as sigmoid are off by a ULP of 1, as they are in ONNX Runtime."""
+        self._generator = torch.Generator().manual_seed(number)
+        self._push, self._is_approximate = _PUSH * (-1) ** number, is_approximate
+
+    def __call__(self, op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        packet = getattr(op, "overloadpacket", None)
+        if args and _is_float(args[0]):
+            args = (self._operand(op, args, kwargs), *args[1:])
+        result = op(*args, **kwargs)
+        if self._is_approximate and packet in _SATURATING and _is_float(result):
+            result = result + 2 * _ULP * self._noise(result)
+        return map_aggregate(result, lambda item: self._rounded(item) if _is_float(item) else item)
+
+    def _operand(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        x: Tensor = args[0]
+        packet, dtype = getattr(op, "overloadpacket", None), kwargs.get("dtype") or x.dtype
+        is_cast = packet is aten._to_copy and not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+        if is_cast and not ((x > torch.iinfo(dtype).min - 1.0) & (x < torch.iinfo(dtype).max + 1.0)).all():
+            raise RuntimeError(f"a value is out of the range of {dtype}, so the result is undefined")
+        if is_cast or packet in _STEPS or kwargs.get("rounding_mode"):
+            return torch.where(_is_rounded(x), x + self._push * _scale(x), x)
+        if packet in _COMPARISONS:  # An element stays equal to a copy of itself, as in `x >= x.max()`.
+            return torch.where(_is_rounded(x) & (x != args[1]), x + self._push * _scale(x), x)
+        if packet in _CHOICES:
+            has_any_order = packet is aten.topk or op is aten.sort.default  # PyTorch leaves open the order of ties.
+            return torch.where(_is_rounded(x) | has_any_order, x * (1 + _PUSH * self._noise(x)), x)
+        return x
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        is_new = (x - x.float()).abs() > 2 * _MARK * x.abs()
+        moved = (x * (1 + _ULP * self._noise(x))).float().double() * (1 + _MARK)
+        return torch.where(is_new, moved, x)
+
+    def _noise(self, x: Tensor) -> Tensor:
+        return torch.empty(x.shape, dtype=x.dtype).uniform_(-1, 1, generator=self._generator)
+
+
+def _is_float(item: object) -> bool:
+    return isinstance(item, Tensor) and item.is_floating_point()
+
+
+def _is_rounded(x: Tensor) -> Tensor:
+    return x != x.float()
+
+
+def _scale(x: Tensor) -> Tensor:
+    """A sum's error follows the size of its terms, so an element that is small by chance is no more accurate."""
+    sizes = x.abs().nan_to_num(0, 0)
+    return sizes.maximum(sizes.median()) if x.numel() else sizes
