@@ -56,6 +56,9 @@ class Options(TankOptions):
         metavar="TARGET", keyed=True)
     compile_timeout: float = flag(
         900.0, number(allow_zero=False), "seconds that the compiler may take", BUILD, metavar="SECONDS")
+    bisect_timeout: float = flag(
+        120.0, number(allow_zero=True), "seconds that a failing build may spend on finding the op at fault", BUILD,
+        metavar="SECONDS", keyed=True)
     additional_compile_args: tuple[str, ...] = flag(
         (), shell_words, "more flags for iree-compile", BUILD,
         metavar="FLAGS", repeats="extend", shared=True, keyed=True)

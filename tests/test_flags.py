@@ -21,6 +21,7 @@ OBSERVERS = {
     "runner/build/test_ladder.py": {
         "a_forced_convolution": "enable_conv_transform",
         "the_time_limit": "compile_timeout",
+        "a_failure_is_told_at_once": "bisect_timeout",
         "the_tolerance_that_a_failure_names": "rtol atol",
     },
     "runner/build/test_named.py": {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from runner.build.proof import Proof
 from runner.build.sites import Planned, Sites, with_tuning
 from runner.build.subject import Plan, Subject
 from runner.diagnosis.experiment import Rig
-from runner.diagnosis.investigator import Finding, Investigator
+from runner.diagnosis.investigator import UNFAITHFUL, Finding, Investigator
 from runner.errors import BuildError, CompileTimeoutError, VerificationError, warn
 from runner.interface import tensorfile
 from runner.interface.arrays import Array
@@ -27,9 +28,12 @@ from runner.runtime.artifact import GOLDENS, INPUTS, PROGRAM, SOURCE, WEIGHTS, A
 from runner.schedules import Tuned
 from runner.targets import backends
 from runner.targets.target import Target
+from runner.verify.judge import judge_all
 from runner.verify.records import Verification
 from tank.documents import plain
 from tank.manifest import Entry, Key, digest_of_json
+
+_log = logging.getLogger("tankrun")
 
 
 @dataclass(frozen=True)
@@ -83,11 +87,15 @@ class Build:
                 if artifact := self._investigator.persist(partial(self._attempt, rejected=tuple(rejected)), recipe):
                     return artifact
             except CompileTimeoutError as error:
+                _log.warning("The recipe `%s` failed: %s.", recipe.name, error.headline)
                 failures.append(_Failure(recipe.name, error, None))
                 rejected.append(Rejection(recipe.name, error.headline, self._options.compile_timeout))
             except BuildError as error:
-                failures.append(_Failure(recipe.name, error, self._investigator.findings[-1]))
-                culprit = self._investigator.findings[-1].fault.culprit
+                finding = self._investigator.findings[-1]
+                failures.append(_Failure(recipe.name, error, finding))
+                if finding.is_in_capture:
+                    break
+                culprit = finding.fault.culprit
                 blame = f"; the op at fault is {culprit.name}" if culprit else ""
                 rejected.append(Rejection(recipe.name, error.headline + blame))
         raise self._error_for(failures) from failures[0].error
@@ -211,7 +219,7 @@ class Build:
             judges = self._proof.judges(signature)
             draws = [(judge.draw, judge.inputs) for judge in judges]
             outputs = trial.run(files[PROGRAM], files[WEIGHTS], signature, settings, draws, folder)
-            verdicts = [judge.judge(names, actual) for judge, actual in zip(judges, outputs, strict=True)]
+            verdicts = judge_all(judges, names, outputs)
         verification = Verification.of((check for draw in verdicts for check, _ in draw), settings.name)
         return verification.or_raise(), [golden for _, golden in verdicts[0]]
 
@@ -220,15 +228,22 @@ class Build:
         located = [(failure.error, failure.finding) for failure in failures if failure.finding]
         if not located:
             return CompileTimeoutError(f"With every recipe, {failures[0].error}.\nRaise --compile-timeout.")
-        error, finding = next((pair for pair in located if isinstance(pair[0], VerificationError)), located[-1])
+        plainest = next((pair for pair in reversed(located) if pair[1].ops), located[-1])
+        error, finding = next((pair for pair in located if isinstance(pair[0], VerificationError)), plainest)
         fault = self._investigator.report(finding)
+        whereabouts = fault.whereabouts
+        if finding.is_cut_short:
+            whereabouts.insert(0, "The search for the op at fault ran out of time. Raise --bisect-timeout to find it.")
         if isinstance(error, VerificationError):
-            lines = [str(error), *fault.whereabouts, "No other recipe did better, and nothing was cached."]
+            others = (
+                f"{UNFAITHFUL}, so no recipe can do better" if finding.is_in_capture else "No other recipe did better"
+            )
+            lines = [str(error), *whereabouts, f"{others}, and nothing was cached."]
             return VerificationError("\n".join(lines), error.draw)
         reasons = {failure.error.headline: failure.recipe for failure in reversed(failures)}
         lines = [f"  {recipe}: {reason}" for reason, recipe in reversed(reasons.items())]
-        remedy = "Write that op another way" if fault.culprit else "Change the model"
-        lines = ["No recipe could build the model:", *lines, *fault.whereabouts, f"{remedy}, or report the fault."]
+        remedy = ["Write that op another way, or report the fault."] if fault.culprit else []
+        lines = ["No recipe could build the model:", *lines, *whereabouts, *remedy]
         return BuildError("\n".join(lines))
 
 

@@ -40,7 +40,10 @@ class _Progress(logging.Handler):
         self._show = show
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._show(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            say("warning", record.getMessage())
+        else:
+            self._show(record.getMessage())
 
 
 def _spinner(stack: contextlib.ExitStack) -> Callable[[str], None]:

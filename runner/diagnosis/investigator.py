@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 # An error that only builds up over a whole model would have the search try each op in turn.
 _MAX_EXCERPTS = 80
-_UNFAITHFUL = "The graph that PyTorch captured differs from the original even before it is compiled"
+UNFAITHFUL = "The graph that PyTorch captured differs from the original even before it is compiled"
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,23 @@ class Finding:
     error: BuildError
     """How that case fails."""
     ops: tuple[Node, ...] = ()
+    is_in_capture: bool = False
+    """Whether the captured graph is wrong already, so that every recipe would be."""
+    is_cut_short: bool = False
+    """Whether the search ran out of time."""
 
 
 class Investigator:
     def __init__(self, subject: Subject, proof: Proof | None, rig: Rig, options: Options) -> None:
         self._subject, self._proof, self._rig, self._options = subject, proof, rig, options
         self.findings: list[Finding] = []
+        self._seconds_left = options.bisect_timeout
 
     def persist(self, attempt: Callable[[Recipe], T], recipe: Recipe) -> T:
-        """Tries a recipe, and again with a known remedy or the op that it fails on decomposed, while there is one."""
+        """Tries a recipe, and again with a known remedy or the op that it fails on decomposed, while there is one.
+
+        The searches that find no such way round share one time limit.
+        """
         while True:
             try:
                 return attempt(recipe)
@@ -65,12 +73,16 @@ class Investigator:
                 if (remedied := recipe.remedied(str(error))) != recipe:
                     recipe = remedied
                     continue
-                finding = self._locate(recipe, error)
+                # Python shows a warning of a logger even where nobody has set logging up.
+                _log.warning("The recipe `%s` failed: %s.", recipe.name, error.headline)
+                start = time.monotonic()
+                finding = self._locate(recipe, error, start + self._seconds_left)
                 op = self._way_round(finding)
                 self.findings.append(replace(finding, fault=replace(finding.fault, decomposed=op)))
                 if op is None:
+                    self._seconds_left -= time.monotonic() - start
                     raise
-                _log.info("Decomposing %s", op)
+                _log.warning("Trying it again with %s decomposed.", op)
                 recipe = recipe.decomposing(op)
 
     def report(self, finding: Finding) -> Fault:
@@ -88,7 +100,7 @@ class Investigator:
     def _output_names(self) -> list[str]:
         return [spec.name for spec in self._subject.program.signature.outputs]
 
-    def _locate(self, recipe: Recipe, error: BuildError) -> Finding:
+    def _locate(self, recipe: Recipe, error: BuildError, deadline: float) -> Finding:
         if isinstance(error, TrialError):
             whole = self.whole(recipe)
             draw, inputs, work = error.draw, dict(whole.draws)[error.draw], whole.plan().work
@@ -100,22 +112,28 @@ class Investigator:
         if not isinstance(subject := self._subject, GraphSubject):
             return unlocated
         if isinstance(error, VerificationError) and not self._is_faithful(subject, whole, draw):
-            return replace(unlocated, fault=replace(unlocated.fault, problem=f"{error.headline}. {_UNFAITHFUL}"))
+            fault = replace(unlocated.fault, problem=f"{error.headline}. {UNFAITHFUL}")
+            return replace(unlocated, fault=fault, is_in_capture=not recipe.decomposed)
 
-        _log.info("Looking for the op that the recipe `%s` fails on", recipe.name)
+        if (left := deadline - time.monotonic()) > 0:
+            _log.warning("Looking for the op at fault, for at most %.0f s (--bisect-timeout).", left)
         failures: dict[tuple[Node, ...], tuple[Case, BuildError]] = {}
-        allowance, deadline = iter(range(_MAX_EXCERPTS)), time.monotonic() + self._options.compile_timeout
+        allowance = iter(range(_MAX_EXCERPTS))
 
         def fails(ops: tuple[Node, ...]) -> bool:
             if next(allowance, None) is None or time.monotonic() > deadline:
                 return False
             case = self._case_of(subject, recipe, ops, draw, inputs)
-            if case and (failure := self._failure_of(case := replace(case, work=work), like=error)):
+            if case and (failure := self._failure_of(case := replace(case, work=work), error, deadline)):
                 failures[ops] = case, failure
             return ops in failures
 
         every = excerpt.ops_of(subject.source(recipe).graph)
-        if not (ops := smallest_failing(every, fails, self._suspects(every, error))):
+        ops = smallest_failing(every, fails, self._suspects(every, error))
+        if time.monotonic() > deadline and len(ops or ()) != 1:  # The last op of an unfinished search may be innocent.
+            case, failure = failures[min(failures, key=len)] if failures else (whole, error)
+            return Finding(unlocated.fault, case, failure, is_cut_short=True)
+        if not ops:
             return unlocated
         origins = tuple(map(origin_of, ops))
         fault = Fault(_kind(error), recipe.name, failures[ops][1].headline, origins[-1], origins)
@@ -154,13 +172,14 @@ class Investigator:
         plan: Callable[[], Plan] = functools.cache(lambda: subject.plan_for(part.source, signature, recipe))
         return Case(recipe, plan, list(part.outputs), arrays, [judge])
 
-    def _failure_of(self, case: Case, like: BuildError) -> BuildError | None:
+    def _failure_of(self, case: Case, like: BuildError, deadline: float) -> BuildError | None:
         """Another kind of failure is another fault, and following it would lead away from this one."""
+        rig = self._rig.limited_to(deadline - time.monotonic())
         try:
             if isinstance(like, TrialError):
-                self._rig.verify(case).or_raise()
+                rig.verify(case).or_raise()
             else:
-                self._rig.compile(case)
+                rig.compile(case)
         except BuildError as error:
             if _kind(error) == _kind(like) and not isinstance(error, CompileTimeoutError):
                 return error

@@ -1,3 +1,4 @@
+import logging
 import re
 
 import pytest
@@ -77,9 +78,10 @@ def test_a_recipe_that_was_killed_from_outside_is_tried_again(monkeypatch):
             raise TrialError("the compiled program crashed with SIGKILL")
         return run(program, *arguments)
 
-    with monkeypatch.context() as patch, pytest.warns(RunnerWarning, match="SIGKILL"):
-        patch.setattr(ladder.trial, "run", killed)
+    monkeypatch.setattr(ladder.trial, "run", killed)
+    with pytest.warns(RunnerWarning, match="SIGKILL"):
         assert runner.compile(model, (X,)).recipe.name == "iree-tiled"
+    monkeypatch.setattr(ladder.trial, "run", run)
     assert runner.compile(model, (X,)).recipe.name == "fused"
 
 
@@ -120,6 +122,36 @@ def test_ops_that_iree_fails_on_are_decomposed_and_new_weights_compile_nothing(m
     second = runner.compile(other, (X,), rtol=1e-6)
     assert (second.recipe, second.verification.verified, compiles) == (first.recipe, True, [])
     assert_close(second(X), other(X))
+
+
+def test_a_failure_is_told_at_once_and_the_search_for_its_op_has_a_limit(wrong_linear_kernel, monkeypatch, capfd):
+    told, compile_program = [], ladder.compiler.compile_program
+
+    def listening(*arguments):
+        told.append(capfd.readouterr().err)
+        compile_program(*arguments)
+
+    monkeypatch.setattr(ladder.compiler, "compile_program", listening)
+    monkeypatch.setattr(logging.getLogger("tankrun"), "propagate", False)  # As if nobody had set logging up.
+    with pytest.warns(RunnerWarning, match="`fused` failed") as caught:
+        runner.compile(mlp(), (X,), bisect_timeout=0)
+    assert len(told) == 2 and told[1].startswith("The recipe `fused` failed: The compiled model is wrong in `output`")
+    assert "op at fault" not in str(caught[0].message)
+
+    monkeypatch.setattr(ladder, "ladder", lambda options: recipes_for(options)[:1])
+    with pytest.raises(VerificationError, match=r"ran out of time\. Raise --bisect-timeout") as failure:
+        runner.compile(mlp(), (X,), bisect_timeout=0.001)
+    assert "first wrong op" not in str(failure.value)
+
+
+def test_a_wrong_trace_is_tried_with_one_recipe_and_no_tolerance_is_advised(compiles):
+    def model(x):
+        return x.sin() if torch.compiler.is_exporting() else x.cos()
+
+    with pytest.raises(VerificationError, match="even before it is compiled, so no recipe can do better") as failure:
+        runner.compile(model, (X,))
+    assert "--rtol" not in str(failure.value)
+    assert not any("--iree-opt-data-tiling" in flags for flags in compiles)
 
 
 def test_the_time_limit_ends_the_compiler(cache):
