@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_map_only
 
 from runner.graph.nodes import aten
 
@@ -47,7 +47,7 @@ class RandomRounding:
         result = op(*args, **kwargs)
         if self._is_approximate and packet in _SATURATING and _is_float(result):
             result = result + 2 * _ULP * self._noise(result)
-        return map_aggregate(result, lambda item: self._rounded(item) if _is_float(item) else item)
+        return tree_map_only(_is_float, self._rounded, result)
 
     def _operand(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         x: Tensor = args[0]

@@ -215,4 +215,5 @@ def _worst(check: Check) -> float:
 def _distances(actual: Array, expected: Array) -> Array:
     """How far apart the elements are that differ."""
     differs = actual != expected
-    return np.maximum(np.abs(actual[differs].astype(np.float64) - expected[differs].astype(np.float64)), 1)
+    gaps: Array = np.abs(actual[differs].astype(np.float64) - expected[differs].astype(np.float64))
+    return gaps.clip(min=1)  # Two large integers may be equal in float64.
