@@ -1,0 +1,324 @@
+"""Runs the samples of PyTorch's OpInfo database through runner.compile, and counts how each operator ends.
+
+An operator's samples go into one model, whose inputs are their tensors. The script compares that model's results with
+eager's itself, element by element, whatever the build's own verification said.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import functools
+import gc
+import io
+import json
+import multiprocessing
+import random
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import msgspec
+import torch
+from torch._export import utils as export_utils
+from torch.utils import _pytree as pytree
+
+import runner
+from runner.build import ladder, trial
+from runner.errors import BuildError, TrialError, VerificationError
+
+RIGHT = "right on `fused`"
+FALLBACK = "right only after a fallback"
+DATA_DEPENDENT = "refused, because a size or a Python value depends on data"
+REFUSED = "refused by name"
+CRASHED = "crashed, or failed in the compiler"
+WRONG = "wrong"
+LEFT_OUT = "left out"
+OUTCOMES = (RIGHT, FALLBACK, DATA_DEPENDENT, REFUSED, CRASHED, WRONG)
+"""From best to worst. An operator ends as the worst of its samples does."""
+
+DTYPES = ("float32", "int64", "bool")
+SAMPLES = 6
+
+_LEFT_OUT = {
+    "random": r"dropout(\dd)?\b(?<!native_dropout)|rrelu|^(rand|normal|bernoulli|multinomial)",
+    "sparse": r"sparse",
+    "linalg": r"^(linalg\.|cholesky|lu(_|$)|svd|pca_|(geqrf|ormqr|qr|pinverse|triangular_solve|logdet|matrix_exp)$)",
+    "special": r"^special\.",
+    "loss": r"_loss|cross_entropy|kl_div",
+}
+# These give memory that was never written, so it is filled, and what is compared is the shape and the dtype.
+_UNINITIALIZED = r"^(new_)?empty"
+_TIMEOUT_S = 1800
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    dtype: str
+    outcome: str
+    detail: str = ""
+    samples: int = 0
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One call of an operator. `leaves` and `structure` are its positional and keyword arguments, flattened."""
+
+    function: Callable[..., Any]
+    leaves: list[Any]
+    structure: pytree.TreeSpec
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def traits(self) -> set[tuple[str, str]]:
+        """What may send this call down another path than the operator's other samples."""
+        keyed = pytree.tree_leaves_with_path(pytree.tree_unflatten(self.leaves, self.structure))
+        return {(pytree.keystr(path[:2]), _kind_of(leaf)) for path, leaf in keyed} | {("", str(len(keyed) > 1))}
+
+    def call(self, tensors: Iterator[torch.Tensor]) -> list[Any]:
+        """Takes as many tensors as it needs, and gives the operator's results."""
+        leaves = [next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        results = (item for item in pytree.tree_leaves(self.function(*args, **kwargs)) if item is not None)
+        return [item if isinstance(item, torch.Tensor) else torch.tensor(item) for item in results]
+
+    def in_eager(self) -> list[torch.Tensor]:
+        return self.call(tensor.clone() for tensor in self.tensors)
+
+
+def _kind_of(leaf: Any) -> str:
+    if isinstance(leaf, torch.Tensor):
+        return f"{leaf.dtype} {'empty' if not leaf.numel() else 'scalar' if not leaf.dim() else 'tensor'}"
+    if type(leaf) in (int, float) and abs(leaf) < float("inf"):
+        return "negative" if leaf < 0 else str(leaf) if leaf in (0, 1) else type(leaf).__name__
+    return type(leaf).__name__ if callable(leaf) else repr(leaf)
+
+
+@functools.cache
+def operators() -> dict[str, Any]:
+    with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal import common_methods_invocations as database
+
+    # This wrapper restores the generator's state, which would hide that a sample draws random numbers.
+    vars(database)["wrapper_set_seed"] = lambda function, *args, **kwargs: function(*args, **kwargs)
+    return {operator.full_name: operator for operator in database.op_db}
+
+
+def family_left_out(name: str) -> str | None:
+    return next((family for family, pattern in _LEFT_OUT.items() if re.search(pattern, name)), None)
+
+
+def has_dtype(name: str, dtype: str) -> bool:
+    return getattr(torch, dtype) in operators()[name].supported_dtypes("cpu")
+
+
+def samples_of(name: str, dtype: str, count: int, seed: int) -> list[Sample]:
+    """Up to `count` samples, each chosen to add the most traits. Those that eager rejects or that are random are not."""
+    operator = operators()[name]
+    function = (lambda *args, **kwargs: operator(*args, **kwargs).zero_()) if re.search(_UNINITIALIZED, name) else None
+    samples = [
+        Sample(function or operator.op, *pytree.tree_flatten(((item.input, *item.args), item.kwargs)))
+        for item in operator.sample_inputs("cpu", getattr(torch, dtype))
+    ]
+    random.Random(seed).shuffle(samples)
+    candidates, chosen, seen = [(sample, sample.traits) for sample in samples], list[Sample](), set[tuple[str, str]]()
+    while candidates and len(chosen) < count:
+        # The first has data to work on, because many of PyTorch's samples are empty or hold a single number.
+        merits = [
+            (not chosen and all(tensor.numel() > 1 for tensor in sample.tensors[:1]), len(traits - seen))
+            for sample, traits in candidates
+        ]
+        sample, traits = candidates.pop(merits.index(max(merits)))
+        if _is_repeatable(sample):
+            chosen.append(sample)
+            seen |= traits
+    return chosen
+
+
+def _is_repeatable(sample: Sample) -> bool:
+    state = torch.get_rng_state()
+    try:
+        sample.in_eager()
+    except Exception:  # noqa: BLE001
+        return False
+    return torch.equal(state, torch.get_rng_state())
+
+
+def run(name: str, dtype: str, count: int = SAMPLES, seed: int = 0, *, fall_back: bool = True) -> Result:
+    if family := family_left_out(name):
+        return Result(name, dtype, LEFT_OUT, family)
+    with warnings.catch_warnings(action="ignore"):
+        if not (samples := samples_of(name, dtype, count, seed)):
+            return Result(name, dtype, LEFT_OUT, "every sample is random, or fails in eager on a CPU")
+        return Result(name, dtype, *judge(samples, fall_back=fall_back), len(samples))
+
+
+def judge(samples: Sequence[Sample], *, fall_back: bool) -> tuple[str, str]:
+    """The outcome and its cause. A refusal of one sample must not hide a wrong answer in another, so it splits them."""
+    outcome, detail = _build_and_compare(samples, fall_back=fall_back)
+    if outcome in (REFUSED, DATA_DEPENDENT) and len(samples) > 1:
+        halves = [judge(half, fall_back=fall_back) for half in (samples[::2], samples[1::2])]
+        return max((outcome, detail), *halves, key=lambda verdict: OUTCOMES.index(verdict[0]))
+    return outcome, detail
+
+
+def _build_and_compare(samples: Sequence[Sample], *, fall_back: bool) -> tuple[str, str]:
+    def model(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        remaining = iter(tensors)
+        return [result for sample in samples for result in sample.call(remaining)]
+
+    # A model needs an input, even if the operator takes none.
+    inputs = tuple(tensor.clone() for sample in samples for tensor in sample.tensors) or (torch.zeros(1),)
+    expected = [result for sample in samples for result in sample.in_eager()]
+    with tempfile.TemporaryDirectory() as cache, _failed_attempts(fall_back=fall_back) as failures:
+        try:
+            problem = difference(runner.compile(model, inputs, cache_dir=cache, threads=1)(*inputs), expected)
+        except (BuildError, _NoFallbackError):
+            problem = None
+        except runner.RunnerError as error:
+            return DATA_DEPENDENT if "depends on its data" in str(error) else REFUSED, str(error)
+        except Exception as error:  # noqa: BLE001
+            return CRASHED, repr(error)
+    if mismatch := problem or next((str(error) for error in failures if isinstance(error, VerificationError)), ""):
+        return WRONG, mismatch
+    if problem is None or any(isinstance(error, TrialError) or "crashed" in str(error) for error in failures):
+        return CRASHED, "\n".join(map(str, failures))
+    return (FALLBACK, str(failures[0])) if failures else (RIGHT, "")
+
+
+class _NoFallbackError(Exception):
+    """Ends a build at its first failure."""
+
+
+@contextlib.contextmanager
+def _failed_attempts(*, fall_back: bool) -> Iterator[list[BuildError]]:
+    """Collects the failures that a build would get round, since a wrong answer counts even if a fallback hides it."""
+    failures: list[BuildError] = []
+    attempt = ladder.Build._attempt
+
+    def recording(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return attempt(*args, **kwargs)
+        except BuildError as error:
+            failures.append(error)
+            if fall_back and not isinstance(error, TrialError):
+                raise
+            raise _NoFallbackError from error
+
+    with mock.patch.object(ladder.Build, "_attempt", recording):
+        yield failures
+
+
+def difference(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> str:
+    """Floats may be off by 1e-4 of their own size and 1e-5 of the output's median size or of 1, whichever is more."""
+    for position, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
+        rtol = atol = 0.0
+        if wanted.is_floating_point() or wanted.is_complex():
+            sizes = wanted[wanted.isfinite()].abs()
+            rtol = max(1e-4, torch.finfo(wanted.dtype).eps)
+            atol = 1e-5 * max(1.0, float(sizes.median()) if sizes.numel() else 0.0)
+        try:
+            torch.testing.assert_close(actual, wanted, rtol=rtol, atol=atol, equal_nan=True)
+        except AssertionError as error:
+            return f"output {position}: {error}"
+    return ""
+
+
+def run_in_fork(name: str, dtype: str, *args: Any, **kwargs: Any) -> Result:
+    """A crash then costs one operator, and nothing is imported twice."""
+
+    def work(pipe: Connection) -> None:
+        with mock.patch.object(trial, "_launch", _launch_here):
+            pipe.send(run(name, dtype, *args, **kwargs))
+
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=work, args=(sender,))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(_TIMEOUT_S) else Result(name, dtype, CRASHED, "it ran out of time")
+    except EOFError:
+        process.join()
+        return Result(name, dtype, CRASHED, f"the process ended with status {process.exitcode}")
+    finally:
+        process.kill()
+        process.join()
+
+
+def _launch_here(request: Any) -> str | None:
+    """A program's first run needs no process of its own here, where a crash is contained already."""
+    with mock.patch("sys.stdin", io.StringIO(msgspec.json.encode(request).decode())):
+        try:
+            trial.main()
+        except SystemExit as error:
+            return str(error)
+    return None
+
+
+def prepare_to_fork() -> None:
+    """Does once what every first build in a process would do, and starts no thread, which a fork would lose."""
+    torch.set_num_threads(1)
+    # Each decomposition has PyTorch look up all of its ops some fifty times.
+    export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
+    with warnings.catch_warnings(action="ignore"):
+        torch.export.export(torch.nn.Softmax(0), (torch.ones(2),)).run_decompositions()
+    gc.set_threshold(50_000)
+    gc.freeze()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", nargs="+", default=DTYPES, help="default: %(default)s")
+    parser.add_argument("--name", default="", metavar="REGEX", help="only the operators whose name matches")
+    parser.add_argument("--sample", type=int, metavar="N", help="only N operators for each dtype, drawn by --seed")
+    parser.add_argument("--calls", type=int, default=SAMPLES, metavar="N", help="the most samples of each operator")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-fallback", action="store_true", help="count an operator as crashed if `fused` fails")
+    parser.add_argument("--log", type=Path, metavar="FILE", help="a JSON line for each; a second run resumes it")
+    parser.add_argument("--retry", action="store_true", help="run again those that the log does not have as right")
+    settings = parser.parse_args()
+
+    lines = settings.log.read_text().splitlines() if settings.log and settings.log.exists() else []
+    results = {(result.name, result.dtype): result for result in (Result(**json.loads(line)) for line in lines)}
+    if settings.retry:
+        results = {key: result for key, result in results.items() if result.outcome == RIGHT}
+    if not (matching := [name for name in operators() if re.search(settings.name, name)]):
+        parser.error("no operator matches")
+    prepare_to_fork()
+    status = 0
+    for dtype in settings.dtype:
+        names = [name for name in matching if has_dtype(name, dtype)]
+        if settings.sample is not None:
+            names = random.Random(settings.seed).sample(names, min(settings.sample, len(names)))
+        for name in names:
+            if (name, dtype) not in results:
+                result = run_in_fork(name, dtype, settings.calls, settings.seed, fall_back=not settings.no_fallback)
+                results[name, dtype] = result
+                if settings.log:
+                    with settings.log.open("a") as log:
+                        print(json.dumps(asdict(result)), file=log)
+            if (result := results[name, dtype]).outcome not in (RIGHT, LEFT_OUT):
+                print(f"{name} in {dtype}: {result.outcome}: {' '.join(result.detail.split())[:300]}", file=sys.stderr)
+        counts = collections.Counter(results[name, dtype].outcome for name in names)
+        judged = counts.total() - counts[LEFT_OUT]
+        print(f"{dtype}: {judged} operators, and {counts[LEFT_OUT]} {LEFT_OUT}")
+        for outcome in OUTCOMES:
+            print(f"{counts[outcome]:5}  {counts[outcome] / (judged or 1):6.1%}  {outcome}")
+        status |= bool(counts[WRONG] or counts[CRASHED])
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
