@@ -25,8 +25,9 @@ def in_cudnn(is_allowed: bool) -> Iterator[None]:
             was_allowed = cudnn.allow_tf32
         except RuntimeError:  # It disagrees with the settings that were just made.
             was_allowed = False
-        restore.callback(setattr, cudnn, "allow_tf32", was_allowed)
-        cudnn.allow_tf32 = is_allowed
+        # Assigning to `allow_tf32` raises in a process that has imported PyTorch's own test utilities.
+        restore.callback(torch._C._set_cudnn_allow_tf32, was_allowed)
+        torch._C._set_cudnn_allow_tf32(is_allowed)
         cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = _precision(is_allowed)
         yield
 
