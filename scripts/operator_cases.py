@@ -11,7 +11,6 @@ import collections
 import contextlib
 import functools
 import gc
-import io
 import json
 import multiprocessing
 import random
@@ -26,7 +25,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import msgspec
 import torch
 from torch._export import utils as export_utils
 from torch.utils import _pytree as pytree
@@ -57,7 +55,8 @@ _LEFT_OUT = {
 }
 # These give memory that was never written, so it is filled, and what is compared is the shape and the dtype.
 _UNINITIALIZED = r"^(new_)?empty"
-_TIMEOUT_S = 1800
+_COMPILE_TIMEOUT_S = 90
+_TIMEOUT_S = 900
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ def has_dtype(name: str, dtype: str) -> bool:
 
 
 def samples_of(name: str, dtype: str, count: int, seed: int) -> list[Sample]:
-    """Up to `count` samples, each chosen to add the most traits. Those that eager rejects or that are random are not."""
+    """Up to `count` samples, each chosen to add the most traits. None is random or fails in eager."""
     operator = operators()[name]
     function = (lambda *args, **kwargs: operator(*args, **kwargs).zero_()) if re.search(_UNINITIALIZED, name) else None
     samples = [
@@ -184,7 +183,8 @@ def _build_and_compare(samples: Sequence[Sample], *, fall_back: bool) -> tuple[s
     expected = [result for sample in samples for result in sample.in_eager()]
     with tempfile.TemporaryDirectory() as cache, _failed_attempts(fall_back=fall_back) as failures:
         try:
-            problem = difference(runner.compile(model, inputs, cache_dir=cache, threads=1)(*inputs), expected)
+            compiled = runner.compile(model, inputs, cache_dir=cache, threads=1, compile_timeout=_COMPILE_TIMEOUT_S)
+            problem = difference(compiled(*inputs), expected)
         except (BuildError, _NoFallbackError):
             problem = None
         except runner.RunnerError as error:
@@ -240,7 +240,8 @@ def run_in_fork(name: str, dtype: str, *args: Any, **kwargs: Any) -> Result:
     """A crash then costs one operator, and nothing is imported twice."""
 
     def work(pipe: Connection) -> None:
-        with mock.patch.object(trial, "_launch", _launch_here):
+        # A program's first run needs no child of its own here, where a crash is contained already.
+        with mock.patch.object(trial, "_launch", trial._run_unprotected):
             pipe.send(run(name, dtype, *args, **kwargs))
 
     receiver, sender = multiprocessing.Pipe(duplex=False)
@@ -255,16 +256,6 @@ def run_in_fork(name: str, dtype: str, *args: Any, **kwargs: Any) -> Result:
     finally:
         process.kill()
         process.join()
-
-
-def _launch_here(request: Any) -> str | None:
-    """A program's first run needs no process of its own here, where a crash is contained already."""
-    with mock.patch("sys.stdin", io.StringIO(msgspec.json.encode(request).decode())):
-        try:
-            trial.main()
-        except SystemExit as error:
-            return str(error)
-    return None
 
 
 def prepare_to_fork() -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +17,17 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.graph import edit
-from runner.graph.nodes import aten, is_constant, is_tensor, value
+from runner.graph.nodes import arguments, aten, is_constant, is_tensor, shape, value
 from runner.graph.sizes import SYMBOLIC, for_fakes, size_of
 from runner.rewrite import views
 from runner.rewrite.decompositions import COMPLEX, LATE
 
 # int8 is here because IREE cannot combine it with a Python number.
 _SIGNED = {torch.int8: torch.int32, torch.uint8: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
+# IREE takes booleans rightly in these. In the others, true is -1 to it, and the sum of two is false.
+_CONNECTIVES = {aten.logical_and, aten.logical_or, aten.logical_xor}
+_LOGICAL = {*_CONNECTIVES, aten.logical_not, aten.bitwise_not, aten.where, aten.any}
+_BITWISE = {aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor}
 _ARITHMETIC = {torch.Tag.pointwise, torch.Tag.reduction}
 _UNTAGGED = {
     aten.constant_pad_nd.default,
@@ -34,30 +38,58 @@ _UNTAGGED = {
     aten.topk.default,
     aten.mm.default,
     aten.bmm.default,
+    aten.median.dim,
+    aten.kthvalue.default,
+    aten.mode.default,
 }
+_WITH_SCALAR_SLICES = {aten.select_scatter.default, aten.diagonal_scatter.default}
 
 
 def correct(graph: Graph) -> None:
-    for rule in (_widened, _corrected):
+    for rule in (_with_an_axis, _widened, _promoted, _corrected, _broadcast):
         edit.apply(graph, {node.target for node in graph.nodes}, rule)
     views.canonicalize(graph)
 
 
+def _with_an_axis(node: Node) -> Node | None:
+    """PyTorch lets an op work along axis 0 of a scalar, as if it were a vector of one element. IREE does not."""
+    call, _ = _call_of(node)
+    if not _is_left_to_iree(node) or call.target in _WITH_SCALAR_SLICES:
+        return None
+    scalars = [x for x in call.all_input_nodes if not shape(x)]
+    if not scalars or not {"dim", "dims"} & arguments(call).keys():
+        return None
+    return edit.reshape(_called_on(node, {x: edit.reshape(x, (1,)) for x in scalars}), shape(node))
+
+
 def _widened(node: Node) -> Node | None:
     """In most ops IREE takes the top bit of an unsigned integer for a sign, so that 200 / 255 is negative."""
-    call, position = _call_of(node)
-    is_arithmetic = _ARITHMETIC & {*getattr(call.target, "tags", ())} or call.target in _UNTAGGED
-    if not is_arithmetic or not is_tensor(node) or is_constant(node):
+    call, _ = _call_of(node)
+    if not _is_left_to_iree(node) or not (_has_tag(call, *_ARITHMETIC) or call.target in _UNTAGGED):
         return None
-    wide = {x: edit.cast(x, _SIGNED[value(x).dtype]) for x in call.all_input_nodes if value(x).dtype in _SIGNED}
-    if not wide:
+    dtypes = {x: value(x).dtype for x in call.all_input_nodes}
+    is_logical = _family(call) in _LOGICAL or (call.target in _BITWISE and {*dtypes.values()} == {torch.bool})
+    signed = _SIGNED if is_logical else _SIGNED | {torch.bool: torch.int32}
+    wide = {x: edit.cast(x, signed[dtype]) for x, dtype in dtypes.items() if dtype in signed}
+    return edit.cast(_called_on(node, wide), value(node).dtype) if wide else None
+
+
+def _promoted(node: Node) -> Node | None:
+    """Many of IREE's elementwise ops fail on an integer operand where the result is a float, as in `sqrt`."""
+    if not _is_left_to_iree(node) or not _has_tag(node, torch.Tag.pointwise) or not value(node).is_floating_point():
         return None
-    assert callable(call.target)
-    args, kwargs = map_arg((call.args, call.kwargs), lambda x: wide.get(x, x))
-    result = edit.emit(call.target, *args, **kwargs)
-    return edit.cast(
-        edit.emit(operator.getitem, result, position) if position is not None else result, value(node).dtype
-    )
+    dtypes = {x: value(x).dtype for x in node.all_input_nodes}
+    integers = [
+        x for x, dtype in dtypes.items() if dtype.is_signed and not (dtype.is_floating_point or dtype.is_complex)
+    ]
+    return _called_on(node, {x: edit.cast(x, value(node).dtype) for x in integers}) if integers else None
+
+
+def _broadcast(node: Node) -> Node | None:
+    """IREE gives the result of a logical op the shape of its first operand."""
+    if _family(node) not in _CONNECTIVES or all(shape(x) == shape(node) for x in node.all_input_nodes):
+        return None
+    return _called_on(node, {x: edit.emit(aten.expand.default, x, list(shape(node))) for x in node.all_input_nodes})
 
 
 def _corrected(node: Node) -> Node | None:
@@ -82,6 +114,27 @@ def _call_of(node: Node) -> tuple[Node, int | None]:
     """The call that computes a node, and which of its results that is if it has several."""
     arguments: Any = node.args
     return (arguments[0], arguments[1]) if node.target is operator.getitem else (node, None)
+
+
+def _called_on(node: Node, substitutes: Mapping[Node, Node]) -> Node:
+    """The same result of the same op, with some of its operands replaced."""
+    call, position = _call_of(node)
+    assert callable(call.target)
+    args, kwargs = map_arg((call.args, call.kwargs), lambda x: substitutes.get(x, x))
+    result = edit.emit(call.target, *args, **kwargs)
+    return result if position is None else edit.emit(operator.getitem, result, position)
+
+
+def _is_left_to_iree(node: Node) -> bool:
+    return isinstance(_call_of(node)[0].target, torch._ops.OpOverload) and is_tensor(node) and not is_constant(node)
+
+
+def _has_tag(call: Node, *tags: torch.Tag) -> bool:
+    return any(tag in getattr(call.target, "tags", ()) for tag in tags)
+
+
+def _family(call: Node) -> Any:
+    return getattr(call.target, "overloadpacket", None)
 
 
 class _Recorder(TorchDispatchMode):

@@ -19,6 +19,7 @@ from runner.rewrite import (
     convolutions,
     corrections,
     embeddings,
+    empties,
     epilogues,
     indices,
     layout,
@@ -51,6 +52,7 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     views.canonicalize(graph)
     asserted, checks = assertions.guard(graph), indices.guard(graph)
     checks = replace(checks, guards=asserted + checks.guards)
+    empties.remove(graph)
     products, storage = recipe.products(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
     packing = Packing(storage, PANEL if products == "float32" else 1, is_tf32=products == "tf32")
     algorithms = _fuse(graph, recipe, packing) if recipe.own_kernels else []

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from runner.graph.edit import apply, emit, scalar
 from runner.graph.nodes import aten, is_constant, operand, sole_user, value
 
-_SCATTERS = {
+SCATTERS = {
     aten.index_put.default,
     aten.scatter.src,
     aten.scatter.value,
@@ -23,7 +23,7 @@ _SCATTERS = {
 
 
 def isolate(graph: Graph) -> None:
-    apply(graph, _SCATTERS, _isolate)
+    apply(graph, SCATTERS, _isolate)
 
 
 def _isolate(node: Node) -> Node | None:
@@ -39,4 +39,4 @@ def _isolate(node: Node) -> Node | None:
 
 def _is_private(node: Node) -> bool:
     """Only another scatter's result is certain to be. Any other op may fold to its operand, as x * 1 does."""
-    return bool(sole_user(node)) and node.target in _SCATTERS
+    return bool(sole_user(node)) and node.target in SCATTERS

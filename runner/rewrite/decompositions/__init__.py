@@ -15,7 +15,10 @@ import torch
 
 from runner.graph.nodes import aten
 from runner.rewrite.decompositions import (  # noqa: F401
+    angles,
     arithmetic,
+    bags,
+    bits,
     complexes,
     convolution,
     experts,
@@ -26,6 +29,7 @@ from runner.rewrite.decompositions import (  # noqa: F401
     preconditions,
     scans,
     shapes,
+    special,
     transforms,
 )
 from runner.rewrite.decompositions.registry import ALWAYS, COMPLEX, FOREIGN, IN_RESERVE, LATE, Decomposition
@@ -38,6 +42,7 @@ _KEPT = (aten.linear.default, aten.scaled_dot_product_attention.default)
 _ADDED = (
     aten._native_batch_norm_legit.no_stats,
     aten.addmv,
+    aten.as_strided_copy,
     aten.dist,
     aten.grid_sampler_2d,
     aten.upsample_bilinear2d,

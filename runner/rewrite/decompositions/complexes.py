@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.graph.nodes import aten
-from runner.rewrite.decompositions import functions
+from runner.rewrite.decompositions import angles, functions
 from runner.rewrite.decompositions.registry import COMPLEX, replaces
 
 
@@ -60,7 +60,7 @@ def _size(z: Tensor) -> Tensor:
 
 @replaces(aten.angle.default, table=COMPLEX)
 def _angle(z: Tensor) -> Tensor:
-    return functions.angle_of(z.imag, z.real)
+    return angles.angle_of(z.imag, z.real)
 
 
 @replaces(aten._conj.default, aten._conj_physical.default, table=COMPLEX)
@@ -70,7 +70,7 @@ def _conjugate(z: Tensor) -> Tensor:
 
 @replaces(aten.polar.default, table=COMPLEX)
 def _polar(size: Tensor, angle: Tensor) -> Tensor:
-    return _joined(size * functions.cosine(angle), size * functions.sine(angle))
+    return _joined(size * angles.cosine(angle), size * angles.sine(angle))
 
 
 @replaces(aten.exp.default, table=COMPLEX)

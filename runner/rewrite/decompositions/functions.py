@@ -26,35 +26,7 @@ def with_sign(x: Tensor, sign: Any) -> Tensor:
     return torch.where(is_negative(sign), -x.abs(), x.abs())
 
 
-@replaces(aten.sin.default, table=LATE)
-def sine(x: Tensor) -> Tensor:
-    """IREE's has no relative accuracy just below zero."""
-    angle = _within_a_turn(x)
-    if angle.dtype == torch.float64:
-        return angle * _series(-angle * angle, [(2 * n) * (2 * n + 1) for n in range(1, 15)])
-    return torch.where(angle < 0, -1, 1) * angle.abs().sin()
-
-
-@replaces(aten.cos.default, table=LATE)
-def cosine(x: Tensor) -> Tensor:
-    angle = _within_a_turn(x)
-    if angle.dtype == torch.float64:
-        return _series(-angle * angle, [(2 * n - 1) * (2 * n) for n in range(1, 15)])
-    return angle.cos()
-
-
-@replaces(aten.tan.default, table=LATE)
-def _tangent(x: Tensor) -> Tensor:
-    return sine(x) / cosine(x)
-
-
-def _within_a_turn(x: Tensor) -> Tensor:
-    """IREE reduces an angle in float32, which costs a rotary embedding three digits by position 10,000."""
-    wide = x.double()
-    return (wide - (wide / math.tau).round() * math.tau).to(floating(x).dtype)
-
-
-def _series(x: Tensor, divisors: Sequence[float]) -> Tensor:
+def series(x: Tensor, divisors: Sequence[float]) -> Tensor:
     """1 + x / a * (1 + x / b * (1 + ...))"""
     total = torch.ones((), dtype=x.dtype)
     for divisor in reversed(divisors):
@@ -75,24 +47,7 @@ def _erf(x: Tensor) -> Tensor:
     if x.dtype != torch.float64:
         return x.erf()
     near = torch.where(x.abs() > 5, 5 * x.sign(), x)  # Beyond, it is 1 to eleven digits.
-    return 2 / math.sqrt(math.pi) * near * (-near * near).exp() * _series(near * near, [n + 0.5 for n in range(1, 70)])
-
-
-@replaces(aten.atan.default, table=LATE)
-def _arctangent(x: Tensor) -> Tensor:
-    if x.dtype != torch.float64:
-        return x.atan()
-    slope = torch.where(x.abs() > 1e30, 1e30 * x.sign(), x)
-    guess = slope.float().atan().double()  # One step of Newton's method triples its digits.
-    return guess + (slope * cosine(guess) - sine(guess)) / (cosine(guess) + slope * sine(guess))
-
-
-@replaces(aten.atan2.default, table=LATE)
-def angle_of(y: Tensor, x: Tensor) -> Tensor:
-    """IREE's is NaN at the origin, which is the phase of every silent frame."""
-    y, x = map(floating, alike(y, x))
-    acute = _arctangent(torch.where(y.abs() == x.abs(), (y != 0).to(y.dtype), y.abs() / x.abs()))
-    return with_sign(torch.where(is_negative(x), math.pi - acute, acute), y)
+    return 2 / math.sqrt(math.pi) * near * (-near * near).exp() * series(near * near, [n + 0.5 for n in range(1, 70)])
 
 
 @replaces(aten.hypot.default, table=LATE)
@@ -134,8 +89,3 @@ def _atanh(x: Tensor) -> Tensor:
 def _log10(x: Tensor) -> Tensor:
     """IREE's calls a function that its linker lacks."""
     return floating(x).log() / math.log(10)
-
-
-@replaces(aten.erfc.default, table=LATE)
-def _erfc(x: Tensor) -> Tensor:
-    return 1 - _erf(floating(x))

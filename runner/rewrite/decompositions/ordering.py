@@ -65,6 +65,11 @@ def _top(x: Tensor, count: int, dim: int = -1, largest: bool = True, is_sorted: 
     return tuple(result.narrow(dim, 0, count) for result in _sort(x, dim, largest)) if x.dim() else NotImplemented
 
 
+@replaces(aten.kthvalue.default, table=LATE)
+def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    return _picked(x, dim, _sort(x, dim)[1].narrow(dim, k - 1, 1), keepdim)
+
+
 @replaces(aten.median.dim, table=LATE)
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     """The lower of the middle two, or a NaN if there is one."""
@@ -72,9 +77,26 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     last, middle = x.shape[dim] - 1, (x.shape[dim] - 1) // 2
     has_nan = values.narrow(dim, last, 1).isnan() if x.is_floating_point() else torch.zeros((), dtype=torch.bool)
     place = torch.where(has_nan, _extreme(torch.amax, x, dim, True)[1], order.narrow(dim, middle, 1))
+    return _picked(x, dim, place, keepdim)
+
+
+@replaces(aten.nanmedian.dim, table=LATE)
+def _median_of_numbers(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    """The median of the elements that are not NaN. A sort puts those first."""
+    if not x.is_floating_point():
+        return _median(x, dim, keepdim)
+    middle = ((~x.isnan()).long().sum(dim, keepdim=True) - 1).clamp(min=0) >> torch.ones((), dtype=torch.int64)
+    return _picked(x, dim, _sort(x, dim)[1].gather(dim, middle), keepdim)
+
+
+def _of_all(median: Any, x: Tensor) -> Any:
+    return median(x.reshape(-1), 0)[0]
+
+
+LATE[aten.median.default] = functools.partial(_of_all, _median)
+LATE[aten.nanmedian.default] = functools.partial(_of_all, _median_of_numbers)
+
+
+def _picked(x: Tensor, dim: int, place: Tensor, keepdim: bool) -> tuple[Tensor, ...]:
+    """The values at the given places along an axis, and those places."""
     return tuple(result if keepdim else result.squeeze(dim) for result in (x.gather(dim, place), place))
-
-
-@replaces(aten.median.default, table=LATE)
-def _median_of_all(x: Tensor) -> Any:
-    return _median(x.reshape(-1), 0)[0]

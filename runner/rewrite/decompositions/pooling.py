@@ -42,11 +42,24 @@ class _Slide:
     def spans_all(self) -> bool:
         return self.padding == 0 and statically_known_true(self.taps >= self.size)
 
-    def windows(self, x: Tensor, fill: float) -> Tensor:
-        """Each window's elements, along a new last axis."""
-        places = self.starts[:, None] + torch.arange(self.taps) * self.dilation
-        picked = x.movedim(self.axis, -1)[..., places.clamp(0, self.size - 1)]
-        return torch.where((places >= 0) & (places < self.size), picked, fill).movedim(-2, self.axis - 1)
+    @property
+    def places(self) -> Tensor:
+        return self.starts[:, None] + torch.arange(self.taps) * self.dilation
+
+
+def _windows(x: Tensor, axis: int, places: Tensor, fill: float) -> Tensor:
+    """Each window's elements, along a new last axis. `places` has a row for each window, and may reach outside."""
+    size = x.shape[axis]
+    picked = x.movedim(axis, -1)[..., places.clamp(0, size - 1)]
+    return torch.where((places >= 0) & (places < size), picked, fill).movedim(-2, axis - 1)
+
+
+def _adaptive_places(size: int, count: int) -> Tensor:
+    """The places of `count` windows that cover an axis. The shorter windows are padded with -1."""
+    numbers = torch.arange(count)[:, None]
+    starts, stops = numbers * size // count, ((numbers + 1) * size + count - 1) // count
+    places = starts + torch.arange((size + count - 1) // count + 1)
+    return torch.where(places < stops, places, -1)
 
 
 def _slides(x: Tensor, rank: int, ceil_mode: bool, *geometry: Sequence[int] | int) -> Iterator[_Slide]:
@@ -76,7 +89,7 @@ def _average(
         return NotImplemented
     total = x.to(torch.promote_types(x.dtype, torch.float32))
     for slide in slides:
-        total = slide.windows(total, 0).sum(-1)
+        total = _windows(total, slide.axis, slide.places, 0).sum(-1)
         margin = slide.padding if count_include_pad else 0
         counts = (slide.starts + slide.taps).clamp(max=slide.size + margin) - slide.starts.clamp(min=-margin)
         total = total if divisor_override else total / counts.view(-1, *[1] * (-slide.axis - 1))
@@ -87,7 +100,13 @@ def _adaptive_average(rank: int, x: Tensor, size: Sequence[int]) -> Any:
     """PyTorch's own mean comes with an `as_strided`, which IREE cannot take at dynamic sizes."""
     if all(statically_known_true(length == 1) for length in size):
         return _mean(rank, x)
-    return (aten._adaptive_avg_pool2d if rank == 2 else aten._adaptive_avg_pool3d)(x, size)
+    if rank == 2:
+        return aten._adaptive_avg_pool2d(x, size)
+    total = x.to(torch.promote_types(x.dtype, torch.float32))
+    for axis in range(-rank, 0):
+        places = _adaptive_places(x.shape[axis], size[axis])
+        total = _windows(total, axis, places, 0).sum(-1) / (places >= 0).sum(1).view(-1, *[1] * (-axis - 1))
+    return total.to(x.dtype).contiguous()
 
 
 def _mean(rank: int, x: Tensor) -> Tensor:
@@ -103,18 +122,30 @@ def _maximum(
     dilation: Sequence[int] | int = 1,
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    pixels, lowest = math.prod(x.shape[-rank:]), -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    indices = torch.arange(pixels).view(x.shape[-rank:]).expand(x.shape)
-    for slide in _slides(x, rank, ceil_mode, size, stride or size, padding, dilation):
-        windows = slide.windows(x, lowest)
+    slides = _slides(x, rank, ceil_mode, size, stride or size, padding, dilation)
+    return _largest_in(x, [slide.places for slide in slides])
+
+
+def _adaptive_maximum(rank: int, x: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    return _largest_in(x, [_adaptive_places(x.shape[axis], size[axis]) for axis in range(-1, -rank - 1, -1)])
+
+
+def _largest_in(x: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each window's maximum and its index within the image, given the windows' places from the last axis back."""
+    image = x.shape[-len(places) :]
+    pixels, lowest = math.prod(image), -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    indices = torch.arange(pixels).view(image).expand(x.shape)
+    for back, along in enumerate(places, start=1):
+        windows = _windows(x, -back, along, lowest)
         x = windows.amax(-1)
         is_best = (windows == x[..., None]) | windows.isnan()
-        indices = torch.where(is_best, slide.windows(indices, pixels), pixels).amin(-1)
+        indices = torch.where(is_best, _windows(indices, -back, along, pixels), pixels).amin(-1)
     return x.contiguous(), indices.contiguous()
 
 
 for _rank in (2, 3):
     ALWAYS[getattr(aten, f"avg_pool{_rank}d").default] = functools.partial(_average, _rank)
     ALWAYS[getattr(aten, f"adaptive_avg_pool{_rank}d").default] = functools.partial(_adaptive_average, _rank)
+    ALWAYS[getattr(aten, f"adaptive_max_pool{_rank}d").default] = functools.partial(_adaptive_maximum, _rank)
 ALWAYS[aten.max_pool3d_with_indices.default] = functools.partial(_maximum, 3)
 IN_RESERVE[aten.max_pool2d_with_indices.default] = functools.partial(_maximum, 2)

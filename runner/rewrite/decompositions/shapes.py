@@ -37,3 +37,9 @@ def _join(parts: Sequence[Tensor], dim: int = 0) -> Any:
 @replaces(aten._cdist_forward.default)
 def _distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> Any:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, dim=-1)
+
+
+@replaces(aten._pdist_forward.default)
+def _distances_within(x: Tensor, order: float = 2) -> Any:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    return torch.linalg.vector_norm(x[first] - x[second], order, dim=-1)
