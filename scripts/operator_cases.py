@@ -55,6 +55,8 @@ _LEFT_OUT = {
 }
 # These give memory that was never written, so it is filled, and what is compared is the shape and the dtype.
 _UNINITIALIZED = r"^(new_)?empty"
+# An error that has neither of these signs does not say what was refused, and counts as a crash.
+_REFUSALS = (("depends on its data|DataDependent", DATA_DEPENDENT), (r"\baten\.\w|, in torch\.\w", REFUSED))
 _COMPILE_TIMEOUT_S = 90
 _TIMEOUT_S = 900
 
@@ -188,7 +190,7 @@ def _build_and_compare(samples: Sequence[Sample], *, fall_back: bool) -> tuple[s
         except (BuildError, _NoFallbackError):
             problem = None
         except runner.RunnerError as error:
-            return DATA_DEPENDENT if "depends on its data" in str(error) else REFUSED, str(error)
+            return next((outcome for sign, outcome in _REFUSALS if re.search(sign, str(error))), CRASHED), str(error)
         except Exception as error:  # noqa: BLE001
             return CRASHED, repr(error)
     if mismatch := problem or next((str(error) for error in failures if isinstance(error, VerificationError)), ""):

@@ -13,7 +13,7 @@ from torch.fx import Graph
 
 from runner.build import keys
 from runner.build.lowering import lower
-from runner.errors import BuildError, UsageError, summarize, warn
+from runner.errors import BuildError, ModelError, UsageError, summarize, warn
 from runner.graph.digest import graph_digest
 from runner.graph.dimensions import restated
 from runner.graph.nodes import is_tensor, numel
@@ -153,6 +153,8 @@ class GraphSubject:
     def _plan(source: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype) -> Plan:
         try:
             rewritten = rewrite(source, recipe, own_dtype=own, dtype=dtype)
+        except ModelError:
+            raise
         except Exception as error:
             raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
         return plan_of(rewritten, signature)

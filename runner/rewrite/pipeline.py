@@ -21,12 +21,14 @@ from runner.rewrite import (
     embeddings,
     empties,
     epilogues,
+    gathers,
     indices,
     layout,
     narrowing,
     precision,
     projections,
     scatters,
+    unsupported,
     views,
     written_attention,
     written_norms,
@@ -59,6 +61,8 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     if not recipe.own_kernels and recipe.winograd == "always":
         convolutions.separate_biases(graph)
     corrections.correct(graph)
+    unsupported.check(graph)
+    gathers.avoid_steps(graph)
     scatters.isolate(graph)
     if products in ("float16", "bfloat16"):
         narrowing.between_kernels(graph, dtype)

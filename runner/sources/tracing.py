@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from runner.errors import ModelError, RunnerError, UsageError, summarize
-from runner.graph import tf32
+from runner.graph import nodes, tf32
 from runner.interface.arrays import Array, to_torch
 from runner.interface.signature import TensorSpec
 from runner.interface.tree import Constructors, Tree, flatten, replace_tensors
@@ -75,8 +75,8 @@ class Tracer(FlatModel):
             raise
         except Exception as error:
             raise _explain_failure(error, FlatModel(self.original, self.arguments), example, inputs) from error
-        if self.notes.changed and not self.updates:
-            self.updates = self.notes.changed
+        if (changed := {*self.notes.changed, *_updated_statistics(exported)}) and not self.updates:
+            self.updates = tuple(sorted(changed))
             return self.trace(example, inputs)
         return exported
 
@@ -105,6 +105,16 @@ class _Notes:
     constructors: Constructors = field(default_factory=dict)
 
 
+def _updated_statistics(exported: ExportedProgram) -> Iterator[int]:
+    """The inputs that a batch or instance norm updates as running statistics, which does not raise their version."""
+    positions = {name: position for position, name in enumerate(exported.graph_signature.user_inputs)}
+    for node in exported.graph.nodes:
+        named = nodes.arguments(node) if isinstance(node.target, torch._ops.OpOverload) else {}
+        if named.get("training") or named.get("use_input_stats"):
+            statistics = (named.get(name) for name in ("running_mean", "running_var"))
+            yield from (positions[item.name] for item in statistics if item is not None and item.name in positions)
+
+
 def flatten_result(result: Any, constructors: Constructors) -> tuple[Tree, dict[str, torch.Tensor]]:
     leaves: dict[str, torch.Tensor] = {}
     return flatten(result, "", leaves, constructors), leaves
@@ -121,7 +131,7 @@ def _explain_failure(
     except Exception as rejection:  # noqa: BLE001
         return rejected(rejection, inputs)
     return ModelError(
-        f"torch.export cannot trace the model{_place_of(error)}: {summarize(error)}\n"
+        f"torch.export cannot trace the model{_place_of(error)}{_call_of(error)}: {summarize(error)}\n"
         "Python control flow and conversions must not depend on the values in tensors."
     )
 
@@ -139,6 +149,15 @@ def _place_of(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, libraries))]
     return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+
+
+def _call_of(error: Exception) -> str:
+    """The function of PyTorch's that the model was calling, as the tracer's hook received it."""
+    hooks = (
+        frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "__torch_function__"
+    )
+    name = next((torch.overrides.resolve_name(frame.f_locals.get("func")) for frame in hooks), None)
+    return f", in {name}" if name else ""
 
 
 @contextlib.contextmanager

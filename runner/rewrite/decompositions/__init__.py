@@ -41,6 +41,8 @@ _KEPT = (aten.linear.default, aten.scaled_dot_product_attention.default)
 # PyTorch leaves these whole, and IREE cannot lower them. A build would find that out, but more slowly.
 _ADDED = (
     aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional,
+    aten._batch_norm_with_update_functional,
     aten.addmv,
     aten.as_strided_copy,
     aten.dist,

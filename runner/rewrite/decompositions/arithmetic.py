@@ -117,8 +117,11 @@ def _quotient(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
 def _power(base: Any, exponent: Any) -> Any:
     """IREE goes by the logarithm of the base, which makes NaN of (-2) ** 3 and 0 ** 0. It has no integer powers."""
     dtype = torch.result_type(base, exponent)
-    if dtype.is_floating_point and isinstance(exponent, int | float):
-        return base.to(dtype) ** exponent
+    if dtype.is_floating_point and isinstance(exponent, int | float) and math.isfinite(exponent):
+        base = base.to(dtype)
+        # PyTorch takes an exponent of a half as a square root, which is NaN at minus infinity.
+        is_plain = exponent % 1 == 0 or abs(exponent) == 0.5
+        return (base if is_plain else torch.where(base == -math.inf, math.inf, base)) ** exponent
     base, exponent = alike(base, exponent)
     if not dtype.is_floating_point:
         return _integer_power(base, exponent)

@@ -30,8 +30,8 @@ def _embedding_bag(
     rows = functional.embedding(indices, table)
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
     count, length = offsets.shape[0] - include_last_offset, indices.shape[0]
-    # A row's bag is the last that starts at or before it. An offset beyond the indices fails the scatter's check.
-    starts = _counts(offsets.long(), length + 1)
+    # A row's bag is the last that starts at or before it.
+    starts = _counts(offsets.long().clamp(0, length), length + 1)
     bags = starts.cumsum(0)[:length] - 1
     if padding_idx is not None:  # Padding goes to one more bag, as do the rows after a last offset.
         bags = torch.where(indices == padding_idx % table.shape[0], count, bags)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.graph.nodes import aten
-from runner.rewrite.decompositions.registry import replaces
+from runner.rewrite.decompositions.registry import LATE, replaces
 
 
 @replaces(aten._native_batch_norm_legit_no_training.default)
@@ -63,3 +64,32 @@ def _transposed_convolution(
     sizes = (size * step for size, step in zip(phases.shape[2:], geometry[0], strict=True))
     result = phases.unflatten(1, (-1, *geometry[0])).permute(0, 1, *order).reshape(x.shape[0], -1, *sizes)[..., *kept]
     return (result if bias is None else result + bias.view(-1, *[1] * rank)).contiguous()
+
+
+def is_one_short_window(size: int, taps: int, stride: int, dilation: int) -> bool:
+    """Whether a padded axis holds only one window, which ends before the axis does. IREE cannot compile that."""
+    slack = size - dilation * (taps - 1) - 1
+    return isinstance(slack, int) and 0 < slack < stride
+
+
+@replaces(aten.convolution.default, table=LATE)
+def _without_unread_ends(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    *rest: Any,
+) -> Any:
+    """Pads the image, and cuts off what the only window along an axis does not reach."""
+    rank = x.dim() - 2
+    stride, padding, dilation = ([*values] * (rank // len(values)) for values in (stride, padding, dilation))
+    sizes = (size + 2 * margin for size, margin in zip(x.shape[2:], padding, strict=True))
+    short = [*map(is_one_short_window, sizes, weight.shape[2:], stride, dilation)]
+    if not any(short):
+        return NotImplemented
+    x = functional.pad(x, [margin for margin in reversed(padding) for _ in range(2)])
+    for axis in itertools.compress(range(rank), short):
+        x = x.narrow(2 + axis, 0, dilation[axis] * (weight.shape[2 + axis] - 1) + 1)
+    return aten.convolution(x, weight, bias, stride, [0] * rank, dilation, *rest)

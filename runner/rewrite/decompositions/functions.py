@@ -69,7 +69,13 @@ def _asinh(x: Tensor) -> Tensor:
 @replaces(aten.acosh.default, table=LATE)
 def _acosh(x: Tensor) -> Tensor:
     x = floating(x)
-    return (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p()
+    return torch.where(x > 1e9, x.log() + math.log(2), (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p())
+
+
+@replaces(aten.elu.default, table=LATE)
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    """IREE's subtracts 1 from an exponential, which cancels near zero."""
+    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
 
 
 @replaces(aten.sinh.default, table=LATE)

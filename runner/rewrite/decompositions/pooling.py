@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from runner.graph.nodes import aten
-from runner.rewrite.decompositions.registry import ALWAYS, IN_RESERVE
+from runner.rewrite.decompositions.convolution import is_one_short_window
+from runner.rewrite.decompositions.registry import ALWAYS, IN_RESERVE, LATE, replaces
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class _Slide:
     @property
     def spans_all(self) -> bool:
         return self.padding == 0 and statically_known_true(self.taps >= self.size)
+
+    @property
+    def stops_short(self) -> bool:
+        return is_one_short_window(self.size + 2 * self.padding, self.taps, self.stride, self.dilation)
 
     @property
     def places(self) -> Tensor:
@@ -81,19 +86,21 @@ def _average(
     divisor_override: int | None = None,
 ) -> Any:
     slides = list(_slides(x, rank, ceil_mode, size, stride or size, padding, 1))
-    if not x.is_floating_point():
-        return NotImplemented
-    if all(slide.spans_all for slide in slides) and not divisor_override:
-        return _mean(rank, x)
-    if (rank, x.dim()) == (2, 4) and not ceil_mode and count_include_pad and not divisor_override:
-        return NotImplemented
-    total = x.to(torch.promote_types(x.dtype, torch.float32))
+    if x.is_floating_point() and not divisor_override:
+        if all(slide.spans_all for slide in slides):
+            return _mean(rank, x)
+        is_plain = (rank, x.dim()) == (2, 4) and not ceil_mode and count_include_pad
+        if is_plain and not any(slide.stops_short for slide in slides):
+            return NotImplemented
+    total = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
+    divisor = torch.ones((), dtype=torch.int64)
     for slide in slides:
         total = _windows(total, slide.axis, slide.places, 0).sum(-1)
         margin = slide.padding if count_include_pad else 0
         counts = (slide.starts + slide.taps).clamp(max=slide.size + margin) - slide.starts.clamp(min=-margin)
-        total = total if divisor_override else total / counts.view(-1, *[1] * (-slide.axis - 1))
-    return (total / (divisor_override or 1)).to(x.dtype).contiguous()
+        divisor = divisor * counts.view(-1, *[1] * (-slide.axis - 1))
+    by = divisor_override or divisor
+    return (total / by if x.is_floating_point() else total.div(by, rounding_mode="trunc")).to(x.dtype).contiguous()
 
 
 def _adaptive_average(rank: int, x: Tensor, size: Sequence[int]) -> Any:
@@ -124,6 +131,24 @@ def _maximum(
 ) -> tuple[Tensor, Tensor]:
     slides = _slides(x, rank, ceil_mode, size, stride or size, padding, dilation)
     return _largest_in(x, [slide.places for slide in slides])
+
+
+@replaces(aten.max_pool2d_with_indices.default, table=LATE)
+def _maximum_in_image(
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """IREE's own op is kept for the values of a plain pooling, where it is right and faster."""
+    values, indices = _maximum(2, x, size, stride, padding, dilation, ceil_mode)
+    is_plain = x.dim() == 4 and x.is_floating_point() and not ceil_mode and {*dilation} == {1}
+    if is_plain and not any(slide.stops_short for slide in _slides(x, 2, False, size, stride or size, padding, 1)):
+        pairs = ([*numbers] * (2 // len(numbers)) for numbers in (size, stride or size, padding))
+        values = aten.max_pool2d_with_indices(x, *pairs)[0]
+    return values, indices
 
 
 def _adaptive_maximum(rank: int, x: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:

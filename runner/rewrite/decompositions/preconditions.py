@@ -126,3 +126,10 @@ def _check_repeats(repeats: Tensor, *, output_size: int | None = None) -> None:
 def _check_probabilities(x: Tensor, target: Tensor, *rest: Any, **named: Any) -> None:
     for operand in (x, target):
         _require((operand >= 0) & (operand <= 1), "an operand of binary_cross_entropy is not between 0 and 1")
+
+
+@replaces(aten.embedding_bag.default, aten.embedding_bag.padding_idx, table=_CHECKS)
+def _check_offsets(table: Tensor, indices: Tensor, offsets: Tensor, *rest: Any, **named: Any) -> None:
+    failure = "the offsets of embedding_bag do not start at 0, or fall, or pass the number of indices"
+    for condition in (offsets[:1] == 0, offsets[:-1] <= offsets[1:], offsets <= indices.shape[0]):
+        _require(condition, failure)

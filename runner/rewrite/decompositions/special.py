@@ -43,7 +43,12 @@ def _digamma(x: Tensor) -> Tensor:
 
 @replaces(aten.polygamma.default, table=LATE)
 def _polygamma(order: int, x: Tensor) -> Tensor:
-    return _derivative_of_digamma(order, x.double()) if order else _digamma(x)
+    if not order:
+        return _digamma(x)
+    x = x.double()
+    return torch.where(
+        (x <= 0) & (x == x.floor()), math.inf if order % 2 else -math.inf, _derivative_of_digamma(order, x)
+    )
 
 
 def _derivative_of_digamma(order: int, x: Tensor) -> Tensor:
@@ -73,7 +78,7 @@ def _bessel(x: Tensor) -> Tensor:
     """The mean of exp(x * cos(t)) over half a turn. Such a mean of a periodic function converges very fast."""
     count = 96 if x.dtype == torch.float64 else 32
     angles = (torch.arange(count, dtype=torch.float64) + 0.5) * (math.pi / count)
-    return (floating(x)[..., None] * angles.cos().to(floating(x).dtype)).exp().mean(-1)
+    return ((floating(x)[..., None] * angles.cos().to(floating(x).dtype)).exp() / count).sum(-1)
 
 
 @replaces(aten.erfc.default, table=LATE)
