@@ -47,7 +47,7 @@ DTYPES = ("float32", "int64", "bool")
 SAMPLES = 6
 
 _LEFT_OUT = {
-    "random": r"dropout(\dd)?\b(?<!native_dropout)|rrelu|^(rand|normal|bernoulli|multinomial)",
+    "random": r"dropout(?!_backward)|rrelu|fractional_max_pool|^(rand|normal|bernoulli|multinomial)",
     "sparse": r"sparse",
     "linalg": r"^(linalg\.|cholesky|lu(_|$)|svd|pca_|(geqrf|ormqr|qr|pinverse|triangular_solve|logdet|matrix_exp)$)",
     "special": r"^special\.",

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -94,17 +94,22 @@ def _broadcast(node: Node) -> Node | None:
 
 def _corrected(node: Node) -> Node | None:
     """Each of an op's several results is respelled alone, and what they share is merged afterwards."""
-    call, position = _call_of(node)
+    call, _ = _call_of(node)
     is_complex = any(is_tensor(x) and value(x).is_complex() for x in (node, *call.all_input_nodes))
     decomposition = (COMPLEX if is_complex else LATE).get(call.target)
     if not decomposition or not is_tensor(node) or is_constant(node):
         return None
-    recorder = _Recorder(node)
-    args, kwargs = map_arg(for_fakes((call.args, call.kwargs)), functools.cache(recorder.stand_in))
+    return traced(node, decomposition, call.args, call.kwargs)
+
+
+def traced(node: Node, function: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> Node | None:
+    """Emits what plain PyTorch code computes from some nodes, as a replacement for `node`. The code may decline."""
+    recorder, position = _Recorder(node), _call_of(node)[1]
+    args, kwargs = map_arg(for_fakes((args, kwargs or {})), functools.cache(recorder.stand_in))
     mode = detect_fake_mode(value(node))
     assert mode and mode.shape_env
     with mode, mode.shape_env.suppress_guards(), recorder:
-        result = decomposition(*args, **kwargs)
+        result = function(*args, **kwargs)
     if result is NotImplemented:
         return None
     return edit.cast(recorder.node_of(result if position is None else result[position]), value(node).dtype)

@@ -1,4 +1,4 @@
-"""Keeps slices with a step away from the ops that read at computed places, because IREE cannot compile the two fused."""
+"""Keeps slices that have a step away from gathers, because IREE fuses the two and then cannot compile them."""
 
 from __future__ import annotations
 

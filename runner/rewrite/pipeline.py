@@ -28,6 +28,7 @@ from runner.rewrite import (
     precision,
     projections,
     scatters,
+    underflow,
     unsupported,
     views,
     written_attention,
@@ -55,6 +56,7 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     asserted, checks = assertions.guard(graph), indices.guard(graph)
     checks = replace(checks, guards=asserted + checks.guards)
     empties.remove(graph)
+    underflow.fuse_logarithms(graph)
     products, storage = recipe.products(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
     packing = Packing(storage, PANEL if products == "float32" else 1, is_tf32=products == "tf32")
     algorithms = _fuse(graph, recipe, packing) if recipe.own_kernels else []
