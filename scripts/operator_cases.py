@@ -56,7 +56,7 @@ _LEFT_OUT = {
 # These give memory that was never written, so it is filled, and what is compared is the shape and the dtype.
 _UNINITIALIZED = r"^(new_)?empty"
 # An error that has neither of these signs does not say what was refused, and counts as a crash.
-_REFUSALS = (("depends on its data|DataDependent", DATA_DEPENDENT), (r"\baten\.\w|, in torch\.\w", REFUSED))
+_REFUSALS = (("depends on its data|DataDependent|Unbacked", DATA_DEPENDENT), (r"\baten\.\w|, in torch\.\w", REFUSED))
 _COMPILE_TIMEOUT_S = 90
 _TIMEOUT_S = 900
 

@@ -47,6 +47,10 @@ _ADDED = (
     aten.as_strided_copy,
     aten.dist,
     aten.grid_sampler_2d,
+    aten.narrow_copy,
+    aten.permute_copy,
+    aten.unbind_copy,
+    aten.view_copy,
     aten.upsample_bilinear2d,
     aten.upsample_nearest2d,
 )

@@ -16,7 +16,12 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _bits(x: Tensor) -> Tensor:
-    return x.view(_INTEGERS[x.itemsize])
+    return _viewed(x, _INTEGERS[x.itemsize])
+
+
+def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """IREE's compiler crashes on viewing a scalar as another type."""
+    return x.reshape(-1).view(dtype).reshape(x.shape)
 
 
 @replaces(aten.nextafter.default, table=LATE)
@@ -28,7 +33,7 @@ def _next_after(x: Tensor, goal: Tensor) -> Any:
     moved = torch.where((size < goal_size) & ((own ^ other) >= 0), own + 1, own - 1)
     moved = torch.where(size == 0, (other & sign) + 1, moved)
     moved = torch.where((own == other) | ((size | goal_size) == 0), other, moved)
-    return torch.where(x.isnan() | goal.isnan(), math.nan, moved.view(x.dtype))
+    return torch.where(x.isnan() | goal.isnan(), math.nan, _viewed(moved, x.dtype))
 
 
 @replaces(aten.frexp.Tensor, table=LATE)
@@ -36,6 +41,6 @@ def _fraction_and_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
     limits = torch.finfo(x.dtype)
     unit, half = round(1 / limits.eps), _bits(torch.full((), 0.5, dtype=x.dtype))
     field = _bits(x) & _bits(torch.full((), math.inf, dtype=x.dtype))
-    fraction, exponent = (_bits(x) - field + half).view(x.dtype), (field - half).div(unit, rounding_mode="trunc")
+    fraction, exponent = _viewed(_bits(x) - field + half, x.dtype), (field - half).div(unit, rounding_mode="trunc")
     is_ordinary = (x.abs() >= limits.tiny) & (x.abs() < math.inf)
     return torch.where(is_ordinary, fraction, x), torch.where(is_ordinary, exponent, 0).int()

@@ -93,11 +93,43 @@ def test_every_pair_of_hard_values(function, values, dtype):
     agree(function, example, (a, b), rtol=1e-9 if dtype == torch.float64 else 1e-4)
 
 
+def test_tiny_and_huge_values_keep_their_relative_accuracy():
+    def function(x):
+        return {
+            "angles": (x.sin(), x.cos(), x.tan(), x.angle()),
+            "powers": (x**2.5, x**-2.5, x**0.5, x**INF),
+            "tails": (x.erfc(), x.erfinv(), x.acosh(), torch.nn.functional.elu(x)),
+            "special": (x.lgamma(), x.digamma(), x.clamp(-1e4, 1e4).polygamma(2), x.clamp(-80, 80).i0()),
+            "bits": (*x.frexp(), x.nextafter(x.flip(0).nan_to_num()).view(torch.int32)[:-1]),
+        }
+
+    sizes = torch.tensor(
+        [0, 1e-30, 1e-10, 1e-3, 0.5, 0.999999, 1, math.pi / 2, 2.5, math.pi, 9, 1e4, 3e9, 1e20, 3e38, INF]
+    )
+    x = torch.cat([sizes, -sizes, torch.tensor([NAN])])
+    compiled = runner.compile(function, (torch.full_like(x, 0.5),))
+    assert (compiled.recipe.name, compiled.recipe.decomposed) == ("fused", ())
+    torch.testing.assert_close(compiled(x), function(x), rtol=2e-5, atol=2e-38, equal_nan=True)
+
+
+def test_scalars_booleans_and_integers_where_iree_expects_vectors_of_floats():
+    def function(scalar, a, b, n):
+        return {
+            "along an axis": (*scalar.min(0), *scalar.kthvalue(1), *scalar.cummax(0), *scalar.median(0, keepdim=True)),
+            "booleans": (a + b, a * b, a > b, a.maximum(b), a.argsort(dim=0, stable=True), a.exp(), a / b, a.sum()),
+            "broadcast": (a.logical_or(b), n.float().fmax(b.float()), a & b),
+            "integers": (n.sqrt(), n.sigmoid(), n.erf(), n.reciprocal()),
+        }
+
+    inputs = torch.tensor(1.5), torch.tensor([[True], [False]]), torch.tensor([False, True]), torch.tensor([[3], [0]])
+    agree(function, inputs, inputs)
+
+
 def test_nan_and_ties_are_ranked_as_in_pytorch():
     def ranks(x):
         extremes = *x.max(1), *x.min(0, keepdim=True), x.argmax(1), x.argmin()
         orders = *x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True), x.topk(2)[0]
-        return *extremes, *orders, x.median(1)[0], x[3:].median()
+        return *extremes, *orders, x.median(1)[0], x[3:].median(), x.nanmedian(1)[0], x.kthvalue(4)[0]
 
     x = torch.tensor([[1, NAN, 3, 3, 0], [NAN, 2, 2, NAN, 1], [-INF] * 5, [2, 5, 5, 0, 5], [INF, 1, -INF, INF, NAN]])
     agree(ranks, (torch.randn(5, 5),), (x,))

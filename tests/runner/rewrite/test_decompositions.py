@@ -24,6 +24,30 @@ def pooling(x):
     ]
 
 
+def uneven_windows(x):
+    return [
+        *functional.adaptive_max_pool2d(x.reshape(-1)[:96].view(1, 4, 24), (2, 5), return_indices=True),
+        functional.adaptive_avg_pool3d(x, (3, 2, 4)),
+        *functional.max_pool2d(x[0], 3, 2, 1, 2, True, True),
+        functional.avg_pool1d(x[0], 7, 3),
+        functional.conv2d(x, x[:, :2, :3, :3], stride=7, groups=2),
+        functional.avg_pool2d((9 * x).long(), 2),
+    ]
+
+
+def flat_indexing(x):
+    x, places = x[0, 0], torch.tensor([5, -1, 17])
+    return [
+        x.take(places),
+        x.put(places, x[0, :3], accumulate=True),
+        x.masked_scatter(x[0] > 0, x * 2),
+        x.diagonal_scatter(x[0, :6], -1),
+        torch.nonzero_static(x > 1, size=10),
+        x.histc(5),
+        functional.pdist(x),
+    ]
+
+
 def resampling(x):
     return [
         functional.interpolate(x, scale_factor=1.7),
@@ -69,7 +93,9 @@ def branches(x):
     )]  # fmt: skip
 
 
-@pytest.mark.parametrize("function", [indexing, branches, *thorough(pooling, resampling, scans, spectra)])
+@pytest.mark.parametrize(
+    "function", [indexing, branches, uneven_windows, *thorough(flat_indexing, pooling, resampling, scans, spectra)]
+)
 def test_what_iree_lacks_is_in_the_table(function):
     compiled = runner.compile(function, (torch.randn(2, 4, 7, 9),))
     assert (compiled.recipe.name, compiled.recipe.decomposed) == ("fused", ())
@@ -91,6 +117,33 @@ def test_a_transposed_convolution_becomes_one_of_our_kernels(layer):
     assert rewritten(layer, torch.randn(2, 4, 5, 6)[(..., 0) if layer.weight.dim() == 3 else ...]).kernels == [
         "Convolution"
     ]
+
+
+def test_embedding_bags():
+    modes = {mode: nn.EmbeddingBag(50, 16, mode=mode) for mode in ("sum", "mean", "max")}
+    padded = nn.EmbeddingBag(50, 16, padding_idx=7, include_last_offset=True)
+
+    def forward(m, ids, offsets, weights):
+        closed = functional.pad(offsets, (0, 1), value=len(ids))
+        return m.sum(ids, offsets, weights), m.mean(ids, offsets), m.max(ids, offsets), m.padded(ids, closed)
+
+    model, ids, weights = Lambda(forward, padded=padded, **modes), torch.arange(12) * 7 % 14, torch.randn(12)
+    compiled = runner.compile(model, (ids, torch.tensor([0, 1, 1, 10]), weights))
+    assert (compiled.recipe.name, compiled.recipe.decomposed) == ("fused", ())
+    for offsets in torch.tensor([[0, 1, 1, 10], [0, 0, 5, 12]]):
+        torch.testing.assert_close(compiled(ids, offsets, weights), model(ids, offsets, weights))
+    for offsets in torch.tensor([[1, 2, 3, 4], [0, 5, 4, 6], [0, 1, 2, 13]]):
+        with pytest.raises(runner.RunnerError, match="offsets of embedding_bag"):
+            compiled(ids, offsets, weights)
+
+
+def test_a_norm_updates_the_running_statistics_that_it_is_given():
+    def model(x, mean, variance):
+        return functional.batch_norm(x, mean, variance, training=True)
+
+    ours = torch.randn(3, 2, 4), torch.randn(2), torch.rand(2)
+    theirs = [tensor.clone() for tensor in ours]
+    torch.testing.assert_close((runner.compile(model, ours)(*ours), *ours), (model(*theirs), *theirs))
 
 
 @pytest.mark.thorough
