@@ -1,7 +1,7 @@
 """Runs the samples of PyTorch's OpInfo database through runner.compile, and counts how each operator ends.
 
-An operator's samples go into one model, whose inputs are their tensors. The script compares that model's results with
-eager's itself, element by element, whatever the build's own verification said.
+The samples of a few operators go into one model, whose inputs are their tensors. The script compares that model's
+results with eager's itself, element by element, whatever the build's own verification said.
 """
 
 from __future__ import annotations
@@ -20,7 +20,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -157,13 +156,21 @@ def _is_repeatable(sample: Sample) -> bool:
     return torch.equal(state, torch.get_rng_state())
 
 
-def run(name: str, dtype: str, count: int = SAMPLES, seed: int = 0, *, fall_back: bool = True) -> Result:
-    if family := family_left_out(name):
-        return Result(name, dtype, LEFT_OUT, family)
+def run(names: Sequence[str], dtype: str, count: int, seed: int, *, fall_back: bool) -> list[Result]:
+    """Builds the samples of all these operators as one model, and gives each the outcome of that model."""
     with warnings.catch_warnings(action="ignore"):
-        if not (samples := samples_of(name, dtype, count, seed)):
-            return Result(name, dtype, LEFT_OUT, "every sample is random, or fails in eager on a CPU")
-        return Result(name, dtype, *judge(samples, fall_back=fall_back), len(samples))
+        samples = {name: [] if family_left_out(name) else samples_of(name, dtype, count, seed) for name in names}
+        every = [sample for own in samples.values() for sample in own]
+        attempt = judge if len(names) == 1 else _build_and_compare
+        verdict = attempt(every, fall_back=fall_back) if every else (LEFT_OUT, "")
+    return [
+        Result(name, dtype, *verdict, len(own))
+        if own
+        else Result(
+            name, dtype, LEFT_OUT, family_left_out(name) or "every sample is random, or fails in eager on a CPU"
+        )
+        for name, own in samples.items()
+    ]
 
 
 def judge(samples: Sequence[Sample], *, fall_back: bool) -> tuple[str, str]:
@@ -238,23 +245,39 @@ def difference(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
     return ""
 
 
-def run_in_fork(name: str, dtype: str, *args: Any, **kwargs: Any) -> Result:
-    """A crash then costs one operator, and nothing is imported twice."""
+def run_in_forks(names: Sequence[str], dtype: str, count: int, seed: int, *, fall_back: bool) -> Iterator[Result]:
+    """Tries the operators together, which saves most of a small build's cost, and then each alone if that fails."""
+    try:
+        results = _in_fork(functools.partial(run, names, dtype, count, seed, fall_back=fall_back and len(names) == 1))
+    except ChildProcessError as error:
+        results = [Result(name, dtype, CRASHED, str(error)) for name in names]
+    for result in results:
+        if len(names) == 1 or result.outcome in (RIGHT, LEFT_OUT):
+            yield result
+        else:
+            yield from run_in_forks([result.name], dtype, count, seed, fall_back=fall_back)
 
-    def work(pipe: Connection) -> None:
+
+def _in_fork(work: Callable[[], list[Result]]) -> list[Result]:
+    """A crash then costs only this work, and nothing is imported twice."""
+
+    def report() -> None:
         # A program's first run needs no child of its own here, where a crash is contained already.
         with mock.patch.object(trial, "_launch", trial._run_unprotected):
-            pipe.send(run(name, dtype, *args, **kwargs))
+            sender.send(work())
 
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=work, args=(sender,))
+    process = multiprocessing.get_context("fork").Process(target=report)
     process.start()
     sender.close()
     try:
-        return receiver.recv() if receiver.poll(_TIMEOUT_S) else Result(name, dtype, CRASHED, "it ran out of time")
+        if not receiver.poll(_TIMEOUT_S):
+            raise ChildProcessError(f"it was still running after {_TIMEOUT_S} s")
+        results: list[Result] = receiver.recv()
+        return results
     except EOFError:
         process.join()
-        return Result(name, dtype, CRASHED, f"the process ended with status {process.exitcode}")
+        raise ChildProcessError(f"the process ended with status {process.exitcode}") from None
     finally:
         process.kill()
         process.join()
@@ -277,6 +300,7 @@ def main() -> int:
     parser.add_argument("--name", default="", metavar="REGEX", help="only the operators whose name matches")
     parser.add_argument("--sample", type=int, metavar="N", help="only N operators for each dtype, drawn by --seed")
     parser.add_argument("--calls", type=int, default=SAMPLES, metavar="N", help="the most samples of each operator")
+    parser.add_argument("--batch", type=int, default=4, metavar="N", help="how many operators to try in one model")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-fallback", action="store_true", help="count an operator as crashed if `fused` fails")
     parser.add_argument("--log", type=Path, metavar="FILE", help="a JSON line for each; a second run resumes it")
@@ -295,15 +319,17 @@ def main() -> int:
         names = [name for name in matching if has_dtype(name, dtype)]
         if settings.sample is not None:
             names = random.Random(settings.seed).sample(names, min(settings.sample, len(names)))
-        for name in names:
-            if (name, dtype) not in results:
-                result = run_in_fork(name, dtype, settings.calls, settings.seed, fall_back=not settings.no_fallback)
-                results[name, dtype] = result
+        pending = [name for name in names if (name, dtype) not in results]
+        for start in range(0, len(pending), settings.batch):
+            batch = pending[start : start + settings.batch]
+            for result in run_in_forks(batch, dtype, settings.calls, settings.seed, fall_back=not settings.no_fallback):
+                results[result.name, dtype] = result
                 if settings.log:
                     with settings.log.open("a") as log:
                         print(json.dumps(asdict(result)), file=log)
-            if (result := results[name, dtype]).outcome not in (RIGHT, LEFT_OUT):
-                print(f"{name} in {dtype}: {result.outcome}: {' '.join(result.detail.split())[:300]}", file=sys.stderr)
+        for result in (results[name, dtype] for name in names):
+            if result.outcome not in (RIGHT, LEFT_OUT):
+                print(f"{result.name}: {result.outcome}: {' '.join(result.detail.split())[:300]}", file=sys.stderr)
         counts = collections.Counter(results[name, dtype].outcome for name in names)
         judged = counts.total() - counts[LEFT_OUT]
         print(f"{dtype}: {judged} operators, and {counts[LEFT_OUT]} {LEFT_OUT}")

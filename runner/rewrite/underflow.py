@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from runner.graph.edit import apply
-from runner.graph.nodes import aten, is_constant, is_float32, operand
+from runner.graph.nodes import aten, is_constant, is_float32, operand, shape
 from runner.rewrite.corrections import traced
 
 _LIMITS = torch.finfo(torch.float32)
@@ -30,26 +30,33 @@ def fuse_logarithms(graph: Graph) -> None:
 
 def _fused(node: Node) -> Node | None:
     source = operand(node)
-    if source.target not in _LOGARITHMS or is_constant(node) or not is_float32(source, operand(source)):
+    if (
+        source.target not in _LOGARITHMS
+        or is_constant(node)
+        or not is_float32(source, operand(source))
+        or not shape(node)
+    ):
         return None
     natural, base = _LOGARITHMS[source.target], _BASES[node.target]  # type: ignore[index]
     return traced(node, lambda *args: natural(*args) / math.log(base), source.args)
 
 
-def _rounded(logarithm: Tensor) -> Tensor:
-    """The logarithm of the float32 that is nearest to exp(logarithm). A denormal is a multiple of the least one."""
-    multiple = (logarithm - _LEAST_DENORMAL).exp().round()
-    return torch.where(logarithm < _LEAST_NORMAL, multiple.log() + _LEAST_DENORMAL, logarithm)
+def _rounded(exponent: Tensor, divisor: Tensor) -> Tensor:
+    """The logarithm of exp(exponent) / divisor, where the exponential and the quotient are each rounded to float32.
+
+    A denormal number is a whole multiple of the least one.
+    """
+    exact, multiple = exponent - divisor.log(), ((exponent - _LEAST_DENORMAL).exp().round() / divisor).round()
+    return torch.where(exact < _LEAST_NORMAL, multiple.log() + _LEAST_DENORMAL, exact)
 
 
 def _of_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    """PyTorch rounds each exponential, and then its quotient by their sum."""
     shifted = x - x.amax(dim, keepdim=True)
-    return _rounded(_rounded(shifted) - shifted.exp().sum(dim, keepdim=True).log())
+    return _rounded(shifted, shifted.exp().sum(dim, keepdim=True))
 
 
 def _of_exponential(x: Tensor) -> Tensor:
-    return torch.where(x > math.log(_LIMITS.max), math.inf, _rounded(x))
+    return torch.where(x > math.log(_LIMITS.max), math.inf, _rounded(x, torch.ones(())))
 
 
 def _of_sigmoid(x: Tensor) -> Tensor:

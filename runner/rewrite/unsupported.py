@@ -12,9 +12,6 @@ from runner.errors import ModelError
 from runner.graph.nodes import describe, is_constant
 from runner.rewrite import decompositions
 
-# IREE's torch dialect has a name for these, and no code.
-_NEVER_LOWERED: set[object] = set()
-
 
 def check(graph: Graph) -> None:
     """An op on weights alone is always accepted, because PyTorch computes it at build time."""
@@ -34,4 +31,4 @@ def _is_supported(op: torch._ops.OpOverload) -> bool:
         return True
     context = ir.Context()
     context.enable_multithreading(False)
-    return op not in _NEVER_LOWERED and bool(context.is_registered_operation(f"torch.{op}".removesuffix(".default")))
+    return bool(context.is_registered_operation(f"torch.{op}".removesuffix(".default")))

@@ -23,6 +23,12 @@ def _keeping_nan(op: Any, x: Tensor, *bounds: Any, **named: Any) -> Any:
     return torch.where(x.isnan(), x, op(x, *bounds, **named)) if x.is_floating_point() else NotImplemented
 
 
+def _ignoring_nan(op: Any, a: Tensor, b: Tensor) -> Any:
+    """IREE's `fmax` and `fmin` do not broadcast."""
+    a, b = alike(a, b)
+    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, op(a, b))) if a.is_floating_point() else op(a, b)
+
+
 def _with_itself(op: Any, a: Tensor, b: Tensor) -> Any:
     """IREE folds `x == x` to true, which is how `isfinite` and many a model look for NaN."""
     if a is not b or not a.is_floating_point():
@@ -41,6 +47,8 @@ def _with_a_tensor(op: Any, a: Tensor, number: int) -> Any:
 
 for _op in (aten.maximum.default, aten.minimum.default, aten.hardtanh.default):
     LATE[_op] = functools.partial(_keeping_nan, _op)
+for _op, _plain in ((aten.fmax.default, torch.maximum), (aten.fmin.default, torch.minimum)):
+    LATE[_op] = functools.partial(_ignoring_nan, _plain)
 for _op in (aten.eq.Tensor, aten.ne.Tensor, aten.le.Tensor, aten.ge.Tensor):
     LATE[_op] = functools.partial(_with_itself, _op)
 for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):

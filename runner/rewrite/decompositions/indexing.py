@@ -76,8 +76,10 @@ def _put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> 
 @replaces(aten.masked_scatter.default)
 def _fill_in_order(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    filled: Tensor = _put_under_mask(x.reshape(-1), [mask.reshape(-1)], values.reshape(-1))
-    return filled.reshape(x.shape)
+    if not values.numel():
+        return x.clone()
+    places = (mask.reshape(-1).cumsum(0) - 1).clamp(0, values.numel() - 1)
+    return torch.where(mask, values.reshape(-1)[places].reshape(x.shape), x)
 
 
 @replaces(aten.diagonal_scatter.default)

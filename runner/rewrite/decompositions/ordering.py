@@ -85,7 +85,7 @@ def _median_of_numbers(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     """The median of the elements that are not NaN. A sort puts those first."""
     if not x.is_floating_point():
         return _median(x, dim, keepdim)
-    middle = ((~x.isnan()).long().sum(dim, keepdim=True) - 1).clamp(min=0) >> torch.ones((), dtype=torch.int64)
+    middle = ((~x.isnan()).long().sum(dim, keepdim=True) - 1).clamp(min=0).div(2, rounding_mode="trunc")
     return _picked(x, dim, _sort(x, dim)[1].gather(dim, middle), keepdim)
 
 
