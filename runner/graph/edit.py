@@ -35,7 +35,11 @@ def emit_beside(neighbour: Node, target: Callable[..., Any], *args: Any, **kwarg
     # Only the result's shape is wanted: what PyTorch assumes about its strides must not narrow the model's sizes.
     # Without the Python dispatcher, some ops would put the example's sizes in place of dynamic ones.
     with mode, mode.shape_env.suppress_guards(), enable_python_dispatcher():
-        node.meta["val"] = target(*fake_args, **fake_kwargs)
+        if target is aten.reshape.default and -1 not in args[1]:
+            # PyTorch would work the shape out again, and may misplace an axis whose size is 1 in the example.
+            node.meta["val"] = fake_args[0].new_empty(fake_args[1])
+        else:
+            node.meta["val"] = target(*fake_args, **fake_kwargs)
     mark_constancy(node)
     return node
 

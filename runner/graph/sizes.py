@@ -56,10 +56,10 @@ class Formula:
         return _combine(lambda a, b: b // a, self, other)
 
     def __mod__(self, other: Size) -> Size:
-        return _combine(lambda a, b: a % b, self, other)
+        return _remainder(self, other)
 
     def __rmod__(self, other: Size) -> Size:
-        return _combine(lambda a, b: b % a, self, other)
+        return _remainder(other, self)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -70,15 +70,19 @@ def size_of(number: Any) -> Size:
     if not isinstance(number, SYMBOLIC):
         plain: int = number
         return plain
-    expression = number.node.expr
+    expression = _expanded(number.node.expr)
     return Formula(text_of(expression), number) if expression.free_symbols else size_of(number.node.pytype(expression))
 
 
 @functools.lru_cache(4096)
 def text_of(expression: Any) -> str:
     """A SymPy expression in the notation of `runner.interface.sizes`."""
-    expanded = expression.expand() if getattr(expression, "is_integer", False) else expression
-    return re.sub(r"\b(math\.|torch\._?sym_)", "", PythonPrinter().doprint(expanded))
+    return re.sub(r"\b(math\.|torch\._?sym_)", "", PythonPrinter().doprint(_expanded(expression)))
+
+
+@functools.lru_cache(4096)
+def _expanded(expression: Any) -> Any:
+    return expression.expand() if getattr(expression, "is_integer", False) else expression
 
 
 def product(factors: tuple[Size, ...] | list[Size]) -> Size:
@@ -141,6 +145,15 @@ def substituted(arguments: T, replacement: Callable[[Formula], Any]) -> T:
     untyped: Any = arguments
     result: T = map_aggregate(untyped, visit)
     return result
+
+
+def _remainder(a: Size, b: Size) -> Size:
+    """Computed from the quotient, because SymPy's own remainder can be wrong.
+
+    SymPy before 1.15 takes a product of even numbers to be a multiple of 6, 10, 12 and so on, and gives 0 for
+    `(2*h + 2) * (2*w + 2) % 6`. PyTorch guards its division against that, but not its remainder.
+    """
+    return _combine(lambda a, b: a - a // b * b, a, b)
 
 
 def _combine(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
