@@ -75,6 +75,8 @@ class Recipe:
     """The choices of tuning records, where they are not the defaults."""
     steering: tuple[tuple[str, str], ...] = ()
     """Those of them that are for IREE's own dispatches. See `build.steering`."""
+    long_sums: Literal["serial", "blocks", "float64"] = "serial"
+    """How the long sums that are left to IREE are taken. IREE's own way is "serial". See `rewrite.sums`."""
 
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
@@ -122,6 +124,11 @@ class Rejection:
 
 def ladder(options: Options) -> list[Recipe]:
     """Fastest first. A choice that the user forces holds on every rung."""
+    long_sums: Literal["blocks", "float64"] = "blocks" if options.backend == "vulkan" else "float64"
+    return [replace(recipe, long_sums=long_sums) for recipe in _rungs(options)]
+
+
+def _rungs(options: Options) -> list[Recipe]:
     fused = Recipe("fused", convolutions_as_products=options.enable_img2col_transform, without=_disabled(options))
     always = (*_ALWAYS, *_NO_OPTIONAL_FUSION) if options.disable_graph_fusion else _ALWAYS
     if options.backend != "cpu":

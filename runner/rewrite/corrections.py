@@ -20,7 +20,9 @@ from runner.graph import edit
 from runner.graph.nodes import arguments, aten, is_constant, is_tensor, shape, value
 from runner.graph.sizes import SYMBOLIC, for_fakes, size_of
 from runner.rewrite import views
-from runner.rewrite.decompositions import COMPLEX, LATE
+from runner.rewrite.decompositions import COMPLEX, LATE, Decomposition
+
+_Table = Mapping[Any, Decomposition]
 
 # int8 is here because IREE cannot combine it with a Python number.
 _SIGNED = {torch.int8: torch.int32, torch.uint8: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
@@ -48,6 +50,12 @@ _WITH_SCALAR_SLICES = {aten.select_scatter.default, aten.diagonal_scatter.defaul
 def correct(graph: Graph) -> None:
     for rule in (_with_an_axis, _widened, _promoted, _corrected, _broadcast):
         edit.apply(graph, {node.target for node in graph.nodes}, rule)
+    views.canonicalize(graph)
+
+
+def respell(graph: Graph, table: _Table) -> None:
+    """Replaces each call on real numbers that has a decomposition in the table."""
+    edit.apply(graph, {*table, operator.getitem}, functools.partial(_corrected, real=table, complexes={}))
     views.canonicalize(graph)
 
 
@@ -92,11 +100,11 @@ def _broadcast(node: Node) -> Node | None:
     return _called_on(node, {x: edit.emit(aten.expand.default, x, list(shape(node))) for x in node.all_input_nodes})
 
 
-def _corrected(node: Node) -> Node | None:
+def _corrected(node: Node, real: _Table = LATE, complexes: _Table = COMPLEX) -> Node | None:
     """Each of an op's several results is respelled alone, and what they share is merged afterwards."""
     call, _ = _call_of(node)
     is_complex = any(is_tensor(x) and value(x).is_complex() for x in (node, *call.all_input_nodes))
-    decomposition = (COMPLEX if is_complex else LATE).get(call.target)
+    decomposition = (complexes if is_complex else real).get(call.target)
     if not decomposition or not is_tensor(node) or is_constant(node):
         return None
     return traced(node, decomposition, call.args, call.kwargs)

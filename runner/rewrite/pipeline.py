@@ -28,6 +28,7 @@ from runner.rewrite import (
     precision,
     projections,
     scatters,
+    sums,
     underflow,
     unsupported,
     views,
@@ -64,6 +65,8 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
         convolutions.separate_biases(graph)
     corrections.correct(graph)
     unsupported.check(graph)
+    if recipe.long_sums != "serial":
+        sums.split(graph, has_float64=recipe.long_sums == "float64")
     gathers.avoid_steps(graph)
     scatters.isolate(graph)
     if products in ("float16", "bfloat16"):

@@ -8,8 +8,9 @@ import torch
 
 import runner
 from runner.targets import backends, cuda
+from tests import sums
 from tests.gpu import models
-from tests.support import assert_close, each_gpu
+from tests.support import assert_close, each_gpu, thorough
 
 
 def results_of(compiled, inputs, device):
@@ -47,6 +48,12 @@ def test_one_build_serves_every_size(device):
     )
     for x in (torch.randn(*size, 4) for size in [(1, 5, 5), (3, 6, 11), (1, 17, 18)]):
         assert_close(compiled(x), model(x).detach())
+
+
+@each_gpu
+@pytest.mark.parametrize("is_dynamic", [False, *thorough(True)])
+def test_long_sums_are_accurate(is_dynamic, device):
+    sums.check(8000, is_dynamic=is_dynamic, device=device)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from operator import add
 
 import torch
 
@@ -109,15 +110,15 @@ class _Task:
             visible = k.min(length, self.first + self.queries - start) if self.op.causal else length
             new_peaks = self.score(key, mask, start, length, visible, peaks)
             decays = [exp(old - new) for old, new in zip(peaks, new_peaks, strict=True)]
-            totals = [total * decay for total, decay in zip(totals, decays, strict=True)]
-            with k.loop(0, visible, carry=totals) as row:
+            added = self.fill(0.0)
+            with k.loop(0, visible, carry=added) as row:
                 weights = [
                     exp(score - peak) for score, peak in zip(self.load_row(self.scores, row), new_peaks, strict=True)
                 ]
                 self.store_row(self.scores, row, weights)
-                totals[:] = [total + weight for total, weight in zip(totals, weights, strict=True)]
+                added[:] = map(add, added, weights)
             self.accumulate(value, start, visible, decays)
-            return new_peaks + totals
+            return [*new_peaks, *map(k.fma, totals, decays, added)]
 
         def block(start: Offset, length: Offset) -> None:
             is_visible = k.less(start, self.first + self.queries) if self.op.causal else True
@@ -167,17 +168,13 @@ class _Task:
         return k.where(k.first_lanes(key - query), -torch.inf, score) if self.op.causal else score
 
     def accumulate(self, value: Buffer, start: Offset, visible: Offset, decays: list[Vector]) -> None:
-        """sums = sums * decay + values.T @ weights"""
+        """sums = sums * decay + values.T @ weights. The product starts from zero, so that it rounds as a short sum."""
         view, vectors = self.op.value, len(self.counts)
         tiles = RowTiles(self.value_features, self.tile_rows)
 
         def tile(_: Offset, row: Offset, height: int) -> None:
             at = self.start(view) + start * view.strides[2] + row * view.strides[3]
-            sums = [
-                total * decay
-                for i in range(height)
-                for total, decay in zip(self.load_row(self.sums, row + i), decays, strict=True)
-            ]
+            sums = self.fill(0.0) * height
             self.multiply(
                 sums,
                 lambda i, key: value.broadcast(at + key * view.strides[2] + i * view.strides[3]),
@@ -185,7 +182,8 @@ class _Task:
                 visible,
             )
             for i in range(height):
-                self.store_row(self.sums, row + i, sums[i * vectors : (i + 1) * vectors])
+                earlier, added = self.load_row(self.sums, row + i), sums[i * vectors : (i + 1) * vectors]
+                self.store_row(self.sums, row + i, [*map(self.k.fma, earlier, decays, added)])
 
         tiles.each(self.k, 0, tiles.count, tile)
 

@@ -16,9 +16,11 @@ from runner.graph.views import View
 from runner.kernels.cpu.tiles import lane_counts, share, sweep
 from runner.kernels.emitter import Kernel, Offset, unravel
 from runner.kernels.functions import at_least, exp
+from runner.kernels.summation import SOFTMAX, summing_loop
 from runner.ops.attention import Attention
 
 _MOST_OUTPUTS = 256
+_KEY_BLOCK = 256
 
 
 def applies(op: Attention) -> bool:
@@ -41,7 +43,7 @@ def attention(k: Kernel, op: Attention) -> None:
             return start + position * view.strides[2]
 
         state = [k.vector(torch.finfo(torch.float32).min), k.vector(0.0), *(k.vector(0.0) for _ in columns)]
-        with k.loop(0, keys, k.lanes, state) as first:
+        with summing_loop(k, 0, keys, k.lanes, state, _KEY_BLOCK // k.lanes, SOFTMAX) as first:
             count, products = k.min(k.lanes, keys - first), [k.vector(0.0)] * k.lanes
 
             def multiply(feature: Offset, length: int) -> None:

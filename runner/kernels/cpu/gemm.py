@@ -15,17 +15,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from operator import add
 
 from runner.kernels.cpu.blocking import Product, Schedule, choose_schedule
 from runner.kernels.cpu.tiles import MultiplyAdd, RowTiles, add_outer_product, lane_counts, portion, sweep
 from runner.kernels.emitter import ELEMENTS, Kernel, Offset, Vector, ceil_div, unravel
 from runner.kernels.results import Results
+from runner.kernels.summation import summing_loop
 from runner.ops.convolution import Convolution
 from runner.ops.linear import Linear
 from runner.ops.panels import PANEL, panel_count
 from runner.targets.cpu import VectorUnit
 
 _UNROLL = 4
+# The most products that go into one running total. A longer sum is taken in blocks.
+_SERIAL_DEPTH = 768
 _MULTIPLY_ADDS_PER_TASK = 200_000
 
 Store = Callable[[Offset, Offset, Vector, Offset], None]
@@ -84,8 +88,9 @@ class Gemm:
 
         self.column_tiles = ceil_div(product.columns, self.width)
 
-    def emit(self, results: Results, finish: Store, multiply_add: MultiplyAdd) -> None:
-        self.results, self.finish, self.multiply_add = results, finish, multiply_add
+    def emit(self, results: Results, finish: Store, multiply_add: MultiplyAdd, *, is_exact: bool = False) -> None:
+        """Exact sums, as of integers, run on through all the depth blocks. Floats start each from zero."""
+        self.results, self.finish, self.multiply_add, self.is_exact = results, finish, multiply_add, is_exact
         k, product, band = self.k, self.product, self.schedule.band
         down, across = ceil_div(product.rows, self.schedule.tile_rows), self.column_tiles
         work = product.groups * product.rows * product.columns * product.depth
@@ -134,11 +139,12 @@ class Gemm:
         k, product = self.k, self.product
         first_column = self.group * product.columns + column
         places = [(row + i, first_column + j * k.lanes, count) for i in range(height) for j, count in enumerate(counts)]
-        sums = k.branch(
-            k.less(0, block),
-            lambda: [self.results.resume(*place) for place in places],
-            lambda: [k.vector(0.0) for _ in places],
-        )
+
+        def parked() -> list[Vector]:
+            return [self.results.resume(*place) for place in places]
+
+        zeros = [k.vector(0.0) for _ in places]
+        sums = k.branch(self.is_exact and k.less(0, block), parked, lambda: zeros)
 
         for at_row, at_column, _ in places[:: max(1, PANEL // k.lanes)] if self.schedule.fetches_results else ():
             self.results.prefetch(at_row, at_column)
@@ -151,7 +157,8 @@ class Gemm:
         ahead = upcoming + (tile - self.top) * (self.block_pieces * self.piece * pace)
         weights, lead = self.weights_at(block, column), self.schedule.steps_ahead
 
-        with k.loop(0, self.block_pieces, carry=sums) as piece:
+        serial = product.depth if self.is_exact else _SERIAL_DEPTH
+        with summing_loop(k, 0, self.block_pieces, 1, sums, max(1, serial // self.piece)) as piece:
             run, part_of_run = unravel(
                 block * self.block_pieces + piece, (product.runs, product.run_length // self.piece)
             )
@@ -173,7 +180,9 @@ class Gemm:
                         self.multiply_add,
                     )
 
-            sweep(k, self.piece, _UNROLL, steps, sums)
+            sweep(k, self.piece, _UNROLL, steps, sums, ceil_div(serial, _UNROLL))
+
+        sums = k.branch(not self.is_exact and k.less(0, block), lambda: [*map(add, parked(), sums)], lambda: sums)
 
         def store(through: Store) -> None:
             for (at_row, at_column, count), total in zip(places, sums, strict=True):

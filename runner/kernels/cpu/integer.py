@@ -90,7 +90,7 @@ def product(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
         centred = k.fma(gemm.x.broadcast(grid + 1), factors.load(op.filters + column, count), exact)
         results.finish(row, column, centred * gemm.x.broadcast(grid) * factors.load(column, count), count)
 
-    gemm.emit(results, finish, partial(_add_products, unit))
+    gemm.emit(results, finish, partial(_add_products, unit), is_exact=True)
 
 
 def _extremes(k: Kernel, x: Buffer, start: Offset, size: Offset) -> tuple[Vector, Vector, Vector]:

@@ -14,8 +14,7 @@ from runner.ops.normalization import LayerNorm
 from runner.targets.cpu import VectorUnit
 
 _CHAINS = 4
-# A group norm's row may have millions of terms, and one running sum would round the later ones away.
-_STRETCH = 2**14
+_BLOCK_STEPS = 32
 
 
 def layer_norm(k: Kernel, op: LayerNorm, unit: VectorUnit) -> None:
@@ -23,25 +22,16 @@ def layer_norm(k: Kernel, op: LayerNorm, unit: VectorUnit) -> None:
 
     with k.loop(*share(k, op.rows, op.columns)) as row:
 
-        def stretch_sum(term: Callable[[Vector], Vector], start: Offset, length: int) -> Vector:
+        def average(term: Callable[[Vector], Vector]) -> Vector:
             totals = [k.vector(0.0)] * _CHAINS
 
             def accumulate(column: Offset, columns: int) -> None:
                 for j, count in enumerate(lane_counts(columns, k.lanes)):
-                    terms = term(x.load(row * op.columns + start + column + j * k.lanes, count))
+                    terms = term(x.load(row * op.columns + column + j * k.lanes, count))
                     totals[j] += terms if count == k.lanes else k.where(k.first_lanes(count), terms, 0.0)
 
-            sweep(k, length, _CHAINS * k.lanes, accumulate, totals)
-            return reduce(add, totals)
-
-        def average(term: Callable[[Vector], Vector]) -> Vector:
-            total = [k.vector(0.0)]
-
-            def accumulate(start: Offset, length: int) -> None:
-                total[0] += stretch_sum(term, start, length)
-
-            sweep(k, op.columns, _STRETCH, accumulate, total)
-            return k.sum_lanes(total[0]) / op.columns
+            sweep(k, op.columns, _CHAINS * k.lanes, accumulate, totals, _BLOCK_STEPS)
+            return k.sum_lanes(reduce(add, totals)) / op.columns
 
         # The variance is taken about the mean, because E[x*x] - E[x]*E[x] cancels when the mean is large.
         mean = average(lambda values: values) if op.is_centred else 0.0

@@ -9,6 +9,7 @@ from functools import partial
 
 from runner.graph.sizes import Size, larger, smaller
 from runner.kernels.emitter import WORKERS, Kernel, Offset, Vector, ceil_div
+from runner.kernels.summation import summing_loop
 from runner.targets.cpu import VectorUnit
 
 # A task should outweigh the cost of claiming it, in a kernel that is bound by memory.
@@ -54,12 +55,23 @@ def portion(k: Kernel, items: Size, most_tasks: Size) -> tuple[Offset, Offset]:
 
 
 def sweep(
-    k: Kernel, total: int, step: int, body: Callable[[Offset, int], None], carry: list[Vector] | None = None
+    k: Kernel,
+    total: int,
+    step: int,
+    body: Callable[[Offset, int], None],
+    carry: list[Vector] | None = None,
+    block_steps: int | None = None,
 ) -> None:
-    """Covers range(total) with body(start, length): a loop of whole steps, then what is left."""
+    """Covers range(total) with body(start, length): a loop of whole steps, then what is left.
+
+    With `block_steps`, the body adds to `carry`, and those sums are taken in blocks of that many steps.
+    """
     whole = total - total % step
     if whole:
-        with k.loop(0, whole, step, carry) as start:
+        loop = (
+            summing_loop(k, 0, whole, step, carry or [], block_steps) if block_steps else k.loop(0, whole, step, carry)
+        )
+        with loop as start:
             body(start, step)
     if whole < total:
         body(whole, total - whole)

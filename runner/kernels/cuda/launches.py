@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from math import prod
+from math import isqrt, prod
 from typing import Any
 
 import torch
@@ -39,6 +39,10 @@ _BUSY_PROGRAMS = 96
 _USUAL_ROWS = 1024
 _SMALLEST_DOT = 16
 _MOST_LINES = 2048
+# The longest sums that go into one running total. On tensor cores, the operands' own rounding is the larger error.
+_SERIAL_KEYS = 512
+_SERIAL_DEPTH = 4096
+_SERIAL_DEPTH_ON_TENSOR_CORES = 32768
 
 
 def of(use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
@@ -82,6 +86,7 @@ def _attention(op: Attention, use: Use, target: CudaTarget, knobs: Knobs) -> Pla
         {"q": q, "k": k, "v": v, "masks": mask, "out": out},
         _sizes(heads=heads, queries=queries, keys=keys, **{name: _layout(view, heads) for name, view in views.items()}),
         {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "PRODUCTS": use.products}
+        | {"SPAN": _span(keys, columns, _SERIAL_KEYS) if use.products == "float32" else 0}
         | {"QUERY_BLOCK": rows, "KEY_BLOCK": columns, "FEATURE_BLOCK": blocks[0], "OUTPUT_BLOCK": blocks[1]},
         use.is_aligned,
         warps=knobs("warps", 4, (2, 8)),
@@ -98,7 +103,7 @@ def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget, knobs: Knobs) -> Pl
         {"x": x, "operands": operands, "out": out},
         _sizes(row_strides=_row_strides(op.epilogue)),
         {"COLUMNS": op.columns, "EPSILON": op.epsilon, "CENTRED": op.is_centred}
-        | {"EPILOGUE": _program(op.epilogue), "BLOCK": block},
+        | {"EPILOGUE": _program(op.epilogue), "BLOCK": block, "SPAN": block * _span(op.columns // block, 1, 32)},
         use.is_aligned,
         warps=knobs("warps", max(1, min(8, block // 256)), (1, 2, 4, 8)),
     )
@@ -174,6 +179,7 @@ def _product(
         _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
         {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
         | {"PANEL": panel, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.products}
+        | {"SPAN": _span(depth, step, _SERIAL_DEPTH if is_plain else _SERIAL_DEPTH_ON_TENSOR_CORES)}
         | {"HEIGHT": m, "WIDTH": n, "STEP": step, "PREFETCH": lines * prefetches},
         use.is_aligned,
         warps=max(knobs("warps", 4, [8]), 8 if m * n >= 128 * 128 else 4),
@@ -217,6 +223,13 @@ def _sizes(**sizes: Size | Sequence[Size]) -> dict[str, Any]:
         return size if isinstance(size, int) else Dynamic(size.text, size % 16 == 0)
 
     return {name: [*map(argument, own)] if isinstance(own, Sequence) else argument(own) for name, own in sizes.items()}
+
+
+def _span(length: Size, step: int, serial: int) -> int:
+    """The terms in each block of a sum, for `programs.set_aside`. The error is least with the root of the length."""
+    if not isinstance(length, int):
+        return serial
+    return 0 if length <= serial else max(step, _block(isqrt(length)))
 
 
 def _usual(size: Size) -> int:

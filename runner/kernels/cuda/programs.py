@@ -24,7 +24,7 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 def product(
     x, weights, operands, out, rows, image, row_strides,
     GROUPS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr, PANEL: tl.constexpr,
-    EPILOGUE: tl.constexpr, PRODUCTS: tl.constexpr,
+    EPILOGUE: tl.constexpr, PRODUCTS: tl.constexpr, SPAN: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A linear layer, or with a WINDOW a convolution that gathers its rows from the image as it goes."""
@@ -48,7 +48,7 @@ def product(
         prefetch(own, tl.minimum(WIDTH, PADDED - first) * DEPTH, PREFETCH)
     weights += (group * PADDED + column // PANEL * PANEL).to(tl.int64) * DEPTH + column % PANEL
     wait_for_inputs(CHAINED)
-    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    total, earlier = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     for start in range(0, DEPTH, STEP):
         steps = tl.arange(0, STEP)
         is_there, has_weight = row < rows, column < PADDED
@@ -68,6 +68,9 @@ def product(
             offset, is_there = pixel * (GROUPS * RUN) + channel, is_there & is_inside
         inputs = rounded(tl.load(x + offset, is_there, 0.0), PRODUCTS)
         total = multiply(inputs, tl.load(weights + (start + steps[:, None]) * PANEL, has_weight, 0.0), total, PRODUCTS)
+        total, earlier = set_aside(total, earlier, start + STEP, SPAN)
+    if SPAN:
+        total += earlier
     if PRODUCTS == "float8":
         total *= tl.load((x + RUN).to(tl.pointer_type(tl.float32)), row < rows, 0.0)
     place = row, row < rows, group * COLUMNS + column, column < COLUMNS
@@ -78,7 +81,7 @@ def product(
 def attention(
     q, k, v, masks, out, heads, queries, keys, q_at, k_at, v_at, mask_at,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
-    PRODUCTS: tl.constexpr,
+    PRODUCTS: tl.constexpr, SPAN: tl.constexpr,
     QUERY_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, FEATURE_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -92,6 +95,7 @@ def attention(
 
     peak, weight = tl.full((QUERY_BLOCK,), LOWEST, tl.float32), tl.zeros((QUERY_BLOCK,), tl.float32)
     total = tl.zeros((QUERY_BLOCK, OUTPUT_BLOCK), tl.float32)
+    earlier, earlier_weight = total, weight
     stop = tl.minimum(keys, first + QUERY_BLOCK) if CAUSAL else keys
     for start in range(0, stop, KEY_BLOCK):
         key = start + tl.arange(0, KEY_BLOCK)
@@ -107,6 +111,11 @@ def attention(
         values = rounded(read(v, v_at, batch, head, key[:, None], keys, output[None, :], OUTPUTS), PRODUCTS)
         total = multiply(rounded(shares, PRODUCTS), values, total * decay[:, None], PRODUCTS)
         peak, weight = higher, weight * decay + tl.sum(shares, 1)
+        if SPAN:
+            total, earlier = set_aside(total, earlier * decay[:, None], start + KEY_BLOCK, SPAN)
+            weight, earlier_weight = set_aside(weight, earlier_weight * decay, start + KEY_BLOCK, SPAN)
+    if SPAN:
+        total, weight = total + earlier, weight + earlier_weight
 
     out += ((batch * queries + query[:, None]) * heads + head) * OUTPUTS + output[None, :]
     total /= tl.where(weight == 0, 1.0, weight)[:, None]
@@ -117,23 +126,25 @@ def attention(
 def layer_norm(
     x, operands, out, row_strides,
     COLUMNS: tl.constexpr, EPSILON: tl.constexpr, CENTRED: tl.constexpr, EPILOGUE: tl.constexpr,
-    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program for each row. The variance is taken about the mean, since E[x*x] - E[x]*E[x] would cancel."""
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     x += row.to(tl.int64) * COLUMNS
     wait_for_inputs(CHAINED)
-    sums, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    zeros = tl.zeros((BLOCK,), tl.float32)
+    sums, squares, earlier_sums, earlier_squares = zeros, zeros, zeros, zeros
     mean = 0.0
     if CENTRED:
         for start in range(0, COLUMNS, BLOCK):
             sums += tl.load(x + start + lanes, start + lanes < COLUMNS, 0.0)
-        mean = tl.sum(sums) / COLUMNS
+            sums, earlier_sums = set_aside(sums, earlier_sums, start + BLOCK, SPAN)
+        mean = tl.sum(sums + earlier_sums if SPAN else sums) / COLUMNS
     for start in range(0, COLUMNS, BLOCK):
         is_there = start + lanes < COLUMNS
         distance = tl.where(is_there, tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - mean, 0.0)
-        squares += distance * distance
-    scale = 1.0 / tl.sqrt_rn(tl.sum(squares) / COLUMNS + EPSILON)
+        squares, earlier_squares = set_aside(squares + distance * distance, earlier_squares, start + BLOCK, SPAN)
+    scale = 1.0 / tl.sqrt_rn(tl.sum(squares + earlier_squares if SPAN else squares) / COLUMNS + EPSILON)
     for start in range(0, COLUMNS, BLOCK):
         is_there = start + lanes < COLUMNS
         normal = (tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - mean) * scale
@@ -221,6 +232,18 @@ def read(buffer, at, batch, head, position, positions, last, lasts):
     """A block of a view, whose layout is its offset, its four strides, and the heads that share each of its own."""
     start = buffer + at[0] + batch * at[1] + head // at[5] * at[2]
     return tl.load(start + position.to(tl.int64) * at[3] + last * at[4], (position < positions) & (last < lasts), 0.0)
+
+
+@triton.jit
+def set_aside(total, earlier, done, SPAN: tl.constexpr):
+    """Moves a running total into `earlier` after every SPAN terms, so that a long sum is taken in blocks.
+
+    That takes a second set of registers, so a short sum has a SPAN of 0, and is left alone.
+    """
+    if SPAN:  # noqa: SIM102  (The outer test is made as the program is compiled.)
+        if done % SPAN == 0:
+            total, earlier = tl.zeros_like(total), earlier + total
+    return total, earlier
 
 
 @triton.jit

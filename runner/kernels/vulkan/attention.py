@@ -12,10 +12,12 @@ import math
 from runner.graph.views import View
 from runner.kernels.emitter import Offset, ceil_div
 from runner.kernels.functions import at_least
+from runner.kernels.summation import SOFTMAX, summing_loop
 from runner.kernels.vulkan.shader import LANES, Shader, reduce_group
 from runner.ops.attention import Attention
 
 _BLOCK = 64
+_BLOCK_STEPS = 4
 _LOWEST = -3.4028234663852886e38
 
 
@@ -39,7 +41,7 @@ def attention(k: Shader, op: Attention) -> None:
     mine = [k.min(thread + first, outputs - 1) for first in range(0, outputs, _BLOCK)]
     state = [k.vector(_LOWEST), k.vector(0.0), *(k.vector(0.0) for _ in mine)]
     stop = k.min(keys, own[-1] + 1) if op.causal else keys
-    with k.loop(0, stop, _BLOCK, carry=state) as block:
+    with summing_loop(k, 0, stop, _BLOCK, state, _BLOCK_STEPS, SOFTMAX) as block:
         position, scores = k.min(block + thread, keys - 1), [k.vector(0.0)]
         with k.loop(0, features, carry=scores) as feature:
             scores[0] = k.fma(staged[feature], key.broadcast(at(op.key, position, feature)), scores[0])

@@ -14,6 +14,7 @@ from functools import partial
 from runner.graph.sizes import Size, least
 from runner.kernels.emitter import ELEMENTS, Condition, Offset, Vector, ceil_div, unravel
 from runner.kernels.results import Results
+from runner.kernels.summation import summing_loop
 from runner.kernels.vulkan.shader import LANES, THREADS, Shader
 from runner.kernels.vulkan.window import pixel_under
 from runner.ops.convolution import Convolution
@@ -26,6 +27,8 @@ _USUAL_ROWS = 128
 _SHORTEST_SHARE = 32
 _SHARERS = (2, 4, 8, 16, 32)
 _STEPS_IN_FLIGHT = 2
+# The most products that go into one running total. A longer sum is taken in blocks.
+_SERIAL_DEPTH = 768
 
 Locate = Callable[[Offset, Offset], tuple[Offset, Condition | bool]]
 """From a row and a tap to the position of their run in the input, and whether that is inside the image."""
@@ -106,10 +109,10 @@ def _multiply(k: Shader, op: Linear | Convolution, product: Product) -> None:
     stride = plan.sharers * step
     unroll = _STEPS_IN_FLIGHT if product.run % (stride * _STEPS_IN_FLIGHT) == 0 else 1
     sums = [k.vector(0.0)] * plan.tile_rows
-    with k.loop(0, product.taps, carry=sums) as tap:
+    with summing_loop(k, 0, product.taps, 1, sums, max(1, _SERIAL_DEPTH * plan.sharers // product.run)) as tap:
         places = [product.locate(row, tap) for row in rows]
         starts = [(position * channels + group * product.run, is_inside) for position, is_inside in places]
-        with k.loop(0, product.run, stride * unroll, carry=sums) as base:
+        with summing_loop(k, 0, product.run, stride * unroll, sums, _SERIAL_DEPTH // (step * unroll)) as base:
             for at in (base + sharer * step + n * stride for n in range(unroll)):
                 right = [weights.load(panel + (tap * product.run + at + n) * PANEL) for n in range(step)]
                 for i, (start, is_inside) in enumerate(starts):

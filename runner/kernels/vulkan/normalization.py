@@ -8,6 +8,7 @@ from collections.abc import Callable
 from runner.kernels.emitter import Vector, ceil_div
 from runner.kernels.functions import sqrt
 from runner.kernels.results import Results
+from runner.kernels.summation import summing_loop
 from runner.kernels.vulkan.shader import LANES, THREADS, Shader, reduce_group
 from runner.ops.normalization import LayerNorm
 
@@ -22,7 +23,7 @@ def layer_norm(k: Shader, op: LayerNorm) -> None:
 
     def average(term: Callable[[Vector], Vector]) -> Vector:
         totals = [k.vector(0.0)]
-        with k.loop(*columns, carry=totals) as column:
+        with summing_loop(k, *columns, totals) as column:
             count = k.lanes_from(column, op.columns)
             terms = term(x.load(row * op.columns + column, count))
             totals[0] += terms if count == LANES else k.where(k.first_lanes(count), terms, 0.0)

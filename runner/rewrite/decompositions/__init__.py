@@ -27,14 +27,15 @@ from runner.rewrite.decompositions import (  # noqa: F401
     ordering,
     pooling,
     preconditions,
+    reductions,
     scans,
     shapes,
     special,
     transforms,
 )
-from runner.rewrite.decompositions.registry import ALWAYS, COMPLEX, FOREIGN, IN_RESERVE, LATE, Decomposition
+from runner.rewrite.decompositions.registry import ALWAYS, AS_SUMS, COMPLEX, FOREIGN, IN_RESERVE, LATE, Decomposition
 
-__all__ = ["COMPLEX", "LATE", "in_reserve", "table"]
+__all__ = ["AS_SUMS", "COMPLEX", "LATE", "Decomposition", "in_reserve", "table"]
 
 # Whole, these become our kernels.
 _KEPT = (aten.linear.default, aten.scaled_dot_product_attention.default)

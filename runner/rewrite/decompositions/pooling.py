@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from runner.graph.nodes import aten
 from runner.rewrite.decompositions.convolution import is_one_short_window
+from runner.rewrite.decompositions.reductions import SHORT
 from runner.rewrite.decompositions.registry import ALWAYS, IN_RESERVE, LATE, replaces
 
 
@@ -90,7 +91,8 @@ def _average(
         if all(slide.spans_all for slide in slides):
             return _mean(rank, x)
         is_plain = (rank, x.dim()) == (2, 4) and not ceil_mode and count_include_pad
-        if is_plain and not any(slide.stops_short for slide in slides):
+        is_small = statically_known_true(math.prod(slide.taps for slide in slides) <= SHORT)  # IREE adds serially.
+        if is_plain and is_small and not any(slide.stops_short for slide in slides):
             return NotImplemented
     total = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
     divisor = torch.ones((), dtype=torch.int64)
@@ -107,10 +109,13 @@ def _adaptive_average(rank: int, x: Tensor, size: Sequence[int]) -> Any:
     """PyTorch's own mean comes with an `as_strided`, which IREE cannot take at dynamic sizes."""
     if all(statically_known_true(length == 1) for length in size):
         return _mean(rank, x)
-    if rank == 2:
+    if rank == 2 and statically_known_true(x.shape[-2] * x.shape[-1] <= SHORT * size[0] * size[1]):
         return aten._adaptive_avg_pool2d(x, size)
     total = x.to(torch.promote_types(x.dtype, torch.float32))
     for axis in range(-rank, 0):
+        if isinstance(x.shape[axis], int) and statically_known_true(x.shape[axis] % size[axis] == 0):
+            total = total.unflatten(axis, (size[axis], -1)).mean(axis)
+            continue
         places = _adaptive_places(x.shape[axis], size[axis])
         total = _windows(total, axis, places, 0).sum(-1) / (places >= 0).sum(1).view(-1, *[1] * (-axis - 1))
     return total.to(x.dtype).contiguous()

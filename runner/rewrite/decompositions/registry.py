@@ -16,6 +16,8 @@ LATE: dict[Any, Decomposition] = {}
 """Applied by `rewrite.corrections`. What they give is not decomposed again."""
 COMPLEX: dict[Any, Decomposition] = {}
 """The same, for calls that take or give complex numbers."""
+AS_SUMS: dict[Any, Decomposition] = {}
+"""Applied by `rewrite.sums`, after `LATE`, to ops that hide a long sum."""
 IN_RESERVE: dict[Any, Decomposition] = {}
 """Slower than the op itself, and so used only in a model where IREE has failed on it."""
 
