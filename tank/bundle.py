@@ -19,7 +19,8 @@ _UNFINISHED = ".unfinished"
 
 
 def is_bundle(folder: Path) -> bool:
-    return os.path.isfile(folder / MANIFEST)
+    """A folder that may not be looked into counts, so that reading it reports why."""
+    return not is_absent(folder / MANIFEST)
 
 
 def write(entry: Entry, folder: Path) -> None:
@@ -67,7 +68,7 @@ def _checked_copies(entry: Entry, folder: Path) -> Iterator[dict[str, Path]]:
 
 def read(folder: Path) -> Entry:
     """Hashes every file."""
-    if is_absent(folder / MANIFEST):
+    if not is_bundle(folder):
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise TankError(f"{folder} is not a bundle: it {problem}.\nMake one with: tankrun compile MODEL -o FOLDER")
     manifest = Manifest.read(folder / MANIFEST)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +30,9 @@ class UnreadableError(TankError):
 
     @classmethod
     def of(cls, path: str | Path, error: OSError) -> UnreadableError:
-        return cls(Path(path), error.strerror or str(error))
+        """Where a folder above the path is what denies access, the error names that folder."""
+        candidates = (Path(path), *Path(path).parents) if isinstance(error, PermissionError) else ()
+        return cls(next(filter(os.path.lexists, candidates), Path(path)), error.strerror or str(error))
 
 
 ABSENT = (FileNotFoundError, NotADirectoryError)

@@ -139,7 +139,7 @@ def _problem_of(store: Store, manifest: Manifest, damaged: Container[Path]) -> s
 
 
 def _shown(store: Store, problems: Mapping[Path, str]) -> dict[str, str]:
-    return {str(path.relative_to(store.root)): problem for path, problem in problems.items()}
+    return {os.path.relpath(path, store.root): problem for path, problem in problems.items()}
 
 
 def _causes(store: Store, errors: Iterable[UnreadableError]) -> dict[str, str]:

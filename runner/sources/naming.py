@@ -32,7 +32,7 @@ def is_bundle(model: object) -> bool:
     folder = Path(model)
     is_named_like_one = folder.suffix == ".tankrun" or os.path.exists(folder / "model.vmfb")
     return is_named_like_one or (
-        os.path.isdir(folder) and bundle.is_bundle(folder) and not (folder / "config.json").exists()
+        os.path.isdir(folder) and bundle.is_bundle(folder) and not os.path.exists(folder / "config.json")
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import runner
 from tank import Tank, TankError, TankWarning, bundle, download_model
 from tank.store import Store
 from tests.support import tankrun
@@ -65,7 +66,7 @@ def test_a_damaged_manifests_blobs_stay_until_verify_has_set_it_aside(entries, c
 def test_a_blob_that_cannot_be_read_is_a_miss_with_a_warning_and_verify_leaves_it(is_folder, entries, cache, forbid):
     blob = cache / entries.files["own.bin"].address
     forbid(hidden := blob.parent if is_folder else blob)
-    with pytest.warns(TankWarning, match=f"Cannot read {blob}: Permission denied"):
+    with pytest.warns(TankWarning, match=f"Cannot read {hidden}: Permission denied"):
         assert Store(cache).get(entries.key) is None
     audit = Tank().verify()
     assert (audit.damaged, set(audit.unreadable.values())) == ({}, {"Permission denied"})
@@ -132,6 +133,7 @@ def test_other_files_that_cannot_be_read_are_named_with_the_cause(entries, cache
     for attempt in (
         lambda: bundle.read(Path("bundle")),
         lambda: bundle.write(entry, Path("bundle")),
+        lambda: forbid("bundle") or runner.compile("bundle"),
         lambda: Tank("local", trusted_key="config/tankrun/signing.key.pub").pull("remote"),
         lambda: forbid("config/tankrun") or Tank().gc(),
     ):
