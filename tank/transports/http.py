@@ -27,7 +27,7 @@ class _Session(requests.Session):
         """After a redirect, requests reads ~/.netrc even for a session that has an `auth`, so this does not."""
         if not self.auth:
             super().rebuild_auth(prepared_request, response)
-        elif self.should_strip_auth(response.request.url or "", prepared_request.url or ""):
+        elif super().should_strip_auth(response.request.url or "", prepared_request.url or ""):
             prepared_request.headers.pop("Authorization", None)
 
 
