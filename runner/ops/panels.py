@@ -10,7 +10,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
+
+from runner.interface.dtypes import name_of
 
 PANEL = 16
 
@@ -38,7 +41,21 @@ def pack(weight: torch.Tensor, packing: Packing) -> torch.Tensor:
     if columns % packing.width:
         weight = functional.pad(weight, (0, 0, 0, -columns % packing.width))
     panels = weight.reshape(groups, -1, packing.width, depth).transpose(2, 3)
-    return panels.new_empty(panels.shape, dtype=packing.storage).copy_(panels)
+    return narrowed(panels, packing.storage)
+
+
+def narrowed(weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
+    """Gives a dense copy of the weight in the type that it is stored in.
+
+    Raises OverflowError if that makes a finite value infinite.
+    """
+    stored = weight.new_empty(weight.shape, dtype=storage).copy_(weight)
+    may_overflow = storage.is_floating_point and storage != weight.dtype and not isinstance(weight, FakeTensor)
+    if may_overflow and stored.isinf().any() and (lost := weight[stored.isinf() & weight.isfinite()]).numel():
+        raise OverflowError(
+            f"holds {float(lost[0]):.6g}, and {name_of(storage)} ends at {torch.finfo(storage).max:.6g}"
+        )
+    return stored
 
 
 def unpack(packed: torch.Tensor, columns: int) -> torch.Tensor:

@@ -6,14 +6,16 @@ Whatever derives from weights becomes a weight, so the program never depends on 
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node
 
-from runner.graph.evaluate import evaluate
-from runner.graph.nodes import ASSERTION, aten, is_constant, is_tensor, numel, operand
+from runner.errors import UsageError
+from runner.graph.evaluate import ancestors, evaluate
+from runner.graph.nodes import ASSERTION, aten, is_constant, is_tensor, numel, operand, value
 
 # Cheaper to run than to store.
 _GENERATED = {aten.expand.default, aten.full.default, aten.scalar_tensor.default}
@@ -27,7 +29,13 @@ class Constant:
     weights: Mapping[str, torch.Tensor]
 
     def compute(self) -> torch.Tensor:
-        return evaluate([self.node], self.weights)[0]
+        try:
+            return evaluate([self.node], self.weights)[0]
+        except OverflowError as error:
+            names = [node.name for node in ancestors([self.node]) if node.op == "placeholder"]
+            sources = ", ".join(f"`{re.sub('^[pbc]_(model_)?', '', name)}`" for name in names[:4]) or "literals"
+            wider = "bfloat16 or float32" if value(self.node).dtype == torch.float16 else "float32"
+            raise UsageError(f"A weight that comes from {sources} {error}.\nUse --dtype {wider}.") from error
 
 
 def split(graph: Graph, weights: Mapping[str, torch.Tensor]) -> tuple[Graph, dict[str, Constant]]:

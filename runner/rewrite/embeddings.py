@@ -26,7 +26,9 @@ def _stored(node: Node, packing: Packing) -> Node | None:
         return cast(_from_panels(node, packing), torch.float32)
     if packing.storage == torch.float32:
         return None
-    return cast(emit(aten.embedding.default, cast(table, packing.storage), operand(node, 1)), torch.float32)
+    return cast(
+        emit(aten.embedding.default, emit(panels.narrowed, table, packing.storage), operand(node, 1)), torch.float32
+    )
 
 
 def _from_panels(node: Node, packing: Packing) -> Node:
