@@ -83,6 +83,8 @@ class Options(TankOptions):
     compile_export_mode: str = flag(
         "export_aoti", values.mode, "export_aoti (ahead of time), compile (through torch.compile) or disabled", BUILD,
         metavar="MODE")
+    frozen: bool = flag(
+        False, boolean, "through torch.compile: do not read the weights for changes in each call", BUILD)
 
     ckpt: str = flag(
         "black-forest-labs/FLUX.1-schnell", text, "a diffusers pipeline's hub id or folder", GENERATE,

@@ -42,6 +42,7 @@ OBSERVERS = {
         "a_checkpoint_keeps_its_precision": "disable_bf16",
         "hopper_gets_float8": "disable_quant",
     },
+    "runner/dynamo/test_backend.py": {"frozen_weights": "frozen"},
     "runner/measure/test_bench.py": {
         "a_benchmark_has_a_row": "onnx_bench",
         "an_ablation": "ablate",

@@ -105,8 +105,11 @@ class Job:
     def artifact(self) -> Artifact:
         if artifact := self._find_without_tracing():
             return artifact
+        from runner.graph.lock import compile_lock
+
         before = self._source_key()
-        artifact = self.lookup.find([self.request.model_key]) or self._build()
+        with compile_lock:
+            artifact = self.lookup.find([self.request.model_key]) or self._build()
         # Loading may have downloaded the model, which names it; but files that changed meanwhile name nothing.
         if (after := self._source_key()) and before in (None, after):
             self.lookup.remember_source(after, artifact)

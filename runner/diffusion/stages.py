@@ -38,7 +38,7 @@ class Stage:
     build_s: float = 0.0
     calls_s: list[float] = field(default_factory=list)
     _ready: dict[object, Callable[..., Any]] = field(default_factory=dict)
-    _watched: tuple[list[int], Watch] | None = None
+    _watch: Watch | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -72,10 +72,13 @@ class Stage:
         return self.builds[-1].model
 
     def _forget_if_changed(self) -> None:
-        """A pipeline has methods that change its weights, as loading a LoRA does."""
+        """A pipeline has methods that change its weights, as loading a LoRA does.
+
+        They are taken as frozen, because reading gigabytes of them would take longer than a step on a GPU does.
+        """
         weights = [*self.component.parameters()]
-        if not self._watched or self._watched[0] != [*map(id, weights)] or self._watched[1].has_changed:
-            self._watched, self._ready, self.builds = ([*map(id, weights)], Watch(weights)), {}, []
+        if not self._watch or self._watch.has_changed(weights):
+            self._watch, self._ready, self.builds = Watch(weights, frozen=True), {}, []
 
 
 class _Method(torch.nn.Module):

@@ -7,6 +7,7 @@ them packed, so there is a build for each set of weights, and a new one when the
 from __future__ import annotations
 
 import contextlib
+import gc
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from torch.export import Dim
 from torch.utils._python_dispatch import _disable_current_modes
 
 from runner import tasks
-from runner.dynamo.split import Core, inverse, memory_order
+from runner.dynamo.split import Core, inverse, lookups, memory_order
 from runner.errors import ModelError, RunnerError, UsageError, warn
+from runner.graph.lock import compile_lock
 from runner.graph.nodes import aten
 from runner.graph.sizes import size_of
 from runner.options import Options
@@ -30,6 +32,10 @@ from runner.sources.watch import Watch
 @dataclass(frozen=True)
 class _Variants:
     watch: Watch
+    identities: list[int]
+    """The `id` of each weight, which stays the same when it is given other memory."""
+    storages: list[weakref.ref[Any]]
+    """Their callbacks drop these builds. A weak reference to a weight itself would make `swap_tensors` fail."""
     models: dict[object, CompiledModel | None]
     """By the numbers that were fixed, and by the shapes too where one build cannot serve them all."""
 
@@ -44,14 +50,15 @@ class Builds:
         symbolic = [n for n, item in enumerate(core.inputs) if isinstance(item, torch.SymInt)]
         self._sizes = {n: axes[size] for n in symbolic if (size := size_of(core.inputs[n])) in axes}
         self._numbers = [n for n in range(len(core.inputs)) if n not in tensors and n not in self._sizes]
+        self._tables = {self._weights.index(n): users for n, users in lookups(core).items() if n in self._weights}
         self._variants: dict[tuple[int, ...], _Variants] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         if not self._core.module.graph.output_node().args[0]:
-            return ()
+            return self._core.module(*inputs)  # It computes no result, but it may have assertions.
         tensors = tuple(inputs[n].permute(order) for n, order in self._orders.items())
         shapes, numbers = tuple(tensor.shape for tensor in tensors), tuple(inputs[n] for n in self._numbers)
-        models = self._variants_for([inputs[n] for n in self._weights]).models
+        models = self._variants_for(inputs, (numbers, shapes)).models
         if self._sizes and numbers not in models:
             models[numbers] = self._build_dynamic(inputs, tensors)
         if (numbers, shapes) not in models:
@@ -61,13 +68,25 @@ class Builds:
         assert model
         return model(*tensors)
 
-    def _variants_for(self, weights: Sequence[torch.Tensor]) -> _Variants:
-        key = tuple(weight.data_ptr() for weight in weights)
-        if key not in self._variants or self._variants[key].watch.has_changed:
-            self._variants[key] = _Variants(Watch(weights), {})
-            for weight in weights[:1]:
-                weakref.finalize(weight, self._variants.pop, key, None).atexit = False
-        return self._variants[key]
+    def _variants_for(self, inputs: Sequence[Any], call: object) -> _Variants:
+        """Gives the builds for these weights as they are now, and drops those for what they were before."""
+        weights, known = [inputs[n] for n in self._weights], self._variants
+        addresses = tuple(weight.data_ptr() for weight in weights)
+        if variants := known.get(addresses):
+            # A new build would pack every row of a table, so all of them must then be as the watch knows them.
+            indices = {table: [inputs[n] for n in users] for table, users in self._tables.items()}
+            if not variants.watch.has_changed(weights, indices if call in variants.models else None):
+                return variants
+        if known:
+            gc.collect()  # A traced graph is full of cycles, and holds the weights that it was traced with.
+        identities = list(map(id, weights))
+        for key, other in list(known.items()):
+            if other.identities == identities:
+                known.pop(key, None)
+        storages = [weakref.ref(weight.untyped_storage(), lambda _: known.pop(addresses, None)) for weight in weights]
+        watch = Watch(weights, frozen=self._options.frozen, tables=self._tables)
+        variants = known[addresses] = _Variants(watch, identities, storages, {})
+        return variants
 
     def _build_dynamic(self, inputs: Sequence[Any], tensors: tuple[torch.Tensor, ...]) -> CompiledModel | None:
         traced = [[self._core.inputs[n].shape[axis] for axis in order] for n, order in self._orders.items()]
@@ -82,7 +101,8 @@ class Builds:
         uses_strides = self._core.module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
         if uses_strides and not all(tensor.is_contiguous() and not tensor.storage_offset() for tensor in tensors):
             raise ModelError("The model uses as_strided, and an input is a slice.\nPass a clone of it.")
-        with torch.inference_mode(False), _disable_current_modes():  # AOTAutograd watches a graph's first call.
+        # AOTAutograd watches a graph's first call in a mode. Disabling that disables another thread's tracer too.
+        with compile_lock, torch.inference_mode(False), _disable_current_modes():
             model = _Model(self._caller(inputs), [inputs[n] for n in self._weights])
             return tasks.obtain(model, Arguments(tensors, dynamic_shapes=dims), self._options).model
 

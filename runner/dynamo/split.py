@@ -16,6 +16,15 @@ from torch.fx.node import map_arg
 
 from runner.graph.nodes import aten, is_tensor, operand, value
 
+_SELECTIONS = {
+    aten.reshape.default,
+    aten.slice.Tensor,
+    aten.select.int,
+    aten.expand.default,
+    aten.unsqueeze.default,
+    aten.permute.default,
+}
+
 
 @dataclass(frozen=True)
 class Core:
@@ -53,6 +62,17 @@ def split(module: GraphModule) -> tuple[Core, GraphModule]:
     return Core(module, [node.meta.get("val") for node in inputs]), GraphModule(module, tail)
 
 
+def lookups(core: Core) -> dict[int, list[int]]:
+    """Finds the inputs that serve only as embedding tables, and for each the inputs that hold all of its indices."""
+    inputs, found = core.module.graph.find_nodes(op="placeholder"), {}
+    for position, table in enumerate(inputs):
+        if table.users and all(user.target is aten.embedding.default for user in table.users):
+            sources = [_viewed(operand(user, 1)) for user in table.users]
+            if table not in sources and all(source in inputs for source in sources):
+                found[position] = [inputs.index(source) for source in sources]
+    return found
+
+
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes from the outermost in memory to the innermost. A repeating axis leaves the order as it is."""
     strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()]
@@ -66,6 +86,11 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 def _is_view(node: Node) -> bool:
     return getattr((operand(node) if node.target is operator.getitem else node).target, "is_view", False)
+
+
+def _viewed(node: Node) -> Node:
+    """Gives the tensor that a chain of reshapes and slices has taken its values from."""
+    return _viewed(operand(node)) if node.target in _SELECTIONS else node
 
 
 def _attention(

@@ -23,8 +23,10 @@ def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
         raise UsageError("A check is a verification.\nLeave out --no-verify.")
     if not isinstance(model, CompiledModel) and not naming.is_bundle(model):
         from runner.diagnosis import inquiry
+        from runner.graph.lock import compile_lock
 
-        return inquiry.check(job_for(model, arguments, options).original, options)
+        with compile_lock:
+            return inquiry.check(job_for(model, arguments, options).original, options)
     if options.inputs or not arguments.is_empty:
         raise UsageError("A compiled model knows the answer only for its own example.\nCheck the original instead.")
     artifact = model._loaded.artifact if isinstance(model, CompiledModel) else read_bundle(Path(model), options)

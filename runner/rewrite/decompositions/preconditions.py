@@ -17,6 +17,8 @@ from runner.graph.nodes import aten
 from runner.rewrite.decompositions.operands import alike
 from runner.rewrite.decompositions.registry import Decomposition, replaces
 
+NO_MESSAGE = "the condition of torch._assert_async is false"
+
 _CHECKS: dict[Any, Decomposition] = {}
 """Each takes the arguments of its op."""
 _DIVISIONS = {
@@ -84,7 +86,7 @@ def _may_trap(a: Any, b: Any, rounding_mode: str | None = "floor") -> bool:
 @replaces(aten._assert_async.default)
 def _assert_with_message(condition: Tensor) -> None:
     """PyTorch removes the overload that has no message, as dead code."""
-    aten._assert_async.msg(condition, "the condition of torch._assert_async is false")
+    aten._assert_async.msg(condition, NO_MESSAGE)
 
 
 @replaces(aten._is_all_true.default)

@@ -1,9 +1,13 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
 import runner
-from tests.support import assert_close, mlp, python
+from tests.support import Lambda, assert_close, mlp, python
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +62,114 @@ def test_other_weights_and_changed_weights_give_their_own_answers(compiles):
         for model in (first, second):
             assert_close(run(lambda x: fast(model, x), x), model(x))  # noqa: B023
     assert len(compiles) == 1
+
+
+def two_tables():
+    tables = {"first": nn.Embedding(200, 16), "second": nn.Embedding(200, 16)}
+    model = Lambda(lambda m, i: m.layer(m.first(i) + m.second(i.view(-1))) * m.scale, **tables, layer=nn.Linear(16, 64))
+    model.register_buffer("scale", torch.ones(64))
+    return model
+
+
+def step(model, ids, **kind):
+    with torch.enable_grad():
+        model.zero_grad()
+        model(ids).sum().backward()
+        torch.optim.Adam([model.first.weight, model.second.weight], lr=0.5, **kind).step()
+
+
+@torch.no_grad()
+def test_no_way_to_change_a_weight_leaves_it_stale(compiles):
+    model, ids = two_tables(), torch.tensor([20, 30])
+    fast, view = compiled(model, verify=False), model.layer.weight.detach().numpy()
+
+    def swap_rows():
+        view[[9, 11]] = view[[11, 9]]
+
+    changes = [
+        lambda: step(model, ids, fused=True),
+        lambda: step(model, ids, foreach=True),
+        lambda: model.second.weight.data[30, 7].add_(1),
+        lambda: model.scale.data[20].add_(1),
+        swap_rows,
+        lambda: setattr(model.layer.bias, "data", torch.randn(64)),
+        lambda: torch.utils.swap_tensors(model.layer.bias, nn.Parameter(torch.randn(64))),
+        lambda: model.load_state_dict(two_tables().state_dict()),
+        lambda: model.load_state_dict(two_tables().state_dict(), assign=True),
+        lambda: model.first.weight.data[150, 7].add_(1),  # The next call does not read this row, and the last does.
+    ]
+    fast(ids)
+    for change in changes:
+        change()
+        assert_close(fast(ids), model(ids))
+    assert_close(fast(ids + 130), model(ids + 130))
+    with pytest.raises(runner.RunnerError, match="holds the index 220"):
+        fast(ids + 190)
+    assert len(compiles) == 1
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize("frozen", [False, True])
+def test_frozen_weights_are_not_read_in_each_call(frozen):
+    layer, x = nn.Linear(16, 64), torch.randn(2, 16)
+    fast = compiled(layer, frozen=frozen)
+    before = fast(x)
+    layer.weight[9, 9] += 1  # An inference tensor has no version counter.
+    assert_close(fast(x), before if frozen else layer(x))
+    layer.weight.data = torch.randn(64, 16)
+    assert_close(fast(x), layer(x))
+
+
+@torch.no_grad()
+def test_replaced_weights_leave_nothing_behind():
+    def usage():
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return resident, len(os.listdir("/proc/self/fd"))
+
+    # Above 32 MiB, malloc gives each block back to the system as soon as it is freed.
+    layer, x = nn.Linear(4096, 2100, bias=False), torch.randn(1, 4096)
+    fast, usages = compiled(layer, verify=False), []
+    for turn in range(7):
+        if turn % 2:
+            layer.weight = nn.Parameter(torch.randn_like(layer.weight))
+        else:
+            layer.weight.data = torch.randn_like(layer.weight)
+        assert_close(fast(x), layer(x))
+        usages.append(usage())
+    assert usages[-1][0] - usages[2][0] < 1.5 * layer.weight.nbytes and usages[-1][1] == usages[2][1]
+
+
+def test_checks_on_values_are_kept():
+    def model(classes, positive, divisor):
+        torch._assert_async((positive > 0).all())
+        torch._dynamo.graph_break()
+        torch._assert_async((positive < 9).all(), "too large")
+        return nn.functional.one_hot(classes, 5) // divisor
+
+    fast, one = compiled(model), torch.tensor([1])
+    assert_close(fast(one, one + 0, one + 0), model(one, one, one))
+    for values, cause in [
+        ((5, 1, 1), "one_hot"),
+        ((1, 0, 1), "_assert_async"),
+        ((1, 9, 1), "large"),
+        ((1, 1, 0), "zero"),
+    ]:
+        with pytest.raises((runner.RunnerError, RuntimeError), match=cause):
+            fast(*(one * value for value in values))
+
+
+def test_several_threads_may_compile_at_once():
+    shared, x = mlp(), torch.randn(5, 8)
+
+    @torch.no_grad()
+    def work(number):
+        model = shared if number < 2 else mlp()
+        fast = compiled(model) if number > 2 else runner.compile(model, (x,))
+        return model, fast(x)
+
+    with ThreadPoolExecutor(5) as pool:
+        for model, result in list(pool.map(work, range(5))):
+            assert_close(result, model(x))
 
 
 def test_a_buffer_that_the_model_updates_is_updated():
