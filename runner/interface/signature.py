@@ -11,7 +11,7 @@ import numpy as np
 from runner.errors import UsageError
 from runner.interface import dtypes
 from runner.interface.sizes import Size, Sizes, evaluate, spelled
-from runner.interface.tree import Tree, literal
+from runner.interface.tree import Order, Tree, literal, out_of_order
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,10 @@ class Signature:
     sizes: Sizes = Sizes()
     updates: tuple[int, ...] = ()
     """The inputs that the model changes in place. Their new values are its last outputs."""
+    order: Order = "any"
+    """What the order of the items in its dict arguments, and of its extra keywords, means to the model."""
+    extra_keywords: tuple[str, ...] = ()
+    """The arguments that the model takes through `**kwargs`, in the example's order."""
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """A call's tensors, in the order of `inputs`."""
@@ -100,7 +104,7 @@ class Signature:
         leaves: list[Any] = []
         for name, tree in self.arguments:
             if name in given:
-                tree.collect(given.pop(name), name, leaves)
+                tree.collect(given.pop(name), name, leaves, self.order)
             elif name in self.fills:
                 leaves.append(None)
             elif tree.kind != "constant" or tree.text != self.defaults.get(name):
@@ -108,6 +112,10 @@ class Signature:
         for name, value in given.items():
             if name not in self.defaults or literal(value) != self.defaults[name]:
                 raise UsageError(f"The model was compiled without `{name}`. {self._takes()}")
+        if self.order == "fixed":
+            extras = [name for name in kwargs if name in self.extra_keywords]
+            if extras != [name for name in self.extra_keywords if name in kwargs]:
+                raise out_of_order("its keyword arguments", self.extra_keywords)
         return self.filled(leaves) if self.fills else leaves
 
     def filled(self, tensors: Sequence[Any]) -> list[Any]:

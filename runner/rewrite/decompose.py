@@ -13,7 +13,6 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph
 
-from runner.errors import ModelError, summarize
 from runner.graph import edit
 from runner.graph.dimensions import require_matching_lengths
 from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
@@ -78,7 +77,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
             # `as_strided` reads memory as PyTorch laid it out, so it is resolved while the graph still says how.
             rewrite_as_strided(exported.graph)
     except Exception as error:
-        raise ModelError(f"PyTorch could not decompose the model's graph: {summarize(error)}") from error
+        raise refusals.undecomposable(error, is_training=is_training) from error
     refusals.check(exported, is_training=is_training)
     weights = weights_of(exported)
     graph = edit.copy(exported.graph)

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from runner.errors import ModelError, UsageError
+from runner.errors import ModelError, RunnerError, UsageError, summarize
 from runner.graph.nodes import arguments, describe, is_data_dependent
 
 
@@ -37,6 +37,20 @@ def check(exported: ExportedProgram, *, is_training: bool) -> None:
         _check_is_static(node)
 
 
+def undecomposable(error: Exception, *, is_training: bool) -> RunnerError:
+    """PyTorch fails by itself on a model that updates a tensor which is not one of its buffers."""
+    if "is mutated in the forward method" not in str(error):
+        return ModelError(f"PyTorch could not decompose the model's graph: {summarize(error)}")
+    if is_training:
+        return UsageError(
+            "The model is in training mode, and updates a tensor that it keeps.\nCall model.eval() before compiling it."
+        )
+    return ModelError(
+        "The model changes a tensor that it keeps in place, and a compiled model keeps no state.\n"
+        "Take it as an input instead, or work on a clone."
+    )
+
+
 def _name(target: str | None) -> str:
     return (target or "").removeprefix("model.")
 
@@ -50,6 +64,9 @@ def _is_random(node: Node) -> bool:
 
 def _check_is_static(node: Node) -> None:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if node.target.name() not in ("cond", "while_loop"):
+            remedy = "\nUse scaled_dot_product_attention with a mask." if "attention" in node.target.name() else ""
+            raise ModelError(f"The model uses {describe(node)}, which tankrun cannot compile.{remedy}")
         raise ModelError(
             f"The model loops on its data, or branches on a size or to unlike shapes ({describe(node)}).\n"
             "Use torch.where, or compile each branch as a model of its own."

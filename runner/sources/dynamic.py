@@ -84,7 +84,7 @@ class DynamicAxes:
             if item.is_required and isinstance(size := spec.shape[item.axis], int):
                 raise UsageError(
                     f"Axis {item.axis} of `{spec.name}` cannot be dynamic: the model fixes it at {size}.\n"
-                    "Leave it out of dynamic_shapes, or remove what fixes it, such as int() of a size."
+                    "Leave it out of dynamic_shapes, or remove what fixes it, such as int() of a size or TorchScript."
                 )
         if self.axes and not signature.sizes.dimensions:
             warn("The model fixes every size of its inputs, so the build is not dynamic.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,12 @@ def positional_names(model: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(
         item.name for item in _parameters(model) if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)
     )
+
+
+def extra_keywords(model: Callable[..., Any], given: Iterable[str]) -> tuple[str, ...]:
+    """Gives those of the keywords that the model has no parameter for, and so takes through `**kwargs`."""
+    named = {item.name for item in _parameters(model) if item.kind != item.VAR_KEYWORD}
+    return tuple(name for name in given if name not in named)
 
 
 def default_values(model: Callable[..., Any]) -> dict[str, Any]:

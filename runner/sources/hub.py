@@ -119,13 +119,17 @@ class HubSource(TorchSource):
                     f"{self.name} needs the custom code that comes with it, which is not run unasked.\n"
                     "If you trust it, add --trust_remote_code."
                 ) from error
-            if os.path.isdir(self.name):
+            if "does not recognize this architecture" in str(error):
+                remedy = "A newer transformers may have it."
+            elif isinstance(error, ImportError | MemoryError | RuntimeError | TypeError | AttributeError):
+                remedy = ""  # The files were found, and the fault is in building the model from them.
+            elif os.path.isdir(self.name):
                 remedy = "The folder must hold a config.json and weights, as save_pretrained writes them."
             elif self.offline:
                 remedy = "It must have been downloaded before: run once without --offline."
             else:
                 remedy = "Check the spelling of the hub id or folder, the network, and HF_TOKEN for a private model."
-            raise UsageError(f"Cannot load the model {self.name!r}: {summarize(error)}\n{remedy}") from error
+            raise UsageError(f"Cannot load the model {self.name!r}: {summarize(error)}\n{remedy}".strip()) from error
 
 
 @contextlib.contextmanager

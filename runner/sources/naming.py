@@ -108,7 +108,10 @@ def _from_flags(file: str | None, options: Options) -> Source:
 def _hub(name: str, options: Options) -> Source:
     if os.path.isfile(name) or (name.endswith(_OTHER_FORMATS) and not os.path.isdir(name)):
         problem = "is not of a kind that tankrun reads" if os.path.isfile(name) else "does not exist"
-        raise UsageError(f"The file {name!r} {problem}.\nName a hub id, a folder, or a .py, .pt2, .onnx or .mlir file.")
+        remedy = "Name a hub id, a folder, or a .py, .pt2, .onnx or .mlir file."
+        if os.path.isfile(name) and name.endswith((".pt", ".pth")):
+            remedy += " For TorchScript, pass what torch.jit.load gives to runner.compile."
+        raise UsageError(f"The file {name!r} {problem}.\n{remedy}")
     if os.path.isfile(os.path.join(name, "model_index.json")):
         raise UsageError(f"{name!r} is a diffusers pipeline.\nGive it to tankrun generate as --ckpt.")
     if not os.path.isdir(name) and not HUB_ID.fullmatch(name):

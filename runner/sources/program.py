@@ -18,9 +18,10 @@ from runner.interface.arrays import Array, Run, to_numpy, to_torch
 from runner.interface.signature import Signature, TensorSpec, by_name
 from runner.interface.tree import Constructors, Tree, flatten, literal, replace_tensors
 from runner.options import Options
-from runner.sources import examples
+from runner.sources import examples, scripted
 from runner.sources.batches import batched
 from runner.sources.dynamic import DynamicAxes
+from runner.sources.ordering import order_of
 from runner.sources.source import Arguments
 from runner.sources.tracing import FlatModel, Tracer, rejected
 
@@ -37,7 +38,7 @@ class Program:
 
     @property
     def is_training(self) -> bool:
-        return any(module.training for module in self.flat.modules())
+        return any(getattr(part, "training", False) for part in (self.flat.method, *self.flat.modules()))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -70,7 +71,7 @@ class Program:
 
 def capture(model: Callable[..., Any], arguments: Arguments, options: Options, reference: Run | None = None) -> Program:
     """`reference` is the original, where `model` is only its translation. The caller has then found the inputs."""
-    model = _on_cpu(model)
+    model = _on_cpu(scripted.as_traceable(model))
     if not reference and not arguments.give_inputs(options):
         arguments = replace(examples.arguments_for(model, options), dynamic_shapes=arguments.dynamic_shapes)
 
@@ -102,6 +103,9 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
     tracer, start = Tracer(model, arguments, axes), time.perf_counter()
     with spans.span("Tracing"):
         exported, notes = tracer.trace(example, inputs), tracer.notes
+        if not reference and not arguments.is_one_of_many:
+            signature = replace(signature, extra_keywords=examples.extra_keywords(model, arguments.kwargs))
+            signature = replace(signature, order=order_of(tracer, exported, example, signature))
     updated = [replace(inputs[n], name=f"updated_{inputs[n].name}") for n in tracer.updates]
     signature = replace(signature, result=notes.result, outputs=(*notes.outputs, *updated), updates=tracer.updates)
     signature = restated(signature, exported.graph)

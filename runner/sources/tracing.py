@@ -6,11 +6,9 @@ import contextlib
 import functools
 import io
 import logging
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +21,7 @@ from runner.graph import nodes, tf32
 from runner.interface.arrays import Array, to_torch
 from runner.interface.signature import TensorSpec
 from runner.interface.tree import Constructors, Tree, flatten, replace_tensors
+from runner.sources import advice
 from runner.sources.dynamic import DynamicAxes
 from runner.sources.source import Arguments
 
@@ -130,10 +129,7 @@ def _explain_failure(
             torch.func.functional_call(flat, dict(buffers), tuple(to_torch(array.copy()) for array in example))
     except Exception as rejection:  # noqa: BLE001
         return rejected(rejection, inputs)
-    return ModelError(
-        f"torch.export cannot trace the model{_place_of(error)}{_call_of(error)}: {summarize(error)}\n"
-        "Python control flow and conversions must not depend on the values in tensors."
-    )
+    return advice.untraceable(error)
 
 
 def rejected(error: Exception, inputs: Sequence[TensorSpec]) -> UsageError:
@@ -141,23 +137,6 @@ def rejected(error: Exception, inputs: Sequence[TensorSpec]) -> UsageError:
         f"The model fails in PyTorch on the inputs ({', '.join(map(str, inputs))}): {summarize(error)}\n"
         "Check their names, shapes, dtypes and values."
     )
-
-
-def _place_of(error: Exception) -> str:
-    """The innermost line of the model's own code."""
-    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, libraries))]
-    return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-
-
-def _call_of(error: Exception) -> str:
-    """The function of PyTorch's that the model was calling, as the tracer's hook received it."""
-    hooks = (
-        frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "__torch_function__"
-    )
-    name = next((torch.overrides.resolve_name(frame.f_locals.get("func")) for frame in hooks), None)
-    return f", in {name}" if name else ""
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ from torch import nn
 import runner
 from tests.support import Lambda, stored_files
 
+KEPT = torch.zeros(3)
+
 
 @pytest.mark.parametrize("layer", [nn.BatchNorm1d(32), nn.Dropout(0.5)])
 def test_training_mode_is_refused_and_the_model_is_untouched(layer, cache):
@@ -36,6 +38,7 @@ def counter():
         (lambda x: x + 1 if x.sum() > 0 else x, "cannot trace the model at .*test_refusals.py"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, lambda x: x[:2].cos(), (x,)).sum(), "unlike shapes"),
         (lambda x: x @ torch.ones(5, 2), r"fails in PyTorch on the inputs \(x: float32\[3\]\)"),
+        (lambda x: x + KEPT.add_(1), "changes a tensor that it keeps"),
         (lambda x: 3, "must return torch tensors"),
     ],
 )
