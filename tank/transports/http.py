@@ -26,8 +26,8 @@ class _Session(requests.Session):
     def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
         """After a redirect, requests reads ~/.netrc even for a session that has an `auth`, so this does not."""
         if not self.auth:
-            super().rebuild_auth(prepared_request, response)
-        elif super().should_strip_auth(response.request.url or "", prepared_request.url or ""):
+            super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
+        elif self.should_strip_auth(response.request.url, prepared_request.url):  # type: ignore[no-untyped-call]
             prepared_request.headers.pop("Authorization", None)
 
 
