@@ -141,6 +141,6 @@ def read_report(report: str) -> tuple[Gpu, ...]:
 @functools.cache
 def _description(flags: tuple[str, ...]) -> str:
     """Compiles an empty module with these flags, and gives the attribute in which IREE describes the device."""
-    command = [toolchain.compiler_tool("iree-compile"), "-", *flags, "--compile-to=preprocessing"]
+    command = [str(toolchain.compiler_tool("iree-compile")), "-", *flags, "--compile-to=preprocessing"]
     module = subprocess.check_output([*command, "--mlir-print-local-scope"], input="module {}", text=True)
     return module[module.index("#hal.device.target<") : module.rindex(" : !hal.device")]
