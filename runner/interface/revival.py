@@ -74,7 +74,7 @@ def _stand_in(origin: str, name: str, value: Any) -> enum.Enum:
     return member
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
-    for child in type.__subclasses__(kind):
+def _subclasses(kind: Any) -> Iterator[Any]:
+    for child in kind.__subclasses__():
         yield child
         yield from _subclasses(child)

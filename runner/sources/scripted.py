@@ -12,10 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.jit._fuser import optimized_execution
 
 from runner.errors import ModelError
 
-_METHODS = (torch.jit.ScriptFunction, torch.ScriptMethod)
+_METHODS: tuple[Any, ...] = (torch.jit.ScriptFunction, torch.ScriptMethod)
 _REFUSED = {
     "prim::SetAttr": "assigns to an attribute of its module, and a compiled model keeps no state",
     "prim::fork": "forks a task, which cannot be traced",
@@ -40,7 +41,7 @@ def as_traceable(model: Callable[..., Any]) -> Callable[..., Any]:
             model = copy.deepcopy(model).cpu()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.jit.optimized_execution(False):  # A fused kernel would not go through the dispatcher.
+        with optimized_execution(False):  # A fused kernel would not go through the dispatcher.
             return model(*args, **kwargs)
 
     is_training = any(getattr(module, "training", False) for module in modules)  # A frozen module has no such flag.

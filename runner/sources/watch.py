@@ -82,7 +82,7 @@ def _samples(memory: Array) -> list[Array]:
 
 def _memory_of(weight: torch.Tensor) -> Array:
     """Gives the bytes of a weight on the CPU. The array does not own them, and is valid only while the weight is."""
-    return np.frombuffer((ctypes.c_char * _span(weight)).from_address(weight.data_ptr()), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_char * _span(weight)).from_address(weight.data_ptr())), np.uint8)
 
 
 def _bytes_of(weight: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ def guard(graph: GraphProto) -> tuple[Guard, ...]:
 
     Raises NotImplementedError for a division that cannot be made safe.
     """
-    guards, nodes = [], []
+    guards, nodes = list[Guard](), list[NodeProto]()
     risky = {node.output[0]: dtype for node, dtype in _risky_divisions(graph, {})}
     for node in graph.node:
         if dtype := risky.pop(node.output[0], None):
@@ -51,7 +51,7 @@ def _risky_divisions(graph: GraphProto, outer: dict[str, TensorProto]) -> Iterat
 def _protect(division: NodeProto, dtype: np.dtype[Any], nodes: list[NodeProto], graph: GraphProto) -> list[Guard]:
     def add(op: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(op, inputs, [f"tankrun.guard{len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
+        return str(nodes[-1].output[0])
 
     def constant(value: Any, dtype: Any = dtype) -> str:
         return add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
