@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import arguments, aten, value
-from runner.graph.sizes import Formula, size_of, text_of
+from runner.graph.sizes import Formula, formulas_in, size_of, text_of
 from runner.interface.signature import Signature, TensorSpec
 from runner.interface.sizes import Dimension, Sizes
 
@@ -44,7 +45,7 @@ def restated(signature: Signature, graph: Graph) -> Signature:
         signature,
         inputs=_with_shapes(signature.inputs, inputs, names),
         outputs=_with_shapes(signature.outputs, outputs, names),
-        sizes=_sizes(stated[0][1].node.shape_env, symbols, signature.sizes) if stated else Sizes(),
+        sizes=_sizes(graph, stated[0][1].node.shape_env, symbols, signature.sizes) if stated else Sizes(),
     )
 
 
@@ -92,7 +93,7 @@ def _with_shapes(
     )
 
 
-def _sizes(environment: Any, symbols: Mapping[Any, str], before: Sizes) -> Sizes:
+def _sizes(graph: Graph, environment: Any, symbols: Mapping[Any, str], before: Sizes) -> Sizes:
     lows = {dimension.name: dimension.low for dimension in before.dimensions}
     ranges = {symbol: environment.var_to_range[symbol] for symbol in symbols}
     # Tracing takes every size to be 2 or more. Whether 1 is right too is for verification to find out.
@@ -111,8 +112,16 @@ def _sizes(environment: Any, symbols: Mapping[Any, str], before: Sizes) -> Sizes
         for fact in facts
         if fact.free_symbols and fact.free_symbols <= ranges.keys() and not bound_sympy(fact, ranges).lower
     )
+    divisors = (f"{text_of(item)} != 0" for item in _divisors(graph) if item.free_symbols <= ranges.keys())
     names = {symbol.name: name for symbol, name in symbols.items()}
-    return Sizes(dimensions, tuple(sorted({_renamed(text, names) for text in open_facts})))
+    return Sizes(dimensions, tuple(sorted({_renamed(text, names) for text in (*open_facts, *divisors)})))
+
+
+def _divisors(graph: Graph) -> set[Any]:
+    """Finds the sizes that the program divides others by, and that may be 0. The processor would trap on that."""
+    formulas = {formula for node in graph.nodes for formula in formulas_in((node.args, node.kwargs))}
+    divisions = (item for formula in formulas for item in formula.symbolic.node.expr.atoms(FloorDiv, Mod, PythonMod))
+    return {division.args[1] for division in divisions if not division.args[1].is_nonzero}
 
 
 def _renamed(formula: str, names: Mapping[str, str]) -> str:

@@ -16,7 +16,7 @@ from torch.fx import Graph
 from runner.graph import edit
 from runner.graph.dimensions import require_matching_lengths
 from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
-from runner.graph.nodes import mark_constancy, value
+from runner.graph.nodes import ASSERTION, mark_constancy, value
 from runner.graph.rounding import RandomRounding
 from runner.graph.running_time import seconds_to_verify
 from runner.interface.arrays import Array, to_numpy, to_torch
@@ -86,6 +86,8 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
         if node.op == "get_attr":
             weights[node.name] = getattr(exported.graph_module, node.target)
             node.meta["val"] = value(next(iter(graph.nodes))).new_empty(value(node).shape, dtype=value(node).dtype)
+        if node.target is ASSERTION:
+            node.meta["val"] = None
         mark_constancy(node)
         if node.op == "placeholder":
             node.meta["constant"] = node.name in weights

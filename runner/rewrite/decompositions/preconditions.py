@@ -124,6 +124,11 @@ def _check_repeats(repeats: Tensor, *, output_size: int | None = None) -> None:
         _require(repeats.sum() == output_size, "the counts of repeat_interleave do not add up to its output_size")
 
 
+@replaces(aten.quantile.default, aten.nanquantile.default, table=_CHECKS)
+def _check_quantiles(x: Tensor, q: Tensor, *rest: Any, **named: Any) -> None:
+    _require((q >= 0) & (q <= 1), "a q of quantile is not between 0 and 1")
+
+
 @replaces(aten.binary_cross_entropy.default, table=_CHECKS)
 def _check_probabilities(x: Tensor, target: Tensor, *rest: Any, **named: Any) -> None:
     for operand in (x, target):

@@ -13,6 +13,7 @@ from runner.sources.program import capture
 from runner.sources.source import Arguments
 from runner.targets import cpu
 from tests.runner.sources.onnx.graphs import saved
+from tests.support import Lambda
 
 LEAST = torch.iinfo(torch.int64).min
 
@@ -56,6 +57,21 @@ def test_a_divisor_may_be_a_weight_or_a_size():
         compiled(torch.arange(2))
 
 
+def test_a_size_that_divides_another_must_not_be_zero():
+    compiled = runner.compile(lambda x: x + 100 // (x.shape[0] - 2) + 7 % (x.shape[0] - 1), torch.ones(9), dynamic=True)
+    assert compiled(torch.zeros(4)).tolist() == [51] * 4
+    for size in (1, 2):
+        with pytest.raises(runner.RunnerError, match=r"!= 0|from 2 up"):
+            compiled(torch.ones(size))
+
+
+@pytest.mark.parametrize(("own", "dtype"), [(torch.float16, None), (torch.float32, "int8")])
+def test_checks_are_kept_in_other_precisions(own, dtype):
+    model = Lambda(lambda m, i: m.layer(functional.one_hot(i, 5).to(own)), layer=torch.nn.Linear(5, 16).to(own))
+    with pytest.raises(runner.RunnerError, match="class of one_hot"):
+        runner.compile(model, (torch.tensor([1, 4]),), dtype=dtype)(torch.tensor([1, 5]))
+
+
 @pytest.mark.filterwarnings("ignore:.*IREE's importer")
 @pytest.mark.parametrize("other", ["Relu", "Det"])  # Det has no translation, and so IREE imports the model.
 def test_an_onnx_division_never_traps(other):
@@ -71,7 +87,7 @@ def test_an_onnx_division_never_traps(other):
     assert [result.tolist() for result in compiled(least, good, minus, x)[:2]] == [[-306783378, -2], [0, 0]]
 
 
-def checks(classes, plain, named, number, flag, every, added, places, mask, chosen, probability):
+def checks(classes, plain, named, number, flag, every, added, places, mask, chosen, probability, q):
     torch._assert_async((plain > 0).all())
     torch._assert_async(named.sum(), "the sum is zero")
     torch._check(number.max().item() * 2 <= number.shape[0] + 0.5)
@@ -86,11 +102,12 @@ def checks(classes, plain, named, number, flag, every, added, places, mask, chos
         plain.masked_scatter(mask, named[:1]),
         torch.cat([plain, named]).index_put((chosen,), named),
         functional.binary_cross_entropy(probability, probability.new_ones(2)),
+        plain.quantile(q),
     )
 
 
 def test_the_checks_that_pytorch_makes_on_values_are_kept(tmp_path):
-    good = {name: torch.ones(2) for name in ("plain", "named", "number", "every", "probability")}
+    good = {name: torch.ones(2) for name in ("plain", "named", "number", "every", "probability", "q")}
     good |= {name: torch.tensor([0, 1]) for name in ("classes", "added", "places")}
     good |= {name: torch.tensor([True, False]) for name in ("flag", "mask")}
     good |= {"chosen": torch.tensor([True, False, True, False])}
@@ -112,6 +129,7 @@ def test_the_checks_that_pytorch_makes_on_values_are_kept(tmp_path):
         ({"mask": [True, True]}, "masked_scatter"),
         ({"chosen": [True, False, False, False]}, "one place for each value"),
         ({"probability": [0.5, 1.5]}, "binary_cross_entropy"),
+        ({"q": [0.5, -0.1]}, "quantile"),
     ]
     assert_rejected_as_in_pytorch(checks, runner.load(tmp_path / "bundle"), good, cases)
 
