@@ -100,9 +100,9 @@ def _fmod(a: Tensor, b: Any) -> Tensor:
 
 @replaces(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, table=LATE)
 def _remainder(a: Any, b: Any) -> Tensor:
-    """In float64, IREE's calls a function that its linker lacks."""
+    """In float64, IREE's calls a function that its linker lacks. On Vulkan, it is wrong for the least integer."""
     a, b = alike(a, b)
-    if a.dtype != torch.float64:
+    if a.dtype not in (torch.float64, torch.int32, torch.int64):
         return torch.remainder(a, b)
     rest = _fmod(a, b)
     return torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
