@@ -211,3 +211,16 @@ def test_a_group_norm_takes_a_tensor_that_is_not_dense():
 
     x = torch.randn(2, 3, 4, 5)
     assert_close(compiled(model)(x), model(x))
+
+
+@pytest.mark.thorough
+def test_several_threads_may_be_the_first_to_ask_for_the_backend():
+    code = """
+        import torch, torch._dynamo
+        from concurrent.futures import ThreadPoolExecutor
+        torch._dynamo.list_backends()
+        print(len([*ThreadPoolExecutor(4).map(lambda _: torch.compile(torch.sin, backend="tankrun"), range(4))]))
+        from runner.dynamo.backend import backend
+        print(torch._dynamo.lookup_backend("tankrun") is backend)
+    """
+    assert python(code) == "4\nTrue"
