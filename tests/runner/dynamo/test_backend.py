@@ -130,13 +130,14 @@ def test_replaced_weights_leave_nothing_behind():
     layer, x = nn.Linear(4096, 2100, bias=False), torch.randn(1, 4096)
     fast, usages = compiled(layer, verify=False), []
     for turn in range(7):
-        if turn % 2:
+        if turn > 4:
             layer.weight = nn.Parameter(torch.randn_like(layer.weight))
         else:
             layer.weight.data = torch.randn_like(layer.weight)
         assert_close(fast(x), layer(x))
         usages.append(usage())
-    assert usages[-1][0] - usages[2][0] < 1.5 * layer.weight.nbytes and usages[-1][1] == usages[2][1]
+    sizes, descriptors = zip(*usages[1:], strict=True)
+    assert max(sizes) - sizes[0] < 1.5 * layer.weight.nbytes and max(descriptors) == descriptors[0]
 
 
 def test_checks_on_values_are_kept():
