@@ -53,7 +53,9 @@ PARTS = {
             Job("tools.profile", "bert-base-uncased", *_CUDA),
             Job("tools.profile", "resnet-50", *_CUDA),
             Job("tools.profile", "minilm-l6", *_VULKAN),
-            *(Job(tool, "minilm-l6", *where) for tool in ("tools.dump", "tools.tune") for where in (_CUDA, _VULKAN)),
+            # A dump is timed on unfilled buffers, where an embedding's lookup may fault.
+            *(Job("tools.dump", "resnet-50", *where) for where in (_CUDA, _VULKAN)),
+            *(Job("tools.tune", "minilm-l6", *where) for where in (_CUDA, _VULKAN)),
         ],
         ready_share=0.4,
     ),

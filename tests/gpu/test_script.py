@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from runner.measure.records import Engine, Speedup, Timing
+from runner.targets import backends
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 JOBS = """
@@ -125,6 +126,8 @@ def test_one_wrong_call_among_many_is_found():
 
 @pytest.mark.vulkan
 def test_the_experiments_first_program_agrees_with_numpy_in_every_way_of_running_them():
+    if not backends.find_gpu("vulkan", None).is_emulated:
+        pytest.skip("stock IREE is known to be right only on llvmpipe")
     assert script("stock-vulkan", "--only", "padded-convs") == 0
     assert [" 0 of " in result["text"] for result in results()] == [True] * 5
 
