@@ -50,7 +50,8 @@ def varied(has_narrow_types):
 )
 def test_every_shader_is_valid_and_keeps_to_the_reported_subgroup_size(target, recipe, monkeypatch):
     monkeypatch.setattr("runner.build.ladder.ladder", lambda options: [r for r in ladder(options) if r.name == recipe])
-    runner.compile(*varied(target != vulkan.BASELINE), target=target, verify=False).save("net.tankrun")
+    has_narrow_types = target not in ("adreno", vulkan.BASELINE)  # Those two cannot store a byte.
+    runner.compile(*varied(has_narrow_types), target=target, verify=False).save("net.tankrun")
     program = Path("net.tankrun/model.vmfb")
     shaders = list(spirv.shaders(program))
     assert len(shaders) == program.read_bytes().count(b"\x03\x02\x23\x07") > 5
