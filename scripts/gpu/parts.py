@@ -7,7 +7,7 @@ from gpu.scheduler import Job, Part
 _MODELS = ("minilm-l6", "bert-base-uncased", "resnet-50", "vit-base")
 _CUDA, _VULKAN = ("cuda", "float16"), ("vulkan", "float32")
 _PRECISIONS = (_CUDA, _VULKAN, ("cuda", "float32"))
-_STOCK_PROGRAMS = ("padded-convs", "pad", "convs", "convs-padded-by-gather", "conv-3x3", "conv-1x1")
+_STOCK_PROGRAMS = ("padded-convs", "pad-alone", "convs", "convs-padded-by-gather", "conv-3x3", "conv-1x1")
 
 PARTS = {
     "smoke": Part(

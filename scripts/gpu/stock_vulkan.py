@@ -4,7 +4,7 @@ Each program is called 100 times in four ways: with IREE's SPIR-V header or the 
 queue or the general one. It is also run once by iree-run-module, which leaves none of tankrun's code in the way.
 
 | wrong in                               | points to                                                        |
-| `pad` and `padded-convs` alone         | a race between the fill of the padding and the next dispatch     |
+| only `pad-alone` and `padded-convs`    | a race between the fill of the padding and the next dispatch     |
 | the compute-only queue alone           | that queue; --vulkan_dedicated_compute_queue=false is the remedy |
 | IREE's header alone                    | the invalid SPIR-V, which tankrun corrects                       |
 | `convs`, but not `conv-3x3`            | the barrier between two dispatches                               |
@@ -50,7 +50,7 @@ class Conv:
 
 PROGRAMS: dict[str, Sequence[Pad | Conv]] = {
     "padded-convs": [Pad(3), Conv(7, 2), Pad(1), Conv(3)],
-    "pad": [Pad(3)],
+    "pad-alone": [Pad(3)],
     "convs": [Conv(7, 2), Conv(3)],
     "convs-padded-by-gather": [Pad(3, by_gather=True), Conv(7, 2), Pad(1, by_gather=True), Conv(3)],
     "conv-3x3": [Conv(3)],
