@@ -1,6 +1,7 @@
 """Runs the cuda tests with no GPU: on IREE's real runtime, a mock of NVIDIA's driver, and an emulator of PTX."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -15,6 +16,10 @@ from tests.gpu.mock.device import Launch
 from tests.gpu.mock.threads import Fault
 
 HERE = Path(__file__).parent
+# Each file has a run of its own, so that the suite's workers can share them out.
+CUDA_TESTS = sorted(
+    path.name for path in HERE.glob("test_*.py") if re.search(r"mark\.cuda|@each[_]gpu", path.read_text())
+)
 
 # Odd threads take a detour that lies after the shuffle, which must wait for them.
 SWAPPING = """.visible .entry swap(.param .u64 swap_param_0, .param .u32 swap_param_1) .reqntid 32 {
@@ -46,7 +51,8 @@ def test_the_emulator_faults_where_a_gpu_may(arguments, cause):
         swapped(*arguments)
 
 
-def test_on_the_mock_driver(tmp_path):
+@pytest.mark.parametrize("file", CUDA_TESTS)
+def test_on_the_mock_driver(file, tmp_path):
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", HERE / "mock" / "driver.c", "-ldl"], check=True)
     Path("libcuda.so").symlink_to("libcuda.so.1")
     variables = {
@@ -55,6 +61,6 @@ def test_on_the_mock_driver(tmp_path):
         "PYTHONPATH": str(HERE.parents[1]),
         "REQUIRED": "cuda",
     }
-    command = [sys.executable, "-m", "pytest", HERE, "-m", "cuda and not hardware", "--basetemp=inner", "-q"]
+    command = [sys.executable, "-m", "pytest", HERE / file, "-m", "cuda and not hardware", "--basetemp=inner", "-q"]
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout
