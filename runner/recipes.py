@@ -75,8 +75,8 @@ class Recipe:
     """The choices of tuning records, where they are not the defaults."""
     steering: tuple[tuple[str, str], ...] = ()
     """Those of them that are for IREE's own dispatches. See `build.steering`."""
-    long_sums: Literal["serial", "blocks", "float64"] = "serial"
-    """How the long sums that are left to IREE are taken. IREE's own way is "serial". See `rewrite.sums`."""
+    long_sums: Literal["serial", "blocks", "float64", "kernels"] = "serial"
+    """How long sums are taken, outside the fused ops. IREE's own way is "serial". See `rewrite.sums`."""
 
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
@@ -124,8 +124,14 @@ class Rejection:
 
 def ladder(options: Options) -> list[Recipe]:
     """Fastest first. A choice that the user forces holds on every rung."""
-    long_sums: Literal["blocks", "float64"] = "blocks" if options.backend == "vulkan" else "float64"
-    return [replace(recipe, long_sums=long_sums) for recipe in _rungs(options)]
+    return [_with_accurate_sums(recipe, options.backend) for recipe in _rungs(options)]
+
+
+def _with_accurate_sums(recipe: Recipe, backend: str) -> Recipe:
+    """A Vulkan device may lack float64, and only the CPU has kernels of ours for plain sums."""
+    if backend == "vulkan":
+        return replace(recipe, long_sums="blocks")
+    return replace(recipe, long_sums="kernels" if backend == "cpu" and recipe.own_kernels else "float64")
 
 
 def _rungs(options: Options) -> list[Recipe]:

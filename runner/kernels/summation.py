@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from runner.kernels.emitter import Kernel, Offset, Vector
-from runner.kernels.functions import exp
 
-# The levels of blocks in a loop whose length is dynamic.
-_DYNAMIC_LEVELS = 2
+# A loop whose length is dynamic has the levels of blocks that this length would have.
+_USUAL_LONGEST = 2**21
 # How many blocks' sums are added into one sum of the next level.
-_FAN_IN = 32
+_FAN_IN = 16
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,7 @@ def _add(earlier: Sequence[Vector], block: Sequence[Vector]) -> list[Vector]:
     return [a + b for a, b in zip(earlier, block, strict=True)]
 
 
-def _add_rescaled(earlier: Sequence[Vector], block: Sequence[Vector]) -> list[Vector]:
-    decay = exp(earlier[0] - block[0])
-    return [block[0], *_add([total * decay for total in earlier[1:]], block[1:])]
-
-
 SUMS = Accumulation(_zeros, _add)
-SOFTMAX = Accumulation(lambda state: [state[0], *_zeros(state[1:])], _add_rescaled)
-"""For an online softmax, which carries the greatest score so far, and then sums of terms that are scaled by it."""
 
 
 @contextmanager
@@ -52,7 +45,8 @@ def summing_loop(
     accumulation: Accumulation = SUMS,
 ) -> Iterator[Offset]:
     """The same as `Kernel.loop`, for a body that adds to `carry`. No running total takes more than `block_steps`."""
-    spans = [step * block_steps * _FAN_IN**level for level in range(8 if isinstance(stop, int) else _DYNAMIC_LEVELS)]
+    length = stop if isinstance(stop, int) else _USUAL_LONGEST
+    spans = itertools.takewhile(length.__gt__, (step * block_steps * _FAN_IN**level for level in itertools.count()))
 
     @contextmanager
     def nest(first: Offset, last: Offset, spans: Sequence[int]) -> Iterator[Offset]:
@@ -67,5 +61,5 @@ def summing_loop(
                 yield position
             carry[:] = accumulation.merge(earlier, carry)
 
-    with nest(start, stop, [span for span in spans if not isinstance(stop, int) or span < stop]) as position:
+    with nest(start, stop, [*spans]) as position:
         yield position

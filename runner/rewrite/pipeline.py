@@ -66,7 +66,8 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     corrections.correct(graph)
     unsupported.check(graph)
     if recipe.long_sums != "serial":
-        sums.split(graph, has_float64=recipe.long_sums == "float64")
+        is_left_to_iree = recipe.long_sums == "kernels" and not recipe.has("normalization")
+        sums.split(graph, "float64" if is_left_to_iree else recipe.long_sums)
     gathers.avoid_steps(graph)
     scatters.isolate(graph)
     if products in ("float16", "bfloat16"):

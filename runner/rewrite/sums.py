@@ -1,8 +1,8 @@
-"""Keeps the long sums that are left to IREE as accurate as PyTorch's.
+"""Keeps long sums as accurate as PyTorch's.
 
 IREE adds each term to one running total, so its error grows with the number of terms: the mean of a plain image is off
-by 3%. Here a long sum is taken in short blocks, whose sums are added in the same way, or it is taken in float64.
-`decompositions.reductions` first spells variances, norms and softmaxes as sums.
+by 3%. Here a long sum goes to one of the CPU's kernels, or IREE takes it in float64, or in short blocks whose sums are
+added in the same way. `decompositions.reductions` first spells variances, norms and softmaxes as sums.
 """
 
 from __future__ import annotations
@@ -11,33 +11,76 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from runner.graph.nodes import aten
+from runner.graph import edit
+from runner.graph.nodes import arguments, aten, is_constant, is_float32, numel, operand, shape, value
+from runner.graph.sizes import product
+from runner.ops import reductions
+from runner.rewrite import layout
 from runner.rewrite.corrections import respell
-from runner.rewrite.decompositions import AS_SUMS
+from runner.rewrite.decompositions import AS_SUMS, Decomposition
 from runner.rewrite.decompositions.reductions import SHORT, SHORT_PRODUCT, axes_of, is_short, widened
 
 # The most terms in a block at each level. A dynamic length goes through all of them, and the rest is added serially.
 _BLOCKS = (SHORT, SHORT, 4 * SHORT)
-# Before a sum in float64, blocks of one of these lengths are added in float32, which is faster and loses little.
-_FIRST_BLOCKS = (8, 7, 6, 5, 4)
 
 
-def split(graph: Graph, *, has_float64: bool) -> None:
-    """`has_float64` says whether the device adds in float64 about as fast as it reads memory."""
-    rules = {aten.sum.default: _sum, aten.sum.dim_IntList: _sum, aten.cumsum.default: _running_sum}
+def split(graph: Graph, method: Literal["blocks", "float64", "kernels"]) -> None:
+    """With "kernels", a sum that none of our kernels takes is left to IREE in float64."""
+    has_float64 = method != "blocks"
+    rules: dict[Any, Decomposition] = dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum)
+    rules[aten.cumsum.default] = _running_sum
     # The example may fit one block, and PyTorch would then take the number of blocks to be 1 at every size.
-    with shape_config.patch(backed_size_oblivious=True):
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        if method == "kernels":
+            edit.apply(graph, {aten._softmax.default, aten._log_softmax.default}, _softmax_as_kernel)
         respell(graph, AS_SUMS)
+        if method == "kernels":
+            layout.sink_permutes(graph)
+            edit.apply(graph, {*rules, aten.mm.default, aten.bmm.default}, _as_kernel)
         respell(graph, {aten.mm.default: _product, aten.bmm.default: _product})
         respell(graph, {op: partial(rule, has_float64) for op, rule in rules.items()})
+
+
+def _softmax_as_kernel(node: Node) -> Node | None:
+    x, axes = operand(node), axes_of(value(node), [arguments(node)["dim"]])
+    if is_constant(node) or not is_float32(x, node) or is_short(value(x), axes) or axes != [len(shape(x)) - 1]:
+        return None
+    op = reductions.Softmax(product(shape(x)[:-1]), shape(x)[-1], node.target is aten._log_softmax.default)
+    return edit.reshape(edit.emit(op, edit.reshape(x, op.shape)), shape(node))
+
+
+def _as_kernel(node: Node) -> Node | None:
+    x, named = operand(node), arguments(node)
+    if is_constant(node) or not is_float32(node, *node.all_input_nodes):
+        return None
+    if node.target in (aten.mm.default, aten.bmm.default):
+        if statically_known_true(value(x).shape[-1] <= SHORT_PRODUCT):
+            return None
+        result = reductions.multiply(edit.with_rank(x, 3), edit.with_rank(operand(node, 1), 3))
+    else:
+        is_scan = node.target is aten.cumsum.default
+        axes = axes_of(value(x), [named["dim"]] if is_scan else named.get("dim"))
+        if is_short(value(x), axes) or (not is_scan and _is_broadcast(x)):
+            return None
+        result = reductions.along(reductions.RunningSum if is_scan else reductions.Sum, x, axes)
+    return edit.reshape(result, shape(node))
+
+
+def _is_broadcast(node: Node) -> bool:
+    """Whether it is made of smaller tensors, as pairwise distances are. IREE sums such a one without storing it."""
+    if node.target is aten.expand.default:
+        return True
+    if len(node.users) > 1 or torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+        return False
+    return all(numel(x) != numel(node) or _is_broadcast(x) for x in node.all_input_nodes)
 
 
 def _sum(
@@ -49,20 +92,12 @@ def _sum(
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
     x = widened(x.to(dtype or x.dtype))
     if has_float64 and x.dtype == torch.float32:
-        return _in_float64(x, axes).reshape(kept)
+        return x.double().sum(axes, keepdim)
     for is_summed, run in itertools.groupby(reversed(range(x.dim())), axes.__contains__):
         if is_summed:
             adjacent = sorted(run)
             x = _in_blocks(_merged(x, adjacent[0], adjacent[-1] + 1), adjacent[0])
     return x.reshape(kept)
-
-
-def _in_float64(x: Tensor, axes: list[int]) -> Tensor:
-    for axis, terms in itertools.product(axes, _FIRST_BLOCKS):
-        if isinstance(x.shape[axis], int) and x.shape[axis] % terms == 0:
-            x = x.unflatten(axis, (terms, -1)).sum(axis)
-            break
-    return x.double().sum(axes).float()
 
 
 def _in_blocks(x: Tensor, axis: int) -> Tensor:
@@ -114,8 +149,7 @@ def _cut(length: int, most: int) -> tuple[int, int]:
         for terms in range(most, most // 4, -1):
             if length % terms == 0:
                 return length // terms, terms
-    blocks = (length + most - 1) // most
-    return blocks, (length + blocks - 1) // blocks
+    return (length + most - 1) // most, torch.sym_min(length, most)
 
 
 def _as_matrix(x: Tensor, axis: int, rows: int, columns: int) -> Tensor:

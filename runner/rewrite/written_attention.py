@@ -1,7 +1,4 @@
-"""Recognises attention written out op by op: a product, scales, masks, a softmax and a second product.
-
-The two forms agree wherever the scores are finite before they are masked.
-"""
+"""Recognises attention written out op by op: a product, scales, masks, a softmax and a second product."""
 
 from __future__ import annotations
 
@@ -15,12 +12,10 @@ from torch.fx import Graph, Node
 from runner.graph.edit import apply, emit, permute, reshape, scalar
 from runner.graph.nodes import Shape, arguments, aten, is_float32, is_tensor, operand, shape, sole_user, value
 from runner.ops import masks
-from runner.ops.attention import MAX_FEATURES
+from runner.ops.attention import FILL, MAX_FEATURES, written_out
 from runner.rewrite import views
 
 _SCALINGS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
-# Adding this leaves nothing of a score, so it is the same as writing it in the score's place.
-_ABSORBING = -1e30
 
 
 @dataclass(frozen=True)
@@ -64,12 +59,14 @@ def _recognize(node: Node) -> Node | None:
     if others or len(batch) > 2:
         return None
     result = emit(
-        aten.scaled_dot_product_attention.default,
+        written_out,
         reshape(q, (*batch, queries, features)),
         reshape(k, (*batch, keys, features)),
         reshape(_unshaped(v), (*batch, *shape(v)[1:])),
         _mask(scores.maskings, is_guarded) if scores.maskings else None,
-        scale=scale,
+        scale,
+        any(masking.fill is not None for masking in scores.maskings),
+        is_guarded,
     )
     return reshape(result, shape(node))
 
@@ -116,7 +113,7 @@ def _as_maskings(node: Node) -> list[tuple[Node, _Masking]]:
     return [
         (operand(node, 3 - side), _Masking(shape(node), operand(node), fill, hides=side == 1))
         for side in (1, 2)
-        if (fill := _number(node.args[side])) is not None and fill <= _ABSORBING
+        if (fill := _number(node.args[side])) is not None and fill <= FILL
     ]
 
 

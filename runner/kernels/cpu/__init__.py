@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runner.kernels.cpu import attention, gemm, integer, normalization, rotary, window, winograd
+from runner.kernels.cpu import attention, gemm, integer, normalization, reductions, rotary, window, winograd
 from runner.kernels.emitter import Kernel
 from runner.kernels.executable import Executable
 from runner.ops.attention import Attention
@@ -16,6 +16,7 @@ from runner.ops.integer import IntegerProduct, Quantize
 from runner.ops.linear import Linear
 from runner.ops.normalization import LayerNorm, RmsNorm
 from runner.ops.pooling import MaxPool
+from runner.ops.reductions import BatchedProduct, RunningSum, Softmax, Sum
 from runner.ops.rotary import Rotary
 from runner.ops.winograd import WinogradInput, WinogradOutput
 from runner.schedules import Knobs
@@ -23,6 +24,7 @@ from runner.targets.cpu import VectorUnit
 
 GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = {
     Attention: attention.attention,
+    BatchedProduct: reductions.batched_product,
     Convolution: gemm.convolution,
     Depthwise: window.depthwise,
     IntegerProduct: integer.product,
@@ -32,6 +34,9 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     Quantize: integer.quantize,
     RmsNorm: normalization.layer_norm,
     Rotary: rotary.rotary,
+    RunningSum: reductions.running_total,
+    Softmax: reductions.softmax,
+    Sum: reductions.total,
     WinogradInput: winograd.transform_input,
     WinogradOutput: winograd.transform_output,
 }

@@ -17,6 +17,7 @@ import torch
 from runner import schedules
 from runner.graph.sizes import fixed, product
 from runner.graph.views import View
+from runner.kernels import softmax
 from runner.kernels.cpu import decoding
 from runner.kernels.cpu.tiles import RowTiles, add_outer_product, portion, sweep, tiles_of
 from runner.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector, ceil_div, unravel
@@ -102,8 +103,7 @@ class _Task:
         k, vectors = self.k, len(self.counts)
         with k.loop(0, self.value_features) as feature:
             self.store_row(self.sums, feature, self.fill(0.0))
-        # The maximum starts finite, so that a block of masked keys gives exp(-inf) and not exp(NaN).
-        running = self.fill(torch.finfo(torch.float32).min) + self.fill(0.0)
+        running = self.fill(softmax.LOWEST) + self.fill(0.0)
 
         def visit(start: Offset, length: Offset) -> list[Vector]:
             peaks, totals = running[:vectors], running[vectors:]
@@ -129,10 +129,9 @@ class _Task:
         else:
             with k.loop(0, self.keys, self.key_block, running) as start:
                 block(start, k.min(self.key_block, self.keys - start))
-        scales = [k.where_less(0.0, total, 1.0 / total, total) for total in running[vectors:]]
         with k.loop(0, self.value_features) as feature:
-            sums = self.load_row(self.sums, feature)
-            self.store_row(self.sums, feature, [total * scale for total, scale in zip(sums, scales, strict=True)])
+            pairs = zip(self.load_row(self.sums, feature), running[vectors:], strict=True)
+            self.store_row(self.sums, feature, [softmax.normalized(self.op, total, weight) for total, weight in pairs])
 
     def score(
         self, key: Buffer, mask: Buffer | None, start: Offset, length: Offset, visible: Offset, peaks: list[Vector]
@@ -164,7 +163,8 @@ class _Task:
         score *= self.op.scale
         if mask and view:
             at = self.start(view) + key * view.strides[2]
-            score += mask.load(at + query, self.counts[j]) if view.strides[3] else mask.broadcast(at)
+            added = mask.load(at + query, self.counts[j]) if view.strides[3] else mask.broadcast(at)
+            score = softmax.with_mask(self.op, score, added)
         return k.where(k.first_lanes(key - query), -torch.inf, score) if self.op.causal else score
 
     def accumulate(self, value: Buffer, start: Offset, visible: Offset, decays: list[Vector]) -> None:
@@ -182,8 +182,8 @@ class _Task:
                 visible,
             )
             for i in range(height):
-                earlier, added = self.load_row(self.sums, row + i), sums[i * vectors : (i + 1) * vectors]
-                self.store_row(self.sums, row + i, [*map(self.k.fma, earlier, decays, added)])
+                earlier = map(partial(softmax.decayed, self.op), self.load_row(self.sums, row + i), decays)
+                self.store_row(self.sums, row + i, [*map(add, earlier, sums[i * vectors : (i + 1) * vectors])])
 
         tiles.each(self.k, 0, tiles.count, tile)
 

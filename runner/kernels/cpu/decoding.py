@@ -9,14 +9,13 @@ import math
 from functools import reduce
 from operator import add
 
-import torch
-
 from runner.graph.sizes import fixed
 from runner.graph.views import View
+from runner.kernels import softmax
 from runner.kernels.cpu.tiles import lane_counts, share, sweep
 from runner.kernels.emitter import Kernel, Offset, unravel
 from runner.kernels.functions import at_least, exp
-from runner.kernels.summation import SOFTMAX, summing_loop
+from runner.kernels.summation import summing_loop
 from runner.ops.attention import Attention
 
 _MOST_OUTPUTS = 256
@@ -42,8 +41,8 @@ def attention(k: Kernel, op: Attention) -> None:
             start = view.offset + batch * view.strides[0] + head // (heads // view.shape[1]) * view.strides[1]
             return start + position * view.strides[2]
 
-        state = [k.vector(torch.finfo(torch.float32).min), k.vector(0.0), *(k.vector(0.0) for _ in columns)]
-        with summing_loop(k, 0, keys, k.lanes, state, _KEY_BLOCK // k.lanes, SOFTMAX) as first:
+        state = [k.vector(softmax.LOWEST), k.vector(0.0), *(k.vector(0.0) for _ in columns)]
+        with summing_loop(k, 0, keys, k.lanes, state, _KEY_BLOCK // k.lanes, softmax.accumulation(op)) as first:
             count, products = k.min(k.lanes, keys - first), [k.vector(0.0)] * k.lanes
 
             def multiply(feature: Offset, length: int) -> None:
@@ -55,13 +54,13 @@ def attention(k: Kernel, op: Attention) -> None:
             sweep(k, fixed(features), k.lanes, multiply, products)
             scores = reduce(add, k.transpose(products)) * op.scale
             if op.mask and mask:
-                scores += mask.load(at(op.mask, first), count)
+                scores = softmax.with_mask(op, scores, mask.load(at(op.mask, first), count))
             scores = k.where(k.first_lanes(count), scores, -math.inf)
 
             peak = at_least(state[0], k.fold_lanes(scores, at_least))
             shares, decay = exp(scores - peak), exp(state[0] - peak)
             weights.store(0, shares)
-            sums = [total * decay for total in state[2:]]
+            sums = [softmax.decayed(op, total, decay) for total in state[2:]]
             with k.loop(0, count, carry=sums) as n:
                 weight, row = weights.broadcast(n), at(op.value, first + n)
                 for j, (column, length) in enumerate(columns):
@@ -69,6 +68,5 @@ def attention(k: Kernel, op: Attention) -> None:
             state[:] = [peak, k.fma(state[1], decay, shares), *sums]
 
         weight = k.sum_lanes(state[1])
-        scale = k.where_less(0.0, weight, 1.0 / weight, weight)
         for (column, length), total in zip(columns, state[2:], strict=True):
-            result.store(pair * outputs + column, total * scale, length)
+            result.store(pair * outputs + column, softmax.normalized(op, total, weight), length)

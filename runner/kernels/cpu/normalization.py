@@ -34,7 +34,9 @@ def layer_norm(k: Kernel, op: LayerNorm, unit: VectorUnit) -> None:
             return k.sum_lanes(reduce(add, totals)) / op.columns
 
         # The variance is taken about the mean, because E[x*x] - E[x]*E[x] cancels when the mean is large.
-        mean = average(lambda values: values) if op.is_centred else 0.0
+        # The mean is taken about the first element, so that a constant row gives exact zeros.
+        first = x.broadcast(row * op.columns)
+        mean = first + average(lambda values: values - first) if op.is_centred else 0.0
         scale = 1.0 / sqrt(average(lambda values: (values - mean) * (values - mean)) + op.epsilon)
 
         def normalize(column: Offset, count: int) -> None:

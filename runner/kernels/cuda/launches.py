@@ -15,7 +15,7 @@ from runner.graph.views import View
 from runner.kernels.cuda.launch import FUNCTIONS, Dynamic, Launch
 from runner.kernels.emitter import ceil_div
 from runner.kernels.executable import Use
-from runner.ops.attention import Attention
+from runner.ops.attention import FILL, Attention
 from runner.ops.convolution import Convolution
 from runner.ops.depthwise import Depthwise
 from runner.ops.epilogue import RESULT, Epilogue
@@ -86,6 +86,7 @@ def _attention(op: Attention, use: Use, target: CudaTarget, knobs: Knobs) -> Pla
         {"q": q, "k": k, "v": v, "masks": mask, "out": out},
         _sizes(heads=heads, queries=queries, keys=keys, **{name: _layout(view, heads) for name, view in views.items()}),
         {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "PRODUCTS": use.products}
+        | {"FILLS": [FILL] * op.fills, "GUARDED": op.is_guarded}
         | {"SPAN": _span(keys, columns, _SERIAL_KEYS) if use.products == "float32" else 0}
         | {"QUERY_BLOCK": rows, "KEY_BLOCK": columns, "FEATURE_BLOCK": blocks[0], "OUTPUT_BLOCK": blocks[1]},
         use.is_aligned,

@@ -81,11 +81,14 @@ def product(
 def attention(
     q, k, v, masks, out, heads, queries, keys, q_at, k_at, v_at, mask_at,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
-    PRODUCTS: tl.constexpr, SPAN: tl.constexpr,
+    PRODUCTS: tl.constexpr, FILLS: tl.constexpr, GUARDED: tl.constexpr, SPAN: tl.constexpr,
     QUERY_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, FEATURE_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ):  # fmt: skip
-    """Flash attention: a block of queries meets the keys a block at a time, with a running softmax."""
+    """Flash attention: a block of queries meets the keys a block at a time, with a running softmax.
+
+    FILLS is empty, or holds the mask value at which a score is replaced. See `runner.ops.attention.Attention`.
+    """
     blocks = (queries + QUERY_BLOCK - 1) // QUERY_BLOCK
     first, pair = tl.program_id(0) % blocks * QUERY_BLOCK, tl.program_id(0) // blocks
     batch, head = (pair // heads).to(tl.int64), (pair % heads).to(tl.int64)
@@ -96,29 +99,33 @@ def attention(
     peak, weight = tl.full((QUERY_BLOCK,), LOWEST, tl.float32), tl.zeros((QUERY_BLOCK,), tl.float32)
     total = tl.zeros((QUERY_BLOCK, OUTPUT_BLOCK), tl.float32)
     earlier, earlier_weight = total, weight
+    CLAMPS: tl.constexpr = len(masks) > 0 and PRODUCTS != "float16"  # Values that fit float16 cannot overflow.
     stop = tl.minimum(keys, first + QUERY_BLOCK) if CAUSAL else keys
     for start in range(0, stop, KEY_BLOCK):
         key = start + tl.arange(0, KEY_BLOCK)
         offered = rounded(read(k, k_at, batch, head, key[None, :], keys, feature[:, None], FEATURES), PRODUCTS)
         scores = multiply(asking, offered, tl.zeros((QUERY_BLOCK, KEY_BLOCK), tl.float32), PRODUCTS) * SCALE
         if len(masks):
-            scores += read(masks[0], mask_at, batch, head, key[None, :], keys, query[:, None], queries)
+            mask = read(masks[0], mask_at, batch, head, key[None, :], keys, query[:, None], queries)
+            scores = (tl.where(mask > FILLS[0], scores, 0.0) if len(FILLS) else scores) + mask
         is_seen = (key[None, :] < keys) & (key[None, :] <= query[:, None]) if CAUSAL else key[None, :] < keys
         scores = tl.where(is_seen, scores, float("-inf"))
 
         higher = tl.maximum(peak, tl.max(scores, 1))
         shares, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        values = rounded(read(v, v_at, batch, head, key[:, None], keys, output[None, :], OUTPUTS), PRODUCTS)
-        total = multiply(rounded(shares, PRODUCTS), values, total * decay[:, None], PRODUCTS)
+        values = rounded(read(v, v_at, batch, head, key[:, None], stop, output[None, :], OUTPUTS), PRODUCTS)
+        total = multiply(rounded(shares, PRODUCTS), values, decayed(total, decay, CLAMPS), PRODUCTS)
         peak, weight = higher, weight * decay + tl.sum(shares, 1)
         if SPAN:
-            total, earlier = set_aside(total, earlier * decay[:, None], start + KEY_BLOCK, SPAN)
+            total, earlier = set_aside(total, decayed(earlier, decay, CLAMPS), start + KEY_BLOCK, SPAN)
             weight, earlier_weight = set_aside(weight, earlier_weight * decay, start + KEY_BLOCK, SPAN)
     if SPAN:
         total, weight = total + earlier, weight + earlier_weight
 
     out += ((batch * queries + query[:, None]) * heads + head) * OUTPUTS + output[None, :]
     total /= tl.where(weight == 0, 1.0, weight)[:, None]
+    if GUARDED:
+        total = tl.where(weight[:, None] > 0, total, 0.0)
     tl.store(out, total, (query[:, None] < queries) & (output[None, :] < OUTPUTS))
 
 
@@ -136,10 +143,12 @@ def layer_norm(
     sums, squares, earlier_sums, earlier_squares = zeros, zeros, zeros, zeros
     mean = 0.0
     if CENTRED:
+        first = tl.load(x).to(tl.float32)  # The mean is taken about this, so that a constant row gives exact zeros.
         for start in range(0, COLUMNS, BLOCK):
-            sums += tl.load(x + start + lanes, start + lanes < COLUMNS, 0.0)
+            is_there = start + lanes < COLUMNS
+            sums += tl.where(is_there, tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - first, 0.0)
             sums, earlier_sums = set_aside(sums, earlier_sums, start + BLOCK, SPAN)
-        mean = tl.sum(sums + earlier_sums if SPAN else sums) / COLUMNS
+        mean = first + tl.sum(sums + earlier_sums if SPAN else sums) / COLUMNS
     for start in range(0, COLUMNS, BLOCK):
         is_there = start + lanes < COLUMNS
         distance = tl.where(is_there, tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - mean, 0.0)
@@ -232,6 +241,15 @@ def read(buffer, at, batch, head, position, positions, last, lasts):
     """A block of a view, whose layout is its offset, its four strides, and the heads that share each of its own."""
     start = buffer + at[0] + batch * at[1] + head // at[5] * at[2]
     return tl.load(start + position.to(tl.int64) * at[3] + last * at[4], (position < positions) & (last < lasts), 0.0)
+
+
+@triton.jit
+def decayed(total, decay, CLAMPS: tl.constexpr):
+    """The GPU's version of `runner.kernels.softmax.decayed`."""
+    if CLAMPS:
+        high = tl.where(decay > 0, float("inf"), -LOWEST)[:, None]
+        total = tl.minimum(tl.maximum(total, -high, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
+    return total * decay[:, None]
 
 
 @triton.jit

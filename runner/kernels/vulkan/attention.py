@@ -10,15 +10,15 @@ from __future__ import annotations
 import math
 
 from runner.graph.views import View
+from runner.kernels import softmax
 from runner.kernels.emitter import Offset, ceil_div
 from runner.kernels.functions import at_least
-from runner.kernels.summation import SOFTMAX, summing_loop
+from runner.kernels.summation import summing_loop
 from runner.kernels.vulkan.shader import LANES, Shader, reduce_group
 from runner.ops.attention import Attention
 
 _BLOCK = 64
 _BLOCK_STEPS = 4
-_LOWEST = -3.4028234663852886e38
 
 
 def attention(k: Shader, op: Attention) -> None:
@@ -39,13 +39,15 @@ def attention(k: Shader, op: Attention) -> None:
     k.barrier()
 
     mine = [k.min(thread + first, outputs - 1) for first in range(0, outputs, _BLOCK)]
-    state = [k.vector(_LOWEST), k.vector(0.0), *(k.vector(0.0) for _ in mine)]
+    state = [k.vector(softmax.LOWEST), k.vector(0.0), *(k.vector(0.0) for _ in mine)]
     stop = k.min(keys, own[-1] + 1) if op.causal else keys
-    with summing_loop(k, 0, stop, _BLOCK, state, _BLOCK_STEPS, SOFTMAX) as block:
+    with summing_loop(k, 0, stop, _BLOCK, state, _BLOCK_STEPS, softmax.accumulation(op)) as block:
         position, scores = k.min(block + thread, keys - 1), [k.vector(0.0)]
         with k.loop(0, features, carry=scores) as feature:
             scores[0] = k.fma(staged[feature], key.broadcast(at(op.key, position, feature)), scores[0])
-        score = scores[0] + mask.gather([at(op.mask, position, n) for n in own]) if op.mask and mask else scores[0]
+        score = scores[0]
+        if op.mask and mask:
+            score = softmax.with_mask(op, score, mask.gather([at(op.mask, position, n) for n in own]))
         if op.causal:
             score = k.where(k.first_lanes(k.max(position, own[0]) - own[0]), -math.inf, score)
         score = k.choose(k.less(block + thread, stop), score, -math.inf)
@@ -54,7 +56,7 @@ def attention(k: Shader, op: Attention) -> None:
         weights[thread] = k.exp(score - peak)
         k.barrier()
         decay = k.exp(state[0] - peak)
-        sums = [total * decay for total in state[1:]]
+        sums = [softmax.decayed(op, total, decay) for total in state[1:]]
         with k.loop(0, k.min(stop - block, _BLOCK), carry=sums) as n:
             weight = weights[n]
             sums[0] += weight
@@ -62,8 +64,7 @@ def attention(k: Shader, op: Attention) -> None:
                 sums[i] = k.fma(weight, value.broadcast(at(op.value, block + n, feature)), sums[i])
         state[:] = [peak, *sums]
 
-    total = state[1]
     for i, feature in enumerate(mine):
         places = [((batch * queries + query) * heads + head) * outputs + feature for query in own]
         count = k.pick(k.less(thread + i * _BLOCK, outputs), queries - own[0], 0)
-        result.scatter(places, k.where_less(total, 1e-30, 0.0, state[2 + i] / total), count)
+        result.scatter(places, softmax.normalized(op, state[2 + i], state[1]), count)

@@ -29,7 +29,8 @@ def layer_norm(k: Shader, op: LayerNorm) -> None:
             totals[0] += terms if count == LANES else k.where(k.first_lanes(count), terms, 0.0)
         return k.sum_lanes(reduce_group(k, thread, totals[0], operator.add)) / op.columns
 
-    mean = average(lambda values: values) if op.is_centred else 0.0
+    first = x.broadcast(row * op.columns)  # The mean is taken about this, so that a constant row gives exact zeros.
+    mean = first + average(lambda values: values - first) if op.is_centred else 0.0
     scale = 1.0 / sqrt(average(lambda values: (values - mean) * (values - mean)) + op.epsilon)
     with k.loop(*columns) as column:
         count = k.lanes_from(column, op.columns)

@@ -42,13 +42,15 @@ def _count(x: Tensor, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _average(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return x.sum(axes, keepdim=True) / _count(x, axes)
+def _moments(x: Tensor, axes: list[int], correction: float = 0) -> tuple[Tensor, Tensor]:
+    """The variance and the mean. The variance is taken about the mean, since E[x*x] - E[x]*E[x] would cancel.
 
-
-def _moments(x: Tensor, axes: Sequence[int], correction: float = 0) -> tuple[Tensor, Tensor]:
-    """The variance and the mean. The variance is taken about the mean, since E[x*x] - E[x]*E[x] would cancel."""
-    mean = _average(x, axes)
+    The mean is taken about the first element. That makes it exact for a constant, which a norm must turn into zeros.
+    """
+    first = x
+    for axis in axes:
+        first = first.narrow(axis, 0, 1)
+    mean = first + (x - first).sum(axes, keepdim=True) / _count(x, axes)
     freedom = (torch.full((), _count(x, axes), dtype=x.dtype) - correction).clamp(min=0)
     return ((x - mean) * (x - mean)).sum(axes, keepdim=True) / freedom, mean
 

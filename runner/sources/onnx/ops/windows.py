@@ -16,6 +16,9 @@ from runner.errors import ModelError
 from runner.sources.onnx.ops.movement import along, padded
 from runner.sources.onnx.ops.table import op
 
+# A longer window is added up by `sum`, whose rounding error does not grow with its length.
+_MOST_ADDED_IN_TURN = 64
+
 
 @dataclass(frozen=True)
 class _Axis:
@@ -73,7 +76,11 @@ def _widths(axes: Sequence[_Axis]) -> list[tuple[int, int]]:
 def _pool(x: Tensor, axes: Sequence[_Axis], combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Sums and maxima separate, so a padded tensor is pooled an axis at a time."""
     for n, axis in enumerate(axes):
-        x = functools.reduce(combine, axis.samples(x, 2 + n))
+        if combine is torch.add and axis.taps > _MOST_ADDED_IN_TURN:
+            places = torch.arange(axis.count)[:, None] * axis.stride + torch.arange(axis.taps) * axis.dilation
+            x = x.movedim(2 + n, -1)[..., places].sum(-1).movedim(-1, 2 + n)
+        else:
+            x = functools.reduce(combine, axis.samples(x, 2 + n))
     return x
 
 
