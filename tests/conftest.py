@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, settings
 from torch._export import utils as export_utils
 
 import runner.parser
@@ -14,15 +14,13 @@ import tank.remotes
 from runner.targets import backends
 from tests import trials
 
-# Seeded, and without shrinking, because most examples cost a compile.
 settings.register_profile(
     "tankrun",
     derandomize=True,
     deadline=None,
     database=None,
-    phases=(Phase.explicit, Phase.generate),
     suppress_health_check=list(HealthCheck),
-    max_examples=int(os.environ.get("KERNEL_EXAMPLES", "20" if os.environ.get("THOROUGH") else "2")),
+    max_examples=20,
 )
 settings.load_profile("tankrun")
 
@@ -110,6 +108,14 @@ def tiny_bert(tmp_path):
     model = transformers.BertModel(config).eval()
     model.save_pretrained(tmp_path / "bert")
     return model, tmp_path / "bert"
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fills the result and the scratch of each of our kernels with NaN before it runs."""
+    from tests.poison import poison
+
+    poison(monkeypatch)
 
 
 @pytest.fixture

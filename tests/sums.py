@@ -1,14 +1,10 @@
 """Long sums of nearly constant numbers, which all round the same way, for every device to be tested on."""
 
-from unittest import mock
-
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-import runner
-from runner.recipes import ladder
-from tests.support import Lambda
+from tests.support import build, together
 
 
 def plain(*shape):
@@ -63,29 +59,11 @@ def layers(n):
     return {
         "wide pool": (nn.AvgPool1d(n // 2, n // 3, 5), plain(1, 2, n)),
         "layer norm": (nn.LayerNorm((100, n // 4), elementwise_affine=False), plain(1, 100, n // 4)),
+        "norm of constant rows": (lambda x: F.layer_norm(x, [777], eps=1e-12) + 1, plain(3, 777)),
         "linear of a row": (constant(nn.Linear(n, 5)), plain(2, n)[1:]),
         "linear": (constant(nn.Linear(n, 5)), plain(15, n)),
         "linear of prime depth": (constant(nn.Linear(10_007, 3)), plain(15, 10_007)),
     }
-
-
-def together(cases):
-    """One model that computes all the cases, and its inputs."""
-
-    def forward(m, *inputs):
-        rest = iter(inputs)
-        return {name: function(*(next(rest) for _ in own)) for name, (function, *own) in cases.items()}
-
-    modules = nn.ModuleList(function for function, *_ in cases.values() if isinstance(function, nn.Module))
-    return Lambda(forward, layers=modules), tuple(x.contiguous() for _, *own in cases.values() for x in own)
-
-
-def build(model, inputs, recipe, **settings):
-    """On that recipe, and without verification's help."""
-    with mock.patch("runner.build.ladder.ladder", lambda options: [r for r in ladder(options) if r.name == recipe]):
-        compiled = runner.compile(model, inputs, verify=False, **settings)
-    assert compiled.recipe.decomposed == ()
-    return compiled
 
 
 @torch.no_grad()
@@ -109,8 +87,6 @@ def check(n, recipe="fused", *, is_dynamic=False, **settings):
     compiled = build(model, example, recipe, **settings)
     for inputs in [example, *(cases(size)[1] for size in (36, n) if is_dynamic)]:
         # A matrix product adds some hundreds of terms serially, as a BLAS does, and so it has a wider bound.
-        assert not {
-            name: error
-            for name, error in errors(compiled, model, inputs).items()
-            if not error < (1.5e-5 if name.startswith(("product", "linear", "attention")) else 4e-6)
-        }
+        found = errors(compiled, model, inputs)
+        bounds = {name: 1.5e-5 if name.startswith(("product", "linear", "attention")) else 4e-6 for name in found}
+        assert all(found[name] < bounds[name] for name in found), found

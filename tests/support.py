@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,6 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import strategies
 from torch import nn
 
 import runner
@@ -30,7 +30,9 @@ from runner.targets.cpu import LEVELS, CpuTarget
 TANKRUN = str(Path(sys.executable).with_name("tankrun"))
 
 # LLVM splits or pads vectors to fit the host, so every width and tile can be tested on any machine.
-vector_units = strategies.sampled_from(list(dict.fromkeys(level.vector_unit for level in LEVELS.values())))
+AVX512, AVX2, _, SSE, NEON = (level.vector_unit for level in LEVELS.values())
+each_unit = pytest.mark.parametrize("unit", [AVX512, AVX2, SSE, NEON], ids=["avx512", "avx2", "sse", "neon"])
+KERNEL_EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", "10" if os.environ.get("THOROUGH") else "3"))
 each_gpu = pytest.mark.parametrize(
     "device", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("cuda", "vulkan")]
 )
@@ -96,6 +98,25 @@ def rewritten(model, *inputs, dynamic_shapes=None, **settings):
     return Rewrite(fused, [name for name in others if name != "reshape"], values)
 
 
+def together(cases):
+    """One model and its inputs, to save builds. `cases` maps each name to a function and its inputs."""
+
+    def forward(m, *inputs):
+        rest = iter(inputs)
+        return {name: function(*(next(rest) for _ in own)) for name, (function, *own) in cases.items()}
+
+    modules = nn.ModuleList(function for function, *_ in cases.values() if isinstance(function, nn.Module))
+    return Lambda(forward, layers=modules), tuple(x.contiguous() for _, *own in cases.values() for x in own)
+
+
+def build(model, inputs, recipe="fused", **settings):
+    """On that recipe, and without verification's help."""
+    with mock.patch("runner.build.ladder.ladder", lambda options: [r for r in ladder(options) if r.name == recipe]):
+        compiled = runner.compile(model, inputs, verify=False, **settings)
+    assert compiled.recipe.decomposed == ()
+    return compiled
+
+
 def check_kernels(model, inputs, kernels, unit, **settings):
     """The model must become just these kernels, and they must agree with PyTorch without verification's help."""
     assert rewritten(model, *inputs, **settings).kernels == kernels
@@ -106,10 +127,27 @@ def check_kernels(model, inputs, kernels, unit, **settings):
         assert_close(compiled(*inputs), model(*inputs))
 
 
-def assert_close(actual, expected):
+def check_shapes(make, choices, examples, kernels, unit, **settings):
+    """Checks many shapes of a kernel in one build: those of the examples that end in this vector unit, and random ones.
+
+    `make` gives a model and its inputs. `choices` has the values to draw from for each of its arguments.
+    """
+    generator = random.Random(f"{make.__name__} {unit}")
+    cases = [example[:-1] for example in examples if example[-1] == unit]
+    cases += [tuple(map(generator.choice, choices)) for _ in range(KERNEL_EXAMPLES)]
+    made = {f"{make.__name__}{case}": make(*case) for case in cases}
+    check_kernels(*together(made), kernels * len(made), unit, **settings)
+
+
+def assert_close(actual, expected, name=""):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_close(actual[key], expected[key], f"{key}: ")
+        return
     finite = expected.detach()[expected.isfinite()].double().abs()
     scale = float(finite.max()) if finite.numel() else 0.0
-    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-5 * scale, equal_nan=True)
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-5 * scale, equal_nan=True, msg=name.__add__)
 
 
 def python(code, *arguments, **variables):

@@ -108,6 +108,35 @@ class Block(nn.Module):
         return self.norm(self.out(attended) + x)
 
 
+class Upsampler(nn.Module):
+    """Its kernels' sizes are formulas of the image's: each side is halved and doubled, and so is known to be even."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.ConvTranspose2d(8, 8, 2, 2), nn.ReLU())
+        self.map = nn.Sequential(nn.ConvTranspose2d(8, 1, 2, 2), nn.Sigmoid())
+        self.windows = nn.ModuleList(
+            [nn.Conv2d(8, 20, 3, 1, 1), nn.Conv2d(8, 8, 3, 1, 1, groups=8), nn.MaxPool2d(3, 1, 1)]
+        )
+        self.rows = nn.ModuleList([nn.Linear(8, 21), nn.LayerNorm(8), nn.RMSNorm(8)])
+        self.eval()
+
+    def forward(self, image):
+        x = self.up(image)
+        pixels = x.flatten(2).mT
+        heads = pixels.unflatten(2, (2, 4)).transpose(1, 2)
+        normal, scaled = (layer(pixels) for layer in self.rows[1:])
+        return {
+            "map": self.map(x),
+            **{str(layer): layer(x) for layer in self.windows},
+            "linear": self.rows[0](pixels),
+            "rotary": normal * scaled + torch.cat([-normal[..., 4:], normal[..., :4]], -1) * scaled,
+            "attention": F.scaled_dot_product_attention(heads, heads, heads),
+            "causal": F.scaled_dot_product_attention(heads, heads, heads, is_causal=True),
+            "one query": F.scaled_dot_product_attention(heads[:, :, :1], heads, heads),
+        }
+
+
 def misaligned():
     """IREE passes these slices as pointers that are no multiple of 16."""
 

@@ -2,15 +2,17 @@
 
 import ctypes
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 import runner
+from runner.kernels import generation
 from runner.targets import backends, cuda
-from tests import sums
+from tests import masks, sums
 from tests.gpu import models
-from tests.support import assert_close, each_gpu, thorough
+from tests.support import assert_close, build, each_gpu, thorough
 
 
 def results_of(compiled, inputs, device):
@@ -27,6 +29,7 @@ def results_of(compiled, inputs, device):
 
 
 @each_gpu
+@pytest.mark.usefixtures("poisoned")
 @pytest.mark.parametrize("make", [models.products, models.windows, models.attentions, models.misaligned])
 def test_kernels(make, device):
     model, inputs = make()
@@ -51,9 +54,38 @@ def test_one_build_serves_every_size(device):
 
 
 @each_gpu
+@pytest.mark.usefixtures("poisoned")
+def test_sizes_that_are_computed_leave_nothing_unwritten(device):
+    model = models.Upsampler()
+    compiled = build(model, (torch.randn(2, 3, 9, 12),), dynamic_shapes=[["b", None, "h", "w"]], device=device)
+    for x in (torch.randn(batch, 3, *sides) for batch, *sides in [(1, 4, 4), (2, 7, 9)]):
+        assert_close(compiled(x), model(x))
+
+
+@each_gpu
+@pytest.mark.usefixtures("poisoned")
+def test_a_result_that_no_thread_writes_is_nan(device, monkeypatch):
+    """Plants a fault, to show that the poison reaches a GPU: the kernel is made for one row too few."""
+    generate = generation.generate
+
+    def short(names, target):
+        shorter = {replace(use, op=replace(use.op, rows=use.op.rows - 1)): name for use, name in names.items()}
+        return dict(zip(names, generate(shorter, target).values(), strict=True))
+
+    monkeypatch.setattr(generation, "generate", short)
+    x = torch.randn(5, 8)
+    assert build(torch.nn.LayerNorm(8), (x,), device=device)(x).isnan().all(1).tolist() == [False] * 4 + [True]
+
+
+@each_gpu
 @pytest.mark.parametrize("is_dynamic", [False, *thorough(True)])
 def test_long_sums_are_accurate(is_dynamic, device):
     sums.check(8000, is_dynamic=is_dynamic, device=device)
+
+
+@each_gpu
+def test_garbage_under_a_mask_gives_what_pytorch_gives(device):
+    masks.check(device=device)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +106,7 @@ def test_a_lower_precision_is_used_and_verified(settings, error):
 
 
 @pytest.mark.cuda
+@pytest.mark.usefixtures("poisoned")
 def test_float8_scales_each_row_and_keeps_a_nan_to_its_own():
     if not backends.find_gpu("cuda", None).target.is_hopper:
         pytest.skip("it needs sm_90")

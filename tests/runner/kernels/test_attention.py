@@ -1,13 +1,11 @@
+import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import runner
-from runner.targets.cpu import LEVELS
-from tests.support import check_kernels, vector_units
+from tests import masks
+from tests.support import AVX2, AVX512, NEON, SSE, check_kernels, check_shapes, each_unit, thorough
 
-AVX512, AVX2, _, SSE, NEON = (level.vector_unit for level in LEVELS.values())
 MASKS = ["none", "causal", "padding", "boolean", "additive", "per head", "per query"]
 
 
@@ -21,20 +19,7 @@ def make_mask(kind, batch, heads, queries, keys):
     return mask.masked_fill(mask < -1, -torch.inf)
 
 
-@given(
-    st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 45), st.integers(1, 45), st.integers(1, 24),
-    st.integers(1, 24), st.sampled_from(MASKS), vector_units,
-)  # fmt: skip
-@example(1, 2, 1, 500, 500, 16, 16, "causal", AVX2)  # Several blocks of keys.
-@example(2, 1, 4, 1, 700, 64, 64, "padding", AVX512)  # One token against a long cache.
-@example(1, 2, 2, 1, 13, 7, 21, "additive", AVX2)
-@example(1, 2, 2, 37, 270, 7, 13, "boolean", SSE)
-@example(1, 2, 1, 19, 33, 8, 8, "causal", NEON)
-@example(1, 1, 2, 33, 19, 8, 8, "causal", AVX512)
-@example(2, 2, 1, 21, 250, 5, 3, "per head", AVX2)
-@example(2, 2, 1, 21, 10, 5, 3, "per query", AVX2)
-@example(1, 1, 1, 40, 40, 512, 512, "additive", AVX512)  # Too wide for two vectors of queries.
-def test_attention(batch, key_heads, group, queries, keys, features, value_features, kind, unit):
+def attention(batch, key_heads, group, queries, keys, features, value_features, kind):
     def attend(q, k, v, mask):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         mask = None if kind in ("none", "causal") else mask
@@ -46,7 +31,24 @@ def test_attention(batch, key_heads, group, queries, keys, features, value_featu
         torch.randn(batch, keys, key_heads, value_features),
         make_mask(kind, batch, key_heads * group, queries, keys),
     )
-    check_kernels(attend, inputs, ["Attention"], unit)
+    return attend, *inputs
+
+
+@each_unit
+def test_attention(unit):
+    choices = *[range(1, 4)] * 3, *[range(1, 46)] * 2, *[range(1, 25)] * 2, MASKS
+    examples = [
+        (1, 2, 1, 500, 500, 16, 16, "causal", AVX2),  # Several blocks of keys.
+        (2, 1, 4, 1, 700, 64, 64, "padding", AVX512),  # One token against a long cache.
+        (1, 2, 2, 1, 13, 7, 21, "additive", AVX2),
+        (1, 2, 2, 37, 270, 7, 13, "boolean", SSE),
+        (1, 2, 1, 19, 33, 8, 8, "causal", NEON),
+        (1, 1, 2, 33, 19, 8, 8, "causal", AVX512),
+        (2, 2, 1, 21, 250, 5, 3, "per head", AVX2),
+        (2, 2, 1, 21, 10, 5, 3, "per query", AVX2),
+        (1, 1, 1, 40, 40, 512, 512, "additive", AVX512),  # Too wide for two vectors of queries.
+    ]
+    check_shapes(attention, choices, examples, ["Attention"], unit)
 
 
 def test_a_nan_reaches_only_the_queries_that_see_it():
@@ -58,6 +60,11 @@ def test_a_nan_reaches_only_the_queries_that_see_it():
 
     compiled = runner.compile(F.scaled_dot_product_attention, (q, k, v), verify=False)
     torch.testing.assert_close(compiled(q, k, v), written_out(q, k, v), equal_nan=True)
+
+
+@pytest.mark.parametrize("recipe", ["fused", *thorough("iree")])
+def test_garbage_under_a_mask_gives_what_pytorch_gives(recipe):
+    masks.check(recipe)
 
 
 def test_a_decoders_layer_has_its_norm_and_its_rotations_as_kernels():

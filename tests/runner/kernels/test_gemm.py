@@ -1,51 +1,46 @@
+import itertools
+
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
 import runner
-from runner.targets.cpu import LEVELS
-from tests.support import Lambda, check_kernels, vector_units, with_statistics
+from tests.support import AVX2, AVX512, NEON, SSE, Lambda, check_kernels, check_shapes, each_unit, with_statistics
 
-AVX512, AVX2, _, SSE, NEON = (level.vector_unit for level in LEVELS.values())
-activations = st.sampled_from([nn.Identity(), nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Tanh(), nn.ReLU6()])
+ACTIVATIONS = [nn.Identity(), nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Tanh(), nn.ReLU6()]
+BOOLEANS = (False, True)
 
 
-@given(
-    st.integers(1, 70), st.integers(1, 100), st.integers(1, 90), st.booleans(), activations, st.booleans(), vector_units
-)
-@example(1, 1000, 33, True, nn.ReLU(), False, AVX2)  # One row, in wide tiles.
-@example(1, 1, 1, False, nn.Identity(), True, AVX512)
-@example(2, 77, 5, True, nn.GELU(), True, SSE)
-@example(197, 70, 1600, True, nn.GELU(), True, AVX2)  # Depth blocks, and tasks both ways.
-@example(29, 50, 1543, True, nn.SiLU(), True, AVX512)  # A prime depth, too long for one block.
-@example(29, 83, 1024, True, nn.ReLU(), True, AVX512)  # Rows in one cache set, and so in low, wide tiles.
-@example(23, 35, 1540, False, nn.Hardswish(), False, NEON)
-def test_linear(rows, columns, depth, bias, activation, residual, unit):
+def linear(rows, columns, depth, bias, activation, residual):
     model = Lambda(
         lambda m, x, skip: m.activation(m.layer(x)) + skip if residual else m.activation(m.layer(x)),
         layer=nn.Linear(depth, columns, bias),
         activation=activation,
     )
-    check_kernels(model, (torch.randn(rows, depth), torch.randn(rows, columns)), ["Linear"], unit)
+    return model, torch.randn(rows, depth), torch.randn(rows, columns)
+
+
+@each_unit
+def test_linear(unit):
+    choices = range(1, 71), range(1, 101), range(1, 91), BOOLEANS, ACTIVATIONS, BOOLEANS
+    examples = [
+        (1, 1000, 33, True, nn.ReLU(), False, AVX2),  # One row, in wide tiles.
+        (1, 1, 1, False, nn.Identity(), True, AVX512),
+        (2, 77, 5, True, nn.GELU(), True, SSE),
+        (197, 70, 1600, True, nn.GELU(), True, AVX2),  # Depth blocks, and tasks both ways.
+        (29, 50, 1543, True, nn.SiLU(), True, AVX512),  # A prime depth, too long for one block.
+        (29, 83, 1024, True, nn.ReLU(), True, AVX512),  # Rows in one cache set, and so in low, wide tiles.
+        (23, 35, 1540, False, nn.Hardswish(), False, NEON),
+    ]
+    check_shapes(linear, choices, examples, ["Linear"], unit)
 
 
 def pairs(low, high):
-    return st.tuples(st.integers(low, high), st.integers(low, high))
+    return list(itertools.product(range(low, high + 1), repeat=2))
 
 
-@given(
-    st.integers(1, 2), st.sampled_from([1, 1, 2, 3]), st.integers(2, 11), st.integers(1, 37), pairs(9, 20),
-    pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(1, 2), activations, vector_units,
-)  # fmt: skip
-@example(1, 1, 3, 64, (40, 36), (7, 7), (2, 2), (3, 3), (1, 1), nn.ReLU(), AVX2)  # A stem.
-@example(2, 1, 40, 24, (9, 9), (1, 1), (1, 1), (0, 0), (1, 1), nn.ReLU(), AVX512)
-@example(1, 1, 300, 20, (9, 9), (3, 3), (2, 2), (1, 1), (1, 1), nn.Identity(), SSE)  # Runs longer than a depth block.
-@example(1, 1, 120, 20, (9, 9), (3, 3), (1, 1), (0, 0), (2, 2), nn.Identity(), NEON)  # Several runs in a block.
-@example(1, 1, 3, 33, (32, 32), (16, 16), (16, 16), (0, 0), (1, 1), nn.Identity(), AVX2)  # Patches.
-def test_convolution(batch, groups, channels, filters, image, size, stride, padding, dilation, activation, unit):
+def convolution(batch, groups, channels, filters, image, size, stride, padding, dilation, activation):
     layer = nn.Conv2d(groups * channels, groups * filters, size, stride, padding, dilation, groups)
     model = Lambda(
         lambda m, x, skip: m.activation(m.norm(m.layer(x)) + skip.permute(0, 3, 1, 2)),
@@ -55,7 +50,23 @@ def test_convolution(batch, groups, channels, filters, image, size, stride, padd
     )
     x = torch.randn(batch, groups * channels, *image)
     skip = torch.randn(layer(x).permute(0, 2, 3, 1).shape)
-    check_kernels(model, (x, skip), ["Convolution"], unit, enable_img2col_transform=True)
+    return model, x, skip
+
+
+@each_unit
+def test_convolution(unit):
+    choices = (
+        (1, 2), (1, 1, 2, 3), range(2, 12), range(1, 38), pairs(9, 20), pairs(1, 4), pairs(1, 3), pairs(0, 3),
+        pairs(1, 2), ACTIVATIONS,
+    )  # fmt: skip
+    examples = [
+        (1, 1, 3, 64, (40, 36), (7, 7), (2, 2), (3, 3), (1, 1), nn.ReLU(), AVX2),  # A stem.
+        (2, 1, 40, 24, (9, 9), (1, 1), (1, 1), (0, 0), (1, 1), nn.ReLU(), AVX512),
+        (1, 1, 300, 20, (9, 9), (3, 3), (2, 2), (1, 1), (1, 1), nn.Identity(), SSE),  # Runs longer than a depth block.
+        (1, 1, 120, 20, (9, 9), (3, 3), (1, 1), (0, 0), (2, 2), nn.Identity(), NEON),  # Several runs in a block.
+        (1, 1, 3, 33, (32, 32), (16, 16), (16, 16), (0, 0), (1, 1), nn.Identity(), AVX2),  # Patches.
+    ]
+    check_shapes(convolution, choices, examples, ["Convolution"], unit, enable_img2col_transform=True)
 
 
 def test_convolution_of_a_sequence():

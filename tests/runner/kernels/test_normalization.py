@@ -1,21 +1,25 @@
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
 from torch import nn
 
-from runner.targets.cpu import LEVELS
-from tests.support import check_kernels, vector_units
+from tests.support import AVX2, check_kernels, check_shapes, each_unit
 
 
-@given(st.integers(1, 40), st.lists(st.integers(3, 70), min_size=1, max_size=2), st.booleans(), vector_units)
-@example(130, [384], True, LEVELS["x86-64-v3"].vector_unit)
-def test_layer_norm(rows, axes, affine, unit):
+def layer_norm(rows, axes, affine):
     norm = nn.LayerNorm(axes, elementwise_affine=affine)
     for parameter in norm.parameters():
         nn.init.normal_(parameter)
     # A mean far from zero would expose a variance taken as E[x*x] - E[x]*E[x].
-    check_kernels(norm, (torch.randn(rows, *axes) + 30,), ["LayerNorm"], unit)
+    return norm, torch.randn(rows, *axes) + 30
+
+
+@each_unit
+def test_layer_norm(unit):
+    choices = range(1, 41), [*([n] for n in range(3, 300)), *([n, 73 - n] for n in range(3, 71))], (False, True)
+    examples = [
+        (130, [384], True, AVX2),
+    ]
+    check_shapes(layer_norm, choices, examples, ["LayerNorm"], unit)
 
 
 @pytest.mark.parametrize(
@@ -25,4 +29,4 @@ def test_group_norm(groups, shape):
     norm = nn.GroupNorm(groups, shape[1], affine=len(shape) == 4)
     for parameter in norm.parameters():
         nn.init.normal_(parameter)
-    check_kernels(norm, (torch.randn(shape) + 3,), ["LayerNorm"], LEVELS["x86-64-v3"].vector_unit)
+    check_kernels(norm, (torch.randn(shape) + 3,), ["LayerNorm"], AVX2)

@@ -1,0 +1,51 @@
+"""Fills every kernel's result and scratch with NaN before it runs.
+
+Unwritten memory otherwise holds whatever was there, which may be the right answer of an earlier call.
+"""
+
+import math
+
+import torch
+from iree.compiler import ir
+from iree.compiler.dialects import flow
+
+from runner.build import lowering
+from runner.graph.nodes import value
+from runner.kernels.emitter import Kernel
+from runner.kernels.vulkan.shader import Shader
+
+
+def poison(monkeypatch):
+    dispatch, scratch, shared = lowering._Importer._dispatch, Kernel.scratch, Shader.shared
+
+    def into_nan(importer, node, executable):
+        """The result is bound last, so a last operand that is tied to it takes the same binding."""
+        plain = dispatch(importer, node, executable).owner.opview
+        filler = "0x7FC00000 : f32" if value(node).dtype == torch.float32 else "-1 : i8"  # The bytes of float8.
+        number = ir.Attribute.parse(filler)
+        scalar = ir.Operation.create("arith.constant", [number.type], attributes={"value": number}).result
+        sizes = [*plain.result_dims]
+        filled = flow.TensorSplatOp(plain.result.type, scalar, sizes).result
+        arguments, tie = [*plain.arguments, filled], ir.IntegerAttr.get(ir.IndexType.get(), len(plain.arguments))
+        return flow.DispatchOp(
+            [filled.type], plain.workload, plain.entry_points, arguments, [*plain.argument_dims, *sizes], sizes,
+            tied_operands=ir.ArrayAttr.get([tie]),
+        ).result  # fmt: skip
+
+    def scratch_of_nan(k, size):
+        buffer = scratch(k, size)
+        with k.loop(0, size, k.lanes) as start:
+            buffer.store(start, k.vector(math.nan))
+        return buffer
+
+    def shared_of_nan(k, vectors):
+        board = shared(k, vectors)
+        k.barrier()
+        with k.loop(0, vectors) as n:
+            board[n] = k.vector(math.nan)
+        k.barrier()
+        return board
+
+    monkeypatch.setattr(lowering._Importer, "_dispatch", into_nan)
+    monkeypatch.setattr(Kernel, "scratch", scratch_of_nan)
+    monkeypatch.setattr(Shader, "shared", shared_of_nan)
