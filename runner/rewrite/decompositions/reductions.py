@@ -161,8 +161,11 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """As in PyTorch, a boolean mask is added to the scores, and a query that may see no key gets zeros."""
-    if statically_known_true(k.shape[-2] <= SHORT_PRODUCT):
+    """As in PyTorch, a boolean mask is added to the scores, and a query that may see no key gets zeros.
+
+    IREE's own attention treats a NaN under a mask otherwise, so a masked call is spelled out even where it is short.
+    """
+    if attn_mask is None and statically_known_true(k.shape[-2] <= SHORT_PRODUCT):
         return NotImplemented
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
