@@ -48,14 +48,17 @@ SAMPLES = 6
 _LEFT_OUT = {
     "random": r"dropout(?!_backward)|rrelu|fractional_max_pool|^(rand|normal|bernoulli|multinomial)",
     "sparse": r"sparse",
-    "linalg": r"^(linalg\.|cholesky|lu(_|$)|svd|pca_|(geqrf|ormqr|qr|pinverse|triangular_solve|logdet|matrix_exp)$)",
+    "linalg": r"^(linalg\.|cholesky|lu(_|$)|svd|pca_|geqrf|ormqr|qr|pinverse|triangular_s|logdet|matrix_exp|norm\.nuc)",
     "special": r"^special\.",
     "loss": r"_loss|cross_entropy|kl_div",
 }
 # These give memory that was never written, so it is filled, and what is compared is the shape and the dtype.
 _UNINITIALIZED = r"^(new_)?empty"
 # An error that has neither of these signs does not say what was refused, and counts as a crash.
-_REFUSALS = (("depends on its data|DataDependent|Unbacked", DATA_DEPENDENT), (r"\baten\.\w|, in torch\.\w", REFUSED))
+_REFUSALS = (
+    ("depends on its data|DataDependent|Unbacked", DATA_DEPENDENT),
+    (r"\baten\.\w|, in torch\.\w|has the dtype", REFUSED),
+)
 _COMPILE_TIMEOUT_S = 90
 _TIMEOUT_S = 900
 

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, emit, scalar
-from runner.graph.nodes import aten, is_constant, operand, sole_user, value
+from runner.graph.nodes import arguments, aten, is_constant, operand, shape, sole_user, value
 
 SCATTERS = {
     aten.index_put.default,
@@ -23,7 +23,13 @@ SCATTERS = {
 
 
 def isolate(graph: Graph) -> None:
+    apply(graph, {aten.scatter_reduce.two}, _count_axis_from_start)
     apply(graph, SCATTERS, _isolate)
+
+
+def _count_axis_from_start(node: Node) -> None:
+    """A negative axis crashes the compiler in `scatter_reduce`."""
+    node.update_arg(1, arguments(node)["dim"] % max(len(shape(node)), 1))
 
 
 def _isolate(node: Node) -> Node | None:

@@ -71,7 +71,12 @@ def _clamped(x: Tensor, min: Any = None, max: Any = None) -> Any:
 
 @replaces(aten._to_copy.default, table=LATE)
 def _converted(x: Tensor, *, dtype: torch.dtype) -> Any:
-    """A conversion to either of these types crashes the compiler. The signed type has the same bits."""
+    """IREE saturates a float at the signed limit, so 200.0 gives a byte of 127. PyTorch converts via a wide integer.
+
+    A conversion to uint16 or uint64 crashes the compiler. The signed type has the same bits.
+    """
+    if x.is_floating_point() and dtype in (torch.uint8, torch.int8, torch.int16, torch.uint32):
+        return (x.long() if dtype == torch.uint32 else x.int()).to(dtype)
     if dtype == torch.uint16:
         return x.int().short().view(dtype)
     return x.long().view(dtype) if dtype == torch.uint64 and not x.is_floating_point() else NotImplemented

@@ -1,8 +1,9 @@
-"""`nn.EmbeddingBag`, as a lookup of every row and a scatter of the rows into their bags."""
+"""Reductions over runs of rows, as in `nn.EmbeddingBag`, and the limit on an embedding's norm."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,13 @@ from runner.graph.nodes import aten
 from runner.rewrite.decompositions.registry import replaces
 
 _SUM, _MEAN, _MAX = range(3)
+_REDUCTIONS: dict[str, tuple[Any, float]] = {
+    "sum": (torch.sum, 0),
+    "mean": (torch.sum, 0),
+    "prod": (torch.prod, 1),
+    "max": (torch.amax, -math.inf),
+    "min": (torch.amin, math.inf),
+}
 
 
 @replaces(aten.embedding_bag.default, aten.embedding_bag.padding_idx)
@@ -45,6 +53,42 @@ def _embedding_bag(
     return pooled[:count].clone(), *(offsets.new_empty(0) for _ in range(3))
 
 
+@replaces(aten.segment_reduce.default)
+def _reduce_segments(
+    x: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    initial: float | None = None,
+    **named: Any,
+) -> Tensor:
+    """Every segment masks the whole axis, so the work grows with the product of their numbers."""
+    if lengths is not None:
+        offsets = functional.pad(lengths.cumsum(-1), (1, 0))
+    assert offsets is not None
+    axis, places = axis % x.dim(), torch.arange(x.shape[axis])
+    is_member = (offsets[..., :-1, None] <= places) & (places < offsets[..., 1:, None])
+    is_member = is_member.reshape(*is_member.shape, *[1] * (x.dim() - 1 - axis))
+    reduction, neutral = _REDUCTIONS[reduce]
+    members = torch.where(is_member, x.unsqueeze(axis), neutral)
+    first = (0, 0) * (x.dim() - 1 - axis) + (1, 0)
+    result: Tensor = reduction(functional.pad(members, first, value=neutral if initial is None else initial), axis + 1)
+    if reduce != "mean":
+        return result
+    sizes = is_member.sum(axis + 1)
+    return result / (sizes if initial is None else sizes.clamp(min=1))
+
+
 def _counts(places: Tensor, size: int) -> Tensor:
     """How often each place occurs."""
     return places.new_zeros(size).scatter_add(0, places, torch.ones_like(places))
+
+
+@replaces(aten.embedding_renorm.default)
+def _limited_in_norm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
+    """Only the rows that are looked up are scaled."""
+    is_used = _counts(indices.reshape(-1).long() % table.shape[0], table.shape[0])[:, None] > 0
+    norms = torch.linalg.vector_norm(table, order, dim=1, keepdim=True)
+    return torch.where(is_used & (norms > limit), table * (limit / (norms + 1e-7)), table)

@@ -1,4 +1,4 @@
-"""Writing through masks, and the spellings of scatter and search that IREE lacks."""
+"""Writing through masks, and the spellings of gather and scatter that IREE lacks."""
 
 from __future__ import annotations
 
@@ -42,24 +42,10 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *, redu
 def _index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    places = index.long().view(-1, *[1] * (x.dim() - 1 - dim % x.dim())).expand(source.shape)
-    return x.scatter_reduce(dim, places, source, reduce, include_self=include_self)
-
-
-@replaces(aten.searchsorted.Tensor)
-def _search(
-    rows: Tensor,
-    x: Tensor,
-    *,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:
-    """A value's place is the number of elements before it, in whatever order they are stored."""
-    rows, x = rows if rows.dim() == 1 else rows.unsqueeze(-2), x.unsqueeze(-1)
-    is_after = rows > x if right or side == "right" else rows >= x
-    return (~is_after).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
+    rows, source = torch.atleast_1d(x, source)
+    places = index.long().view(-1, *[1] * (rows.dim() - 1 - dim % rows.dim())).expand(source.shape)
+    reduced: Tensor = rows.scatter_reduce(dim, places, source, reduce, include_self=include_self)
+    return reduced.reshape(x.shape)
 
 
 @replaces(aten.take.default)

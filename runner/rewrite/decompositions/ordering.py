@@ -10,7 +10,11 @@ import torch
 from torch import Tensor
 
 from runner.graph.nodes import aten
+from runner.rewrite.decompositions.operands import alike
 from runner.rewrite.decompositions.registry import LATE, replaces
+
+# IREE's sort keeps a row's keys and places on a stack of 32 KiB.
+_LONGEST_ROW = 1024
 
 
 def _extreme(reduce: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
@@ -39,7 +43,7 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
     key = x
     if x.is_floating_point():
         key = torch.where(x.isnan(), math.inf, x.double().clamp(max=torch.finfo(torch.float64).max))
-    if all(isinstance(size, int) for size in x.shape):
+    if all(isinstance(size, int) for size in x.shape) and x.shape[dim] <= _LONGEST_ROW:
         order = aten.sort.default(key, dim, descending)[1]
     else:
         order = _order_by_counting(key.movedim(dim, -1), descending).movedim(-1, dim)
@@ -47,7 +51,7 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
 
 
 def _order_by_counting(key: Tensor, descending: bool) -> Tensor:
-    """IREE's sort wants its rows on the stack, where a dynamic size cannot go. It is quadratic too."""
+    """For rows that are too long for IREE's sort, or of a dynamic size. Both ways take quadratic time."""
     places = torch.arange(key.shape[-1])
     own, other = key[..., :, None], key[..., None, :]
     is_before = (other > own if descending else other < own) | ((other == own) & (places < places[:, None]))
@@ -100,3 +104,29 @@ LATE[aten.nanmedian.default] = functools.partial(_of_all, _median_of_numbers)
 def _picked(x: Tensor, dim: int, place: Tensor, keepdim: bool) -> tuple[Tensor, ...]:
     """The values at the given places along an axis, and those places."""
     return tuple(result if keepdim else result.squeeze(dim) for result in (x.gather(dim, place), place))
+
+
+@replaces(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def _bucketize(x: Tensor | float, boundaries: Tensor, **named: Any) -> Tensor:
+    return torch.searchsorted(boundaries, x, **named)
+
+
+@replaces(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def _search_sorted_rows(rows: Tensor, x: Tensor | float, *, sorter: Tensor | None = None, **named: Any) -> Any:
+    """The sorter is applied here, before the range of every index is checked."""
+    return aten.searchsorted.Tensor(*alike(rows if sorter is None else rows.gather(-1, sorter), x), **named)
+
+
+@replaces(aten.searchsorted.Tensor, table=LATE)
+def _search(rows: Tensor, x: Tensor, *, right: bool = False, side: str | None = None, **named: Any) -> Tensor:
+    """It bisects just as PyTorch does, and so agrees with it even on the unsorted rows that verification draws."""
+    is_after = torch.gt if right or side == "right" else torch.ge
+    wanted, length = x.reshape(-1) if rows.dim() == 1 else x, rows.shape[-1]
+    if not isinstance(length, int):  # The number of steps would be dynamic, so it counts the elements before each.
+        return (~is_after(rows.unsqueeze(-2), wanted.unsqueeze(-1))).long().sum(-1).reshape(x.shape)
+    start, stop = (torch.full(wanted.shape, bound) for bound in (0, length))
+    for _ in range(length.bit_length()):
+        middle = (start + stop).div(2, rounding_mode="trunc")
+        goes_left = is_after(rows.gather(-1, middle.clamp(max=length - 1)), wanted) | (start == stop)
+        start, stop = torch.where(goes_left, start, middle + 1), torch.where(goes_left, middle, stop)
+    return start.reshape(x.shape)

@@ -140,3 +140,10 @@ def _check_offsets(table: Tensor, indices: Tensor, offsets: Tensor, *rest: Any, 
     failure = "the offsets of embedding_bag do not start at 0, or fall, or pass the number of indices"
     for condition in (offsets[:1] == 0, offsets[:-1] <= offsets[1:], offsets <= indices.shape[0]):
         _require(condition, failure)
+
+
+@replaces(aten.segment_reduce.default, table=_CHECKS)
+def _check_lengths(x: Tensor, reduce: str, *, lengths: Tensor | None = None, axis: int = 0, **named: Any) -> None:
+    if lengths is not None and not named.get("unsafe"):
+        _require(lengths >= 0, "a length of segment_reduce is negative")
+        _require(lengths.sum(-1) == x.shape[axis], "the lengths of segment_reduce do not add up to the axis")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,3 +44,14 @@ def _distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> 
 def _distances_within(x: Tensor, order: float = 2) -> Any:
     first, second = torch.triu_indices(len(x), len(x), 1)
     return torch.linalg.vector_norm(x[first] - x[second], order, dim=-1)
+
+
+@replaces(aten.resize.default)
+def _resized(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
+    """PyTorch leaves any new elements undefined, and here they are zero."""
+    return aten.constant_pad_nd(x.reshape(-1), [0, math.prod(size) - x.numel()]).reshape(size)
+
+
+@replaces(aten.resize_as.default)
+def _resized_as(x: Tensor, other: Tensor, *, memory_format: Any = None) -> Tensor:
+    return _resized(x, other.shape)
