@@ -42,7 +42,7 @@ _UNTAGGED = {
     aten.bmm.default,
     aten.median.dim,
     aten.kthvalue.default,
-    aten.mode.default,
+    aten.searchsorted.Tensor,
 }
 _WITH_SCALAR_SLICES = {aten.select_scatter.default, aten.diagonal_scatter.default}
 

@@ -108,8 +108,10 @@ def _updated_statistics(exported: ExportedProgram) -> Iterator[int]:
     """The inputs that a batch or instance norm updates as running statistics, which does not raise their version."""
     positions = {name: position for position, name in enumerate(exported.graph_signature.user_inputs)}
     for node in exported.graph.nodes:
-        named = nodes.arguments(node) if isinstance(node.target, torch._ops.OpOverload) else {}
-        if named.get("training") or named.get("use_input_stats"):
+        if not isinstance(op := node.target, torch._ops.OpOverload):
+            continue
+        named = nodes.arguments(node)
+        if op._schema.is_mutable or named.get("training") or named.get("use_input_stats"):
             statistics = (named.get(name) for name in ("running_mean", "running_var"))
             yield from (positions[item.name] for item in statistics if item is not None and item.name in positions)
 

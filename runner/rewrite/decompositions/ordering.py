@@ -124,9 +124,12 @@ def _search(rows: Tensor, x: Tensor, *, right: bool = False, side: str | None = 
     wanted, length = x.reshape(-1) if rows.dim() == 1 else x, rows.shape[-1]
     if not isinstance(length, int):  # The number of steps would be dynamic, so it counts the elements before each.
         return (~is_after(rows.unsqueeze(-2), wanted.unsqueeze(-1))).long().sum(-1).reshape(x.shape)
-    start, stop = (torch.full(wanted.shape, bound) for bound in (0, length))
+    # Every interval that the search can have reached is a constant. `path` is the number of the one that it has.
+    path, starts, stops = torch.zeros(wanted.shape, dtype=torch.int64), torch.full((1,), 0), torch.full((1,), length)
     for _ in range(length.bit_length()):
-        middle = (start + stop).div(2, rounding_mode="trunc")
-        goes_left = is_after(rows.gather(-1, middle.clamp(max=length - 1)), wanted) | (start == stop)
-        start, stop = torch.where(goes_left, start, middle + 1), torch.where(goes_left, middle, stop)
-    return start.reshape(x.shape)
+        middles = (starts + stops) // 2
+        pivots = rows.index_select(-1, middles.clamp(max=length - 1))
+        path = 2 * path + (~is_after(pivots.gather(-1, path), wanted)).long()
+        starts = torch.stack([starts, torch.minimum(middles + 1, stops)], 1).flatten()
+        stops = torch.stack([middles, stops], 1).flatten()
+    return starts[path].reshape(x.shape)

@@ -82,7 +82,8 @@ def _variance(*arguments: Any, **named: Any) -> Any:
 def _norm(
     x: Tensor, ord: float = 2, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    if is_short(x, axes := axes_of(x, dim)) or math.isinf(ord):
+    """A short norm is written out too if its order is unusual, because IREE cannot compile that."""
+    if (is_short(x, axes := axes_of(x, dim)) and ord in (1, 2)) or math.isinf(ord):
         return NotImplemented
     x = widened(x.to(dtype or x.dtype))
     if ord in (0, 1):

@@ -1,4 +1,4 @@
-"""Padding, joining, and distances between rows."""
+"""Padding, joining, resizing, and distances between rows."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 import runner
 from runner.errors import RunnerWarning
 from runner.graph.nodes import aten
-from runner.rewrite.decompositions.registry import ALWAYS
+from runner.rewrite.decompositions.registry import ALWAYS, AS_SUMS, LATE
 from tests.architectures.catalogue import enliven
 from tests.support import Lambda, assert_close, rewritten, thorough
 
@@ -147,10 +147,12 @@ def test_a_norm_updates_the_running_statistics_that_it_is_given():
 
 
 @pytest.mark.thorough
-def test_an_op_in_reserve_and_one_by_way_of_primitives_are_found_by_the_build():
+def test_an_op_in_reserve_and_one_by_way_of_primitives_are_found_by_the_build(monkeypatch):
     def model(x):
         return *functional.max_pool2d(x[0], 3, 2, 1, 2, True, True), torch.linalg.vector_norm(x, 0.9, dim=1)
 
+    monkeypatch.delitem(LATE, aten.max_pool2d_with_indices.default)
+    monkeypatch.delitem(AS_SUMS, aten.linalg_vector_norm.default)
     compiled = runner.compile(model, (torch.randn(2, 4, 7, 9),))
     assert {*compiled.recipe.decomposed} == {"aten.max_pool2d_with_indices.default", "aten.linalg_vector_norm.default"}
     x = torch.randn(2, 4, 7, 9)
