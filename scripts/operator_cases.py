@@ -54,6 +54,8 @@ _LEFT_OUT = {
 }
 # These give memory that was never written, so it is filled, and what is compared is the shape and the dtype.
 _UNINITIALIZED = r"^(new_)?empty"
+# PyTorch does not say which of several equal elements these pick, so their integers are made distinct.
+_PICK_ANY = ("kthvalue", "topk")
 # An error that has neither of these signs does not say what was refused, and counts as a crash.
 _REFUSALS = (
     ("depends on its data|DataDependent|Unbacked", DATA_DEPENDENT),
@@ -135,6 +137,9 @@ def samples_of(name: str, dtype: str, count: int, seed: int) -> list[Sample]:
         Sample(function or operator.op, *pytree.tree_flatten(((item.input, *item.args), item.kwargs)))
         for item in operator.sample_inputs("cpu", getattr(torch, dtype))
     ]
+    if name in _PICK_ANY and dtype == "int64":
+        for tensor in (sample.tensors[0] for sample in samples):
+            tensor.mul_(tensor.numel()).add_(torch.arange(tensor.numel()).view(tensor.shape))
     random.Random(seed).shuffle(samples)
     candidates, chosen, seen = [(sample, sample.traits) for sample in samples], list[Sample](), set[tuple[str, str]]()
     while candidates and len(chosen) < count:

@@ -45,14 +45,14 @@ def split(graph: Graph, weights: Mapping[str, torch.Tensor]) -> tuple[Graph, dic
 
     @functools.cache
     def translate(node: Node) -> Node:
-        if not is_tensor(node) or not is_constant(node) or node.target in _GENERATED or _is_second_view(node):
+        if not is_tensor(node) or not is_constant(node) or _is_generated(node) or _is_second_view(node):
             return program.node_copy(node, translate)
         if numel(node):
             copy = program.create_node("get_attr", node.name, name=node.name)
             constants[copy.name] = Constant(node, weights)
         else:
             empty = node.meta["val"]
-            copy = program.call_function(aten.full.default, (list(empty.shape), 0), {"dtype": empty.dtype})
+            copy = program.call_function(aten.empty.memory_format, (list(empty.shape),), {"dtype": empty.dtype})
         copy.meta["val"] = node.meta["val"]
         return copy
 
@@ -60,6 +60,11 @@ def split(graph: Graph, weights: Mapping[str, torch.Tensor]) -> tuple[Graph, dic
         if node.op == "output" or node.target is ASSERTION or not is_constant(node):
             translate(node)
     return program, constants
+
+
+def _is_generated(node: Node) -> bool:
+    """IREE folds a `full` of bytes into a literal of signed ones, and then rejects it."""
+    return node.target in _GENERATED and (node.target is not aten.full.default or value(node).dtype != torch.uint8)
 
 
 def _is_second_view(node: Node) -> bool:

@@ -28,6 +28,7 @@ def canonicalize(graph: Graph) -> None:
     apply(graph, {aten._to_copy.default}, lambda node: cast(operand(node), value(node).dtype))
     apply(graph, _RESHAPES, lambda node: reshape(operand(node), shape(node)))
     apply(graph, {operator.getitem}, _split_as_slice)
+    apply(graph, {aten.index.Tensor}, _without_indices)
     apply(graph, {aten.cat.default}, _without_empty_parts)
     simplify(graph)
 
@@ -63,6 +64,11 @@ def _split_as_slice(node: Node) -> Node | None:
     assert isinstance(index, int)
     x, sizes, dim = arguments(split).values()
     return narrow(x, dim, sum(sizes[:index], 0), sizes[index])
+
+
+def _without_indices(node: Node) -> Node | None:
+    """`as_strided` of a scalar becomes an indexing with no index, which crashes IREE's compiler."""
+    return None if node.args[1] else emit(aten.expand.default, operand(node), list(shape(node)))
 
 
 def _without_empty_parts(node: Node) -> Node | None:

@@ -24,6 +24,7 @@ from runner.rewrite.decompositions import (  # noqa: F401
     experts,
     functions,
     indexing,
+    integers,
     ordering,
     pooling,
     preconditions,

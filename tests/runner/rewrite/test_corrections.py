@@ -125,6 +125,19 @@ def test_scalars_booleans_and_integers_where_iree_expects_vectors_of_floats():
     agree(function, inputs, inputs)
 
 
+def test_what_iree_gets_right_only_for_floats():
+    def function(x, n):
+        return {
+            "conversions": (x.byte(), (x / 2).char(), torch.full((2,), 200, dtype=torch.uint8)),
+            "products": (torch.addmm(n, n, n, beta=2), torch.addbmm(n, n[None], n[None], alpha=3)),
+            "means": n.scatter_reduce(-1, n.abs() % 2, n - 2, "mean"),
+            "steps": torch.linspace(n[0, 0], x[0], 50, dtype=torch.int64),
+        }
+
+    inputs = torch.tensor([1.5, 127.9, 200.0, 255.0]), torch.tensor([[50, -3], [-8, -5]])
+    agree(function, inputs, inputs)
+
+
 def test_nan_and_ties_are_ranked_as_in_pytorch():
     def ranks(x):
         extremes = *x.max(1), *x.min(0, keepdim=True), x.argmax(1), x.argmin()

@@ -48,6 +48,20 @@ def flat_indexing(x):
     ]
 
 
+def searches_and_volumes(x):
+    flat, volume = x.flatten(), x[None]
+    grid, lengths = 1.2 * x.reshape(1, 2, 3, 28, 3), torch.tensor([2, 0, 5])
+    return [
+        torch.bucketize(x, flat[:100].abs().cumsum(0) / 20 - 2),
+        torch.searchsorted(x[0, 0], x[1, 0, :, :3], right=True),
+        flat.repeat(5).sort()[0],
+        functional.grid_sample(volume, grid, align_corners=False),
+        functional.grid_sample(volume, grid, padding_mode="reflection", align_corners=True),
+        torch.segment_reduce(x[0, 0], "sum", lengths=lengths),
+        functional.normalize(x, p=0.5),
+    ]
+
+
 def resampling(x):
     return [
         functional.interpolate(x, scale_factor=1.7),
@@ -94,7 +108,13 @@ def branches(x):
 
 
 @pytest.mark.parametrize(
-    "function", [indexing, branches, uneven_windows, *thorough(flat_indexing, pooling, resampling, scans, spectra)]
+    "function",
+    [
+        indexing,
+        branches,
+        uneven_windows,
+        *thorough(flat_indexing, searches_and_volumes, pooling, resampling, scans, spectra),
+    ],
 )
 def test_what_iree_lacks_is_in_the_table(function):
     compiled = runner.compile(function, (torch.randn(2, 4, 7, 9),))
