@@ -43,11 +43,22 @@ _UNTAGGED = {
     aten.median.dim,
     aten.kthvalue.default,
     aten.searchsorted.Tensor,
+    aten.scatter_add.default,
+    aten.scatter_reduce.two,
 }
 _WITH_SCALAR_SLICES = {aten.select_scatter.default, aten.diagonal_scatter.default}
+# These write a Python number, which is their argument at this position.
+_FILLS = {
+    aten.scalar_tensor.default: 0,
+    aten.full.default: 1,
+    aten.full_like.default: 1,
+    aten.constant_pad_nd.default: 2,
+    aten.scatter.value: 3,
+}
 
 
 def correct(graph: Graph) -> None:
+    edit.apply(graph, _FILLS, _fill_with_truth)
     for rule in (_with_an_axis, _widened, _promoted, _corrected, _broadcast):
         edit.apply(graph, {node.target for node in graph.nodes}, rule)
     views.canonicalize(graph)
@@ -57,6 +68,13 @@ def respell(graph: Graph, table: _Table) -> None:
     """Replaces each call on real numbers that has a decomposition in the table."""
     edit.apply(graph, {*table, operator.getitem}, functools.partial(_corrected, real=table, complexes={}))
     views.canonicalize(graph)
+
+
+def _fill_with_truth(node: Node) -> None:
+    """IREE keeps the lowest bit of a number that fills booleans, so that 2 is false."""
+    position = _FILLS[node.target]  # type: ignore[index]
+    if value(node).dtype == torch.bool and position < len(node.args) and type(node.args[position]) in (int, float):
+        node.update_arg(position, bool(node.args[position]))
 
 
 def _with_an_axis(node: Node) -> Node | None:

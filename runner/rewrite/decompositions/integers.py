@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,3 +38,11 @@ def _scatter_mean(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: st
     total = x.scatter_reduce(dim, index, source, "sum", include_self=include_self)
     count = (x * 0 + int(include_self)).scatter_add(dim, index, torch.ones_like(source))
     return LATE[aten.div.Tensor_mode](total, count.clamp(min=1), rounding_mode="floor")
+
+
+@replaces(aten.index_put.default, table=LATE)
+def _put_booleans(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """To IREE, the sum of two true values is false."""
+    if x.dtype != torch.bool or not accumulate:
+        return NotImplemented
+    return aten.index_put(x.int(), indices, values.int(), True)

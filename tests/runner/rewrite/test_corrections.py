@@ -117,6 +117,11 @@ def test_scalars_booleans_and_integers_where_iree_expects_vectors_of_floats():
         return {
             "along an axis": (*scalar.min(0), *scalar.kthvalue(1), *scalar.cummax(0), *scalar.median(0, keepdim=True)),
             "booleans": (a + b, a * b, a > b, a.maximum(b), a.argsort(dim=0, stable=True), a.exp(), a / b, a.sum()),
+            "writes": (
+                b.index_put((n[1] + 1,), b[1], True),
+                b.scatter_add(0, n[1] + 1, a[0]),
+                torch.full((2,), 2, dtype=bool),
+            ),
             "broadcast": (a.logical_or(b), n.float().fmax(b.float()), a & b),
             "integers": (n.sqrt(), n.sigmoid(), n.erf(), n.reciprocal()),
         }
