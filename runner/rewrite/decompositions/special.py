@@ -1,4 +1,4 @@
-"""The special functions that `torch` itself offers, of which IREE has none. They are computed in float64."""
+"""The special functions that `torch` itself offers, and that IREE lacks."""
 
 from __future__ import annotations
 
