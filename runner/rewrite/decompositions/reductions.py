@@ -164,7 +164,7 @@ def _attention(
 ) -> Any:
     """As in PyTorch, a boolean mask is added to the scores, and a query that may see no key gets zeros.
 
-    IREE's own attention treats a NaN under a mask otherwise, so a masked call is spelled out even where it is short.
+    IREE's own attention fails to compile with some masks of lower rank, so a masked call is spelled out at any length.
     """
     if attn_mask is None and statically_known_true(k.shape[-2] <= SHORT_PRODUCT):
         return NotImplemented
