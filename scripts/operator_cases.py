@@ -186,7 +186,7 @@ def judge(samples: Sequence[Sample], *, fall_back: bool) -> tuple[str, str]:
     outcome, detail = _build_and_compare(samples, fall_back=fall_back)
     if outcome in (REFUSED, DATA_DEPENDENT) and len(samples) > 1:
         halves = [judge(half, fall_back=fall_back) for half in (samples[::2], samples[1::2])]
-        return max((outcome, detail), *halves, key=lambda verdict: OUTCOMES.index(verdict[0]))
+        return max([(outcome, detail), *halves], key=lambda verdict: OUTCOMES.index(verdict[0]))
     return outcome, detail
 
 

@@ -47,11 +47,11 @@ def _distances_within(x: Tensor, order: float = 2) -> Any:
 
 
 @replaces(aten.resize.default)
-def _resized(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
+def _resized(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
     """PyTorch leaves any new elements undefined, and here they are zero."""
     return aten.constant_pad_nd(x.reshape(-1), [0, math.prod(size) - x.numel()]).reshape(size)
 
 
 @replaces(aten.resize_as.default)
-def _resized_as(x: Tensor, other: Tensor, *, memory_format: Any = None) -> Tensor:
+def _resized_as(x: Tensor, other: Tensor, *, memory_format: Any = None) -> Any:
     return _resized(x, other.shape)
