@@ -52,7 +52,7 @@ def running_total(k: Kernel, op: RunningSum, unit: VectorUnit) -> None:
             for distance in (1 << level for level in range(k.lanes.bit_length() - 1)):
                 sums += k.shuffle(zero, sums, [k.lanes - distance + lane for lane in range(k.lanes)])
             result.store(at, state[0] + (sums - state[1]), count)
-            state[:] = _compensated(*state, term=k.shuffle(sums, sums, [k.lanes - 1] * k.lanes))
+            state[:] = _compensated(state[0], state[1], k.shuffle(sums, sums, [k.lanes - 1] * k.lanes))
 
     def columns(number: Offset, places: Places) -> None:
         state = [k.vector(0.0)] * (2 * len(places))
