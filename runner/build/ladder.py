@@ -233,7 +233,7 @@ class Build:
         fault = self._investigator.report(finding)
         whereabouts = fault.whereabouts
         if finding.is_cut_short:
-            whereabouts.insert(0, "The search for the op at fault ran out of time. Raise --bisect-timeout to find it.")
+            whereabouts.insert(0, "There was too little time to find the op at fault. Raise --bisect-timeout for that.")
         if isinstance(error, VerificationError):
             others = (
                 f"{UNFAITHFUL}, so no recipe can do better" if finding.is_in_capture else "No other recipe did better"

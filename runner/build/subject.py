@@ -16,6 +16,7 @@ from runner.build.lowering import lower
 from runner.errors import BuildError, ModelError, UsageError, summarize, warn
 from runner.graph.digest import graph_digest
 from runner.graph.dimensions import restated
+from runner.graph.float64 import in_float64
 from runner.graph.nodes import is_tensor, numel
 from runner.interface.arrays import Array, to_numpy
 from runner.interface.dtypes import is_float, name_of
@@ -100,8 +101,10 @@ class GraphSubject:
 
     @property
     def reference(self) -> Reference:
-        reference, program = self.reference_for(self._decomposed(())), self.program
-        return replace(reference, original=program.run_original, is_foreign=program.reference is not None)
+        reference = replace(self.reference_for(self._decomposed(())), original=self.program.run_original)
+        if self.program.reference:
+            return replace(reference, is_foreign=True)
+        return replace(reference, original_in_float64=functools.partial(in_float64, self.program.run_original))
 
     def digests(self) -> tuple[str, str]:
         exported = self.program.exported

@@ -28,6 +28,8 @@ _MARK = 2.0**-45
 _STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.floor_divide, aten.remainder, aten.fmod}
 _COMPARISONS = {aten.lt, aten.le, aten.gt, aten.ge}
 _CHOICES = {aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.topk}
+# PyTorch leaves open the order of ties in these. Each has the position of its argument `dim`.
+_AXIS_OF_RANKING: dict[Any, int] = {aten.topk.default: 2, aten.sort.default: 1}
 # Libraries other than PyTorch often compute these with an error that is small beside 1, and not beside the result.
 _SATURATING = {aten.sigmoid, aten.tanh, aten.erf, aten.gelu, aten.elu, aten.expm1}
 
@@ -44,7 +46,7 @@ class RandomRounding:
         packet = getattr(op, "overloadpacket", None)
         if args and _is_float(args[0]):
             args = (self._operand(op, args, kwargs), *args[1:])
-        result = op(*args, **kwargs)
+        result = self._with_ties_shuffled(op, args, kwargs) if op in _AXIS_OF_RANKING else op(*args, **kwargs)
         if self._is_approximate and packet in _SATURATING and _is_float(result):
             result = result + 2 * _ULP * self._noise(result)
         return tree_map_only(_is_float, self._rounded, result)
@@ -60,9 +62,15 @@ class RandomRounding:
         if packet in _COMPARISONS:  # An element stays equal to a copy of itself, as in `x >= x.max()`.
             return torch.where(_is_rounded(x) & (x != args[1]), x + self._push * _scale(x), x)
         if packet in _CHOICES:
-            has_any_order = packet is aten.topk or op is aten.sort.default  # PyTorch leaves open the order of ties.
-            return torch.where(_is_rounded(x) | has_any_order, x * (1 + _PUSH * self._noise(x)), x)
+            return torch.where(_is_rounded(x), x * (1 + _PUSH * self._noise(x)), x)
         return x
+
+    def _with_ties_shuffled(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        x, position = args[0], _AXIS_OF_RANKING[op]
+        axis = args[position] if len(args) > position else kwargs.get("dim", -1)
+        order = torch.randperm(x.shape[axis] if x.dim() else 1, generator=self._generator)
+        values, indices = op(x.index_select(axis, order), *args[1:], **kwargs)
+        return values, order[indices]
 
     def _rounded(self, x: Tensor) -> Tensor:
         is_new = (x - x.float()).abs() > 2 * _MARK * x.abs()

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from runner.errors import UsageError
 from runner.interface.arrays import Array
 from runner.interface.dtypes import is_float
 from runner.verify.compare import compare, default_rtol
@@ -89,10 +90,10 @@ class Explanations:
 
     def is_stable(self, position: int) -> bool:
         """Whether every run that is right by construction gives much the same output."""
-        if self._runs is None or not (randoms := [*self._random_outputs(position)]):
+        if self._runs is None or not any(True for _ in self._random_outputs(position)):
             return False
-        exact, rounded = (run[position] for run in self._runs)
-        checks = (compare("", run, exact, _WIDEST_RTOL / self._multiple(position)) for run in (rounded, *randoms))
+        rtol = _WIDEST_RTOL / self._multiple(position)
+        checks = (compare("", output, exact, rtol) for output, exact in self._right_runs(position))
         return all(check.passed for check in checks)
 
     def _multiple(self, position: int) -> int:
@@ -137,6 +138,7 @@ class Explanations:
     def _is_faithful(self, position: int, bounds: _Bounds) -> bool:
         """Whether the original agrees with the float64 run. The graph was traced, and may have been traced wrongly.
 
+        An original whose own rounding takes it too far, as PyTorch's does in a large average pool, is run in float64.
         ONNX Runtime approximates some functions. Its long sums and its norms are less accurate than PyTorch's too,
         which a structured draw brings out, so there the graph is trusted.
         """
@@ -146,6 +148,8 @@ class Explanations:
         original, exact = self._original[position], self._runs[0][position]
         if bounds.check("", original, exact).passed:
             return True
+        if self._original_in_float64 and compare("", original, exact, _WIDEST_RTOL).passed:
+            return compare("", self._original_in_float64[position], exact).passed
         for output in self._random_outputs(position, is_approximate=True) if self._reference.is_foreign else ():
             if (bounds := self._widened(bounds, compare("", output, exact))).check("", original, exact).passed:
                 return True
@@ -159,14 +163,23 @@ class Explanations:
         assert self._runs
         original, exact = self._original[position], self._runs[0][position]
         count, worst = 0, 0.0
-        for output in self._random_outputs(position):
-            moved = _distances(output, exact)
-            count, worst = count + moved.size, max(worst, moved.max(initial=0))
+        for output, its_exact in self._right_runs(position):
+            moved = _distances(output, its_exact)
+            count, worst = max(count, MULTIPLE * moved.size), max(worst, moved.max(initial=0))
             differences = _distances(actual, exact), _distances(original, exact)
             most = min(count, max(1, _WIDEST_RTOL * exact.size))
             if all(own.size <= most and own.max(initial=0) <= worst for own in differences):
                 return Check(name, against=_FLOAT64), actual
         return None
+
+    def _right_runs(self, position: int) -> Iterator[tuple[Array, Array]]:
+        """Gives the output of each run that is right by construction, with that of the float64 run on its inputs."""
+        assert self._runs
+        exact, rounded = (run[position] for run in self._runs)
+        yield rounded, exact
+        yield from ((output, exact) for output in self._random_outputs(position))
+        if self._reference.is_lowered:  # Random rounding is that of float32, so it does not cross these wider steps.
+            yield from ((rounded[position], exact[position]) for exact, rounded in self._nearby_runs)
 
     def _random_outputs(self, position: int, *, is_approximate: bool = False) -> Iterator[Array]:
         """Ends after the first two runs if they are as good as exact, because more would explain nothing."""
@@ -185,6 +198,13 @@ class Explanations:
                 if run := self._reference.randomly_rounded:
                     self._random[key] = run(self._inputs, number, is_approximate=is_approximate)
         return self._random[key]
+
+    @functools.cached_property
+    def _original_in_float64(self) -> list[Array] | None:
+        with contextlib.suppress(UsageError):
+            if run := self._reference.original_in_float64:
+                return [own.astype(like.dtype) for own, like in zip(run(self._inputs), self._original, strict=True)]
+        return None
 
     @functools.cached_property
     def _negligible(self) -> float:

@@ -109,7 +109,7 @@ class Judge:
         # The model may not be meant for these inputs. Where PyTorch itself breaks down on them, they show nothing.
         expected = self._expected[position]
         inconclusive = Check(name, against=INCONCLUSIVE), expected
-        if not np.isfinite(expected).all() or (self._reference.is_lowered and not is_float(expected.dtype.name)):
+        if not np.isfinite(expected).all() or not is_float(expected.dtype.name):  # Such inputs are full of ties.
             return inconclusive
         verdict = self._explanations.verdict(position, name, actual, None)
         return verdict if (verdict and verdict[0].passed) or self._explanations.is_stable(position) else inconclusive

@@ -95,10 +95,12 @@ class Verification(Result):
             if check.draw in STRUCTURED and check.atol
         )
         rtol = max([*worst, *(check.relative_error or 0 for check in self.checks)])
-        atol = max(check.worst_error or 0 for check in self.usual_checks or self.checks)
         if rtol > _MOST_ADVISED_RTOL:
             return ""
-        return f"\nIt would pass with --rtol {_rounded_up(rtol)} --atol {_rounded_up(atol)}."
+        flags = f"--rtol {_rounded_up(rtol)}"
+        if not all(check.passed for check in self.usual_checks):
+            flags += f" --atol {_rounded_up(max(check.worst_error or 0 for check in self.usual_checks))}"
+        return f"\nIt would pass with {flags}."
 
 
 @dataclass(frozen=True)

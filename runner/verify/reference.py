@@ -36,6 +36,8 @@ class Reference:
     """`exact` and `rounded`, with the operands moved by about so many units in the last place."""
     randomly_rounded: RandomlyRounded | None = None
     """The captured graph, run as `graph.rounding` describes."""
+    original_in_float64: Run | None = None
+    """The original itself, with all of its floats widened. Its results stay in float64."""
     is_foreign: bool = False
     """Whether `original` runs in another engine than PyTorch."""
     seconds: Callable[[Sequence[Array]], float] | None = None

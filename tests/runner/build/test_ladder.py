@@ -139,7 +139,7 @@ def test_a_failure_is_told_at_once_and_the_search_for_its_op_has_a_limit(wrong_l
     assert "op at fault" not in str(caught[0].message)
 
     monkeypatch.setattr(ladder, "ladder", lambda options: recipes_for(options)[:1])
-    with pytest.raises(VerificationError, match=r"ran out of time\. Raise --bisect-timeout") as failure:
+    with pytest.raises(VerificationError, match=r"too little time .*\. Raise --bisect-timeout") as failure:
         runner.compile(mlp(), (X,), bisect_timeout=0.001)
     assert "first wrong op" not in str(failure.value)
 

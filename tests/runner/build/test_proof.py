@@ -96,6 +96,32 @@ def test_ties_that_a_structured_draw_makes_may_fall_either_way():
     assert not verify(lambda x: last_of_ties(x).flip(0)).verified
 
 
+def test_ties_among_integers_and_in_the_example_may_fall_either_way_too():
+    def model(x):
+        return torch.cat([(x > 0).sum(-1).topk(3).indices, (x - 2.5).relu()[:4].topk(2).indices.flatten(), x.argmax(1)])
+
+    assert runner.compile(model, (X,)).recipe.name == "fused"
+
+
+def test_indices_at_a_lower_precision_may_swap_as_pytorchs_do():
+    model, x = Lambda(lambda m, x: m.layer(x).topk(20).indices, layer=torch.nn.Linear(32, 1000)), torch.randn(16, 32)
+    verify, weight = verifier(model, x, dtype="float16"), model.layer.weight.half().float()
+
+    def right(x):
+        return functional.linear(x, weight, model.layer.bias).topk(20).indices
+
+    assert not torch.equal(right(x), model(x)) and verify(right).verified
+    assert EXAMPLE in failing(verify(lambda x: right(x).flip(-1)))
+
+
+def test_the_originals_own_long_sum_may_drift():
+    pool, page = torch.nn.AdaptiveAvgPool2d(2), torch.full((1, 1, 1024, 1024), 0.7)
+    assert (pool(page) - 0.7).abs().max() > 5e-4
+    verify = verifier(pool, page)
+    assert verify(lambda x: pool(x.double()).float()).verified
+    assert EXAMPLE in failing(verify(lambda x: pool(x.double()).float() * 1.02))
+
+
 def test_a_dynamic_build_is_tried_with_a_partial_tile_and_far_above_the_example():
     verify = verifier(lambda x: x * 2, torch.randn(24, 4), dynamic_shapes=[{0: "n"}])
     assert verify(lambda x: x * 2).verified
