@@ -10,10 +10,8 @@ from runner.options import FLAGS
 
 # By file, and then by how the test's name begins.
 OBSERVERS = {
-    "gpu/test_any_gpu.py": {
-        "a_transformer_takes_ids": "device dynamic",
-        "each_vulkan_switch": "vulkan_debug_utils vulkan_validation_layers",
-    },
+    "gpu/test_any_gpu.py": {"a_transformer_takes_ids": "device dynamic"},
+    "gpu/test_vulkan.py": {"each_switch_reaches_the_loader": "vulkan_debug_utils vulkan_validation_layers"},
     "gpu/test_cuda.py": {"the_target_comes_from_the_device": "device_id use_cuda"},
     "gpu/test_kernels.py": {"a_lower_precision_is_used": "dtype enable_tf32"},
     "gpu/test_targets.py": {"a_build_for_a_missing_gpu": "target"},

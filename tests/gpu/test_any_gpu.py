@@ -53,8 +53,9 @@ def test_a_mean_over_the_tokens_that_count_at_any_length():
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ["clip", "deberta-v2", "llama", "mobilenet-v3", "unet"])
 def test_architectures_at_other_sizes(name, device):
+    """It makes its own comparison, because verification's many draws take minutes on an emulated device."""
     model, call = ARCHITECTURES[name].build(), ARCHITECTURES[name].call
-    compiled = runner.compile(model, *call(), dynamic=True, device=device)
+    compiled = runner.compile(model, *call(), dynamic=True, device=device, verify=False)
     assert compiled.recipe.name == "fused"
     args, kwargs = call(batch=3, length=23, seed=1)
     ours, theirs = (flatten_result(run(*args, **kwargs), {})[1] for run in (compiled, model))
