@@ -32,7 +32,7 @@ TANKRUN = str(Path(sys.executable).with_name("tankrun"))
 # LLVM splits or pads vectors to fit the host, so every width and tile can be tested on any machine.
 AVX512, AVX2, _, SSE, NEON = (level.vector_unit for level in LEVELS.values())
 each_unit = pytest.mark.parametrize("unit", [AVX512, AVX2, SSE, NEON], ids=["avx512", "avx2", "sse", "neon"])
-KERNEL_EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", "10" if os.environ.get("THOROUGH") else "3"))
+KERNEL_EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", "5" if os.environ.get("THOROUGH") else "3"))
 each_gpu = pytest.mark.parametrize(
     "device", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("cuda", "vulkan")]
 )

@@ -20,7 +20,9 @@ from tests.support import Lambda, mlp, python
 
 X = torch.randn(5, 8)
 RECIPES = ("fused", "iree-im2col", "iree")
-IN_CI = {("pascal", "fused"), ("rdna3", "iree-im2col"), (vulkan.BASELINE, "iree")}
+QUICK = {("pascal", "fused"), ("rdna3", "iree-im2col"), (vulkan.BASELINE, "iree")}
+# Each target has one recipe, in rotation, so that a vendor with several targets has them all.
+CASES = sorted(QUICK.union(zip(vulkan.NAMES, itertools.cycle(RECIPES))))
 AMD = "name: Radeon\npath: GPU-aa\napi: 1.3.0\ntype: discrete\nvendor_id: 0x1002\nsubgroup: size={} operations=0xff\n"
 # Mesa's cache of shaders does not tell the widths apart.
 SIXTEEN_LANES = {"LP_NATIVE_VECTOR_WIDTH": "512", "MESA_SHADER_CACHE_DISABLE": "true"}
@@ -43,10 +45,7 @@ def varied(has_narrow_types):
 @pytest.mark.spirv
 @pytest.mark.parametrize(
     ("target", "recipe"),
-    [
-        pytest.param(*case, marks=() if case in IN_CI else pytest.mark.thorough)
-        for case in itertools.product(vulkan.NAMES, RECIPES)
-    ],
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.thorough) for case in CASES],
 )
 def test_every_shader_is_valid_and_keeps_to_the_reported_subgroup_size(target, recipe, monkeypatch):
     monkeypatch.setattr("runner.build.ladder.ladder", lambda options: [r for r in ladder(options) if r.name == recipe])

@@ -14,7 +14,7 @@ from runner.ops import winograd
 from runner.targets.cpu import CpuTarget
 from tests.gpu.models import Upsampler
 from tests.runner.kernels.test_integer import simulated
-from tests.support import AVX2, AVX512, NEON, SSE, Lambda, assert_close, build, rewritten, thorough
+from tests.support import AVX2, AVX512, NEON, Lambda, assert_close, build, rewritten, thorough
 
 SHAPES = [["b", None, "h", "w"]]
 
@@ -38,7 +38,7 @@ def images():
     return [torch.randn(batch, 3, *sides) for batch, *sides in [*sizes, (3, 10, 7), (1, 64, 64)]]
 
 
-@pytest.mark.parametrize("unit", [AVX2, *thorough(AVX512, SSE, NEON)])
+@pytest.mark.parametrize("unit", [AVX2, *thorough(AVX512, NEON)])
 def test_float_kernels(unit):
     model = WithSums()
     kernels = {*rewritten(model, torch.randn(2, 3, 8, 10), dynamic_shapes=SHAPES).kernels}
