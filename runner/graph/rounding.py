@@ -46,7 +46,7 @@ class RandomRounding:
         packet = getattr(op, "overloadpacket", None)
         if args and _is_float(args[0]):
             args = (self._operand(op, args, kwargs), *args[1:])
-        result = self._with_ties_shuffled(op, args, kwargs) if op in _AXIS_OF_RANKING else op(*args, **kwargs)
+        result: Any = self._with_ties_shuffled(op, args, kwargs) if op in _AXIS_OF_RANKING else op(*args, **kwargs)
         if self._is_approximate and packet in _SATURATING and _is_float(result):
             result = result + 2 * _ULP * self._noise(result)
         return tree_map_only(_is_float, self._rounded, result)

@@ -1,3 +1,4 @@
+import mmap
 import os
 import time
 
@@ -31,5 +32,6 @@ def test_other_load_counts_only_our_cores_and_not_our_own_work(tmp_path, monkeyp
 
 def test_a_peak_counts_memory_that_is_gone_again():
     before, peak = memory.settled(), memory.Peak()
-    np.ones(10**8, np.uint8)
+    with mmap.mmap(-1, 10**8) as block:  # malloc might keep an array's memory, in a process that has freed much.
+        np.frombuffer(block, np.uint8).fill(1)
     assert peak.bytes() - before > 9e7 > memory.resident() - before

@@ -22,7 +22,7 @@ NAME = "</title></script><img src=x onerror=\"document.title='run'\">{{ 7 * 7 }}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
-    model = Lambda(lambda m, x: getattr(m, "<b>layer")(x).cos(), **{"<b>layer": mlp()})
+    model = Lambda(lambda m, x: getattr(m, "<b>layer")(x).atan(), **{"<b>layer": mlp()})
     settings = {"cache_dir": folder, "num_iterations": 3, "report": folder / "profile.html"}
     profile = runner.profile(model, (torch.randn(5, 8),), **settings)
     result = benchmark(steady(2), steady(5), model=NAME, verified=False, reason=NAME)
