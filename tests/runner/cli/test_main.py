@@ -159,7 +159,7 @@ def test_awkward_paths_and_a_users_own_runner_and_tank(tmp_path):
 
 def test_check_reports_what_the_function_does_and_exits_with_1_on_a_mismatch(capfd, request):
     status, result, _ = tankrun(capfd, "check", *NET)
-    assert (status, result["verified"], result["fault"], len(result["checks"])) == (0, True, None, 2)
+    assert (status, result["verified"], result["fault"], len(result["checks"])) == (0, True, None, 5)
 
     request.getfixturevalue("wrong_linear_kernel")
     status, result, _ = tankrun(capfd, "check", *NET, "--reproducer-dir", "faults")

@@ -145,10 +145,14 @@ def test_an_op_that_does_not_compile():
 def test_a_compiler_crash_that_names_no_op(monkeypatch):
     run = compiler._run
     crash = child.Outcome(-11, "", "Stack dump:")
-    monkeypatch.setattr(compiler, "_run", lambda mlir, *rest: crash if "aten.cos" in mlir else run(mlir, *rest))
-    fault = runner.check(blocks(torch.sin, torch.cos, torch.cos), (X,)).fault
-    assert (fault.kind, fault.problem, names(fault)) == ("compile", "the compiler crashed with SIGSEGV", [("cos", "1")])
-    assert "aten.sin" not in (Path(fault.reproducer) / "model.mlir").read_text()
+    monkeypatch.setattr(compiler, "_run", lambda mlir, *rest: crash if "aten.atan" in mlir else run(mlir, *rest))
+    fault = runner.check(blocks(torch.erf, torch.atan, torch.atan), (X,)).fault
+    assert (fault.kind, fault.problem, names(fault)) == (
+        "compile",
+        "the compiler crashed with SIGSEGV",
+        [("atan", "1")],
+    )
+    assert "aten.erf" not in (Path(fault.reproducer) / "model.mlir").read_text()
 
 
 @pytest.mark.thorough
