@@ -1,50 +1,188 @@
-"""Each lower precision on the CPU beside our own float32, and int8 beside ONNX Runtime's.
+"""The lower precisions on the CPU, beside our own float32 and beside the peers at the same precision.
 
-    .venv/bin/python scripts/precisions.py [MODEL...]
+    .venv/bin/python scripts/precisions.py [MODEL...] [--dtypes int8,bfloat16]
 
-Exits 1 if 16 bits are slower than float32 or keep over 55% of its weights' bytes, or if int8 is under 1.4 times as
-fast as float32, or slower or further from the original than ONNX Runtime's.
+The inputs are passages of Python's manual and crops of scikit-image's photographs. Every engine that calibrates does so
+on the same 16 of them, and errors are the mean over 8 others. Exits 1 if a figure misses its target.
 """
 
 from __future__ import annotations
 
+import argparse
+import pydoc_data.topics
+import statistics
 import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import skimage
+import torch
+import transformers
 
 import runner
-from runner.measure import engines, timer
+from runner import tasks
+from runner.measure import engines, peers, timer
 from runner.measure.records import Speedup
+from runner.parser import options_from_keywords
 from runner.report.text import table
-from runner.runtime.artifact import WEIGHTS
+from runner.sources.source import Arguments
 from runner.targets import cpu
 from runner.verify.compare import compare
 
-_DTYPES = ("float32", "bfloat16", "float16", "int8")
+_TEXT = {
+    "BERT-base": ("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM),
+    "MiniLM-L6": ("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel),
+    "distilgpt2": ("distilbert/distilgpt2", transformers.AutoModelForCausalLM),
+}
+_IMAGES = {"ViT-B/16": "google/vit-base-patch16-224", "ResNet-50": "microsoft/resnet-50"}
+_MODELS = ("BERT-base", "MiniLM-L6", "ViT-B/16", "ResNet-50", "MobileNetV2")
+_CONVOLUTIONAL = ("ResNet-50", "MobileNetV2")
+_PEERS = {"int8": ("onnxruntime", "openvino"), "bfloat16": ("openvino",), "float16": ()}
+_CALIBRATION, _HELD_OUT, _TOKENS, _PIXELS = 16, 8, 128, 224
 
 
-def measure(name: str, rows: list[list[str]]) -> bool:
-    models = {dtype: runner.compile(name, dtype=dtype) for dtype in _DTYPES}
-    inputs, is_met = models["float32"]._loaded.artifact.example(), True
-    calls = {dtype: engines.public_call(model, inputs) for dtype, model in models.items()}
-    rounds = timer.time_interleaved(calls, timer.Plan(5, 100, budget_s=40))
-    sizes = {dtype: model._loaded.artifact.path(WEIGHTS).stat().st_size for dtype, model in models.items()}
-    results = {dtype: model._loaded.run(inputs)[0] for dtype, model in models.items()}
-    for dtype in _DTYPES[1:]:
-        gain, share = Speedup.of(rounds[dtype], rounds["float32"]), sizes[dtype] / sizes["float32"]
-        error = compare(dtype, results[dtype], results["float32"]).relative_error
-        rows.append([name, dtype, str(gain), f"{share:.0%}", f"{error:.1e}", "", ""])
-        is_met &= gain.ratio >= 1.4 if dtype == "int8" else (gain.ratio >= 1 or gain.is_even) and share <= 0.55
-    ours, peer = runner.benchmark(name, dtype="int8", against=["onnxruntime"]).engines
-    if not (peer.speedup and peer.relative_error and ours.relative_error):
-        sys.exit(f"ONNX Runtime failed: {peer.failure}")
-    rows[-1][-2:] = str(peer.speedup), f"{peer.relative_error:.1e}"
-    return is_met and (peer.speedup.ratio >= 1 or peer.speedup.is_even) and ours.relative_error <= peer.relative_error
+@dataclass(frozen=True)
+class Row:
+    model: str
+    dtype: str
+    ms: float
+    gain: Speedup
+    """Over our float32."""
+    error: float
+    peers: dict[str, tuple[Speedup, float]]
+    """Our speed-up over each, and its error."""
+
+    @property
+    def lead(self) -> float:
+        return min(speedup.ratio for speedup, _ in self.peers.values())
+
+    def cells(self) -> list[str]:
+        others = (self.peers.get(name) for name in _PEERS["int8"])
+        cells = [cell for peer in others for cell in ((str(peer[0]), f"{peer[1]:.1e}") if peer else ("", ""))]
+        return [self.model, self.dtype, f"{self.ms:.1f}", str(self.gain), f"{self.error:.1e}", *cells]
+
+
+class FirstOutput(torch.nn.Module):
+    """The logits, or an encoder's hidden states."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.model(x)[0]
+
+
+def load(name: str) -> tuple[torch.nn.Module, np.ndarray]:
+    """Gives a model and its samples. MobileNetV2 has random weights, with batch norms that fit the samples."""
+    if name in _TEXT:
+        source, kind = _TEXT[name]
+        return FirstOutput(kind.from_pretrained(source, use_cache=False)).eval(), passages(source)
+    if name in _IMAGES:
+        model = transformers.AutoModelForImageClassification.from_pretrained(_IMAGES[name])
+    else:
+        torch.manual_seed(0)
+        model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1000))
+        with torch.no_grad():
+            torch.optim.swa_utils.update_bn([torch.from_numpy(photographs())], model)
+    return FirstOutput(model).eval(), photographs()
+
+
+def passages(source: str) -> np.ndarray:
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(source), pydoc_data.topics.topics.values()
+    long = [" ".join(text.split()) for text in texts if len(text.split()) > 2 * _TOKENS][: _CALIBRATION + _HELD_OUT]
+    return np.array(tokenizer(long, truncation=True, max_length=_TOKENS)["input_ids"])
+
+
+def photographs() -> np.ndarray:
+    names = ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "retina")
+    images, generator, crops = [getattr(skimage.data, name)() for name in names], np.random.default_rng(0), []
+    for number in range(_CALIBRATION + _HELD_OUT):
+        image = images[number % len(images)]
+        side = int(min(image.shape[:2]) * generator.uniform(0.5, 1))
+        top, left = (generator.integers(size - side + 1) for size in image.shape[:2])
+        crops.append(skimage.transform.resize(image[top : top + side, left : left + side], (_PIXELS, _PIXELS)))
+    normalized = (np.stack(crops) - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    return np.ascontiguousarray(normalized.transpose(0, 3, 1, 2), np.float32)
+
+
+def measure(name: str, dtypes: list[str], folder: Path) -> list[Row]:
+    """NNCF always calibrates. tankrun and ONNX Runtime do so for convolutions, and else find ranges in each call."""
+    model, samples = load(name)
+    np.save(file := folder / "calibration.npy", samples[:_CALIBRATION])
+    held_out, settings = samples[_CALIBRATION:, None], {"inputs": str(file), "batch_size": 1}
+    with torch.no_grad():
+        expected = [model(torch.from_numpy(sample)).numpy() for sample in held_out]
+    baseline, rows = runner.compile(model, **settings), []
+    for dtype in dtypes:
+        ranges = {"activation_ranges": "calibrated" if name in _CONVOLUTIONAL else "dynamic"} if dtype == "int8" else {}
+        found = tasks.obtain(model, Arguments(), options_from_keywords({"dtype": dtype, **settings, **ranges}))
+        work = engines.Workload(found.model, found.job.original, [held_out[0].copy()], found.options, folder)
+        calls = {"float32": engines.public_call(baseline, work.inputs)}
+        calls["ours"] = engines.public_call(found.model, work.inputs)
+        outputs = {"ours": [found.model(torch.from_numpy(sample)).numpy() for sample in held_out]}
+        for peer in _PEERS[dtype]:
+            ready = peers.PEERS[peer](work, engines.Meter())
+            assert ready.run
+            calls[peer], outputs[peer] = ready.call, [ready.run([sample])[0] for sample in held_out]
+        errors = {
+            engine: statistics.mean(compare("", *pair).relative_error for pair in zip(own, expected, strict=True))
+            for engine, own in outputs.items()
+        }
+        rounds = timer.time_interleaved(calls, timer.Plan(5, 200, budget_s=20))
+        gains = {engine: Speedup.of(rounds["ours"], own) for engine, own in rounds.items()}
+        others = {peer: (gains[peer], errors[peer]) for peer in _PEERS[dtype]}
+        rows.append(
+            Row(name, dtype, 1e3 * np.median(np.hstack(rounds["ours"])), gains["float32"], errors["ours"], others)
+        )
+        print(*rows[-1].cells(), sep="  ", file=sys.stderr)
+    return rows
+
+
+def misses(rows: list[Row]) -> list[str]:
+    features = cpu.host_features()
+    has_vnni, has_bfloat16 = features.get("avx512vnni") or features.get("avxvnni"), features.get("avx512bf16", False)
+    found, int8 = [], [row for row in rows if row.dtype == "int8"]
+    if int8 and statistics.geometric_mean(row.lead for row in int8) < 1.15:
+        found.append("int8 is under 1.15x the best peer in the geometric mean")
+    for row in rows:
+        is_transformer = row.model not in _CONVOLUTIONAL
+        least_gain = (2.8 if has_vnni else 1.6) if row.dtype == "int8" and is_transformer else 1
+        least_lead = {"int8": 1, "bfloat16": 1.1 * has_bfloat16}.get(row.dtype)
+        if row.gain.ratio < least_gain and not (least_gain == 1 and row.gain.is_even):
+            found.append(f"{row.model} in {row.dtype} is under {least_gain}x float32")
+        if least_lead and row.lead < least_lead:
+            found.append(f"{row.model} in {row.dtype} is under {least_lead}x the best peer")
+        if row.dtype == "int8" and row.error > min(error for _, error in row.peers.values()):
+            found.append(f"{row.model} in int8 has more error than a peer")
+    return found
 
 
 def main() -> int:
-    rows = [["model", "dtype", "over float32", "weights", "error", "over ONNX Runtime's", "its error"]]
-    outcomes = [measure(name, rows) for name in sys.argv[1:] or ("bert-base-uncased", "resnet-50")]
-    print(f"{cpu.host_name()}\n{table(rows)}")
-    return int(not all(outcomes))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=_MODELS, help=", ".join([*_TEXT, *_IMAGES, "MobileNetV2"]))
+    parser.add_argument("--dtypes", default="int8,bfloat16")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [row for name in args.models for row in measure(name, args.dtypes.split(","), Path(folder))]
+    head = [
+        "model",
+        "dtype",
+        "ms",
+        "over float32",
+        "error",
+        "over ONNX Runtime",
+        "its error",
+        "over OpenVINO",
+        "its error",
+    ]
+    print(f"{cpu.host_name()}\n{table([head, *(row.cells() for row in rows)])}")
+    found = misses(rows)
+    print(*found, sep="\n")
+    return int(bool(found))
 
 
 if __name__ == "__main__":

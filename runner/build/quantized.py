@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +14,7 @@ from runner.build import compiler, keys
 from runner.build.subject import GraphSubject, Plan
 from runner.errors import UsageError, import_extra, warn
 from runner.graph.nodes import module_of
-from runner.interface import userfiles
-from runner.interface.arrays import Array, to_numpy
+from runner.interface.arrays import to_numpy
 from runner.interface.dtypes import name_of
 from runner.interface.signature import Signature
 from runner.ops import float8
@@ -24,7 +22,7 @@ from runner.options import Options
 from runner.quantization import quant_file, scheme
 from runner.recipes import Recipe
 from runner.rewrite.decompose import Decomposed
-from runner.sources.batches import batch_size_of, batched
+from runner.sources.batches import for_calibration
 from runner.sources.program import Program
 from runner.targets.cuda import CudaTarget
 from runner.verify.reference import Reference
@@ -90,21 +88,10 @@ class Int8Subject(GraphSubject):
     @functools.cached_property
     def _scheme(self) -> scheme.Scheme:
         source, options = self._decomposed(()), self._options
-        chosen = scheme.Scheme(scheme.calibrated(source, self._batches()) if options.calibrates else {})
+        batches = for_calibration(self.program.signature, self.program.example, options)
+        chosen = scheme.Scheme(scheme.calibrated(source, batches) if options.calibrates else {})
         names = [spec.name for spec in self.program.signature.inputs]
         return quant_file.read(Path(options.quant_file), source, names, chosen) if options.quant_file else chosen
-
-    def _batches(self) -> Iterator[list[Array]]:
-        """All of the file, though --batch-size may have cut the example from it."""
-        example, options = self.program.example, self._options
-        if not (options.inputs and options.batch_size):
-            yield example
-            return
-        arrays, size = userfiles.read_for(self.program.signature, Path(options.inputs)), batch_size_of(example)
-        if not (rows := batch_size_of(arrays)):
-            raise UsageError(f"{options.inputs} has no rows to calibrate with.")
-        for start in range(0, rows, size):
-            yield batched([x[start : start + size] if x.shape[:1] == (rows,) else x for x in arrays], size)
 
 
 def _digest(*parts: object) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from runner.interface.arrays import Array, aligned, is_torch, to_torch
+from runner.interface.arrays import Array, Run, aligned, is_torch, to_torch
 from runner.interface.dtypes import name_of
 from runner.measure import memory, torch_gpu
 from runner.options import Options
@@ -22,6 +22,7 @@ from runner.runtime.artifact import WEIGHTS
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.loaded import Loaded
 from runner.runtime.model import CompiledModel
+from runner.sources.batches import for_calibration
 from runner.sources.module import MlirProgram
 from runner.targets import cuda
 
@@ -56,6 +57,11 @@ class Workload:
         return "float32" if self.dtype == "int8" else self.dtype
 
     @property
+    def calibration(self) -> list[list[Array]]:
+        """The calls that a peer calibrates its int8 ranges with. They are the ones that our own build would use."""
+        return list(for_calibration(self.model.signature, self.inputs, self.options))
+
+    @property
     def threads(self) -> int:
         return self.model._loaded.settings.threads
 
@@ -73,6 +79,8 @@ class Ready:
     """Whether it runs there whatever our device is."""
     device_bytes: Callable[[], int] | None = None
     """What it holds of a GPU's memory."""
+    run: Run | None = None
+    """Runs it on other inputs of the same shapes."""
 
 
 class Meter:

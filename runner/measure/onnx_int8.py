@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.interface.arrays import Array
 
 
-def quantized(source: Path, inputs: dict[str, Array], folder: Path, *, is_calibrated: bool) -> Path:
+def quantized(source: Path, calibration: Sequence[dict[str, Array]], folder: Path, *, is_calibrated: bool) -> Path:
     """Per channel. Its dynamic convolutions are slow, so a model that is mostly those is always calibrated."""
     import onnx
     from onnxruntime import quantization
@@ -24,7 +24,7 @@ def quantized(source: Path, inputs: dict[str, Array], folder: Path, *, is_calibr
     settings = {"per_channel": True, "weight_type": quantization.QuantType.QInt8, "use_external_data_format": True}
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-        batches = iter([inputs])
+        batches = iter(calibration)
 
         def get_next(self) -> dict[str, Array] | None:
             return next(self.batches, None)

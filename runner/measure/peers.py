@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from runner.errors import UsageError, import_extra, warn
 from runner.interface.arrays import Array, to_numpy, to_torch
 from runner.interface.dtypes import name_of
-from runner.measure import onnx_int8
+from runner.measure import onnx_int8, openvino_int8
 from runner.measure.engines import Meter, Opener, Ready, Workload
 from runner.measure.in_torch import Place, through_dynamo, through_our_backend, weights_bytes_of
 from runner.options import Options
@@ -81,34 +81,48 @@ def onnx_runtime(work: Workload, meter: Meter) -> Ready:
             given = _exported_to_onnx(work)
     path, inputs = given
     if work.dtype == "int8":
-        path = onnx_int8.quantized(
-            path, inputs, Path(tempfile.mkdtemp(dir=work.folder)), is_calibrated=work.options.calibrates
-        )
+        calibration = [dict(zip(inputs, batch, strict=True)) for batch in work.calibration]
+        folder = Path(tempfile.mkdtemp(dir=work.folder))
+        path = onnx_int8.quantized(path, calibration, folder, is_calibrated=work.options.calibrates)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = work.threads
     settings.log_severity_level = 3
     # Its threads may spin while it runs, but not on into another engine's turn.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     session = meter.load(lambda: onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"]))
-    call = functools.partial(session.run, None, {item.name: inputs[item.name] for item in session.get_inputs()})
+    taken = {item.name for item in session.get_inputs()}
+
+    def feeds(arrays: Iterable[Array]) -> dict[str, Array]:
+        return {name: array for name, array in zip(inputs, arrays, strict=True) if name in taken}
+
+    call = functools.partial(session.run, None, feeds(inputs.values()))
     program: Any = work.original
     is_as_given = _own_onnx_file(work) and work.dtype != "int8"
-    return Ready(call, call, dtype=name_of(program.dtype) if is_as_given else work.dtype, is_on_cpu=True)
+    dtype = name_of(program.dtype) if is_as_given else work.dtype
+    return Ready(call, call, dtype=dtype, is_on_cpu=True, run=lambda arrays: session.run(None, feeds(arrays)))
 
 
 def openvino(work: Workload, meter: Meter) -> Ready:
     ov = _import_openvino()
     path = Path(tempfile.mkdtemp(dir=work.folder), "model.xml")
     with meter.compiling():
-        inputs = _save_for_openvino(ov, work, path)
-    # Left to itself, it computes a float32 model in bfloat16 where the processor can.
-    precision = _OPENVINO_PRECISIONS.get(work.dtype, "f32")
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
+        order = _save_for_openvino(ov, work, path)
+    # Left to itself, it computes in bfloat16 where the processor can. In int8 it may, between the quantized layers.
+    settings = {"PERFORMANCE_HINT": "LATENCY"}
+    if work.dtype != "int8":
+        settings["INFERENCE_PRECISION_HINT"] = _OPENVINO_PRECISIONS.get(work.dtype, "f32")
     core, threads = ov.Core(), {"INFERENCE_NUM_THREADS": work.threads}
     request = meter.load(lambda: core.compile_model(path, "CPU", settings | threads).create_infer_request())
-    call = functools.partial(request.infer, inputs, share_inputs=True, share_outputs=True)
+    call = functools.partial(
+        request.infer, [work.inputs[n].copy() for n in order], share_inputs=True, share_outputs=True
+    )
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        return list(request.infer([arrays[n].copy() for n in order], share_inputs=True).to_tuple())
+
     weights_bytes = path.with_suffix(".bin").stat().st_size
-    return Ready(call, lambda: [array.copy() for array in call().to_tuple()], weights_bytes, is_on_cpu=True)
+    dtype = "int8" if work.dtype == "int8" else None
+    return Ready(call, functools.partial(run, work.inputs), weights_bytes, dtype=dtype, is_on_cpu=True, run=run)
 
 
 def stock_iree(work: Workload, meter: Meter) -> Ready:
@@ -193,23 +207,26 @@ def _exported_to_onnx(work: Workload) -> tuple[Path, dict[str, Array]]:
     return path, dict(zip(names, map(to_numpy, inputs), strict=True))
 
 
-def _save_for_openvino(ov: Any, work: Workload, path: Path) -> list[Array]:
-    """At fixed shapes. Its precision is a setting, so the model is converted as it is. Gives the inputs."""
+def _save_for_openvino(ov: Any, work: Workload, path: Path) -> list[int]:
+    """Converts the model at fixed shapes, and gives the order that it takes the inputs in."""
     import torch
 
     from runner.sources.tracing import quiet
 
     program: Any = work.original
-    inputs = [array.copy() for array in work.inputs]
+    inputs, order = [array.copy() for array in work.inputs], [*range(len(work.inputs))]
     if given := _own_onnx_file(work):
         model = ov.Core().read_model(given[0])
-        inputs = [given[1][port.any_name].copy() for port in model.inputs]
+        order = [[*given[1]].index(port.any_name) for port in model.inputs]
+        inputs = [inputs[n] for n in order]
     else:
         with quiet(), torch.no_grad():
             model = ov.convert_model(torch.export.export(program.flat, tuple(map(to_torch, inputs)), strict=False))
     model.reshape({port: ov.PartialShape(list(array.shape)) for port, array in zip(model.inputs, inputs, strict=True)})
+    if work.dtype == "int8":
+        model = openvino_int8.quantized(model, [[batch[n] for n in order] for batch in work.calibration])
     ov.save_model(model, path, compress_to_fp16=False)
-    return inputs
+    return order
 
 
 def _import_openvino() -> Any:

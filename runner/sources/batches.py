@@ -1,12 +1,16 @@
-"""The size of the inputs that we make up, and of their batch."""
+"""The size of the inputs that we make up, and the batches that inputs are cut into."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from runner.errors import UsageError
+from runner.interface import userfiles
 from runner.interface.arrays import Array
+from runner.interface.signature import Signature
+from runner.options import Options
 from runner.verify.draws import resized
 
 MAX_GENERATED_ELEMENTS = 2**28
@@ -33,3 +37,15 @@ def batched(arrays: Sequence[Array], size: int | None) -> list[Array]:
     shapes = [(size, *array.shape[1:]) if array.shape[:1] == (own,) else array.shape for array in arrays]
     check_size(shapes, "--batch-size")
     return list(map(resized, arrays, shapes))
+
+
+def for_calibration(signature: Signature, example: Sequence[Array], options: Options) -> Iterator[list[Array]]:
+    """Gives all of --inputs in batches of the example's size, or else the example alone."""
+    if not (options.inputs and options.batch_size):
+        yield list(example)
+        return
+    arrays, size = userfiles.read_for(signature, Path(options.inputs)), batch_size_of(example)
+    if not (rows := batch_size_of(arrays)):
+        raise UsageError(f"{options.inputs} has no rows to calibrate with.")
+    for start in range(0, rows, size):
+        yield batched([x[start : start + size] if x.shape[:1] == (rows,) else x for x in arrays], size)

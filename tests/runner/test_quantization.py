@@ -121,7 +121,7 @@ def test_a_bad_file_is_a_clear_error(quant, message):
 
 
 @pytest.mark.thorough
-def test_onnx_runtime_is_timed_in_int8_and_eager_says_that_it_is_not():
-    result = runner.benchmark(mlp(), X, dtype="int8", against="eager,onnxruntime", num_iterations=2)
-    assert [row.label for row in result.engines] == ["tankrun", "eager (float32)", "onnxruntime"]
-    assert result.engine("onnxruntime").relative_error > 1e-4
+def test_onnx_runtime_and_openvino_are_timed_in_int8_and_eager_says_that_it_is_not():
+    result = runner.benchmark(mlp(), X, dtype="int8", against="eager,onnxruntime,openvino", num_iterations=2)
+    assert [row.label for row in result.engines] == ["tankrun", "eager (float32)", "onnxruntime", "openvino"]
+    assert all(result.engine(name).relative_error > 1e-4 for name in ("onnxruntime", "openvino"))
