@@ -9,6 +9,9 @@ from pathlib import Path
 
 from runner.errors import UsageError
 
+PACKAGE_FOLDER = Path(__file__).parent
+"""The folder of the package `runner`."""
+
 
 def runtime_tool(name: str) -> Path:
     return _folder("iree._runtime_libs", "iree-base-runtime") / name

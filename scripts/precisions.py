@@ -30,7 +30,6 @@ from runner.parser import options_from_keywords
 from runner.report.text import table
 from runner.sources.source import Arguments
 from runner.targets import cpu
-from runner.verify.compare import compare
 
 _TEXT = {
     "BERT-base": ("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM),
@@ -109,17 +108,23 @@ def photographs() -> np.ndarray:
     return np.ascontiguousarray(normalized.transpose(0, 3, 1, 2), np.float32)
 
 
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
 def measure(name: str, dtypes: list[str], folder: Path) -> list[Row]:
     """NNCF always calibrates. tankrun and ONNX Runtime do so for convolutions, and else find ranges in each call."""
     model, samples = load(name)
     np.save(file := folder / "calibration.npy", samples[:_CALIBRATION])
-    held_out, settings = samples[_CALIBRATION:, None], {"inputs": str(file), "batch_size": 1}
+    held_out = samples[_CALIBRATION:, None]
+    settings: dict[str, Any] = {"inputs": str(file), "batch_size": 1}
     with torch.no_grad():
         expected = [model(torch.from_numpy(sample)).numpy() for sample in held_out]
     baseline, rows = runner.compile(model, **settings), []
     for dtype in dtypes:
         ranges = {"activation_ranges": "calibrated" if name in _CONVOLUTIONAL else "dynamic"} if dtype == "int8" else {}
         found = tasks.obtain(model, Arguments(), options_from_keywords({"dtype": dtype, **settings, **ranges}))
+        assert found.job
         work = engines.Workload(found.model, found.job.original, [held_out[0].copy()], found.options, folder)
         calls = {"float32": engines.public_call(baseline, work.inputs)}
         calls["ours"] = engines.public_call(found.model, work.inputs)
@@ -128,10 +133,7 @@ def measure(name: str, dtypes: list[str], folder: Path) -> list[Row]:
             ready = peers.PEERS[peer](work, engines.Meter())
             assert ready.run
             calls[peer], outputs[peer] = ready.call, [ready.run([sample])[0] for sample in held_out]
-        errors = {
-            engine: statistics.mean(compare("", *pair).relative_error for pair in zip(own, expected, strict=True))
-            for engine, own in outputs.items()
-        }
+        errors = {engine: statistics.mean(map(relative_error, own, expected)) for engine, own in outputs.items()}
         rounds = timer.time_interleaved(calls, timer.Plan(5, 200, budget_s=20))
         gains = {engine: Speedup.of(rounds["ours"], own) for engine, own in rounds.items()}
         others = {peer: (gains[peer], errors[peer]) for peer in _PEERS[dtype]}

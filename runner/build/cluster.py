@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from runner.build import keys
+from runner import fingerprints
 from runner.errors import RunnerError, UsageError, import_extra, summarize, warn
 from runner.options import Options
 
@@ -23,12 +23,12 @@ class Cluster:
     def __init__(self, client: Any, address: str) -> None:
         self._client = client
         try:
-            versions = client.run(keys.generators_digest, on_error="ignore")
+            versions = client.run(fingerprints.of_builder, on_error="ignore")
         except Exception as error:
             raise UsageError(
                 f"The workers of {address} cannot run tankrun: {summarize(error)}\nInstall it there."
             ) from error
-        self.workers = [worker for worker, own in versions.items() if own == keys.generators_digest()]
+        self.workers = [worker for worker, own in versions.items() if own == fingerprints.of_builder()]
         if not self.workers:
             raise UsageError(f"{address} has no worker with this version of tankrun.\nStart one: dask worker {address}")
         if unfit := len(self._alive()) - len(self.workers):

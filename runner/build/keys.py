@@ -10,14 +10,13 @@ portable  a graph, a signature, weights and an example               ->  MLIR fo
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from runner import toolchain
+from runner import fingerprints, toolchain
 from runner.build.compiler import is_dump
 from runner.interface.arrays import Array, as_bytes
 from runner.interface.signature import Signature
@@ -26,9 +25,6 @@ from runner.recipes import Recipe
 from tank.documents import plain
 from tank.manifest import Key, digest_of_json
 from tank.store import Store
-
-# The parts of the package that cannot change what is built.
-_NOT_GENERATORS = ("cli", "diffusion", "measure", "profiling", "report", "steps", "testing", "tuning")
 
 
 def source_key(identity: dict[str, Any], options: Options, store: Store) -> Key:
@@ -68,15 +64,6 @@ def digest_of_arrays(arrays: Iterable[Array]) -> str:
     return digest.hexdigest()
 
 
-@functools.cache
-def generators_digest() -> str:
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        if (name := path.relative_to(package)).parts[0] not in _NOT_GENERATORS:
-            digest.update(name.as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
-    return digest.hexdigest()
-
-
 def keyed_options(options: Options) -> dict[str, Any]:
     settings: dict[str, Any] = plain({name: getattr(options, name) for name, flag in FLAGS.items() if flag.keyed})
     return settings | {"device": options.backend}
@@ -89,7 +76,7 @@ def _request(options: Options, store: Store) -> dict[str, Any]:
         "options": keyed_options(options),
         "files": files,
         "iree": toolchain.iree_version(),
-        "generators": generators_digest(),
+        "generators": fingerprints.of_builder(),
     }
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -14,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from runner import outputs, toolchain
+from runner import fingerprints, outputs
 from runner.errors import UsageError, warn
 from runner.interface import textfiles
 from runner.options import Options
@@ -31,7 +29,6 @@ KIND = "tuning"
 
 _FORMAT, _VERSION = "tankrun-tuning", 1
 _MOST_BYTES = 2**26
-_GENERATORS = ("kernels", "ops")
 
 Word = Annotated[str, Meta(pattern=r"\A[\w$.*/-]{1,200}\Z")]
 Settings = Annotated[dict[Word, Annotated[int, Meta(ge=0, le=2**31)] | Word], Meta(max_length=32)]
@@ -71,7 +68,8 @@ class Scope:
 
     @classmethod
     def of(cls, target: Target, settings: DeviceSettings) -> Scope:
-        return cls(settings.name, target.name, settings.threads if settings.index is None else 0, generators_digest())
+        threads = settings.threads if settings.index is None else 0
+        return cls(settings.name, target.name, threads, fingerprints.of_code_generators())
 
     @property
     def machine(self) -> str:
@@ -82,15 +80,6 @@ class Scope:
 
     def record(self, op: str, choice: Choice, gain: float) -> Record:
         return Record(op, **asdict(self), choice=dict(choice), gain=gain)
-
-
-@functools.cache
-def generators_digest() -> str:
-    """Of the code that a schedule's speed depends on, so that records outlive changes to the rest."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256(toolchain.iree_version().encode())
-    for path in sorted(path for folder in _GENERATORS for path in (package / folder).rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
 
 
 class Book:

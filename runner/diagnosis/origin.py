@@ -15,10 +15,11 @@ from runner.diagnosis.listing import Listing
 from runner.graph.nodes import module_of
 from runner.ops.fused import FusedOp
 from runner.targets.target import Target
+from runner.toolchain import PACKAGE_FOLDER
 from runner.verify.records import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n    (.*))?')
-_TANKRUN, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
+_TORCH = Path(torch.__file__).parent
 
 
 def origin_of(node: Node) -> Origin:
@@ -49,4 +50,4 @@ def listing_of(plan: Plan, target: Target) -> Listing:
 
 def _is_library(file: Path) -> bool:
     is_standard = file.parent == Path(sysconfig.get_path("stdlib"))
-    return is_standard or file.is_relative_to(_TORCH) or file.is_relative_to(_TANKRUN)
+    return is_standard or file.is_relative_to(_TORCH) or file.is_relative_to(PACKAGE_FOLDER)

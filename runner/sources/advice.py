@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from runner.errors import ModelError, summarize
+from runner.toolchain import PACKAGE_FOLDER
 
 _NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 _NEEDS_MEMORY = re.compile(r"\.numpy\(\) is not supported|Cannot access data pointer|data is not allocated")
@@ -58,7 +59,7 @@ def _call_of(error: Exception) -> str:
 
 def _innermost_frame(error: Exception) -> traceback.FrameSummary | None:
     """Finds the last line of the model's own code that ran."""
-    libraries, standard = (Path(torch.__file__).parent, Path(__file__).parents[1]), Path(traceback.__file__).parent
+    libraries, standard = (Path(torch.__file__).parent, PACKAGE_FOLDER), Path(traceback.__file__).parent
 
     def is_own(file: Path) -> bool:
         return file.parent != standard and file.name != "<string>" and not any(map(file.is_relative_to, libraries))

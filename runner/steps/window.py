@@ -17,11 +17,12 @@ from runner.runtime.artifact import Artifact
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.loaded import Call
 from runner.spans import Span
+from runner.toolchain import PACKAGE_FOLDER
 from tank.errors import TankError, writing_to
 
 MAX_SAMPLES = 16
 
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<frozen")
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(PACKAGE_FOLDER), "<frozen")
 
 
 @dataclass

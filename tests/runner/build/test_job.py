@@ -8,7 +8,6 @@ from torch import nn
 
 import runner
 from runner import toolchain
-from runner.build import keys
 from runner.targets import cpu
 from tests.support import assert_close, flip_a_byte, mlp, python, stored_files
 
@@ -60,7 +59,7 @@ def test_each_part_of_the_key_forces_a_compile(part, compiles, monkeypatch, tmp_
         "options": lambda: request.update(dtype="bf16"),
         "file": lambda: spec.write_text(spec.read_text() + " "),
         "iree": lambda: monkeypatch.setattr(toolchain, "iree_version", lambda: "3.15.0"),
-        "generators": lambda: monkeypatch.setattr(keys, "generators_digest", lambda: "other"),
+        "generators": lambda: monkeypatch.setattr("runner.fingerprints.of_builder", lambda: "other"),
     }[part]()
     build()
     assert len(compiles) == 2
