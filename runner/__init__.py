@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner import parser
-    from runner.api import benchmark, check, compile, load, profile, tune
+    from runner.api.functions import benchmark, check, compile, load, profile, tune
+    from runner.core.spans import annotate
     from runner.errors import RunnerError, RunnerWarning
-    from runner.measure.records import Benchmark
-    from runner.profiling.records import Profile
+    from runner.perf.bench.results import Benchmark
+    from runner.perf.dispatches.results import Profile
+    from runner.perf.profiler.profiler import Profiler
     from runner.runtime.model import CompiledModel
-    from runner.spans import annotate
-    from runner.steps.profiler import Profiler
-    from runner.verify.records import Verification
+    from runner.runtime.verify.results import Verification
 
 __all__ = [
     "Benchmark",
@@ -36,20 +36,20 @@ __all__ = [
 
 # Each name is imported on first use, so that importing the package does no work.
 _HOMES = {
-    "Benchmark": "runner.measure.records",
+    "Benchmark": "runner.perf.bench.results",
     "CompiledModel": "runner.runtime.model",
-    "Profile": "runner.profiling.records",
-    "Profiler": "runner.steps.profiler",
+    "Profile": "runner.perf.dispatches.results",
+    "Profiler": "runner.perf.profiler.profiler",
     "RunnerError": "runner.errors",
     "RunnerWarning": "runner.errors",
-    "Verification": "runner.verify.records",
-    "annotate": "runner.spans",
-    "benchmark": "runner.api",
-    "check": "runner.api",
-    "compile": "runner.api",
-    "load": "runner.api",
-    "profile": "runner.api",
-    "tune": "runner.api",
+    "Verification": "runner.runtime.verify.results",
+    "annotate": "runner.core.spans",
+    "benchmark": "runner.api.functions",
+    "check": "runner.api.functions",
+    "compile": "runner.api.functions",
+    "load": "runner.api.functions",
+    "profile": "runner.api.functions",
+    "tune": "runner.api.functions",
 }
 
 

@@ -13,9 +13,9 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from runner import applicability
+from runner.core.options import rules
+from runner.core.options.table import FLAGS, Options
 from runner.errors import UsageError
-from runner.options import FLAGS, Options
 from tank import argv as flag_syntax
 from tank.flags import Occurrences, by_flag, settings_of
 
@@ -67,7 +67,7 @@ def resolve(keywords: Mapping[str, Occurrences], command_line: Mapping[str, Any]
         settings = settings_of(FLAGS.values(), keywords, command_line)
     if "quick_select" in keywords and settings["quick_select"] and "tuning_level" not in keywords:
         settings.pop("tuning_level", None)  # It came from a variable, and a flag wins over that.
-    return applicability.settled(Options(given=frozenset(settings), **{"device": device, **settings}))
+    return rules.settled(Options(given=frozenset(settings), **{"device": device, **settings}))
 
 
 @contextlib.contextmanager

@@ -21,8 +21,8 @@ import family
 import torch
 
 import runner
-from runner.measure import memory
-from runner.report import timings
+from runner.perf.bench import memory
+from runner.perf.report import timings
 
 _PROMPT_TOKENS, _PIXELS_A_TOKEN = 256, 16
 

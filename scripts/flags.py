@@ -8,12 +8,12 @@ from __future__ import annotations
 import itertools
 
 from runner.cli.main import COMMANDS
-from runner.options import FLAGS
+from runner.core.options.table import FLAGS
 from tank.flags import Flag
 
 _HEAD = """# Flags
 
-<!-- Made by scripts/flags.py from runner/options.py and tank/options.py. -->
+<!-- Made by scripts/flags.py from runner/core/options/table.py and tank/options.py. -->
 
 [Commands](commands.md) says how flags are spelled and where else a setting may come from. One marked * is also in
 [the global namespace](commands.md#where-a-setting-comes-from), and one marked † has no variable.

@@ -22,8 +22,8 @@ import torch
 import transformers
 
 import runner
-from runner.measure import timer
-from runner.report.text import table
+from runner.perf.bench import timer
+from runner.perf.report.text import table
 
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
 MB = 10**6

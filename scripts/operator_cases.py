@@ -29,7 +29,7 @@ from torch._export import utils as export_utils
 from torch.utils import _pytree as pytree
 
 import runner
-from runner.build import ladder, trial
+from runner.builder import fallback, isolated_run
 from runner.errors import BuildError, TrialError, VerificationError
 
 RIGHT = "right on `fused`"
@@ -223,7 +223,7 @@ class _NoFallbackError(Exception):
 def _failed_attempts(*, fall_back: bool) -> Iterator[list[BuildError]]:
     """Collects the failures that a build would get round, since a wrong answer counts even if a fallback hides it."""
     failures: list[BuildError] = []
-    attempt = ladder.Build._attempt
+    attempt = fallback.Build._attempt
 
     def recording(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -234,7 +234,7 @@ def _failed_attempts(*, fall_back: bool) -> Iterator[list[BuildError]]:
                 raise
             raise _NoFallbackError from error
 
-    with mock.patch.object(ladder.Build, "_attempt", recording):
+    with mock.patch.object(fallback.Build, "_attempt", recording):
         yield failures
 
 
@@ -271,7 +271,7 @@ def _in_fork(work: Callable[[], list[Result]]) -> list[Result]:
 
     def report() -> None:
         # A program's first run needs no child of its own here, where a crash is contained already.
-        with mock.patch.object(trial, "_launch", trial._run_unprotected):
+        with mock.patch.object(isolated_run, "_launch", isolated_run._run_unprotected):
             sender.send(work())
 
     receiver, sender = multiprocessing.Pipe(duplex=False)

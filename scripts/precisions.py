@@ -23,13 +23,13 @@ import torch
 import transformers
 
 import runner
-from runner import tasks
-from runner.measure import engines, peers, timer
-from runner.measure.records import Speedup
+from runner.api import tasks
+from runner.core.targets import cpu
+from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
-from runner.report.text import table
-from runner.sources.source import Arguments
-from runner.targets import cpu
+from runner.perf.bench import engines, peers, timer
+from runner.perf.bench.results import Speedup
+from runner.perf.report.text import table
 
 _TEXT = {
     "BERT-base": ("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM),

@@ -17,14 +17,14 @@ from pathlib import Path
 from speed import MODELS
 
 import runner
-from runner import spans
-from runner.measure import engines, timer, trace
-from runner.measure.records import Speedup
-from runner.profiling.replay import Replay
-from runner.report.text import table
-from runner.steps.config import MemoryProfile, StaticParam
-from runner.steps.snapshot import MemoryWindow
-from runner.steps.timeline import TimeWindow
+from runner.core import spans
+from runner.perf.bench import engines, timer, trace
+from runner.perf.bench.results import Speedup
+from runner.perf.dispatches.replay import Replay
+from runner.perf.profiler.config import MemoryProfile, StaticParam
+from runner.perf.profiler.snapshot import MemoryWindow
+from runner.perf.profiler.timeline import TimeWindow
+from runner.perf.report.text import table
 
 BERT = "bert-base-uncased"
 _PAIRS = 30

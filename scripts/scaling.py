@@ -20,13 +20,13 @@ import torch
 from torch import nn
 
 import runner
-from runner.interface.arrays import aligned
-from runner.measure import engines, memory, timer
-from runner.measure.records import Speedup
-from runner.options import Options
-from runner.profiling import peaks
+from runner.core.interface.arrays import aligned
+from runner.core.options.table import Options
+from runner.core.targets import cpu
+from runner.perf.bench import engines, memory, timer
+from runner.perf.bench.results import Speedup
+from runner.perf.dispatches import peaks
 from runner.runtime.devices import UNKNOWN_WORK, DeviceSettings
-from runner.targets import cpu
 
 _MODELS = ("MiniLM-L6", "resnet-50")
 

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 import runner
-from runner.measure import memory
+from runner.perf.bench import memory
 
 _THREADS, _TENTHS, _MOST_GROWTH = 4, 10, 4e6
 _SIZES = ((1, 7), (2, 16), (3, 5), (1, 40))

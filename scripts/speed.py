@@ -19,7 +19,7 @@ import torch
 import transformers
 
 import runner
-from runner.report.text import table
+from runner.perf.report.text import table
 
 MODELS = ("MiniLM-L6", "bert-base-uncased", "resnet-50", "vit-base", "distilgpt2")
 

@@ -24,7 +24,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from runner.report.text import table
+from runner.perf.report.text import table
 from tank import Tank, TankWarning
 from tank.manifest import Key, Manifest
 from tank.store import Store

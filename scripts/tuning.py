@@ -26,20 +26,20 @@ from torch import nn
 
 import runner
 import tank
-from runner.build import compiler
-from runner.build.named import job_for
-from runner.measure import engines, timer
-from runner.measure.records import Speedup
+from runner.builder.catalogue.resolve import job_for
+from runner.codegen import iree_compile
+from runner.core.schedules import Choice, Knobs, spelled
+from runner.core.targets import cpu
+from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
-from runner.report.text import table
-from runner.schedules import Choice, Knobs, spelled
-from runner.sources.source import Arguments
-from runner.targets import cpu
-from runner.tuning import spots
+from runner.perf.bench import engines, timer
+from runner.perf.bench.results import Speedup
+from runner.perf.report.text import table
+from runner.tuning import tasks
 from runner.tuning.search import Search
-from runner.tuning.spots import Spot
+from runner.tuning.tasks import Spot
+from runner.tuning.trial_builder import Workshop
 from runner.tuning.trials import Local
-from runner.tuning.workshop import Workshop
 
 _HEAT_S, _RUN_OFF_S = 0.25, 2.0
 _IN_A_RUN_OFF = 2
@@ -98,7 +98,7 @@ def on_a_second_machine(model: nn.Module, x: torch.Tensor, first: Path) -> tuple
     key, remote = str(first / "signer"), str(first / "remote")
     tank.Tank(first).keygen(key)
     tank.Tank(first, signing_key=key).push(remote)
-    with mock.patch.object(compiler, "compile_module", wraps=compiler.compile_module) as compiles:
+    with mock.patch.object(iree_compile, "compile_module", wraps=iree_compile.compile_module) as compiles:
         pulled = runner.compile(model, x, cache_dir=first / "second", tank_url=remote, trust_remote=True)
     return pulled, compiles.call_count
 
@@ -109,7 +109,7 @@ def search(folder: Path, budget_s: float) -> bool:
         torch.manual_seed(0)
         model, x = make()
         job = job_for(model.eval(), Arguments((x,)), options_from_keywords({"cache_dir": folder}))
-        hottest = next(spot for spot in spots.of(Workshop(job, job.compile()._loaded, folder)) if spot.kind == "kernel")
+        hottest = next(spot for spot in tasks.of(Workshop(job, job.compile()._loaded, folder)) if spot.kind == "kernel")
         cells, is_near = sweep(hottest)
         rows.append([make.__name__, hottest.name, f"{hottest.share:.0%}", *cells])
         print(*rows[-1], file=sys.stderr)

@@ -21,11 +21,11 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import runner
-from runner.measure import timer
-from runner.measure.records import Speedup, Timing
-from runner.report.text import table
-from runner.sources.tracing import quiet
-from runner.targets import cpu
+from runner.core.targets import cpu
+from runner.frontend.tracing import quiet
+from runner.perf.bench import timer
+from runner.perf.bench.results import Speedup, Timing
+from runner.perf.report.text import table
 
 MINILM, BERT, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased", "microsoft/resnet-50"
 

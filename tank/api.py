@@ -21,7 +21,7 @@ from tank.remotes import Remotes
 from tank.results import Audit, Details, KeyPair, Listing, Removal, Summary, Transfer
 from tank.selection import select
 from tank.store import Store
-from tank.transports import TransportError
+from tank.transport import TransportError
 
 _log = logging.getLogger("tankrun")
 

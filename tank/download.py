@@ -17,7 +17,7 @@ from typing import BinaryIO
 from tank import progress, retries, watchdog
 from tank.manifest import Blob
 from tank.store import Store
-from tank.transports import (
+from tank.transport import (
     CHUNK_BYTES,
     BadEntryError,
     DeniedError,

@@ -30,7 +30,8 @@ from tank import documents, retries, watchdog
 from tank.config import RemoteSettings
 from tank.errors import warn
 from tank.manifest import Blob, Manifest, Signature, digest_of_json
-from tank.transports import BadEntryError, DeniedError, MissingError, Sink, Transport, TransportError, transport_for
+from tank.transport import BadEntryError, DeniedError, MissingError, Sink, Transport, TransportError
+from tank.transports import transport_for
 
 T = TypeVar("T")
 

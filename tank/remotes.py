@@ -15,7 +15,7 @@ from tank.manifest import Blob, Key, Manifest, Origin
 from tank.options import TankOptions
 from tank.remote import Record, Remote
 from tank.store import Store
-from tank.transports import BadEntryError, TransportError
+from tank.transport import BadEntryError, TransportError
 
 _log = logging.getLogger("tankrun")
 

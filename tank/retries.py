@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from tank.transports import SlowError, TransientError
+from tank.transport import SlowError, TransientError
 from tank.watchdog import LEAST_BYTES
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
-from tank.transports import Sink, SlowError, Transport, TransportError
+from tank.transport import Sink, SlowError, Transport, TransportError
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from torch._export import utils as export_utils
 
 import runner.parser
 import tank.remotes
-from runner.targets import backends
+from runner.core.targets import backends
 from tests import trials
 
 settings.register_profile(
@@ -56,9 +56,9 @@ def short_collections():
 @pytest.fixture(autouse=True, scope="session")
 def compile_each_program_once():
     """Many tests build the same small model, and the compiler gives the same bytes for the same text and flags."""
-    from runner.build import compiler
+    from runner.codegen import iree_compile
 
-    programs, original = {}, compiler.compile_module
+    programs, original = {}, iree_compile.compile_module
 
     def remembering(mlir, flags, output, timeout_s):
         key = mlir, tuple(flags), timeout_s
@@ -70,29 +70,29 @@ def compile_each_program_once():
             programs[key] = output.read_bytes()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "compile_module", remembering)
+        patch.setattr(iree_compile, "compile_module", remembering)
         yield
 
 
 @pytest.fixture(autouse=True, scope="session")
 def fork_first_runs():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("runner.child.run", trials.run)
+        patch.setattr("runner.core.process.run", trials.run)
         yield
 
 
 @pytest.fixture
 def compiles(monkeypatch):
     """The flags of every call of the compiler in this process."""
-    from runner.build import compiler
+    from runner.codegen import iree_compile
 
-    calls, original = [], compiler.compile_module
+    calls, original = [], iree_compile.compile_module
 
     def recording(mlir, flags, output, timeout_s):
         calls.append(flags)
         original(mlir, flags, output, timeout_s)
 
-    monkeypatch.setattr(compiler, "compile_module", recording)
+    monkeypatch.setattr(iree_compile, "compile_module", recording)
     return calls
 
 
@@ -121,7 +121,7 @@ def poisoned(monkeypatch):
 @pytest.fixture
 def wrong_linear_kernel(monkeypatch):
     """Plants a fault in the code generator: every multiply-add drops a thousandth of its sum."""
-    from runner.kernels.emitter import Kernel
+    from runner.codegen.kernels.emitter import Kernel
 
     fma = Kernel.fma
     monkeypatch.setattr(Kernel, "fma", lambda k, a, b, c: fma(k, a, b, k.vector(c) * 0.999))

@@ -9,10 +9,10 @@ import torch
 from iree.compiler import ir
 from iree.compiler.dialects import flow
 
-from runner.build import lowering
+from runner.codegen import lowering
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.vulkan.shader import Shader
 from runner.graph.nodes import value
-from runner.kernels.emitter import Kernel
-from runner.kernels.vulkan.shader import Shader
 
 
 def poison(monkeypatch):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.measure.machine import Machine, Noise
-from runner.measure.records import Benchmark, Engine, Speedup, Timing
+from runner.perf.bench.machine import Machine, Noise
+from runner.perf.bench.results import Benchmark, Engine, Speedup, Timing
 
 MACHINE = Machine("Zen", 2, 8, "Linux", {"torch": "2.13.0"})
 

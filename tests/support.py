@@ -17,15 +17,15 @@ from torch import nn
 
 import runner
 from runner.cli.main import main
+from runner.core.options.table import Options
+from runner.core.recipes import ladder
+from runner.core.targets.cpu import LEVELS, CpuTarget
+from runner.frontend.arguments import Arguments
+from runner.frontend.program import capture
 from runner.graph.evaluate import evaluate, outputs_of
-from runner.ops.fused import FusedOp
-from runner.options import Options
-from runner.recipes import ladder
-from runner.rewrite.decompose import decompose
-from runner.rewrite.pipeline import rewrite
-from runner.sources.program import capture
-from runner.sources.source import Arguments
-from runner.targets.cpu import LEVELS, CpuTarget
+from runner.graph.ops.fused import FusedOp
+from runner.graph.passes.decompose import decompose
+from runner.graph.passes.pipeline import rewrite
 
 TANKRUN = str(Path(sys.executable).with_name("tankrun"))
 
@@ -111,7 +111,7 @@ def together(cases):
 
 def build(model, inputs, recipe="fused", **settings):
     """On that recipe, and without verification's help."""
-    with mock.patch("runner.build.ladder.ladder", lambda options: [r for r in ladder(options) if r.name == recipe]):
+    with mock.patch("runner.builder.fallback.ladder", lambda options: [r for r in ladder(options) if r.name == recipe]):
         compiled = runner.compile(model, inputs, verify=False, **settings)
     assert compiled.recipe.decomposed == ()
     return compiled

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.options import FLAGS
+from runner.core.options.table import FLAGS
 
 # By file, and then by how the test's name begins.
 OBSERVERS = {
@@ -15,14 +15,14 @@ OBSERVERS = {
     "gpu/test_cuda.py": {"the_target_comes_from_the_device": "device_id use_cuda"},
     "gpu/test_kernels.py": {"a_lower_precision_is_used": "dtype enable_tf32"},
     "gpu/test_targets.py": {"a_build_for_a_missing_gpu": "target"},
-    "runner/build/test_compiler.py": {"compile_args_reach": "additional_compile_args"},
-    "runner/build/test_ladder.py": {
+    "runner/codegen/test_iree_compile.py": {"compile_args_reach": "additional_compile_args"},
+    "runner/builder/test_fallback.py": {
         "a_forced_convolution": "enable_conv_transform",
         "the_time_limit": "compile_timeout",
         "a_failure_is_told_at_once": "bisect_timeout",
         "the_tolerance_that_a_failure_names": "rtol atol",
     },
-    "runner/build/test_named.py": {
+    "runner/builder/catalogue/test_resolve.py": {
         "a_listed_file_is_followed": "catalogue",
         "why_and_use_cached_model": "use_cached_model",
     },
@@ -33,39 +33,42 @@ OBSERVERS = {
         "unverified_is_null": "verify",
         "a_file_and_a_cache_are_named": "model local_tank_cache",
     },
-    "runner/diagnosis/test_tensors.py": {"dynamic_sizes": "enable_tensor_debug debug_data_dir"},
-    "runner/diffusion/test_generation.py": {
+    "runner/builder/diagnosis/test_tensors.py": {"dynamic_sizes": "enable_tensor_debug debug_data_dir"},
+    "runner/api/diffusion/test_generation.py": {
         "each_setting_changes": "ckpt prompt negative_prompt num_inference_steps height width guidance_scale",
         "each_component_is_compiled": "output_file",
         "a_checkpoint_keeps_its_precision": "disable_bf16",
         "hopper_gets_float8": "disable_quant",
     },
-    "runner/dynamo/test_backend.py": {"frozen_weights": "frozen"},
-    "runner/measure/test_bench.py": {
+    "runner/api/dynamo/test_backend.py": {"frozen_weights": "frozen"},
+    "runner/perf/bench/test_driver.py": {
         "a_benchmark_has_a_row": "onnx_bench",
         "an_ablation": "ablate",
         "a_profile_that_fails": "report",
         "warm_up_calls": "num_warmup_iterations",
     },
-    "runner/measure/test_trace.py": {"a_trace_has_the_build": "trace_file"},
-    "runner/profiling/test_dumps.py": {"dumps_are_ranked": "dispatch_benchmarks dispatch_benchmarks_dir"},
-    "runner/profiling/test_profile.py": {"a_dynamic_bundle": "batch_size"},
-    "runner/rewrite/test_pipeline.py": {"the_convolution_flags": "use_winograd enable_img2col_transform"},
+    "runner/perf/bench/test_trace.py": {"a_trace_has_the_build": "trace_file"},
+    "runner/perf/dispatches/test_dumps.py": {"dumps_are_ranked": "dispatch_benchmarks dispatch_benchmarks_dir"},
+    "runner/perf/dispatches/test_profile.py": {"a_dynamic_bundle": "batch_size"},
+    "runner/graph/passes/test_pipeline.py": {"the_convolution_flags": "use_winograd enable_img2col_transform"},
     "runner/runtime/test_devices.py": {
         "a_numa_node": "numa_node_id",
         "each_thread_count": "task_topology_max_group_count",
         "runtime_args_reach": "additional_runtime_args",
         "the_debug_allocator": "device_allocator",
     },
-    "runner/sources/test_hub.py": {
+    "runner/frontend/test_hub.py": {
         "a_checkpoints_own_code": "trust_remote_code",
         "a_class_may_be_chosen": "class_name",
         "random_weights_need": "random_weights seed",
     },
-    "runner/sources/test_python.py": {"a_module_and_from": "module pretrained", "shapes_may_be_named": "input_shape"},
-    "runner/steps/test_profiler.py": {"the_command_line_runs": "profile_config"},
-    "runner/test_quantization.py": {"a_file_names_an_onnx": "quant_file", "ranges_are_found": "activation_ranges"},
-    "runner/test_recipes.py": {
+    "runner/frontend/test_python.py": {"a_module_and_from": "module pretrained", "shapes_may_be_named": "input_shape"},
+    "runner/perf/profiler/test_profiler.py": {"the_command_line_runs": "profile_config"},
+    "runner/graph/quantization/test_scheme.py": {
+        "a_file_names_an_onnx": "quant_file",
+        "ranges_are_found": "activation_ranges",
+    },
+    "runner/core/test_recipes.py": {
         "a_switch_takes": "disable_channels_last disable_fused_projections disable_fa3 disable_graph_fusion",
         "ceilings_and_architectures": "disable_avx512 disable_avx_fma3 use_x86 use_arm",
         "wg_level_chooses": "wg_level",

@@ -11,7 +11,7 @@ import pytest
 
 import runner
 import tank
-from runner.targets import cpu
+from runner.core.targets import cpu
 
 X, EXPECTED = np.float32([[1, 2, 3], [4, 5, 6]]), [[14.5, 6], [32.5, 0]]
 FORMATS = sorted(Path(__file__).with_name("fixtures").glob("format-*"))

@@ -9,22 +9,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from runner import child
-from runner.build import trial
+from runner.builder import isolated_run
+from runner.core import process
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([trial.__name__])
-_spawn = child.run
+_forks.set_forkserver_preload([isolated_run.__name__])
+_spawn = process.run
 
 
 def run(command, stdin, timeout_s, *rest):
-    if command[:-1] != child.python(trial.__name__)[:-1]:
+    if command[:-1] != process.python(isolated_run.__name__)[:-1]:
         return _spawn(command, stdin, timeout_s, *rest)
     with tempfile.NamedTemporaryFile() as out, tempfile.NamedTemporaryFile() as err:
-        process = _forks.Process(target=_main, args=(stdin, dict(os.environ), out.name, err.name), daemon=True)
-        process.start()
-        process.join()
-        return child.Outcome(process.exitcode, *(Path(file.name).read_text(errors="replace") for file in (out, err)))
+        fork = _forks.Process(target=_main, args=(stdin, dict(os.environ), out.name, err.name), daemon=True)
+        fork.start()
+        fork.join()
+        return process.Outcome(fork.exitcode, *(Path(file.name).read_text(errors="replace") for file in (out, err)))
 
 
 def _main(stdin, variables, *streams):
@@ -33,4 +33,4 @@ def _main(stdin, variables, *streams):
     for number, name in enumerate(streams, 1):
         os.dup2(os.open(name, os.O_WRONLY), number)
     sys.stdin = io.StringIO(stdin.decode())
-    trial.main()
+    isolated_run.main()

@@ -7,13 +7,14 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from runner import outputs, tasks
+from runner.api import tasks
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model
+from runner.core.interface import output_files
+from runner.core.options.table import BENCH, TIMING, Options
 from runner.errors import RunnerError, exit_status_of
-from runner.options import BENCH, TIMING, Options
-from runner.sources import naming
-from runner.sources.source import Arguments
+from runner.frontend import resolve
+from runner.frontend.arguments import Arguments
 from tank.errors import TankError
 
 
@@ -31,7 +32,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _table(args: argparse.Namespace) -> str | None:
-    from runner.report import sheet
+    from runner.perf.report import sheet
 
     return None if args.no_csv else sheet.NAME if args.csv is None else args.csv
 
@@ -39,19 +40,21 @@ def _table(args: argparse.Namespace) -> str | None:
 def _in_own_folder(model: str | None, case: Options) -> Options:
     """So that one case's dumps do not replace another's."""
     words = " ".join(filter(None, [model, case.device, f"batch{case.batch_size}" * bool(case.batch_size)]))
-    return replace(case, dispatch_benchmarks_dir=f"{case.dispatch_benchmarks_dir}/{outputs.folder_name(words, words)}")
+    return replace(
+        case, dispatch_benchmarks_dir=f"{case.dispatch_benchmarks_dir}/{output_files.folder_name(words, words)}"
+    )
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    from runner.measure import peers
-    from runner.report import sheet, timings
+    from runner.perf.bench import peers
+    from runner.perf.report import sheet, timings
 
     table = None if (name := _table(args)) is None else sheet.checked(name)
     peers.chosen(args.against or (), options)
     cases = list(itertools.product(args.MODEL or [None], args.cases))
     sections, failures = [], list[dict[str, Any]]()
     for model, case in cases:
-        against = args.against or ("" if naming.is_bundle(model) else peers.ORIGINAL)
+        against = args.against or ("" if resolve.is_bundle(model) else peers.ORIGINAL)
         own = _in_own_folder(model, case) if len(cases) > 1 else case
         try:
             sections.append(section := tasks.measure(model, Arguments(), against, own))

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from runner.options import BUILD, MODEL, RECORDS, RUN, TRACE, VERIFY, Options
+from runner.core.options.table import BUILD, MODEL, RECORDS, RUN, TRACE, VERIFY, Options
 from runner.runtime.model import CompiledModel
-from runner.verify.records import Verification
+from runner.runtime.verify.results import Verification
 from tank.documents import plain
 from tank.flags import Flag
 from tank.options import TANK

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 
 from runner.cli.command import Command, Report
+from runner.core.options.table import Options
 from runner.errors import UsageError, warn
-from runner.options import Options
 
 _DEFAULT_THRESHOLD = "5%"
 
@@ -31,8 +31,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    from runner.measure import regression, saved
-    from runner.report import timings
+    from runner.perf.bench import regression, saved
+    from runner.perf.report import timings
 
     threshold = _share(args.threshold)
     before, after = (saved.read(Path(name).expanduser()) for name in (args.BEFORE, args.AFTER))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 
-from runner import tasks
+from runner.api import tasks
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
-from runner.options import Options
-from runner.report import text
-from runner.sources.source import Arguments
+from runner.core.options.table import Options
+from runner.frontend.arguments import Arguments
+from runner.perf.report import text
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

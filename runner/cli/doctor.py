@@ -10,16 +10,16 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from runner import toolchain
-from runner.build import compiler
 from runner.cli.command import Command, Report
+from runner.codegen import iree_compile
+from runner.core import toolchain
+from runner.core.options.table import RUN, Options
+from runner.core.targets import backends, cpu
+from runner.core.targets.gpu import Gpu, NoDeviceError
 from runner.errors import RunnerError, UsageError, install_command
-from runner.options import RUN, Options
-from runner.report import text
+from runner.perf.report import text
 from runner.runtime import cores, devices
 from runner.runtime.binding import iree
-from runner.targets import backends, cpu
-from runner.targets.gpu import Gpu, NoDeviceError
 from tank.errors import TankError
 from tank.options import TANK
 from tank.store import Store
@@ -108,8 +108,8 @@ def _check_packages() -> None:
 
 def _check_compiler() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        flags = compiler.resolve_target(None, ()).compiler_flags
-        compiler.compile_module(_SAMPLE, flags, Path(folder, "sample.vmfb"), timeout_s=60)
+        flags = iree_compile.resolve_target(None, ()).compiler_flags
+        iree_compile.compile_module(_SAMPLE, flags, Path(folder, "sample.vmfb"), timeout_s=60)
 
 
 def _check_cache(store: Store) -> None:

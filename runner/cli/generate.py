@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from runner.cli.command import Command, Report
-from runner.options import BUILD, FLAGS, GENERATE, RECORDS, RUN, VERIFY, Options
-from runner.targets import backends
+from runner.core.options.table import BUILD, FLAGS, GENERATE, RECORDS, RUN, VERIFY, Options
+from runner.core.targets import backends
 from tank.options import TANK
 
 
@@ -15,8 +15,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    from runner.diffusion import generation
-    from runner.report import images
+    from runner.api.diffusion import generation
+    from runner.cli.text import images
 
     result = generation.generate(options, is_against_eager=bool(args.against))
     return Report(images.generation(result), result.to_json())

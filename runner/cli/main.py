@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from runner import outputs, toolchain
 from runner.cli import bench, check, compare, compile, console, doctor, generate, profile, run, tune, usage, verbs
 from runner.cli.command import Command, Report
+from runner.core import toolchain
+from runner.core.interface import output_files
+from runner.core.options.table import FLAGS
 from runner.errors import RunnerError, UsageError, VerificationError, exit_status_of, summarize, warn
-from runner.measure import trace
-from runner.options import FLAGS
 from runner.parser import resolve
+from runner.perf.bench import trace
 from tank import argv as flag_syntax
 from tank.errors import TankError
 from tank.flags import Occurrences, nearest_flag, suggested_flag
@@ -45,10 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     destination = None
     try:
         command, args = parse(words)
-        outputs.refuse_clashes(
+        output_files.refuse_clashes(
             command.writes(args) | {"--json": args.json, **_files_of(args, "report", "trace_file", "export_algo_file")}
         )
-        destination = args.json if args.json in (None, "-") else os.fspath(outputs.checked(args.json, "--json"))
+        destination = args.json if args.json in (None, "-") else os.fspath(output_files.checked(args.json, "--json"))
         with console.working():
             report = _execute(command, args)
         _emit(report, destination)
@@ -124,7 +125,7 @@ def _emit(report: Report, destination: str | None) -> None:
     if destination == "-":
         sys.stdout.write(document)
     else:
-        outputs.write(Path(destination), document.encode(), "--json")
+        output_files.write(Path(destination), document.encode(), "--json")
 
 
 def _fail(error: Exception, destination: str | None) -> int:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from runner import tasks
+from runner.api import tasks
 from runner.cli.command import BUILDING, Command, Report, add_model
+from runner.core.options.table import TIMING, Options
 from runner.errors import warn
-from runner.options import TIMING, Options
-from runner.sources.source import Arguments
+from runner.frontend.arguments import Arguments
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    from runner.report import timings
-    from runner.steps import analysis
+    from runner.perf.profiler import analysis
+    from runner.perf.report import timings
 
     if args.MODEL and (folders := analysis.windows_in(Path(args.MODEL).expanduser())):
         if options.report:

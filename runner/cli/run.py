@@ -6,13 +6,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from runner import tasks
+from runner.api import tasks
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
-from runner.interface import userfiles
-from runner.interface.arrays import Array
-from runner.options import OUTPUT, Options
-from runner.report import text
-from runner.sources.source import Arguments
+from runner.core.interface import userfiles
+from runner.core.interface.arrays import Array
+from runner.core.options.table import OUTPUT, Options
+from runner.frontend.arguments import Arguments
+from runner.perf.report import text
 
 _Ran = tuple[dict[str, Array], list[tuple[str, str]], dict[str, Any]]
 """The outputs by name, and what to say of the model in text and in JSON."""

@@ -6,12 +6,12 @@ import argparse
 import time
 from typing import Any
 
-from runner import tasks
+from runner.api import tasks
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
+from runner.core.options.table import CLUSTER, Options
 from runner.errors import RunnerError, exit_status_of
-from runner.options import CLUSTER, Options
-from runner.sources.source import Arguments
+from runner.frontend.arguments import Arguments
 from tank.errors import TankError
 
 
@@ -22,7 +22,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    from runner.report import tunings
+    from runner.cli.text import tunings
 
     models, deadline = args.MODEL or [None], time.monotonic() + tasks.budget_of(args.budget)
     shown, results, failures = [], [], list[dict[str, Any]]()

@@ -7,8 +7,8 @@ import functools
 from typing import NoReturn
 
 from runner.cli.command import Command
+from runner.core.options.table import BENCH, CLUSTER, FLAGS, GENERATE, OUTPUT
 from runner.errors import UsageError
-from runner.options import BENCH, CLUSTER, FLAGS, GENERATE, OUTPUT
 from tank import argv as flag_syntax
 from tank.flags import Flag
 

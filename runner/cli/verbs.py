@@ -7,13 +7,14 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from runner.build import named
+from runner.builder.catalogue import resolve
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
+from runner.cli.text import entries
+from runner.core.options.table import CLUSTER, Options
 from runner.errors import RunnerError, UsageError
-from runner.options import CLUSTER, Options
-from runner.report import entries, text
-from runner.sources.source import Arguments
+from runner.frontend.arguments import Arguments
+from runner.perf.report import text
 from tank.api import Tank
 from tank.errors import TankError, UnreadableError
 from tank.flags import nearest_flag
@@ -27,7 +28,7 @@ _ENTRY = "what a model was called, or an entry's id"
 
 def _ls(args: argparse.Namespace, options: Options) -> Report:
     if args.names:
-        listings = {name: item.listing for name, item in named.listings(options).items()}
+        listings = {name: item.listing for name, item in resolve.listings(options).items()}
         rows = [(name, " ".join(listing.tags), listing.source) for name, listing in listings.items()]
         models = {name: {"source": listing.source, "tags": listing.tags} for name, listing in listings.items()}
         return Report(text.table(rows), {"models": models})
@@ -41,7 +42,7 @@ def _info(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _why(args: argparse.Namespace, options: Options) -> Report:
-    result = named.job_for(args.MODEL, Arguments(), options, is_local=True).explain()
+    result = resolve.job_for(args.MODEL, Arguments(), options, is_local=True).explain()
     return Report(str(result), result.to_json())
 
 
@@ -61,9 +62,9 @@ def _rm(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _build(args: argparse.Namespace, options: Options) -> Report:
-    from runner.build import farming, publishing
+    from runner.builder.catalogue import distributed, publish
 
-    listings = named.listings(options)
+    listings = resolve.listings(options)
     if unknown := [name for name in args.MODEL if name.lower() not in listings]:
         hint = f" Did you mean {nearest}?" if (nearest := nearest_flag(unknown[0].lower(), listings)) else ""
         raise UsageError(
@@ -71,7 +72,7 @@ def _build(args: argparse.Namespace, options: Options) -> Report:
         )
     built, failures = [], {}
     chosen = {name: listings[name] for name in map(str.lower, args.MODEL or listings)}
-    for name, model in (farming.build if options.scheduler else publishing.build_each)(chosen, options):
+    for name, model in (distributed.build if options.scheduler else publish.build_each)(chosen, options):
         if not isinstance(model, RunnerError):
             built.append(describe(name, model, model.verification))
         elif len(args.MODEL) == 1:

@@ -13,11 +13,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.value_ranges import bound_sympy
 
+from runner.core.interface.signature import Signature, TensorSpec
+from runner.core.interface.sizes import Dimension, Sizes
 from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import arguments, aten, value
 from runner.graph.sizes import Formula, formulas_in, size_of, text_of
-from runner.interface.signature import Signature, TensorSpec
-from runner.interface.sizes import Dimension, Sizes
 
 _UNBOUNDED = 2**31
 

@@ -9,10 +9,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from runner.core.interface.arrays import Array
+from runner.core.interface.sizes import Sizes
 from runner.graph.nodes import describe, is_tensor, shape
 from runner.graph.sizes import at, substituted
-from runner.interface.arrays import Array
-from runner.interface.sizes import Sizes
 
 Caller = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 """Calls an op with its arguments and its keyword arguments."""

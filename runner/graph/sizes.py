@@ -17,7 +17,7 @@ import torch
 from torch.fx.node import map_aggregate
 from torch.utils._sympy.printers import PythonPrinter
 
-from runner.interface import sizes
+from runner.core.interface import sizes
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ def size_of(number: Any) -> Size:
 
 @functools.lru_cache(4096)
 def text_of(expression: Any) -> str:
-    """A SymPy expression in the notation of `runner.interface.sizes`."""
+    """A SymPy expression in the notation of `runner.core.interface.sizes`."""
     return re.sub(r"\b(math\.|torch\._?sym_)", "", PythonPrinter().doprint(_expanded(expression)))
 
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import msgspec
 
+from runner.core.interface import tensorfile
+from runner.core.interface.arrays import Array
+from runner.core.interface.signature import Signature
+from runner.core.recipes import Recipe, Rejection
+from runner.core.schedules import Tuned
+from runner.core.targets import backends
+from runner.core.targets.target import Target
 from runner.errors import UsageError
-from runner.interface import tensorfile
-from runner.interface.arrays import Array
-from runner.interface.signature import Signature
-from runner.recipes import Recipe, Rejection
-from runner.schedules import Tuned
-from runner.targets import backends
-from runner.targets.target import Target
-from runner.verify.records import Verification
+from runner.runtime.verify.results import Verification
 from tank.manifest import Entry
 
 ENTRY_POINT = "main"

@@ -11,13 +11,14 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from runner import applicability, toolchain
+from runner.core import toolchain
+from runner.core.options import rules
+from runner.core.options.table import Options
+from runner.core.targets import backends, cpu, cuda
+from runner.core.targets.faults import device_error
 from runner.errors import UsageError
-from runner.options import Options
 from runner.runtime import cores, numa
 from runner.runtime.binding import iree, keep_forever, status_of
-from runner.targets import backends, cpu, cuda
-from runner.targets.faults import device_error
 
 UNKNOWN_WORK = 2**40
 """That of a program whose sizes are not known. See `Description.work`."""
@@ -62,7 +63,7 @@ class DeviceSettings:
             if threads not in (None, int(counts[-1])):
                 raise UsageError("--threads and --additional_runtime_args contradict each other.\nGive only one count.")
             threads = int(counts[-1])
-        applicability.warn_of_runtime_flags(options)
+        rules.warn_of_runtime_flags(options)
         if options.backend != "cpu":
             return cls._for_gpu(options, threads or cores.usable_cores(), is_static=work < UNKNOWN_WORK)
         if options.numa_node_id >= 0:
@@ -93,7 +94,7 @@ class DeviceSettings:
             is_cached = is_static or "device_allocator" in options.given
             allocators = tuple(_ROOMY_CACHE if name == "caching" else name for name in allocators if is_cached)
         else:
-            flags = [f"--{name}=true" for name in applicability.VULKAN_SWITCHES if getattr(options, name)]
+            flags = [f"--{name}=true" for name in rules.VULKAN_SWITCHES if getattr(options, name)]
             allocators = ()
         plays = backend == "cuda" and not options.additional_runtime_args and "device_allocator" not in options.given
         return cls(backend, threads, allocators, (*flags, *options.additional_runtime_args), index, plays=plays)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from runner import spans
+from runner.core import spans
+from runner.core.interface.arrays import Array
+from runner.core.options.table import Options
+from runner.core.targets.target import Target
 from runner.errors import UsageError
-from runner.interface.arrays import Array
-from runner.options import Options
 from runner.runtime.artifact import PROGRAM, WEIGHTS, Artifact
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.session import Session
-from runner.targets.target import Target
-from runner.verify.compare import compare
-from runner.verify.records import EXAMPLE, Verification
+from runner.runtime.verify.compare import compare
+from runner.runtime.verify.results import EXAMPLE, Verification
 
 
 @dataclass

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from runner.core.interface.arrays import is_torch, to_numpy, to_torch
+from runner.core.interface.signature import Signature
+from runner.core.interface.tree import Constructors
+from runner.core.recipes import Recipe
 from runner.errors import UsageError
-from runner.interface.arrays import is_torch, to_numpy, to_torch
-from runner.interface.signature import Signature
-from runner.interface.tree import Constructors
-from runner.recipes import Recipe
 from runner.runtime import transfers
 from runner.runtime.loaded import Loaded
-from runner.verify.records import Verification
+from runner.runtime.verify.results import Verification
 from tank import bundle
 
 CacheOutcome = Literal["hit", "remote", "miss"]

@@ -6,9 +6,9 @@ import ctypes
 import os
 from pathlib import Path
 
+from runner.core.interface.arrays import Array, address
+from runner.core.targets.cpu import HOST_ARCHITECTURE
 from runner.errors import UsageError, warn
-from runner.interface.arrays import Array, address
-from runner.targets.cpu import HOST_ARCHITECTURE
 
 _NODES = Path("/sys/devices/system/node")
 _MBIND = {"x86_64": 237, "aarch64": 235}  # The C library has no wrapper for it.

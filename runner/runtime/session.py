@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from runner.core.interface.arrays import Array, aligned, is_torch, to_numpy
+from runner.core.interface.dtypes import name_of, numpy_dtype
+from runner.core.interface.signature import Signature, TensorSpec
+from runner.core.targets.faults import device_error
 from runner.errors import BuildError, RunnerError, UsageError
-from runner.interface.arrays import Array, aligned, is_torch, to_numpy
-from runner.interface.dtypes import name_of, numpy_dtype
-from runner.interface.signature import Signature, TensorSpec
 from runner.runtime import devices, numa, transfers
 from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.binding import iree, keep_forever, status_of
 from runner.runtime.cuda.commands import ATTRIBUTE, Commands
-from runner.runtime.cuda.player import Player, is_capturing
-from runner.runtime.machine import Machine, OnTrace
-from runner.targets.faults import device_error
+from runner.runtime.cuda.graph_executor import Player, is_capturing
+from runner.runtime.vm_executor import Machine, OnTrace
 
 _EXTREMES = np.dtype(np.int64)
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from runner.interface.arrays import ALIGNMENT, Array, as_bytes, is_torch
-from runner.interface.dtypes import name_of
+from runner.core.interface.arrays import ALIGNMENT, Array, as_bytes, is_torch
+from runner.core.interface.dtypes import name_of
+from runner.core.targets import cuda
 from runner.runtime.binding import iree
-from runner.targets import cuda
 
 _HOST = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
 _READ_BACK = _HOST | int(iree.MemoryType.HOST_CACHED)  # Or it is write-combined, and slow to read.

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from runner import outputs, values
+from runner.core.interface import output_files
+from runner.core.options import parsers
+from runner.core.targets import backends
 from runner.errors import BuildError, ModelError, UsageError, VerificationError
 from runner.parser import options_from_keywords
-from runner.targets import backends
 from runner.testing import summary
 from runner.testing.settings import SETTINGS, Settings
 from tank import catalogue
@@ -68,7 +69,7 @@ def tankrun(
     shared = own.parent if hasattr(request.config, "workerinput") else own
     keywords: dict[str, Any] = {"device": tankrun_device, "batch_size": tankrun_batch_size}
     timings = request.node.stash.setdefault(summary.TIMINGS, [])
-    test, folder = request.node.nodeid, outputs.folder_name(request.node.name, request.node.nodeid)
+    test, folder = request.node.nodeid, output_files.folder_name(request.node.name, request.node.nodeid)
     return Harness(request.config.stash[SETTINGS], test, folder, keywords, shared / "turns.lock", timings)
 
 
@@ -82,12 +83,12 @@ def _catalogue_cases(settings: Settings) -> Iterator[Any]:
         framework = _FRAMEWORKS.get(Path(item.listing.source).suffix.lower(), "torch")
         for shape, device in ((shape, device) for shape in ("static", "dynamic") for device in settings.devices):
             marks = _skips(device)
-            if reason := item.listing.expected_failure(shape, values.backend_of(device)):
+            if reason := item.listing.expected_failure(shape, parsers.backend_of(device)):
                 marks.append(pytest.mark.xfail(reason=reason, strict=True, raises=_EXPECTABLE))
             case = CatalogueCase(item.name, shape == "dynamic")
             yield pytest.param(case, device, marks=marks, id=f"{item.name}-{framework}-{shape}-{device}")
 
 
 def _skips(device: str) -> list[pytest.MarkDecorator]:
-    reason = backends.why_no_device(values.backend_of(device), values.index_of(device))
+    reason = backends.why_no_device(parsers.backend_of(device), parsers.index_of(device))
     return [pytest.mark.skip(reason=reason)] if reason else []

@@ -10,20 +10,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from runner import tasks
-from runner.diagnosis import bundles, reproducer
+from runner.api import tasks
+from runner.builder.diagnosis import bundles, reproducer
+from runner.core.interface.arrays import Array
+from runner.core.options.table import Options
 from runner.errors import UsageError, VerificationError
-from runner.interface.arrays import Array
-from runner.measure import peers
-from runner.measure.records import Benchmark
-from runner.options import Options
+from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
-from runner.profiling import dumps
-from runner.report import sheet
+from runner.perf.bench import peers
+from runner.perf.bench.results import Benchmark
+from runner.perf.dispatches import dumps
+from runner.perf.report import sheet
 from runner.runtime.model import CompiledModel
-from runner.sources.source import Arguments
+from runner.runtime.verify.results import Check, Verification
 from runner.testing.settings import Settings
-from runner.verify.records import Check, Verification
 
 REPRODUCERS = "reproducers"
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
+from runner.core.options.table import FLAGS, Options
 from runner.errors import RunnerError
-from runner.options import FLAGS, Options
 from tank import argv as flag_syntax
 from tank.errors import TankError
 from tank.flags import Flag, Occurrences, boolean, settings_of, text
@@ -89,12 +89,12 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         config.stash[SETTINGS] = settings = _read(config)
         if settings.benchmark and not hasattr(config, "workerinput"):
-            from runner import outputs
-            from runner.report import sheet
+            from runner.core.interface import output_files
+            from runner.perf.report import sheet
 
             sheet.checked(settings.folder / sheet.NAME)
             if settings.bench_json:
-                outputs.checked(settings.folder / settings.bench_json, "--bench_json")
+                output_files.checked(settings.folder / settings.bench_json, "--bench_json")
     except (ValueError, RunnerError, TankError) as error:
         raise pytest.UsageError(str(error)) from None
 

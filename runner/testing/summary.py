@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pytest
 
-from runner import outputs
+from runner.core.interface import output_files
 from runner.testing.settings import SETTINGS
 from tank.results import SCHEMA_VERSION
 
 if TYPE_CHECKING:
-    from runner.measure.records import Benchmark
+    from runner.perf.bench.results import Benchmark
 
 TIMINGS = pytest.StashKey[list["Benchmark"]]()
 
@@ -35,13 +35,13 @@ class _Collector:
         settings = session.config.stash[SETTINGS]
         if settings.bench_json and (self._benchmarks or self._failures):
             document = {"schema_version": SCHEMA_VERSION, "benchmarks": self._benchmarks, "failures": self._failures}
-            path = outputs.checked(settings.folder / settings.bench_json, "--bench_json")
-            outputs.write(path, json.dumps(document, indent=2).encode(), "--bench_json")
+            path = output_files.checked(settings.folder / settings.bench_json, "--bench_json")
+            output_files.write(path, json.dumps(document, indent=2).encode(), "--bench_json")
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._benchmarks:
-            from runner.measure.records import Benchmark
-            from runner.report import timings
+            from runner.perf.bench.results import Benchmark
+            from runner.perf.report import timings
 
             terminalreporter.section("tankrun")
             terminalreporter.line(timings.overview(msgspec.convert(self._benchmarks, list[Benchmark])))

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from runner.build.cluster import Cluster
-from runner.build.records import Scope
+from runner.builder.cluster import Cluster
+from runner.builder.tuning_records import Scope
+from runner.core.options.table import Options
 from runner.errors import RunnerError, UsageError
-from runner.options import Options
 from runner.runtime.artifact import Description
 from runner.runtime.devices import DeviceSettings
 from runner.tuning.trials import Executor, Outcome, Trial

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from runner.measure.records import Speedup
-from runner.schedules import Setting
+from runner.core.schedules import Setting
+from runner.perf.bench.results import Speedup
 from tank.results import Result
 
 

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from runner.interface.arrays import Array
-from runner.schedules import Choice, Knobs
+from runner.core.interface.arrays import Array
+from runner.core.schedules import Choice, Knobs
 
 _SPREAD, _NOISE = 0.08, 0.025
 _REACH = 2.5

@@ -14,12 +14,12 @@ from typing import Literal, Protocol
 
 import msgspec
 
-from runner import child
-from runner.build import compiler
+from runner.codegen import iree_compile
+from runner.core import process
 from runner.errors import BuildError, CompileTimeoutError, DeviceBusyError
-from runner.measure.records import Speedup
+from runner.perf.bench.results import Speedup
 from runner.runtime import cores
-from runner.tuning import bout
+from runner.tuning import ab_benchmark
 
 Kind = Literal["timed", "duplicate", "compile error", "crash", "time-out", "wrong answer", "lost"]
 
@@ -33,7 +33,7 @@ class Outcome:
     detail: str | None = None
 
     @classmethod
-    def of(cls, verdict: bout.Verdict) -> Outcome:
+    def of(cls, verdict: ab_benchmark.Verdict) -> Outcome:
         return cls("wrong answer" if verdict.wrong else "timed", verdict.gain, verdict.wrong)
 
     @property
@@ -49,15 +49,15 @@ class Trial:
     steering: tuple[tuple[str, str], ...]
     files: Mapping[str, Path | bytes]
     """All that a bout reads, but for the candidate's program."""
-    rules: bout.Rules
+    rules: ab_benchmark.Rules
     compile_timeout_s: float
     timeout_s: float
 
     def compile(self, folder: Path) -> Outcome | None:
         """Gives the outcome if that is the end of it."""
         try:
-            compiler.compile_program(
-                self.mlir, self.flags, folder / bout.CANDIDATE[0], self.compile_timeout_s, self.steering
+            iree_compile.compile_program(
+                self.mlir, self.flags, folder / ab_benchmark.CANDIDATE[0], self.compile_timeout_s, self.steering
             )
         except BuildError as error:
             return Outcome(
@@ -75,17 +75,17 @@ class Trial:
         rules, threads = json.dumps(msgspec.to_builtins(self.rules)).encode(), str(self.rules.settings.threads)
         try:
             with cores.unbound():
-                ended = child.run(
-                    child.python(bout.__name__), rules, self.timeout_s, folder, dict.fromkeys(_CAP, threads)
+                ended = process.run(
+                    process.python(ab_benchmark.__name__), rules, self.timeout_s, folder, dict.fromkeys(_CAP, threads)
                 )
             ended.raise_passed_on()
         except DeviceBusyError:  # The GPU admits one process, and this one has loaded the model on it.
-            return Outcome.of(bout.judge(self.rules, folder))
+            return Outcome.of(ab_benchmark.judge(self.rules, folder))
         except subprocess.TimeoutExpired:
             return Outcome("time-out", None, f"it was still running after {self.timeout_s:.0f} s")
         if ended.status:
             return Outcome("crash", None, ended.crash or ended.stderr.strip().rpartition("\n")[2][:400])
-        return Outcome.of(msgspec.json.decode(ended.stdout.rpartition("\n")[2], type=bout.Verdict))
+        return Outcome.of(msgspec.json.decode(ended.stdout.rpartition("\n")[2], type=ab_benchmark.Verdict))
 
 
 class Executor(Protocol):

@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from runner.build.job import Job
-from runner.build.records import Record
+from runner.builder.job import Job
+from runner.builder.tuning_records import Record
+from runner.core.options.table import Options
 from runner.errors import UsageError, warn
-from runner.options import Options
 from runner.runtime.artifact import WEIGHTS
 from runner.runtime.model import CompiledModel
-from runner.tuning import spots
-from runner.tuning.campaign import Campaign, Finalist
+from runner.tuning import tasks
 from runner.tuning.results import Site, Tuning
-from runner.tuning.spots import Spot
+from runner.tuning.scheduler import Campaign, Finalist
+from runner.tuning.tasks import Spot
+from runner.tuning.trial_builder import Workshop
 from runner.tuning.trials import Executor, Local, Outcome
-from runner.tuning.workshop import Workshop
 
 # For the time of a build, where none has just been made.
 _BUILD_S, _KERNEL_S, _BYTES_PER_S = 2.0, 0.15, 2e8
@@ -41,7 +41,7 @@ def tune(job: Job, request: Request, start: float) -> tuple[CompiledModel, Tunin
     with job.store.staging() as folder:
         shop = Workshop(job, usual._loaded, folder)
         job.book.fetch(job.remotes, shop.scope, shop.usual.sites.names)
-        found, held = spots.of(shop), job.book.best(shop.scope, shop.usual.sites.names)
+        found, held = tasks.of(shop), job.book.best(shop.scope, shop.usual.sites.names)
         tried = {spot.site: len(spot.journal.outcomes) for spot in found}
         final, least_budget_s, model = None, None, usual
         if not request.is_dry_run:

@@ -14,9 +14,9 @@ import torch
 import runner
 from gpu import models
 from gpu.context import Context
-from runner.interface.arrays import Array, to_numpy
-from runner.verify.compare import compare
-from runner.verify.records import Check
+from runner.core.interface.arrays import Array, to_numpy
+from runner.runtime.verify.compare import compare
+from runner.runtime.verify.results import Check
 
 _THREADS = 4
 # The batch sizes and lengths that the calls cycle through, so that no call finds its answer left over from the last.

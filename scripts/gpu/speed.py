@@ -13,8 +13,8 @@ import torch
 import runner
 from gpu import models
 from gpu.context import Context
-from runner.measure import bench, timer
-from runner.measure.records import Speedup, Timing
+from runner.perf.bench import driver, timer
+from runner.perf.bench.results import Speedup, Timing
 from runner.runtime import cores
 
 Targets = Mapping[str, float | None]
@@ -93,14 +93,14 @@ def report(context: Context, result: runner.Benchmark, targets: Targets) -> None
 
 def _on_cuda(context: Context, targets: Targets, model: Any, **settings: Any) -> None:
     """cuDNN and Inductor choose their kernels by timing them, so here the peers are also prepared alone."""
-    measure = bench.run
+    measure = driver.run
 
     def measure_alone(*arguments: Any) -> runner.Benchmark:
         with context.alone():
             torch.set_num_threads(cores.usable_cores())
             return measure(*arguments)
 
-    with mock.patch.object(bench, "run", measure_alone):
+    with mock.patch.object(driver, "run", measure_alone):
         _benchmark(context, targets, model, device="cuda", **settings)
 
 

@@ -23,14 +23,14 @@ from pathlib import Path
 import numpy as np
 
 from gpu.context import Context
-from runner import toolchain
-from runner.build import spirv
-from runner.interface.arrays import Array
-from runner.options import Options
+from runner.codegen import spirv
+from runner.core import toolchain
+from runner.core.interface.arrays import Array
+from runner.core.options.table import Options
+from runner.core.targets import backends
 from runner.runtime import devices, transfers
 from runner.runtime.binding import iree
-from runner.targets import backends
-from runner.verify.compare import compare
+from runner.runtime.verify.compare import compare
 
 
 @dataclass(frozen=True)

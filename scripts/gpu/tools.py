@@ -10,10 +10,10 @@ from typing import Any
 
 import runner
 from gpu.context import Context
-from runner import tasks
+from runner.api import tasks
+from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
-from runner.profiling import dumps
-from runner.sources.source import Arguments
+from runner.perf.dispatches import dumps
 
 _TUNING_S = 45
 _SHOWN = 8

@@ -15,7 +15,7 @@ from unittest import mock
 import msgspec
 
 from gpu.context import Context
-from runner.measure import timer
+from runner.perf.bench import timer
 
 
 class _NotReady(BaseException):

@@ -12,7 +12,7 @@ from typing import NoReturn
 from tank import leftovers
 from tank.errors import ABSENT
 from tank.files import files_under, publish, temporary_name
-from tank.transports import CHUNK_BYTES, BadEntryError, MissingError, Sink, TransportError
+from tank.transport import CHUNK_BYTES, BadEntryError, MissingError, Sink, TransportError
 
 
 @dataclass(frozen=True)

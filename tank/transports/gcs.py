@@ -20,7 +20,8 @@ from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
 from tank import retries, watchdog
 from tank.errors import TankError
-from tank.transports import MissingError, Sink, TransientError, TransportError, error_for, http
+from tank.transport import MissingError, Sink, TransientError, TransportError, error_for
+from tank.transports import http
 
 _TIMEOUT_S = 60
 _UPLOAD_CHUNK_BYTES = 16 * 2**20

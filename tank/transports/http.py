@@ -14,7 +14,7 @@ from requests.utils import get_auth_from_url
 
 from tank.config import TOKEN_VARIABLE
 from tank.errors import TankError
-from tank.transports import CHUNK_BYTES, Sink, SlowError, TransientError, TransportError, error_for
+from tank.transport import CHUNK_BYTES, Sink, SlowError, TransientError, TransportError, error_for
 
 
 def keep_authorization(request: requests.PreparedRequest) -> requests.PreparedRequest:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import runner
-from runner.sources.tracing import flatten_result
+from runner.frontend.tracing import flatten_result
 from tests.architectures.catalogue import ARCHITECTURES
 from tests.support import thorough
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from runner.build import compiler
+from runner.codegen import iree_compile
+from runner.core.targets import backends
 from runner.runtime.binding import iree
 from runner.runtime.cuda.commands import ATTRIBUTE, Commands, Dimension, Operation
 from runner.runtime.devices import vm_instance
-from runner.targets import backends
 
 DOUBLED = """func.func @main(%x: tensor<?x3xf32>) -> tensor<?x3xf32> {
   %y = tensor.concat dim(0) %x, %x : (tensor<?x3xf32>, tensor<?x3xf32>) -> tensor<?x3xf32>
@@ -33,7 +33,7 @@ BRANCHING = """func.func @main(%flag: tensor<i1>, %x: tensor<4xf32>) -> tensor<4
 
 
 def carried_by(mlir, folder):
-    compiler.compile_program(mlir, backends.gpu_target("sm_80").compiler_flags, folder / "model.vmfb", 60)
+    iree_compile.compile_program(mlir, backends.gpu_target("sm_80").compiler_flags, folder / "model.vmfb", 60)
     module = iree.VmModule.copy_buffer(vm_instance(), (folder / "model.vmfb").read_bytes())
     return module.lookup_function("main").reflection.get(ATTRIBUTE)
 

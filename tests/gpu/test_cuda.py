@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import runner
+from runner.core.targets import cuda
 from runner.errors import OutOfDeviceMemoryError
 from runner.runtime import transfers
-from runner.runtime.cuda import driver, player
-from runner.targets import cuda
+from runner.runtime.cuda import driver, graph_executor
 from tests.support import Lambda, assert_close, mlp, tankrun, thorough
 
 pytestmark = pytest.mark.cuda
@@ -45,8 +45,8 @@ def to_device(monkeypatch):
         ctypes.c_long.in_dll(cuda.driver(), "allocations").value -= 1  # Torch's allocator would have had it.
         return torch.frombuffer((ctypes.c_char * size).from_address(address.value), dtype=torch.uint8)
 
-    monkeypatch.setattr(player, "empty", empty)
-    monkeypatch.setattr(player, "current_stream", lambda like: 0)
+    monkeypatch.setattr(graph_executor, "empty", empty)
+    monkeypatch.setattr(graph_executor, "current_stream", lambda like: 0)
     return lambda tensor: empty(None, tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
@@ -66,7 +66,7 @@ def test_results_stay_on_the_device_and_stay_valid(to_device, runtime):
 
 @pytest.mark.thorough
 def test_a_dynamic_model_takes_any_size_from_any_thread_as_its_graphs_come_and_go(to_device, monkeypatch):
-    monkeypatch.setattr(player, "_KEPT_SHAPES", 2)
+    monkeypatch.setattr(graph_executor, "_KEPT_SHAPES", 2)
     model = deep()
     compiled = runner.compile(model, X, device="cuda", dynamic=True, verify=False)
     with ThreadPoolExecutor(1) as pool:
@@ -129,7 +129,7 @@ def test_a_call_joins_the_users_graph_and_shares_nothing_with_other_calls(to_dev
     model, x = deep(), to_device(X)
     compiled = runner.compile(model, X, device="cuda", dynamic=True, verify=False)
     compiled(x), compiled(x)
-    monkeypatch.setattr(player, "current_stream", lambda like: 1)
+    monkeypatch.setattr(graph_executor, "current_stream", lambda like: 1)
     results = []
     graph = driver.capture(lambda stream: results.append(compiled(x)), driver.Handle(1))
     compiled(to_device(torch.randn(400, 8)))  # The model's own scratch moves.
@@ -145,7 +145,7 @@ def test_a_call_that_needs_the_host_is_refused_in_the_users_graph(to_device, mon
     checked = runner.compile(table, ids, device="cuda", verify=False)
     summed = runner.compile(lambda x, y: x + y, (X, X), device="cuda", verify=False)
     in_iree = runner.compile(lambda x, y: x + y, (X, X), device="cuda", verify=False, **IN_IREE)
-    monkeypatch.setattr(player, "current_stream", lambda like: 1)
+    monkeypatch.setattr(graph_executor, "current_stream", lambda like: 1)
     for call, reason in [
         (lambda _: checked(to_device(ids)), "token ids"),
         (lambda _: summed(to_device(X), X.numpy()), "not on the GPU"),

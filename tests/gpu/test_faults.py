@@ -62,23 +62,23 @@ def test_builds_and_tuning_work_on_a_device_that_admits_one_process():
     """The first build is tried in a child. Its model then holds the device, and so the rest run in this process."""
     code = """
         import ctypes, pathlib, torch, runner
-        from runner.build import trial
+        from runner.builder import isolated_run
         from runner.errors import DeviceError
-        from runner.targets import cuda
-        from runner.tuning import bout, trials
+        from runner.core.targets import cuda
+        from runner.tuning import ab_benchmark, trials
 
-        here, original = [], trial._run_unprotected
-        trial._run_unprotected = lambda request: here.append(request) or original(request)
+        here, original = [], isolated_run._run_unprotected
+        isolated_run._run_unprotected = lambda request: here.append(request) or original(request)
         for model in (torch.sin, torch.nn.Linear(8, 4)):
             compiled = runner.compile(model, torch.ones(5, 8), device="cuda")
             print(compiled.recipe.name, compiled.verification.verified, len(here))
 
         compiled.save("net.tankrun")
         folder = pathlib.Path("net.tankrun").absolute()
-        files = dict(zip((*bout.HOLDER, *bout.CANDIDATE), ["model.vmfb", "weights.safetensors"] * 2))
-        files |= {bout.INPUTS: "inputs.safetensors", bout.EXPECTED: "goldens.safetensors"}
+        files = dict(zip((*ab_benchmark.HOLDER, *ab_benchmark.CANDIDATE), ["model.vmfb", "weights.safetensors"] * 2))
+        files |= {ab_benchmark.INPUTS: "inputs.safetensors", ab_benchmark.EXPECTED: "goldens.safetensors"}
         files = {name: folder / source for name, source in files.items()}
-        rules = bout.Rules(compiled.signature, compiled._loaded.settings, 0)
+        rules = ab_benchmark.Rules(compiled.signature, compiled._loaded.settings, 0)
         print(trials.Trial("", (), (), files, rules, 60, 60).run(folder.parent).kind)
 
         ctypes.c_int.in_dll(cuda.driver(), "fault").value = 719

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import runner
-from runner.kernels import generation
-from runner.targets import backends, cuda
+from runner.codegen.kernels import generation
+from runner.core.targets import backends, cuda
 from tests import masks, sums
 from tests.gpu import models
 from tests.support import assert_close, build, each_gpu, thorough

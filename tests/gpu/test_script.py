@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from runner.measure.records import Engine, Speedup, Timing
-from runner.targets import backends
+from runner.core.targets import backends
+from runner.perf.bench.results import Engine, Speedup, Timing
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 JOBS = """
 import os, signal, time
 from pathlib import Path
-from runner.measure import timer
+from runner.perf.bench import timer
 
 def crash(context): os.kill(os.getpid(), signal.SIGKILL)
 def refuse(context): raise ValueError("no such thing")

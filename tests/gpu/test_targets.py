@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import runner
-from runner import toolchain
+from runner.core import toolchain
+from runner.core.targets import backends, cuda, gpu, vulkan
 from runner.parser import options_from_keywords
-from runner.profiling import cupti
-from runner.targets import backends, cuda, gpu, vulkan
+from runner.perf.dispatches import cupti
 from tests.support import Lambda, mlp, tankrun
 
 X = torch.randn(5, 8)

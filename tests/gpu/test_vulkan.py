@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import runner
-from runner import toolchain
-from runner.build import spirv
-from runner.recipes import ladder
-from runner.targets import backends, vulkan
-from runner.targets.target import Target
+from runner.codegen import spirv
+from runner.core import toolchain
+from runner.core.recipes import ladder
+from runner.core.targets import backends, vulkan
+from runner.core.targets.target import Target
 from tests.support import Lambda, mlp, python
 
 X = torch.randn(5, 8)
@@ -48,7 +48,9 @@ def varied(has_narrow_types):
     [pytest.param(*case, marks=() if case in QUICK else pytest.mark.thorough) for case in CASES],
 )
 def test_every_shader_is_valid_and_keeps_to_the_reported_subgroup_size(target, recipe, monkeypatch):
-    monkeypatch.setattr("runner.build.ladder.ladder", lambda options: [r for r in ladder(options) if r.name == recipe])
+    monkeypatch.setattr(
+        "runner.builder.fallback.ladder", lambda options: [r for r in ladder(options) if r.name == recipe]
+    )
     has_narrow_types = target not in ("adreno", vulkan.BASELINE)  # Those two cannot store a byte.
     runner.compile(*varied(has_narrow_types), target=target, verify=False).save("net.tankrun")
     program = Path("net.tankrun/model.vmfb")
@@ -104,7 +106,7 @@ def test_sums_are_right_on_another_subgroup_size_in_a_new_build_and_in_an_older_
     runner.compile(lambda x: x + 1, torch.ones(4, 128), target="llvmpipe", verify=False).save("add.tankrun")
     script = """
         import json, numpy, runner
-        from runner import toolchain
+        from runner.core import toolchain
         x, version = numpy.ones((4, 128), "float32"), toolchain.version
         toolchain.version = lambda name: None if name == "iree-base-compiler" else version(name)
         added = runner.load("add.tankrun")(x)

@@ -3,9 +3,9 @@ import torch
 
 import runner
 from runner import parser
+from runner.core.options.parsers import InputShape
+from runner.core.options.table import FLAGS
 from runner.errors import RunnerWarning, UsageError
-from runner.options import FLAGS
-from runner.values import InputShape
 from tests.support import python
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from tank import Tank, remote, watchdog
-from tank.transports import SlowError, TransportError
+from tank.transport import SlowError, TransportError
 from tests.tank.entries import content, put, stored
 from tests.tank.servers import BUCKET
 

@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from runner.interface.sizes import towards_zero
+from runner.core.interface.sizes import towards_zero
 
 ATTRIBUTE = "tankrun.commands.1"
 

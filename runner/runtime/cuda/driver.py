@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
-from runner.interface.arrays import Array, address
-from runner.targets import cuda
+from runner.core.interface.arrays import Array, address
+from runner.core.targets import cuda
 
 _ALIGNMENT = 256
 _NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2

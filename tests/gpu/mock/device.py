@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.kernels.cuda.launch import REMARK
+from runner.codegen.kernels.cuda.launch import REMARK
 from tests.gpu.mock import emulator
 from tests.gpu.mock.threads import Fault
 

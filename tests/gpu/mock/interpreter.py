@@ -11,8 +11,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from runner.kernels.cuda import programs
-from runner.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer
+from runner.codegen.kernels.cuda import programs
+from runner.codegen.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer
 
 
 def mend_loops():

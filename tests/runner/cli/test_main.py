@@ -9,7 +9,7 @@ import pytest
 
 import runner
 from runner.cli.main import COMMANDS, main, parse
-from runner.options import FLAGS
+from runner.core.options.table import FLAGS
 from tests.support import TANKRUN, stored_files, tankrun
 
 MODEL = """

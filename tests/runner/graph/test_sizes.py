@@ -6,8 +6,8 @@ import torch
 
 from runner.graph import edit
 from runner.graph.nodes import shape
+from runner.graph.passes.decompose import decompose
 from runner.graph.sizes import at
-from runner.rewrite.decompose import decompose
 from tests.support import Lambda
 
 

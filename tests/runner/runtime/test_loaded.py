@@ -7,9 +7,9 @@ import torch
 
 import runner
 import tank
-from runner import toolchain
+from runner.core import toolchain
+from runner.core.targets import cpu
 from runner.errors import VerificationError
-from runner.targets import cpu
 from tests.support import assert_close, flip_a_byte, mlp, python
 
 X = torch.randn(5, 8)

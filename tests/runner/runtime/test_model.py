@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import runner
-from runner.interface import dtypes
+from runner.core.interface import dtypes
 from tests.support import assert_close, mlp
 
 Pair = collections.namedtuple("Pair", "low high")

@@ -3,15 +3,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from runner.measure.records import Speedup
-from runner.tuning.chain import Chain
+from runner.perf.bench.results import Speedup
+from runner.tuning.microbenchmark import Chain
+from runner.tuning.trial_builder import Workshop
 from runner.tuning.trials import Trial
-from runner.tuning.workshop import Workshop
 
 
 @pytest.fixture(autouse=True)
 def leave_no_schedule_untried(monkeypatch):
-    monkeypatch.setattr("runner.tuning.campaign._LEAST_HOPE", 0)
+    monkeypatch.setattr("runner.tuning.scheduler._LEAST_HOPE", 0)
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import pytest
 
 import runner
 import tank
-from runner import tasks
+from runner.api import tasks
+from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
-from runner.sources.source import Arguments
 from tests.support import tankrun
 
 
@@ -51,7 +51,7 @@ def test_a_killed_worker_costs_its_trial_and_the_rest_build_named_models(cluster
 
 
 def test_a_scheduler_that_is_not_there_is_said(norm, monkeypatch):
-    monkeypatch.setattr("runner.build.cluster._CONNECT_S", 0.2)
+    monkeypatch.setattr("runner.builder.cluster._CONNECT_S", 0.2)
     with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as empty:
         address = empty.scheduler_address
         with pytest.raises(runner.RunnerError, match="has no worker"):

@@ -1,7 +1,7 @@
 import math
 import random
 
-from runner.schedules import Knobs
+from runner.core.schedules import Knobs
 from runner.tuning.search import Search
 
 

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.build import compiler
-from runner.interface import tensorfile
-from runner.interface.signature import Signature, TensorSpec
-from runner.interface.tree import Tree
+from runner.codegen import iree_compile
+from runner.core.interface import tensorfile
+from runner.core.interface.signature import Signature, TensorSpec
+from runner.core.interface.tree import Tree
+from runner.core.targets.cpu import host_level
 from runner.runtime.devices import DeviceSettings
-from runner.targets.cpu import host_level
-from runner.tuning import bout
+from runner.tuning import ab_benchmark
 from runner.tuning.trials import Local, Trial
 
 SUM = "func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {{ {} \n return %y : tensor<4xf32> }}".format
@@ -18,12 +18,15 @@ DOUBLE = SUM("%y = arith.addf %x, %x : tensor<4xf32>")
 
 def test_every_way_to_fail_is_an_outcome_and_only_a_right_answer_is_timed():
     x, flags = np.arange(4, dtype="float32"), host_level().compiler_flags
-    files = {name: Path(name).absolute() for name in (*bout.HOLDER, bout.CANDIDATE[1], bout.INPUTS, bout.EXPECTED)}
+    files = {
+        name: Path(name).absolute()
+        for name in (*ab_benchmark.HOLDER, ab_benchmark.CANDIDATE[1], ab_benchmark.INPUTS, ab_benchmark.EXPECTED)
+    }
     for name, arrays in zip([*files][1:], ({}, {}, {"x": x}, {"y": 2 * x}), strict=True):
         tensorfile.save(files[name], arrays)
-    compiler.compile_program(DOUBLE, flags, files[bout.HOLDER[0]], 60)
+    iree_compile.compile_program(DOUBLE, flags, files[ab_benchmark.HOLDER[0]], 60)
     signature = Signature((), (), (TensorSpec.of("x", x),), Tree("tensor"), (TensorSpec.of("y", x),))
-    rules = bout.Rules(signature, DeviceSettings("local-sync", 1, (), ()), 0)
+    rules = ab_benchmark.Rules(signature, DeviceSettings("local-sync", 1, (), ()), 0)
     right = Trial(DOUBLE, flags, (), files, rules, 60, 60)
     trials = [
         ("timed", right),

@@ -7,10 +7,10 @@ from torch import nn
 
 import runner
 import tank
-from runner import tasks
+from runner.api import tasks
+from runner.cli.text import tunings
+from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
-from runner.report import tunings
-from runner.sources.source import Arguments
 from tests.support import Lambda, assert_close, tankrun, thorough
 
 AMPLE = 3600
@@ -86,8 +86,10 @@ def test_quick_select_forgoes_the_search_that_a_variable_asks_for(monkeypatch):
 
 @pytest.mark.thorough
 def test_irees_own_dispatches_and_flags_are_searched_in_the_whole_model(stopwatch, monkeypatch):
-    monkeypatch.setattr("runner.build.steering.CHANGES", ("usual", "tile.first/2"))
-    monkeypatch.setattr("runner.build.sites.EXTRA_FLAGS", {"cpu": {"usual": (), "O3": ("--iree-opt-level=O3",)}})
+    monkeypatch.setattr("runner.codegen.tile_overrides.CHANGES", ("usual", "tile.first/2"))
+    monkeypatch.setattr(
+        "runner.builder.tuning_sites.EXTRA_FLAGS", {"cpu": {"usual": (), "O3": ("--iree-opt-level=O3",)}}
+    )
     stopwatch.gain = lambda settings, is_whole: 1 + len(settings) / 20
     x = torch.randn(512, 512)
     usual, (model, result) = runner.compile(nn.ReLU(), x), searched(nn.ReLU(), x)
@@ -97,8 +99,8 @@ def test_irees_own_dispatches_and_flags_are_searched_in_the_whole_model(stopwatc
 
 @pytest.mark.thorough
 def test_a_convolution_gets_another_algorithm_and_the_weights_for_it(stopwatch, monkeypatch):
-    monkeypatch.setattr("runner.tuning.spots._LEAST_SHARE", 2)
-    monkeypatch.setattr("runner.tuning.spots._program", lambda shop, shares: ())
+    monkeypatch.setattr("runner.tuning.tasks._LEAST_SHARE", 2)
+    monkeypatch.setattr("runner.tuning.tasks._program", lambda shop, shares: ())
     stopwatch.gain = lambda settings, is_whole: 1.3 if settings == {"winograd": 2} else 0.99
     conv, x = nn.Conv2d(32, 32, 3, 1, 1).eval(), torch.randn(1, 32, 40, 40)
     model = runner.tune(conv, x, budget=AMPLE)

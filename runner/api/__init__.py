@@ -1,0 +1,1 @@
+"""The public functions, the `torch.compile` backend and the wrapper for diffusers pipelines."""

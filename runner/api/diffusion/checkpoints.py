@@ -1,0 +1,110 @@
+"""Loading a pipeline for `generate`, at the precision that suits the device."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+
+from runner.api.diffusion.stages import DENOISERS
+from runner.codegen import iree_compile
+from runner.core import spans, toolchain
+from runner.core.options.table import EIGHT_BIT, Options
+from runner.core.targets.cuda import CudaTarget
+from runner.errors import UsageError, import_extra, summarize, warn
+from runner.frontend.hub import HUB_ID, quiet
+from runner.perf.bench import memory
+
+_INDEX = "model_index.json"
+_STORED_AS = {"BF16": "bfloat16", "F16": "float16"}
+_HUB_TIMEOUT_S = 20
+
+
+def with_default_precision(options: Options) -> Options:
+    """On Hopper, the denoiser's matrix products are in float8."""
+    is_settled = options.dtype or options.disable_quant or options.compile_export_mode == "disabled"
+    if is_settled or options.backend != "cuda" or not toolchain.version("triton"):
+        return options
+    target = iree_compile.target_for(options)
+    return replace(options, dtype="float8") if isinstance(target, CudaTarget) and target.is_hopper else options
+
+
+def load(options: Options) -> Any:
+    diffusers, transformers = (import_extra(name, "diffusion", "generate") for name in ("diffusers", "transformers"))
+    name = os.path.expanduser(options.ckpt)
+    if not os.path.isdir(name) and not HUB_ID.fullmatch(name):
+        raise UsageError(f"{name!r} is neither a folder nor a hub id.\nCheck --ckpt.")
+    dtype, settings = _asked_precision(options), {"trust_remote_code": options.trust_remote_code}
+    _check_memory(name, _stored_bytes(name, options) // (2 if dtype in _STORED_AS.values() else 1))
+    with spans.step(f"Loading {name}"), _explained(name), quiet(diffusers), quiet(transformers):
+        loader = diffusers.DiffusionPipeline
+        folder = name if os.path.isdir(name) else loader.download(name, local_files_only=options.offline, **settings)
+        precision = getattr(torch, dtype or _own_precision(Path(folder)))
+        pipeline = loader.from_pretrained(folder, dtype=precision, **settings)
+    if "prompt" not in inspect.signature(pipeline.__call__).parameters:
+        raise UsageError(f"{name} is a {type(pipeline).__name__}, which takes no prompt.\nGive a text-to-image one.")
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def _asked_precision(options: Options) -> str | None:
+    if options.dtype and options.dtype not in EIGHT_BIT:
+        return options.dtype
+    return "float32" if options.disable_bf16 else "bfloat16" if options.backend == "cuda" else None
+
+
+def _own_precision(folder: Path) -> str:
+    from safetensors import safe_open
+
+    for path in sorted(path for name in DENOISERS for path in folder.glob(f"{name}/*") if _is_weights(path.name)):
+        with safe_open(path, "numpy") as file:
+            matrices = (own for own in map(file.get_slice, file.keys()) if len(own.get_shape()) > 1)
+            return next((_STORED_AS.get(own.get_dtype(), "float32") for own in matrices), "float32")
+    return "float32"
+
+
+def _is_weights(name: str) -> bool:
+    """A variant, such as `model.fp16.safetensors`, is not what is loaded."""
+    return PurePosixPath(name).suffixes == [".safetensors"]
+
+
+def _stored_bytes(name: str, options: Options) -> int:
+    """Of the components' weights, as far as that can be known without downloading them."""
+    if os.path.isdir(name):
+        return sum(path.stat().st_size for path in Path(name).glob("*/*") if _is_weights(path.name) and path.exists())
+    if options.offline:
+        return 0
+    import huggingface_hub
+
+    with contextlib.suppress(Exception):  # The download will say what is wrong.
+        files = huggingface_hub.model_info(name, files_metadata=True, timeout=_HUB_TIMEOUT_S).siblings
+        return sum(file.size or 0 for file in files if "/" in file.rfilename and _is_weights(file.rfilename))
+    return 0
+
+
+def _check_memory(name: str, least_bytes: int) -> None:
+    """The original's weights may be paged out again, and the compiled copy may not."""
+    if (free := memory.available()) is None or 2 * least_bytes <= free:
+        return
+    facts = f"{name} has at least {least_bytes / 1e9:.1f} GB of weights, and {free / 1e9:.1f} GB of memory is free"
+    if least_bytes > free:
+        raise UsageError(f"{facts}.\nUse a machine with twice the weights' size, or a smaller --ckpt.")
+    warn(f"{facts}. With their compiled copy, it may run out.")
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if os.path.isdir(name):
+            remedy = f"The folder must hold {_INDEX} and a folder for each component, as save_pretrained writes them."
+        else:
+            remedy = "Check the spelling of --ckpt, the network, and HF_TOKEN for a gated model."
+        raise UsageError(f"Cannot load the pipeline {name!r}: {summarize(error)}\n{remedy}") from error

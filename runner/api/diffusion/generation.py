@@ -1,0 +1,163 @@
+"""From a prompt to an image file."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import logging
+import math
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.api import tasks
+from runner.api.diffusion import checkpoints, stages
+from runner.api.diffusion.results import AgainstEager, Generation, StageTime
+from runner.api.diffusion.stages import Stage
+from runner.core import spans
+from runner.core.interface import output_files
+from runner.core.interface.arrays import Array
+from runner.core.interface.dtypes import name_of
+from runner.core.options.table import Options
+from runner.errors import RunnerError, UsageError, import_extra, summarize
+from runner.perf.bench import in_torch, timer, torch_gpu
+from runner.perf.bench.results import Speedup, Timing
+from runner.runtime.devices import UNKNOWN_WORK, DeviceSettings
+from tank.errors import TankError
+
+_log = logging.getLogger("tankrun")
+
+_FLAG = "--output-file"
+_SETTINGS = ("prompt", "num_inference_steps", "height", "width", "guidance_scale", "negative_prompt")
+_BUDGET_S = 40.0
+_MOST_ROUNDS = 20
+_BAR = 30
+
+
+def generate(options: Options, *, is_against_eager: bool) -> Generation:
+    if not options.prompt:
+        raise UsageError("There is no prompt.\nGive --prompt TEXT.")
+    if options.ablate and options.compile_export_mode != tasks.AHEAD:
+        raise UsageError("--ablate varies builds that are made ahead of time.\nLeave out --compile_export_mode.")
+    path = output_files.checked(options.output_file, _FLAG)
+    image_format, options = _format_of(path), checkpoints.with_default_precision(options)
+    original, settings = checkpoints.load(options), DeviceSettings.choose(options, UNKNOWN_WORK)
+    gpu, is_eager = torch_gpu.device_of(settings), options.compile_export_mode == "disabled"
+    pipeline, parts = stages.compiled(original.to(gpu) if gpu and is_eager else original, options)
+
+    with in_torch.as_we_run(settings.threads, gpu, allows_tf32=options.enable_tf32):
+        start = time.perf_counter()
+        image = _draw(pipeline, options, is_shown=True)
+        spent_s = time.perf_counter() - start - sum(part.build_s for part in parts)
+        _save(image, path, image_format)
+        times = tuple(_time_of(part) for part in parts if part.calls_s)
+        against = _race(pipeline, original, gpu, image, spent_s, options) if is_against_eager else None
+    verified, reason = _verdict(parts, options)
+    caches = {item.cache for item in times}
+    return Generation(
+        model=options.ckpt,
+        pipeline=type(original).__name__,
+        device=options.device if gpu or not is_eager else "cpu",
+        compile_export_mode=options.compile_export_mode,
+        output_file=options.output_file,
+        width=image.shape[1],
+        height=image.shape[0],
+        total_ms=spent_s * 1e3,
+        stages=times,
+        against=against,
+        verified=verified,
+        reason=reason,
+        cache=next((outcome for outcome in ("miss", "remote", "hit") if outcome in caches), None),
+    )
+
+
+def psnr_db(image: Array, other: Array) -> float | None:
+    """Of values from 0 to 1. None if they are equal."""
+    error = float(np.mean(np.square(image.astype(np.float64) - other)))
+    return -10 * math.log10(error) if error else None
+
+
+def _draw(pipeline: Any, options: Options, *, is_shown: bool = False) -> Array:
+    """The noise comes from the CPU's generator, so that a seed means the same on every device."""
+    taken = inspect.signature(pipeline.__call__).parameters
+    settings = {name: value for name in _SETTINGS if (value := getattr(options, name)) is not None}
+    if unknown := [name for name in settings if name not in taken]:
+        raise UsageError(f"A {type(pipeline).__name__} has no {unknown[0]}.\nLeave out --{unknown[0]}.")
+    if is_shown and "callback_on_step_end" in taken:
+        settings["callback_on_step_end"] = _show_step
+    try:
+        with spans.span("Generating"):
+            result = pipeline(**settings, generator=torch.Generator().manual_seed(options.seed), output_type="np")
+    except (RunnerError, TankError):
+        raise
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"The pipeline rejects its settings: {summarize(error)}") from error
+    image: Array = result.images[0]
+    if not np.isfinite(image).all():
+        raise RunnerError("The image is not all finite.\nThe model may have overflowed: try another --dtype.")
+    return image
+
+
+def _show_step(pipeline: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    total = max(step + 1, getattr(pipeline, "num_timesteps", 0))
+    done = _BAR * (step + 1) // total
+    _log.info("Step %d of %d%s", step + 1, total, f" {'█' * done}{'░' * (_BAR - done)}" * sys.stderr.isatty())
+    return tensors
+
+
+def _race(ours: Any, original: Any, gpu: str | None, image: Array, ours_s: float, options: Options) -> AgainstEager:
+    """Our pipeline shares the original's modules, so one for the GPU is loaded apart."""
+    eager = checkpoints.load(options).to(gpu) if gpu else original
+    with spans.step("Timing beside PyTorch"):
+        start, expected = time.perf_counter(), _draw(eager, options)
+        affordable = int(_BUDGET_S / (ours_s + time.perf_counter() - start))
+        count = options.num_iterations if "num_iterations" in options.given else max(1, min(_MOST_ROUNDS, affordable))
+        calls = {"ours": lambda: _draw(ours, options), "eager": lambda: _draw(eager, options)}
+        rounds = timer.time_interleaved(calls, timer.Plan(0, count))
+    medians = [Timing.of(own).median_ms for own in rounds.values()]
+    return AgainstEager(gpu or "cpu", medians[0], medians[1], Speedup.of(*rounds.values()), psnr_db(image, expected))
+
+
+def _time_of(stage: Stage) -> StageTime:
+    found, dtype = next(iter(stage.builds), None), name_of(next(stage.component.parameters()).dtype)
+    is_ablated = stage.options.ablate and stage.name in (*stages.DENOISERS, stages.DECODER)
+    return StageTime(
+        name=stage.name,
+        dtype=found.model._loaded.artifact.description.dtype if found else dtype,
+        calls=len(stage.calls_s),
+        total_ms=sum(stage.calls_s) * 1e3,
+        build_s=stage.build_s,
+        cache=found.model.cache if found else None,
+        verified=found.model.verification.verified if found else None,
+        ablation=tasks.benchmark_of(found, ()) if found and is_ablated else None,
+    )
+
+
+def _verdict(parts: Sequence[Stage], options: Options) -> tuple[bool | None, str | None]:
+    if options.compile_export_mode == "disabled":
+        return None, "nothing was compiled"
+    if not options.verify:
+        return None, "verification was turned off"
+    verifications = (found.model.verification for part in parts for found in part.builds)
+    return next(((own.verified, own.reason) for own in verifications if not own.verified), (True, None))
+
+
+def _format_of(path: Path) -> str:
+    pillow = import_extra("PIL.Image", "diffusion", "generate")
+    name: str | None = pillow.registered_extensions().get(path.suffix.lower())
+    if not name or name not in pillow.SAVE:
+        raise UsageError(f"{path.name} is not named as an image is.\nGive {_FLAG} a .png, .jpg or .webp file.")
+    return name
+
+
+def _save(image: Array, path: Path, image_format: str) -> None:
+    from PIL import Image
+
+    pixels, content = (image * 255).round().astype(np.uint8), io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(content, image_format)
+    output_files.write(path, content.getvalue(), _FLAG)

@@ -1,0 +1,50 @@
+"""What making an image took."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from runner.perf.bench.results import Benchmark, Speedup
+from tank.results import Result
+
+
+@dataclass(frozen=True)
+class StageTime:
+    name: str
+    dtype: str
+    calls: int
+    total_ms: float
+    build_s: float
+    """Tracing, and finding or making its build. It is no part of `total_ms`."""
+    cache: str | None
+    """None where it was not compiled ahead of time, and the same for `verified`."""
+    verified: bool | None
+    ablation: Benchmark | None
+
+
+@dataclass(frozen=True)
+class AgainstEager:
+    device: str
+    median_ms: float
+    eager_median_ms: float
+    speedup: Speedup
+    psnr_db: float | None
+    """None if the images are equal."""
+
+
+@dataclass(frozen=True)
+class Generation(Result):
+    model: str
+    pipeline: str
+    device: str
+    compile_export_mode: str
+    output_file: str
+    width: int
+    height: int
+    total_ms: float
+    """The whole call, less its builds."""
+    stages: tuple[StageTime, ...]
+    against: AgainstEager | None
+    verified: bool | None
+    reason: str | None
+    cache: str | None

@@ -1,0 +1,133 @@
+"""A pipeline with a compiled stage in place of each heavy component. The scheduler and the rest stay in PyTorch."""
+
+from __future__ import annotations
+
+import copy
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from runner.api import tasks
+from runner.core import spans
+from runner.core.interface.tree import flatten
+from runner.core.options.table import EIGHT_BIT, FLAGS, MODEL, Options
+from runner.errors import UsageError
+from runner.frontend.arguments import Arguments
+from runner.frontend.watch import Watch
+from runner.perf.bench import in_torch
+
+DENOISERS = ("transformer", "unet")
+DECODER = "vae"
+
+_ENCODER = "text_encoder"
+_OF_A_CHECKPOINT = ("seed", "trust_remote_code")
+
+
+@dataclass
+class Stage:
+    """Stands for one method of a component, and compiles it for each set of shapes as that comes."""
+
+    name: str
+    component: torch.nn.Module
+    method: str
+    options: Options
+    builds: list[tasks.Found] = field(default_factory=list)
+    build_s: float = 0.0
+    calls_s: list[float] = field(default_factory=list)
+    _ready: dict[object, Callable[..., Any]] = field(default_factory=dict)
+    _watch: Watch | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("generator", None)  # Every decoder is offered one. One that drew from it would be refused.
+        leaves: dict[str, Any] = {}
+        key = flatten((args, kwargs), self.name, leaves, {}), *((x.shape, x.dtype) for x in leaves.values())
+        with self._lock:
+            self._forget_if_changed()
+            if key not in self._ready:
+                start = time.perf_counter()
+                self._ready[key] = self._build(args, kwargs)
+                self.build_s += time.perf_counter() - start
+            ready = self._ready[key]
+        start = time.perf_counter()
+        with spans.span(self.name, spans.ANNOTATION):
+            result = ready(*args, **kwargs)
+        self.calls_s.append(time.perf_counter() - start)
+        return result
+
+    def _build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        plain = copy.copy(self.component)
+        delattr(plain, self.method)
+        method, mode = _Method(plain, self.method, self.name), self.options.compile_export_mode
+        if mode == "disabled":
+            return method
+        if mode == "compile":
+            (traced := in_torch.through_our_backend(method, self.options))(*args, **kwargs)
+            return traced
+        with torch.inference_mode(False):
+            self.builds.append(tasks.obtain(method, Arguments(args, kwargs, is_one_of_many=True), self.options))
+        return self.builds[-1].model
+
+    def _forget_if_changed(self) -> None:
+        """A pipeline has methods that change its weights, as loading a LoRA does.
+
+        They are taken as frozen, because reading gigabytes of them would take longer than a step on a GPU does.
+        """
+        weights = [*self.component.parameters()]
+        if not self._watch or self._watch.has_changed(weights):
+            self._watch, self._ready, self.builds = Watch(weights, frozen=True), {}, []
+
+
+class _Method(torch.nn.Module):
+    def __init__(self, component: torch.nn.Module, method: str, name: str) -> None:
+        super().__init__()
+        self.component, self.method, self.__name__, self.training = component, method, name, False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.component, self.method)(*args, **kwargs)
+
+
+def compiled_for(pipeline: Any, example: Arguments, options: Options) -> Any:
+    if example.dynamic_shapes is not None:
+        raise UsageError("A pipeline is compiled for each size as that comes.\nLeave out dynamic_shapes.")
+    twin, _ = compiled(pipeline, options)
+    if not example.is_empty:
+        twin(*example.args, **example.kwargs)
+    return twin
+
+
+def compiled(pipeline: Any, options: Options) -> tuple[Any, list[Stage]]:
+    """A copy that shares the weights. Eight bits are for the denoiser alone."""
+    for name in sorted(options.given):
+        if FLAGS[name].group == MODEL and name not in _OF_A_CHECKPOINT:
+            raise UsageError(f"A pipeline makes its components' inputs itself.\nLeave out --{name}.")
+    twin, stages = copy.copy(pipeline), []
+    twin.__dict__["_internal_dict"] = copy.copy(pipeline.config)
+    twin.__dict__["scheduler"] = copy.deepcopy(getattr(pipeline, "scheduler", None))
+    others = replace(options, dtype=None, quant_file=None) if options.dtype in EIGHT_BIT else options
+    for name, original in _in_order_of_use(pipeline.components):
+        method = "decode" if name == DECODER else "forward"
+        if method in vars(original):
+            raise UsageError(
+                f"The pipeline's {name} is already compiled, or has hooks for offloading or caching.\n"
+                "Compile the pipeline as it was loaded."
+            )
+        twin.__dict__[name] = component = copy.copy(original)
+        stages.append(Stage(name, component, method, options if name in DENOISERS else others))
+        setattr(component, method, stages[-1])
+    if not any(stage.name in DENOISERS for stage in stages):
+        raise UsageError(f"This {type(pipeline).__name__} has neither a `transformer` nor a `unet` to compile.")
+    return twin, stages
+
+
+def _in_order_of_use(components: dict[str, Any]) -> list[tuple[str, torch.nn.Module]]:
+    return [
+        (name, component)
+        for role in (_ENCODER, *DENOISERS, DECODER)
+        for name, component in sorted(components.items())
+        if name.startswith(role) and isinstance(component, torch.nn.Module)
+    ]

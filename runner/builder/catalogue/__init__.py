@@ -1,0 +1,1 @@
+"""Finds a catalogue's models by name, and builds them for publishing."""

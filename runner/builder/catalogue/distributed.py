@@ -1,0 +1,77 @@
+"""`tankrun tank build` on a cluster: each model is built in a worker's tank, and its entries come back to ours."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from runner.builder.catalogue import publish
+from runner.builder.cluster import Cluster
+from runner.core.options.table import Options
+from runner.core.targets import backends
+from runner.errors import RunnerError, UsageError, summarize
+from runner.runtime.artifact import Artifact
+from runner.runtime.loaded import Loaded
+from runner.runtime.model import CompiledModel
+from tank.catalogue import Listed
+from tank.errors import TankError
+from tank.files import hash_file
+from tank.manifest import Blob, Manifest
+from tank.store import Store
+
+
+@dataclass(frozen=True)
+class _Harvest:
+    manifests: list[Manifest]
+    blobs: dict[Blob, bytes]
+    model: Manifest
+
+
+def build(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, CompiledModel | RunnerError]]:
+    """Each name as it is done. A cluster runs our own code, so what it makes counts as built here."""
+    names = list(listings)
+    publish.refuse_unfit(names[0], options)
+    with Cluster.at(options) as cluster:
+        if not (fit := [worker for worker, has in cluster.ask(_has_device, options).items() if has]):
+            raise UsageError(f"No worker has a {options.backend} device.\nGive --target, to build for one without it.")
+        # Remotes and their credentials stay with this machine.
+        orders = ((name, listings[name], replace(options, offline=True)) for name in names)
+        for position, result in cluster.map(_build_here, orders, fit):
+            if isinstance(result, _Harvest):
+                yield names[position], _take_in(names[position], listings[names[position]], result, options)
+            else:
+                yield names[position], RunnerError(result or "Its worker was lost.\nBuild it again.")
+
+
+def _has_device(options: Options) -> bool:
+    return (
+        options.backend == "cpu"
+        or bool(options.target)
+        or not backends.why_no_device(options.backend, options.device_index)
+    )
+
+
+def _build_here(order: tuple[str, Listed, Options]) -> _Harvest | str:
+    name, listing, options = order
+    with tempfile.TemporaryDirectory() as root:
+        try:
+            model = publish.build(name, listing, replace(options, local_tank_cache=root))
+        except Exception as error:  # noqa: BLE001  Whatever it is, the other models go on.
+            return str(error) if isinstance(error, RunnerError | TankError) else summarize(error)
+        manifests = [manifest for manifest in Store(root).manifests() if manifest.key.kind != "name"]
+        blobs = {blob: Path(root, blob.address).read_bytes() for item in manifests for blob in item.files.values()}
+        return _Harvest(manifests, blobs, model._loaded.artifact.entry.manifest)
+
+
+def _take_in(name: str, listing: Listed, harvest: _Harvest, options: Options) -> CompiledModel:
+    job = publish.job_for(name, listing, options)
+    with job.store.staging() as folder, job.store.writing(), job.store.adding():
+        for blob, content in harvest.blobs.items():
+            if not job.store.has(blob):
+                (path := folder / blob.sha256).write_bytes(content)
+                job.store.receive(path, hash_file(path))
+        entries = {manifest.digest: job.store.record(manifest) for manifest in harvest.manifests}
+    publish.link(job, listing, harvest.model.key)
+    return CompiledModel(Loaded(Artifact.of(entries[harvest.model.digest]), job.options), "miss")

@@ -1,0 +1,102 @@
+"""`tankrun tank build`: a catalogue's model, built from its source and stored under its name."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from runner.builder import keys
+from runner.builder.catalogue import resolve
+from runner.builder.job import Job
+from runner.builder.unit import GraphSubject
+from runner.core.interface import tensorfile, userfiles
+from runner.core.interface.arrays import to_numpy
+from runner.core.interface.signature import TensorSpec
+from runner.core.options.table import Options
+from runner.errors import RunnerError, UsageError
+from runner.frontend import portable
+from runner.frontend.arguments import Arguments
+from runner.frontend.mlir_program import MlirProgram
+from runner.runtime.artifact import ENTRY_POINT, Artifact
+from runner.runtime.model import CompiledModel
+from tank import names
+from tank.catalogue import Listed
+from tank.manifest import Key
+
+_log = logging.getLogger("tankrun")
+
+
+def build_each(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, CompiledModel | RunnerError]]:
+    for name, listing in listings.items():
+        try:
+            yield name, build(name, listing, options)
+        except RunnerError as error:
+            yield name, error
+
+
+def build(name: str, listing: Listed, options: Options) -> CompiledModel:
+    """The name keeps its builds for other targets and options, as long as they are of the same program and weights."""
+    refuse_unfit(name, options)
+    job = job_for(name, listing, options)
+    model = job.compile()
+    artifact, store = model._loaded.artifact, job.store
+
+    portable_key = keys.portable_key(artifact.entry.manifest.key)
+    if not store.get(portable_key):
+        _log.info("Writing the portable program")
+        with store.staging() as folder, store.writing():
+            store.put(portable_key, _write_portable(job, artifact, folder), {"function": ENTRY_POINT})
+    link(job, listing, artifact.entry.manifest.key)
+    return model
+
+
+def job_for(name: str, listing: Listed, options: Options) -> Job:
+    options = resolve.with_listing(listing, Arguments(), options)
+    return Job(resolve.source_of(listing, options), Arguments(), options, name)
+
+
+def refuse_unfit(name: str, options: Options) -> None:
+    if given := sorted(options.given & resolve.EXAMPLE_FLAGS):
+        raise UsageError(f"--{given[0]} would change what {name} means.\nList the model in a catalogue of your own.")
+    if not options.verify:
+        raise UsageError("A named entry holds the original's outputs.\nLeave out --no-verify.")
+
+
+def link(job: Job, listing: Listed, model_key: Key) -> None:
+    """Has the job's name stand for a build that is in its tank."""
+    store, key, portable_key = job.store, resolve.name_key(job.name, job.options), keys.portable_key(model_key)
+    known = (*reversed(job.remotes.offers(key)), *store.variants(key))
+    earlier = [link for item in known if portable_key in item.links for link in item.links]
+    links = {link.digest: link for link in (portable_key, *earlier, model_key)}
+    # A build by an earlier version of tankrun gives way to this one's for the same options.
+    kept = {
+        (link.kind, repr(link.parts.get("options")), repr(link.parts.get("bounds"))): link for link in links.values()
+    }
+    metadata = {"listing": listing.digest}
+    if not any((item.links, item.metadata) == (tuple(kept.values()), metadata) for item in store.variants(key)):
+        store.put(key, {}, metadata, links=list(kept.values()))
+
+
+def _write_portable(job: Job, artifact: Artifact, folder: Path) -> dict[str, Path]:
+    program, subject, description = job.program, job.subject, artifact.description
+    files = {name: folder / name for name in (names.PROGRAM, names.WEIGHTS, names.INPUTS, names.GOLDENS)}
+    if isinstance(program, MlirProgram):
+        text, original = program.text, program.reference
+        tensorfile.save(files[names.WEIGHTS], program.weights)
+    else:
+        from runner.codegen.lowering import lower
+        from runner.graph.passes.pipeline import portable_form
+
+        assert isinstance(subject, GraphSubject)
+        graph, constants = portable_form(subject.source(description.recipe))
+        text = portable.header(replace(description.signature, guards=())) + lower(graph, description.target)
+        specs = [TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()]
+        tensorfile.write(files[names.WEIGHTS], specs, (to_numpy(constant.compute()) for constant in constants.values()))
+        original = program.run_original
+    files[names.PROGRAM].write_text(text, "utf-8")
+    example = artifact.example()
+    for name, arrays in ((names.INPUTS, example), (names.GOLDENS, original(example) if original else [])):
+        userfiles.write(files[name], {f"arr_{n}": array for n, array in enumerate(arrays)})
+    return files

@@ -1,0 +1,211 @@
+"""From a build's failure to the ops that cause it, and to a way round them where PyTorch knows one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from torch.fx import Node
+
+from runner.builder.diagnosis import reproducer, subgraph
+from runner.builder.diagnosis.harness import Case, Rig
+from runner.builder.diagnosis.origin import origin_of
+from runner.builder.diagnosis.search import smallest_failing
+from runner.builder.unit import GraphSubject, Plan, Subject
+from runner.builder.verifier import Proof
+from runner.core.interface.arrays import Array
+from runner.core.interface.signature import TensorSpec
+from runner.core.interface.sizes import Sizes
+from runner.core.options.table import Options
+from runner.core.recipes import Recipe
+from runner.errors import BuildError, CompileTimeoutError, ModelError, TrialError, UsageError, VerificationError
+from runner.graph.ops.fused import FusedOp
+from runner.graph.passes import decompositions
+from runner.runtime.verify.comparator import Judge
+from runner.runtime.verify.results import EXAMPLE, Fault, FaultKind
+
+_log = logging.getLogger("tankrun")
+
+T = TypeVar("T")
+
+# An error that only builds up over a whole model would have the search try each op in turn.
+_MAX_EXCERPTS = 80
+UNFAITHFUL = "The graph that PyTorch captured differs from the original even before it is compiled"
+
+
+@dataclass(frozen=True)
+class Finding:
+    fault: Fault
+    case: Case
+    """The smallest that was seen to fail."""
+    error: BuildError
+    """How that case fails."""
+    ops: tuple[Node, ...] = ()
+    is_in_capture: bool = False
+    """Whether the captured graph is wrong already, so that every recipe would be."""
+    is_cut_short: bool = False
+    """Whether the search ran out of time."""
+
+
+class Investigator:
+    def __init__(self, subject: Subject, proof: Proof | None, rig: Rig, options: Options) -> None:
+        self._subject, self._proof, self._rig, self._options = subject, proof, rig, options
+        self.findings: list[Finding] = []
+        self._seconds_left = options.bisect_timeout
+
+    def persist(self, attempt: Callable[[Recipe], T], recipe: Recipe) -> T:
+        """Tries a recipe, and again with a known remedy or the op that it fails on decomposed, while there is one.
+
+        The searches that find no such way round share one time limit.
+        """
+        while True:
+            try:
+                return attempt(recipe)
+            except CompileTimeoutError:
+                raise
+            except BuildError as error:
+                if (remedied := recipe.remedied(str(error))) != recipe:
+                    recipe = remedied
+                    continue
+                # Python shows a warning of a logger even where nobody has set logging up.
+                _log.warning("The recipe `%s` failed: %s.", recipe.name, error.headline)
+                start = time.monotonic()
+                finding = self._locate(recipe, error, start + self._seconds_left)
+                op = self._way_round(finding)
+                self.findings.append(replace(finding, fault=replace(finding.fault, decomposed=op)))
+                if op is None:
+                    self._seconds_left -= time.monotonic() - start
+                    raise
+                _log.warning("Trying it again with %s decomposed.", op)
+                recipe = recipe.decomposing(op)
+
+    def report(self, finding: Finding) -> Fault:
+        """The fault, with a reproducer written for it."""
+        with self._rig.evidence(finding.case, finding.error) as evidence:
+            return replace(finding.fault, reproducer=str(reproducer.write(finding.fault, evidence, self._options)))
+
+    def whole(self, recipe: Recipe) -> Case:
+        """The model itself. Rewriting it may fail already."""
+        plan = self._subject.plan(recipe)
+        judges = self._proof.judges(self._proof.narrowed(plan.signature)) if self._proof else []
+        return Case(recipe, lambda: plan, self._output_names, self._subject.program.example, judges)
+
+    @property
+    def _output_names(self) -> list[str]:
+        return [spec.name for spec in self._subject.program.signature.outputs]
+
+    def _locate(self, recipe: Recipe, error: BuildError, deadline: float) -> Finding:
+        if isinstance(error, TrialError):
+            whole = self.whole(recipe)
+            draw, inputs, work = error.draw, dict(whole.draws)[error.draw], whole.plan().work
+        else:
+            draw, inputs, work = EXAMPLE, self._subject.program.example, None
+            judges = [self._proof.example] if self._proof else []
+            whole = Case(recipe, functools.cache(lambda: self.whole(recipe).plan()), self._output_names, inputs, judges)
+        unlocated = Finding(Fault(_kind(error), recipe.name, error.headline), whole, error)
+        if not isinstance(subject := self._subject, GraphSubject):
+            return unlocated
+        if isinstance(error, VerificationError) and not self._is_faithful(subject, whole, draw):
+            fault = replace(unlocated.fault, problem=f"{error.headline}. {UNFAITHFUL}")
+            return replace(unlocated, fault=fault, is_in_capture=not recipe.decomposed)
+
+        if (left := deadline - time.monotonic()) > 0:
+            _log.warning("Looking for the op at fault, for at most %.0f s (--bisect-timeout).", left)
+        failures: dict[tuple[Node, ...], tuple[Case, BuildError]] = {}
+        allowance = iter(range(_MAX_EXCERPTS))
+
+        def fails(ops: tuple[Node, ...]) -> bool:
+            if next(allowance, None) is None or time.monotonic() > deadline:
+                return False
+            case = self._case_of(subject, recipe, ops, draw, inputs)
+            if case and (failure := self._failure_of(case := replace(case, work=work), error, deadline)):
+                failures[ops] = case, failure
+            return ops in failures
+
+        every = subgraph.ops_of(subject.source(recipe).graph)
+        ops = smallest_failing(every, fails, self._suspects(every, error))
+        if time.monotonic() > deadline and len(ops or ()) != 1:  # The last op of an unfinished search may be innocent.
+            case, failure = failures[min(failures, key=len)] if failures else (whole, error)
+            return Finding(unlocated.fault, case, failure, is_cut_short=True)
+        if not ops:
+            return unlocated
+        origins = tuple(map(origin_of, ops))
+        fault = Fault(_kind(error), recipe.name, failures[ops][1].headline, origins[-1], origins)
+        return Finding(fault, *failures[ops], ops)
+
+    def _is_faithful(self, subject: GraphSubject, whole: Case, draw: str) -> bool:
+        judge = next(judge for judge in whole.judges if judge.draw == draw)
+        try:
+            outputs = subject.source(whole.recipe).run(judge.inputs)
+        except (RuntimeError, IndexError):
+            return False
+        return all(check.passed for check, _ in judge.judge(whole.names, outputs))
+
+    def _suspects(self, ops: Sequence[Node], error: BuildError) -> Iterator[tuple[Node, ...]]:
+        """What an earlier recipe failed on, and the first call of each op that the compiler names."""
+        for finding in self.findings:
+            if finding.ops and finding.fault.kind == _kind(error) and set(finding.ops) <= set(ops):
+                yield finding.ops
+        for name in dict.fromkeys(re.findall(r"\b\w+\.\w+(?=[.'\" ])", str(error).replace("torch.", ""))):
+            if named := [op for op in ops if str(op.target).startswith(f"{name}.")]:
+                yield (named[0],)
+
+    def _case_of(
+        self, subject: GraphSubject, recipe: Recipe, ops: Sequence[Node], draw: str, inputs: Sequence[Array]
+    ) -> Case | None:
+        if (part := subgraph.cut(subject.source(recipe), ops, inputs)) is None:
+            return None
+        signature = replace(
+            subject.program.signature,
+            inputs=tuple(TensorSpec.of(name, array) for name, array in part.inputs.items()),
+            outputs=tuple(TensorSpec.of(name, array) for name, array in part.outputs.items()),
+            sizes=Sizes(),
+        )
+        arrays, options = list(part.inputs.values()), self._options
+        judge = Judge(subject.reference_for(part.source), draw, arrays, options.rtol, options.atol)
+        plan: Callable[[], Plan] = functools.cache(lambda: subject.plan_for(part.source, signature, recipe))
+        return Case(recipe, plan, list(part.outputs), arrays, [judge])
+
+    def _failure_of(self, case: Case, like: BuildError, deadline: float) -> BuildError | None:
+        """Another kind of failure is another fault, and following it would lead away from this one."""
+        rig = self._rig.limited_to(deadline - time.monotonic())
+        try:
+            if isinstance(like, TrialError):
+                rig.verify(case).or_raise()
+            else:
+                rig.compile(case)
+        except BuildError as error:
+            if _kind(error) == _kind(like) and not isinstance(error, CompileTimeoutError):
+                return error
+        return None
+
+    def _way_round(self, finding: Finding) -> str | None:
+        """An op that the graph can do without. For a fault in our own kernels, the way round is the next recipe."""
+        subject, recipe = self._subject, finding.case.recipe
+        if not isinstance(subject, GraphSubject) or not finding.ops or _has_kernels(finding.case):
+            return None
+        for op in dict.fromkeys(node.target for node in reversed(finding.ops)):
+            if str(op) not in recipe.decomposed and decompositions.in_reserve(op):
+                with contextlib.suppress(ModelError, UsageError):
+                    graph = subject.source(recipe.decomposing(str(op))).graph
+                    if all(node.target is not op for node in graph.nodes):
+                        return str(op)
+        return None
+
+
+def _has_kernels(case: Case) -> bool:
+    try:
+        graph = case.plan().graph
+    except BuildError:
+        return False
+    return graph is not None and any(isinstance(node.target, FusedOp) for node in graph.nodes)
+
+
+def _kind(error: BuildError) -> FaultKind:
+    return "mismatch" if isinstance(error, VerificationError) else "run" if isinstance(error, TrialError) else "compile"

@@ -1,0 +1,166 @@
+"""Finding what a tank already has, here or on a remote. This path imports neither torch nor the compiler."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from runner.builder.tuning_records import Book
+from runner.core import toolchain
+from runner.core.options.table import Options
+from runner.core.recipes import Rejection
+from runner.runtime.artifact import Artifact, Description
+from tank.errors import TankError, printable
+from tank.manifest import Key, Manifest
+from tank.remotes import Remotes
+from tank.results import ID_LENGTH, Result
+from tank.store import Store
+
+# What the parts of a model's key stand for, where their names do not say.
+_PARTS = {
+    "graph": "the model's graph",
+    "signature": "its inputs and outputs",
+    "weights": "the weights",
+    "example": "the example's values",
+    "generators": "tankrun's code",
+    "iree": "IREE's version",
+    "torch": "torch's version",
+    "triton": "Triton's version",
+}
+
+
+@dataclass(frozen=True)
+class Lookup:
+    store: Store
+    remotes: Remotes
+    options: Options
+    book: Book
+
+    def find(self, keys: Sequence[Key]) -> Artifact | None:
+        """The best whole variant of these models that serves, from the local tank or else from a remote."""
+        artifact = None if self.options.force_update_tank else self.local(keys)
+        if not artifact:
+            self.fetch(keys)
+        return artifact or self.local(keys)
+
+    def local(self, keys: Sequence[Key]) -> Artifact | None:
+        manifests = self._serving(manifest for key in keys for manifest in self.store.variants(key))
+        entry = next(filter(None, map(self.store.open, manifests)), None)
+        return Artifact.of(entry) if entry else None
+
+    def fetch(self, keys: Sequence[Key]) -> bool:
+        return any(self.remotes.fetch(key, lambda offers: self._serving(offers)[:1]) for key in keys)
+
+    def by_source(self, source: Key, *, may_fetch: bool) -> Artifact | None:
+        if may_fetch:
+            self.remotes.fetch(source, lambda offers: offers[:1] if offers and self.fetch(offers[0].links) else ())
+        link = self.store.get(source)
+        return self.local(link.manifest.links) if link else None
+
+    def remember_source(self, source: Key, artifact: Artifact) -> None:
+        with contextlib.suppress(TankError):  # A read-only cache still serves, only more slowly.
+            self.store.put(source, {}, {}, links=[artifact.entry.manifest.key])
+
+    def explain(self, key: Key, model: str) -> Explanation:
+        """Of the local tank alone."""
+        if self.local([key]):
+            return Explanation(True, key.digest[:ID_LENGTH])
+        if variants := self.store.variants(key):
+            verdicts = map(self._judged, variants)
+            reasons = [found if isinstance(found, str) else "its files are damaged or missing" for found in verdicts]
+            return Explanation(False, key.digest[:ID_LENGTH], objections=tuple(dict.fromkeys(reasons)))
+
+        def distance(other: Manifest) -> tuple[bool, int, float]:
+            is_stranger = other.provenance.model != model and other.key.parts.get("graph") != key.parts["graph"]
+            return is_stranger, len(key.differences(other.key)), -other.provenance.created
+
+        if not (nearest := min(self.store.manifests(key.kind), key=distance, default=None)):
+            return Explanation(False, None)
+        differences = [Difference(part, *values) for part, values in key.differences(nearest.key).items()]
+        return Explanation(False, nearest.key.digest[:ID_LENGTH], nearest.provenance.model, tuple(differences))
+
+    def _serving(self, manifests: Iterable[Manifest]) -> list[Manifest]:
+        """The best first."""
+        usable = []
+        for manifest in manifests:
+            if isinstance(found := self._judged(manifest), Description):
+                usable.append(((found.target.rank, bool(found.tuning), manifest.provenance.created), manifest))
+        return [manifest for _, manifest in sorted(usable, key=lambda pair: pair[0], reverse=True)]
+
+    def _judged(self, manifest: Manifest) -> Description | str:
+        """Its description if it serves, and else the reason."""
+        try:
+            description = Description.of(manifest.metadata)
+        except msgspec.ValidationError as error:
+            return f"its description cannot be read ({error})"
+        return self._objection(description) or self._staleness(description) or description
+
+    def _objection(self, description: Description) -> str | None:
+        """Where the user chose the target, it need not run here."""
+        options = self.options
+        if description.iree_version != toolchain.iree_version():
+            return f"it is built with IREE {description.iree_version}"
+        if not still_stand(description.rejected, options):
+            return "it is built with a slower recipe, for want of time, memory or a package that is here now"
+        is_chosen = bool(options.target) or any("target-triple" in flag for flag in options.additional_compile_args)
+        return None if is_chosen else description.target.why_not_here(options.device_index)
+
+    def _staleness(self, description: Description) -> str | None:
+        """A tuned build may come from a remote without its records, and then speaks for itself."""
+        book, tuning = self.book, description.tuning
+        if not tuning and book.is_empty:
+            return None
+        scope = book.scope(description.target, description.work)
+        if tuning and (book.is_closed or not scope or tuning.machine != scope.machine):
+            return f"it is tuned for {printable(tuning.machine)}"
+        wanted, own = {*book.tuned(scope, description.sites)}, {*(tuning.records if tuning else ())}
+        is_exact = (tuning and tuning.is_from_files) or book.given(scope).keys() & {*description.sites}
+        return None if (wanted == own if is_exact else wanted <= own) else "it is built with other tuning records"
+
+
+@dataclass(frozen=True)
+class Difference:
+    part: str
+    wanted: Any
+    stored: Any
+
+    def __str__(self) -> str:
+        flag = self.part.startswith(("options.", "bounds.")) and f"--{self.part.partition('.')[2]}"
+        wanted, stored = (str(value)[:12] if len(str(value)) == 64 else value for value in (self.wanted, self.stored))
+        return f"{flag or _PARTS.get(self.part, self.part)} ({self.part}): {wanted} now, and {stored} there"
+
+
+@dataclass(frozen=True)
+class Explanation(Result):
+    hit: bool
+    nearest: str | None
+    """The id of the entry that serves, or that comes nearest."""
+    nearest_model: str | None = None
+    differences: tuple[Difference, ...] = ()
+    objections: tuple[str, ...] = ()
+    """Why no build of the very key serves."""
+
+    def __str__(self) -> str:
+        if self.hit or not self.nearest:
+            return f"It is in the tank, as {self.nearest}." if self.hit else "The tank has no models."
+        if self.objections:
+            return f"The entry {self.nearest} has its key, but {'; and '.join(self.objections)}."
+        head = f"The nearest entry, {self.nearest} of {self.nearest_model}, differs in:"
+        return "\n".join([head, *(f"  {difference}" for difference in self.differences)])
+
+
+def still_stand(rejections: Iterable[Rejection], options: Options) -> bool:
+    """Whether these recipes would fail again. One that lacked only time, memory or a package might not.
+
+    SIGKILL never comes from a program itself. Linux sends it when memory runs out.
+    """
+    return not any(
+        (item.timeout_s is not None and item.timeout_s < options.compile_timeout)
+        or "SIGKILL" in item.reason
+        or (item.missing and toolchain.version(item.missing))
+        for item in rejections
+    )

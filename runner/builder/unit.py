@@ -1,0 +1,204 @@
+"""What is being built, a graph or an MLIR module, behind the one contract that the ladder needs."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch.fx import Graph
+
+from runner.builder import keys
+from runner.codegen.lowering import lower
+from runner.core.interface.arrays import Array, to_numpy
+from runner.core.interface.dtypes import is_float
+from runner.core.interface.signature import Signature, TensorSpec
+from runner.core.recipes import Recipe
+from runner.core.schedules import Tuned
+from runner.core.targets.target import Target
+from runner.errors import BuildError, ModelError, summarize, warn
+from runner.frontend.mlir_program import MlirProgram
+from runner.frontend.program import Program
+from runner.graph.digest import graph_digest
+from runner.graph.dimensions import restated
+from runner.graph.float64 import in_float64
+from runner.graph.nodes import is_tensor, numel
+from runner.graph.ops.fused import FusedOp
+from runner.graph.passes.convolutions import Algorithm
+from runner.graph.passes.decompose import Decomposed, decompose, weights_of
+from runner.graph.passes.pipeline import Rewritten, rewrite
+from runner.runtime.devices import UNKNOWN_WORK
+from runner.runtime.verify.reference import Reference
+
+
+class Lowering(Protocol):
+    def __call__(self, target: Target, tuning: Sequence[Tuned] = ()) -> str: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a recipe makes of a subject. The costly parts are made only if the tank lacks them."""
+
+    identity: str
+    """Equal for two recipes that come to the same MLIR."""
+    signature: Signature
+    work: int
+    mlir: Lowering
+    weight_specs: Sequence[TensorSpec]
+    weights: Callable[[], Iterator[Array]]
+    graph: Graph | None = None
+    """What the MLIR is lowered from."""
+    products: str = "float32"
+    algorithms: Sequence[Algorithm] = ()
+
+
+class Subject(Protocol):
+    @property
+    def program(self) -> Program | MlirProgram: ...
+
+    @property
+    def dtype(self) -> str:
+        """The precision that is being built."""
+
+    @property
+    def reference(self) -> Reference | None: ...
+
+    def digests(self) -> tuple[str, str]:
+        """Of the program without its weights, and of the weights."""
+
+    def check(self) -> None:
+        """Raises if no recipe could build it faithfully, and warns if none could as it was asked for."""
+
+    def takes(self, recipe: Recipe) -> bool:
+        """Whether the recipe applies."""
+
+    def plan(self, recipe: Recipe) -> Plan: ...
+
+
+class GraphSubject:
+    def __init__(self, program: Program, dtype: str, *, is_tf32: bool = False) -> None:
+        self.program, self.dtype = program, dtype
+        # TF32 has float16's digits, and is held to its error.
+        self._precision = torch.float16 if is_tf32 and dtype == "float32" else getattr(torch, dtype)
+        self._sources: dict[tuple[str, ...], Decomposed] = {}
+
+    @property
+    def reference(self) -> Reference:
+        reference = replace(self.reference_for(self._decomposed(())), original=self.program.run_original)
+        if self.program.reference:
+            return replace(reference, is_foreign=True)
+        return replace(reference, original_in_float64=functools.partial(in_float64, self.program.run_original))
+
+    def digests(self) -> tuple[str, str]:
+        exported = self.program.exported
+        return graph_digest(exported.graph_module), keys.digest_of_arrays(map(to_numpy, weights_of(exported).values()))
+
+    def check(self) -> None:
+        stated = self.program.signature
+        for before, after in zip(stated.inputs, restated(stated, self._decomposed(()).graph).inputs, strict=True):
+            for axis, (wanted, size) in enumerate(zip(before.shape, after.shape, strict=True)):
+                if isinstance(wanted, str) and isinstance(size, int):
+                    warn(f"Axis {axis} of `{before.name}` is fixed at {size}, because a loop over it was unrolled.")
+
+    def takes(self, recipe: Recipe) -> bool:
+        return True
+
+    def plan(self, recipe: Recipe) -> Plan:
+        source = self.source(recipe)
+        return self.plan_for(source, restated(self.program.signature, source.graph), recipe)
+
+    def source(self, recipe: Recipe) -> Decomposed:
+        """The graph that the recipe's rewrites start from."""
+        return self._decomposed(recipe.decomposed)
+
+    def reference_for(self, source: Decomposed) -> Reference:
+        """For a source, or an excerpt of one, as PyTorch runs it."""
+        precision, own = self._precision, self.program.dtype
+        exact = functools.partial(source.run, precision=torch.float64)
+        rounded = functools.partial(source.run, precision=None if precision == own else precision)
+
+        def nearby(inputs: Sequence[Array], steps: int) -> tuple[list[Array], list[Array]]:
+            nudge = steps * torch.finfo(precision).eps * 0.7
+            return exact(inputs, nudge=nudge), rounded(inputs, nudge=nudge)
+
+        return Reference(
+            original=source.run,
+            exact=exact,
+            rounded=rounded,
+            nearby=nearby,
+            is_lowered=precision.itemsize < own.itemsize,
+            randomly_rounded=source.randomly_rounded,
+            seconds=source.seconds_to_verify,
+            ops=len(source.graph.nodes),
+        )
+
+    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> Plan:
+        return self._plan(source, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
+
+    @staticmethod
+    def _plan(source: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype) -> Plan:
+        try:
+            rewritten = rewrite(source, recipe, own_dtype=own, dtype=dtype)
+        except ModelError:
+            raise
+        except Exception as error:
+            raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
+        return plan_of(rewritten, signature)
+
+    def _decomposed(self, also: tuple[str, ...]) -> Decomposed:
+        if also not in self._sources:
+            self._sources[also] = decompose(self.program.exported, is_training=self.program.is_training, also=also)
+        return self._sources[also]
+
+
+def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
+    nodes, checks, constants = rewritten.graph.nodes, rewritten.checks, rewritten.constants
+    inputs = tuple(replace(spec, indexes=checks.inputs.get(n)) for n, spec in enumerate(signature.inputs))
+    flops = sum(node.target.flops for node in nodes if isinstance(node.target, FusedOp))
+    work = flops // 16 + sum(numel(node) for node in nodes if is_tensor(node))
+    return Plan(
+        identity=repr([node.target for node in nodes]),
+        signature=replace(signature, inputs=inputs, guards=checks.guards),
+        work=work if isinstance(work, int) else UNKNOWN_WORK,
+        mlir=functools.partial(lower, rewritten.graph, products=rewritten.products),
+        weight_specs=[TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()],
+        weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
+        graph=rewritten.graph,
+        products=rewritten.products,
+        algorithms=rewritten.algorithms,
+    )
+
+
+@dataclass(frozen=True)
+class MlirSubject:
+    program: MlirProgram
+
+    @property
+    def dtype(self) -> str:
+        specs = (*self.program.signature.outputs, *self.program.signature.inputs)
+        return next((spec.dtype for spec in specs if is_float(spec.dtype)), "float32")
+
+    @property
+    def reference(self) -> Reference | None:
+        return Reference(self.program.reference) if self.program.reference else None
+
+    def digests(self) -> tuple[str, str]:
+        described = f"{self.program.text}\0{self._weight_specs()}"
+        return hashlib.sha256(described.encode()).hexdigest(), keys.digest_of_arrays(self.program.weights.values())
+
+    def check(self) -> None:
+        """Only the compiler can tell."""
+
+    def takes(self, recipe: Recipe) -> bool:
+        return not recipe.own_kernels
+
+    def plan(self, recipe: Recipe) -> Plan:
+        text, weights = self.program.text, self.program.weights.values()
+        signature, specs = self.program.signature, self._weight_specs()
+        return Plan("", signature, UNKNOWN_WORK, lambda target, tuning=(): text, specs, weights.__iter__)
+
+    def _weight_specs(self) -> list[TensorSpec]:
+        return [TensorSpec.of(name, array) for name, array in self.program.weights.items()]

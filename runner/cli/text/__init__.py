@@ -1,0 +1,1 @@
+"""Formats the results that only the command line prints."""

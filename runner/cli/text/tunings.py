@@ -1,0 +1,37 @@
+"""A search as text."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from runner.core.schedules import choice_of, spelled
+from runner.perf.report.text import table
+
+if TYPE_CHECKING:
+    from runner.tuning.results import Tuning
+
+
+def tuning(result: Tuning) -> str:
+    rows = [["site", "time", "schedules", "tried before", *["trials", "gain", "schedule"] * (not result.is_dry_run)]]
+    for site in result.sites:
+        trials = ", ".join(f"{count} {kind}" for kind, count in site.trials.items()) or "none"
+        found = [trials, f"{site.gain:.2f}x" if site.gain else "", spelled(choice_of(site.choice))]
+        rows.append(
+            [site.name, f"{site.share:.1%}", str(site.schedules), str(site.tried_before), *found][: len(rows[0])]
+        )
+    sites = table(rows) if result.sites else "It has nothing to tune."
+    return f"{result.model} on {result.machine}\n{sites}\n{_conclusion(result)}"
+
+
+def _conclusion(result: Tuning) -> str:
+    if result.is_dry_run:
+        return f"Nothing was tried. Up to {result.budget_s:.0f} s would go to these, the hottest first."
+    spent = f"It took {result.spent_s:.0f} s of {result.budget_s:.0f}."
+    if result.is_tuned and result.speedup:
+        verdict = f"The whole model, over its default schedules: {result.speedup}. {spent}"
+    elif result.why_no_trial:
+        verdict = f"The default schedules stay. {spent}"
+    else:
+        verdict = f"Nothing was surely faster in the whole model, so the default schedules stay. {spent}"
+    more = "The budget ended the search, and another run goes on from here." if result.least_budget_s else ""
+    return f"{verdict}\n{result.why_no_trial or more}".strip()

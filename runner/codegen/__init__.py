@@ -1,0 +1,1 @@
+"""Generates kernels, lowers a graph to MLIR, and runs `iree-compile`."""

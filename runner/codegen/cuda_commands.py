@@ -1,0 +1,219 @@
+"""Reads a cuda program's commands off IREE's HAL dialect, where its memory has been planned and its work ordered."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from runner.codegen.flatbuffer import Table
+from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
+from runner.runtime.cuda import commands as c
+
+# On one stream, in the program's order, there is nothing left for these to do. The signature checks the inputs.
+# fmt: off
+_SETTLED = frozenset((
+    "hal.buffer.assert", "hal.buffer_usage", "hal.buffer_view.assert", "hal.command_buffer.execution_barrier",
+    "hal.command_buffer.finalize", "hal.device.allocator", "hal.device.queue.barrier", "hal.device.queue.dealloca",
+    "hal.element_type", "hal.encoding_type", "hal.executable.lookup.function", "hal.fence.await", "hal.fence.create",
+    "hal.fence.join", "hal.memory_type", "util.null",
+))
+# fmt: on
+_COMPARISONS = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+_INDEX_BITS = 64
+
+
+class _NoPlainListError(Exception):
+    """The program branches, keeps state, reads the device's memory, or has an op that is not known here."""
+
+
+def with_commands(hal: str) -> str:
+    """The module, with its commands as an attribute of its entry point if they are a plain list."""
+    with ir.Context() as context:
+        context.enable_multithreading(False)
+        module = ir.Module.parse(hal)
+        symbols = {_symbol(op): op for op in module.body.operations if "sym_name" in op.attributes}
+        try:
+            commands = _Reader(module, symbols).read(symbols[ENTRY_POINT])
+        except (_NoPlainListError, KeyError):
+            return hal
+        attributes = symbols[ENTRY_POINT].attributes
+        reflection = {item.name: item.attr for item in attributes["iree.reflection"]}
+        attributes["iree.reflection"] = ir.DictAttr.get(
+            reflection | {c.ATTRIBUTE: ir.StringAttr.get(commands.encode())}
+        )
+        return str(module.operation.get_asm())
+
+
+class _Reader:
+    """A value that it has not read is a KeyError."""
+
+    def __init__(self, module: Any, symbols: dict[str, Any]) -> None:
+        self._symbols, self._out = symbols, c.Commands()
+        self._numbers: dict[Any, c.Number] = {}
+        self._buffers: dict[Any, int] = {}
+        self._views: dict[Any, c.Result] = {}
+        self._recorded: dict[Any, list[c.Command]] = {}
+        self._kernels: dict[tuple[str, str], int] = {}
+        self._weights = dict(_weights(module))
+
+    def read(self, function: Any) -> c.Commands:
+        if len(blocks := function.regions[0].blocks) > 1:
+            raise _NoPlainListError
+        self._arguments = list(blocks[0].arguments)
+        for op in blocks[0].operations:
+            self._read(op.operation)
+        return self._out
+
+    def _read(self, op: Any) -> None:
+        operands = list(op.operands)
+        match op.name:
+            case "arith.constant" if isinstance(op.attributes["value"], ir.IntegerAttr | ir.BoolAttr):
+                self._numbers[op.result] = self._number(c.signed(int(op.attributes["value"].value), _bits(op.result)))
+            case "hal.buffer_view.dim":
+                axis = op.attributes["index"].value
+                self._numbers[op.result] = self._number(c.Dimension(self._input(operands[0]), axis))
+            case "hal.buffer_view.buffer":
+                self._buffers[op.result] = self._buffer(c.Buffer("input", self._input(operands[0])))
+            case "util.global.load":
+                if name := self._weights.get(op.attributes["global"].value):
+                    self._buffers[op.result] = self._buffer(c.Buffer("weight", name))
+            case "hal.device.queue.alloca":
+                self._buffers[op.result] = self._buffer(c.Buffer("scratch", self._numbers[operands[-1]]))
+            case "hal.command_buffer.create":
+                self._recorded[op.result] = []
+            case "hal.command_buffer.dispatch":
+                self._recorded[operands[0]].append(self._dispatch(op))
+            case "hal.command_buffer.copy_buffer":
+                self._recorded[operands[0]].append(self._copy(operands[1:]))
+            case "hal.command_buffer.fill_buffer":
+                self._recorded[operands[0]].append(self._fill(operands[1:]))
+            case "hal.device.queue.copy":
+                self._out.commands.append(self._copy(operands[4:]))
+            case "hal.device.queue.fill":
+                self._out.commands.append(self._fill(operands[4:]))
+            case "hal.device.queue.execute":
+                self._out.commands += self._recorded[operands[4]]
+            case "hal.buffer_view.create":
+                size, *shape = self._all([operands[2], *operands[5:]])
+                self._views[op.result] = c.Result(self._place(*operands[:2]), size, tuple(shape))
+            case "cf.assert":
+                self._out.conditions[self._numbers[operands[0]]] = op.attributes["msg"].value
+            case "util.return":
+                self._out.results = [self._result(value) for value in operands]
+            case "util.status.check_ok" if _maker(operands[0]).name == "hal.fence.await":
+                pass
+            case name if name not in _SETTLED:
+                self._numbers[op.result] = self._arithmetic(op, operands)
+
+    def _arithmetic(self, op: Any, operands: Sequence[Any]) -> c.Number:
+        name = op.name.partition(".")[2]
+        name = _COMPARISONS[op.attributes["predicate"].value] if name == "cmpi" else name
+        if name not in c.OPERATIONS:
+            raise _NoPlainListError
+        return self._number(c.Operation(name, self._all(operands), _bits(operands[-1]), _bits(op.result)))
+
+    def _dispatch(self, op: Any) -> c.Dispatch:
+        _, _, (function,), x, y, z, constants, buffers, offsets, _ = _grouped(op)
+        executable, _, name = _maker(function).attributes["entry_point"].value
+        if (executable, name) not in self._kernels:
+            self._read_executable(executable)
+        places = tuple(map(self._place, buffers, offsets))
+        return c.Dispatch(places, self._kernels[executable, name], self._all([*x, *y, *z]), self._all(constants))
+
+    def _copy(self, operands: Sequence[Any]) -> c.Copy:
+        return c.Copy((self._place(*operands[:2]), self._place(*operands[2:4])), self._numbers[operands[4]])
+
+    def _fill(self, operands: Sequence[Any]) -> c.Fill:
+        size, pattern = self._all(operands[2:4])
+        return c.Fill((self._place(*operands[:2]),), size, pattern, _bits(operands[3]))
+
+    def _result(self, value: Any) -> c.Result:
+        """One that is an input or a weight gets a copy, since the caller may write to it."""
+        out, zero = self._out, self._number(0)
+        result = self._views[value] if value in self._views else self._whole_input(self._input(value))
+        if (buffer := out.buffers[result.place.buffer]).kind in ("scratch", "results"):
+            out.buffers[result.place.buffer] = c.Buffer("results", buffer.which)
+            return result
+        place = c.Place(self._buffer(c.Buffer("results", result.size)), zero)
+        out.commands.append(c.Copy((result.place, place), result.size))
+        return c.Result(place, result.size, result.shape)
+
+    def _whole_input(self, position: int) -> c.Result:
+        """IREE knows its type only in the check that it makes of it, and makes none of an input that it never reads."""
+        users = (use.owner.operation for use in self._arguments[position].uses)
+        if not (check := next((op for op in users if op.name == "hal.buffer_view.assert"), None)):
+            raise _NoPlainListError
+        _, element, _, *shape = check.operands
+        size = self._number(max(1, _element_bits(_maker(element).attributes["type"].value) // 8))
+        for length in self._all(shape):
+            size = self._number(c.Operation("muli", (size, length), _INDEX_BITS, _INDEX_BITS))
+        return c.Result(c.Place(self._buffer(c.Buffer("input", position)), self._number(0)), size, self._all(shape))
+
+    def _read_executable(self, symbol: str) -> None:
+        """By IREE's cuda_executable_def.fbs, after a header of 64 bytes."""
+        (binary,) = (op for op in self._symbols[symbol].regions[0].blocks[0].operations if "data" in op.attributes)
+        root = Table.root(bytes(memoryview(binary.attributes["data"]))[64:])
+        for export in root.tables(0):
+            (module,), (shared_bytes,) = export.numbers(0, 1), export.numbers(3, 1)
+            x, y, z = export.numbers(2, 3)
+            self._kernels[symbol, export.text(1)] = len(self._out.kernels)
+            self._out.kernels.append(c.Kernel(len(self._out.modules) + module, export.text(1), (x, y, z), shared_bytes))
+        self._out.modules += [module.text(0) for module in root.tables(1)]
+
+    def _input(self, value: Any) -> int:
+        if value not in self._arguments:
+            raise _NoPlainListError
+        return self._arguments.index(value)
+
+    def _number(self, step: int | c.Dimension | c.Operation) -> c.Number:
+        self._out.arithmetic.append(step)
+        return len(self._out.arithmetic) - 1
+
+    def _buffer(self, buffer: c.Buffer) -> int:
+        self._out.buffers.append(buffer)
+        return len(self._out.buffers) - 1
+
+    def _place(self, buffer: Any, offset: Any) -> c.Place:
+        return c.Place(self._buffers[buffer], self._numbers[offset])
+
+    def _all(self, values: Sequence[Any]) -> tuple[c.Number, ...]:
+        return tuple(self._numbers[value] for value in values)
+
+
+def _weights(module: Any) -> Iterator[tuple[str, str]]:
+    """The globals that hold a whole weight, with its name. Any other that a call reads makes it no plain list."""
+    for initializer in (op for op in module.body.operations if op.operation.name == "util.initializer"):
+        for op in (op.operation for block in initializer.regions[0].blocks for op in block.operations):
+            if op.name == "util.global.store" and _maker(stored := op.operands[0]).name == "io_parameters.load":
+                load, n = _maker(stored), stored.result_number
+                scope, keys, offsets = _grouped(load)[4:7]
+                scope_name, key, offset = (
+                    _maker(value).attributes["value"].value for value in (*scope, keys[n], offsets[n])
+                )
+                if (scope_name, offset) == (WEIGHTS_SCOPE, 0):
+                    yield op.attributes["global"].value, key
+
+
+def _grouped(op: Any) -> list[list[Any]]:
+    operands = iter(op.operands)
+    return [[next(operands) for _ in range(count)] for count in op.attributes["operandSegmentSizes"]]
+
+
+def _maker(value: Any) -> Any:
+    return (value.owner if isinstance(value, ir.OpResult) else value.owner.owner).operation
+
+
+def _symbol(op: Any) -> str:
+    return str(op.attributes["sym_name"].value)
+
+
+def _bits(value: Any) -> int:
+    return _element_bits(value.type)
+
+
+def _element_bits(kind: Any) -> int:
+    if isinstance(kind, ir.ComplexType):
+        return 2 * _element_bits(kind.element_type)
+    return _INDEX_BITS if isinstance(kind, ir.IndexType) else int(kind.width)

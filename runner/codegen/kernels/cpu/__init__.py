@@ -1,0 +1,49 @@
+"""CPU kernels, generated as MLIR for any shape and vector width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from runner.codegen.kernels.cpu import attention, gemm, integer, normalization, reductions, rotary, window, winograd
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.executable import Executable
+from runner.core.schedules import Knobs
+from runner.core.targets.cpu import VectorUnit
+from runner.graph.ops.attention import Attention
+from runner.graph.ops.convolution import Convolution
+from runner.graph.ops.depthwise import Depthwise
+from runner.graph.ops.fused import FusedOp
+from runner.graph.ops.integer import IntegerProduct, Quantize
+from runner.graph.ops.linear import Linear
+from runner.graph.ops.normalization import LayerNorm, RmsNorm
+from runner.graph.ops.pooling import MaxPool
+from runner.graph.ops.reductions import BatchedProduct, RunningSum, Softmax, Sum
+from runner.graph.ops.rotary import Rotary
+from runner.graph.ops.winograd import WinogradInput, WinogradOutput
+
+GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = {
+    Attention: attention.attention,
+    BatchedProduct: reductions.batched_product,
+    Convolution: gemm.convolution,
+    Depthwise: window.depthwise,
+    IntegerProduct: integer.product,
+    LayerNorm: normalization.layer_norm,
+    Linear: gemm.linear,
+    MaxPool: window.max_pool,
+    Quantize: integer.quantize,
+    RmsNorm: normalization.layer_norm,
+    Rotary: rotary.rotary,
+    RunningSum: reductions.running_total,
+    Softmax: reductions.softmax,
+    Sum: reductions.total,
+    WinogradInput: winograd.transform_input,
+    WinogradOutput: winograd.transform_output,
+}
+
+
+def generate(op: FusedOp, name: str, unit: VectorUnit, knobs: Knobs | None = None) -> Executable:
+    """A `stream.executable` that computes the op, with one export of the same name."""
+    kernel = Kernel(unit.lanes, knobs)
+    GENERATORS[type(op)](kernel, op, unit)
+    return kernel.executable(name)

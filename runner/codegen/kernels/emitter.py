@@ -1,0 +1,423 @@
+"""Writes a kernel as MLIR text while reading like the loop nest that it describes.
+
+Sizes and offsets are Python ints wherever they are known, so what is static is folded here.
+A dynamic size is a formula, which the kernel computes once, from the dimensions that it is passed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, TypeVar
+
+import torch
+
+from runner.codegen.kernels.executable import Executable
+from runner.codegen.kernels.formulas import Formulas
+from runner.core.schedules import Knobs
+from runner.graph.sizes import Formula, Size, product
+
+Offset: TypeAlias = "Size | Index"
+
+Number = TypeVar("Number", int, Size, Offset)
+
+ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+
+SCRATCH_LIMIT = 32 * 1024
+"""Floats of scratch that a task may use. IREE gives a worker as much as its L2 cache holds."""
+
+WORKERS = "__workers"
+"""In a grid's formulas, the number of threads that the device has when the program is loaded."""
+
+_ASKING_FOR_WORKERS = (
+    "%first = arith.constant 0 : index",
+    "%device = hal.devices.get %first : !hal.device",
+    '%known, %count = hal.device.query<%device : !hal.device> key("hal.dispatch" :: "concurrency") : i1, i64 = 1 : i64',
+    f"%{WORKERS} = arith.index_cast %count : i64 to index",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    kernel: Kernel
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Condition(Value):
+    """A scalar truth value."""
+
+
+class Index(Value):
+    """An integer that is known only when the kernel runs. Division is for those that are not negative."""
+
+    def _apply(self, op: str, a: Offset, b: Offset) -> Index:
+        k = self.kernel
+        return Index(k, k.op(f"arith.{op} {k.index(a)}, {k.index(b)} : index"))
+
+    def __add__(self, other: Offset) -> Offset:
+        return self if other == 0 else self._apply("addi", self, other)
+
+    def __sub__(self, other: Offset) -> Offset:
+        return self if other == 0 else self._apply("subi", self, other)
+
+    def __rsub__(self, other: Size) -> Offset:
+        return self._apply("subi", other, self)
+
+    def __mul__(self, other: Offset) -> Offset:
+        return 0 if other == 0 else self if other == 1 else self._apply("muli", self, other)
+
+    def __floordiv__(self, other: Offset) -> Offset:
+        return self if other == 1 else self._apply("divui", self, other)
+
+    def __rfloordiv__(self, other: Size) -> Offset:
+        return self._apply("divui", other, self)
+
+    def __rrshift__(self, other: int) -> Offset:
+        return self._apply("shrui", other, self)
+
+    def __mod__(self, other: Size) -> Offset:
+        return 0 if other == 1 else self._apply("remui", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class Vector(Value):
+    """One register of float32. A Python float in an expression fills every lane."""
+
+    def _apply(self, op: str, a: Vector | float, b: Vector | float) -> Vector:
+        k = self.kernel
+        return k.vector_op(f"arith.{op} {k.vector(a)}, {k.vector(b)}")
+
+    def __add__(self, other: Vector | float) -> Vector:
+        return self._apply("addf", self, other)
+
+    def __sub__(self, other: Vector | float) -> Vector:
+        return self._apply("subf", self, other)
+
+    def __rsub__(self, other: float) -> Vector:
+        return self._apply("subf", other, self)
+
+    def __mul__(self, other: Vector | float) -> Vector:
+        return self._apply("mulf", self, other)
+
+    def __truediv__(self, other: Vector | float) -> Vector:
+        return self._apply("divf", self, other)
+
+    def __rtruediv__(self, other: float) -> Vector:
+        return self._apply("divf", other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Flat memory. Loads give float32 whatever the `element` type; `count` is how many lanes exist."""
+
+    kernel: Kernel
+    name: str
+    type: str
+    element: str = "f32"
+
+    def _at(self, offset: Offset) -> str:
+        return f"{self.name}[{self.kernel.index(offset)}]"
+
+    def load(self, offset: Offset, count: Offset | None = None) -> Vector:
+        """Lanes past `count` read as zero."""
+        k = self.kernel
+        stored = f"vector<{k.lanes}x{self.element}>"
+        if count in (None, k.lanes):
+            name = k.op(f"vector.load {self._at(offset)} : {self.type}, {stored}")
+        else:
+            operands = f"{self._at(offset)}, {k.first_lanes(count)}, {k.constant('dense<0.0>', stored)}"
+            name = k.op(f"vector.maskedload {operands} : {self.type}, {k.mask_type}, {stored} into {stored}")
+        return Vector(k, name) if self.element == "f32" else k.widen(name, self.element)
+
+    def store(self, offset: Offset, vector: Vector, count: Offset | None = None) -> None:
+        k = self.kernel
+        if count in (None, k.lanes):
+            k.line(f"vector.store {vector}, {self._at(offset)} : {self.type}, {k.vector_type}")
+        else:
+            operands = f"{self._at(offset)}, {k.first_lanes(count)}, {vector}"
+            k.line(f"vector.maskedstore {operands} : {self.type}, {k.mask_type}, {k.vector_type}")
+
+    def store_low_bytes(self, offset: Offset, vector: Vector, count: int) -> None:
+        """Four lanes make an element, and `count` elements are stored."""
+        k, words = self.kernel, f"vector<{count}xf32>"
+        wide, narrow = (f"vector<{k.lanes}xi{bits}>" for bits in (32, 8))
+        low = k.op(f"arith.trunci {k.op(f'vector.bitcast {vector} : {k.vector_type} to {wide}')} : {wide} to {narrow}")
+        kept = k.op(f"vector.shuffle {low}, {low} {[*range(4 * count)]} : {narrow}, {narrow}")
+        # IREE would fold a `vector.bitcast` into the truncation, which it then rejects.
+        packed = k.op(f"llvm.bitcast {kept} : vector<{4 * count}xi8> to {words}")
+        k.line(f"vector.store {packed}, {self._at(offset)} : {self.type}, {words}")
+
+    def broadcast(self, offset: Offset) -> Vector:
+        """One element in every lane."""
+        return self.kernel.splat(self._element(offset))
+
+    def copy_element(self, offset: Offset, source: Buffer, source_offset: Offset) -> None:
+        self.kernel.line(f"memref.store {source._element(source_offset)}, {self._at(offset)} : {self.type}")
+
+    def prefetch(self, offset: Offset, *, is_near: bool = False) -> None:
+        """Asks for a line in the L2 cache, or if it is near in L1. The offset may lie outside the buffer."""
+        self.kernel.line(f"memref.prefetch {self._at(offset)}, read, locality<{2 + is_near}>, data : {self.type}")
+
+    def _element(self, offset: Offset) -> str:
+        return self.kernel.op(f"memref.load {self._at(offset)} : {self.type}")
+
+
+class Kernel:
+    """One dispatch. Its buffers are bound in the order of the op's operands, with the result last."""
+
+    def __init__(self, lanes: int, knobs: Knobs | None = None) -> None:
+        self.lanes, self.knobs = lanes, knobs or Knobs()
+        self.vector_type = f"vector<{lanes}xf32>"
+        self.mask_type = f"vector<{lanes}xi1>"
+        self.grid: tuple[Size | str, Size | str] = (1, 1)
+        self._formulas = Formulas()
+        self._bindings = 0
+        self._scratch = 0
+        self._ids = itertools.count()
+        self._constants: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._depth = 0
+
+    # Memory and tasks
+
+    def bind(self, size: Size, element: str = "f32") -> Buffer:
+        memref = f"memref<{size if isinstance(size, int) else '?'}x{element}>"
+        sized = memref if isinstance(size, int) else f"{memref}{{{self.index(size)}}}"
+        name = self.op(f"stream.binding.subspan %binding{self._bindings}[{self.index(0)}] : !stream.binding -> {sized}")
+        self._bindings += 1
+        return Buffer(self, name, memref, element)
+
+    def scratch(self, size: int) -> Buffer:
+        """Memory of the worker's own, with undefined contents when a task starts."""
+        self._scratch += size
+        assert self._scratch <= SCRATCH_LIMIT
+        memref = f"memref<{size}xf32, #iree_codegen.workgroup_local>"
+        return Buffer(self, self.op(f"memref.alloc() alignment = 64 : {memref}"), memref)
+
+    def tasks(self, *counts: Size) -> list[Offset]:
+        """Makes the dispatch a grid of parallel tasks, and gives this task's place in it."""
+        self.grid = (product(counts), 1)
+        return unravel(self.in_grid("id", 0), counts)
+
+    def in_grid(self, what: Literal["id", "count"], axis: int) -> Index:
+        return Index(self, self.op(f"stream.dispatch.workgroup.{what}[{axis}] : index"))
+
+    # Control flow
+
+    @contextmanager
+    def loop(self, start: Offset, stop: Offset, step: int = 1, carry: list[Vector] | None = None) -> Iterator[Offset]:
+        """A counted loop. The body may assign to the items of `carry`, which then hold the last values."""
+        if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
+            yield start
+            return
+        counter, results = Index(self, self._name()), self._name()
+        head = f"scf.for {counter} = {self.index(start)} to {self.index(stop)} step {self.index(step)}"
+        if carry:
+            initial = list(carry)
+            carry[:] = [Vector(self, self._name()) for _ in carry]
+            pairs = ", ".join(f"{name} = {value}" for name, value in zip(carry, initial, strict=True))
+            head = f"{results}:{len(carry)} = {head} iter_args({pairs}) -> ({self._types(carry)})"
+        with self._region(head):
+            yield counter
+            self._yield(carry or [])
+        if carry:
+            carry[:] = [Vector(self, f"{results}#{n}") for n in range(len(carry))]
+
+    def branch(
+        self,
+        condition: Condition | bool,
+        then: Callable[[], list[Vector] | None],
+        otherwise: Callable[[], list[Vector] | None] = lambda: None,
+    ) -> list[Vector]:
+        """Runs one of two bodies, and gives the vectors that it returns."""
+        if isinstance(condition, bool):
+            return (then if condition else otherwise)() or []
+        head = len(self._lines)
+        for opening, body in ((f"scf.if {condition}", then), ("else", otherwise)):
+            with self._region(opening):
+                self._yield(vectors := body() or [])
+        results = self._name()
+        if vectors:
+            signature = f"{results}:{len(vectors)} = scf.if {condition} -> ({self._types(vectors)})"
+            self._lines[head] = self._lines[head].replace(f"scf.if {condition}", signature)
+        return [Vector(self, f"{results}#{n}") for n in range(len(vectors))]
+
+    # Integers
+
+    def index(self, value: Offset) -> str:
+        if isinstance(value, Formula):
+            return self._formulas.compute(value.text)[0]
+        return self.constant(str(value), "index") if isinstance(value, int) else value.name
+
+    def less(self, a: Offset, b: Offset) -> Condition | bool:
+        if isinstance(a, int) and isinstance(b, int):
+            return a < b
+        return Condition(self, self.op(f"arith.cmpi slt, {self.index(a)}, {self.index(b)} : index"))
+
+    def pick(self, condition: Condition | bool, a: Offset, b: Offset) -> Offset:
+        if isinstance(condition, bool):
+            return a if condition else b
+        return Index(self, self.op(f"arith.select {condition}, {self.index(a)}, {self.index(b)} : index"))
+
+    def min(self, a: Offset, b: Offset) -> Offset:
+        return self.pick(self.less(a, b), a, b)
+
+    def max(self, a: Offset, b: Offset) -> Offset:
+        return self.pick(self.less(a, b), b, a)
+
+    # Vectors
+
+    def vector(self, value: Vector | float) -> Vector:
+        if isinstance(value, Vector):
+            return value
+        return Vector(self, self.constant(f"dense<0x{_float32_bits(value):08X}>", self.vector_type))
+
+    def fma(self, a: Vector | float, b: Vector | float, c: Vector | float) -> Vector:
+        """a * b + c: one instruction where the processor has it, and two where not."""
+        return self.vector_op(f"vector.fma {self.vector(a)}, {self.vector(b)}, {self.vector(c)}")
+
+    def where_less(self, a: Vector | float, b: Vector | float, yes: Vector | float, no: Vector | float) -> Vector:
+        """`yes` in the lanes where a < b. A NaN on either side selects `no`."""
+        return self.where(self.op(f"arith.cmpf olt, {self.vector(a)}, {self.vector(b)} : {self.vector_type}"), yes, no)
+
+    def where(self, mask: str, yes: Vector | float, no: Vector | float) -> Vector:
+        choice = f"arith.select {mask}, {self.vector(yes)}, {self.vector(no)} : {self.mask_type}, {self.vector_type}"
+        return Vector(self, self.op(choice))
+
+    def first_lanes(self, count: Offset) -> str:
+        """A mask of the first `count` lanes, which may be none or more than there are."""
+        return self.op(f"vector.create_mask {self.index(count)} : {self.mask_type}")
+
+    def sum_lanes(self, vector: Vector) -> Vector:
+        return self.fold_lanes(vector, Vector.__add__)
+
+    def fold_lanes(self, vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        """All the lanes combined, in every lane."""
+        for level in range(self.lanes.bit_length() - 1):
+            vector = combine(vector, self.shuffle(vector, vector, [lane ^ (1 << level) for lane in range(self.lanes)]))
+        return vector
+
+    def transpose(self, rows: Sequence[Vector]) -> Sequence[Vector]:
+        """Of as many vectors as there are lanes, by riffling the first half of them with the second."""
+        half = self.lanes // 2
+        riffles = [[start + n // 2 + n % 2 * self.lanes for n in range(self.lanes)] for start in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [self.shuffle(rows[n], rows[half + n], riffle) for n in range(half) for riffle in riffles]
+        return rows
+
+    def shuffle(self, a: Vector, b: Vector, lanes: list[int]) -> Vector:
+        """Those of `b` are numbered on from those of `a`."""
+        return self.vector_op(f"vector.shuffle {a}, {b} {lanes}", f", {self.vector_type}")
+
+    def splat(self, scalar: str) -> Vector:
+        return Vector(self, self.op(f"vector.broadcast {scalar} : f32 to {self.vector_type}"))
+
+    def widen(self, name: str, element: str) -> Vector:
+        return Vector(self, self.op(f"arith.extf {name} : vector<{self.lanes}x{element}> to {self.vector_type}"))
+
+    def shift_bits(self, vector: Vector, places: int) -> Vector:
+        """Shifts each lane's bit pattern to the left."""
+        integers = f"vector<{self.lanes}xi32>"
+        bits = self.op(f"arith.bitcast {vector} : {self.vector_type} to {integers}")
+        shifted = self.op(f"arith.shli {bits}, {self.constant(f'dense<{places}>', integers)} : {integers}")
+        return Vector(self, self.op(f"arith.bitcast {shifted} : {integers} to {self.vector_type}"))
+
+    def exp(self, x: Vector) -> Vector | None:
+        """Where the hardware has its own. See `functions.exp`."""
+        return None
+
+    def vector_op(self, text: str, more_types: str = "") -> Vector:
+        return Vector(self, self.op(f"{text} : {self.vector_type}{more_types}"))
+
+    # Text
+
+    def constant(self, literal: str, type_name: str) -> str:
+        return self._constants.setdefault(f"{literal} : {type_name}", f"%c{len(self._constants)}")
+
+    def op(self, text: str) -> str:
+        self.line(f"{(name := self._name())} = {text}")
+        return name
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    @property
+    def translation(self) -> str:
+        """`no_pipeline` tells IREE to lower the kernel as it is written."""
+        return "pipeline = #iree_codegen.no_pipeline"
+
+    def executable(self, name: str) -> Executable:
+        grid = Formulas()
+        counts = ", ".join(grid.compute(str(count))[0] for count in (*self.grid, 1))
+        dimensions = tuple(sorted((grid.dimensions | self._formulas.dimensions) - {WORKERS}))
+        workload = [f"%{dimension}: index" for dimension in dimensions]
+        bindings = ", ".join([*workload, *(f"%binding{n}: !stream.binding" for n in range(self._bindings))])
+        constants = [f"{symbol} = arith.constant {text}" for text, symbol in self._constants.items()]
+        count = "\n".join(f"    {line}" for line in [*_ASKING_FOR_WORKERS * (WORKERS in grid.dimensions), *grid.lines])
+        body = "\n".join(f"      {line}" for line in [*constants, *self._formulas.lines, *self._lines])
+        text = f"""stream.executable private @{name} {{
+  stream.executable.export public @{name} workgroups({", ".join(workload)}) -> (index, index, index) {{
+{count}
+    stream.return {counts} : index, index, index
+  }}
+  builtin.module {{
+    func.func @{name}({bindings})
+        attributes {{translation_info = #iree_codegen.translation_info<{self.translation}>}} {{
+{body}
+      return
+    }}
+  }}
+}}
+"""
+        return Executable(name, text, dimensions)
+
+    def _name(self) -> str:
+        return f"%v{next(self._ids)}"
+
+    def _types(self, vectors: Sequence[Vector]) -> str:
+        return ", ".join([self.vector_type] * len(vectors))
+
+    def _yield(self, vectors: Sequence[Vector]) -> None:
+        if vectors:
+            self.line(f"scf.yield {', '.join(map(str, vectors))} : {self._types(vectors)}")
+
+    @contextmanager
+    def _region(self, head: str) -> Iterator[None]:
+        self.line(head + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+
+def ceil_div(a: Number, b: Offset) -> Number:
+    return (a + (b - 1)) // b  # type: ignore[return-value]
+
+
+def unravel(position: Offset, counts: Sequence[Size]) -> list[Offset]:
+    """A row-major position's coordinates."""
+    coordinates: list[Offset] = []
+    for count in reversed(counts[1:]):
+        coordinates.insert(0, position % count)
+        position //= count
+    return [position if counts[0] != 1 else 0, *coordinates]
+
+
+def _float32_bits(value: float) -> int:
+    try:
+        packed = struct.pack("<f", value)
+    except OverflowError:
+        packed = struct.pack("<f", math.copysign(math.inf, value))
+    return int.from_bytes(packed, "little")

@@ -1,0 +1,86 @@
+"""What a kernel is generated for, and what comes of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from runner.core.interface.dtypes import name_of
+from runner.core.schedules import Choice
+from runner.core.targets.target import Target
+from runner.graph.nodes import arguments, aten, operand, shape, value
+from runner.graph.ops.fused import FusedOp
+from runner.graph.sizes import Size
+from runner.graph.views import VIEW_OPS, view_sources
+
+# The elements in a GPU's widest load, which is 16 bytes, at the narrowest type.
+_GRANULE = 8
+_JOINS = (aten.cat.default, aten.constant_pad_nd.default, aten.slice_scatter.default, aten.select_scatter.default)
+
+
+@dataclass(frozen=True)
+class Use:
+    """All that a kernel depends on. Equal uses share one."""
+
+    op: FusedOp
+    dtypes: tuple[torch.dtype, ...]
+    """Of the operands, and last of the result."""
+    products: str
+    """See `Recipe.products`."""
+    is_aligned: bool
+    """Whether every buffer is sure to start at a multiple of 16 bytes. The CPU does not ask."""
+    choice: Choice = ()
+
+    @property
+    def text(self) -> str:
+        """Names its site. Uses that differ only in their epilogues are tuned as one."""
+        fields = ", ".join(f"{name}={field!r}" for name, field in vars(self.op).items() if name != "epilogue")
+        types = " to ".join(name_of(dtype) for dtype in (self.dtypes[0], self.dtypes[-1]))
+        return f"{self.op.__name__}({fields}), {types}, {self.products} products{', aligned' * self.is_aligned}"
+
+    @classmethod
+    def of(cls, node: Node, target: Target, products: str) -> Use:
+        assert isinstance(node.target, FusedOp)
+        operands = [source for source in node.args if isinstance(source, Node)]
+        is_aligned = target.backend != "cpu" and all(map(_starts_aligned, operands)) and _lands_aligned(node)
+        return cls(node.target, tuple(value(item).dtype for item in (*operands, node)), products, is_aligned)
+
+
+@dataclass(frozen=True)
+class Executable:
+    name: str
+    text: str
+    dimensions: tuple[str, ...]
+    """The dynamic dimensions that are its workload."""
+    constants: tuple[str, ...] | None = None
+    """The formulas that it takes as 32-bit operands before its buffers. With None, it takes its dimensions there."""
+
+
+def _starts_aligned(node: Node) -> bool:
+    """IREE passes a dense slice as a pointer into its source."""
+    if node.target not in VIEW_OPS:
+        return True
+    if node.target in (aten.slice.Tensor, aten.select.int):
+        views = [view for source, view in view_sources(node) if source is operand(node)]
+        if not views or views[0].offset % _GRANULE != 0:
+            return False
+    return _starts_aligned(operand(node))
+
+
+def _lands_aligned(node: Node) -> bool:
+    """IREE has a result written straight into the tensor that it is joined to."""
+    for user in node.users:
+        if user.target in _JOINS and any(size % _GRANULE != 0 for size in _last_sizes(user)):
+            return False
+        if (user.target in _JOINS or user.target is aten.reshape.default) and not _lands_aligned(user):
+            return False
+    return True
+
+
+def _last_sizes(join: Node) -> list[Size]:
+    """Every offset in a join is a sum of multiples of these."""
+    named, sizes = arguments(join), [(shape(item) or (1,))[-1] for item in (join, *join.all_input_nodes)]
+    is_along_last = named.get("dim") in (-1, len(shape(join)) - 1)
+    return [*sizes, *named.get("pad", ())[:1], (named.get("start") or 0) if is_along_last else 0]

@@ -1,0 +1,41 @@
+"""The way out of a kernel: through the epilogue and into the result buffer."""
+
+from __future__ import annotations
+
+from runner.codegen.kernels.emitter import Kernel, Offset, Vector
+from runner.codegen.kernels.functions import VECTOR_FUNCTIONS
+from runner.graph.ops.epilogue import EpilogueOp
+
+
+class Results:
+    """Binds the epilogue's operands and the result, so a kernel makes it after binding its own operands."""
+
+    def __init__(self, k: Kernel, op: EpilogueOp) -> None:
+        self._epilogue = op.epilogue
+        self._operands = [(operand, k.bind(operand.size)) for operand in op.epilogue.operands]
+        self._buffer = k.bind(op.size)
+        self._columns = op.shape[-1]
+
+    def finish(self, row: Offset, column: Offset, vector: Vector, count: Offset) -> None:
+        """Applies the epilogue to `count` adjacent results, and stores them."""
+        operands = [
+            buffer.load(row * operand.row_stride + column, count)
+            if operand.per_column
+            else buffer.broadcast(row * operand.row_stride)
+            for operand, buffer in self._operands
+        ]
+        self.park(row, column, self._epilogue.run(VECTOR_FUNCTIONS, vector, operands), count)
+
+    def prefetch(self, row: Offset, column: Offset) -> None:
+        """Asks for the lines that finishing there will touch, and that no other row shares."""
+        self._buffer.prefetch(row * self._columns + column)
+        for operand, buffer in self._operands:
+            if operand.per_column and operand.row_stride != 0:
+                buffer.prefetch(row * operand.row_stride + column)
+
+    def park(self, row: Offset, column: Offset, vector: Vector, count: Offset) -> None:
+        """Keeps unfinished sums where their results will go."""
+        self._buffer.store(row * self._columns + column, vector, count)
+
+    def resume(self, row: Offset, column: Offset, count: Offset) -> Vector:
+        return self._buffer.load(row * self._columns + column, count)

@@ -1,0 +1,37 @@
+"""Vulkan kernels, generated as MLIR that IREE turns into SPIR-V.
+
+They use no subgroup operation and at most 128 threads, so one text serves every vendor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from runner.codegen.kernels.executable import Executable, Use
+from runner.codegen.kernels.vulkan import attention, gemm, normalization, window
+from runner.codegen.kernels.vulkan.shader import Shader
+from runner.core.schedules import Knobs
+from runner.graph.ops.attention import Attention
+from runner.graph.ops.convolution import Convolution
+from runner.graph.ops.depthwise import Depthwise
+from runner.graph.ops.fused import FusedOp
+from runner.graph.ops.linear import Linear
+from runner.graph.ops.normalization import LayerNorm, RmsNorm
+from runner.graph.ops.pooling import MaxPool
+
+GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
+    Attention: attention.attention,
+    Convolution: gemm.convolution,
+    Depthwise: window.depthwise,
+    LayerNorm: normalization.layer_norm,
+    Linear: gemm.linear,
+    MaxPool: window.max_pool,
+    RmsNorm: normalization.layer_norm,
+}
+
+
+def generate(use: Use, name: str, knobs: Knobs) -> Executable:
+    shader = Shader(knobs, is_aligned=use.is_aligned)
+    GENERATORS[type(use.op)](shader, use.op)
+    return shader.executable(name)

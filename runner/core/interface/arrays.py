@@ -1,0 +1,73 @@
+"""Passing between torch tensors and NumPy arrays without a copy, and without importing torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from runner.core.interface.dtypes import numpy_dtype
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+"""A model, from its signature's inputs to its outputs. Raises UsageError for inputs that it rejects."""
+
+ALIGNMENT = 64
+"""What IREE requires of any memory that it is to use in place."""
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_torch(value)
+
+
+def to_numpy(tensor: Any) -> Array:
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return to_numpy(tensor.detach().view(torch.int16)).view(numpy_dtype("bfloat16"))
+    try:
+        array: Array = tensor.numpy()
+    except (RuntimeError, TypeError):  # Forcing costs microseconds, and few tensors need it.
+        array = tensor.numpy(force=True)
+    return array
+
+
+def to_torch(array: Array) -> Any:
+    """Shares the array's memory, which must be writable."""
+    torch = sys.modules["torch"]
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data
+
+
+def is_aligned(array: Array) -> bool:
+    """And dense and writable, as IREE requires."""
+    return array.flags.carray and address(array) % ALIGNMENT == 0
+
+
+def aligned(array: Array) -> Array:
+    """The array itself if IREE can use it in place, else a copy that it can."""
+    if is_aligned(array):
+        return array
+    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, -address(memory) % ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
+def as_bytes(array: Array) -> Array:
+    """A dense array's memory. The buffer protocol refuses some dtypes, and never this one."""
+    return array.reshape(-1).view(np.uint8)

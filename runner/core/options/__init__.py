@@ -1,0 +1,1 @@
+"""The table of flags, the parsers of their values, and the rules for combining them."""

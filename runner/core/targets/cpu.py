@@ -1,0 +1,116 @@
+"""CPU targets: what this processor can run, and what a kernel may assume of its target."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from runner.core import toolchain
+from runner.core.targets import cpu_features
+from runner.core.targets.target import Target
+
+HOST_ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    lanes: int
+    """float32 values in one register."""
+    tile: tuple[int, int]
+    """A matrix product's accumulators, as rows and vectors. The registers left over hold its operands."""
+    integers: Literal["bytes", "pairs", "words"] = "words"
+    """The narrowest that it multiplies and adds exactly: with VNNI, with x86's `pmaddwd`, or with neither."""
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    """An LLVM processor, and the features that code compiled for it may use."""
+
+    architecture: str
+    cpu: str
+    features: tuple[str, ...] = ()
+
+    @property
+    def backend(self) -> str:
+        return "cpu"
+
+    @property
+    def rank(self) -> int:
+        return len(self.features)
+
+    @property
+    def name(self) -> str:
+        return self.architecture if self.cpu == "generic" else self.cpu
+
+    @property
+    def vector_unit(self) -> VectorUnit:
+        if self.architecture == "aarch64":
+            return VectorUnit(4, (5, 4))
+        if "avx512f" in self.features:
+            has_pairs = "avx512bw" in self.features
+            return VectorUnit(
+                16, (12, 2), "bytes" if "avx512vnni" in self.features else "pairs" if has_pairs else "words"
+            )
+        if "avx" in self.features:
+            tile, has_pairs = (6, 2) if "fma" in self.features else (5, 2), "avx2" in self.features
+            return VectorUnit(8, tile, "bytes" if "avxvnni" in self.features else "pairs" if has_pairs else "words")
+        return VectorUnit(4, (5, 2), "pairs")
+
+    @property
+    def compiler_flags(self) -> tuple[str, ...]:
+        return (
+            "--iree-hal-target-device=local",
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            f"--iree-llvmcpu-target-triple={self.architecture}-unknown-unknown-eabi-elf",
+            f"--iree-llvmcpu-target-cpu={self.cpu}",
+        )
+
+    def why_not_here(self, index: int | None = None) -> str | None:
+        """A vmfb checks none of this itself."""
+        if self.architecture != HOST_ARCHITECTURE:
+            return f"it is built for {self.architecture}, and this machine is {HOST_ARCHITECTURE}"
+        missing = [feature for feature in self.features if cpu_features.is_missing(feature, host_features())]
+        return f"it is built for {self.name}, and this processor lacks {', '.join(missing)}" if missing else None
+
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2")
+_V3 = (*_V2, "avx", "avx2", "f16c", "fma")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+LEVELS: Mapping[str, CpuTarget] = {
+    "x86-64-v4": CpuTarget("x86_64", "x86-64-v4", _V4),
+    "x86-64-v3": CpuTarget("x86_64", "x86-64-v3", _V3),
+    "x86-64-v2": CpuTarget("x86_64", "x86-64-v2", _V2),
+    "x86-64": CpuTarget("x86_64", "x86-64"),
+    "aarch64": CpuTarget("aarch64", "generic"),
+}
+"""The targets that a host is sorted into, best first. Many machines share a level, and so an artifact."""
+
+WITH_VNNI = (
+    CpuTarget("x86_64", "cascadelake", (*_V4, "avx512vnni")),
+    CpuTarget("x86_64", "alderlake", (*_V3, "avxvnni")),
+)
+"""Come before the levels for a build in int8."""
+
+
+@functools.cache
+def host_features() -> Mapping[str, bool]:
+    """The features that IREE can detect, under LLVM's names, and whether this processor has each."""
+    report = subprocess.run([toolchain.runtime_tool("iree-cpuinfo")], capture_output=True, text=True, check=True)
+    return {name: present == "1" for name, present in map(str.split, report.stdout.splitlines())}
+
+
+def host_level(*, for_int8: bool = False) -> CpuTarget | None:
+    levels = (*WITH_VNNI * for_int8, *LEVELS.values())
+    return next((target for target in levels if not target.why_not_here()), None)
+
+
+@functools.cache
+def host_name() -> str:
+    """The processor, as a verification records it."""
+    model, level = cpu_features.cpuinfo("model name") or platform.machine(), host_level()
+    return f"{model} ({level.name})" if level else model

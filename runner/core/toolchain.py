@@ -1,0 +1,41 @@
+"""Where IREE's programs are, and which versions are installed. Nothing here imports them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+from pathlib import Path
+
+from runner.errors import UsageError
+
+PACKAGE_FOLDER = Path(__file__).parents[1]
+"""The folder of the package `runner`."""
+
+
+def runtime_tool(name: str) -> Path:
+    return _folder("iree._runtime_libs", "iree-base-runtime") / name
+
+
+def compiler_tool(name: str) -> Path:
+    return _folder("iree.compiler", "iree-base-compiler") / "_mlir_libs" / name
+
+
+@functools.cache
+def version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def iree_version() -> str:
+    """The runtime's version. The compiler is pinned to the same one, and may be absent from a host that only runs."""
+    return version("iree-base-runtime") or "unknown"
+
+
+def _folder(package: str, distribution: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if spec is None or not spec.submodule_search_locations:
+        raise UsageError(f"{distribution} is not installed.\nInstall tankrun again, with its dependencies.")
+    return Path(next(iter(spec.submodule_search_locations)))

@@ -1,0 +1,50 @@
+"""The example call that a model is compiled for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.core.options.table import Options
+from runner.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Arguments:
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    fills: Mapping[str, int] = field(default_factory=dict)
+    """Keywords that later calls may leave out. See `Signature.fills`."""
+    fixed: frozenset[str] = frozenset()
+    """The tensors whose values the model was made for. See `TensorSpec.fixed`."""
+    dynamic_shapes: Any = None
+    """As torch.export takes them."""
+    is_one_of_many: bool = False
+    """Whether a build that was verified on other values will do."""
+
+    @classmethod
+    def of(cls, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:
+        """From what a caller passed, where a lone argument needs no tuple."""
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise UsageError(
+                f"kwargs must be a dict, not {type(kwargs).__name__}.\nPass several arguments as one tuple: (x, y)."
+            )
+        if isinstance(args, Mapping):
+            raise UsageError(
+                "args must be a tuple, not a dict.\nPass keywords as kwargs, or one dict argument as (the_dict,)."
+            )
+        positional = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
+        return cls(positional, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.args and not self.kwargs
+
+    def give_inputs(self, options: Options) -> bool:
+        """Whether there are any. The options must then name none."""
+        if not self.is_empty and (options.inputs or options.input_shape):
+            raise UsageError(
+                "The inputs are given twice: as arguments, and by inputs or input_shape.\nGive only one of them."
+            )
+        return not self.is_empty

@@ -1,0 +1,148 @@
+"""A transformers or timm model, by its hub id or from a local folder."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.core import toolchain
+from runner.errors import UsageError, import_extra, summarize, warn
+from runner.frontend import timm
+from runner.frontend.source import TorchSource
+from tank.store import Store
+
+HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class HubSource(TorchSource):
+    name: str
+    class_name: str | None
+    """A class of transformers'. Without one, the architecture that the checkpoint names."""
+    random_weights: bool
+    offline: bool
+    runs_own_code: bool = False
+    configuration: Mapping[str, Any] | None = None
+    """With random weights, what to build from in place of the hub's config.json."""
+    is_live = False
+
+    def identity(self, store: Store) -> dict[str, Any] | None:
+        """A hub model is the commit that was last downloaded. No one is asked whether there is a newer one."""
+        if self.runs_own_code:
+            return None  # Python code can import or read anything.
+        content: object
+        try:
+            if self.configuration:
+                content = dict(self.configuration)
+            elif (folder := Path(self.name)).is_dir():
+                content = {path.name: store.hash(path).sha256 for path in folder.iterdir() if self._is_read(path)}
+            else:
+                from huggingface_hub import constants
+
+                repository = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
+                content = (repository / "refs" / "main").read_text().strip()
+        except (OSError, ImportError):
+            return None
+        versions = {name: toolchain.version(name) for name in ("torch", "transformers", "timm")}
+        return {"content": content, "class": self.class_name, "random_weights": self.random_weights, **versions}
+
+    def load(self) -> Callable[..., Any]:
+        with self._explained():
+            if not self.configuration and timm.is_timm(configuration := self._file("config.json")):
+                weights = None if self.random_weights else functools.partial(self._file, "model.safetensors")
+                return timm.load(self.name, configuration, weights)
+        transformers = import_extra("transformers", "hub", f"Loading {self.name}")
+        options = {"local_files_only": self.offline, "trust_remote_code": self.runs_own_code}
+        with self._explained(), quiet(transformers):
+            if self.configuration:
+                config = transformers.AutoConfig.for_model(**self.configuration)
+            else:
+                config = transformers.AutoConfig.from_pretrained(self.name, **options)
+            cls = self._model_class(transformers, config)
+            if hasattr(config, "use_cache"):
+                config.use_cache = False
+            if self.random_weights:
+                model = (
+                    cls.from_config(config, trust_remote_code=self.runs_own_code)
+                    if hasattr(cls, "from_config")
+                    else cls(config)
+                )
+            else:
+                model, report = cls.from_pretrained(self.name, config=config, output_loading_info=True, **options)
+                if missing := sorted(report["missing_keys"]):
+                    warn(f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}, which are left random.")
+        result: Callable[..., Any] = model.eval()
+        return result
+
+    def _file(self, name: str) -> Path:
+        if os.path.isdir(self.name):
+            return Path(self.name, name)
+        hub = import_extra("huggingface_hub", "hub", f"Loading {self.name}")
+        return Path(hub.hf_hub_download(self.name, name, local_files_only=self.offline))
+
+    def _is_read(self, path: Path) -> bool:
+        return (
+            path.suffix in ((".json",) if self.random_weights else (".json", ".safetensors", ".bin")) and path.is_file()
+        )
+
+    def _model_class(self, transformers: Any, config: Any) -> Any:
+        if self.class_name is None:
+            declared = (getattr(transformers, name, None) for name in config.architectures or ())
+            own = getattr(config, "auto_map", {}) if self.runs_own_code else {}
+            loaders = [name for name, target in own.items() if target.endswith(tuple(config.architectures or ()))]
+            return (
+                getattr(transformers, loaders[0]) if loaders else next(filter(None, declared), transformers.AutoModel)
+            )
+        if not hasattr(transformers, self.class_name):
+            nearest = difflib.get_close_matches(self.class_name, dir(transformers), n=1)
+            raise UsageError(
+                f"transformers has no class {self.class_name!r}." + "".join(f" Did you mean {n}?" for n in nearest)
+            )
+        return getattr(transformers, self.class_name)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise UsageError(
+                    f"{self.name} needs the custom code that comes with it, which is not run unasked.\n"
+                    "If you trust it, add --trust_remote_code."
+                ) from error
+            if "does not recognize this architecture" in str(error):
+                remedy = "A newer transformers may have it."
+            elif isinstance(error, ImportError | MemoryError | RuntimeError | TypeError | AttributeError):
+                remedy = ""  # The files were found, and the fault is in building the model from them.
+            elif os.path.isdir(self.name):
+                remedy = "The folder must hold a config.json and weights, as save_pretrained writes them."
+            elif self.offline:
+                remedy = "It must have been downloaded before: run once without --offline."
+            else:
+                remedy = "Check the spelling of the hub id or folder, the network, and HF_TOKEN for a private model."
+            raise UsageError(f"Cannot load the model {self.name!r}: {summarize(error)}\n{remedy}".strip()) from error
+
+
+@contextlib.contextmanager
+def quiet(library: Any) -> Iterator[None]:
+    """Silences the load report, of which only missing weights matter, and draws bars only on a terminal."""
+    logging = library.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not os.isatty(2):
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()

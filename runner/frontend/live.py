@@ -1,0 +1,26 @@
+"""A module, a function or an exported program that the caller holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from runner.frontend.source import TorchSource
+from tank.store import Store
+
+
+@dataclass(frozen=True)
+class LiveSource(TorchSource):
+    model: Callable[..., Any]
+    is_live = True
+
+    @property
+    def name(self) -> str:
+        return getattr(self.model, "__name__", type(self.model).__name__)
+
+    def identity(self, store: Store) -> None:
+        """Python code can read anything, so it is exported every time."""
+
+    def load(self) -> Callable[..., Any]:
+        return self.model

@@ -1,0 +1,97 @@
+"""Shape arithmetic: running a node while tracing, over numbers or symbolic sizes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import NodeProto, helper
+from onnx.reference import ReferenceEvaluator
+
+from runner.core.interface.arrays import Array
+from runner.core.interface.sizes import towards_zero
+from runner.frontend.onnx.values import Value, torch_dtype
+
+# These only move the elements of their first input, or for Concat of all.
+_MOVES = {"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+
+_ARITHMETIC: Mapping[str, Callable[..., Any]] = {
+    "Abs": abs,
+    "Add": operator.add,
+    "Div": towards_zero,
+    "Max": lambda *items: functools.reduce(torch.sym_max, items),
+    "Min": lambda *items: functools.reduce(torch.sym_min, items),
+    "Mod": operator.mod,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Sub": operator.sub,
+    "Where": lambda condition, a, b: a if condition else b,
+}
+# Each answer becomes a condition on the dynamic sizes, which torch.export proves or refuses.
+_COMPARISONS: Mapping[str, Callable[..., Any]] = {
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+}
+
+
+def fold(node: NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int]) -> list[Value] | None:
+    """The node's results from its inputs' numbers. None if they hold symbolic sizes that it cannot work on."""
+    arrays = [value.known if value else None for value in inputs]
+    symbolic = [n for n, array in enumerate(arrays) if array is not None and array.dtype == object]
+    if not symbolic:
+        return [Value.of_array(array) for array in _run(node, arrays, opsets)]
+    dtype = next(value.dtype for value in inputs[symbolic[0] :] if value)
+    moved = len(arrays) if node.op_type == "Concat" else 1
+    if node.op_type in _MOVES and symbolic[-1] < moved:
+        return _move(node, arrays, moved, dtype, opsets)
+    result = _compute(node, [array for array in arrays if array is not None], dtype)
+    return [result] if result else None
+
+
+def _run(node: NodeProto, arrays: Sequence[Array | None], opsets: Mapping[str, int]) -> list[Array]:
+    feed = {name: array for name, array in zip(node.input, arrays, strict=True) if name}
+    inputs, outputs = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (feed, node.output))
+    evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", inputs, outputs), opsets=dict(opsets))
+    with np.errstate(all="ignore"):
+        return [np.asarray(result) for result in evaluator.run(None, feed)]
+
+
+def _move(
+    node: NodeProto, arrays: Sequence[Any], moved: int, dtype: torch.dtype, opsets: Mapping[str, int]
+) -> list[Value]:
+    """Runs the node on the elements' positions, and looks up where each came from."""
+    items: list[Any] = []
+    positions = []
+    for array in arrays[:moved]:
+        positions.append(len(items) + np.arange(array.size).reshape(array.shape))
+        items += array.reshape(-1).tolist()
+    results = _run(node, [*positions, *arrays[moved:]], opsets)
+    return [Value.of_items([items[position] for position in result.flat], result.shape, dtype) for result in results]
+
+
+def _compute(node: NodeProto, arrays: Sequence[Array], dtype: torch.dtype) -> Value | None:
+    def each(function: Callable[..., Any], dtype: torch.dtype) -> Value:
+        columns = np.broadcast_arrays(*arrays)
+        rows = zip(*(column.reshape(-1).tolist() for column in columns), strict=True)
+        return Value.of_items([function(*row) for row in rows], columns[0].shape, dtype)
+
+    attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+    if node.op_type == "Mod" and attributes.get("fmod"):
+        return each(lambda a, b: a - b * towards_zero(a, b), dtype)
+    if node.op_type in _ARITHMETIC:
+        return each(_ARITHMETIC[node.op_type], dtype)
+    if node.op_type in _COMPARISONS:
+        return each(lambda a, b: bool(_COMPARISONS[node.op_type](a, b)), torch.bool)
+    if node.op_type == "Cast" and torch_dtype(attributes["to"]) in (torch.int32, torch.int64):
+        return Value(torch_dtype(attributes["to"]), literal=arrays[0])
+    if node.op_type == "ReduceProd" and arrays[0].ndim == 1 and not attributes.get("noop_with_empty_axes"):
+        return Value.of_items([math.prod(arrays[0].tolist())], (1,) if attributes.get("keepdims", 1) else (), dtype)
+    return None

@@ -1,0 +1,122 @@
+"""Runs ONNX nodes with PyTorch ops. Traced by torch.export, that is the translation."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, helper, numpy_helper
+
+from runner.core.interface.arrays import Array
+from runner.errors import ModelError, summarize
+from runner.frontend.onnx import functions
+from runner.frontend.onnx.folding import fold
+from runner.frontend.onnx.ops import TABLE
+from runner.frontend.onnx.schedule import Step, schedule
+from runner.frontend.onnx.values import MAX_LITERAL, Untranslatable, Value
+from runner.graph.nodes import credited_to
+
+
+class NodeFailure(Untranslatable):
+    """Already names its node."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    values: ChainMap[str, Value]
+    opsets: Mapping[str, int]
+
+    def run(self, steps: Sequence[Step], outputs: Sequence[str]) -> list[Value]:
+        for step in steps:
+            self.execute(step)
+        return [self.values[name] for name in outputs]
+
+    def execute(self, step: Step) -> None:
+        node = step.node
+        try:
+            with credited_to(node.name, node.input, node.output):
+                results = self._evaluate(node, [self.values[name] if name else None for name in node.input])
+            self.values.update(zip(node.output, results, strict=False))
+        except (NodeFailure, ModelError):
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, Untranslatable) else summarize(error)
+            raise NodeFailure(f"{describe(node)} ({cause})") from error
+        for name in step.last_reads:
+            self.values.maps[0].pop(name, None)
+
+    def call(self, graph: GraphProto, *inputs: Value) -> list[Value]:
+        """Runs a subgraph, which sees the values around it."""
+        own = {item.name: Value.of_array(numpy_helper.to_array(item)) for item in graph.initializer}
+        own |= {item.name: value for item, value in zip(graph.input, inputs, strict=False)}
+        outputs = [item.name for item in graph.output]
+        return Scope(self.values.new_child(own), self.opsets).run(schedule(graph.node, outputs), outputs)
+
+    def _evaluate(self, node: NodeProto, inputs: list[Value | None]) -> list[Value]:
+        op = TABLE.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
+        if op is None:
+            return self._expand(node, inputs)
+        given = [value for value in inputs if value]
+        if op.folds and all(value.literal is not None for value in given):
+            folded = fold(node, inputs, self.opsets)
+            if folded and all(value.known.size <= MAX_LITERAL for value in folded):
+                return folded
+        attributes = {item.name: self._decode(item) for item in node.attribute}
+        results = op.call(inputs, attributes, opset=self.opsets.get("", 0), outputs=len(node.output))
+        if op.folds and all(value.is_knowable for value in given) and not _tests_data(given, results):
+            reveal = functools.partial(_reveal, node, inputs, self.opsets)
+            return [replace(value, reveal=functools.partial(reveal, n)) for n, value in enumerate(results)]
+        return results
+
+    def _expand(self, node: NodeProto, inputs: list[Value | None]) -> list[Value]:
+        function = functions.body_of(node, inputs, self.opsets)
+        if function is None:
+            raise Untranslatable("an unknown op")
+        own = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
+        for inner in function.node:
+            inner.input[:] = ["" if name in function.input and name not in own else name for name in inner.input]
+        wanted = [inner for inner, outer in zip(function.output, node.output, strict=False) if outer]
+        scope = Scope(ChainMap(own), {**self.opsets, **opsets_of(function.opset_import)})
+        try:
+            results = iter(scope.run(schedule(function.node, wanted), wanted))
+        except NodeFailure as failure:
+            raise Untranslatable(f"its definition uses {failure}") from failure
+        return [next(results) if name else Value.of_array(np.zeros(0)) for name in node.output]
+
+    def _decode(self, attribute: AttributeProto) -> Any:
+        value = helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.STRING:
+                return value.decode()
+            case AttributeProto.STRINGS:
+                return [item.decode() for item in value]
+            case AttributeProto.TENSOR:
+                return numpy_helper.to_array(value)
+            case AttributeProto.GRAPH:
+                return functools.partial(self.call, value)
+        return value
+
+
+def opsets_of(imports: Sequence[OperatorSetIdProto]) -> dict[str, int]:
+    return {"" if item.domain == "ai.onnx" else item.domain: item.version for item in imports}
+
+
+def describe(node: NodeProto) -> str:
+    return f"{node.op_type} `{node.name}`" if node.name else node.op_type
+
+
+def _tests_data(inputs: Sequence[Value], results: Sequence[Value]) -> bool:
+    """Floats that are compared are data and no setting, so a branch on them is no reason to fix an input."""
+    reads_floats = any(value.literal is None and value.dtype.is_floating_point for value in inputs)
+    return reads_floats and results[0].dtype == torch.bool
+
+
+def _reveal(node: NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int], position: int) -> Array:
+    if (results := fold(node, inputs, opsets)) is None:
+        raise Untranslatable(f"it needs the result of {describe(node)} on a dynamic size")
+    return results[position].known

@@ -1,0 +1,105 @@
+"""An ONNX graph as an nn.Module."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
+from torch import Tensor
+
+from runner.core.interface.arrays import Array, to_numpy, to_torch
+from runner.frontend.onnx.interpreter import Scope, opsets_of
+from runner.frontend.onnx.schedule import Step, schedule
+from runner.frontend.onnx.values import MAX_LITERAL, Value, named_dtype, torch_dtype
+
+_TAKE_WEIGHTS = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
+
+
+class _Node(torch.nn.Module):
+    """A module for each node, so that a message about a traced op names the node that it came from."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.step, self.training = step, False
+
+    def forward(self, scope: Scope) -> None:
+        scope.execute(self.step)
+
+
+class OnnxModule(torch.nn.Module):
+    """Takes the graph's inputs by name. Its weights are buffers, so that other weights trace to the same graph."""
+
+    def __init__(self, model: ModelProto, example: Mapping[str, Array]) -> None:
+        super().__init__()
+        self.training = False
+        self.fixed: set[str] = set()
+        """The inputs whose values in the example have been built into the translation, by the calls so far."""
+
+        for array in example.values():
+            named_dtype(array.dtype.name)
+        self._example, self._opsets = example, opsets_of(model.opset_import)
+        self._outputs = [item.name for item in model.graph.output]
+        self._literals: dict[str, Array] = {}
+        self._weights: dict[str, Array] = {}
+        nodes, stored = _separate_stored(model.graph)
+        steps = schedule(nodes, self._outputs)
+        for step in steps:
+            name = re.sub(r"\W+", "_", step.node.name or f"{step.node.op_type}_{step.node.output[0]}").strip("_")
+            while not name or hasattr(self, name):
+                name += "_"
+            self.add_module(name, _Node(step))
+
+        read = {name for step in steps for name in step.last_reads} | {*self._outputs}
+        learned = {name for node in nodes if node.op_type in _TAKE_WEIGHTS for name in node.input}
+        for name, proto in stored.items():
+            if name in read and name not in example:
+                array = numpy_helper.to_array(proto)
+                if _is_literal(proto, name in learned):
+                    self._literals[name] = array
+                else:
+                    weight = to_torch(array.copy())
+                    self.register_buffer(f"_weight{len(self._weights)}", weight)
+                    self._weights[name] = to_numpy(weight)
+
+    def forward(self, /, **inputs: Tensor) -> Any:
+        values = {name: Value.of_array(array) for name, array in self._literals.items()}
+        for position, (name, array) in enumerate(self._weights.items()):
+            reveal = array.copy if array.size <= MAX_LITERAL else None
+            values[name] = Value.of_tensor(getattr(self, f"_weight{position}"), reveal)
+        for name, array in self._example.items():
+            is_setting = array.ndim <= 1 and array.size <= MAX_LITERAL
+            values[name] = Value.of_tensor(inputs[name], functools.partial(self._fix, name) if is_setting else None)
+        scope = Scope(ChainMap(values), self._opsets)
+        for node in self.children():
+            node(scope)
+        results = [values[name].tensor for name in self._outputs]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _fix(self, name: str) -> Array:
+        self.fixed.add(name)
+        return self._example[name]
+
+
+def _separate_stored(graph: GraphProto) -> tuple[list[Any], dict[str, TensorProto]]:
+    """The nodes that compute, and the tensors in the file: initializers and Constant nodes alike."""
+    nodes, stored = [], {item.name: item for item in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and [item.name for item in node.attribute] == ["value"]:
+            stored[node.output[0]] = node.attribute[0].t
+        else:
+            nodes.append(node)
+    return nodes, stored
+
+
+def _is_literal(tensor: TensorProto, may_be_learned: bool) -> bool:
+    """Tells the numbers that were in the model's code from its weights. A wrong guess costs only a compile."""
+    size = math.prod(tensor.dims)
+    if torch_dtype(tensor.data_type).is_floating_point:
+        return not tensor.dims or not size or (size == 1 and not may_be_learned)
+    return size <= MAX_LITERAL and tensor.data_type not in (TensorProto.INT8, TensorProto.UINT8)

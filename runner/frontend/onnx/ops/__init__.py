@@ -1,0 +1,20 @@
+"""The translation of each ONNX op into PyTorch ops, a file a family."""
+
+from runner.frontend.onnx.ops import (  # noqa: F401
+    control,
+    creation,
+    elementwise,
+    indexing,
+    movement,
+    normalization,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    resampling,
+    signals,
+    windows,
+)
+from runner.frontend.onnx.ops.table import TABLE
+
+__all__ = ["TABLE"]

@@ -1,0 +1,85 @@
+"""Ops that make a tensor from shapes and numbers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.core.interface.arrays import Array
+from runner.errors import ModelError
+from runner.frontend.onnx.ops.table import op
+from runner.frontend.onnx.values import Value, torch_dtype
+
+
+@op("Constant", folds=False)
+def constant(
+    *,
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Value:
+    if value is not None:
+        return Value.of_array(value)
+    if value_float is not None or value_floats is not None:
+        return Value.of_array(np.array(value_float if value_floats is None else value_floats, np.float32))
+    return Value.of_array(np.array(value_int if value_ints is None else value_ints, np.int64))
+
+
+@op("Shape", folds=False)
+def shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    sizes = x.shape[start:end]
+    return Value.of_items(sizes, [len(sizes)])
+
+
+@op("Size", folds=False)
+def size(x: Value) -> Value:
+    return Value.of_items([math.prod(x.shape)], [])
+
+
+@op("ConstantOfShape")
+def constant_of_shape(shape: list[int], *, value: Array | None = None) -> Tensor:
+    fill = Value.of_array(np.zeros(1, np.float32) if value is None else value)
+    return torch.full(shape, fill.known.item(), dtype=fill.dtype)
+
+
+@op("Range")
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Tensor:
+    bounds: list[Any] = [value.known.item() for value in (start, limit, delta)]
+    if all(isinstance(bound, int | float) for bound in bounds) and (bounds[1] - bounds[0]) * bounds[2] <= 0:
+        return torch.zeros(0, dtype=start.dtype)
+    return torch.arange(*bounds, dtype=start.dtype)
+
+
+@op("EyeLike")
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    return (_diagonals(x.shape) == k).to(x.dtype if dtype is None else torch_dtype(dtype))
+
+
+@op("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    diagonals = _diagonals(x.shape) if k is None else _diagonals(x.shape) - k
+    return torch.where(diagonals >= 0 if upper else diagonals <= 0, x, x.new_zeros(()))
+
+
+@op("OneHot")
+def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
+    depth, indices = int(depth), indices.long().unsqueeze(-1)
+    is_hot = torch.where(indices < 0, indices + depth, indices) == torch.arange(depth)
+    return torch.where(is_hot, values[1], values[0]).movedim(-1, axis)
+
+
+@op("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", folds=False)
+def draw(*inputs: Value, **attributes: Any) -> NoReturn:
+    raise ModelError(
+        "The model draws random numbers, so it cannot be verified.\nExport it for inference, or pass them in."
+    )
+
+
+def _diagonals(shape: tuple[int, ...]) -> Tensor:
+    return torch.arange(shape[-1]) - torch.arange(shape[-2]).unsqueeze(1)

@@ -1,0 +1,86 @@
+"""Ops that read or write the places that a tensor of indices names. ONNX counts a negative index from the end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from runner.frontend.onnx.ops.movement import along
+from runner.frontend.onnx.ops.table import op
+from runner.frontend.onnx.values import Untranslatable, Value
+
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+
+
+@op("Gather")
+def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
+    if (position := indices.number()) is not None:
+        return x.select(axis, position)
+    # PyTorch reads an index with no axes as a Python number, which cannot be traced.
+    index, axis = indices.tensor.long(), axis % x.dim()
+    return along(x, axis, index) if index.dim() else along(x, axis, index.reshape(1)).squeeze(axis)
+
+
+@op("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, _from_start(indices, x.shape[axis]))
+
+
+@op("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    indexed = batch_dims + indices.shape[-1]
+    matrix = x.reshape(math.prod(x.shape[:indexed]), math.prod(x.shape[indexed:]))
+    result = matrix.index_select(0, _rows(indices, x.shape[:indexed], batch_dims))
+    return result.reshape((*indices.shape[:-1], *x.shape[indexed:]))
+
+
+@op("ScatterElements", "Scatter")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    indices = _from_start(indices, x.shape[axis])
+    if reduction == "none":
+        return x.scatter(axis, indices, updates)
+    if reduction not in _REDUCTIONS:
+        raise Untranslatable(f"the reduction `{reduction}`")
+    return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
+
+
+@op("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    depth = indices.shape[-1]
+    rows = _rows(indices, x.shape[:depth], 0)
+    matrix = x.reshape(-1, math.prod(x.shape[depth:]))
+    updates = updates.reshape(-1, matrix.shape[1])
+    return scatter_elements(matrix, rows.unsqueeze(1).expand_as(updates), updates, reduction=reduction).reshape(x.shape)
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    x = x.transpose(0, time_axis)
+    times = torch.arange(x.shape[0]).unsqueeze(1)
+    sources = torch.where(times < lengths, lengths - 1 - times, times)
+    return x[sources, torch.arange(x.shape[1])].transpose(0, time_axis)
+
+
+@op("TopK")
+def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+    """Among equals ONNX puts the first first, as both PyTorch's sort and IREE's do, and torch.topk does not."""
+    values, indices = torch.sort(x, dim=axis, descending=bool(largest))
+    return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
+
+
+def _from_start(indices: Tensor, size: int) -> Tensor:
+    indices = indices.long()
+    return torch.where(indices < 0, indices + size, indices)
+
+
+def _rows(indices: Tensor, sizes: Sequence[int], batch_dims: int) -> Tensor:
+    """Each tuple of indices as one. IREE cannot take several at once where sizes are dynamic."""
+    batches, places = math.prod(sizes[:batch_dims]), math.prod(indices.shape[batch_dims:-1])
+    rows, is_valid = torch.arange(batches).unsqueeze(1), torch.ones((), dtype=torch.bool)
+    for index, size in zip(indices.reshape(batches, places, -1).unbind(2), sizes[batch_dims:], strict=True):
+        rows, is_valid = rows * size + _from_start(index, size), is_valid & (index >= -size) & (index < size)
+    # An index beyond its own axis could still name a row. It must fail the range check instead.
+    return torch.where(is_valid, rows, math.prod(sizes)).flatten()

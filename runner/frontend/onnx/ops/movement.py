@@ -1,0 +1,162 @@
+"""Ops that rearrange a tensor in a way that its values do not decide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from runner.frontend.onnx.ops.table import Operand, op
+from runner.frontend.onnx.values import Value
+
+# Exporters write "to the end" as the largest int32 or int64.
+_FAR = 2**31 - 1
+
+
+@op("Identity", folds=False)
+def identity(x: Value) -> Value:
+    return x
+
+
+@op("Reshape")
+def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
+    keeps = [isinstance(size, int) and size == 0 and not allowzero for size in shape]
+    result = x.reshape([x.shape[axis] if keeps[axis] else size for axis, size in enumerate(shape)])
+    is_empty = any(isinstance(size, int) and size == 0 for size in x.shape)
+    return x.new_zeros(result.shape) if is_empty else result  # IREE crashes on reshaping an empty tensor.
+
+
+@op("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@op("Squeeze")
+def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
+    dropped = [axis % x.dim() for axis in axes] if axes else [n for n, size in enumerate(x.shape) if size == 1]
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@op("Unsqueeze")
+def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
+    rank, sizes = x.dim() + len(axes), iter(x.shape)
+    added = {axis % rank for axis in axes}
+    return x.reshape([1 if axis in added else next(sizes) for axis in range(rank)])
+
+
+@op("Transpose")
+def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+    return x.permute(perm or list(reversed(range(x.dim()))))
+
+
+@op("Expand")
+def expand(x: Tensor, shape: list[int]) -> Tensor:
+    return x.expand(torch.broadcast_shapes(x.shape, shape))
+
+
+@op("Tile")
+def tile(x: Tensor, repeats: list[int]) -> Tensor:
+    return x.repeat(repeats)
+
+
+@op("Concat")
+def concat(*tensors: Tensor, axis: int) -> Tensor:
+    return torch.cat(tensors, axis)
+
+
+@op("Split")
+def split_up(
+    x: Tensor, split: list[int] | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+) -> Sequence[Tensor]:
+    if not split:
+        most = (x.shape[axis] + outputs - 1) // outputs
+        split = [most] * (outputs - 1) + [x.shape[axis] - most * (outputs - 1)]
+    return torch.split(x, split, axis)
+
+
+@op("Slice")
+def slice_of(
+    x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
+) -> Tensor:
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
+        x = _sliced(x, axis, start, end, step)
+    return x
+
+
+def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
+    if step < 0:  # The same elements, counted from the other end of the flipped axis.
+        size = x.shape[axis]
+        return _sliced(x.flip(axis), axis, torch.sym_min(_mirrored(start, size), size - 1), _mirrored(end, size), -step)
+    return along(x, axis, slice(start, None if isinstance(end, int) and end >= _FAR else end, step))
+
+
+def along(x: Tensor, axis: int, index: slice | Tensor | int) -> Tensor:
+    return x[(*[slice(None)] * (axis % x.dim()), index)]
+
+
+def _mirrored(position: int, size: int) -> int:
+    if position < 0:
+        return -1 - position
+    return 0 if isinstance(position, int) and position >= _FAR else torch.sym_max(size - 1 - position, 0)
+
+
+@op("Pad")
+def pad(
+    x: Tensor, pads: list[int], value: Operand | None = None, axes: list[int] | None = None, *, mode: str = "constant"
+) -> Tensor:
+    widths = [(0, 0)] * x.dim()
+    for n, axis in enumerate(axes or range(x.dim())):
+        widths[axis] = pads[n], pads[n + len(pads) // 2]
+    for axis, (before, after) in enumerate(widths):
+        if before < 0 or after < 0:
+            wanted, x = (
+                before + x.shape[axis] + after,
+                along(x, axis, slice(max(-before, 0), after if after < 0 else None)),
+            )
+            widths[axis] = min(max(before, 0), wanted), min(max(after, 0), wanted)
+    if mode == "constant" and isinstance(value, Tensor):
+        inside = padded(torch.ones_like(x, dtype=torch.float32), widths, 0) > 0
+        return torch.where(inside, padded(x, widths, 0), value.reshape(()))
+    if mode == "constant":
+        return padded(x, widths, value or 0)
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            x = along(x, axis, _continued(torch.arange(-before, x.shape[axis] + after), x.shape[axis], mode))
+    return x
+
+
+def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: Operand) -> Tensor:
+    """Pads the last axes, each by (before, after)."""
+    flat = [width for pair in reversed(widths) for width in pair]
+    return functional.pad(x, flat, value=fill) if any(flat) else x  # type: ignore[arg-type]
+
+
+def _continued(positions: Tensor, size: int, mode: str) -> Tensor:
+    if mode == "edge" or size == 1:
+        return positions.clamp(0, size - 1)
+    if mode == "wrap":
+        return positions % size
+    return size - 1 - (positions % (2 * size - 2) - (size - 1)).abs()
+
+
+@op("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (n, channels, h, w), b = x.shape, blocksize
+    if mode == "DCR":
+        blocks = x.reshape(n, b, b, channels // b**2, h, w).permute(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(n, channels // b**2, b, b, h, w).permute(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, channels // b**2, h * b, w * b)
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (n, channels, h, w), b = x.shape, blocksize
+    blocks = x.reshape(n, channels, h // b, b, w // b, b)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return blocks.permute(order).reshape(n, channels * b**2, h // b, w // b)

@@ -1,0 +1,182 @@
+"""Resize and GridSample: each result is a weighted sum of the pixels near a coordinate."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.frontend.onnx.ops.movement import along
+from runner.frontend.onnx.ops.table import op
+from runner.frontend.onnx.values import Untranslatable, Value
+
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda at: (at - 0.5).ceil(),
+    "round_prefer_ceil": lambda at: (at + 0.5).floor(),
+    "floor": torch.floor,
+    "ceil": torch.ceil,
+}
+
+
+@dataclass(frozen=True)
+class _Filter:
+    mode: str
+    cubic_coefficient: float = -0.75
+
+    def taps(self, at: Tensor, squeeze: float = 1) -> list[tuple[Tensor, Tensor]]:
+        """The pixels that count at each coordinate, and their weights. A squeeze below 1 widens the filter."""
+        reach = math.ceil((2 if self.mode == "cubic" else 1) / squeeze)
+        pixels = [at.floor() + offset for offset in range(1 - reach, reach + 1)]
+        return [(pixel, self._weight((pixel - at).abs() * squeeze)) for pixel in pixels]
+
+    def _weight(self, d: Tensor) -> Tensor:
+        if self.mode != "cubic":
+            return (1 - d).clamp(min=0)
+        a = self.cubic_coefficient
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+        return torch.where(d <= 1, near, torch.where(d < 2, far, 0))
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """What becomes of one axis."""
+
+    axis: int
+    old: int
+    new: int
+    scale: float
+    region: tuple[float, float]
+
+    def coordinates(self, mode: str) -> Tensor:
+        """Where each result lies in the input. In float32, so that ties round as they do in ONNX Runtime."""
+        at, last = torch.arange(self.new, dtype=torch.float32), self.old - 1
+        match mode:
+            case "asymmetric":
+                return at / self.scale
+            case "tf_half_pixel_for_nn":
+                return (at + 0.5) / self.scale
+            case "align_corners":
+                return at * last / max(self.new - 1, 1)
+            case "pytorch_half_pixel" if self.new == 1:
+                return at
+            case "half_pixel" | "pytorch_half_pixel":
+                return (at + 0.5) / self.scale - 0.5
+            case "half_pixel_symmetric":
+                return (at + 0.5) / self.scale - 0.5 + (self.old - self.new / self.scale) / 2
+            case "tf_crop_and_resize":
+                start, end = self.region
+                return (start + (end - start) * (at / (self.new - 1) if self.new > 1 else at + 0.5)) * last
+        raise Untranslatable(f"the mode `{mode}` has no translation")
+
+
+@op("Resize", "Upsample", folds=False)
+def resize(
+    x: Tensor,
+    roi: Value | None = None,
+    scales: list[float] | None = None,
+    sizes: list[int] | None = None,
+    *,
+    antialias: int = 0,
+    axes: list[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    opset: int,
+) -> Tensor:
+    if opset < 11:  # The second input was the scales, and there was one way to do it.
+        scales, coordinate_transformation_mode = roi.known.tolist() if roi else scales, "asymmetric"
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    region = roi.known.tolist() if roi and crops else None
+    dtype, outside = x.dtype, []
+    for stretch in _stretches(x.shape, axes or range(x.dim()), scales, sizes, region, keep_aspect_ratio_policy):
+        at = stretch.coordinates(coordinate_transformation_mode)
+        column = (-1, *[1] * (x.dim() - 1 - stretch.axis))
+        outside.append(((at < 0) | (at > stretch.old - 1)).reshape(column))
+        if mode == "nearest":
+            rounding = nearest_mode if opset >= 11 else "ceil" if stretch.scale < 1 else "floor"
+            x = along(x, stretch.axis, _ROUNDINGS[rounding](at).long().clamp(0, stretch.old - 1))
+            continue
+        taps = _Filter(mode, cubic_coeff_a).taps(at, min(stretch.scale, 1) if antialias else 1)
+        if exclude_outside:
+            taps = [(pixel, torch.where((pixel < 0) | (pixel >= stretch.old), 0, weight)) for pixel, weight in taps]
+        total = _sum([weight for _, weight in taps])
+        terms = [
+            along(x, stretch.axis, pixel.long().clamp(0, stretch.old - 1)) * (weight / total).reshape(column)
+            for pixel, weight in taps
+        ]
+        x = _sum(terms)
+    if crops and outside:
+        x = torch.where(functools.reduce(torch.logical_or, outside), extrapolation_value, x)
+    return x.to(dtype)
+
+
+def _stretches(
+    shape: Sequence[int],
+    axes: Sequence[int],
+    scales: list[float] | None,
+    sizes: list[int] | None,
+    region: list[float] | None,
+    policy: str,
+) -> list[_Stretch]:
+    old = [shape[axis] for axis in axes]
+    regions = list(zip(region, region[len(old) :], strict=False)) if region else [(0.0, 1.0)] * len(old)
+    if sizes:
+        scales = [1.0 if new == size else new / size for new, size in zip(sizes, old, strict=True)]
+        if policy != "stretch":
+            scales = [min(scales) if policy == "not_larger" else max(scales)] * len(old)
+            sizes = [int(scale * size + 0.5) for scale, size in zip(scales, old, strict=True)]
+    else:
+        assert scales
+        sizes = [_scaled(size, scale) for size, scale in zip(old, scales, strict=True)]
+    stretches = map(_Stretch, [axis % len(shape) for axis in axes], old, sizes, scales, regions)
+    return [stretch for stretch in stretches if stretch.scale != 1 or stretch.region != (0, 1)]
+
+
+def _scaled(size: int, scale: float) -> int:
+    """A whole scale keeps a dynamic size dynamic. Any other is rounded in float32, where 10 times 0.7 is 7."""
+    return size * int(scale) if scale % 1 == 0 else int(np.float32(int(size)) * np.float32(scale))
+
+
+@op("GridSample", folds=False)
+def grid_sample(
+    x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Tensor:
+    sizes, mode = x.shape[2:], mode.removeprefix("bi")
+    per_axis = []
+    for size, unit in zip(sizes, reversed(grid.flatten(1, -2).unbind(-1)), strict=True):
+        low, high = (0.0, size - 1.0) if align_corners else (-0.5, size - 0.5)
+        at = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
+        taps = [(at.round(), torch.ones_like(at))] if mode == "nearest" else _Filter(mode).taps(at)
+        if padding_mode == "zeros":
+            taps = [(pixel, torch.where((pixel < 0) | (pixel >= size), 0, weight)) for pixel, weight in taps]
+        elif padding_mode == "reflection" and high > low:
+            taps = [(_reflected(pixel, low, high), weight) for pixel, weight in taps]
+        pixels, weights = (torch.stack(column, -1) for column in zip(*taps, strict=True))
+        per_axis.append((pixels.clamp(0, size - 1).long().clamp(0, size - 1), weights))
+
+    places, weights = per_axis[0]
+    for size, (pixels, factors) in zip(sizes[1:], per_axis[1:], strict=True):
+        places = (places.unsqueeze(-1) * size + pixels.unsqueeze(-2)).flatten(-2)
+        weights = (weights.unsqueeze(-1) * factors.unsqueeze(-2)).flatten(-2)
+    read = x.flatten(2).gather(2, places.flatten(1).unsqueeze(1).expand(-1, x.shape[1], -1))
+    result: Tensor = (read.unflatten(2, places.shape[1:]) * weights.unsqueeze(1)).sum(-1)
+    return result.reshape(*x.shape[:2], *grid.shape[1:-1]).to(x.dtype)
+
+
+def _reflected(at: Tensor, low: float, high: float) -> Tensor:
+    period = 2 * (high - low)
+    turns = ((at - low) / period).floor()
+    return high - (at - low - turns * period - period / 2).abs()
+
+
+def _sum(terms: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, terms)

@@ -1,0 +1,83 @@
+"""The table of ops, and how a node's inputs and attributes reach an op's function.
+
+Inputs go by position and attributes by name, so one function serves an op whose attribute became an input in a
+later opset. A parameter's annotation says what an input arrives as:
+
+    Tensor                  a tensor of the traced program
+    Operand                 a Python number if it is a literal scalar, else a tensor
+    Value                   as it is
+    int, float, list[...]   numbers, which must be known while tracing
+
+A function that names `opset` or `outputs` is given the graph's opset, or the node's number of outputs.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import UnionType
+from typing import Any, TypeAlias, TypeVar
+
+from torch import Tensor
+
+from runner.frontend.onnx.values import Untranslatable, Value
+
+Operand: TypeAlias = Tensor | float
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Op:
+    function: Callable[..., Any]
+    folds: bool
+    """Whether ONNX's own evaluator may stand in for the function when every input is known."""
+
+    def call(self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], **context: int) -> list[Value]:
+        parameters = self._parameters
+        takes_any = any(item.kind == item.VAR_KEYWORD for item in parameters.values())
+        if not takes_any and (unknown := [name for name in attributes if name not in parameters]):
+            raise Untranslatable(f"the attribute `{unknown[0]}` has no translation")
+        keywords = {**attributes, **{name: value for name, value in context.items() if name in parameters}}
+        positional = [item for item in parameters.values() if item.kind <= item.VAR_POSITIONAL]
+        arguments = []
+        for position, value in enumerate(inputs):
+            parameter = positional[min(position, len(positional) - 1)]
+            if value is not None:
+                arguments.append(_convert(value, parameter.annotation))
+            else:
+                arguments.append(None if parameter.default is parameter.empty else parameter.default)
+        results = self.function(*arguments, **keywords)
+        results = results if isinstance(results, tuple | list) else [results]
+        return [result if isinstance(result, Value) else Value.of_tensor(result) for result in results]
+
+    @functools.cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function, eval_str=True).parameters
+
+
+TABLE: dict[str, Op] = {}
+
+
+def op(*names: str, folds: bool = True) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        TABLE.update(dict.fromkeys(names, Op(function, folds)))
+        return function
+
+    return register
+
+
+def _convert(value: Value, annotation: Any) -> Any:
+    kinds = typing.get_args(annotation) if typing.get_origin(annotation) in (UnionType, typing.Union) else (annotation,)
+    if Value in kinds:
+        return value
+    if Tensor in kinds:
+        number = value.number() if float in kinds else None
+        return value.tensor if number is None else number
+    numbers = value.known.reshape(-1).tolist()
+    if any(typing.get_origin(kind) is list for kind in kinds):
+        return numbers
+    (number,) = numbers
+    return number

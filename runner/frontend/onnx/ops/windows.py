@@ -1,0 +1,207 @@
+"""Convolution and pooling: ops that slide a window over the axes after the batch and the channels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from runner.errors import ModelError
+from runner.frontend.onnx.ops.movement import along, padded
+from runner.frontend.onnx.ops.table import op
+
+# A longer window is added up by `sum`, whose rounding error does not grow with its length.
+_MOST_ADDED_IN_TURN = 64
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How the window moves along one axis."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    count: int
+    overhang: int
+    """How far the last window reaches beyond the padding, which `ceil_mode` allows."""
+
+    def samples(self, x: Tensor, axis: int) -> Iterator[Tensor]:
+        """For each tap, what it reads of a padded tensor at every position."""
+        for start in range(0, self.taps * self.dilation, self.dilation):
+            yield along(x, axis, slice(start, start + (self.count - 1) * self.stride + 1, self.stride))
+
+
+def _axes(
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> list[_Axis]:
+    rank, axes = len(kernel_shape), []
+    for n, (size, taps) in enumerate(zip(x.shape[2:], kernel_shape, strict=True)):
+        stride, dilation = strides[n] if strides else 1, dilations[n] if dilations else 1
+        reach = (taps - 1) * dilation + 1
+        before, after = (pads[n], pads[n + rank]) if pads and auto_pad == "NOTSET" else (0, 0)
+        if auto_pad.startswith("SAME"):
+            before, after = _halves(max(0, (size - 1) // stride * stride + reach - size), auto_pad)
+        room = before + size + after - reach
+        count, overhang = room // stride + 1, 0
+        # A window that would start in the padding after the tensor is left out.
+        if ceil_mode and room % stride and count * stride < before + size:
+            count, overhang = count + 1, count * stride - room
+        axes.append(_Axis(taps, stride, dilation, before, after, count, overhang))
+    return axes
+
+
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+    small, large = total // 2, total - total // 2
+    return (small, large) if auto_pad == "SAME_UPPER" else (large, small)
+
+
+def _widths(axes: Sequence[_Axis]) -> list[tuple[int, int]]:
+    return [(axis.before, axis.after + axis.overhang) for axis in axes]
+
+
+def _pool(x: Tensor, axes: Sequence[_Axis], combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Sums and maxima separate, so a padded tensor is pooled an axis at a time."""
+    for n, axis in enumerate(axes):
+        if combine is torch.add and axis.taps > _MOST_ADDED_IN_TURN:
+            places = torch.arange(axis.count)[:, None] * axis.stride + torch.arange(axis.taps) * axis.dilation
+            x = x.movedim(2 + n, -1)[..., places].sum(-1).movedim(-1, 2 + n)
+        else:
+            x = functools.reduce(combine, axis.samples(x, 2 + n))
+    return x
+
+
+@op("Conv")
+def conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, kernel_shape: Any = None, **geometry: Any
+) -> Tensor:
+    axes = _axes(x, weight.shape[2:], **geometry)
+    padding = [axis.before for axis in axes]
+    if any(axis.before != axis.after for axis in axes):
+        x, padding = padded(x, _widths(axes), 0), [0] * len(axes)
+    strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
+    return torch.convolution(x, weight, bias, strides, padding, dilations, False, [0] * len(axes), group)
+
+
+@op("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: list[int] | None = None,
+    group: int = 1,
+    kernel_shape: Any = None,
+    output_padding: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    """A plain convolution of the input spread out with zeros. That has a kernel, and IREE's fails with groups."""
+    rank = x.dim() - 2
+    for n, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        stride, margin = strides[n] if strides else 1, (taps - 1) * (dilations[n] if dilations else 1)
+        extra = output_padding[n] if output_padding else 0
+        full = (size - 1) * stride + 1 + margin + extra
+        before, after = (pads[n], pads[n + rank]) if pads else (0, 0)
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[n - rank] if output_shape else size * stride
+            before, after = _halves(full - wanted, auto_pad) if full >= wanted else (0, full - wanted)
+        later = [(0, 0)] * (rank - n - 1)
+        x = padded(x.unsqueeze(3 + n), [(0, stride - 1), *later], 0).flatten(2 + n, 3 + n)
+        x = padded(x, [(margin, max(0, margin + extra - after - stride + 1)), *later], 0)
+        x = along(x, 2 + n, slice(before, full - after + margin))
+    weight = weight.unflatten(0, (group, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, x.dim())))
+    return conv(x, weight, bias, group=group, dilations=dilations)
+
+
+@op("MaxPool", folds=False)
+def max_pool(x: Tensor, *, storage_order: int = 0, outputs: int, **geometry: Any) -> list[Tensor]:
+    axes = _axes(x, **geometry)
+    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    if outputs > 1:
+        return _max_and_place(x, axes, lowest, storage_order)
+    if len(axes) != 2 or not x.is_floating_point():
+        return [_pool(padded(x, _widths(axes), lowest), axes, torch.maximum)]
+    padding = [axis.before for axis in axes]
+    if any(axis.overhang or axis.before != axis.after or axis.before > axis.taps // 2 for axis in axes):
+        x, padding = padded(x, _widths(axes), lowest), [0, 0]
+    taps, strides, dilations = zip(*((axis.taps, axis.stride, axis.dilation) for axis in axes), strict=True)
+    return [functional.max_pool2d(x, taps, strides, padding, dilations)]
+
+
+def _max_and_place(x: Tensor, axes: Sequence[_Axis], lowest: float, column_major: int) -> list[Tensor]:
+    order = [0, 1, *(range(x.dim() - 1, 1, -1) if column_major else range(2, x.dim()))]
+    places = torch.arange(x.numel()).reshape([x.shape[axis] for axis in order]).permute(order)
+    x, places = padded(x, _widths(axes), lowest), padded(places, _widths(axes), -1)
+    # From the last axis back, so that the first of several equal maxima wins.
+    for n, axis in reversed(list(enumerate(axes))):
+        (x, places), *others = zip(axis.samples(x, 2 + n), axis.samples(places, 2 + n), strict=True)
+        for candidate, place in others:
+            wins = (candidate > x) | (places < 0)
+            x, places = torch.where(wins, candidate, x), torch.where(wins, place, places)
+    return [x, places]
+
+
+@op("MaxUnpool", folds=False)
+def max_unpool(
+    x: Tensor,
+    places: Tensor,
+    output_shape: list[int] | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    if output_shape is None:
+        rank, output_shape = len(kernel_shape), list(x.shape[:2])
+        for n, (size, taps) in enumerate(zip(x.shape[2:], kernel_shape, strict=True)):
+            output_shape.append((size - 1) * (strides[n] if strides else 1) + taps - sum(pads[n::rank] if pads else ()))
+    return x.new_zeros(math.prod(output_shape)).scatter(0, places.flatten(), x.flatten()).reshape(output_shape)
+
+
+@op("AveragePool", folds=False)
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
+    axes = _axes(x, **geometry)
+    if count_include_pad and any(axis.overhang and axis.dilation > 1 for axis in axes):
+        raise ModelError(
+            "The ONNX standard's tests and ONNX Runtime disagree on a dilated AveragePool with both ceil_mode and "
+            "count_include_pad.\nPad its input, and turn ceil_mode off."
+        )
+    counted = padded(x.new_ones(1, 1, *x.shape[2:]), [(axis.before, axis.after) for axis in axes], count_include_pad)
+    counts = _pool(padded(counted, [(0, axis.overhang) for axis in axes], 0), axes, torch.add)
+    return _pool(padded(x, _widths(axes), 0), axes, torch.add) / counts
+
+
+@op("LpPool", folds=False)
+def lp_pool(x: Tensor, *, p: float = 2, **geometry: Any) -> Tensor:
+    axes = _axes(x, **geometry)
+    return _pool(padded(x.abs() ** p, _widths(axes), 0), axes, torch.add) ** (1 / p)
+
+
+@op("Col2Im")
+def columns_to_image(x: Tensor, image_shape: list[int], block_shape: list[int], **geometry: Any) -> Tensor:
+    """Adds each column's elements into the places that its window covers."""
+    batch, size = x.shape[0], math.prod(image_shape)
+    places = torch.arange(size).reshape(1, 1, *image_shape)
+    axes = _axes(places, block_shape, **geometry)
+    places = padded(places, _widths(axes), size)  # The padding goes to one spare place.
+    for n, axis in enumerate(axes):
+        places = torch.stack(list(axis.samples(places, 2 + n)), 2).flatten(1, 2)
+    x = x.reshape(batch, -1, places.numel())
+    image = x.new_zeros(batch, x.shape[1], size + 1).scatter_add(2, places.flatten().expand_as(x), x)
+    return image[..., :size].reshape(batch, -1, *image_shape)

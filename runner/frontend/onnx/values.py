@@ -1,0 +1,114 @@
+"""What flows along an ONNX graph's edges while it is traced.
+
+ONNX passes shapes, axes and pads as tensors, where PyTorch wants Python numbers. So a value is a tensor
+of the traced program, a literal that is known while tracing, or a tensor whose numbers can be found out.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor
+
+from runner.core.interface.arrays import Array
+from runner.core.interface.dtypes import name_of, numpy_dtype
+
+MAX_LITERAL = 64
+"""The most elements in a value that is kept as Python numbers."""
+
+_DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+
+
+class Untranslatable(Exception):
+    """The graph needs something that has no translation. The text names it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    dtype: torch.dtype
+    traced: Tensor | None = None
+    literal: Array | None = None
+    """An array of objects if it holds symbolic sizes."""
+    reveal: Callable[[], Array] | None = None
+    """Finds a traced tensor's numbers, at the cost of fixing the weights and inputs that they come from."""
+
+    @classmethod
+    def of_tensor(cls, tensor: Tensor, reveal: Callable[[], Array] | None = None) -> Value:
+        return cls(tensor.dtype, traced=tensor, reveal=reveal)
+
+    @classmethod
+    def of_array(cls, array: Array) -> Value:
+        return cls(named_dtype(array.dtype.name), literal=array)
+
+    @classmethod
+    def of_items(cls, items: Sequence[Any], shape: Sequence[int], dtype: torch.dtype = torch.int64) -> Value:
+        array = np.empty(len(items), object)
+        for position, item in enumerate(items):
+            array[position] = item
+        is_symbolic = any(isinstance(item, torch.SymInt) for item in items)
+        return cls(dtype, literal=(array if is_symbolic else array.astype(name_of(dtype))).reshape(shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape if self.literal is None else self.literal.shape)
+
+    @property
+    def is_knowable(self) -> bool:
+        return self.literal is not None or self.reveal is not None
+
+    @functools.cached_property
+    def tensor(self) -> Tensor:
+        if self.literal is None:
+            assert self.traced is not None
+            return self.traced
+        if self.literal.dtype != object:
+            return constant(self.literal, self.dtype)
+        items = [torch.full((), item, dtype=self.dtype) for item in self.literal.flat]
+        return torch.stack(items).reshape(self.literal.shape)
+
+    @functools.cached_property
+    def known(self) -> Array:
+        if self.literal is not None:
+            return self.literal
+        if self.reveal is None:
+            raise Untranslatable("a shape, an axis or a condition that depends on the data")
+        return self.reveal()
+
+    def number(self, rank: int = 0) -> Any:
+        """The value as a Python number, if it broadcasts like one against a tensor of that rank. Else None."""
+        array = self.literal
+        if array is None or array.size != 1 or array.ndim > rank or array.dtype in (object, bool):
+            return None
+        return float(array.item()) if self.dtype.is_floating_point else array.item()
+
+
+def constant(array: Array, dtype: torch.dtype) -> Tensor:
+    """A tensor of numbers that were worked out while tracing."""
+    numbers = array.astype(np.float32) if dtype == torch.bfloat16 else array
+    if numbers.size <= 1:
+        return torch.full(numbers.shape, numbers.item() if numbers.size else 0, dtype=dtype)
+    return torch.tensor(numbers.copy(), dtype=dtype)
+
+
+def torch_dtype(element_type: int) -> torch.dtype:
+    return named_dtype(
+        "string" if element_type == TensorProto.STRING else helper.tensor_dtype_to_np_dtype(element_type).name
+    )
+
+
+def element_type(dtype: torch.dtype) -> int:
+    return helper.np_dtype_to_tensor_dtype(numpy_dtype(name_of(dtype)))
+
+
+def named_dtype(name: str) -> torch.dtype:
+    """Refuses those that PyTorch has too few ops for."""
+    if name not in _DTYPES:
+        raise Untranslatable(f"the dtype {name}")
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

@@ -1,0 +1,169 @@
+"""Models that declare their own inputs, as ONNX and MLIR do: an example for them, and their signature."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.core.interface import userfiles
+from runner.core.interface.arrays import Array, is_tensor, to_numpy
+from runner.core.interface.dtypes import is_float, numpy_dtype
+from runner.core.interface.signature import Signature, TensorSpec, by_name
+from runner.core.interface.sizes import Size, spelled
+from runner.core.interface.tree import Tree
+from runner.core.options.table import Options
+from runner.errors import UsageError
+from runner.frontend.arguments import Arguments
+from runner.frontend.batches import batched, check_size
+
+UNNAMED = "?"
+"""An axis of any size, which the model ties to no other."""
+
+_TOKENS = 128
+_PIXELS = 224
+_CHANNELS = 3
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: str
+    shape: tuple[Size, ...] | None
+    """None if not even the rank is declared."""
+    rows: int | None = None
+    """Those of the smallest table that it indexes."""
+
+    @property
+    def fill(self) -> int | None:
+        """For a tensor that goes with token ids: the value that means nothing special."""
+        return {"attention_mask": 1, "token_type_ids": 0}.get(self.name)
+
+
+@dataclass(frozen=True)
+class Example:
+    arrays: dict[str, Array]
+    """In the order of the ports."""
+    fills: dict[str, int]
+    """See `Signature.fills`."""
+
+
+def example_for(ports: Sequence[Port], arguments: Arguments, options: Options) -> Example:
+    """From the caller's arguments or --inputs. Without either it is generated, for --input-shape or the ports."""
+    if arguments.give_inputs(options):
+        given = _named(ports, arguments.args, arguments.kwargs)
+        arrays = {port.name: _as_array(port, given[port.name]) for port in ports if port.name in given}
+    elif options.inputs:
+        given = _named(ports, *userfiles.read(Path(options.inputs)))
+        arrays = {p.name: userfiles.conform(given[p.name], p.dtype, p.name) for p in ports if p.name in given}
+    else:
+        arrays = {}
+    missing = [port for port in ports if port.name not in arrays]
+    if arrays and (needed := [port.name for port in missing if port.fill is None]):
+        raise UsageError(f"The input `{needed[0]}` is missing. {_takes(ports)}")
+
+    shapes = {name: array.shape for name, array in arrays.items()} or _shapes_asked_for(ports, options)
+    shapes = _completed(ports, shapes)
+    check_size([shapes[port.name] for port in missing], "--input-shape")
+    generator = np.random.default_rng(options.seed)
+    arrays |= {port.name: _generate(port, shapes[port.name], generator) for port in missing}
+    fills = {port.name: port.fill for port in missing if port.fill is not None}
+    ordered = dict(
+        zip([p.name for p in ports], batched([arrays[p.name] for p in ports], options.batch_size), strict=True)
+    )
+    _completed(ports, {name: array.shape for name, array in ordered.items()})
+    return Example(ordered, fills)
+
+
+def signature_of(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], fills: Mapping[str, int]) -> Signature:
+    """Takes the tensors in order or by name, and gives one tensor or a tuple of several."""
+    names, tensor = tuple(spec.name for spec in inputs), Tree("tensor")
+    result = tensor if len(outputs) == 1 else Tree("tuple", tuple(range(len(outputs))), (tensor,) * len(outputs))
+    return Signature(
+        names, tuple((name, tensor) for name in names), tuple(inputs), result, tuple(outputs), {}, {**fills}
+    )
+
+
+def _named(ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    names = [port.name for port in ports]
+    if len(args) > len(names):
+        raise UsageError(f"{len(args)} inputs are given, and the model has {len(names)}. {_takes(ports)}")
+    given = by_name(names, args, kwargs)
+    if unknown := [name for name in given if name not in names]:
+        raise UsageError(f"The model has no input `{unknown[0]}`. {_takes(ports)}")
+    return given
+
+
+def _takes(ports: Sequence[Port]) -> str:
+    return f"It takes: {', '.join(port.name for port in ports) or 'nothing'}."
+
+
+def _as_array(port: Port, value: Any) -> Array:
+    if not is_tensor(value):
+        raise UsageError(f"`{port.name}` must be a tensor or a NumPy array, not {type(value).__name__}.")
+    if (array := to_numpy(value)).dtype.name != port.dtype:
+        raise UsageError(f"`{port.name}` is {array.dtype.name}, and the model takes {port.dtype}.\nConvert it.")
+    return array.astype(numpy_dtype(port.dtype), order="C")
+
+
+def _shapes_asked_for(ports: Sequence[Port], options: Options) -> dict[str, tuple[int, ...]]:
+    asked = options.input_shape or ()
+    named = {item.name: item for item in asked if item.name}
+    given = _named(ports, [item for item in asked if not item.name], named)
+    if len(given) < len(asked):
+        raise UsageError("--input-shape gives an input twice.\nGive each input once.")
+    for port in ports:
+        if port.name in given and given[port.name].dtype not in (None, port.dtype):
+            raise UsageError(f"`{port.name}` must be {port.dtype}.\nLeave the dtype out of --input-shape.")
+    return {name: item.shape for name, item in given.items()}
+
+
+def _completed(ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """Checks the shapes against the ports, and gives the other ports shapes that go with them."""
+    sizes: dict[Size, int] = {}
+    for port in ports:
+        if port.shape is not None and (shape := shapes.get(port.name)) is not None:
+            pairs = list(zip(port.shape, shape, strict=False))
+            if len(shape) != len(port.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+                raise UsageError(
+                    f"`{port.name}` has the shape {list(shape)}, and the model takes {spelled(port.shape)}."
+                )
+            sizes = {_key(size, axis): actual for axis, (size, actual) in enumerate(pairs)} | sizes
+    completed = dict(shapes)
+    for port in ports:
+        if port.name in shapes:
+            continue
+        if port.shape is None:
+            raise UsageError(f"The model does not tell the shape of `{port.name}`.\nGive --input-shape or --inputs.")
+        completed[port.name] = tuple(
+            size if isinstance(size, int) else sizes.setdefault(_key(size, axis), _usual(size, axis, len(port.shape)))
+            for axis, size in enumerate(port.shape)
+        )
+    return completed
+
+
+def _key(size: Size, axis: int) -> Size:
+    """Unnamed axes in the same place are most likely the same batch or length."""
+    return f"{UNNAMED}{axis}" if size == UNNAMED else size
+
+
+def _usual(name: str, axis: int, rank: int) -> int:
+    if re.search("batch", name, re.IGNORECASE) or (axis == 0 and not re.search("seq|len", name, re.IGNORECASE)):
+        return 1
+    if rank == 4 and not re.search("seq|len", name, re.IGNORECASE):
+        return _CHANNELS if re.search("channel|^c$", name, re.IGNORECASE) else _PIXELS
+    return _TOKENS
+
+
+def _generate(port: Port, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
+    dtype = numpy_dtype(port.dtype)
+    if port.fill is not None or "mask" in port.name.lower():
+        return np.full(shape, 1 if port.fill is None else port.fill, dtype)
+    if is_float(port.dtype):
+        return np.asarray(generator.standard_normal(shape, np.float32)).astype(dtype, copy=False)
+    top = 2 if port.dtype == "bool" else min(port.rows or (256 if port.dtype == "uint8" else 2), np.iinfo(dtype).max)
+    return np.asarray(generator.integers(0, top, shape, dtype))

@@ -1,0 +1,129 @@
+"""A Program: a model and an example call, captured as a graph from tensors to tensors."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from runner.core import spans
+from runner.core.interface.arrays import Array, Run, to_numpy, to_torch
+from runner.core.interface.signature import Signature, TensorSpec, by_name
+from runner.core.interface.tree import Constructors, Tree, flatten, literal, replace_tensors
+from runner.core.options.table import Options
+from runner.frontend import examples, scripted
+from runner.frontend.arguments import Arguments
+from runner.frontend.batches import batched
+from runner.frontend.dynamic import DynamicAxes
+from runner.frontend.ordering import order_of
+from runner.frontend.tracing import FlatModel, Tracer, rejected
+from runner.graph.dimensions import restated
+
+
+@dataclass(frozen=True)
+class Program:
+    flat: FlatModel
+    exported: ExportedProgram
+    signature: Signature
+    example: list[Array]
+    constructors: Constructors
+    reference: Run | None = None
+    tracing_s: float = 0.0
+
+    @property
+    def is_training(self) -> bool:
+        return any(getattr(part, "training", False) for part in (self.flat.method, *self.flat.modules()))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The model's own precision: that of most of its weights, or with none, of its inputs."""
+        weights = [*self.exported.state_dict.values(), *self.exported.constants.values()]
+        for tensors in (weights, map(to_torch, self.example)):
+            sizes: collections.Counter[torch.dtype] = collections.Counter()
+            for tensor in tensors:
+                if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.dim():
+                    sizes[tensor.dtype] += tensor.numel()
+            if sizes:
+                return sizes.most_common(1)[0][0]
+        return torch.float32
+
+    @torch.no_grad()
+    def run_original(self, inputs: Sequence[Array]) -> list[Array]:
+        if self.reference:
+            return self.reference(inputs)
+        # nn.TransformerEncoder's fast path zeroes the padded positions. The path that is traced computes them.
+        had_fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            return [to_numpy(output).copy() for output in self.flat(*(to_torch(array.copy()) for array in inputs))]
+        except Exception as error:
+            specs = [TensorSpec.of(spec.name, array) for spec, array in zip(self.signature.inputs, inputs, strict=True)]
+            raise rejected(error, specs) from error
+        finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
+
+
+def capture(model: Callable[..., Any], arguments: Arguments, options: Options, reference: Run | None = None) -> Program:
+    """`reference` is the original, where `model` is only its translation. The caller has then found the inputs."""
+    model = _on_cpu(scripted.as_traceable(model))
+    if not reference and not arguments.give_inputs(options):
+        arguments = replace(examples.arguments_for(model, options), dynamic_shapes=arguments.dynamic_shapes)
+
+    positional = examples.positional_names(model)
+    leaves: dict[str, Any] = {}
+    trees = {
+        name: flatten(value, name, leaves, {})
+        for name, value in by_name(positional, arguments.args, arguments.kwargs).items()
+    }
+    inputs = tuple(TensorSpec.of(name, tensor) for name, tensor in leaves.items())
+    if options.batch_size and not reference:
+        leaves = dict(zip(leaves, batched([*map(to_numpy, leaves.values())], options.batch_size), strict=True))
+        inputs = tuple(TensorSpec.of(name, array) for name, array in leaves.items())
+    # Dense copies: the graph must not depend on the example's strides, nor on one tensor being passed twice.
+    example = [
+        array.astype(array.dtype.name if array.dtype.kind != "V" else array.dtype, order="C")
+        for array in map(to_numpy, leaves.values())
+    ]
+    inputs = tuple(
+        replace(spec, fixed=str(array.tolist())) if spec.name in arguments.fixed else spec
+        for spec, array in zip(inputs, example, strict=True)
+    )
+
+    defaults = {name: text for name, value in examples.default_values(model).items() if (text := literal(value))}
+    signature = Signature(positional, tuple(trees.items()), inputs, Tree("tensor"), (), defaults, dict(arguments.fills))
+    axes = DynamicAxes.of(arguments.dynamic_shapes, signature, automatic=options.dynamic)
+    signature = axes.name_in(signature)
+
+    tracer, start = Tracer(model, arguments, axes), time.perf_counter()
+    with spans.span("Tracing"):
+        exported, notes = tracer.trace(example, inputs), tracer.notes
+        if not reference and not arguments.is_one_of_many:
+            signature = replace(signature, extra_keywords=examples.extra_keywords(model, arguments.kwargs))
+            signature = replace(signature, order=order_of(tracer, exported, example, signature))
+    updated = [replace(inputs[n], name=f"updated_{inputs[n].name}") for n in tracer.updates]
+    signature = replace(signature, result=notes.result, outputs=(*notes.outputs, *updated), updates=tracer.updates)
+    signature = restated(signature, exported.graph)
+    axes.check_traced(signature)
+    # Dynamo cannot trace past a NumPy array in inference mode, even one that is only replaced.
+    tensors = (to_torch(array.copy()) for array in example)
+    args, kwargs = replace_tensors((arguments.args, dict(arguments.kwargs)), tensors)
+    flat = FlatModel(model, Arguments(args, kwargs), tracer.updates)
+    return Program(flat, exported, signature, example, notes.constructors, reference, time.perf_counter() - start)
+
+
+def _on_cpu(model: Callable[..., Any]) -> Callable[..., Any]:
+    """A model is traced and proved there, whatever it is built for. One that is on a GPU is copied."""
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+    moved = {id(tensor): _cpu_twin(tensor) for tensor in tensors if tensor.is_cuda}
+    return copy.deepcopy(model, moved) if moved else model
+
+
+def _cpu_twin(tensor: torch.Tensor) -> torch.Tensor:
+    twin = tensor.detach().cpu()
+    return torch.nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else twin

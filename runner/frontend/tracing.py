@@ -1,0 +1,153 @@
+"""Tracing a model with torch.export, whatever the structure of its arguments and results."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from runner.core.interface.arrays import Array, to_torch
+from runner.core.interface.signature import TensorSpec
+from runner.core.interface.tree import Constructors, Tree, flatten, replace_tensors
+from runner.errors import ModelError, RunnerError, UsageError, summarize
+from runner.frontend import advice, tf32
+from runner.frontend.arguments import Arguments
+from runner.frontend.dynamic import DynamicAxes
+from runner.graph import nodes
+
+
+class FlatModel(torch.nn.Module):
+    """The model with its arguments and results flattened, so that PyTorch need not know their classes.
+
+    The inputs that it changes in place are cloned, and follow its results.
+    """
+
+    def __init__(self, model: Callable[..., Any], arguments: Arguments, updates: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        owner = getattr(model, "__self__", model)
+        self.model = owner if isinstance(owner, torch.nn.Module) else None
+        self.method = None if model is self.model else model
+        self.arguments, self.updates = arguments, updates
+        self.training = False
+
+    @property
+    def original(self) -> Any:
+        return self.model if self.method is None else self.method
+
+    def bind(self, tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:
+        """The model's own call, with these tensors in the example's places."""
+        args, kwargs = replace_tensors((self.arguments.args, dict(self.arguments.kwargs)), iter(tensors))
+        return functools.partial(self.original, *args, **kwargs)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        tensors = tuple(tensor.clone() if n in self.updates else tensor for n, tensor in enumerate(tensors))
+        return (*self.results(tensors).values(), *(tensors[n] for n in self.updates))
+
+    def results(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return flatten_result(self.bind(tensors)(), {})[1]
+
+
+class Tracer(FlatModel):
+    """Notes the structure of the model's results, and which inputs it changes, as it is traced."""
+
+    def __init__(self, model: Callable[..., Any], arguments: Arguments, axes: DynamicAxes) -> None:
+        super().__init__(model, arguments)
+        self.axes, self.notes = axes, _Notes()
+
+    def trace(self, example: Sequence[Array], inputs: Sequence[TensorSpec]) -> ExportedProgram:
+        arrays, dynamic_shapes = self.axes.for_export(example)
+        tensors = tuple(to_torch(array.copy()) for array in arrays)
+        try:
+            with quiet(), torch.no_grad(), tf32.in_cudnn(True):
+                exported = torch.export.export(self, tensors, dynamic_shapes=dynamic_shapes, strict=False)
+        except RunnerError:
+            raise
+        except Exception as error:
+            raise _explain_failure(error, FlatModel(self.original, self.arguments), example, inputs) from error
+        if (changed := {*self.notes.changed, *_updated_statistics(exported)}) and not self.updates:
+            self.updates = tuple(sorted(changed))
+            return self.trace(example, inputs)
+        return exported
+
+    def results(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        # By default a node's stack trace has only the functions named `forward`, and a helper's line is lost.
+        vars(get_proxy_mode())["tracer"]._record_forward_stack_traces_only = False
+        self.axes.constrain(tensors)
+        notes, versions = self.notes, [tensor._version for tensor in tensors]
+        notes.result, leaves = flatten_result(self.bind(tensors)(), notes.constructors)
+        notes.changed = tuple(n for n, tensor in enumerate(tensors) if tensor._version != versions[n])
+        if not (leaves or notes.changed) or not all(isinstance(leaf, torch.Tensor) for leaf in leaves.values()):
+            raise UsageError("The model must return torch tensors, alone or in tuples, lists, dicts and dataclasses.")
+        if has_free_unbacked_symbols(list(leaves.values())):
+            raise ModelError("The size of an output depends on its data.\nUse a mask in place of the selection.")
+        notes.outputs = tuple(TensorSpec.of(name, leaf) for name, leaf in leaves.items())
+        return leaves
+
+
+@dataclass
+class _Notes:
+    """An object apart, because torch.export restores the attributes of the module that it traces."""
+
+    result: Tree = field(default_factory=lambda: Tree("tensor"))
+    outputs: tuple[TensorSpec, ...] = ()
+    changed: tuple[int, ...] = ()
+    constructors: Constructors = field(default_factory=dict)
+
+
+def _updated_statistics(exported: ExportedProgram) -> Iterator[int]:
+    """The inputs that a batch or instance norm updates as running statistics, which does not raise their version."""
+    positions = {name: position for position, name in enumerate(exported.graph_signature.user_inputs)}
+    for node in exported.graph.nodes:
+        if not isinstance(op := node.target, torch._ops.OpOverload):
+            continue
+        named = nodes.arguments(node)
+        if op._schema.is_mutable or named.get("training") or named.get("use_input_stats"):
+            statistics = (named.get(name) for name in ("running_mean", "running_var"))
+            yield from (positions[item.name] for item in statistics if item is not None and item.name in positions)
+
+
+def flatten_result(result: Any, constructors: Constructors) -> tuple[Tree, dict[str, torch.Tensor]]:
+    leaves: dict[str, torch.Tensor] = {}
+    return flatten(result, "", leaves, constructors), leaves
+
+
+def _explain_failure(
+    error: Exception, flat: FlatModel, example: Sequence[Array], inputs: Sequence[TensorSpec]
+) -> RunnerError:
+    """Tells inputs that the model itself rejects from a model that cannot be traced, by running it."""
+    buffers: Mapping[str, torch.Tensor] = {name: buffer.clone() for name, buffer in flat.named_buffers()}
+    try:
+        with torch.no_grad():
+            torch.func.functional_call(flat, dict(buffers), tuple(to_torch(array.copy()) for array in example))
+    except Exception as rejection:  # noqa: BLE001
+        return rejected(rejection, inputs)
+    return advice.untraceable(error)
+
+
+def rejected(error: Exception, inputs: Sequence[TensorSpec]) -> UsageError:
+    return UsageError(
+        f"The model fails in PyTorch on the inputs ({', '.join(map(str, inputs))}): {summarize(error)}\n"
+        "Check their names, shapes, dtypes and values."
+    )
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """When tracing fails, PyTorch prints the graph so far and logs a traceback. The error that we raise says enough."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,145 @@
+"""Scaled dot-product attention, with masks, causality and grouped heads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from runner.graph.edit import apply, emit, permute, reshape, with_rank
+from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape
+from runner.graph.ops import masks
+from runner.graph.ops.fused import FusedOp
+from runner.graph.sizes import Size, fixed, formulas_in, product
+from runner.graph.views import View, as_view
+
+MAX_FEATURES = 1792
+"""The most that a key's and a value's features may number together, so that a tile of queries stays in cache."""
+FILL = -1e30
+"""Adding this or less to a finite score leaves nothing of the score."""
+
+
+@dataclass(frozen=True)
+class Attention(FusedOp):
+    """Reads [batch, head, position, feature] views and writes [batch, position, head, feature].
+
+    The views let it read a fused projection in place, and the result is in the order that the
+    output projection wants, so no transpose runs on either side. The mask is added to the scores,
+    and is seen as [batch, head, key, query]. A query that may see no key gets zeros, as in PyTorch.
+    """
+
+    query: View
+    key: View
+    value: View
+    mask: View | None
+    scale: float
+    causal: bool
+    fills: bool = False
+    """Whether a mask value of `FILL` or less takes the place of its score, as in `masked_fill`, and so hides a NaN."""
+    is_guarded: bool = False
+    """Whether a query whose softmax is NaN gets zeros."""
+
+    @property
+    def shape(self) -> Shape:
+        batch, heads, queries, _ = self.query.shape
+        return batch, queries, heads, self.value.shape[-1]
+
+    @property
+    def flops(self) -> Size:
+        scores = product(self.query.shape[:3]) * self.key.shape[2]
+        return 2 * scores * (self.key.shape[-1] + self.value.shape[-1])
+
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        q, k, v = (
+            view.read(buffer) for view, buffer in zip((self.query, self.key, self.value), operands, strict=False)
+        )
+        mask = self.mask.read(operands[3]).transpose(2, 3) if self.mask else q.new_zeros(q.shape[2], k.shape[2])
+        if self.causal:
+            mask = mask + torch.full_like(mask, -math.inf).triu(1)
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        return written_out(q, k, v, mask, self.scale, self.fills or self.causal, self.is_guarded).transpose(1, 2)
+
+
+def written_out(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float,
+    fills: bool,
+    is_guarded: bool,
+) -> torch.Tensor:
+    """The target of a node that stands for attention which a model wrote op by op, until `fuse` takes it.
+
+    It differs from PyTorch's own function only where a score is not finite. See `Attention` for the two flags.
+    """
+    if not fills and not is_guarded:
+        return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    scores = q @ k.mT * scale
+    if mask is not None:
+        mask = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+        scores = (scores.masked_fill(mask <= FILL, 0) if fills else scores) + mask
+    weights = scores.softmax(-1)
+    return weights.masked_fill(weights.isnan() if is_guarded else scores.isneginf().all(-1, keepdim=True), 0) @ v
+
+
+def fuse(graph: Graph) -> None:
+    apply(graph, {aten.scaled_dot_product_attention.default}, _from_pytorch)
+    apply(graph, {written_out}, lambda node: _fuse(node, *node.args))  # type: ignore[arg-type]
+
+
+def _from_pytorch(node: Node) -> Node | None:
+    q, k, v, mask, _, is_causal, scale, _ = arguments(node).values()
+    return _fuse(node, q, k, v, mask, scale, is_causal=is_causal)
+
+
+def _fuse(
+    node: Node,
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None,
+    scale: float | None,
+    fills: bool = False,
+    is_guarded: bool = False,
+    *,
+    is_causal: bool = False,
+) -> Node | None:
+    if is_constant(node) or not is_float32(q, k, v) or len(shape(node)) > 4:
+        return None
+    features = shape(k)[-1] + shape(v)[-1]
+    if not isinstance(features, int) or features > MAX_FEATURES or formulas_in(scale):
+        return None
+    batch, heads, queries, _ = shape(with_rank(node, 4))
+    q, k, v = with_rank(q, 4), _without_repeated_heads(with_rank(k, 4)), _without_repeated_heads(with_rank(v, 4))
+    keys = shape(k)[2]
+
+    buffers, views = [], []
+    for tensor, head_count in ((q, heads), (k, shape(k)[1]), (v, shape(v)[1])):
+        buffer, view = as_view(tensor)
+        buffers.append(buffer)
+        views.append(view.broadcast((batch, head_count, *view.shape[2:])))
+
+    mask, causal = (None, is_causal) if mask is None else masks.separate(mask, queries, keys)
+    mask_view = None
+    if mask is not None:
+        buffers.append(masks.additive(mask))
+        mask_view = View.dense(shape(buffers[-1])).broadcast((batch, heads, keys, queries))
+
+    scale = fixed(shape(q)[-1]) ** -0.5 if scale is None else scale
+    op = Attention(views[0], views[1], views[2], mask_view, scale, causal, fills and mask is not None, is_guarded)
+    return reshape(permute(emit(op, *buffers), (0, 2, 1, 3)), shape(node))
+
+
+def _without_repeated_heads(node: Node) -> Node:
+    """Undoes the expand and reshape with which a model gives each query head a copy of its key head."""
+    if node.target is not aten.reshape.default or operand(node).target is not aten.expand.default:
+        return node
+    expanded, (batch, _, positions, features) = operand(node), shape(node)
+    groups = shape(expanded)[1] if len(shape(expanded)) == 5 else 0
+    if shape(operand(expanded)) != (batch, groups, 1, positions, features) or shape(expanded)[3:] != shape(node)[2:]:
+        return node
+    return reshape(operand(expanded), (batch, groups, positions, features)) if shape(expanded)[0] == batch else node

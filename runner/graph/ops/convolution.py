@@ -1,0 +1,54 @@
+"""Channels-last convolution as a matrix product whose rows are read in place from the image."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from runner.graph.edit import emit, reshape
+from runner.graph.nodes import Shape, aten, shape
+from runner.graph.ops import panels
+from runner.graph.ops.epilogue import EpilogueOp
+from runner.graph.ops.panels import Packing
+from runner.graph.ops.window import CHANNELS_FIRST, Window, channels_last
+from runner.graph.sizes import Size, fixed
+
+
+@dataclass(frozen=True)
+class Convolution(EpilogueOp):
+    """On the CPU, the window has no padding. Each group's weight is packed with its depth as [tap][channel]."""
+
+    window: Window
+    channels: int
+    filters: int
+    groups: int = 1
+    packing: Packing = Packing()
+
+    @property
+    def shape(self) -> Shape:
+        return self.window.batch, *self.window.result, self.filters
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.size * self.window.taps * self.channels // self.groups
+
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        x, packed, *extra = operands
+        weight = panels.unpack(packed, self.filters // self.groups).to(x.dtype)
+        weight = weight.reshape(self.filters, *self.window.size, -1).permute(CHANNELS_FIRST)
+        return self.epilogue.reference(self.window.convolve(x, weight, self.groups), extra)
+
+
+def convolve(x: Node, weight: Node, window: Window, packing: Packing, *, pads_first: bool) -> Node:
+    """Emits the convolution of a channels-last image with a weight in PyTorch's layout."""
+    channels, (filters, group_channels, *_) = fixed(shape(x)[-1]), map(fixed, shape(weight))
+    groups = channels // group_channels
+    if pads_first and any(window.padding):
+        # Padding the image once keeps every bounds check out of the inner loop.
+        vertical, horizontal = window.padding
+        x = emit(aten.constant_pad_nd.default, x, [0, 0, horizontal, horizontal, vertical, vertical], 0.0)
+        window = replace(window, image=(shape(x)[1], shape(x)[2]), padding=(0, 0))
+    matrices = reshape(channels_last(weight), (groups, filters // groups, window.taps * group_channels))
+    return emit(Convolution(window, channels, filters, groups, packing), x, emit(panels.pack, matrices, packing))

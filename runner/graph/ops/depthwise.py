@@ -1,0 +1,44 @@
+"""Convolution with one filter for each channel, which is too thin to be a matrix product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from runner.graph.edit import emit, permute, reshape
+from runner.graph.nodes import Shape, shape
+from runner.graph.ops.epilogue import EpilogueOp
+from runner.graph.ops.window import Window
+from runner.graph.sizes import Size, fixed
+
+
+@dataclass(frozen=True)
+class Depthwise(EpilogueOp):
+    """Channels last; the weight is [tap][channel]."""
+
+    window: Window
+    channels: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.window.batch, *self.window.result, self.channels
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.size * self.window.taps
+
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        x, taps, *extra = operands
+        weight = taps.T.reshape(self.channels, 1, *self.window.size)
+        return self.epilogue.reference(self.window.convolve(x, weight, self.channels), extra)
+
+
+def applies(x: Node, weight: Node) -> bool:
+    return shape(weight)[:2] == (shape(x)[-1], 1)
+
+
+def convolve(x: Node, weight: Node, window: Window) -> Node:
+    channels = fixed(shape(x)[-1])
+    return emit(Depthwise(window, channels), x, permute(reshape(weight, (channels, window.taps)), (1, 0)))

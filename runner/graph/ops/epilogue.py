@@ -1,0 +1,92 @@
+"""Epilogues: the elementwise work that a kernel does on its results before it stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import functional
+
+from runner.graph.ops.fused import FusedOp
+from runner.graph.sizes import Size, fixed
+
+T = TypeVar("T")
+
+RESULT = "result"
+
+TORCH_FUNCTIONS: Mapping[str, Callable[..., torch.Tensor]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "div": lambda a, b: a / b,
+    "at_least": torch.clamp_min,
+    "at_most": torch.clamp_max,
+    "leaky_relu": functional.leaky_relu,
+    "erf": torch.erf,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
+"""The functions that a step may name. Each target implements the same ones."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One function call. An argument is a literal, or names the result, an operand or an earlier step."""
+
+    function: str
+    arguments: tuple[str | float, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor of `size` elements, broadcast over the results when they are seen as rows and columns."""
+
+    size: Size
+    row_stride: Size
+    per_column: bool
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A straight-line program whose last step gives the value to store."""
+
+    operands: tuple[Operand, ...] = ()
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def last(self) -> str:
+        """The name of the value that the epilogue gives so far."""
+        return f"step{len(self.steps) - 1}" if self.steps else RESULT
+
+    def with_step(self, function: str, *arguments: str | float) -> Epilogue:
+        return Epilogue(self.operands, (*self.steps, Step(function, arguments)))
+
+    def with_operand(self, operand: Operand) -> tuple[Epilogue, str]:
+        return Epilogue((*self.operands, operand), self.steps), f"operand{len(self.operands)}"
+
+    def run(self, functions: Mapping[str, Callable[..., T]], result: T, operands: Sequence[T]) -> T:
+        """Interprets the steps over tensors, or over a kernel's vectors."""
+        values: dict[str, Any] = {RESULT: result} | {f"operand{n}": item for n, item in enumerate(operands)}
+        for n, step in enumerate(self.steps):
+            arguments = [values[item] if isinstance(item, str) else item for item in step.arguments]
+            values[f"step{n}"] = result = functions[step.function](*arguments)
+        return result
+
+    def reference(self, result: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+        matrix = result.reshape(-1, result.shape[-1])
+        broadcast = [
+            tensor.contiguous().as_strided(matrix.shape, (fixed(operand.row_stride), int(operand.per_column)))
+            for operand, tensor in zip(self.operands, operands, strict=True)
+        ]
+        return self.run(TORCH_FUNCTIONS, matrix, broadcast)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpilogueOp(FusedOp):
+    """A fused op with an epilogue. Its last axis is the columns; the epilogue's operands follow its own."""
+
+    epilogue: Epilogue = Epilogue()

@@ -1,0 +1,63 @@
+"""The packed layout of the weights that matrix products read.
+
+A weight of [columns, depth] is stored as [columns / width][depth][width], with the last panel padded by zeros, so
+that a kernel streams through it in order. The width is PANEL for every instruction set and schedule, so neither
+changes the weights file: a panel row of float32 is one cache line. Tensor cores read along the depth, and have 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn import functional
+
+from runner.core.interface.dtypes import name_of
+
+PANEL = 16
+
+_UNUSED_IN_TF32 = 1 << 13
+
+
+@dataclass(frozen=True)
+class Packing:
+    storage: torch.dtype = torch.float32
+    width: int = PANEL
+    is_tf32: bool = False
+    """Tensor cores cut off a float32's last bits, which would shrink every layer's result. This rounds them."""
+
+
+def panel_count(columns: int) -> int:
+    return -(-columns // PANEL)
+
+
+def pack(weight: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """[groups, columns, depth] to [groups, panels, depth, width]."""
+    groups, columns, depth = weight.shape
+    if packing.is_tf32:
+        rounded = (weight.view(torch.int32) + _UNUSED_IN_TF32 // 2) & -_UNUSED_IN_TF32
+        weight = torch.where(weight.isfinite(), rounded.view(torch.float32), weight)
+    if columns % packing.width:
+        weight = functional.pad(weight, (0, 0, 0, -columns % packing.width))
+    panels = weight.reshape(groups, -1, packing.width, depth).transpose(2, 3)
+    return narrowed(panels, packing.storage)
+
+
+def narrowed(weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
+    """Gives a dense copy of the weight in the type that it is stored in.
+
+    Raises OverflowError if that makes a finite value infinite.
+    """
+    stored = weight.new_empty(weight.shape, dtype=storage).copy_(weight)
+    may_overflow = storage.is_floating_point and storage != weight.dtype and not isinstance(weight, FakeTensor)
+    if may_overflow and stored.isinf().any() and (lost := weight[stored.isinf() & weight.isfinite()]).numel():
+        raise OverflowError(
+            f"holds {float(lost[0]):.6g}, and {name_of(storage)} ends at {torch.finfo(storage).max:.6g}"
+        )
+    return stored
+
+
+def unpack(packed: torch.Tensor, columns: int) -> torch.Tensor:
+    groups, _, depth, _ = packed.shape
+    return packed.transpose(2, 3).reshape(groups, -1, depth)[:, :columns]

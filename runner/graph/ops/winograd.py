@@ -1,0 +1,183 @@
+"""Winograd's 3x3 convolution: m*m results from (m+2)*(m+2) multiplications instead of 9*m*m.
+
+It takes three dispatches. Each patch of the image is transformed; each of a patch's (m+2)*(m+2)
+positions is multiplied by a matrix of its own, which is a grouped 1x1 convolution; and the products
+are transformed into a block of results. The weights are transformed at build time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+from torch.nn import functional
+
+from runner.graph.edit import emit
+from runner.graph.nodes import Shape, shape
+from runner.graph.ops import convolution
+from runner.graph.ops.epilogue import EpilogueOp
+from runner.graph.ops.fused import FusedOp
+from runner.graph.ops.panels import Packing
+from runner.graph.ops.window import Window
+from runner.graph.sizes import Size, fixed, formulas_in, least
+
+Matrix = tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Transforms:
+    """In one dimension, `result @ ((weight @ g) * (image @ d))` correlates the patch d with the filter g."""
+
+    image: Matrix
+    weight: Matrix
+    result: Matrix
+
+
+# Toom-Cook interpolation at 0, 1, -1 and infinity for blocks of 2, and also at 2 and -2 for blocks of 4.
+TRANSFORMS = {
+    2: Transforms(
+        image=((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
+        weight=((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
+        result=((1, 1, 1, 0), (0, 1, -1, -1)),
+    ),
+    4: Transforms(
+        image=(
+            (4, 0, -5, 0, 1, 0),
+            (0, -4, -4, 1, 1, 0),
+            (0, 4, -4, -1, 1, 0),
+            (0, -2, -1, 2, 1, 0),
+            (0, 2, -1, -2, 1, 0),
+            (0, 4, 0, -5, 0, 1),
+        ),
+        weight=(
+            (1 / 4, 0, 0),
+            (-1 / 6, -1 / 6, -1 / 6),
+            (-1 / 6, 1 / 6, -1 / 6),
+            (1 / 24, 1 / 12, 1 / 6),
+            (1 / 24, -1 / 12, 1 / 6),
+            (0, 0, 1),
+        ),
+        result=((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
+    ),
+}
+
+# The cost model, in multiply-adds: what it costs to fetch one weight from memory, and to transform one value.
+_WEIGHT_COST = 14
+_TRANSFORM_COST = 20
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A convolution's results, cut into squares of `block` pixels."""
+
+    window: Window
+    block: int
+
+    @property
+    def patch(self) -> int:
+        return self.block + 2
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        height, width = map(fixed, self.window.result)
+        return -(-height // self.block), -(-width // self.block)
+
+    @property
+    def tiles(self) -> Size:
+        return self.window.batch * self.grid[0] * self.grid[1]
+
+
+@dataclass(frozen=True)
+class WinogradInput(FusedOp):
+    """A channels-last image to its transformed patches, as [tile][position][channel]."""
+
+    tiling: Tiling
+    channels: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.tiling.window.batch, *self.tiling.grid, self.tiling.patch**2 * self.channels
+
+    @property
+    def flops(self) -> Size:
+        return 4 * self.size * self.tiling.patch
+
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        (x,), block, patch = operands, self.tiling.block, self.tiling.patch
+        top, left = self.tiling.window.padding
+        padded = functional.pad(x, (0, 0, left, left + block - 1, top, top + block - 1))
+        patches = padded.unfold(1, patch, block).unfold(2, patch, block)
+        matrix = x.new_tensor(TRANSFORMS[block].image)
+        return torch.einsum("ai,nyxcij,bj->nyxabc", matrix, patches, matrix)
+
+
+@dataclass(frozen=True)
+class WinogradOutput(EpilogueOp):
+    """Products, as [tile][position][filter], to a channels-last image."""
+
+    tiling: Tiling
+    filters: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.tiling.window.batch, *self.tiling.window.result, self.filters
+
+    @property
+    def flops(self) -> Size:
+        tiling = self.tiling
+        return 2 * tiling.tiles * self.filters * tiling.block * tiling.patch * (tiling.block + tiling.patch)
+
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        products, *extra = operands
+        matrix = products.new_tensor(TRANSFORMS[self.tiling.block].result)
+        patches = products.unflatten(-1, (self.tiling.patch, self.tiling.patch, self.filters))
+        image = torch.einsum("ai,nyxijc,bj->nyaxbc", matrix, patches, matrix).flatten(3, 4).flatten(1, 2)
+        height, width = map(fixed, self.tiling.window.result)
+        return self.epilogue.reference(image[:, :height, :width], extra)
+
+
+def applies(x: Node, weight: Node, window: Window) -> bool:
+    is_dense = shape(weight)[1] == shape(x)[-1]
+    return (
+        is_dense
+        and not formulas_in(window.image)
+        and (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+    )
+
+
+def cheapest_block(weight: Node, window: Window, *, forced: bool) -> int | None:
+    """The block size that should be fastest, or None where the direct convolution should be.
+
+    Larger blocks multiply less, but their weights are larger, and a small image cannot hide fetching them.
+    """
+    filters, channels, *_ = map(fixed, shape(weight))
+
+    def cost(block: int | None) -> int:
+        if block is None:
+            return window.taps * filters * channels * max(least(window.pixels), _WEIGHT_COST)
+        tiling = Tiling(window, block)
+        tiles = least(tiling.tiles)
+        products = filters * channels * (tiles + _WEIGHT_COST)
+        return tiling.patch**2 * (products + tiles * (filters + channels) * _TRANSFORM_COST)
+
+    return min([*TRANSFORMS] if forced else [None, *TRANSFORMS], key=cost)
+
+
+def transform_weight(weight: torch.Tensor, block: int) -> torch.Tensor:
+    """[filter, channel, 3, 3] to the weight of a 1x1 convolution with a group for each position."""
+    matrix = weight.new_tensor(TRANSFORMS[block].weight, dtype=torch.float64)
+    transformed = torch.einsum("ai,fcij,bj->abfc", matrix, weight.double(), matrix)
+    return transformed.to(weight.dtype).reshape(-1, weight.shape[1], 1, 1)
+
+
+def convolve(x: Node, weight: Node, tiling: Tiling, packing: Packing) -> Node:
+    """Blocks of 4 would magnify the rounding of 16-bit weights tenfold, and so keep float32."""
+    packing = packing if tiling.block == 2 else Packing()
+    filters, channels, *_ = map(fixed, shape(weight))
+    patches = emit(WinogradInput(tiling, channels), x)
+    pointwise = Window(tiling.window.batch, image=tiling.grid, result=tiling.grid, size=(1, 1))
+    products = convolution.convolve(
+        patches, emit(transform_weight, weight, tiling.block), pointwise, packing, pads_first=False
+    )
+    return emit(WinogradOutput(tiling, filters), products)

@@ -1,0 +1,130 @@
+"""Folds batch norm into convolutions, and chooses an algorithm for each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch.fx import Graph, Node
+
+from runner.core.recipes import Recipe
+from runner.core.schedules import Knobs
+from runner.graph.edit import apply, credited, emit, reshape, with_rank
+from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, numel, operand, shape, sole_user
+from runner.graph.ops import convolution, depthwise, integer, winograd
+from runner.graph.ops.panels import Packing
+from runner.graph.ops.window import Window, channels_first, channels_last, pair
+from runner.graph.sizes import Size, fixed, formulas_in
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """The site where a convolution is direct or Winograd's."""
+
+    label: str
+    text: str
+    knobs: Knobs
+    flops: Size
+    """Of the direct one."""
+
+
+def fold_batch_norm(graph: Graph) -> None:
+    """Takes a constant scale or shift for each channel into the weight and the bias."""
+    apply(graph, {aten.mul.Tensor, aten.add.Tensor}, _fold)
+
+
+def fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[Algorithm]:
+    """Gives the convolutions whose algorithm was open."""
+    open_ones: list[Algorithm] = []
+    apply(graph, {aten.convolution.default}, partial(_fuse, recipe=recipe, packing=packing, open_ones=open_ones))
+    return open_ones
+
+
+def separate_biases(graph: Graph) -> None:
+    """IREE's own Winograd convolution drops the bias."""
+    apply(graph, {aten.convolution.default}, _separate_bias)
+
+
+def _separate_bias(node: Node) -> Node | None:
+    x, weight, bias, *geometry = arguments(node).values()
+    if bias is None:
+        return None
+    per_channel = reshape(bias, (*shape(bias), *[1] * (len(shape(x)) - 2)))
+    return emit(aten.add.Tensor, emit(aten.convolution.default, x, weight, None, *geometry), per_channel)
+
+
+def is_supported(node: Node) -> bool:
+    if node.target is not aten.convolution.default or arguments(node)["transposed"]:
+        return False
+    x, weight = operand(node, 0), operand(node, 1)
+    if formulas_in(node.args):
+        return False
+    return is_float32(x, weight, node) and is_constant(weight) and not is_constant(x) and len(shape(x)) in (3, 4)
+
+
+def _fold(node: Node) -> Node | None:
+    conv, factor = operand(node), node.args[1]
+    if not is_supported(conv) or not sole_user(conv) or not is_tensor(factor) or arguments(node).get("alpha", 1) != 1:
+        return None
+    assert isinstance(factor, Node)
+    x, weight, bias, *geometry = arguments(conv).values()
+    filters, ones = shape(weight)[0], (1,) * (len(shape(x)) - 2)
+    if (
+        not is_constant(factor)
+        or not is_float32(factor)
+        or shape(with_rank(factor, len(shape(x)))) != (1, filters, *ones)
+    ):
+        return None
+    factor = reshape(factor, (filters,))
+    if node.target is aten.mul.Tensor:
+        weight = emit(aten.mul.Tensor, weight, reshape(factor, (filters, 1, *ones)))
+        bias = bias and emit(aten.mul.Tensor, bias, factor)
+    else:
+        bias = emit(aten.add.Tensor, bias, factor) if bias else factor
+    return credited(emit(aten.convolution.default, x, weight, bias, *geometry), conv)
+
+
+def _fuse(node: Node, recipe: Recipe, packing: Packing, open_ones: list[Algorithm]) -> Node | None:
+    if not is_supported(node):
+        return None
+    x, weight, bias, stride, padding, dilation, *_ = arguments(node).values()
+    result_size, marker = shape(node)[2:], x if integer.is_rounded(x) else None
+    x = operand(marker) if marker else x
+    if len(shape(x)) == 3:  # A sequence is an image of one row.
+        x, weight = (reshape(item, (*shape(item)[:2], 1, shape(item)[2])) for item in (x, weight))
+        result_size, stride, padding, dilation = (1, *result_size), (1, *stride), (0, *padding), (1, *dilation)
+    geometry = map(pair, ([*map(fixed, shape(weight)[2:])], stride, padding, dilation))
+    window, x = Window(shape(x)[0], pair(shape(x)[2:]), pair(result_size), *geometry), channels_last(x)
+
+    block = None
+    if not marker and recipe.winograd != "never" and recipe.has("winograd") and winograd.applies(x, weight, window):
+        block = recipe.winograd_block or winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
+        if recipe.winograd == "where_faster":
+            text = f"algorithm(weight={shape(weight)}, window={window}, packing={packing})"
+            knobs = Knobs(recipe.choice_for(text))
+            block = knobs("winograd", block or 0, [0, *winograd.TRANSFORMS])
+            label = f"the algorithm for {'x'.join(map(str, shape(node)))}"
+            open_ones.append(Algorithm(label, text, knobs, 2 * window.pixels * numel(weight)))
+    if marker:
+        result = integer.multiply(marker, x, weight, channels_last(weight), window)
+    elif block:
+        result = winograd.convolve(x, weight, winograd.Tiling(window, block), packing)
+    elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:
+        x, window = _before_padding(x, window)
+        result = depthwise.convolve(x, weight, window)
+    else:
+        result = convolution.convolve(x, weight, window, packing, pads_first=recipe.pads_first)
+    if bias is not None:
+        result = emit(aten.add.Tensor, result, bias)
+    return reshape(channels_first(result), shape(node))
+
+
+def _before_padding(x: Node, window: Window) -> tuple[Node, Window]:
+    """Takes a channels-last image's padding into the window, where the model pads for itself as TensorFlow's do."""
+    if (pad := operand(x)).target is not aten.constant_pad_nd.default:
+        return x, window
+    image, sides, fill = arguments(pad).values()
+    if fill != 0 or len(sides) != 4 or formulas_in(sides) or min(sides) < 0:
+        return x, window
+    padding = window.padding[0] + sides[2], window.padding[1] + sides[0]
+    return channels_last(image), replace(window, image=pair(shape(image)[2:]), padding=padding)

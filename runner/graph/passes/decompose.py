@@ -1,0 +1,101 @@
+"""From an exported program to a functional graph of the ops that the rewrites and IREE know."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from iree.compiler.extras.fx_as_strided import rewrite_as_strided
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph
+
+from runner.core.interface.arrays import Array, to_numpy, to_torch
+from runner.graph import edit
+from runner.graph.dimensions import require_matching_lengths
+from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
+from runner.graph.nodes import ASSERTION, mark_constancy, value
+from runner.graph.passes import assertions, branches, decompositions, refusals
+from runner.graph.rounding import RandomRounding
+from runner.graph.running_time import seconds_to_verify
+
+_SMALL = 2**16
+
+
+@dataclass(frozen=True)
+class Decomposed:
+    graph: Graph
+    weights: Mapping[str, torch.Tensor]
+    """By the name of the node that reads each. The other placeholders are the inputs, in order."""
+
+    def bind(self, inputs: Sequence[Array]) -> dict[str, torch.Tensor]:
+        """Every placeholder's value in a call."""
+        pairs = zip(self._inputs, inputs, strict=True)
+        return {**self.weights, **{name: to_torch(array.copy()) for name, array in pairs}}
+
+    def run(self, inputs: Sequence[Array], precision: torch.dtype | None = None, nudge: float = 0) -> list[Array]:
+        """In PyTorch. The results have the graph's own dtypes, whatever the precision of the arithmetic.
+
+        A `nudge` shrinks the inputs and the small weights by that share, so that every rounding falls differently.
+        """
+        bound = self.bind(inputs)
+        for name, tensor in bound.items():
+            if nudge and tensor.is_floating_point() and (name not in self.weights or tensor.numel() <= _SMALL):
+                bound[name] = torch.where(tensor == tensor.round(), tensor, tensor * (1 - nudge))  # Masks stay whole.
+        return self._arrays(evaluate(outputs_of(self.graph), bound, precision))
+
+    def randomly_rounded(self, inputs: Sequence[Array], number: int, *, is_approximate: bool = False) -> list[Array]:
+        rounding = RandomRounding(number, is_approximate=is_approximate)
+        return self._arrays(evaluate(outputs_of(self.graph), self.bind(inputs), torch.float64, rounding))
+
+    def seconds_to_verify(self, inputs: Sequence[Array]) -> float:
+        return seconds_to_verify(self.graph, dimensions_in(self.graph, dict(zip(self._inputs, inputs, strict=True))))
+
+    @property
+    def _inputs(self) -> list[str]:
+        return [node.name for node in self.graph.find_nodes(op="placeholder") if node.name not in self.weights]
+
+    def _arrays(self, results: Sequence[torch.Tensor]) -> list[Array]:
+        pairs = zip(outputs_of(self.graph), results, strict=True)
+        return [to_numpy(result.to(value(node).dtype)) for node, result in pairs]
+
+
+def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[str] = ()) -> Decomposed:
+    """`also` names ops to decompose besides the usual ones."""
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            exported = exported.run_decompositions(decompositions.table(also))
+            for part in exported.graph_module.modules():
+                for node in part.graph.nodes:
+                    node.meta["constant"] = False  # For `emit`. What is truly constant is worked out below.
+                assertions.keep_in_tensors(part.graph)
+            branches.inline(exported.graph_module)
+            require_matching_lengths(exported.graph)
+            # `as_strided` reads memory as PyTorch laid it out, so it is resolved while the graph still says how.
+            rewrite_as_strided(exported.graph)
+    except Exception as error:
+        raise refusals.undecomposable(error, is_training=is_training) from error
+    refusals.check(exported, is_training=is_training)
+    weights = weights_of(exported)
+    graph = edit.copy(exported.graph)
+    edit.inline_sizes(graph)
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            weights[node.name] = getattr(exported.graph_module, node.target)
+            node.meta["val"] = value(next(iter(graph.nodes))).new_empty(value(node).shape, dtype=value(node).dtype)
+        if node.target is ASSERTION:
+            node.meta["val"] = None
+        mark_constancy(node)
+        if node.op == "placeholder":
+            node.meta["constant"] = node.name in weights
+    return Decomposed(graph, weights)
+
+
+def weights_of(exported: ExportedProgram) -> dict[str, torch.Tensor]:
+    """Parameters, buffers and captured tensors, by placeholder name."""
+    stored: dict[str | None, Any] = {**exported.state_dict, **exported.constants}
+    specs = exported.graph_signature.input_specs
+    return {spec.arg.name: stored[spec.target].detach() for spec in specs if spec.kind != InputKind.USER_INPUT}

@@ -1,0 +1,152 @@
+"""Comparisons, quotients and powers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.graph.nodes import aten
+from runner.graph.passes.decompositions.functions import is_negative
+from runner.graph.passes.decompositions.operands import alike
+from runner.graph.passes.decompositions.registry import LATE, replaces
+
+# With any base but 0, 1 and -1, an exponent of more bits than this overflows every integer type.
+_EXPONENT_BITS = 6
+
+
+def _keeping_nan(op: Any, x: Tensor, *bounds: Any, **named: Any) -> Any:
+    """IREE drops a NaN in the first operand, and so turns a model's failure into a plausible number."""
+    return torch.where(x.isnan(), x, op(x, *bounds, **named)) if x.is_floating_point() else NotImplemented
+
+
+def _ignoring_nan(op: Any, a: Tensor, b: Tensor) -> Any:
+    """IREE's `fmax` and `fmin` do not broadcast."""
+    a, b = alike(a, b)
+    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, op(a, b))) if a.is_floating_point() else op(a, b)
+
+
+def _with_itself(op: Any, a: Tensor, b: Tensor) -> Any:
+    """IREE folds `x == x` to true, which is how `isfinite` and many a model look for NaN."""
+    if a is not b or not a.is_floating_point():
+        return NotImplemented
+    return a.isnan() if op is aten.ne.Tensor else a.isnan().logical_not()
+
+
+def _number_first(op: Any, a: Any, b: Any, **named: Any) -> Any:
+    """Tracing leaves a dynamic size where the importer takes only a tensor."""
+    return NotImplemented if isinstance(a, Tensor) else op(*alike(a, b), **named)
+
+
+def _with_a_tensor(op: Any, a: Tensor, number: int) -> Any:
+    return op(*alike(a, number))
+
+
+for _op in (aten.maximum.default, aten.minimum.default, aten.hardtanh.default):
+    LATE[_op] = functools.partial(_keeping_nan, _op)
+for _op, _plain in ((aten.fmax.default, torch.maximum), (aten.fmin.default, torch.minimum)):
+    LATE[_op] = functools.partial(_ignoring_nan, _plain)
+for _op in (aten.eq.Tensor, aten.ne.Tensor, aten.le.Tensor, aten.ge.Tensor):
+    LATE[_op] = functools.partial(_with_itself, _op)
+for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+    LATE[_op] = functools.partial(_number_first, _op)
+for _family in (aten.bitwise_or, aten.bitwise_xor):
+    LATE[_family.Scalar] = functools.partial(_with_a_tensor, _family.Tensor)
+for _family in (aten.bitwise_left_shift, aten.bitwise_right_shift):
+    LATE[_family.Tensor_Scalar] = functools.partial(_with_a_tensor, _family.Tensor)
+
+
+@replaces(aten.clamp.default, aten.clamp.Tensor, table=LATE)
+def _clamped(x: Tensor, min: Any = None, max: Any = None) -> Any:
+    """IREE also fails to promote an integer to its bounds' type, and ranks true below false."""
+    for bound in (min, max):
+        x = x if bound is None else x.to(torch.result_type(x, bound))
+    if x.is_floating_point():
+        return _keeping_nan(torch.clamp, x, min, max)
+    return x.int().clamp(min, max) if x.dtype == torch.bool else x.clamp(min, max)
+
+
+@replaces(aten._to_copy.default, table=LATE)
+def _converted(x: Tensor, *, dtype: torch.dtype) -> Any:
+    """IREE saturates a float at the signed limit, so 200.0 gives a byte of 127. PyTorch converts via a wide integer.
+
+    A conversion to uint16 or uint64 crashes the compiler. The signed type has the same bits.
+    """
+    if x.is_floating_point() and dtype in (torch.uint8, torch.int8, torch.int16, torch.uint32):
+        return (x.long() if dtype == torch.uint32 else x.int()).to(dtype)
+    if dtype == torch.uint16:
+        return x.int().short().view(dtype)
+    return x.long().view(dtype) if dtype == torch.uint64 and not x.is_floating_point() else NotImplemented
+
+
+@replaces(aten.neg.default, table=LATE)
+def _negative(x: Tensor) -> Any:
+    """IREE negates an integer as a float32."""
+    return NotImplemented if x.is_floating_point() else torch.zeros((), dtype=x.dtype) - x
+
+
+@replaces(aten.fmod.Tensor, aten.fmod.Scalar, table=LATE)
+def _fmod(a: Tensor, b: Any) -> Tensor:
+    """IREE subtracts a rounded multiple of the divisor, which can be one too many. Its `remainder` is exact."""
+    a, b = alike(a, b)
+    if not a.is_floating_point():
+        return torch.fmod(a, b)
+    size, modulus = a.abs(), b.abs()
+    if a.dtype == torch.float64:
+        rest = torch.where(size < modulus, size, torch.fmod(size, modulus))
+        rest = torch.where(rest < 0, rest + modulus, rest)
+    else:
+        rest = torch.remainder(size, modulus)
+    return torch.where(a < 0, -rest, rest)
+
+
+@replaces(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, table=LATE)
+def _remainder(a: Any, b: Any) -> Tensor:
+    """In float64, IREE's calls a function that its linker lacks. On Vulkan, it is wrong for the least integer."""
+    a, b = alike(a, b)
+    if a.dtype not in (torch.float64, torch.int32, torch.int64):
+        return torch.remainder(a, b)
+    rest = _fmod(a, b)
+    return torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@replaces(aten.div.Tensor_mode, aten.div.Scalar_mode, table=LATE)
+def _quotient(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
+    """IREE floors a quotient that is already rounded, also for integers."""
+    a, b = alike(a, b)
+    if rounding_mode != "floor":
+        return torch.div(a, b, rounding_mode=rounding_mode)
+    rest = _fmod(a, b)
+    overshoot = ((rest != 0) & ((rest < 0) != (b < 0))).to(a.dtype)
+    if not a.is_floating_point():
+        return torch.div(a, b, rounding_mode="trunc") - overshoot
+    return torch.where(b == 0, a / b, ((a - rest) / b).round() - overshoot)
+
+
+@replaces(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, table=LATE)
+def _power(base: Any, exponent: Any) -> Any:
+    """IREE goes by the logarithm of the base, which makes NaN of (-2) ** 3 and 0 ** 0. It has no integer powers."""
+    dtype = torch.result_type(base, exponent)
+    if dtype.is_floating_point and isinstance(exponent, int | float) and math.isfinite(exponent):
+        base = base.to(dtype)
+        # PyTorch takes an exponent of a half as a square root, which is NaN at minus infinity.
+        is_plain = exponent % 1 == 0 or abs(exponent) == 0.5
+        return (base if is_plain else torch.where(base == -math.inf, math.inf, base)) ** exponent
+    base, exponent = alike(base, exponent)
+    if not dtype.is_floating_point:
+        return _integer_power(base, exponent)
+    is_odd = exponent - 2 * (exponent / 2).floor() == 1
+    size = torch.where((exponent == 0) | (base.abs() == 1), 1, base.abs() ** exponent)
+    is_undefined = (base < 0) & (base > -math.inf) & (exponent != exponent.floor())
+    return torch.where(is_undefined, math.nan, torch.where(is_negative(base) & is_odd, -size, size))
+
+
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """By repeated squaring."""
+    result, square = torch.ones((), dtype=base.dtype), base
+    for bit in range(_EXPONENT_BITS):
+        result, square = torch.where(exponent & 2**bit != 0, result * square, result), square * square
+    return torch.where(((exponent < 0) & (base.abs() != 1)) | ((exponent > 0) & (base == 0)), 0, result)

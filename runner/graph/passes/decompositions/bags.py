@@ -1,0 +1,94 @@
+"""Reductions over runs of rows, as in `nn.EmbeddingBag`, and the limit on an embedding's norm."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from runner.graph.nodes import aten
+from runner.graph.passes.decompositions.registry import replaces
+
+_SUM, _MEAN, _MAX = range(3)
+_REDUCTIONS: dict[str, tuple[Any, float]] = {
+    "sum": (torch.sum, 0),
+    "mean": (torch.sum, 0),
+    "prod": (torch.prod, 1),
+    "max": (torch.amax, -math.inf),
+    "min": (torch.amin, math.inf),
+}
+
+
+@replaces(aten.embedding_bag.default, aten.embedding_bag.padding_idx)
+def _embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor, ...]:
+    """The op's three other results serve only its gradient, and `functional.embedding_bag` drops them."""
+    rows = functional.embedding(indices, table)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    count, length = offsets.shape[0] - include_last_offset, indices.shape[0]
+    # A row's bag is the last that starts at or before it.
+    starts = _counts(offsets.long().clamp(0, length), length + 1)
+    bags = starts.cumsum(0)[:length] - 1
+    if padding_idx is not None:  # Padding goes to one more bag, as do the rows after a last offset.
+        bags = torch.where(indices == padding_idx % table.shape[0], count, bags)
+    sizes = _counts(bags, count + 1)[:, None]
+    pooled = rows.new_full((count + 1, table.shape[1]), -math.inf if mode == _MAX else 0)
+    if mode == _MAX:
+        pooled = torch.where(sizes > 0, pooled.scatter_reduce(0, bags[:, None].expand(rows.shape), rows, "amax"), 0)
+    else:
+        pooled = pooled.index_put((bags,), rows, accumulate=True)
+    pooled = pooled / sizes.clamp(min=1) if mode == _MEAN else pooled
+    return pooled[:count].clone(), *(offsets.new_empty(0) for _ in range(3))
+
+
+@replaces(aten.segment_reduce.default)
+def _reduce_segments(
+    x: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    initial: float | None = None,
+    **named: Any,
+) -> Tensor:
+    """Every segment masks the whole axis, so the work grows with the product of their numbers."""
+    if lengths is not None:
+        offsets = functional.pad(lengths.cumsum(-1), (1, 0))
+    assert offsets is not None
+    axis, places = axis % x.dim(), torch.arange(x.shape[axis])
+    is_member = (offsets[..., :-1, None] <= places) & (places < offsets[..., 1:, None])
+    is_member = is_member.reshape(*is_member.shape, *[1] * (x.dim() - 1 - axis))
+    reduction, neutral = _REDUCTIONS[reduce]
+    members = torch.where(is_member, x.unsqueeze(axis), neutral)
+    first = (0, 0) * (x.dim() - 1 - axis) + (1, 0)
+    result: Tensor = reduction(functional.pad(members, first, value=neutral if initial is None else initial), axis + 1)
+    if reduce != "mean":
+        return result
+    sizes = is_member.sum(axis + 1)
+    return result / (sizes if initial is None else sizes.clamp(min=1))
+
+
+def _counts(places: Tensor, size: int) -> Tensor:
+    """How often each place occurs."""
+    return places.new_zeros(size).scatter_add(0, places, torch.ones_like(places))
+
+
+@replaces(aten.embedding_renorm.default)
+def _limited_in_norm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
+    """Only the rows that are looked up are scaled."""
+    is_used = _counts(indices.reshape(-1).long() % table.shape[0], table.shape[0])[:, None] > 0
+    norms = torch.linalg.vector_norm(table, order, dim=1, keepdim=True)
+    return torch.where(is_used & (norms > limit), table * (limit / (norms + 1e-7)), table)

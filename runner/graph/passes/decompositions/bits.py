@@ -1,0 +1,46 @@
+"""Functions of a float's bits. Unlike arithmetic, they see denormal numbers, which IREE's CPU code takes for zero."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.graph.nodes import aten
+from runner.graph.passes.decompositions.operands import alike
+from runner.graph.passes.decompositions.registry import LATE, replaces
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _bits(x: Tensor) -> Tensor:
+    return _viewed(x, _INTEGERS[x.itemsize])
+
+
+def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """IREE's compiler crashes on viewing a scalar as another type."""
+    return x.reshape(-1).view(dtype).reshape(x.shape)
+
+
+@replaces(aten.nextafter.default, table=LATE)
+def _next_after(x: Tensor, goal: Tensor) -> Any:
+    """Floats of one sign are in the order of their bits."""
+    x, goal = alike(x, goal)
+    own, other, sign = _bits(x), _bits(goal), torch.iinfo(_INTEGERS[x.itemsize]).min
+    size, goal_size = own & ~sign, other & ~sign
+    moved = torch.where((size < goal_size) & ((own ^ other) >= 0), own + 1, own - 1)
+    moved = torch.where(size == 0, (other & sign) + 1, moved)
+    moved = torch.where((own == other) | ((size | goal_size) == 0), other, moved)
+    return torch.where(x.isnan() | goal.isnan(), math.nan, _viewed(moved, x.dtype))
+
+
+@replaces(aten.frexp.Tensor, table=LATE)
+def _fraction_and_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
+    limits = torch.finfo(x.dtype)
+    unit, half = round(1 / limits.eps), _bits(torch.full((), 0.5, dtype=x.dtype))
+    field = _bits(x) & _bits(torch.full((), math.inf, dtype=x.dtype))
+    fraction, exponent = _viewed(_bits(x) - field + half, x.dtype), (field - half).div(unit, rounding_mode="trunc")
+    is_ordinary = (x.abs() >= limits.tiny) & (x.abs() < math.inf)
+    return torch.where(is_ordinary, fraction, x), torch.where(is_ordinary, exponent, 0).int()

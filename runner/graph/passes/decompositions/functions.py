@@ -1,0 +1,97 @@
+"""Real functions of real numbers. In float64, IREE has little besides `exp`, `log` and `sqrt`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.graph.nodes import aten
+from runner.graph.passes.decompositions.operands import alike, floating
+from runner.graph.passes.decompositions.registry import LATE, replaces
+
+
+@replaces(aten.signbit.default, table=LATE)
+def is_negative(x: Tensor) -> Tensor:
+    """Minus zero too."""
+    return (x < 0) | (x.reciprocal() < 0)
+
+
+@replaces(aten.copysign.Tensor, aten.copysign.Scalar, table=LATE)
+def with_sign(x: Tensor, sign: Any) -> Tensor:
+    x, sign = map(floating, alike(x, sign))
+    return torch.where(is_negative(sign), -x.abs(), x.abs())
+
+
+def series(x: Tensor, divisors: Sequence[float]) -> Tensor:
+    """1 + x / a * (1 + x / b * (1 + ...))"""
+    total = torch.ones((), dtype=x.dtype)
+    for divisor in reversed(divisors):
+        total = 1 + total * x / divisor
+    return total
+
+
+@replaces(aten.tanh.default, table=LATE)
+def _tanh(x: Tensor) -> Any:
+    if x.dtype != torch.float64:
+        return NotImplemented
+    decay = (-2 * x.abs()).exp()
+    return torch.where(x.abs() < 1e-3, x - x * x * x / 3, with_sign((1 - decay) / (1 + decay), x))
+
+
+@replaces(aten.erf.default, table=LATE)
+def _erf(x: Tensor) -> Tensor:
+    if x.dtype != torch.float64:
+        return x.erf()
+    near = torch.where(x.abs() > 5, 5 * x.sign(), x)  # Beyond, it is 1 to eleven digits.
+    return 2 / math.sqrt(math.pi) * near * (-near * near).exp() * series(near * near, [n + 0.5 for n in range(1, 70)])
+
+
+@replaces(aten.hypot.default, table=LATE)
+def length_of(a: Tensor, b: Tensor) -> Tensor:
+    a, b = (x.abs() for x in alike(a, b))
+    long, short = torch.where(a < b, b, a), torch.where(a < b, a, b)
+    ratio = torch.where(short == long, 1, short / long)
+    return torch.where((a == math.inf) | (b == math.inf), math.inf, long * (1 + ratio * ratio).sqrt())
+
+
+@replaces(aten.asinh.default, table=LATE)
+def _asinh(x: Tensor) -> Tensor:
+    """IREE's cancels far below zero, and overflows far above it."""
+    size = floating(x).abs()
+    near = (size + size * size / (1 + (1 + size * size).sqrt())).log1p()
+    return with_sign(torch.where(size > 1e9, size.log() + math.log(2), near), x)
+
+
+@replaces(aten.acosh.default, table=LATE)
+def _acosh(x: Tensor) -> Tensor:
+    x = floating(x)
+    return torch.where(x > 1e9, x.log() + math.log(2), (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p())
+
+
+@replaces(aten.elu.default, table=LATE)
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    """IREE's subtracts 1 from an exponential, which cancels near zero."""
+    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+@replaces(aten.sinh.default, table=LATE)
+def _sinh(x: Tensor) -> Tensor:
+    """IREE's cancels near zero, as does its `atanh`."""
+    x = floating(x)
+    return (x.expm1() - (-x).expm1()) / 2
+
+
+@replaces(aten.atanh.default, table=LATE)
+def _atanh(x: Tensor) -> Tensor:
+    x = floating(x)
+    return (x.log1p() - (-x).log1p()) / 2
+
+
+@replaces(aten.log10.default, table=LATE)
+def _log10(x: Tensor) -> Tensor:
+    """IREE's calls a function that its linker lacks."""
+    return floating(x).log() / math.log(10)

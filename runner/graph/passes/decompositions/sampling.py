@@ -1,0 +1,45 @@
+"""`grid_sample` of a volume. PyTorch has a decomposition only for images."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from runner.graph.nodes import aten
+from runner.graph.passes.decompositions.registry import replaces
+
+_LINEAR, _NEAREST = range(2)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+
+
+@replaces(aten.grid_sampler_3d.default)
+def _sample_volume(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Tensor:
+    """Each result is a weighted sum of the voxels around its point. The grid lists the last axis first."""
+    points, sizes = grid.flatten(1, 3)[:, None], x.shape[2:]
+    taps = [_taps(points[..., 2 - axis], sizes[axis], interpolation, padding, align_corners) for axis in range(3)]
+    total = x.new_zeros(())
+    for corner in itertools.product(*taps):
+        places, weights = zip(*corner, strict=True)
+        index, is_inside = torch.zeros((), dtype=torch.int64), torch.ones((), dtype=torch.bool)
+        for place, size in zip(places, sizes, strict=True):
+            is_within = (place >= 0) & (place < size)
+            index, is_inside = index * size + torch.where(is_within, place, 0).long(), is_inside & is_within
+        voxels = x.flatten(2).gather(2, index.expand(-1, x.shape[1], -1))
+        total = total + torch.where(is_inside, voxels * math.prod(weights), 0)
+    return total.reshape(*x.shape[:2], *grid.shape[1:4])
+
+
+def _taps(point: Tensor, size: int, interpolation: int, padding: int, align_corners: bool) -> list[tuple[Tensor, ...]]:
+    """The places along one axis that a coordinate between -1 and 1 reads, each with its weight."""
+    low, span = (0.0, size - 1) if align_corners else (-0.5, size)
+    place = (point + 1) / 2 * span
+    if padding == _REFLECTION and span:
+        place = span - (place.abs() % (2 * span) - span).abs()
+    place = place + low if padding == _ZEROS else (place + low).clamp(0, size - 1)
+    if interpolation == _NEAREST:
+        return [(place.round(), place.new_ones(()))]
+    below = place.floor()
+    return [(below, below + 1 - place), (below + 1, place - below)]

@@ -1,0 +1,48 @@
+"""Running products and extremes. IREE has only the running sum."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from runner.graph.nodes import aten
+from runner.graph.passes.decompositions.registry import ALWAYS, replaces
+
+_State = tuple[Tensor, ...]
+
+
+def _scan(combine: Callable[[_State, _State], _State], state: _State, dim: int) -> _State:
+    """Hillis and Steele's: each round combines every element with one twice as far back as in the last."""
+    size, distance = state[0].shape[dim] if state[0].dim() else 1, 1
+    while distance < size:
+        earlier, later = (tuple(x.narrow(dim, start, size - distance) for x in state) for start in (0, distance))
+        pairs = zip(state, combine(earlier, later), strict=True)
+        state = tuple(torch.cat([x.narrow(dim, 0, distance), combined], dim) for x, combined in pairs)
+        distance *= 2
+    return tuple(x.clone() for x in state)
+
+
+@replaces(aten.cumprod.default)
+def _product(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
+    return _scan(lambda a, b: (a[0] * b[0],), (x.to(dtype),), dim)[0]
+
+
+@replaces(aten.logcumsumexp.default, aten._logcumsumexp.default)
+def _log_sum(x: Tensor, dim: int) -> Tensor:
+    return _scan(lambda a, b: (torch.logaddexp(a[0], b[0]),), (x,), dim)[0]
+
+
+def _extreme(beats: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> _State:
+    def combine(earlier: _State, later: _State) -> _State:
+        is_later = beats(later[0], earlier[0]) | later[0].isnan()
+        return tuple(torch.where(is_later, b, a) for a, b in zip(earlier, later, strict=True))
+
+    return _scan(combine, (x, torch.ones_like(x, dtype=torch.int64).cumsum(dim) - 1), dim)
+
+
+ALWAYS[aten.cummax.default] = functools.partial(_extreme, torch.ge)
+ALWAYS[aten.cummin.default] = functools.partial(_extreme, torch.le)

@@ -1,0 +1,43 @@
+"""Tables of embeddings are stored as the matrices are. One that is a layer's weight too is kept only packed."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch.fx import Graph, Node
+
+from runner.graph.edit import apply, cast, emit, emit_beside, reshape
+from runner.graph.nodes import aten, is_constant, is_float32, numel, operand, shape
+from runner.graph.ops import panels
+from runner.graph.ops.panels import Packing
+
+
+def store_tables(graph: Graph, packing: Packing) -> None:
+    apply(graph, {aten.embedding.default}, partial(_stored, packing=packing))
+
+
+def _stored(node: Node, packing: Packing) -> Node | None:
+    table = operand(node)
+    if not is_constant(table) or not is_float32(table) or is_constant(node) or packing.is_tf32:
+        return None
+    packs = (user for view in table.users for user in view.users if view.target is aten.reshape.default)
+    if any(user.target is panels.pack and shape(user)[2] == shape(table)[1] for user in packs):
+        return cast(_from_panels(node, packing), torch.float32)
+    if packing.storage == torch.float32:
+        return None
+    return cast(
+        emit(aten.embedding.default, emit(panels.narrowed, table, packing.storage), operand(node, 1)), torch.float32
+    )
+
+
+def _from_panels(node: Node, packing: Packing) -> Node:
+    table, ids, width = operand(node, 0), operand(node, 1), packing.width
+    packed = emit(panels.pack, reshape(table, (1, *shape(table))), packing)  # Merged with its twin later.
+    if width == 1:
+        return emit(aten.embedding.default, reshape(packed, shape(table)), ids)
+    ids, depth = reshape(cast(ids, torch.int64), (numel(ids), 1)), shape(table)[1]
+    panel = emit(aten.div.Tensor_mode, ids, width, rounding_mode="trunc")
+    starts = emit(aten.add.Tensor, ids, emit(aten.mul.Tensor, panel, (depth - 1) * width))
+    addresses = emit(aten.add.Tensor, starts, emit_beside(node, aten.arange.start_step, 0, depth * width, width))
+    return reshape(emit(aten.index.Tensor, reshape(packed, (numel(packed),)), [addresses]), shape(node))

@@ -1,0 +1,137 @@
+"""Range checks for indices, because IREE makes none: a bad one reads the wrong row, or crashes.
+
+An index that is a model input is checked before the call. One that the model computes is clamped,
+so that the access is safe, and its extremes leave the program as an extra result to check after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from runner.core.interface.signature import Guard, IndexRange
+from runner.graph.edit import apply, cast, emit, permute, replace, reshape
+from runner.graph.evaluate import outputs_of
+from runner.graph.nodes import arguments, aten, describe, is_constant, numel, shape, value
+from runner.graph.positions import counting
+from runner.graph.sizes import Size, formulas_in, product
+from runner.graph.views import view_sources
+
+_ALONG_ONE_AXIS = {
+    aten.gather.default,
+    aten.index_select.default,
+    aten.scatter.src,
+    aten.scatter.value,
+    aten.scatter_add.default,
+    aten.scatter_reduce.two,
+}
+
+
+@dataclass(frozen=True)
+class IndexChecks:
+    inputs: dict[int, IndexRange]
+    """By the input's position."""
+    guards: tuple[Guard, ...]
+    """One for each result that was added after the model's own."""
+
+
+def guard(graph: Graph) -> IndexChecks:
+    inputs = [node for node in graph.find_nodes(op="placeholder") if not is_constant(node)]
+    ranges: dict[int, IndexRange] = {}
+    guards: dict[Node, Guard] = {}
+
+    def protect(node: Node) -> None:
+        for index, start, stop in list(_indices_of(node)):
+            if is_constant(index) or not numel(index) or _counts_up_to(index, stop):
+                continue
+            source = _whole_source(index)
+            valid = IndexRange(start, stop) if isinstance(start, int) and isinstance(stop, int) else None
+            if valid and source in inputs:
+                ranges[inputs.index(source)] = valid.within(ranges.get(inputs.index(source), valid))
+                continue
+            flat = reshape(cast(index, torch.int64), (numel(index),))
+            parts = [emit(op, flat, [0], True) for op in (aten.amin.default, aten.amax.default)]
+            parts += [] if valid else [emit(aten.full_like.default, parts[0], bound) for bound in (start, stop)]
+            guards[emit(aten.cat.default, parts)] = Guard(describe(node), valid)
+            node.replace_input_with(index, emit(aten.clamp.default, index, start, stop - 1))
+
+    for node in list(graph.nodes):
+        replace(node, protect)
+    graph.output_node().args = ((*outputs_of(graph), *guards),)
+    for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
+        replace(node, _count_from_start)
+    apply(graph, {aten.index.Tensor}, _with_one_index)
+    return IndexChecks(ranges, tuple(guards.values()))
+
+
+def only_if(node: Node, is_reached: Node) -> None:
+    """Makes the indices of an op in a branch of `torch.cond` valid whenever the branch is not taken."""
+    for index, _, _ in list(_indices_of(node)):
+        node.replace_input_with(index, emit(aten.mul.Tensor, index, cast(is_reached, value(index).dtype)))
+
+
+def _count_from_start(node: Node) -> None:
+    """IREE's `index_put` takes a negative index as an address before the tensor."""
+    indices, sizes = list(arguments(node)["indices"]), (stop for *_, stop in _indices_of(node))
+    for n, index in enumerate(indices):
+        if index is not None and value(index).dtype != torch.bool:
+            indices[n] = _from_start(index, next(sizes))
+    node.update_arg(1, indices)
+
+
+def _from_start(index: Node, size: Size) -> Node:
+    return emit(aten.where.self, emit(aten.lt.Scalar, index, 0), emit(aten.add.Tensor, index, size), index)
+
+
+def _with_one_index(node: Node) -> Node | None:
+    """IREE cannot broadcast indices of dynamic sizes against each other, so their axes are merged into one."""
+    x, indices = arguments(node).values()
+    axes, sizes = [axis for axis, index in enumerate(indices) if index is not None], shape(x)
+    if len(axes) < 2 or not formulas_in([shape(indices[axis]) for axis in axes]):
+        return None
+    merged = _from_start(cast(indices[axes[0]], torch.int64), sizes[axes[0]])
+    for axis in axes[1:]:
+        merged = emit(
+            aten.add.Tensor, emit(aten.mul.Tensor, merged, sizes[axis]), _from_start(indices[axis], sizes[axis])
+        )
+    # The indices' own axes take the place of adjacent ones, and otherwise come first.
+    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    others = [axis for axis in range(len(sizes)) if axis not in axes]
+    before, after = [sizes[axis] for axis in others[:place]], [sizes[axis] for axis in others[place:]]
+    x = permute(x, [*others[:place], *axes, *others[place:]])
+    x = reshape(x, [*before, product([sizes[axis] for axis in axes]), *after])
+    return emit(aten.index.Tensor, x, [*[None] * place, merged])
+
+
+def _indices_of(node: Node) -> Iterator[tuple[Node, Size, Size]]:
+    """Each index that the op takes, and the start and stop of its valid range."""
+    if node.target is aten.embedding.default:
+        named = arguments(node)
+        yield named["indices"], 0, shape(named["weight"])[0]
+    elif node.target in _ALONG_ONE_AXIS:
+        named = arguments(node)
+        yield named["index"], 0, (shape(named["self"]) or (1,))[named["dim"]]
+    elif node.target in (aten.index.Tensor, aten.index_put.default):
+        named = arguments(node)
+        sizes = iter(shape(named["self"]))
+        for index in named["indices"]:
+            if index is not None and value(index).dtype == torch.bool:
+                for _ in shape(index):
+                    next(sizes)
+            elif (size := next(sizes)) is not None and index is not None:
+                yield index, 0 - size, size
+
+
+def _counts_up_to(index: Node, stop: Size) -> bool:
+    view = counting(index)
+    if view is None or view.offset != 0:
+        return False
+    return [(size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if stride] == [(stop, 1)]
+
+
+def _whole_source(index: Node) -> Node:
+    """The furthest node that holds just the index's values."""
+    return next(source for source, view in reversed(view_sources(index)) if view.is_whole_buffer)

@@ -1,0 +1,64 @@
+"""Keeps what cuda kernels read and write in 16 bits. They take whatever type each of their buffers has."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch.fx import Graph, Node
+
+from runner.graph.edit import cast, prune, replace, reshape
+from runner.graph.nodes import aten, is_constant, is_float32, operand, shape, value
+from runner.graph.ops.convolution import Convolution
+from runner.graph.ops.float8 import Float8Rows
+from runner.graph.ops.fused import FusedOp
+from runner.graph.ops.linear import Linear
+
+
+def between_kernels(graph: Graph, dtype: torch.dtype) -> None:
+    for node in _kernels(graph):
+        replace(node, partial(_read_narrow, dtype=dtype))
+    prune(graph)
+    for node in filter(is_float32, _kernels(graph)):
+        _write_narrow(node, dtype)
+    prune(graph)
+
+
+def _kernels(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if isinstance(node.target, FusedOp)]
+
+
+def _read_narrow(node: Node, dtype: torch.dtype) -> None:
+    """What was widened for a kernel is read as it was. What IREE computes for a product is rounded as it is made."""
+    for position in range(len(node.args)):
+        given = operand(node, position)
+        source = _before_reshapes(given)
+        if is_constant(source) or source.op == "placeholder" or isinstance(source.target, FusedOp):
+            continue
+        if _is_cast(source) and value(operand(source)).dtype == dtype:
+            node.update_arg(position, reshape(operand(source), shape(given)))
+        elif position == 0 and isinstance(node.target, Linear | Convolution | Float8Rows):
+            node.update_arg(position, reshape(cast(source, dtype), shape(given)))
+
+
+def _write_narrow(node: Node, dtype: torch.dtype) -> None:
+    """Halves the traffic of a result that only kernels read, or that is rounded anyway."""
+    views = [node]
+    for view in views:
+        views += [user for user in view.users if user.target is aten.reshape.default]
+    readers = [user for view in views for user in view.users if user not in views]
+    casts = [reader for reader in readers if _is_cast(reader) and value(reader).dtype == dtype]
+    if all(reader in casts or isinstance(reader.target, FusedOp) for reader in readers):
+        for view in views:
+            view.meta["val"] = value(view).to(dtype)
+            view.meta.pop("tensor_meta", None)
+        for needless in casts:
+            needless.replace_all_uses_with(operand(needless))
+
+
+def _before_reshapes(node: Node) -> Node:
+    return _before_reshapes(operand(node)) if node.target is aten.reshape.default else node
+
+
+def _is_cast(node: Node) -> bool:
+    return node.target is aten._to_copy.default

@@ -1,0 +1,118 @@
+"""The rewrites, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Graph
+
+from runner.core.interface.dtypes import name_of
+from runner.core.recipes import Recipe
+from runner.graph import edit
+from runner.graph.ops import attention, linear, normalization, pooling, rotary
+from runner.graph.ops.panels import PANEL, Packing
+from runner.graph.passes import (
+    assertions,
+    constants,
+    convolutions,
+    corrections,
+    embeddings,
+    empties,
+    epilogues,
+    gathers,
+    indices,
+    layout,
+    narrowing,
+    precision,
+    projections,
+    scatters,
+    sums,
+    underflow,
+    unsupported,
+    views,
+    written_attention,
+    written_norms,
+)
+from runner.graph.passes.decompose import Decomposed
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    graph: Graph
+    constants: dict[str, constants.Constant]
+    checks: indices.IndexChecks
+    products: str = "float32"
+    """See `Recipe.products`."""
+    algorithms: Sequence[convolutions.Algorithm] = ()
+
+
+def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype: torch.dtype) -> Rewritten:
+    """Rewrites a model of `own_dtype` to keep its matrices in `dtype`. No choice depends on a weight's value."""
+    graph = edit.copy(source.graph)
+    if own_dtype in precision.SIXTEEN_BIT:
+        precision.widen(graph)
+    views.canonicalize(graph)
+    asserted, checks = assertions.guard(graph), indices.guard(graph)
+    checks = replace(checks, guards=asserted + checks.guards)
+    empties.remove(graph)
+    underflow.fuse_logarithms(graph)
+    products, storage = recipe.products(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
+    packing = Packing(storage, PANEL if products == "float32" else 1, is_tf32=products == "tf32")
+    algorithms = _fuse(graph, recipe, packing) if recipe.own_kernels else []
+    if not recipe.own_kernels and recipe.winograd == "always":
+        convolutions.separate_biases(graph)
+    corrections.correct(graph)
+    unsupported.check(graph)
+    if recipe.long_sums != "serial":
+        is_left_to_iree = recipe.long_sums == "kernels" and not recipe.has("normalization")
+        sums.split(graph, "float64" if is_left_to_iree else recipe.long_sums)
+    gathers.avoid_steps(graph)
+    scatters.isolate(graph)
+    if products in ("float16", "bfloat16"):
+        narrowing.between_kernels(graph, dtype)
+    return Rewritten(*constants.split(graph, source.weights), checks, products, algorithms)
+
+
+def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Constant]]:
+    """The graph with its own weights, and with nothing fused or folded that a target might want otherwise."""
+    graph = edit.copy(source.graph)
+    views.canonicalize(graph)
+    for node in graph.nodes:
+        node.meta["constant"] = node.name in source.weights
+    return constants.split(graph, source.weights)
+
+
+def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[convolutions.Algorithm]:
+    linear.recognize(graph)
+    views.simplify(graph)
+    if recipe.has("attention"):
+        written_attention.recognize(graph)
+    if recipe.has("normalization"):
+        written_norms.recognize(graph)
+    if recipe.has("projections"):
+        projections.merge(graph)
+    if recipe.has("matmul"):
+        linear.fuse(graph, packing)
+        embeddings.store_tables(graph, packing)
+    if recipe.has("rotary"):
+        rotary.fuse(graph)
+    if recipe.has("attention"):
+        attention.fuse(graph)
+    if recipe.has("normalization"):
+        normalization.fuse(graph)
+
+    if recipe.has("batch_norm"):
+        convolutions.fold_batch_norm(graph)
+    algorithms = []
+    if recipe.has("convolution"):
+        algorithms = convolutions.fuse(graph, recipe, packing)
+        pooling.fuse(graph)
+        layout.sink_permutes(graph)
+
+    views.simplify(graph)
+    if recipe.has("epilogues"):
+        epilogues.fuse(graph)
+        views.simplify(graph)
+    return algorithms

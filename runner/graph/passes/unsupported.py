@@ -1,0 +1,49 @@
+"""Refuses an op that neither IREE nor a decomposition can compute, before any recipe is tried on it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from iree.compiler import ir
+from torch.fx import Graph
+
+from runner.errors import ModelError
+from runner.graph.nodes import aten, describe, is_constant, shape, value
+from runner.graph.passes import decompositions
+
+# IREE's torch dialect has a name for these, and no code.
+_NEVER_LOWERED = {aten.lcm.default}
+
+
+def check(graph: Graph) -> None:
+    """An op on weights alone is always accepted, because PyTorch computes it at build time."""
+    for node in graph.nodes:
+        if not isinstance(op := node.target, torch._ops.OpOverload) or not node.users or is_constant(node):
+            continue
+        is_integer_volume = (
+            op is aten.convolution.default and len(shape(node)) == 5 and not value(node).is_floating_point()
+        )
+        if is_integer_volume or op in _NEVER_LOWERED or not (_is_in_iree(op) or _has_decomposition(op)):
+            raise ModelError(
+                f"tankrun cannot compile {describe(node)}{' on volumes of integers' * is_integer_volume}.\n"
+                "Write it with other ops, or compute it outside the compiled model."
+            )
+
+
+def _is_in_iree(op: torch._ops.OpOverload) -> bool:
+    return bool(_context().is_registered_operation(f"torch.{op}".removesuffix(".default")))
+
+
+def _has_decomposition(op: torch._ops.OpOverload) -> bool:
+    """PyTorch's reference for a function that has a primitive of its own only calls that primitive."""
+    name = op._opname.removeprefix("special_")
+    return bool(decompositions.in_reserve(op)) and not hasattr(torch.ops.prims, name)
+
+
+@functools.cache
+def _context() -> Any:
+    context = ir.Context()
+    context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
+    return context

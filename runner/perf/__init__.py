@@ -1,0 +1,1 @@
+"""Benchmarks and profiles a compiled model, and reports the results."""

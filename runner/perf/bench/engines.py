@@ -1,0 +1,161 @@
+"""What the timer is given for each engine, and how its preparation is measured."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from runner.core.interface.arrays import Array, Run, aligned, is_torch, to_torch
+from runner.core.interface.dtypes import name_of
+from runner.core.options.table import Options
+from runner.core.targets import cuda
+from runner.frontend.batches import for_calibration
+from runner.frontend.mlir_program import MlirProgram
+from runner.perf.bench import memory, torch_gpu
+from runner.runtime import devices, transfers
+from runner.runtime.artifact import WEIGHTS
+from runner.runtime.devices import DeviceSettings
+from runner.runtime.loaded import Loaded
+from runner.runtime.model import CompiledModel
+
+if TYPE_CHECKING:
+    from runner.frontend.program import Program
+
+T = TypeVar("T")
+
+_MEASURED_CALLS = 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What every engine is to run."""
+
+    model: CompiledModel
+    original: Program | MlirProgram | None
+    inputs: Sequence[Array]
+    options: Options
+    folder: Path
+    """For files that may go when the benchmark ends."""
+
+    @property
+    def dtype(self) -> str:
+        return self.model._loaded.artifact.description.dtype
+
+    @property
+    def float_dtype(self) -> str:
+        """For an engine that has no 8 bits."""
+        if self.dtype == "float8":
+            return name_of(getattr(self.original, "dtype", np.dtype("float32")))
+        return "float32" if self.dtype == "int8" else self.dtype
+
+    @property
+    def calibration(self) -> list[list[Array]]:
+        """The calls that a peer calibrates its int8 ranges with. They are the ones that our own build would use."""
+        return list(for_calibration(self.model.signature, self.inputs, self.options))
+
+    @property
+    def threads(self) -> int:
+        return self.model._loaded.settings.threads
+
+
+@dataclass(frozen=True)
+class Ready:
+    call: Callable[[], Any]
+    outputs: Callable[[], list[Array]]
+    weights_bytes: int | None = None
+    mode: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    """What must hold around its calls, and is no part of their time."""
+    dtype: str | None = None
+    """Its precision, if it cannot be given ours."""
+    is_on_cpu: bool = False
+    """Whether it runs there whatever our device is."""
+    device_bytes: Callable[[], int] | None = None
+    """What it holds of a GPU's memory."""
+    run: Run | None = None
+    """Runs it on other inputs of the same shapes."""
+
+
+class Meter:
+    """An engine runs each stage of its preparation within one of these methods."""
+
+    def __init__(self) -> None:
+        self.compile_s: float | None = None
+        self.load_s: float | None = None
+        self._baseline: int | None = None
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.compile_s = time.perf_counter() - start
+
+    def load(self, loader: Callable[[], T]) -> T:
+        """The second load is measured, since the first in a process pays for starting the library."""
+        loader()
+        self.count_memory()
+        start, loaded = time.perf_counter(), loader()
+        self.load_s = time.perf_counter() - start
+        return loaded
+
+    def count_memory(self, already_held: int = 0) -> None:
+        """What the process gains from now on is the engine's."""
+        self._baseline = (resident := memory.settled()) and resident - already_held
+
+    def peak_memory_mb(self, ready: Ready) -> float | None:
+        memory.settled()
+        peak = memory.Peak()
+        for _ in range(_MEASURED_CALLS):
+            ready.call()
+        highest = peak.bytes()
+        return None if highest is None or self._baseline is None else max(0, highest - self._baseline) / 1e6
+
+
+Opener = Callable[[Workload, Meter], Ready]
+
+
+def ours(work: Workload, meter: Meter) -> Ready:
+    first, device_bytes = work.model, device_meter(work.model._loaded.settings)
+    loaded = meter.load(lambda: Loaded(first._loaded.artifact, work.options, is_proved=True))
+    call = public_call(CompiledModel(loaded, first.cache, first._constructors), work.inputs)
+    weights_bytes = loaded.artifact.path(WEIGHTS).stat().st_size
+    return Ready(call, functools.partial(loaded.run, work.inputs), weights_bytes, device_bytes=device_bytes)
+
+
+def device_meter(settings: DeviceSettings) -> Callable[[], int] | None:
+    """Counts from now, as cuda's driver does. Vulkan's says nothing."""
+    if settings.driver != "cuda" or (index := settings.index) is None:
+        return None
+    transfers.for_device(settings.driver, index, devices.get(settings)).trim()
+    before = cuda.used_bytes(index)
+    return lambda: cuda.used_bytes(index) - before
+
+
+def placed(inputs: Sequence[Array], settings: DeviceSettings) -> list[Any]:
+    """Copies that a call can use in place: on the GPU if torch can put them there."""
+    arrays = [aligned(array.copy()) for array in inputs]
+    return [to_torch(array).to(where) for array in arrays] if (where := torch_gpu.device_of(settings)) else arrays
+
+
+def public_call(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
+    """The whole call, with its checks and conversions, on tensors like the caller's and aligned as torch's are."""
+
+    def afresh() -> Any:
+        """Or each call would start from what the last one made of its inputs."""
+        return _bound(model, inputs)()
+
+    call = afresh if model.signature.updates else _bound(model, inputs)
+    return torch_gpu.to_its_end(call, torch_gpu.device_of(model._loaded.settings))
+
+
+def _bound(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
+    is_live, arrays = model._constructors is not None, placed(inputs, model._loaded.settings)
+    leaves = (to_torch(array) if is_live and not is_torch(array) else array for array in arrays)
+    return functools.partial(model, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})

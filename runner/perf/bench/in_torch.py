@@ -1,0 +1,95 @@
+"""What the peers that are PyTorch share: where they run, and under which settings."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from runner.core.interface.arrays import to_numpy
+from runner.core.options.table import FLAGS, MODEL, Options
+from runner.perf.bench import torch_gpu
+from runner.perf.bench.engines import Ready, Workload
+
+if TYPE_CHECKING:
+    from runner.frontend.tracing import FlatModel
+
+
+@dataclass(frozen=True)
+class Place:
+    gpu: str | None
+    threads: int
+    allows_tf32: bool
+    bytes_before: int
+
+    @classmethod
+    def of(cls, work: Workload) -> Place:
+        import torch
+
+        if gpu := torch_gpu.device_of(work.model._loaded.settings):
+            torch.cuda.init()  # The allocator has no statistics to reset before this.
+            torch.cuda.reset_peak_memory_stats(gpu)
+        return cls(gpu, work.threads, work.options.enable_tf32, torch.cuda.memory_allocated(gpu) if gpu else 0)
+
+    def copy_of(self, flat: FlatModel, inputs: Sequence[Any]) -> tuple[FlatModel, list[Any]]:
+        if not self.gpu:
+            return flat, list(inputs)
+        return copy.deepcopy(flat).to(self.gpu), [tensor.to(self.gpu) for tensor in inputs]
+
+    def ready(self, call: Callable[[], Any], flattened: Callable[[], Any], flat: FlatModel) -> Ready:
+        import torch
+
+        return Ready(
+            torch_gpu.to_its_end(call, self.gpu),
+            lambda: [to_numpy(output) for output in flattened()],
+            weights_bytes_of(flat),
+            self._mode,
+            is_on_cpu=not self.gpu,
+            device_bytes=(lambda: torch.cuda.max_memory_allocated(self.gpu) - self.bytes_before) if self.gpu else None,
+        )
+
+    @contextlib.contextmanager
+    def _mode(self) -> Iterator[None]:
+        import torch
+
+        with torch.inference_mode(), as_we_run(self.threads, self.gpu, allows_tf32=self.allows_tf32):
+            yield
+
+
+@contextlib.contextmanager
+def as_we_run(threads: int, gpu: str | None, *, allows_tf32: bool) -> Iterator[None]:
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with torch_gpu.tf32(allows_tf32) if gpu else contextlib.nullcontext():
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def through_dynamo(model: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """Dynamo keeps its graphs on the code object, and runs eagerly once that has a few. Each model needs its own."""
+    import torch
+
+    forward = types.FunctionType(_forward.__code__.replace(), globals())
+    return functools.partial(torch.compile(forward, dynamic=False, **settings), model)
+
+
+def through_our_backend(model: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """The inputs have been made, and the caller does the rest of what the options ask."""
+    spent = {name: FLAGS[name].default for name in FLAGS if FLAGS[name].group == MODEL and name != "seed"}
+    return through_dynamo(model, backend="tankrun", options=replace(options, **spent))
+
+
+def _forward(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+def weights_bytes_of(flat: FlatModel) -> int:
+    return sum(tensor.nbytes for tensor in (*flat.parameters(), *flat.buffers()))

@@ -1,0 +1,236 @@
+"""The engines that a compiled model is timed beside, each at its best settings for the same precision."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.core.interface.arrays import Array, to_numpy, to_torch
+from runner.core.interface.dtypes import name_of
+from runner.core.options.table import Options
+from runner.errors import UsageError, import_extra, warn
+from runner.frontend.mlir_program import MlirProgram
+from runner.perf.bench import onnx_int8, openvino_int8
+from runner.perf.bench.engines import Meter, Opener, Ready, Workload
+from runner.perf.bench.in_torch import Place, through_dynamo, through_our_backend, weights_bytes_of
+
+if TYPE_CHECKING:
+    from runner.frontend.tracing import FlatModel
+
+ORIGINAL = "eager"
+
+_OPENVINO_PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+def eager(work: Workload, meter: Meter) -> Ready:
+    place = Place.of(work)
+    flat, inputs = place.copy_of(*_at_precision(work))
+    flattened = functools.partial(flat, *inputs)  # It copies the inputs that the model would change.
+    ready = place.ready(flattened if flat.updates else flat.bind(inputs), flattened, flat)
+    with ready.mode():
+        ready.call()
+    meter.count_memory(already_held=0 if place.gpu else weights_bytes_of(flat))
+    return ready
+
+
+def inductor(work: Workload, meter: Meter) -> Ready:
+    """Frozen, so that it may fold and pack the weights as the others do. On a GPU it replays CUDA graphs."""
+    import torch._inductor.compile_fx
+
+    place = Place.of(work)
+    flat, inputs = place.copy_of(*_at_precision(work))
+    call = functools.partial(through_dynamo(flat, mode="reduce-overhead" if place.gpu else None), *inputs)
+    ready = place.ready(call, call, flat)
+    settings = {"freezing": True} if place.gpu else {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
+    meter.count_memory(already_held=0 if place.gpu else weights_bytes_of(flat))
+    with (
+        meter.compiling(),
+        ready.mode(),
+        torch._inductor.config.patch(settings),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        ready.call()
+    return ready
+
+
+def our_backend(work: Workload, meter: Meter) -> Ready:
+    """No peer, but ourselves by way of torch.compile."""
+    program: Any = work.original
+    inputs = [to_torch(array.copy()) for array in work.inputs]
+    call = functools.partial(through_our_backend(program.flat, work.options), *inputs)
+    ready = replace(Place.of(work), gpu=None).ready(call, call, program.flat)
+    with meter.compiling(), ready.mode():
+        ready.call()
+    return replace(ready, is_on_cpu=False)
+
+
+def onnx_runtime(work: Workload, meter: Meter) -> Ready:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    onnxruntime = import_extra("onnxruntime", "peers", "Timing ONNX Runtime")
+    if not (given := _own_onnx_file(work)):
+        import_extra("onnxscript", "peers", "Timing ONNX Runtime")
+        with meter.compiling():
+            given = _exported_to_onnx(work)
+    path, inputs = given
+    if work.dtype == "int8":
+        calibration = [dict(zip(inputs, batch, strict=True)) for batch in work.calibration]
+        folder = Path(tempfile.mkdtemp(dir=work.folder))
+        path = onnx_int8.quantized(path, calibration, folder, is_calibrated=work.options.calibrates)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = work.threads
+    settings.log_severity_level = 3
+    # Its threads may spin while it runs, but not on into another engine's turn.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    session = meter.load(lambda: onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"]))
+    taken = {item.name for item in session.get_inputs()}
+
+    def feeds(arrays: Iterable[Array]) -> dict[str, Array]:
+        return {name: array for name, array in zip(inputs, arrays, strict=True) if name in taken}
+
+    call = functools.partial(session.run, None, feeds(inputs.values()))
+    program: Any = work.original
+    is_as_given = _own_onnx_file(work) and work.dtype != "int8"
+    dtype = name_of(program.dtype) if is_as_given else work.dtype
+    return Ready(call, call, dtype=dtype, is_on_cpu=True, run=lambda arrays: session.run(None, feeds(arrays)))
+
+
+def openvino(work: Workload, meter: Meter) -> Ready:
+    ov = _import_openvino()
+    path = Path(tempfile.mkdtemp(dir=work.folder), "model.xml")
+    with meter.compiling():
+        order = _save_for_openvino(ov, work, path)
+    # Left to itself, it computes in bfloat16 where the processor can. In int8 it may, between the quantized layers.
+    settings = {"PERFORMANCE_HINT": "LATENCY"}
+    if work.dtype != "int8":
+        settings["INFERENCE_PRECISION_HINT"] = _OPENVINO_PRECISIONS.get(work.dtype, "f32")
+    core, threads = ov.Core(), {"INFERENCE_NUM_THREADS": work.threads}
+    request = meter.load(lambda: core.compile_model(path, "CPU", settings | threads).create_infer_request())
+    call = functools.partial(
+        request.infer, [work.inputs[n].copy() for n in order], share_inputs=True, share_outputs=True
+    )
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        return list(request.infer([arrays[n].copy() for n in order], share_inputs=True).to_tuple())
+
+    weights_bytes = path.with_suffix(".bin").stat().st_size
+    dtype = "int8" if work.dtype == "int8" else None
+    return Ready(call, functools.partial(run, work.inputs), weights_bytes, dtype=dtype, is_on_cpu=True, run=run)
+
+
+def stock_iree(work: Workload, meter: Meter) -> Ready:
+    from runner.perf.bench import variants
+
+    return variants.stock_iree(work, meter)
+
+
+PEERS: Mapping[str, Opener] = {
+    "eager": eager,
+    "inductor": inductor,
+    "onnxruntime": onnx_runtime,
+    "openvino": openvino,
+    "iree": stock_iree,
+}
+
+
+def chosen(against: str | Sequence[str], options: Options) -> list[str]:
+    """The peers' names, checked before anything slow is done."""
+    words = against if isinstance(against, str) else ",".join(against)
+    names = words.lower().replace(",", " ").split()
+    names = list(dict.fromkeys([*names, "onnxruntime"] if options.onnx_bench else names))
+    if unknown := [name for name in names if name not in PEERS]:
+        raise UsageError(f"There is no peer {unknown[0]!r}.\nChoose from {', '.join(PEERS)}.")
+    return names
+
+
+def for_workload(names: Sequence[str], work: Workload) -> dict[str, Opener]:
+    """The original of an ONNX model is its own file in ONNX Runtime, which so takes eager's place."""
+    if _own_onnx_file(work):
+        return {
+            name: _labelled(PEERS[name]) for name in ("onnxruntime" if name == ORIGINAL else name for name in names)
+        }
+    if names and (work.original is None or isinstance(work.original, MlirProgram) or work.original.reference):
+        warn(f"A bundle or an MLIR program is timed alone: {', '.join(names)} would need the original.")
+        return {}
+    return {name: _labelled(PEERS[name]) for name in names}
+
+
+def _labelled(open_peer: Opener) -> Opener:
+    def opened(work: Workload, meter: Meter) -> Ready:
+        ready = open_peer(work, meter)
+        return replace(ready, dtype=ready.dtype or work.float_dtype)
+
+    return opened
+
+
+def framework_of(work: Workload) -> str | None:
+    if work.original is None:
+        return None
+    return "onnx" if _own_onnx_file(work) else "mlir" if isinstance(work.original, MlirProgram) else "torch"
+
+
+def _at_precision(work: Workload) -> tuple[FlatModel, list[Any]]:
+    import torch
+
+    program: Any = work.original
+    if _own_onnx_file(work):
+        raise UsageError("It runs PyTorch models, and this is an ONNX file.")
+    precision, inputs = getattr(torch, work.float_dtype), [to_torch(array.copy()) for array in work.inputs]
+    if precision == program.dtype:
+        return program.flat, inputs
+    return copy.deepcopy(program.flat).to(precision), [x.to(precision) if x.is_floating_point() else x for x in inputs]
+
+
+def _own_onnx_file(work: Workload) -> tuple[Path, dict[str, Array]] | None:
+    reference: Any = work.original and work.original.reference
+    return (
+        (reference.path, dict(zip(reference.names, work.inputs, strict=True))) if hasattr(reference, "path") else None
+    )
+
+
+def _exported_to_onnx(work: Workload) -> tuple[Path, dict[str, Array]]:
+    import torch
+
+    from runner.frontend.tracing import quiet
+
+    flat, inputs = _at_precision(work)
+    path, names = Path(tempfile.mkdtemp(dir=work.folder), "model.onnx"), [f"input{n}" for n in range(len(inputs))]
+    with quiet(), torch.no_grad():
+        torch.onnx.export(flat, tuple(inputs), path, input_names=names, verbose=False)
+    return path, dict(zip(names, map(to_numpy, inputs), strict=True))
+
+
+def _save_for_openvino(ov: Any, work: Workload, path: Path) -> list[int]:
+    """Converts the model at fixed shapes, and gives the order that it takes the inputs in."""
+    import torch
+
+    from runner.frontend.tracing import quiet
+
+    program: Any = work.original
+    inputs, order = [array.copy() for array in work.inputs], [*range(len(work.inputs))]
+    if given := _own_onnx_file(work):
+        model = ov.Core().read_model(given[0])
+        order = [[*given[1]].index(port.any_name) for port in model.inputs]
+        inputs = [inputs[n] for n in order]
+    else:
+        with quiet(), torch.no_grad():
+            model = ov.convert_model(torch.export.export(program.flat, tuple(map(to_torch, inputs)), strict=False))
+    model.reshape({port: ov.PartialShape(list(array.shape)) for port, array in zip(model.inputs, inputs, strict=True)})
+    if work.dtype == "int8":
+        model = openvino_int8.quantized(model, [[batch[n] for n in order] for batch in work.calibration])
+    ov.save_model(model, path, compress_to_fp16=False)
+    return order
+
+
+def _import_openvino() -> Any:
+    """It reports its use over the network, unless its telemetry cannot be imported."""
+    if sys.modules.setdefault("openvino_telemetry", None) is not None:  # type: ignore[arg-type]
+        raise UsageError("OpenVINO's telemetry is loaded in this process.\nBenchmark before you import openvino.")
+    return import_extra("openvino", "peers", "Timing OpenVINO")

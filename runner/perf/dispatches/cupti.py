@@ -1,0 +1,84 @@
+"""Dispatch times on cuda, where IREE has no profiler: from CUPTI, by way of torch's, in this process."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from runner.core.interface.arrays import Array, to_torch
+from runner.errors import UsageError
+from runner.perf.bench import torch_gpu
+from runner.perf.dispatches.events import DISPATCH, Call, Event, by_call
+from runner.perf.dispatches.results import Peaks
+from runner.runtime.artifact import PROGRAM, WEIGHTS, Artifact
+from runner.runtime.devices import DeviceSettings
+from runner.runtime.session import Session
+
+_SIDE = 8192
+_BYTES = 2**29
+_TRIES = 5
+# By how an event's name begins. Inside a graph, the driver does these with kernels of its own, such as memcpy32_post.
+_TRANSFERS = {"memcpy": "copy", "memset": "fill"}
+
+
+class Recorder:
+    def __init__(self, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings) -> None:
+        self._torch, signature = _torch_with_cuda(), artifact.description.signature
+        apart = replace(settings, overlaps=False)  # Or a kernel's time would hold its wait for the one before.
+        self._session = Session(artifact.path(PROGRAM), artifact.path(WEIGHTS), signature, apart)
+        self._index = settings.index
+        self._inputs = [to_torch(array.copy()).cuda(settings.index) for array in inputs]
+
+    def record(self, calls: int, warmup: int) -> list[Call]:
+        profiler = self._torch.profiler
+        for _ in range(warmup):
+            self._session.run(self._inputs)
+        self._torch.cuda.synchronize(self._index)
+        with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
+            origin_ns = time.monotonic_ns()
+            for _ in range(calls):
+                self._session.run(self._inputs)
+                self._torch.cuda.synchronize(self._index)
+        return by_call(events_of(recording.events(), origin_ns), calls)
+
+
+def events_of(recorded: Iterable[Any], origin_ns: int) -> list[Event]:
+    """Those on the device, of torch's events, whose times are in microseconds from about `origin_ns`."""
+    events = []
+    for event in (event for event in recorded if event.device_type.name == "CUDA"):
+        kind = _TRANSFERS.get(event.name[:6].lower(), DISPATCH)
+        start, length = (round(1e3 * value) for value in (event.time_range.start, event.time_range.elapsed_us()))
+        events.append(Event(kind, event.name, origin_ns + start, length, 0))
+    return events
+
+
+def peaks(settings: DeviceSettings, products: str) -> Peaks:
+    """Of cuBLAS at the precision of the model's products, which is as near the tensor cores' peak as any code gets."""
+    torch, where = _torch_with_cuda(), f"cuda:{settings.index}"
+    dtype = torch.float32 if products == "tf32" else getattr(torch, products)
+    matrix, stream = torch.randn(_SIDE, _SIDE, dtype=dtype, device=where), torch.ones(_BYTES // 4, device=where)
+
+    def best_ns(work: Any) -> int:
+        times = []
+        for _ in range(_TRIES):
+            torch.cuda.synchronize(where)
+            start = time.perf_counter_ns()
+            work()
+            torch.cuda.synchronize(where)
+            times.append(time.perf_counter_ns() - start)
+        return min(times)
+
+    with torch_gpu.tf32(products == "tf32"):
+        return Peaks(2 * _SIDE**3 / best_ns(lambda: matrix @ matrix), _BYTES / best_ns(stream.sum))
+
+
+def _torch_with_cuda() -> Any:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UsageError(
+            "Profiling on cuda needs a build of torch with CUDA.\nInstall one, or use --dispatch_benchmarks."
+        )
+    return torch

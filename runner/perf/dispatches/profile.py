@@ -1,0 +1,66 @@
+"""Profiles a compiled model: its own calls and their replays take turns, so that the two can be compared."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from runner.core import spans
+from runner.core.interface.arrays import Array
+from runner.core.interface.signature import TensorSpec
+from runner.core.options.table import Options
+from runner.frontend.batches import batch_size_of
+from runner.perf.bench import engines, machine, timer
+from runner.perf.bench.results import Timing
+from runner.perf.dispatches import inventory, peaks, ranking
+from runner.perf.dispatches.events import Call
+from runner.perf.dispatches.recorders import recorder
+from runner.perf.dispatches.results import Profile
+from runner.runtime.model import CompiledModel
+from runner.runtime.verify.results import Verification
+
+_ROUNDS = 5
+_BUDGET_S = 8.0
+# The events of more calls than this would tell no more, and take long to read.
+_MAX_CALLS = 200
+
+
+def run(
+    name: str, model: CompiledModel, inputs: Sequence[Array], verification: Verification, options: Options
+) -> Profile:
+    loaded, call = model._loaded, engines.public_call(model, inputs)
+    artifact, settings = loaded.artifact, loaded.settings
+    plan = timer.Plan.of(options, _BUDGET_S)
+    iterations = timer.warm_up({"": call}, plan)
+    with spans.step("Listing the dispatches"):
+        kernels = inventory.take(artifact, [array.shape for array in inputs], options.compile_timeout).kernels
+    with spans.step("Measuring the device's peaks"):
+        limits = peaks.measure(settings, artifact.description.products)
+
+    count, warmup = min(_ROUNDS, iterations), min(plan.warmup, 2)
+    rounds, calls = timer.Rounds(), list[Call]()
+    with spans.step("Replaying the call under a profiler"), recorder(artifact, inputs, settings) as again:
+        for size in timer.round_sizes(iterations, count):
+            rounds.append([*itertools.chain(*timer.time_interleaved({"": call}, timer.Plan(warmup, size))[""])])
+            calls += again.record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
+
+    timing = Timing.of(rounds)
+    result = ranking.breakdown(kernels, calls, timing.median_ms, limits)
+    spans.report(ranking.as_spans(ranking.typical_call(calls), result))
+    pairs = zip(model.signature.inputs, inputs, strict=True)
+    return Profile(
+        **vars(result),
+        model=name,
+        inputs=tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs),
+        batch_size=batch_size_of(inputs),
+        dtype=artifact.description.dtype,
+        recipe=model.recipe.name,
+        cache=model.cache,
+        verified=verification.verified,
+        reason=verification.reason,
+        device=options.device,
+        threads=settings.threads,
+        machine=machine.describe(settings),
+        timing=timing,
+    )

@@ -1,0 +1,119 @@
+"""What the two kinds of window share: their steps, and a sample of each distinct call."""
+
+from __future__ import annotations
+
+import sysconfig
+import threading
+import traceback
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner.core.interface.arrays import Array, to_numpy
+from runner.core.interface.signature import TensorSpec
+from runner.core.spans import Span
+from runner.core.toolchain import PACKAGE_FOLDER
+from runner.errors import summarize, warn
+from runner.runtime.artifact import Artifact
+from runner.runtime.devices import DeviceSettings
+from runner.runtime.loaded import Call
+from tank.errors import TankError, writing_to
+
+MAX_SAMPLES = 16
+
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(PACKAGE_FOLDER), "<frozen")
+
+
+@dataclass
+class Sample:
+    """All that it takes to replay the calls of one model with one set of shapes."""
+
+    model: str
+    artifact: Artifact
+    settings: DeviceSettings
+    inputs: list[Array]
+    """Those of the first of the calls."""
+    start_ns: int
+    durations_ns: list[int] = field(default_factory=list)
+
+    @property
+    def specs(self) -> tuple[str, ...]:
+        pairs = zip(self.artifact.description.signature.inputs, self.inputs, strict=True)
+        return tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs)
+
+
+class Window(ABC):
+    section: str
+    """Its key in the configuration."""
+
+    def __init__(self, start_step: int, end_step: int, save_path: str, rank: int) -> None:
+        self.steps, self.rank, self.step = range(start_step, end_step), rank, 0
+        self.ended: list[int] = []
+        self.samples: dict[tuple[object, ...], Sample] = {}
+        self.folder = Path(save_path).expanduser().absolute()
+        self._heard_in: int | None = None
+        self._unsampled, self._lock = 0, threading.Lock()
+        with self.writing():
+            self.folder.mkdir(parents=True, exist_ok=True)
+
+    def open(self) -> None:  # noqa: B027
+        """Just before its first step."""
+
+    def begin_step(self, step: int) -> None:
+        """For each of the program's steps, in the window or not."""
+        self.step = step
+
+    def end_step(self, step: int) -> None:
+        if step in self.steps:
+            self.ended.append(step)
+
+    def has_calls_in(self, step: int) -> bool:
+        return self._heard_in == step
+
+    def hear(self, span: Span, subject: Any) -> None:
+        call = subject if isinstance(subject, Call) and subject.outputs is not None else None
+        with self._lock:
+            self._heard_in = self.step
+            if call:
+                self._sample(call, span)
+            self.record(span, call)
+
+    def close(self) -> None:
+        """The program that is being profiled goes on, whatever becomes of its profile."""
+        if self._unsampled:
+            warn(f"{self._unsampled} calls are not replayed: a window replays its first {MAX_SAMPLES} distinct ones.")
+        try:
+            if self.ended:
+                self.save()
+        except (TankError, OSError) as error:
+            warn(f"`{self.section}` was not saved. {error if isinstance(error, TankError) else summarize(error)}")
+        finally:
+            self.samples = {}
+
+    def writing(self) -> Any:
+        return writing_to(self.folder, f"give `{self.section}` another save_path")
+
+    @abstractmethod
+    def record(self, span: Span, call: Call | None) -> None: ...
+
+    @abstractmethod
+    def save(self) -> None: ...
+
+    def _sample(self, call: Call, span: Span) -> None:
+        loaded = call.model
+        key = (id(loaded.artifact), loaded.settings, *(array.shape for array in call.inputs))
+        if key not in self.samples and len(self.samples) < MAX_SAMPLES:
+            inputs = [to_numpy(array).copy() for array in call.inputs]
+            self.samples[key] = Sample(loaded.name, loaded.artifact, loaded.settings, inputs, span.start_ns)
+        if key in self.samples:
+            self.samples[key].durations_ns.append(span.duration_ns)
+        else:
+            self._unsampled += 1
+
+
+def stack(*, with_libraries: bool) -> list[str]:
+    """The calling thread's frames, outermost first."""
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
+    kept = [(code, line) for code, line in frames if with_libraries or not code.co_filename.startswith(_LIBRARIES)]
+    return [f"{code.co_filename}:{line} in {code.co_name}" for code, line in reversed(kept)]

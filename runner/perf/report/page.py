@@ -1,0 +1,51 @@
+"""--report: one page that needs no network. Its charts are plain SVG, and its script only sorts and highlights."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+
+from runner.perf.bench.results import OURS, Benchmark
+from runner.perf.dispatches.results import Profile
+from runner.perf.report import charts, figures, text
+
+
+@dataclass(frozen=True)
+class Section:
+    """What was measured of one model."""
+
+    benchmark: Benchmark | None
+    profile: Profile | None
+
+    @property
+    def lead(self) -> Benchmark | Profile:
+        """Either one tells which model it was, and where it ran."""
+        lead = self.benchmark or self.profile
+        assert lead
+        return lead
+
+
+def render(sections: Sequence[Section]) -> bytes:
+    template, style, script = (
+        resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"number": figures.number, "percent": figures.percent, "at": "{:.2f}".format}
+    page = environment.from_string(template).render(
+        sections=sections,
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        charts=charts,
+        figures=figures,
+        verdict_of=text.verdict_of,
+        ours=OURS,
+    )
+    return page.encode(errors="backslashreplace")

@@ -1,0 +1,74 @@
+"""Plain text, so that a user's names are never taken for markup and a cached run imports nothing more."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from runner.core.interface.arrays import Array
+from runner.core.interface.signature import TensorSpec
+from runner.runtime.model import CompiledModel
+from runner.runtime.verify.results import Check, Diagnosis, Verification
+from tank.errors import printable
+
+_PREVIEW = 6
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """A row's last cell may be long without widening its column."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max((len(row[n]) for row in rows if n < len(row) - 1), default=0) for n in range(max(map(len, rows)))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def compiled(name: str, model: CompiledModel, verification: Verification) -> list[tuple[str, str]]:
+    decomposed = ", ".join(model.recipe.decomposed)
+    return [
+        ("model", name),
+        ("inputs", ", ".join(map(str, model.signature.inputs))),
+        ("outputs", ", ".join(map(str, model.signature.outputs))),
+        ("recipe", f"{model.recipe.name}, decomposing {decomposed}" if decomposed else model.recipe.name),
+        ("cache", model.cache),
+        ("verified", verdict_of(verification.verified, verification.reason, verification.relative_error)),
+        *_quantization(verification),
+    ]
+
+
+def _quantization(verification: Verification) -> list[tuple[str, str]]:
+    error = verification.quantization_error
+    return [] if error is None else [("8 bits", f"relative error {error:.1e} against the original")]
+
+
+def outputs(arrays: Mapping[str, Array]) -> str:
+    def preview(array: Array) -> str:
+        values = array.reshape(-1)[:_PREVIEW]
+        shown = np.array2string(values.astype(np.float32) if values.dtype.kind == "V" else values, precision=4)
+        return f"{shown[:-1]} ...]" if array.size > _PREVIEW else shown
+
+    return table([(str(TensorSpec.of(name, array)), preview(array)) for name, array in arrays.items()])
+
+
+def diagnosis(result: Diagnosis) -> str:
+    verdict = "NO" if result.fault else verdict_of(result.verified, result.reason, result.relative_error)
+    parts = [table([("recipe", result.recipe), ("verified", verdict), *_quantization(result)])]
+    if result.checks:
+        columns = ("output", "inputs", "against", "relative error", "worst error", "verdict")
+        parts.append(table([columns, *map(_check, result.checks)]))
+    parts += [f"{fault}\nA build gets round this by decomposing {fault.decomposed}." for fault in result.avoided]
+    return "\n\n".join([*parts, str(result.fault)] if result.fault else parts)
+
+
+def _check(check: Check) -> tuple[str, ...]:
+    pairs = ((check.relative_error, check.rtol), (check.worst_error, check.atol))
+    errors = ("" if error is None else f"{error:.1e} of {bound:.1e}" for error, bound in pairs)
+    problem = check.problem if check.relative_error is None else (check.problem or "").rpartition(": ")[2]
+    return check.output, check.draw, check.against, *errors, f"WRONG: {problem}" if problem else "agrees"
+
+
+def verdict_of(verified: bool | None, reason: str | None, relative_error: float | None) -> str:
+    if verified is None:
+        return f"no: {reason}"
+    if not verified:
+        return f"INCORRECT in {reason}"
+    return "yes" if relative_error is None else f"yes, relative error {relative_error:.1e}"

@@ -1,0 +1,83 @@
+"""Makes trials for one model: of a kernel alone, or of the whole model with some choices made."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from runner.builder.job import Job
+from runner.builder.tuning_records import Scope
+from runner.builder.tuning_sites import Planned, Sites, with_tuning
+from runner.codegen import iree_compile
+from runner.core.interface import tensorfile
+from runner.core.schedules import Tuned
+from runner.errors import UsageError
+from runner.runtime.artifact import INPUTS, PROGRAM, WEIGHTS
+from runner.runtime.loaded import Loaded
+from runner.tuning import ab_benchmark
+from runner.tuning.trial_log import Journal
+from runner.tuning.trials import Trial
+
+_LEAST_TIMEOUT_S = 30
+
+
+class Workshop:
+    def __init__(self, job: Job, usual: Loaded, folder: Path) -> None:
+        """`usual` is the model as it is built with no records."""
+        if usual.why_not_here:
+            raise UsageError(f"The model cannot be tuned here: {usual.why_not_here}.\nTune it on such a machine.")
+        self.job, self.loaded, self.folder, description = job, usual, folder, usual.artifact.description
+        self.target, self.scope = description.target, Scope.of(description.target, usual.settings)
+        self.inputs = usual.artifact.example()
+        plan = job.subject.plan(description.recipe)
+        sites = Sites.of(plan, job.request.program_key, description.recipe, self.target)
+        self.usual = Planned(description.recipe, plan, sites)
+        self._weights: dict[tuple[Tuned, ...], Path] = {(): usual.artifact.path(WEIGHTS)}
+        self.call_s = 0.0
+        """How long the model's call takes, once that is known."""
+
+    def journal(self, op: str) -> Journal:
+        return Journal(self.job.store, self.scope, op)
+
+    def planned(self, tuning: Sequence[Tuned]) -> Planned:
+        return with_tuning(
+            self.job.subject, self.usual, self.target, lambda sites: [t for t in tuning if t.site in sites]
+        )
+
+    def whole(self, tuning: Sequence[Tuned], seconds: float) -> Trial:
+        """Against the model with no records."""
+        planned, artifact = self.planned(tuning), self.loaded.artifact
+        if planned.algorithms not in self._weights:
+            self._weights[planned.algorithms] = path = self.new_folder() / WEIGHTS
+            tensorfile.write(path, planned.plan.weight_specs, planned.plan.weights())
+        files = dict(zip(ab_benchmark.HOLDER, map(artifact.path, (PROGRAM, WEIGHTS)), strict=True))
+        files |= {ab_benchmark.CANDIDATE[1]: self._weights[planned.algorithms]}
+        files |= {ab_benchmark.INPUTS: artifact.path(INPUTS), ab_benchmark.EXPECTED: self._goldens}
+        rules = ab_benchmark.Rules(artifact.description.signature, self.loaded.settings, seconds)
+        trial = self.trial(planned.plan.mlir(self.target, planned.recipe.tuning), files, rules)
+        return replace(trial, flags=self.flags(planned.recipe.compiler_flags), steering=planned.recipe.steering)
+
+    def trial(self, mlir: str, files: dict[str, Path], rules: ab_benchmark.Rules) -> Trial:
+        timeout_s = _LEAST_TIMEOUT_S + rules.seconds + 100 * self.call_s
+        flags = self.flags(self.usual.recipe.compiler_flags)
+        return Trial(mlir, flags, (), files, rules, self.job.options.compile_timeout, timeout_s)
+
+    def flags(self, own: Sequence[str]) -> tuple[str, ...]:
+        flags = (*self.target.compiler_flags, *own, *self.job.options.additional_compile_args)
+        return tuple(iree_compile.with_absolute_paths(flags))
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
+    @functools.cached_property
+    def _goldens(self) -> Path:
+        """Where there is no original, the usual build stands for it."""
+        outputs, path = (
+            self.loaded.artifact.goldens() or self.loaded.run(self.inputs),
+            self.new_folder() / ab_benchmark.EXPECTED,
+        )
+        tensorfile.save(path, {str(position): array for position, array in enumerate(outputs)})
+        return path

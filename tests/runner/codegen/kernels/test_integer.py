@@ -1,0 +1,63 @@
+"""The 8-bit kernels against the simulation, on single layers, where the two cannot drift apart."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import runner
+from runner.builder.unit_choice import subject_of
+from runner.core.options.table import Options
+from runner.core.targets.cpu import LEVELS, WITH_VNNI, CpuTarget, host_level
+from runner.frontend.arguments import Arguments
+from runner.frontend.program import capture
+from tests.gpu.models import side_by_side
+from tests.support import Lambda, assert_close, thorough, with_statistics
+
+BEST = host_level(for_int8=True)
+OTHERS = [target for target in (*WITH_VNNI, *LEVELS.values()) if target.name not in ("x86-64", BEST.name)]
+
+
+def layers():
+    residual = Lambda(lambda m, x, skip: (m.layer(x) + skip).relu(), layer=nn.Linear(70, 33))
+    return side_by_side(
+        (nn.Linear(1, 1), (1, 1)),
+        (residual, (2, 13, 70), (2, 13, 33)),
+        (nn.Linear(3204, 5, bias=False), (14, 3204)),
+        (nn.Sequential(nn.Conv2d(3, 20, 7, 2, 3), with_statistics(nn.BatchNorm2d(20))), (1, 3, 15, 12)),
+        (nn.Conv2d(18, 7, (3, 2), (1, 2), (2, 0), (2, 3)), (3, 18, 7, 9)),
+        (nn.Conv2d(6, 4, 1), (2, 6, 3, 2)),
+        (nn.Conv1d(4, 4, 3, padding=1), (2, 4, 5)),
+    )
+
+
+def simulated(model, inputs, **settings):
+    options = Options(dtype="int8", **settings)
+    subject = subject_of(capture(model, Arguments(inputs), options), options)
+    return list(map(torch.from_numpy, subject.reference.simulated([x.numpy() for x in inputs])))
+
+
+@pytest.mark.parametrize("target", [BEST, *thorough(*OTHERS)], ids=lambda target: target.name)
+def test_each_instruction_set_gives_the_simulations_answer_at_the_extremes_too(target):
+    """aarch64's kernels name no instruction of its own, and so run on any host."""
+    if target.architecture != "aarch64" and (reason := target.why_not_here()):
+        pytest.skip(reason)
+    model, inputs = layers()
+    nn.init.constant_(model.parts[2].weight, 1.0)
+    inputs[3][:2] = torch.tensor([[9.0], [0.0]])
+    inputs[1][0, 3, 5], inputs[5][1, 2, 3, 4] = torch.inf, torch.nan
+    with mock.patch.object(CpuTarget, "vector_unit", target.vector_unit):
+        compiled = runner.compile(model, inputs, dtype="int8", verify=False, threads=2)
+    for ours, theirs in zip(results := compiled(*inputs), simulated(model, inputs), strict=True):
+        assert_close(ours, theirs)
+    assert results[1].isnan().any(2).nonzero().tolist() == [[0, 3]]
+    assert results[4].isnan().flatten(1).all(1).tolist() == [False, True, False]
+
+
+def test_one_build_serves_every_size_and_no_image_affects_another():
+    model = nn.Conv2d(5, 6, 3, padding=1)
+    compiled = runner.compile(model, torch.randn(2, 5, 6, 7), dtype="int8", dynamic_shapes=[["b", None, "h", "w"]])
+    x = torch.randn(3, 5, 9, 4) * torch.tensor([1, 100, 0.01]).view(3, 1, 1, 1)
+    assert_close(compiled(x), *simulated(model, (x,)))
+    assert torch.equal(compiled(x)[2:], compiled(x[2:]))
