@@ -51,7 +51,7 @@ class Figure:
 def cached_run(cache: Path) -> Iterator[Figure]:
     tankrun("compile", MINILM, "--cache-dir", cache)
     command = [sys.executable, "-P", "-c", _ISOLATED, "run", MINILM, "--cache-dir", str(cache)]
-    plan = timer.Plan(warmup=1, iterations=10)
+    plan = timer.TimingPlan(warmup=1, iterations=10)
     rounds = timer.time_interleaved({"run": lambda: subprocess.run(command, check=True, capture_output=True)}, plan)
     yield Figure("tankrun run of a cached MiniLM, whole process", median(rounds["run"]), 1, "s")
 
@@ -72,7 +72,7 @@ def overhead(cache: Path) -> Iterator[Figure]:
     x = torch.ones(4)
     model, array = runner.compile(lambda x: x + 1, (x,), cache_dir=cache), x.numpy()
     calls = {"torch": lambda: model(x), "NumPy": lambda: model(array)}
-    for kind, rounds in timer.time_interleaved(calls, timer.Plan(warmup=1000, iterations=20_000)).items():
+    for kind, rounds in timer.time_interleaved(calls, timer.TimingPlan(warmup=1000, iterations=20_000)).items():
         yield Figure(f"a call of x + 1, {kind} in and out", median(rounds) * 1e6, 50, "us")
 
 

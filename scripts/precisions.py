@@ -134,7 +134,7 @@ def measure(name: str, dtypes: list[str], folder: Path) -> list[Row]:
             assert ready.run
             calls[peer], outputs[peer] = ready.call, [ready.run([sample])[0] for sample in held_out]
         errors = {engine: statistics.mean(map(relative_error, own, expected)) for engine, own in outputs.items()}
-        rounds = timer.time_interleaved(calls, timer.Plan(5, 200, budget_s=20))
+        rounds = timer.time_interleaved(calls, timer.TimingPlan(5, 200, budget_s=20))
         gains = {engine: Speedup.of(rounds["ours"], own) for engine, own in rounds.items()}
         others = {peer: (gains[peer], errors[peer]) for peer in _PEERS[dtype]}
         rows.append(

@@ -43,7 +43,7 @@ def costs(folder: Path) -> Iterator[tuple[str, Speedup]]:
     calls = {name: functools.partial(_heard, call, listener) for name, listener in listeners.items()}
     assert loaded._session
     bare = functools.partial(loaded._session.run, inputs)
-    rounds = timer.time_interleaved({"bare": bare, "off": call, **calls}, timer.Plan(warmup=3, iterations=100))
+    rounds = timer.time_interleaved({"bare": bare, "off": call, **calls}, timer.TimingPlan(warmup=3, iterations=100))
     yield "nothing on, over the bare runtime", Speedup.of(rounds["bare"], rounds["off"])
     for name in listeners:
         yield name, Speedup.of(rounds["off"], rounds[name])

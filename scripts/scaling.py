@@ -46,7 +46,7 @@ class Figure:
 
 
 def speedup(ours: Call, theirs: Call) -> float:
-    rounds = timer.time_interleaved({"ours": ours, "theirs": theirs}, timer.Plan(3, 100, budget_s=12))
+    rounds = timer.time_interleaved({"ours": ours, "theirs": theirs}, timer.TimingPlan(3, 100, budget_s=12))
     return Speedup.of(rounds["ours"], rounds["theirs"]).ratio
 
 

@@ -28,7 +28,7 @@ import runner
 import tank
 from runner.builder.catalogue.resolve import job_for
 from runner.codegen import iree_compile
-from runner.core.schedules import Choice, Knobs, spelled
+from runner.core.schedules import KernelConfig, Knobs, describe_config
 from runner.core.targets import cpu
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
@@ -37,8 +37,8 @@ from runner.perf.bench.results import Speedup
 from runner.perf.report.text import table
 from runner.tuning import tasks
 from runner.tuning.search import Search
-from runner.tuning.tasks import Spot
-from runner.tuning.trial_builder import Workshop
+from runner.tuning.tasks import TuningTask
+from runner.tuning.trial_builder import TrialBuilder
 from runner.tuning.trials import Local
 
 _HEAT_S, _RUN_OFF_S = 0.25, 2.0
@@ -83,11 +83,11 @@ def gains(folder: Path, budget_s: float) -> bool:
         spent_s = time.monotonic() - start
         usual = runner.compile(model, x, cache_dir=first, disable_inductor_tuning_flags=True)
         calls = {"tuned": engines.public_call(tuned, [x.numpy()]), "usual": engines.public_call(usual, [x.numpy()])}
-        gain = Speedup.of(*timer.time_interleaved(calls, timer.Plan(5, 400, budget_s=20)).values())
+        gain = Speedup.of(*timer.time_interleaved(calls, timer.TimingPlan(5, 400, budget_s=20)).values())
         pulled, compiles = on_a_second_machine(model, x, first)
         shared = f"{compiles} compiles" + ", and other schedules" * (pulled.recipe != tuned.recipe)
         rows.append([make.__name__, str(gain), str(len(tuned.recipe.tuning)), f"{spent_s:.0f}", shared])
-        print(*rows[-1], *(f"\n  {spelled(own.choice)}" for own in tuned.recipe.tuning), file=sys.stderr)
+        print(*rows[-1], *(f"\n  {describe_config(own.choice)}" for own in tuned.recipe.tuning), file=sys.stderr)
         ratios.append(gain.ratio)
         is_met &= (gain.ratio >= 1 or gain.is_even) and spent_s <= 1.1 * budget_s and shared == "0 compiles"
     print(f"{table(rows)}\ngeometric mean: {statistics.geometric_mean(ratios):.3f}x (target 1.05)\n", flush=True)
@@ -109,7 +109,9 @@ def search(folder: Path, budget_s: float) -> bool:
         torch.manual_seed(0)
         model, x = make()
         job = job_for(model.eval(), Arguments((x,)), options_from_keywords({"cache_dir": folder}))
-        hottest = next(spot for spot in tasks.of(Workshop(job, job.compile()._loaded, folder)) if spot.kind == "kernel")
+        hottest = next(
+            spot for spot in tasks.of(TrialBuilder(job, job.compile()._loaded, folder)) if spot.kind == "kernel"
+        )
         cells, is_near = sweep(hottest)
         rows.append([make.__name__, hottest.name, f"{hottest.share:.0%}", *cells])
         print(*rows[-1], file=sys.stderr)
@@ -118,7 +120,7 @@ def search(folder: Path, budget_s: float) -> bool:
     return is_met
 
 
-def sweep(spot: Spot) -> tuple[list[str], bool]:
+def sweep(spot: TuningTask) -> tuple[list[str], bool]:
     """Figures over the default, and whether a search from the slowest schedule comes within 3% of the best."""
     distinct = [choice for choice in spot.search.choices if spot.twin_of(choice) == choice]
     swept = timed(spot, distinct, _HEAT_S)
@@ -130,14 +132,14 @@ def sweep(spot: Spot) -> tuple[list[str], bool]:
         max(timed(spot, side, _RUN_OFF_S).items(), key=lambda pair: pair[1])[0] for side in (ranked[:6], leaders)
     )
     final = timed(spot, [*{best, found}], 3 * _RUN_OFF_S)
-    print(f"best: {spelled(best)}\nfound: {spelled(found)}", file=sys.stderr)
+    print(f"best: {describe_config(best)}\nfound: {describe_config(found)}", file=sys.stderr)
     slowest, top, own = (f"{gain:.2f}x" for gain in (swept[ranked[-1]], final[best], final[found]))
     return [str(len(distinct)), slowest, top, str(len(distinct) // 4), own], final[found] >= 0.97 * max(1, final[best])
 
 
-def searched(spot: Spot, start: Choice, start_gain: float, trials: int) -> list[Choice]:
+def searched(spot: TuningTask, start: KernelConfig, start_gain: float, trials: int) -> list[KernelConfig]:
     """The leaders of a search that takes `start` for the default, and knows nothing of the real one's time."""
-    own, poor, known = spot.search.knobs, Knobs(), dict[Choice, float | None]()
+    own, poor, known = spot.search.knobs, Knobs(), dict[KernelConfig, float | None]()
     for name, setting in own.settings(start).items():
         poor(name, setting, own.offered[name])  # type: ignore[type-var]
     poor.cost = own.cost
@@ -151,11 +153,11 @@ def searched(spot: Spot, start: Choice, start_gain: float, trials: int) -> list[
     return list(dict.fromkeys(map(real, searcher.leaders(known))))
 
 
-def timed(spot: Spot, choices: Sequence[Choice], seconds: float) -> dict[Choice, float]:
+def timed(spot: TuningTask, choices: Sequence[KernelConfig], seconds: float) -> dict[KernelConfig, float]:
     found = {}
     for position, outcome in Local().run([spot.trial(choice, seconds) for choice in choices]):
         if not outcome.gain:
-            sys.exit(f"{spelled(choices[position])}: {outcome.kind}, {outcome.detail}")
+            sys.exit(f"{describe_config(choices[position])}: {outcome.kind}, {outcome.detail}")
         found[choices[position]] = outcome.gain.ratio
     return found
 

@@ -75,7 +75,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         for twins in (twins for group in (dynamic(), other_sources(Path(folder))) for twins in group):
             calls = {kind: functools.partial(getattr(twins, kind), *twins.inputs) for kind in ("static", "other")}
-            rounds = timer.time_interleaved(calls, timer.Plan(warmup=5, iterations=100, budget_s=30))
+            rounds = timer.time_interleaved(calls, timer.TimingPlan(warmup=5, iterations=100, budget_s=30))
             cost = Speedup.of(rounds["static"], rounds["other"])
             rows.append([twins.name, *(f"{Timing.of(own).median_ms:.1f}" for own in rounds.values()), str(cost)])
             is_over |= twins.limit is not None and cost.ratio > twins.limit

@@ -18,7 +18,7 @@ from torch import nn
 import runner
 from runner.cli.main import main
 from runner.core.options.table import Options
-from runner.core.recipes import ladder
+from runner.core.recipes import fallback_order
 from runner.core.targets.cpu import LEVELS, CpuTarget
 from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
@@ -85,7 +85,7 @@ def rewritten(model, *inputs, dynamic_shapes=None, **settings):
     options = Options(**settings)
     program = capture(model, Arguments(inputs, dynamic_shapes=dynamic_shapes), options)
     source = decompose(program.exported, is_training=False)
-    result = rewrite(source, ladder(options)[0], own_dtype=program.dtype, dtype=program.dtype)
+    result = rewrite(source, fallback_order(options)[0], own_dtype=program.dtype, dtype=program.dtype)
     values = {name: constant.compute() for name, constant in result.constants.items()}
     placeholders = {node.name: x for node, x in zip(result.graph.find_nodes(op="placeholder"), inputs, strict=True)}
     outputs = evaluate(outputs_of(result.graph), values | placeholders)
@@ -111,7 +111,10 @@ def together(cases):
 
 def build(model, inputs, recipe="fused", **settings):
     """On that recipe, and without verification's help."""
-    with mock.patch("runner.builder.fallback.ladder", lambda options: [r for r in ladder(options) if r.name == recipe]):
+    with mock.patch(
+        "runner.builder.fallback.fallback_order",
+        lambda options: [r for r in fallback_order(options) if r.name == recipe],
+    ):
         compiled = runner.compile(model, inputs, verify=False, **settings)
     assert compiled.recipe.decomposed == ()
     return compiled

@@ -24,7 +24,9 @@ def run(command, stdin, timeout_s, *rest):
         fork = _forks.Process(target=_main, args=(stdin, dict(os.environ), out.name, err.name), daemon=True)
         fork.start()
         fork.join()
-        return process.Outcome(fork.exitcode, *(Path(file.name).read_text(errors="replace") for file in (out, err)))
+        return process.ProcessResult(
+            fork.exitcode, *(Path(file.name).read_text(errors="replace") for file in (out, err))
+        )
 
 
 def _main(stdin, variables, *streams):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 
 from runner.builder.diagnosis import tensors
-from runner.builder.diagnosis.bisector import Investigator
-from runner.builder.diagnosis.harness import Rig
-from runner.builder.unit_choice import subject_of
-from runner.builder.verifier import Proof
+from runner.builder.diagnosis.bisector import Bisector
+from runner.builder.diagnosis.harness import ExperimentRunner
+from runner.builder.unit_choice import unit_of
+from runner.builder.verifier import Verifier
 from runner.codegen import iree_compile
 from runner.core.options.table import Options
-from runner.core.recipes import Recipe, ladder
+from runner.core.recipes import Recipe, fallback_order
 from runner.errors import BuildError, CompileTimeoutError
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.program import Program
@@ -22,14 +22,16 @@ _log = logging.getLogger("tankrun")
 
 
 def check(program: Program | MlirProgram, options: Options) -> Diagnosis:
-    subject = subject_of(program, options)
+    subject = unit_of(program, options)
     target = iree_compile.target_for(options)
     subject.check()
     tensors.check_target(target, options)
-    proof = Proof(subject.reference, program.example, options) if subject.reference else None
-    rig = Rig(target, options, Store(options.local_tank_cache))
-    investigator = Investigator(subject, proof, rig, options)
-    fastest = next(recipe for recipe in ladder(options) if subject.takes(recipe) and not recipe.why_unavailable())
+    proof = Verifier(subject.reference, program.example, options) if subject.reference else None
+    rig = ExperimentRunner(target, options, Store(options.local_tank_cache))
+    investigator = Bisector(subject, proof, rig, options)
+    fastest = next(
+        recipe for recipe in fallback_order(options) if subject.takes(recipe) and not recipe.why_unavailable()
+    )
     tried, verification = fastest, Verification(False)
 
     def attempt(recipe: Recipe) -> None:

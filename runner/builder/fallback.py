@@ -11,25 +11,25 @@ from pathlib import Path
 import msgspec
 
 from runner.builder import isolated_run, keys, lookup
-from runner.builder.diagnosis.bisector import UNFAITHFUL, Finding, Investigator
-from runner.builder.diagnosis.harness import Rig
-from runner.builder.tuning_sites import Planned, Sites, with_tuning
-from runner.builder.unit import Plan, Subject
-from runner.builder.verifier import Proof
+from runner.builder.diagnosis.bisector import UNFAITHFUL, Bisector, Finding
+from runner.builder.diagnosis.harness import ExperimentRunner
+from runner.builder.tuning_sites import TunedUnit, TuningSites, with_tuning
+from runner.builder.unit import CompilationUnit, RewrittenUnit
+from runner.builder.verifier import Verifier
 from runner.codegen import iree_compile
 from runner.core import spans, toolchain
 from runner.core.interface import tensorfile
 from runner.core.interface.arrays import Array
 from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.options.table import Options
-from runner.core.recipes import Recipe, Rejection, ladder
-from runner.core.schedules import Tuned
+from runner.core.recipes import Recipe, Rejection, fallback_order
+from runner.core.schedules import SiteConfig
 from runner.core.targets import backends
 from runner.core.targets.target import Target
 from runner.errors import BuildError, CompileTimeoutError, VerificationError, warn
 from runner.runtime import devices
-from runner.runtime.artifact import GOLDENS, INPUTS, PROGRAM, SOURCE, WEIGHTS, Artifact, Description, Tuning
-from runner.runtime.verify.comparator import judge_all
+from runner.runtime.artifact import GOLDENS, INPUTS, MLIR, PROGRAM, WEIGHTS, AppliedTuning, Artifact, Description
+from runner.runtime.verify.comparator import compare_all
 from runner.runtime.verify.results import Verification
 from tank.documents import plain
 from tank.manifest import Entry, Key, digest_of_json
@@ -38,7 +38,7 @@ _log = logging.getLogger("tankrun")
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildKeys:
     program_key: Key
     weights_digest: str
     model_key: Key
@@ -66,14 +66,16 @@ class _Failure:
 class Build:
     """Reuses a stored program or stored weights wherever it can, and stores nothing until the whole is proved."""
 
-    def __init__(self, subject: Subject, request: Request, found: lookup.Lookup, options: Options) -> None:
+    def __init__(self, subject: CompilationUnit, request: BuildKeys, found: lookup.Lookup, options: Options) -> None:
         self._subject, self._request, self._options, self._store = subject, request, options, found.store
         self._book, self._remotes = found.book, found.remotes
         self._target = iree_compile.target_for(options)
         subject.check()
         # Before any compile, because the original may reject the inputs.
-        self._proof = Proof(subject.reference, subject.program.example, options) if subject.reference else None
-        self._investigator = Investigator(subject, self._proof, Rig(self._target, options, found.store), options)
+        self._proof = Verifier(subject.reference, subject.program.example, options) if subject.reference else None
+        self._investigator = Bisector(
+            subject, self._proof, ExperimentRunner(self._target, options, found.store), options
+        )
         self._tried: dict[tuple[str, tuple[str, ...]], str] = {}
         self.made_anything = False
 
@@ -103,7 +105,7 @@ class Build:
 
     def _remaining_recipes(self) -> tuple[list[Recipe], list[Rejection]]:
         """Starts from the best recipe that has served this program before, with the ops that it had to decompose."""
-        recipes = list(filter(self._subject.takes, ladder(self._options)))
+        recipes = list(filter(self._subject.takes, fallback_order(self._options)))
         manifests = self._store.variants(self._request.program_key)
         variants = (msgspec.convert(manifest.variant, _Variant, dec_hook=backends.decode) for manifest in manifests)
         stored = sorted((variant.recipe for variant in variants), key=lambda recipe: -len(recipe.decomposed))
@@ -121,7 +123,7 @@ class Build:
         first = self._tried.setdefault((plan.identity, self._flags(recipe)), recipe.name)
         if first != recipe.name and not recipe.decomposed:
             return None
-        usual = Planned(recipe, plan, Sites.of(plan, self._request.program_key, recipe, self._target))
+        usual = TunedUnit(recipe, plan, TuningSites.of(plan, self._request.program_key, recipe, self._target))
         tuned, tuning = self._tuned(usual)
         sites = tuple(dict.fromkeys((*usual.sites.names, *tuned.sites.names)))
         if tuned.recipe != recipe:
@@ -131,26 +133,26 @@ class Build:
                 warn(f"The tuning records are not used, because with them {error.headline}.")
         return self._make(usual, rejected, sites, tuning)
 
-    def _tuned(self, usual: Planned) -> tuple[Planned, Tuning | None]:
+    def _tuned(self, usual: TunedUnit) -> tuple[TunedUnit, AppliedTuning | None]:
         book = self._book
         if book.is_empty and not self._remotes.are_any:
             return usual, None
         scope = book.scope(self._target, usual.plan.work)
 
-        def look_up(sites: Sequence[str]) -> Sequence[Tuned]:
+        def look_up(sites: Sequence[str]) -> Sequence[SiteConfig]:
             book.fetch(self._remotes, scope, sites)
             return book.tuned(scope, sites)
 
         tuned = with_tuning(self._subject, usual, self._target, look_up)
         records = book.tuned(scope, {*usual.sites.names, *tuned.sites.names})
         is_given = any(item.site in book.given(scope) for item in records)
-        return tuned, Tuning(scope.machine, records, is_given) if scope and records else None
+        return tuned, AppliedTuning(scope.machine, records, is_given) if scope and records else None
 
     def _flags(self, recipe: Recipe) -> tuple[str, ...]:
         return *self._target.compiler_flags, *recipe.compiler_flags, *self._options.additional_compile_args
 
     def _make(
-        self, planned: Planned, rejected: tuple[Rejection, ...], sites: tuple[str, ...], tuning: Tuning | None
+        self, planned: TunedUnit, rejected: tuple[Rejection, ...], sites: tuple[str, ...], tuning: AppliedTuning | None
     ) -> Artifact:
         recipe, plan, store, program_key = planned.recipe, planned.plan, self._store, self._request.program_key
         # Of all tuning, only a convolution's algorithm changes the weights.
@@ -184,18 +186,18 @@ class Build:
         ]
         return self._store.open(manifests[0]) if manifests else None
 
-    def _program_files(self, recipe: Recipe, plan: Plan, folder: Path) -> dict[str, Path]:
+    def _program_files(self, recipe: Recipe, plan: RewrittenUnit, folder: Path) -> dict[str, Path]:
         if entry := self._stored_program(recipe):
             return entry.paths
         self.made_anything = True
         with spans.step(f"Compiling for {self._target.name} with the recipe `{recipe.name}`"):
             mlir = plan.mlir(self._target, recipe.tuning)
-            (folder / SOURCE).write_text(mlir, encoding="utf-8")
+            (folder / MLIR).write_text(mlir, encoding="utf-8")
             flags = iree_compile.with_absolute_paths(self._flags(recipe))
             iree_compile.compile_program(mlir, flags, folder / PROGRAM, self._options.compile_timeout, recipe.steering)
-        return {name: folder / name for name in (PROGRAM, SOURCE)}
+        return {name: folder / name for name in (PROGRAM, MLIR)}
 
-    def _weights_file(self, key: Key, plan: Plan, folder: Path) -> Path:
+    def _weights_file(self, key: Key, plan: RewrittenUnit, folder: Path) -> Path:
         if entry := self._store.get(key):
             return entry.paths[WEIGHTS]
         self.made_anything = True
@@ -220,7 +222,7 @@ class Build:
             judges = self._proof.judges(signature)
             draws = [(judge.draw, judge.inputs) for judge in judges]
             outputs = isolated_run.run(files[PROGRAM], files[WEIGHTS], signature, settings, draws, folder)
-            verdicts = judge_all(judges, names, outputs)
+            verdicts = compare_all(judges, names, outputs)
         verification = Verification.of((check for draw in verdicts for check, _ in draw), settings.name)
         return verification.or_raise(), [golden for _, golden in verdicts[0]]
 

@@ -36,7 +36,7 @@ from runner.runtime.vm_executor import OnTrace
 _TIMEOUT_S = 3600
 _OUTPUTS = ".outputs"
 
-Draw = tuple[str, Sequence[Array]]
+NamedInputs = tuple[str, Sequence[Array]]
 """A set of inputs, and its name."""
 
 
@@ -56,7 +56,7 @@ def run(
     weights: Path,
     signature: Signature,
     settings: DeviceSettings,
-    draws: Sequence[Draw],
+    draws: Sequence[NamedInputs],
     folder: Path,
     traces: Path | None = None,
 ) -> list[list[Array]]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from runner.builder import keys
 from runner.builder.lookup import Explanation, Lookup
-from runner.builder.tuning_records import Book
+from runner.builder.tuning_records import TuningDatabase
 from runner.codegen import iree_compile
 from runner.core import spans, toolchain
 from runner.core.options.table import Options
@@ -21,7 +21,7 @@ from runner.frontend.arguments import Arguments
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.source import Source
 from runner.runtime.artifact import Artifact
-from runner.runtime.loaded import Loaded
+from runner.runtime.loaded import LoadedModel
 from runner.runtime.model import CacheOutcome, CompiledModel
 from tank import upkeep
 from tank.config import Config
@@ -31,8 +31,8 @@ from tank.remotes import Remotes
 from tank.store import Store
 
 if TYPE_CHECKING:
-    from runner.builder.fallback import Request
-    from runner.builder.unit import Subject
+    from runner.builder.fallback import BuildKeys
+    from runner.builder.unit import CompilationUnit
     from runner.frontend.program import Program
 
 _LARGE_ERROR = 0.1
@@ -55,7 +55,7 @@ class Job:
         provenance = Provenance(self.name, versions=versions | {"python": platform.python_version()})
         self.store, self._config = Store(options.local_tank_cache, provenance), Config.of(options)
         self.remotes = Remotes(self.store, self._config, replace(options, offline=True) if is_local else options)
-        self.book = Book(self.store, options)
+        self.book = TuningDatabase(self.store, options)
         self.lookup = Lookup(self.store, self.remotes, options, self.book)
         self.build_s: float | None = None
         """How long tracing and building took, if anything was built."""
@@ -73,16 +73,16 @@ class Job:
         return self.program
 
     @functools.cached_property
-    def subject(self) -> Subject:
-        from runner.builder.unit_choice import subject_of
+    def subject(self) -> CompilationUnit:
+        from runner.builder.unit_choice import unit_of
 
-        return subject_of(self.program, self.options)
+        return unit_of(self.program, self.options)
 
     def without_records(self) -> Job:
         """The same request for the default schedules. The model is traced once for both."""
         _ = self.request
         twin = copy.copy(self)
-        twin.book = Book(self.store, replace(self.options, disable_inductor_tuning_flags=True))
+        twin.book = TuningDatabase(self.store, replace(self.options, disable_inductor_tuning_flags=True))
         twin.lookup = replace(self.lookup, book=twin.book)
         return twin
 
@@ -102,7 +102,7 @@ class Job:
         if cache != "hit":
             upkeep.keep_within(self.store, self._config.max_bytes)
         constructors = getattr(self.program, "constructors", None) if self.source.is_live else None
-        return CompiledModel(Loaded(artifact, self.options), cache, constructors)
+        return CompiledModel(LoadedModel(artifact, self.options), cache, constructors)
 
     def artifact(self) -> Artifact:
         if artifact := self._find_without_tracing():
@@ -137,13 +137,13 @@ class Job:
             raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
     @functools.cached_property
-    def request(self) -> Request:
-        from runner.builder.fallback import Request
+    def request(self) -> BuildKeys:
+        from runner.builder.fallback import BuildKeys
 
         graph, weights = self.subject.digests()
         program = keys.program_key(graph, self.program.signature, self.options, self.store)
         example = "any" if self.arguments.is_one_of_many else keys.digest_of_arrays(self.program.example)
-        return Request(program, weights, keys.model_key(program, weights, example, self.options))
+        return BuildKeys(program, weights, keys.model_key(program, weights, example, self.options))
 
     def _build(self) -> Artifact:
         from runner.builder.fallback import Build

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from runner.builder.tuning_records import Book
+from runner.builder.tuning_records import TuningDatabase
 from runner.core import toolchain
 from runner.core.options.table import Options
 from runner.core.recipes import Rejection
@@ -38,7 +38,7 @@ class Lookup:
     store: Store
     remotes: Remotes
     options: Options
-    book: Book
+    book: TuningDatabase
 
     def find(self, keys: Sequence[Key]) -> Artifact | None:
         """The best whole variant of these models that serves, from the local tank or else from a remote."""

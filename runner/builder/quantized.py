@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from runner.builder import keys
-from runner.builder.unit import GraphSubject, Plan
+from runner.builder.unit import GraphUnit, RewrittenUnit
 from runner.codegen import iree_compile
 from runner.core import toolchain
 from runner.core.interface.arrays import to_numpy
@@ -29,7 +29,7 @@ from runner.graph.quantization import quant_file, scheme
 from runner.runtime.verify.reference import Reference
 
 
-class Float8Subject(GraphSubject):
+class Float8Unit(GraphUnit):
     """All but its linear layers stay at the model's own precision."""
 
     def __init__(self, program: Program, options: Options) -> None:
@@ -53,11 +53,11 @@ class Float8Subject(GraphSubject):
         simulation = functools.cache(lambda: scheme.marked_for_float8(source))
         return replace(super().reference_for(source), simulated=lambda x: simulation().run(x), simulates=self.dtype)
 
-    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> Plan:
+    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
         return self._plan(scheme.marked_for_float8(source), signature, recipe, torch.float32, self.program.dtype)
 
 
-class Int8Subject(GraphSubject):
+class Int8Unit(GraphUnit):
     def __init__(self, program: Program, options: Options) -> None:
         super().__init__(program, name_of(program.dtype))
         self.dtype, self._options = "int8", options
@@ -83,7 +83,7 @@ class Int8Subject(GraphSubject):
         simulation = functools.cache(lambda: scheme.marked(source, self._scheme))
         return replace(super().reference_for(source), simulated=lambda inputs: simulation().run(inputs))
 
-    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> Plan:
+    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
         return self._plan(scheme.marked(source, self._scheme), signature, recipe, torch.float32, torch.float32)
 
     @functools.cached_property

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from runner.core import fingerprints
 from runner.core.interface import output_files, textfiles
 from runner.core.options.table import Options
-from runner.core.schedules import Choice, Tuned, choice_of, site_of
+from runner.core.schedules import KernelConfig, SiteConfig, config_of, site_of
 from runner.core.targets.target import Target
 from runner.errors import UsageError, warn
 from runner.runtime.devices import DeviceSettings
@@ -34,7 +34,7 @@ Word = Annotated[str, Meta(pattern=r"\A[\w$.*/-]{1,200}\Z")]
 Settings = Annotated[dict[Word, Annotated[int, Meta(ge=0, le=2**31)] | Word], Meta(max_length=32)]
 
 
-class Record(Struct, frozen=True, forbid_unknown_fields=True):
+class TuningRecord(Struct, frozen=True, forbid_unknown_fields=True):
     op: str
     device: str
     target: str
@@ -46,18 +46,18 @@ class Record(Struct, frozen=True, forbid_unknown_fields=True):
     """The site's speed-up over its default."""
 
     @property
-    def scope(self) -> Scope:
-        return Scope(self.device, self.target, self.threads, self.generators)
+    def scope(self) -> TuningScope:
+        return TuningScope(self.device, self.target, self.threads, self.generators)
 
 
 class _File(Struct, forbid_unknown_fields=True):
     format: str
     version: int
-    records: list[Record]
+    records: list[TuningRecord]
 
 
 @dataclass(frozen=True)
-class Scope:
+class TuningScope:
     """Where a timing holds."""
 
     device: str
@@ -67,7 +67,7 @@ class Scope:
     generators: str
 
     @classmethod
-    def of(cls, target: Target, settings: DeviceSettings) -> Scope:
+    def of(cls, target: Target, settings: DeviceSettings) -> TuningScope:
         threads = settings.threads if settings.index is None else 0
         return cls(settings.name, target.name, threads, fingerprints.of_code_generators())
 
@@ -78,11 +78,11 @@ class Scope:
     def key(self, kind: str, site: str) -> Key:
         return Key(kind, {"site": site, **asdict(self)})
 
-    def record(self, op: str, choice: Choice, gain: float) -> Record:
-        return Record(op, **asdict(self), choice=dict(choice), gain=gain)
+    def record(self, op: str, choice: KernelConfig, gain: float) -> TuningRecord:
+        return TuningRecord(op, **asdict(self), choice=dict(choice), gain=gain)
 
 
-class Book:
+class TuningDatabase:
     """The records that a request may use. Those of the user's files come before the tank's."""
 
     def __init__(self, store: Store, options: Options) -> None:
@@ -96,12 +96,12 @@ class Book:
     def is_empty(self) -> bool:
         return self.is_closed or (not self._files and is_absent(self._store.root / "entries" / KIND))
 
-    def scope(self, target: Target, work: int) -> Scope | None:
+    def scope(self, target: Target, work: int) -> TuningScope | None:
         if target.why_not_here(self._options.device_index):
             return None
-        return Scope.of(target, DeviceSettings.choose(self._options, work))
+        return TuningScope.of(target, DeviceSettings.choose(self._options, work))
 
-    def best(self, scope: Scope | None, sites: Iterable[str]) -> dict[str, Record]:
+    def best(self, scope: TuningScope | None, sites: Iterable[str]) -> dict[str, TuningRecord]:
         if scope is None or self.is_empty:
             return {}
         given, found = self.given(scope), {}
@@ -111,13 +111,13 @@ class Book:
                 found[site] = max(records, key=lambda record: (record.gain, digest_of_json(record)))
         return found
 
-    def tuned(self, scope: Scope | None, sites: Iterable[str]) -> tuple[Tuned, ...]:
+    def tuned(self, scope: TuningScope | None, sites: Iterable[str]) -> tuple[SiteConfig, ...]:
         best = sorted(self.best(scope, sites).items())
-        return tuple(Tuned(site, choice_of(record.choice)) for site, record in best if record.choice)
+        return tuple(SiteConfig(site, config_of(record.choice)) for site, record in best if record.choice)
 
-    def given(self, scope: Scope | None) -> Mapping[str, list[Record]]:
+    def given(self, scope: TuningScope | None) -> Mapping[str, list[TuningRecord]]:
         """The files' records that hold here, by site."""
-        by_site: dict[str, list[Record]] = {}
+        by_site: dict[str, list[TuningRecord]] = {}
         for record in (record for records in self._files.values() for record in records if record.scope == scope):
             by_site.setdefault(site_of(record.op), []).append(record)
         return by_site
@@ -132,16 +132,16 @@ class Book:
                 )
                 warn(f"{len(others)} of the {len(records)} records in {path} are ignored. The first is for {whose}.")
 
-    def fetch(self, remotes: Remotes, scope: Scope | None, sites: Iterable[str]) -> None:
+    def fetch(self, remotes: Remotes, scope: TuningScope | None, sites: Iterable[str]) -> None:
         for site in sites if scope and not self.is_closed else ():
             assert scope
             remotes.fetch(scope.key(KIND, site), lambda offers: offers)
 
-    def keep(self, record: Record) -> None:
+    def keep(self, record: TuningRecord) -> None:
         """Beside any others for its site. Its gain is part of its name, so that no machine's replaces another's."""
         self._store.put(record.scope.key(KIND, site_of(record.op)), {}, record, {"record": digest_of_json(record)})
 
-    def export(self, scope: Scope | None, sites: Iterable[str]) -> None:
+    def export(self, scope: TuningScope | None, sites: Iterable[str]) -> None:
         """Adds to what the file has."""
         flag, path = "--export-algo-file", Path(self._options.export_algo_file or "").expanduser()
         with self._store.lock(site_of(str(path.resolve()))):
@@ -150,7 +150,7 @@ class Book:
             output_files.write(path, msgspec.json.format(content) + b"\n", flag)
 
 
-def read(path: Path) -> list[Record]:
+def read(path: Path) -> list[TuningRecord]:
     remedy = "Give one that tankrun wrote with --export-algo-file."
     try:
         content: Any = textfiles.parse_json(textfiles.read(path, "tuning file", _MOST_BYTES))
@@ -163,7 +163,7 @@ def read(path: Path) -> list[Record]:
         raise UsageError(f"{path} is no tuning file: {printable(str(error))[:400]}.\n{remedy}") from error
 
 
-def _exported(path: Path) -> list[Record]:
+def _exported(path: Path) -> list[TuningRecord]:
     return read(path) if path.is_file() and path.stat().st_size else []
 
 
@@ -184,9 +184,9 @@ def _files_of(options: Options) -> list[Path]:
     return paths
 
 
-def _decoded(manifests: Sequence[Manifest]) -> list[Record]:
+def _decoded(manifests: Sequence[Manifest]) -> list[TuningRecord]:
     records = []
     for manifest in manifests:
         with contextlib.suppress(msgspec.ValidationError):
-            records.append(msgspec.convert(manifest.metadata, Record))
+            records.append(msgspec.convert(manifest.metadata, TuningRecord))
     return records

@@ -17,7 +17,7 @@ from runner.core.interface.arrays import Array, to_numpy
 from runner.core.interface.dtypes import is_float
 from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.recipes import Recipe
-from runner.core.schedules import Tuned
+from runner.core.schedules import SiteConfig
 from runner.core.targets.target import Target
 from runner.errors import BuildError, ModelError, summarize, warn
 from runner.frontend.mlir_program import MlirProgram
@@ -35,11 +35,11 @@ from runner.runtime.verify.reference import Reference
 
 
 class Lowering(Protocol):
-    def __call__(self, target: Target, tuning: Sequence[Tuned] = ()) -> str: ...
+    def __call__(self, target: Target, tuning: Sequence[SiteConfig] = ()) -> str: ...
 
 
 @dataclass(frozen=True)
-class Plan:
+class RewrittenUnit:
     """What a recipe makes of a subject. The costly parts are made only if the tank lacks them."""
 
     identity: str
@@ -55,7 +55,7 @@ class Plan:
     algorithms: Sequence[Algorithm] = ()
 
 
-class Subject(Protocol):
+class CompilationUnit(Protocol):
     @property
     def program(self) -> Program | MlirProgram: ...
 
@@ -75,10 +75,10 @@ class Subject(Protocol):
     def takes(self, recipe: Recipe) -> bool:
         """Whether the recipe applies."""
 
-    def plan(self, recipe: Recipe) -> Plan: ...
+    def plan(self, recipe: Recipe) -> RewrittenUnit: ...
 
 
-class GraphSubject:
+class GraphUnit:
     def __init__(self, program: Program, dtype: str, *, is_tf32: bool = False) -> None:
         self.program, self.dtype = program, dtype
         # TF32 has float16's digits, and is held to its error.
@@ -106,7 +106,7 @@ class GraphSubject:
     def takes(self, recipe: Recipe) -> bool:
         return True
 
-    def plan(self, recipe: Recipe) -> Plan:
+    def plan(self, recipe: Recipe) -> RewrittenUnit:
         source = self.source(recipe)
         return self.plan_for(source, restated(self.program.signature, source.graph), recipe)
 
@@ -135,11 +135,13 @@ class GraphSubject:
             ops=len(source.graph.nodes),
         )
 
-    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> Plan:
+    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
         return self._plan(source, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
 
     @staticmethod
-    def _plan(source: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype) -> Plan:
+    def _plan(
+        source: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype
+    ) -> RewrittenUnit:
         try:
             rewritten = rewrite(source, recipe, own_dtype=own, dtype=dtype)
         except ModelError:
@@ -154,12 +156,12 @@ class GraphSubject:
         return self._sources[also]
 
 
-def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
+def plan_of(rewritten: Rewritten, signature: Signature) -> RewrittenUnit:
     nodes, checks, constants = rewritten.graph.nodes, rewritten.checks, rewritten.constants
     inputs = tuple(replace(spec, indexes=checks.inputs.get(n)) for n, spec in enumerate(signature.inputs))
     flops = sum(node.target.flops for node in nodes if isinstance(node.target, FusedOp))
     work = flops // 16 + sum(numel(node) for node in nodes if is_tensor(node))
-    return Plan(
+    return RewrittenUnit(
         identity=repr([node.target for node in nodes]),
         signature=replace(signature, inputs=inputs, guards=checks.guards),
         work=work if isinstance(work, int) else UNKNOWN_WORK,
@@ -173,7 +175,7 @@ def plan_of(rewritten: Rewritten, signature: Signature) -> Plan:
 
 
 @dataclass(frozen=True)
-class MlirSubject:
+class MlirUnit:
     program: MlirProgram
 
     @property
@@ -195,10 +197,10 @@ class MlirSubject:
     def takes(self, recipe: Recipe) -> bool:
         return not recipe.own_kernels
 
-    def plan(self, recipe: Recipe) -> Plan:
+    def plan(self, recipe: Recipe) -> RewrittenUnit:
         text, weights = self.program.text, self.program.weights.values()
         signature, specs = self.program.signature, self._weight_specs()
-        return Plan("", signature, UNKNOWN_WORK, lambda target, tuning=(): text, specs, weights.__iter__)
+        return RewrittenUnit("", signature, UNKNOWN_WORK, lambda target, tuning=(): text, specs, weights.__iter__)
 
     def _weight_specs(self) -> list[TensorSpec]:
         return [TensorSpec.of(name, array) for name, array in self.program.weights.items()]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from runner.builder.quantized import Float8Subject, Int8Subject
-from runner.builder.unit import GraphSubject, MlirSubject, Subject
+from runner.builder.quantized import Float8Unit, Int8Unit
+from runner.builder.unit import CompilationUnit, GraphUnit, MlirUnit
 from runner.core.interface.dtypes import name_of
 from runner.core.options.table import EIGHT_BIT, Options
 from runner.errors import UsageError
@@ -11,12 +11,12 @@ from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.program import Program
 
 
-def subject_of(program: Program | MlirProgram, options: Options) -> Subject:
+def unit_of(program: Program | MlirProgram, options: Options) -> CompilationUnit:
     if isinstance(program, Program) and options.dtype in EIGHT_BIT:
-        return (Int8Subject if options.dtype == "int8" else Float8Subject)(program, options)
+        return (Int8Unit if options.dtype == "int8" else Float8Unit)(program, options)
     if isinstance(program, Program):
-        return GraphSubject(program, options.dtype or name_of(program.dtype), is_tf32=options.enable_tf32)
-    unit = MlirSubject(program)
+        return GraphUnit(program, options.dtype or name_of(program.dtype), is_tf32=options.enable_tf32)
+    unit = MlirUnit(program)
     if options.dtype not in (None, unit.dtype):
         raise UsageError("The precision of an MLIR module cannot be changed.\nLeave out --dtype.")
     return unit

@@ -11,7 +11,7 @@ from runner.core.options.table import Options
 from runner.core.targets.target import Target
 from runner.core.targets.vulkan import TARGET_FLAGS, VulkanTarget
 from runner.errors import BuildError, UsageError
-from runner.runtime.artifact import PROGRAM, SOURCE, Artifact
+from runner.runtime.artifact import MLIR, PROGRAM, Artifact
 from tank.documents import plain
 from tank.manifest import Entry, Key
 from tank.store import Store
@@ -40,7 +40,7 @@ def for_installed_iree(artifact: Artifact, options: Options) -> Artifact:
             if toolchain.version("iree-base-compiler") is None:
                 raise BuildError("there is no compiler here")
             with store.staging() as folder, store.writing():
-                mlir, flags = artifact.path(SOURCE).read_text("utf-8"), _flags_for(target, old.compiler_flags)
+                mlir, flags = artifact.path(MLIR).read_text("utf-8"), _flags_for(target, old.compiler_flags)
                 iree_compile.compile_program(
                     mlir, flags, folder / PROGRAM, options.compile_timeout, old.recipe.steering
                 )

@@ -15,11 +15,11 @@ from runner.core.options.table import Options
 from runner.errors import UsageError, warn
 from runner.graph.dimensions import tied
 from runner.runtime.verify import sizes
-from runner.runtime.verify.cases import resized, second_draw, structured_draws
-from runner.runtime.verify.comparator import Judge
+from runner.runtime.verify.cases import random_case, resized, structured_cases
+from runner.runtime.verify.comparator import Comparator
 from runner.runtime.verify.compare import compare
 from runner.runtime.verify.reference import Reference, UnknownAnswerError
-from runner.runtime.verify.results import EXAMPLE, SECOND_DRAW
+from runner.runtime.verify.results import EXAMPLE, RANDOM_CASE
 
 # How many sizes the original may reject before the search ends.
 _ATTEMPTS = 4
@@ -32,13 +32,13 @@ _LEAST_ALLOWANCE, _ALLOWANCE_PER_OP = 0.25, 0.003
 _MOST_GROWTH = 100
 
 
-class Proof:
+class Verifier:
     """The original is run once for each set of inputs, however many recipes are judged."""
 
     def __init__(self, reference: Reference, example: Sequence[Array], options: Options) -> None:
         self._reference, self._options = reference, options
-        self._judges: list[Judge] = []
-        self._at_sizes: dict[str, Judge] = {}
+        self._judges: list[Comparator] = []
+        self._at_sizes: dict[str, Comparator] = {}
         self._ties: dict[str, str] | None = None
         self._ones: dict[str, bool] = {}
         self._allowance = _LEAST_ALLOWANCE + _ALLOWANCE_PER_OP * reference.ops
@@ -62,7 +62,7 @@ class Proof:
         ]
         return replace(signature, sizes=replace(signature.sizes, dimensions=tuple(dimensions)))
 
-    def judges(self, signature: Signature) -> list[Judge]:
+    def judges(self, signature: Signature) -> list[Comparator]:
         """For the example first, and then for draws within the signature's index ranges and sizes."""
         if not self._judges:
             others = []
@@ -73,27 +73,27 @@ class Proof:
             self._judges = [self.example, *others]
         return self._judges
 
-    def _second_draw(self, signature: Signature) -> list[Judge]:
+    def _second_draw(self, signature: Signature) -> list[Comparator]:
         try:
-            return [self._judge(SECOND_DRAW, second_draw(signature.inputs, self.example.inputs, self._options.seed))]
+            return [self._judge(RANDOM_CASE, random_case(signature.inputs, self.example.inputs, self._options.seed))]
         except UnknownAnswerError:
             raise
         except UsageError:
             warn("The original model rejects the second set of inputs drawn for it, so only the example is verified.")
             return []
 
-    def _structured(self, signature: Signature) -> Iterator[Judge]:
+    def _structured(self, signature: Signature) -> Iterator[Comparator]:
         """These need a float64 run to tell a fault from bad conditioning. An 8-bit build is fitted to usual values."""
         if not self._reference.seconds or self._reference.simulated:
             return
         left, each = self._allowance, self._reference.seconds(self.example.inputs)
-        for draw, inputs in structured_draws(signature.inputs, self.example.inputs, self._options.seed):
+        for draw, inputs in structured_cases(signature.inputs, self.example.inputs, self._options.seed):
             if (left := left - each) < 0:
                 return
             with contextlib.suppress(UsageError):
                 yield self._judge(draw, inputs, follows_example=True)
 
-    def _at_other_sizes(self, signature: Signature) -> list[Judge]:
+    def _at_other_sizes(self, signature: Signature) -> list[Comparator]:
         own, judges = self._example_sizes(signature), []
         taken, rejection = [own], "no other sizes meet its conditions"
         for aims in (sizes.smaller(own), sizes.larger(own)):
@@ -172,7 +172,7 @@ class Proof:
             traced, original = self._reference.exact(inputs), self._reference.original(inputs)
             if all(compare("", *pair, _SAME_FUNCTION).passed for pair in zip(traced, original, strict=True)):
                 return True
-            judge = Judge(replace(self._reference, simulated=None), SECOND_DRAW, inputs, None, None)
+            judge = Comparator(replace(self._reference, simulated=None), RANDOM_CASE, inputs, None, None)
             return all(check.passed for check, _ in judge.judge([""] * len(traced), traced))
         except (UsageError, RuntimeError, IndexError, ValueError):
             return False
@@ -184,15 +184,17 @@ class Proof:
     def _inputs_at(self, signature: Signature, values: Mapping[str, int]) -> list[Array]:
         pairs = zip(signature.inputs, self.example.inputs, strict=True)
         inputs = [resized(array, spec.shape_at(values)) for spec, array in pairs]
-        return second_draw(signature.inputs, inputs, self._options.seed)
+        return random_case(signature.inputs, inputs, self._options.seed)
 
-    def _judge_at(self, signature: Signature, values: Mapping[str, int], *, follows_example: bool = False) -> Judge:
+    def _judge_at(
+        self, signature: Signature, values: Mapping[str, int], *, follows_example: bool = False
+    ) -> Comparator:
         draw = f"draw with {', '.join(f'{item.name} {values[item.name]}' for item in signature.sizes.dimensions)}"
         if draw not in self._at_sizes:
             inputs = self._inputs_at(signature, values)
             self._at_sizes[draw] = self._judge(draw, inputs, follows_example=follows_example)
         return self._at_sizes[draw]
 
-    def _judge(self, draw: str, inputs: Sequence[Array], *, follows_example: bool = False) -> Judge:
+    def _judge(self, draw: str, inputs: Sequence[Array], *, follows_example: bool = False) -> Comparator:
         options = self._options
-        return Judge(self._reference, draw, inputs, options.rtol, options.atol, follows_example=follows_example)
+        return Comparator(self._reference, draw, inputs, options.rtol, options.atol, follows_example=follows_example)

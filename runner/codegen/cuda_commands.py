@@ -53,7 +53,7 @@ class _Reader:
         self._symbols, self._out = symbols, c.Commands()
         self._numbers: dict[Any, c.Number] = {}
         self._buffers: dict[Any, int] = {}
-        self._views: dict[Any, c.Result] = {}
+        self._views: dict[Any, c.ResultTensor] = {}
         self._recorded: dict[Any, list[c.Command]] = {}
         self._kernels: dict[tuple[str, str], int] = {}
         self._weights = dict(_weights(module))
@@ -73,14 +73,14 @@ class _Reader:
                 self._numbers[op.result] = self._number(c.signed(int(op.attributes["value"].value), _bits(op.result)))
             case "hal.buffer_view.dim":
                 axis = op.attributes["index"].value
-                self._numbers[op.result] = self._number(c.Dimension(self._input(operands[0]), axis))
+                self._numbers[op.result] = self._number(c.InputDimension(self._input(operands[0]), axis))
             case "hal.buffer_view.buffer":
-                self._buffers[op.result] = self._buffer(c.Buffer("input", self._input(operands[0])))
+                self._buffers[op.result] = self._buffer(c.DeviceBuffer("input", self._input(operands[0])))
             case "util.global.load":
                 if name := self._weights.get(op.attributes["global"].value):
-                    self._buffers[op.result] = self._buffer(c.Buffer("weight", name))
+                    self._buffers[op.result] = self._buffer(c.DeviceBuffer("weight", name))
             case "hal.device.queue.alloca":
-                self._buffers[op.result] = self._buffer(c.Buffer("scratch", self._numbers[operands[-1]]))
+                self._buffers[op.result] = self._buffer(c.DeviceBuffer("scratch", self._numbers[operands[-1]]))
             case "hal.command_buffer.create":
                 self._recorded[op.result] = []
             case "hal.command_buffer.dispatch":
@@ -97,7 +97,7 @@ class _Reader:
                 self._out.commands += self._recorded[operands[4]]
             case "hal.buffer_view.create":
                 size, *shape = self._all([operands[2], *operands[5:]])
-                self._views[op.result] = c.Result(self._place(*operands[:2]), size, tuple(shape))
+                self._views[op.result] = c.ResultTensor(self._place(*operands[:2]), size, tuple(shape))
             case "cf.assert":
                 self._out.conditions[self._numbers[operands[0]]] = op.attributes["msg"].value
             case "util.return":
@@ -114,13 +114,13 @@ class _Reader:
             raise _NoPlainListError
         return self._number(c.Operation(name, self._all(operands), _bits(operands[-1]), _bits(op.result)))
 
-    def _dispatch(self, op: Any) -> c.Dispatch:
+    def _dispatch(self, op: Any) -> c.KernelLaunch:
         _, _, (function,), x, y, z, constants, buffers, offsets, _ = _grouped(op)
         executable, _, name = _maker(function).attributes["entry_point"].value
         if (executable, name) not in self._kernels:
             self._read_executable(executable)
         places = tuple(map(self._place, buffers, offsets))
-        return c.Dispatch(places, self._kernels[executable, name], self._all([*x, *y, *z]), self._all(constants))
+        return c.KernelLaunch(places, self._kernels[executable, name], self._all([*x, *y, *z]), self._all(constants))
 
     def _copy(self, operands: Sequence[Any]) -> c.Copy:
         return c.Copy((self._place(*operands[:2]), self._place(*operands[2:4])), self._numbers[operands[4]])
@@ -129,18 +129,18 @@ class _Reader:
         size, pattern = self._all(operands[2:4])
         return c.Fill((self._place(*operands[:2]),), size, pattern, _bits(operands[3]))
 
-    def _result(self, value: Any) -> c.Result:
+    def _result(self, value: Any) -> c.ResultTensor:
         """One that is an input or a weight gets a copy, since the caller may write to it."""
         out, zero = self._out, self._number(0)
         result = self._views[value] if value in self._views else self._whole_input(self._input(value))
         if (buffer := out.buffers[result.place.buffer]).kind in ("scratch", "results"):
-            out.buffers[result.place.buffer] = c.Buffer("results", buffer.which)
+            out.buffers[result.place.buffer] = c.DeviceBuffer("results", buffer.which)
             return result
-        place = c.Place(self._buffer(c.Buffer("results", result.size)), zero)
+        place = c.BufferOffset(self._buffer(c.DeviceBuffer("results", result.size)), zero)
         out.commands.append(c.Copy((result.place, place), result.size))
-        return c.Result(place, result.size, result.shape)
+        return c.ResultTensor(place, result.size, result.shape)
 
-    def _whole_input(self, position: int) -> c.Result:
+    def _whole_input(self, position: int) -> c.ResultTensor:
         """IREE knows its type only in the check that it makes of it, and makes none of an input that it never reads."""
         users = (use.owner.operation for use in self._arguments[position].uses)
         if not (check := next((op for op in users if op.name == "hal.buffer_view.assert"), None)):
@@ -149,7 +149,9 @@ class _Reader:
         size = self._number(max(1, _element_bits(_maker(element).attributes["type"].value) // 8))
         for length in self._all(shape):
             size = self._number(c.Operation("muli", (size, length), _INDEX_BITS, _INDEX_BITS))
-        return c.Result(c.Place(self._buffer(c.Buffer("input", position)), self._number(0)), size, self._all(shape))
+        return c.ResultTensor(
+            c.BufferOffset(self._buffer(c.DeviceBuffer("input", position)), self._number(0)), size, self._all(shape)
+        )
 
     def _read_executable(self, symbol: str) -> None:
         """By IREE's cuda_executable_def.fbs, after a header of 64 bytes."""
@@ -159,7 +161,9 @@ class _Reader:
             (module,), (shared_bytes,) = export.numbers(0, 1), export.numbers(3, 1)
             x, y, z = export.numbers(2, 3)
             self._kernels[symbol, export.text(1)] = len(self._out.kernels)
-            self._out.kernels.append(c.Kernel(len(self._out.modules) + module, export.text(1), (x, y, z), shared_bytes))
+            self._out.kernels.append(
+                c.CudaKernel(len(self._out.modules) + module, export.text(1), (x, y, z), shared_bytes)
+            )
         self._out.modules += [module.text(0) for module in root.tables(1)]
 
     def _input(self, value: Any) -> int:
@@ -167,16 +171,16 @@ class _Reader:
             raise _NoPlainListError
         return self._arguments.index(value)
 
-    def _number(self, step: int | c.Dimension | c.Operation) -> c.Number:
+    def _number(self, step: int | c.InputDimension | c.Operation) -> c.Number:
         self._out.arithmetic.append(step)
         return len(self._out.arithmetic) - 1
 
-    def _buffer(self, buffer: c.Buffer) -> int:
+    def _buffer(self, buffer: c.DeviceBuffer) -> int:
         self._out.buffers.append(buffer)
         return len(self._out.buffers) - 1
 
-    def _place(self, buffer: Any, offset: Any) -> c.Place:
-        return c.Place(self._buffers[buffer], self._numbers[offset])
+    def _place(self, buffer: Any, offset: Any) -> c.BufferOffset:
+        return c.BufferOffset(self._buffers[buffer], self._numbers[offset])
 
     def _all(self, values: Sequence[Any]) -> tuple[c.Number, ...]:
         return tuple(self._numbers[value] for value in values)

@@ -32,7 +32,7 @@ def compile_program(
         return output.read_text("utf-8")
 
     if changes:
-        mlir = tile_overrides.steered(up_to(tile_overrides.STAGE, "--mlir-print-local-scope"), changes)
+        mlir = tile_overrides.apply(up_to(tile_overrides.STAGE, "--mlir-print-local-scope"), changes)
     if cuda.DEVICE_FLAG in flags:
         from runner.codegen.cuda_commands import with_commands
 
@@ -111,7 +111,7 @@ def _rejected(problem: str) -> UsageError:
     )
 
 
-def _on_nothing(target: Target, user_flags: Sequence[str]) -> process.Outcome:
+def _on_nothing(target: Target, user_flags: Sequence[str]) -> process.ProcessResult:
     with tempfile.TemporaryDirectory() as folder:
         flags = [*target.compiler_flags, *with_absolute_paths(user_flags), "--compile-to=preprocessing"]
         return _run("module {}", flags, Path(folder), _PROBE_TIMEOUT_S)
@@ -127,7 +127,7 @@ def _probe(target: cpu.CpuTarget, user_flags: Sequence[str]) -> cpu.CpuTarget | 
     return cpu.CpuTarget({"arm_64": "aarch64"}.get(found[1], found[1]), found[2], features)
 
 
-def _run(mlir: str, flags: Sequence[str], folder: Path, timeout_s: float) -> process.Outcome:
+def _run(mlir: str, flags: Sequence[str], folder: Path, timeout_s: float) -> process.ProcessResult:
     # The link command reaches a shell unquoted, so no path in it may have a space: all are made relative.
     # The text goes in on standard input, because an input's path would be embedded in the result.
     linker = folder / "iree-lld"
@@ -142,7 +142,7 @@ def _run(mlir: str, flags: Sequence[str], folder: Path, timeout_s: float) -> pro
     return process.run(command, mlir.encode(), timeout_s, folder, {"TMPDIR": "."})
 
 
-def _problem(outcome: process.Outcome) -> str | None:
+def _problem(outcome: process.ProcessResult) -> str | None:
     """An unknown pass in a preprocessing pipeline is reported, and then the compiler exits with 0."""
     lines = outcome.stderr.strip().splitlines()
     errors = [line for line in lines if re.search(r"(^|: )error: |does not refer to a registered pass", line)]

@@ -19,7 +19,7 @@ from runner.codegen.kernels.executable import Executable
 from runner.codegen.kernels.formulas import INDEX, Formulas
 from runner.core.interface import mlir_attributes
 from runner.core.interface.sizes import evaluate, names_in
-from runner.core.schedules import Tuned, site_of
+from runner.core.schedules import SiteConfig, site_of
 from runner.core.targets.target import Target
 from runner.errors import BuildError, summarize
 from runner.graph import edit
@@ -37,10 +37,10 @@ for _dtype, _bits, _code in ((torch.uint16, 16, 27), (torch.uint64, 64, 29)):
 
 
 def lower(
-    graph: Graph, target: Target, tuning: Sequence[Tuned] = (), *, products: str = "float32", named: bool = False
+    graph: Graph, target: Target, tuning: Sequence[SiteConfig] = (), *, products: str = "float32", named: bool = False
 ) -> str:
     """The module's text. Its ops have their nodes' names as locations if `named`, and else their modules as remarks."""
-    choices, usual = {tuned.site: tuned.choice for tuned in tuning}, generation.uses_in(graph, target, products)
+    choices, usual = {tuned.site: tuned.choice for tuned in tuning}, generation.keys_in(graph, target, products)
     uses = {name: replace(use, choice=choices.get(site_of(use.text), ())) for name, use in usual.items()}
     kernels = generation.generate(generation.names_of(uses.values()), target)
     declarations = [kernel.text for kernel in kernels.values()]

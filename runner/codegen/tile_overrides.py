@@ -21,7 +21,7 @@ CHANGES = (
 # fmt: on
 
 
-def steered(module: str, changes: Sequence[tuple[str, str]]) -> str:
+def apply(module: str, changes: Sequence[tuple[str, str]]) -> str:
     """The module is at STAGE, with its attributes written in place. Each change comes after its function's name."""
     wanted, parts = dict(changes), re.split(r"(?=\bfunc\.func @)", module)
     for position, part in enumerate(parts):

@@ -20,7 +20,7 @@ _watched_pipes: set[IO[bytes]] = set()
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProcessResult:
     status: int
     stdout: str
     stderr: str
@@ -65,7 +65,7 @@ def run(
     timeout_s: float,
     folder: Path | None = None,
     variables: Mapping[str, str] | None = None,
-) -> Outcome:
+) -> ProcessResult:
     """Runs a command. It ends with all that it started on a time-out (subprocess.TimeoutExpired), on an interrupt,
     and when this process dies in any way.
     """
@@ -86,7 +86,7 @@ def run(
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
-    return Outcome(child.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+    return ProcessResult(child.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
 
 
 @contextlib.contextmanager

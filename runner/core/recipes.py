@@ -8,7 +8,7 @@ from typing import Literal
 
 from runner.core import toolchain
 from runner.core.options.table import Options
-from runner.core.schedules import Choice, Tuned, site_of
+from runner.core.schedules import KernelConfig, SiteConfig, site_of
 
 _ALWAYS = (
     "--iree-input-demote-f64-to-f32=false",  # IREE would otherwise compute a float64 model in float32.
@@ -71,7 +71,7 @@ class Recipe:
     """When products round their operands: to a 16-bit --dtype, and with "tf32" in float32 too."""
     needs: str | None = None
     """A package that is not always installed."""
-    tuning: tuple[Tuned, ...] = ()
+    tuning: tuple[SiteConfig, ...] = ()
     """The choices of tuning records, where they are not the defaults."""
     steering: tuple[tuple[str, str], ...] = ()
     """Those of them that are for IREE's own dispatches. See `codegen.tile_overrides`."""
@@ -81,7 +81,7 @@ class Recipe:
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
 
-    def choice_for(self, op: str) -> Choice:
+    def choice_for(self, op: str) -> KernelConfig:
         return next((tuned.choice for tuned in self.tuning if tuned.site == site_of(op)), ())
 
     def products(self, dtype: str) -> str:
@@ -122,9 +122,9 @@ class Rejection:
     """The package that it needs, if that was the reason."""
 
 
-def ladder(options: Options) -> list[Recipe]:
+def fallback_order(options: Options) -> list[Recipe]:
     """Fastest first. A choice that the user forces holds on every rung."""
-    return [_with_accurate_sums(recipe, options.backend) for recipe in _rungs(options)]
+    return [_with_accurate_sums(recipe, options.backend) for recipe in _recipes_for(options)]
 
 
 def _with_accurate_sums(recipe: Recipe, backend: str) -> Recipe:
@@ -134,11 +134,11 @@ def _with_accurate_sums(recipe: Recipe, backend: str) -> Recipe:
     return replace(recipe, long_sums="kernels" if backend == "cpu" and recipe.own_kernels else "float64")
 
 
-def _rungs(options: Options) -> list[Recipe]:
+def _recipes_for(options: Options) -> list[Recipe]:
     fused = Recipe("fused", convolutions_as_products=options.enable_img2col_transform, without=_disabled(options))
     always = (*_ALWAYS, *_NO_OPTIONAL_FUSION) if options.disable_graph_fusion else _ALWAYS
     if options.backend != "cpu":
-        return _gpu_ladder(fused, always, options)
+        return _gpu_recipes(fused, always, options)
     passes = [] if fused.has("attention") else [_PLAIN_ATTENTION]
     plain = (*always, *_forced_convolution_flags(options, *passes))
     fused = replace(fused, compiler_flags=(*always, *_preprocessing(*passes)) if fused.has("convolution") else plain)
@@ -179,7 +179,7 @@ def _disabled(options: Options) -> tuple[Optimization, ...]:
     return tuple(name for name, is_off in switches.items() if is_off)
 
 
-def _gpu_ladder(fused: Recipe, always: tuple[str, ...], options: Options) -> list[Recipe]:
+def _gpu_recipes(fused: Recipe, always: tuple[str, ...], options: Options) -> list[Recipe]:
     """IREE's direct convolutions come last: on Vulkan they are wrong on an H100. There it has no attention either."""
     flags = (*always, *_preprocessing(*[_CHANNELS_LAST] * options.enable_conv_transform, _PLAIN_ATTENTION))
     fused = replace(fused, pads_first=False, compiler_flags=flags)

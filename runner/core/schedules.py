@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 Setting: TypeAlias = int | str
-Choice: TypeAlias = tuple[tuple[str, Setting], ...]
+KernelConfig: TypeAlias = tuple[tuple[str, Setting], ...]
 """The knobs that are not at their usual settings, in the order of their names. The default is the empty one."""
 
 S = TypeVar("S", int, str)
 
 
 @dataclass(frozen=True)
-class Tuned:
+class SiteConfig:
     site: str
     """See `site_of`."""
-    choice: Choice
+    choice: KernelConfig
 
 
 def site_of(op: str) -> str:
@@ -27,11 +27,11 @@ def site_of(op: str) -> str:
     return hashlib.sha256(op.encode()).hexdigest()[:32]
 
 
-def choice_of(settings: Mapping[str, Setting]) -> Choice:
+def config_of(settings: Mapping[str, Setting]) -> KernelConfig:
     return tuple(sorted(settings.items()))
 
 
-def spelled(choice: Choice) -> str:
+def describe_config(choice: KernelConfig) -> str:
     return ", ".join(f"{name} {setting}" for name, setting in choice) or "the default"
 
 
@@ -41,7 +41,7 @@ class Knobs:
     It is given only settings that it has offered, whatever a record says.
     """
 
-    def __init__(self, choice: Choice = ()) -> None:
+    def __init__(self, choice: KernelConfig = ()) -> None:
         self._chosen = dict(choice)
         self.usual: dict[str, Setting] = {}
         self.offered: dict[str, list[Setting]] = {}
@@ -57,17 +57,17 @@ class Knobs:
         chosen = [setting for setting in offered if setting == self._chosen.get(name)]
         return chosen[0] if chosen else usual
 
-    def allow(self, choice: Choice) -> bool:
+    def allow(self, choice: KernelConfig) -> bool:
         return all(setting in self.offered.get(name, ()) for name, setting in choice)
 
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[KernelConfig]:
         combinations = itertools.product(*self.offered.values())
         return [self.choice(dict(zip(self.offered, own, strict=True))) for own in combinations]
 
-    def choice(self, settings: Mapping[str, Setting]) -> Choice:
-        return choice_of({name: own for name, own in settings.items() if own != self.usual[name]})
+    def choice(self, settings: Mapping[str, Setting]) -> KernelConfig:
+        return config_of({name: own for name, own in settings.items() if own != self.usual[name]})
 
-    def settings(self, choice: Choice) -> dict[str, Setting]:
+    def settings(self, choice: KernelConfig) -> dict[str, Setting]:
         return self.usual | dict(choice)
 
 

@@ -11,7 +11,7 @@ from runner.core.interface import tensorfile
 from runner.core.interface.arrays import Array
 from runner.core.interface.signature import Signature
 from runner.core.recipes import Recipe, Rejection
-from runner.core.schedules import Tuned
+from runner.core.schedules import SiteConfig
 from runner.core.targets import backends
 from runner.core.targets.target import Target
 from runner.errors import UsageError
@@ -22,18 +22,18 @@ ENTRY_POINT = "main"
 WEIGHTS_SCOPE = "model"
 
 PROGRAM = "model.vmfb"
-SOURCE = "model.mlir"
+MLIR = "model.mlir"
 WEIGHTS = "weights.safetensors"
 INPUTS = "inputs.safetensors"
 GOLDENS = "goldens.safetensors"
 
 
 @dataclass(frozen=True)
-class Tuning:
+class AppliedTuning:
     """The records that a build was given. Its recipe has those that it could use."""
 
     machine: str
-    records: tuple[Tuned, ...]
+    records: tuple[SiteConfig, ...]
     is_from_files: bool
 
 
@@ -54,7 +54,7 @@ class Description:
     verification: Verification
     sites: tuple[str, ...] = ()
     """All that a tuning record could be for, the whole program first."""
-    tuning: Tuning | None = None
+    tuning: AppliedTuning | None = None
 
     @property
     def products(self) -> str:

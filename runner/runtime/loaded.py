@@ -21,13 +21,13 @@ from runner.runtime.verify.results import EXAMPLE, Verification
 class Call:
     """What a listener is told of a call."""
 
-    model: Loaded
+    model: LoadedModel
     inputs: Sequence[Array]
     outputs: list[Array] | None = None
     """None if it failed."""
 
 
-class Loaded:
+class LoadedModel:
     def __init__(self, artifact: Artifact, options: Options, *, is_proved: bool = False) -> None:
         description = artifact.description
         options = on_its_device(description.target, options)

@@ -15,7 +15,7 @@ from runner.core.interface.tree import Constructors
 from runner.core.recipes import Recipe
 from runner.errors import UsageError
 from runner.runtime import transfers
-from runner.runtime.loaded import Loaded
+from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Verification
 from tank import bundle
 
@@ -29,7 +29,7 @@ class CompiledModel:
     on the model's device are used in place, and the results stay there. Any other results are on the CPU.
     """
 
-    def __init__(self, loaded: Loaded, cache: CacheOutcome, constructors: Constructors | None = None) -> None:
+    def __init__(self, loaded: LoadedModel, cache: CacheOutcome, constructors: Constructors | None = None) -> None:
         self.signature: Signature = loaded.artifact.description.signature
         self.recipe: Recipe = loaded.artifact.description.recipe
         self.verification: Verification = loaded.verification

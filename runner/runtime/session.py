@@ -22,8 +22,8 @@ from runner.runtime import devices, numa, transfers
 from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.binding import iree, keep_forever, status_of
 from runner.runtime.cuda.commands import ATTRIBUTE, Commands
-from runner.runtime.cuda.graph_executor import Player, is_capturing
-from runner.runtime.vm_executor import Machine, OnTrace
+from runner.runtime.cuda.graph_executor import CudaGraphExecutor, is_capturing
+from runner.runtime.vm_executor import OnTrace, VmExecutor
 
 _EXTREMES = np.dtype(np.int64)
 
@@ -46,7 +46,7 @@ class Session:
         self._check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
         self._borrowed: dict[tuple[bool, ...], list[int]] = {}
         self._lock = threading.Lock()
-        self._engine: Machine | Player | None = self._load()
+        self._engine: VmExecutor | CudaGraphExecutor | None = self._load()
         _sessions.add(self)
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
@@ -72,9 +72,9 @@ class Session:
             guard.check(*values.tolist())
         return outputs
 
-    def _player_for_capture(self, arrays: Sequence[Any]) -> Player:
+    def _player_for_capture(self, arrays: Sequence[Any]) -> CudaGraphExecutor:
         """The user's CUDA graph repeats only what a call puts on the stream, so the call may do nothing on the host."""
-        if not isinstance(self._engine, Player):
+        if not isinstance(self._engine, CudaGraphExecutor):
             reason = "IREE's runtime runs it, on a stream of its own"
         elif not all(map(is_torch, arrays)):
             reason = "some of its inputs are not on the GPU"
@@ -84,7 +84,7 @@ class Session:
             return self._engine
         raise UsageError(f"The model cannot be captured in a CUDA graph: {reason}.\nCall it outside the capture.")
 
-    def _load(self) -> Machine | Player:
+    def _load(self) -> VmExecutor | CudaGraphExecutor:
         dtypes = [
             *(numpy_dtype(spec.dtype) for spec in self._signature.outputs),
             *[_EXTREMES] * len(self._signature.guards),
@@ -93,10 +93,10 @@ class Session:
         try:
             module = iree.VmModule.wrap_buffer(devices.vm_instance(), self._program)
             if settings.plays and (commands := module.lookup_function(ENTRY_POINT).reflection.get(ATTRIBUTE)):
-                return Player(
+                return CudaGraphExecutor(
                     Commands.decode(commands), self._weights, dtypes, settings.index or 0, overlaps=settings.overlaps
                 )
-            return Machine(module, self._weights, self._signature, dtypes, settings, self._on_trace)
+            return VmExecutor(module, self._weights, self._signature, dtypes, settings, self._on_trace)
         except (RuntimeError, ValueError, IndexError) as error:
             raise self._error("IREE could not load the compiled program", error) from error
 

@@ -20,7 +20,7 @@ OnTrace = Callable[[str, list[Any]], None]
 """Takes the label and the buffer views of each trace op in the program."""
 
 
-class Machine:
+class VmExecutor:
     """Its calls must take turns."""
 
     def __init__(

@@ -10,17 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.builder.cluster import Cluster
-from runner.builder.tuning_records import Scope
+from runner.builder.tuning_records import TuningScope
 from runner.core.options.table import Options
 from runner.errors import RunnerError, UsageError
 from runner.runtime.artifact import Description
 from runner.runtime.devices import DeviceSettings
-from runner.tuning.trials import Executor, Outcome, Trial
+from runner.tuning.trials import Executor, Trial, TrialOutcome
 from tank.holds import Hold
 
 
 @contextlib.contextmanager
-def for_trials(options: Options, description: Description, scope: Scope) -> Iterator[Executor]:
+def for_trials(options: Options, description: Description, scope: TuningScope) -> Iterator[Executor]:
     with Cluster.at(options) as cluster:
         scopes = cluster.ask(_scope_here, options, description)
         if not (fit := [worker for worker, own in scopes.items() if own == scope]):
@@ -40,9 +40,9 @@ class _Workers:
     def width(self) -> int:
         return len(self._workers)
 
-    def run(self, trials: Sequence[Trial]) -> Iterator[tuple[int, Outcome]]:
+    def run(self, trials: Sequence[Trial]) -> Iterator[tuple[int, TrialOutcome]]:
         for position, outcome in self._cluster.map(_run_here, map(_with_contents, trials), self._workers):
-            yield position, outcome or Outcome("lost")
+            yield position, outcome or TrialOutcome("lost")
 
 
 def _with_contents(trial: Trial) -> Trial:
@@ -52,14 +52,14 @@ def _with_contents(trial: Trial) -> Trial:
     )
 
 
-def _scope_here(options: Options, description: Description) -> Scope | None:
+def _scope_here(options: Options, description: Description) -> TuningScope | None:
     with contextlib.suppress(RunnerError):
         if not description.target.why_not_here(options.device_index):
-            return Scope.of(description.target, DeviceSettings.choose(options, description.work))
+            return TuningScope.of(description.target, DeviceSettings.choose(options, description.work))
     return None
 
 
-def _run_here(trial: Trial) -> Outcome:
+def _run_here(trial: Trial) -> TrialOutcome:
     """Workers that share a host may compile together, and each times alone."""
     (turns := Path(tempfile.gettempdir(), f"tankrun-timing-{os.getuid()}")).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -15,18 +15,18 @@ from torch.fx import Node
 
 from runner.codegen import iree_compile, lowering
 from runner.codegen.kernels import generation
-from runner.codegen.kernels.executable import Use
+from runner.codegen.kernels.executable import KernelKey
 from runner.core.interface import tensorfile
 from runner.core.interface.arrays import to_numpy, to_torch
 from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.interface.sizes import evaluate as compute
 from runner.core.interface.tree import Tree
-from runner.core.schedules import Choice
+from runner.core.schedules import KernelConfig
 from runner.graph.evaluate import ancestors, dimensions_in, evaluate
 from runner.graph.nodes import value
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS, WEIGHTS_SCOPE
 from runner.tuning import ab_benchmark
-from runner.tuning.trial_builder import Workshop
+from runner.tuning.trial_builder import TrialBuilder
 from runner.tuning.trials import Trial
 
 _NAME = "kernel"
@@ -35,12 +35,12 @@ _MOST_LINKS = 32
 _PAST_THE_CACHES = 2**26
 
 
-class Chain:
-    def __init__(self, shop: Workshop, node: Node, use: Use, kernel_s: float) -> None:
+class Microbenchmark:
+    def __init__(self, shop: TrialBuilder, node: Node, use: KernelKey, kernel_s: float) -> None:
         self._shop, self._node, self._use, self._kernel_s = shop, node, use, kernel_s
         self._files: dict[str, Path] = {}
 
-    def trial(self, choice: Choice, seconds: float) -> Trial:
+    def trial(self, choice: KernelConfig, seconds: float) -> Trial:
         self._files = self._files or self._prepare()
         return self._shop.trial(self._module(choice), self._files, replace(self._rules, seconds=seconds))
 
@@ -89,7 +89,7 @@ class Chain:
         values = evaluate(nodes, {name: to_torch(array) for name, array in given.items()}, precision)
         return [tensor.to(value(node).dtype).contiguous() for node, tensor in zip(nodes, values, strict=True)]
 
-    def _module(self, choice: Choice) -> str:
+    def _module(self, choice: KernelConfig) -> str:
         """Each link writes over the result of the one before, and so must wait for it."""
         use = replace(self._use, choice=choice)
         kernel = generation.generate({use: _NAME}, self._shop.target)[use]

@@ -10,7 +10,7 @@ from tank.results import Result
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteResult:
     name: str
     kind: str
     share: float
@@ -25,12 +25,12 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Tuning(Result):
+class TuningResult(Result):
     model: str
     machine: str
     budget_s: float
     spent_s: float
-    sites: tuple[Site, ...]
+    sites: tuple[SiteResult, ...]
     speedup: Speedup | None
     """Of the whole model over its default schedules, in the last final. None if there was nothing to race."""
     is_tuned: bool

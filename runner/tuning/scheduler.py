@@ -7,11 +7,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runner.core.schedules import Choice, Tuned
+from runner.core.schedules import KernelConfig, SiteConfig
 from runner.errors import BuildError
-from runner.tuning.tasks import Spot
-from runner.tuning.trial_builder import Workshop
-from runner.tuning.trials import Executor, Outcome, Trial
+from runner.tuning.tasks import TuningTask
+from runner.tuning.trial_builder import TrialBuilder
+from runner.tuning.trials import Executor, Trial, TrialOutcome
 
 _log = logging.getLogger("tankrun")
 
@@ -27,21 +27,21 @@ _REPORT_S = 10
 
 @dataclass(frozen=True)
 class Finalist:
-    spot: Spot
-    choice: Choice
+    spot: TuningTask
+    choice: KernelConfig
     gain: float
 
     @property
-    def tuned(self) -> Tuned:
-        return Tuned(self.spot.site, self.choice)
+    def tuned(self) -> SiteConfig:
+        return SiteConfig(self.spot.site, self.choice)
 
     @property
     def saving(self) -> float:
         return self.spot.saving(self.gain)
 
 
-class Campaign:
-    def __init__(self, shop: Workshop, spots: Sequence[Spot], executor: Executor, build_s: float) -> None:
+class Scheduler:
+    def __init__(self, shop: TrialBuilder, spots: Sequence[TuningTask], executor: Executor, build_s: float) -> None:
         """`build_s` is about how long the whole model takes to build."""
         self._shop, self._spots, self._executor, self._build_s = shop, spots, executor, build_s
         self._costs = {spot.site: _TRIAL_S + (0 if spot.kind == "kernel" else build_s) for spot in spots}
@@ -73,12 +73,12 @@ class Campaign:
         costs = [self._costs[spot.site] for spot in self._spots if self._promising(spot, 1)]
         return min(costs) + self._reserve() if costs else None
 
-    def final(self, tuning: Sequence[Tuned], executor: Executor) -> Outcome:
+    def final(self, tuning: Sequence[SiteConfig], executor: Executor) -> TrialOutcome:
         _log.info("Timing the whole model with %d tuned sites", len(tuning))
         ((_, outcome),) = executor.run([self._shop.whole(tuning, self._race_s)])
         return outcome
 
-    def _next(self, deadline: float) -> tuple[Spot, list[Choice]] | None:
+    def _next(self, deadline: float) -> tuple[TuningTask, list[KernelConfig]] | None:
         """From the site where a second of search is expected to save the most."""
         best, heat = 0.0, None
         for spot in self._spots:
@@ -88,12 +88,14 @@ class Campaign:
                 best, heat = worth, (spot, [choice for choice, _ in proposals])
         return heat
 
-    def _promising(self, spot: Spot, count: int) -> list[tuple[Choice, float]]:
+    def _promising(self, spot: TuningTask, count: int) -> list[tuple[KernelConfig, float]]:
         return [pair for pair in spot.search.proposals(spot.journal.gains, count) if pair[1] >= _LEAST_HOPE]
 
-    def _run(self, spot: Spot, choices: Sequence[Choice], seconds: float) -> dict[Choice, Outcome]:
+    def _run(
+        self, spot: TuningTask, choices: Sequence[KernelConfig], seconds: float
+    ) -> dict[KernelConfig, TrialOutcome]:
         """Notes what comes of each, and gives that for those that needed a trial."""
-        trials, twins, outcomes = dict[Choice, Trial](), dict[Choice, Choice](), {}
+        trials, twins, outcomes = dict[KernelConfig, Trial](), dict[KernelConfig, KernelConfig](), {}
         for choice in choices:
             try:
                 if (twin := spot.twin_of(choice)) == choice:
@@ -101,7 +103,7 @@ class Campaign:
                 else:
                     twins[choice] = twin
             except BuildError as error:
-                spot.journal.note(choice, Outcome("compile error", None, error.headline))
+                spot.journal.note(choice, TrialOutcome("compile error", None, error.headline))
         for position, outcome in self._executor.run([*trials.values()]):
             outcomes[choice := [*trials][position]] = outcome
             spot.journal.note(choice, outcome)
@@ -109,7 +111,7 @@ class Campaign:
             spot.journal.note_duplicate(choice, twin)
         return outcomes
 
-    def _leaders(self, spot: Spot) -> list[Choice]:
+    def _leaders(self, spot: TuningTask) -> list[KernelConfig]:
         gains, outcomes = spot.journal.gains, spot.journal.outcomes
         timed = (choice for choice in spot.search.leaders(gains) if outcomes[choice].kind == "timed")
         faster = [choice for choice in timed if (gains[choice] or 0) >= _LEAST_GAIN]
@@ -118,7 +120,7 @@ class Campaign:
     def _whole_s(self, calls: int, least_s: float) -> float:
         return min(_FINAL_S, max(least_s, calls * self._shop.call_s))
 
-    def _saving_so_far(self, spot: Spot) -> float:
+    def _saving_so_far(self, spot: TuningTask) -> float:
         return next((spot.saving(spot.journal.gains[choice] or 1) for choice in self._leaders(spot)), 0.0)
 
     @property

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from runner.core.interface.arrays import Array
-from runner.core.schedules import Choice, Knobs
+from runner.core.schedules import KernelConfig, Knobs
 
 _SPREAD, _NOISE = 0.08, 0.025
 _REACH = 2.5
@@ -29,9 +29,9 @@ class Search:
         self._places = np.array([[own.index(item[name]) for name, own in knobs.offered.items()] for item in settings])
         self._prior = np.log(knobs.cost(knobs.usual) / np.array([knobs.cost(item) for item in settings]))
 
-    def proposals(self, gains: Mapping[Choice, float | None], count: int) -> list[tuple[Choice, float]]:
+    def proposals(self, gains: Mapping[KernelConfig, float | None], count: int) -> list[tuple[KernelConfig, float]]:
         """Untried schedules, each with the share of the site's time that trying it is expected to save."""
-        seen, proposed = self._seen(gains), list[tuple[Choice, float]]()
+        seen, proposed = self._seen(gains), list[tuple[KernelConfig, float]]()
         while len(proposed) < count and len(seen) < len(self.choices):
             mean, deviation = self._belief(seen)
             hopes = _expected_excess(mean - mean[[*seen]].max(), deviation)
@@ -41,13 +41,13 @@ class Search:
             seen[best] = mean[best]  # As if it had done just as believed, so that the next is unlike it.
         return proposed
 
-    def leaders(self, gains: Mapping[Choice, float | None]) -> list[Choice]:
+    def leaders(self, gains: Mapping[KernelConfig, float | None]) -> list[KernelConfig]:
         """Those that were faster than the default, best first. A lucky timing counts less if its like were slow."""
         mean, _ = self._belief(self._seen(gains))
         faster = [choice for choice, gain in gains.items() if choice in self._positions and gain and gain > 1]
         return sorted(faster, key=lambda choice: -mean[self._positions[choice]])
 
-    def _seen(self, gains: Mapping[Choice, float | None]) -> dict[int, float]:
+    def _seen(self, gains: Mapping[KernelConfig, float | None]) -> dict[int, float]:
         known = {choice: gain for choice, gain in {**gains, (): 1.0}.items() if choice in self._positions}
         best = max(math.log(gain) for gain in known.values() if gain)
         return {self._positions[choice]: max(math.log(gain or 1e-9), best + _WORST) for choice, gain in known.items()}

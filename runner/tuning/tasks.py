@@ -13,18 +13,18 @@ from torch.fx import Node
 
 from runner.builder.tuning_sites import program_knobs
 from runner.codegen.kernels import generation
-from runner.codegen.kernels.executable import Use
+from runner.codegen.kernels.executable import KernelKey
 from runner.core import spans
-from runner.core.schedules import Choice, Knobs, Tuned, site_of
+from runner.core.schedules import KernelConfig, Knobs, SiteConfig, site_of
 from runner.core.targets.target import Target
 from runner.graph.nodes import shape
 from runner.graph.sizes import least
 from runner.perf.dispatches.events import dispatches, exclusive_times
 from runner.perf.dispatches.recorders import recorder
-from runner.tuning.microbenchmark import Chain
+from runner.tuning.microbenchmark import Microbenchmark
 from runner.tuning.search import Search
-from runner.tuning.trial_builder import Workshop
-from runner.tuning.trial_log import Journal
+from runner.tuning.trial_builder import TrialBuilder
+from runner.tuning.trial_log import TrialLog
 from runner.tuning.trials import Trial
 
 _CALLS = 7
@@ -37,7 +37,7 @@ Kind = Literal["kernel", "algorithm", "program"]
 
 
 @dataclass
-class Spot:
+class TuningTask:
     """A site that is worth a search. A kernel's gains are its own, and the others' are the whole model's."""
 
     name: str
@@ -45,18 +45,18 @@ class Spot:
     op: str
     share: float
     search: Search
-    journal: Journal
-    trial: Callable[[Choice, float], Trial]
+    journal: TrialLog
+    trial: Callable[[KernelConfig, float], Trial]
     """Takes the seconds to time it for."""
-    identity: Callable[[Choice], Hashable] = tuple
+    identity: Callable[[KernelConfig], Hashable] = tuple
     """Equal for schedules that come to the same code."""
-    _firsts: dict[Hashable, Choice] = field(default_factory=dict)
+    _firsts: dict[Hashable, KernelConfig] = field(default_factory=dict)
 
     @property
     def site(self) -> str:
         return site_of(self.op)
 
-    def twin_of(self, choice: Choice) -> Choice:
+    def twin_of(self, choice: KernelConfig) -> KernelConfig:
         """The first schedule to be asked about that has the same code."""
         self._firsts = self._firsts or {self.identity(()): ()}
         twin = self._firsts.setdefault(self.identity(choice), choice)
@@ -68,21 +68,21 @@ class Spot:
         return (1 - 1 / gain) * (self.share if self.kind == "kernel" else 1)
 
 
-def of(shop: Workshop) -> list[Spot]:
+def of(shop: TrialBuilder) -> list[TuningTask]:
     """The hottest first."""
     with spans.step("Profiling"):
         seconds = _seconds_by_dispatch(shop)
     shop.call_s, plan = sum(seconds.values()), shop.usual.plan
     if not shop.call_s:
         return []
-    uses = generation.uses_in(plan.graph, shop.target, plan.products) if plan.graph else {}
+    uses = generation.keys_in(plan.graph, shop.target, plan.products) if plan.graph else {}
     ours = generation.names_of(uses.values()).values()
     irees = {name: time / shop.call_s for name, time in seconds.items() if name not in ours}
     found = (*_kernels(shop, uses, seconds), *_algorithms(shop, uses), *_program(shop, irees))
     return sorted((spot for spot in found if len(spot.search.choices) > 1), key=lambda spot: -spot.share)
 
 
-def _kernels(shop: Workshop, uses: Mapping[str, Use], seconds: Mapping[str, float]) -> Iterator[Spot]:
+def _kernels(shop: TrialBuilder, uses: Mapping[str, KernelKey], seconds: Mapping[str, float]) -> Iterator[TuningTask]:
     names, calls = generation.names_of(uses.values()), collections.Counter(uses.values())
     by_site = collections.defaultdict[str, list[tuple[float, Node]]](list)
     for node in shop.usual.plan.graph.nodes if shop.usual.plan.graph else ():
@@ -92,12 +92,12 @@ def _kernels(shop: Workshop, uses: Mapping[str, Use], seconds: Mapping[str, floa
         if (share := sum(time for time, _ in own) / shop.call_s) >= _LEAST_SHARE:
             time, node = max(own, key=lambda pair: pair[0])
             use = uses[node.name]
-            chain, search = Chain(shop, node, use, time), Search(generation.knobs_of(use, shop.target))
+            chain, search = Microbenchmark(shop, node, use, time), Search(generation.knobs_of(use, shop.target))
             name, identity = f"{names[use]} {'x'.join(map(str, shape(node)))}", partial(_code, use, shop.target)
-            yield Spot(name, "kernel", op, share, search, shop.journal(op), chain.trial, identity)
+            yield TuningTask(name, "kernel", op, share, search, shop.journal(op), chain.trial, identity)
 
 
-def _algorithms(shop: Workshop, uses: Mapping[str, Use]) -> Iterator[Spot]:
+def _algorithms(shop: TrialBuilder, uses: Mapping[str, KernelKey]) -> Iterator[TuningTask]:
     flops = sum(least(use.op.flops) for use in uses.values())
     repeats = collections.Counter(algorithm.text for algorithm in shop.usual.plan.algorithms)
     for item in shop.usual.sites.algorithms.values():
@@ -105,25 +105,25 @@ def _algorithms(shop: Workshop, uses: Mapping[str, Use]) -> Iterator[Spot]:
             yield _in_whole(shop, item.label, "algorithm", item.text, share, item.knobs)
 
 
-def _program(shop: Workshop, shares: Mapping[str, float]) -> Iterator[Spot]:
+def _program(shop: TrialBuilder, shares: Mapping[str, float]) -> Iterator[TuningTask]:
     if (share := sum(shares.values())) >= _LEAST_SHARE_OF_WHOLE:
         hottest = sorted(shares, key=lambda name: -shares[name])[:_MOST_DISPATCHES]
         knobs = program_knobs(shop.target, sorted(name for name in hottest if shares[name] >= _LEAST_SHARE_OF_WHOLE))
         yield _in_whole(shop, "IREE's flags and dispatches", "program", shop.usual.sites.program, share, knobs)
 
 
-def _in_whole(shop: Workshop, name: str, kind: Kind, op: str, share: float, knobs: Knobs) -> Spot:
-    def trial(choice: Choice, seconds: float) -> Trial:
-        return shop.whole([Tuned(site_of(op), choice)], seconds)
+def _in_whole(shop: TrialBuilder, name: str, kind: Kind, op: str, share: float, knobs: Knobs) -> TuningTask:
+    def trial(choice: KernelConfig, seconds: float) -> Trial:
+        return shop.whole([SiteConfig(site_of(op), choice)], seconds)
 
-    return Spot(name, kind, op, share, Search(knobs), shop.journal(op), trial)
+    return TuningTask(name, kind, op, share, Search(knobs), shop.journal(op), trial)
 
 
-def _code(use: Use, target: Target, choice: Choice) -> Hashable:
+def _code(use: KernelKey, target: Target, choice: KernelConfig) -> Hashable:
     return site_of(generation.outline(use, target, Knobs(choice)))
 
 
-def _seconds_by_dispatch(shop: Workshop) -> Mapping[str, float]:
+def _seconds_by_dispatch(shop: TrialBuilder) -> Mapping[str, float]:
     with recorder(shop.loaded.artifact, shop.inputs, shop.loaded.settings) as again:
         calls = again.record(_CALLS, warmup=2)
     totals = collections.defaultdict[str, list[float]](lambda: [0.0] * _CALLS)

@@ -9,45 +9,45 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.builder.job import Job
-from runner.builder.tuning_records import Scope
-from runner.builder.tuning_sites import Planned, Sites, with_tuning
+from runner.builder.tuning_records import TuningScope
+from runner.builder.tuning_sites import TunedUnit, TuningSites, with_tuning
 from runner.codegen import iree_compile
 from runner.core.interface import tensorfile
-from runner.core.schedules import Tuned
+from runner.core.schedules import SiteConfig
 from runner.errors import UsageError
 from runner.runtime.artifact import INPUTS, PROGRAM, WEIGHTS
-from runner.runtime.loaded import Loaded
+from runner.runtime.loaded import LoadedModel
 from runner.tuning import ab_benchmark
-from runner.tuning.trial_log import Journal
+from runner.tuning.trial_log import TrialLog
 from runner.tuning.trials import Trial
 
 _LEAST_TIMEOUT_S = 30
 
 
-class Workshop:
-    def __init__(self, job: Job, usual: Loaded, folder: Path) -> None:
+class TrialBuilder:
+    def __init__(self, job: Job, usual: LoadedModel, folder: Path) -> None:
         """`usual` is the model as it is built with no records."""
         if usual.why_not_here:
             raise UsageError(f"The model cannot be tuned here: {usual.why_not_here}.\nTune it on such a machine.")
         self.job, self.loaded, self.folder, description = job, usual, folder, usual.artifact.description
-        self.target, self.scope = description.target, Scope.of(description.target, usual.settings)
+        self.target, self.scope = description.target, TuningScope.of(description.target, usual.settings)
         self.inputs = usual.artifact.example()
         plan = job.subject.plan(description.recipe)
-        sites = Sites.of(plan, job.request.program_key, description.recipe, self.target)
-        self.usual = Planned(description.recipe, plan, sites)
-        self._weights: dict[tuple[Tuned, ...], Path] = {(): usual.artifact.path(WEIGHTS)}
+        sites = TuningSites.of(plan, job.request.program_key, description.recipe, self.target)
+        self.usual = TunedUnit(description.recipe, plan, sites)
+        self._weights: dict[tuple[SiteConfig, ...], Path] = {(): usual.artifact.path(WEIGHTS)}
         self.call_s = 0.0
         """How long the model's call takes, once that is known."""
 
-    def journal(self, op: str) -> Journal:
-        return Journal(self.job.store, self.scope, op)
+    def journal(self, op: str) -> TrialLog:
+        return TrialLog(self.job.store, self.scope, op)
 
-    def planned(self, tuning: Sequence[Tuned]) -> Planned:
+    def planned(self, tuning: Sequence[SiteConfig]) -> TunedUnit:
         return with_tuning(
             self.job.subject, self.usual, self.target, lambda sites: [t for t in tuning if t.site in sites]
         )
 
-    def whole(self, tuning: Sequence[Tuned], seconds: float) -> Trial:
+    def whole(self, tuning: Sequence[SiteConfig], seconds: float) -> Trial:
         """Against the model with no records."""
         planned, artifact = self.planned(tuning), self.loaded.artifact
         if planned.algorithms not in self._weights:

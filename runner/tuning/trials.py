@@ -27,13 +27,13 @@ _CAP = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")  # Dask se
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     kind: Kind
     gain: Speedup | None = None
     detail: str | None = None
 
     @classmethod
-    def of(cls, verdict: ab_benchmark.Verdict) -> Outcome:
+    def of(cls, verdict: ab_benchmark.Verdict) -> TrialOutcome:
         return cls("wrong answer" if verdict.wrong else "timed", verdict.gain, verdict.wrong)
 
     @property
@@ -53,19 +53,19 @@ class Trial:
     compile_timeout_s: float
     timeout_s: float
 
-    def compile(self, folder: Path) -> Outcome | None:
+    def compile(self, folder: Path) -> TrialOutcome | None:
         """Gives the outcome if that is the end of it."""
         try:
             iree_compile.compile_program(
                 self.mlir, self.flags, folder / ab_benchmark.CANDIDATE[0], self.compile_timeout_s, self.steering
             )
         except BuildError as error:
-            return Outcome(
+            return TrialOutcome(
                 "time-out" if isinstance(error, CompileTimeoutError) else "compile error", None, error.headline
             )
         return None
 
-    def run(self, folder: Path) -> Outcome:
+    def run(self, folder: Path) -> TrialOutcome:
         """Nothing else should, meanwhile."""
         for name, source in self.files.items():
             if isinstance(source, bytes):
@@ -80,12 +80,12 @@ class Trial:
                 )
             ended.raise_passed_on()
         except DeviceBusyError:  # The GPU admits one process, and this one has loaded the model on it.
-            return Outcome.of(ab_benchmark.judge(self.rules, folder))
+            return TrialOutcome.of(ab_benchmark.judge(self.rules, folder))
         except subprocess.TimeoutExpired:
-            return Outcome("time-out", None, f"it was still running after {self.timeout_s:.0f} s")
+            return TrialOutcome("time-out", None, f"it was still running after {self.timeout_s:.0f} s")
         if ended.status:
-            return Outcome("crash", None, ended.crash or ended.stderr.strip().rpartition("\n")[2][:400])
-        return Outcome.of(msgspec.json.decode(ended.stdout.rpartition("\n")[2], type=ab_benchmark.Verdict))
+            return TrialOutcome("crash", None, ended.crash or ended.stderr.strip().rpartition("\n")[2][:400])
+        return TrialOutcome.of(msgspec.json.decode(ended.stdout.rpartition("\n")[2], type=ab_benchmark.Verdict))
 
 
 class Executor(Protocol):
@@ -93,7 +93,7 @@ class Executor(Protocol):
     def width(self) -> int:
         """How many trials it would like at once."""
 
-    def run(self, trials: Sequence[Trial]) -> Iterator[tuple[int, Outcome]]:
+    def run(self, trials: Sequence[Trial]) -> Iterator[tuple[int, TrialOutcome]]:
         """Each outcome as it comes, with its trial's position."""
 
 
@@ -104,7 +104,7 @@ class Local:
     def width(self) -> int:
         return min(len(os.sched_getaffinity(0)), 8)
 
-    def run(self, trials: Sequence[Trial]) -> Iterator[tuple[int, Outcome]]:
+    def run(self, trials: Sequence[Trial]) -> Iterator[tuple[int, TrialOutcome]]:
         with tempfile.TemporaryDirectory() as root:
             folders = [Path(tempfile.mkdtemp(dir=root)) for _ in trials]
             with ThreadPoolExecutor(self.width) as pool:

@@ -10,36 +10,36 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from runner.builder.job import Job
-from runner.builder.tuning_records import Record
+from runner.builder.tuning_records import TuningRecord
 from runner.core.options.table import Options
 from runner.errors import UsageError, warn
 from runner.runtime.artifact import WEIGHTS
 from runner.runtime.model import CompiledModel
 from runner.tuning import tasks
-from runner.tuning.results import Site, Tuning
-from runner.tuning.scheduler import Campaign, Finalist
-from runner.tuning.tasks import Spot
-from runner.tuning.trial_builder import Workshop
-from runner.tuning.trials import Executor, Local, Outcome
+from runner.tuning.results import SiteResult, TuningResult
+from runner.tuning.scheduler import Finalist, Scheduler
+from runner.tuning.tasks import TuningTask
+from runner.tuning.trial_builder import TrialBuilder
+from runner.tuning.trials import Executor, Local, TrialOutcome
 
 # For the time of a build, where none has just been made.
 _BUILD_S, _KERNEL_S, _BYTES_PER_S = 2.0, 0.15, 2e8
 
 
 @dataclass(frozen=True)
-class Request:
+class TuningRequest:
     budget_s: float
     is_dry_run: bool = False
     is_for_new_sites: bool = False
     """Whether those that have a record are left alone."""
 
 
-def tune(job: Job, request: Request, start: float) -> tuple[CompiledModel, Tuning]:
+def tune(job: Job, request: TuningRequest, start: float) -> tuple[CompiledModel, TuningResult]:
     """The budget counts from `start`, on the monotonic clock."""
     _refuse_unfit(job.options)
     usual = (untuned := job.without_records()).compile()
     with job.store.staging() as folder:
-        shop = Workshop(job, usual._loaded, folder)
+        shop = TrialBuilder(job, usual._loaded, folder)
         job.book.fetch(job.remotes, shop.scope, shop.usual.sites.names)
         found, held = tasks.of(shop), job.book.best(shop.scope, shop.usual.sites.names)
         tried = {spot.site: len(spot.journal.outcomes) for spot in found}
@@ -47,7 +47,7 @@ def tune(job: Job, request: Request, start: float) -> tuple[CompiledModel, Tunin
         if not request.is_dry_run:
             open_ones = [spot for spot in found if not (request.is_for_new_sites and spot.site in held)]
             with _executor(shop) as executor:
-                campaign = Campaign(shop, open_ones, executor, untuned.compile_s or _build_s(shop))
+                campaign = Scheduler(shop, open_ones, executor, untuned.compile_s or _build_s(shop))
                 setup_s = time.monotonic() - start
                 finalists = campaign.search(start + request.budget_s)
             if (next_trial_s := campaign.next_trial_s) is not None:
@@ -61,7 +61,7 @@ def tune(job: Job, request: Request, start: float) -> tuple[CompiledModel, Tunin
             else:
                 model = job.compile()
     held = job.book.best(shop.scope, shop.usual.sites.names)
-    return model, Tuning(
+    return model, TuningResult(
         model=job.name,
         machine=shop.scope.machine,
         budget_s=request.budget_s,
@@ -75,12 +75,12 @@ def tune(job: Job, request: Request, start: float) -> tuple[CompiledModel, Tunin
 
 
 def _settle(
-    shop: Workshop,
-    campaign: Campaign,
+    shop: TrialBuilder,
+    campaign: Scheduler,
     finalists: Sequence[Finalist],
-    searched: Sequence[Spot],
+    searched: Sequence[TuningTask],
     has_time: Callable[[], bool],
-) -> Outcome | None:
+) -> TrialOutcome | None:
     """Keeps the finalists if the model is surely faster with them, or else the better half. Gives that final."""
     book, scope, sites = shop.job.book, shop.scope, shop.usual.sites
     held = book.best(scope, sites.names)
@@ -110,7 +110,7 @@ def _refuse_unfit(options: Options) -> None:
         raise UsageError(f"Tuning and {flag} contradict each other.\nLeave that out.")
 
 
-def _executor(shop: Workshop) -> AbstractContextManager[Executor]:
+def _executor(shop: TrialBuilder) -> AbstractContextManager[Executor]:
     if not shop.job.options.scheduler:
         return contextlib.nullcontext(Local())
     from runner.tuning import cluster
@@ -118,12 +118,14 @@ def _executor(shop: Workshop) -> AbstractContextManager[Executor]:
     return cluster.for_trials(shop.job.options, shop.loaded.artifact.description, shop.scope)
 
 
-def _build_s(shop: Workshop) -> float:
+def _build_s(shop: TrialBuilder) -> float:
     size = shop.loaded.artifact.path(WEIGHTS).stat().st_size
     return _BUILD_S + _KERNEL_S * len(shop.usual.sites.kernels) + size / _BYTES_PER_S
 
 
-def _described(spot: Spot, tried_before: int, record: Record | None) -> Site:
+def _described(spot: TuningTask, tried_before: int, record: TuningRecord | None) -> SiteResult:
     trials = collections.Counter[str](outcome.kind for _, outcome in spot.journal.own.trials)
     choice, gain = (record.choice, record.gain) if record and record.choice else ({}, None)
-    return Site(spot.name, spot.kind, spot.share, len(spot.search.choices), tried_before, {**trials}, choice, gain)
+    return SiteResult(
+        spot.name, spot.kind, spot.share, len(spot.search.choices), tried_before, {**trials}, choice, gain
+    )

@@ -59,7 +59,7 @@ def cpu_scaling(context: Context, name: str) -> None:
     model, most = models.build(name, small=context.small), cores.usable_cores()
     inputs, counts = models.example(model), sorted({most, *(2**n for n in range(most.bit_length()))})
     calls = {str(count): scaling.call_of(model, inputs, threads=count) for count in counts}
-    rounds = timer.time_interleaved(calls, timer.Plan(3, context.calls, budget_s=15))
+    rounds = timer.time_interleaved(calls, timer.TimingPlan(3, context.calls, budget_s=15))
     gains = ", ".join(f"{count}: {Speedup.of(own, rounds['1']).ratio:.2f}x" for count, own in rounds.items())
     context.report(f"{Timing.of(rounds['1']).median_ms:.1f} ms on one thread; by threads, {gains}", ok=None)
 

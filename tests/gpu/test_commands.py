@@ -5,7 +5,7 @@ import pytest
 from runner.codegen import iree_compile
 from runner.core.targets import backends
 from runner.runtime.binding import iree
-from runner.runtime.cuda.commands import ATTRIBUTE, Commands, Dimension, Operation
+from runner.runtime.cuda.commands import ATTRIBUTE, Commands, InputDimension, Operation
 from runner.runtime.devices import vm_instance
 
 DOUBLED = """func.func @main(%x: tensor<?x3xf32>) -> tensor<?x3xf32> {
@@ -77,6 +77,6 @@ def test_a_program_that_branches_on_its_data_is_left_to_irees_runtime(tmp_path):
     ],
 )
 def test_integers_have_mlirs_widths_and_signs(name, operands, bits, expected):
-    steps = [Dimension(0, axis) for axis in range(len(operands))]
+    steps = [InputDimension(0, axis) for axis in range(len(operands))]
     commands = Commands(arithmetic=[*steps, Operation(name, tuple(range(len(operands))), *bits)])
     assert commands.numbers([operands])[-1] == expected

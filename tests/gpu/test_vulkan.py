@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import runner
 from runner.codegen import spirv
 from runner.core import toolchain
-from runner.core.recipes import ladder
+from runner.core.recipes import fallback_order
 from runner.core.targets import backends, vulkan
 from runner.core.targets.target import Target
 from tests.support import Lambda, mlp, python
@@ -49,7 +49,8 @@ def varied(has_narrow_types):
 )
 def test_every_shader_is_valid_and_keeps_to_the_reported_subgroup_size(target, recipe, monkeypatch):
     monkeypatch.setattr(
-        "runner.builder.fallback.ladder", lambda options: [r for r in ladder(options) if r.name == recipe]
+        "runner.builder.fallback.fallback_order",
+        lambda options: [r for r in fallback_order(options) if r.name == recipe],
     )
     has_narrow_types = target not in ("adreno", vulkan.BASELINE)  # Those two cannot store a byte.
     runner.compile(*varied(has_narrow_types), target=target, verify=False).save("net.tankrun")

@@ -118,7 +118,7 @@ def _race(ours: Any, original: Any, gpu: str | None, image: Array, ours_s: float
         affordable = int(_BUDGET_S / (ours_s + time.perf_counter() - start))
         count = options.num_iterations if "num_iterations" in options.given else max(1, min(_MOST_ROUNDS, affordable))
         calls = {"ours": lambda: _draw(ours, options), "eager": lambda: _draw(eager, options)}
-        rounds = timer.time_interleaved(calls, timer.Plan(0, count))
+        rounds = timer.time_interleaved(calls, timer.TimingPlan(0, count))
     medians = [Timing.of(own).median_ms for own in rounds.values()]
     return AgainstEager(gpu or "cpu", medians[0], medians[1], Speedup.of(*rounds.values()), psnr_db(image, expected))
 

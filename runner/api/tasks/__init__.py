@@ -4,7 +4,7 @@ Each task imports what only it needs, so that a cached run starts fast.
 """
 
 from runner.api.tasks.checking import diagnose
-from runner.api.tasks.found import Found
+from runner.api.tasks.found import CompileResult
 from runner.api.tasks.measuring import benchmark_of, measure, profile, write_report
 from runner.api.tasks.modes import AHEAD, run_in_torch
 from runner.api.tasks.obtaining import obtain, open_bundle
@@ -12,7 +12,7 @@ from runner.api.tasks.searching import budget_of, tune
 
 __all__ = [
     "AHEAD",
-    "Found",
+    "CompileResult",
     "benchmark_of",
     "budget_of",
     "diagnose",

@@ -17,11 +17,11 @@ from runner.runtime.model import CompiledModel
 from runner.runtime.verify.results import Verification
 
 if TYPE_CHECKING:
-    from runner.builder.verifier import Proof
+    from runner.builder.verifier import Verifier
 
 
 @dataclass(frozen=True)
-class Found:
+class CompileResult:
     """A compiled model, with the request that it answers."""
 
     name: str
@@ -55,15 +55,15 @@ class Found:
         verdicts = proof.example.judge([spec.name for spec in model.signature.outputs], model._loaded.run(self.inputs))
         return Verification.of((check for check, _ in verdicts), model._loaded.settings.name)
 
-    def proof(self) -> Proof | None:
+    def proof(self) -> Verifier | None:
         """What the original gives, if there is one to run."""
         if not self.job:
             return None
-        from runner.builder.unit_choice import subject_of
-        from runner.builder.verifier import Proof
+        from runner.builder.unit_choice import unit_of
+        from runner.builder.verifier import Verifier
 
-        reference = subject_of(self.job.original, self.job.options).reference
-        return Proof(reference, self.inputs, self.job.options) if reference else None
+        reference = unit_of(self.job.original, self.job.options).reference
+        return Verifier(reference, self.inputs, self.job.options) if reference else None
 
     def _example(self) -> list[Array]:
         return self.model._loaded.artifact.example()

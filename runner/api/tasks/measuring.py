@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.api.tasks.found import Found
+from runner.api.tasks.found import CompileResult
 from runner.api.tasks.modes import AHEAD, torch_program
 from runner.api.tasks.obtaining import obtain
 from runner.core.interface import output_files
@@ -39,14 +39,14 @@ def measure(model: Any, arguments: Arguments, against: str | Sequence[str], opti
         return Section(benchmark, None)
 
 
-def benchmark_of(found: Found, against: Sequence[str], *, with_ours: bool = True) -> Benchmark:
+def benchmark_of(found: CompileResult, against: Sequence[str], *, with_ours: bool = True) -> Benchmark:
     from runner.perf.bench import driver
     from runner.perf.bench.engines import Workload
 
     job = found.job
     listing = getattr(job, "listing", None)
     tags, build_s = listing.listing.tags if listing else (), job.build_s if job else None
-    request = driver.Request(found.name, found.verification, build_s, against, tags, with_ours)
+    request = driver.BenchmarkRequest(found.name, found.verification, build_s, against, tags, with_ours)
     with tempfile.TemporaryDirectory() as folder:
         work = Workload(found.model, job.original if job else None, found.inputs, found.options, Path(folder))
         return driver.run(request, work)
@@ -59,7 +59,7 @@ def profile(model: Any, arguments: Arguments, options: Options) -> Section:
     return Section(None, profile_of(obtain(model, arguments, options)))
 
 
-def profile_of(found: Found) -> Profile:
+def profile_of(found: CompileResult) -> Profile:
     from runner.perf.dispatches import profile
 
     return profile.run(found.name, found.model, found.inputs, found.verification, found.options)

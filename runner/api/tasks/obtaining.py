@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.api.tasks.found import Found
+from runner.api.tasks.found import CompileResult
 from runner.api.tasks.modes import refuse_other_modes
 from runner.api.tasks.searching import export, searched
 from runner.builder import upgrade
@@ -18,14 +18,14 @@ from runner.errors import warn
 from runner.frontend import resolve
 from runner.frontend.arguments import Arguments
 from runner.runtime.artifact import Artifact
-from runner.runtime.loaded import Loaded, on_its_device
+from runner.runtime.loaded import LoadedModel, on_its_device
 from runner.runtime.model import CompiledModel
 from tank import bundle
 
 _OF_A_SOURCE = ("input_shape", "random_weights", "class_name", "pretrained")
 
 
-def obtain(model: Any, arguments: Arguments, options: Options) -> Found:
+def obtain(model: Any, arguments: Arguments, options: Options) -> CompileResult:
     """Also does what the options ask of any model."""
     refuse_other_modes(options)
     if options.profile_config:
@@ -47,7 +47,7 @@ def obtain(model: Any, arguments: Arguments, options: Options) -> Found:
 
 
 def open_bundle(path: Path, options: Options) -> CompiledModel:
-    return CompiledModel(Loaded(read_bundle(path, options), options), "hit")
+    return CompiledModel(LoadedModel(read_bundle(path, options), options), "hit")
 
 
 def read_bundle(path: Path, options: Options) -> Artifact:
@@ -60,7 +60,7 @@ def dump_tensors(artifact: Artifact, program: Any, inputs: Sequence[Array], opti
     tensors.dump_artifact(artifact, program, inputs, options)
 
 
-def _find(model: Any, arguments: Arguments, options: Options) -> Found:
+def _find(model: Any, arguments: Arguments, options: Options) -> CompileResult:
     if isinstance(model, CompiledModel):
         return _compiled("compiled model", model, arguments, options)
     if resolve.is_bundle(model):
@@ -71,8 +71,10 @@ def _find(model: Any, arguments: Arguments, options: Options) -> Found:
     job = job_for(model, arguments, options)
     built = searched(job, job.compile()) if options.tuning_level else job.compile()
     export(job, built)
-    return Found(job.name, built, job, arguments, options)
+    return CompileResult(job.name, built, job, arguments, options)
 
 
-def _compiled(name: str, model: CompiledModel, arguments: Arguments, options: Options) -> Found:
-    return Found(name, model, None, arguments, on_its_device(model._loaded.artifact.description.target, options))
+def _compiled(name: str, model: CompiledModel, arguments: Arguments, options: Options) -> CompileResult:
+    return CompileResult(
+        name, model, None, arguments, on_its_device(model._loaded.artifact.description.target, options)
+    )

@@ -16,14 +16,14 @@ from runner.runtime.model import CompiledModel
 from tank.flags import number
 
 if TYPE_CHECKING:
-    from runner.tuning.results import Tuning
+    from runner.tuning.results import TuningResult
 
 _SHORT_SEARCH_S = 30
 
 
 def tune(
     model: Any, arguments: Arguments, options: Options, budget_s: float, *, is_dry_run: bool = False
-) -> tuple[CompiledModel, Tuning]:
+) -> tuple[CompiledModel, TuningResult]:
     start = time.monotonic()
     from runner.tuning import tuner
 
@@ -31,7 +31,7 @@ def tune(
     if isinstance(model, CompiledModel) or resolve.is_bundle(model):
         raise UsageError("A compiled model's schedules are fixed.\nTune the original, and save it again.")
     job = job_for(model, arguments, options)
-    tuned, result = tuner.tune(job, tuner.Request(budget_s, is_dry_run), start)
+    tuned, result = tuner.tune(job, tuner.TuningRequest(budget_s, is_dry_run), start)
     export(job, tuned)
     return tuned, result
 
@@ -51,7 +51,7 @@ def searched(job: Job, built: CompiledModel) -> CompiledModel:
         return built
     from runner.tuning import tuner
 
-    tuned, result = tuner.tune(job, tuner.Request(_SHORT_SEARCH_S, is_for_new_sites=True), time.monotonic())
+    tuned, result = tuner.tune(job, tuner.TuningRequest(_SHORT_SEARCH_S, is_for_new_sites=True), time.monotonic())
     if result.why_no_trial:
         warn(result.why_no_trial)
     return tuned

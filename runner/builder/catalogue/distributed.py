@@ -13,7 +13,7 @@ from runner.core.options.table import Options
 from runner.core.targets import backends
 from runner.errors import RunnerError, UsageError, summarize
 from runner.runtime.artifact import Artifact
-from runner.runtime.loaded import Loaded
+from runner.runtime.loaded import LoadedModel
 from runner.runtime.model import CompiledModel
 from tank.catalogue import Listed
 from tank.errors import TankError
@@ -74,4 +74,4 @@ def _take_in(name: str, listing: Listed, harvest: _Harvest, options: Options) ->
                 job.store.receive(path, hash_file(path))
         entries = {manifest.digest: job.store.record(manifest) for manifest in harvest.manifests}
     publish.link(job, listing, harvest.model.key)
-    return CompiledModel(Loaded(Artifact.of(entries[harvest.model.digest]), job.options), "miss")
+    return CompiledModel(LoadedModel(Artifact.of(entries[harvest.model.digest]), job.options), "miss")

@@ -10,7 +10,7 @@ from pathlib import Path
 from runner.builder import keys
 from runner.builder.catalogue import resolve
 from runner.builder.job import Job
-from runner.builder.unit import GraphSubject
+from runner.builder.unit import GraphUnit
 from runner.core.interface import tensorfile, userfiles
 from runner.core.interface.arrays import to_numpy
 from runner.core.interface.signature import TensorSpec
@@ -89,7 +89,7 @@ def _write_portable(job: Job, artifact: Artifact, folder: Path) -> dict[str, Pat
         from runner.codegen.lowering import lower
         from runner.graph.passes.pipeline import portable_form
 
-        assert isinstance(subject, GraphSubject)
+        assert isinstance(subject, GraphUnit)
         graph, constants = portable_form(subject.source(description.recipe))
         text = portable.header(replace(description.signature, guards=())) + lower(graph, description.target)
         specs = [TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()]

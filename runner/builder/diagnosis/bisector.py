@@ -14,11 +14,11 @@ from typing import TypeVar
 from torch.fx import Node
 
 from runner.builder.diagnosis import reproducer, subgraph
-from runner.builder.diagnosis.harness import Case, Rig
+from runner.builder.diagnosis.harness import Experiment, ExperimentRunner
 from runner.builder.diagnosis.origin import origin_of
 from runner.builder.diagnosis.search import smallest_failing
-from runner.builder.unit import GraphSubject, Plan, Subject
-from runner.builder.verifier import Proof
+from runner.builder.unit import CompilationUnit, GraphUnit, RewrittenUnit
+from runner.builder.verifier import Verifier
 from runner.core.interface.arrays import Array
 from runner.core.interface.signature import TensorSpec
 from runner.core.interface.sizes import Sizes
@@ -27,7 +27,7 @@ from runner.core.recipes import Recipe
 from runner.errors import BuildError, CompileTimeoutError, ModelError, TrialError, UsageError, VerificationError
 from runner.graph.ops.fused import FusedOp
 from runner.graph.passes import decompositions
-from runner.runtime.verify.comparator import Judge
+from runner.runtime.verify.comparator import Comparator
 from runner.runtime.verify.results import EXAMPLE, Fault, FaultKind
 
 _log = logging.getLogger("tankrun")
@@ -42,7 +42,7 @@ UNFAITHFUL = "The graph that PyTorch captured differs from the original even bef
 @dataclass(frozen=True)
 class Finding:
     fault: Fault
-    case: Case
+    case: Experiment
     """The smallest that was seen to fail."""
     error: BuildError
     """How that case fails."""
@@ -53,8 +53,10 @@ class Finding:
     """Whether the search ran out of time."""
 
 
-class Investigator:
-    def __init__(self, subject: Subject, proof: Proof | None, rig: Rig, options: Options) -> None:
+class Bisector:
+    def __init__(
+        self, subject: CompilationUnit, proof: Verifier | None, rig: ExperimentRunner, options: Options
+    ) -> None:
         self._subject, self._proof, self._rig, self._options = subject, proof, rig, options
         self.findings: list[Finding] = []
         self._seconds_left = options.bisect_timeout
@@ -90,11 +92,11 @@ class Investigator:
         with self._rig.evidence(finding.case, finding.error) as evidence:
             return replace(finding.fault, reproducer=str(reproducer.write(finding.fault, evidence, self._options)))
 
-    def whole(self, recipe: Recipe) -> Case:
+    def whole(self, recipe: Recipe) -> Experiment:
         """The model itself. Rewriting it may fail already."""
         plan = self._subject.plan(recipe)
         judges = self._proof.judges(self._proof.narrowed(plan.signature)) if self._proof else []
-        return Case(recipe, lambda: plan, self._output_names, self._subject.program.example, judges)
+        return Experiment(recipe, lambda: plan, self._output_names, self._subject.program.example, judges)
 
     @property
     def _output_names(self) -> list[str]:
@@ -107,9 +109,11 @@ class Investigator:
         else:
             draw, inputs, work = EXAMPLE, self._subject.program.example, None
             judges = [self._proof.example] if self._proof else []
-            whole = Case(recipe, functools.cache(lambda: self.whole(recipe).plan()), self._output_names, inputs, judges)
+            whole = Experiment(
+                recipe, functools.cache(lambda: self.whole(recipe).plan()), self._output_names, inputs, judges
+            )
         unlocated = Finding(Fault(_kind(error), recipe.name, error.headline), whole, error)
-        if not isinstance(subject := self._subject, GraphSubject):
+        if not isinstance(subject := self._subject, GraphUnit):
             return unlocated
         if isinstance(error, VerificationError) and not self._is_faithful(subject, whole, draw):
             fault = replace(unlocated.fault, problem=f"{error.headline}. {UNFAITHFUL}")
@@ -117,7 +121,7 @@ class Investigator:
 
         if (left := deadline - time.monotonic()) > 0:
             _log.warning("Looking for the op at fault, for at most %.0f s (--bisect-timeout).", left)
-        failures: dict[tuple[Node, ...], tuple[Case, BuildError]] = {}
+        failures: dict[tuple[Node, ...], tuple[Experiment, BuildError]] = {}
         allowance = iter(range(_MAX_EXCERPTS))
 
         def fails(ops: tuple[Node, ...]) -> bool:
@@ -139,7 +143,7 @@ class Investigator:
         fault = Fault(_kind(error), recipe.name, failures[ops][1].headline, origins[-1], origins)
         return Finding(fault, *failures[ops], ops)
 
-    def _is_faithful(self, subject: GraphSubject, whole: Case, draw: str) -> bool:
+    def _is_faithful(self, subject: GraphUnit, whole: Experiment, draw: str) -> bool:
         judge = next(judge for judge in whole.judges if judge.draw == draw)
         try:
             outputs = subject.source(whole.recipe).run(judge.inputs)
@@ -157,8 +161,8 @@ class Investigator:
                 yield (named[0],)
 
     def _case_of(
-        self, subject: GraphSubject, recipe: Recipe, ops: Sequence[Node], draw: str, inputs: Sequence[Array]
-    ) -> Case | None:
+        self, subject: GraphUnit, recipe: Recipe, ops: Sequence[Node], draw: str, inputs: Sequence[Array]
+    ) -> Experiment | None:
         if (part := subgraph.cut(subject.source(recipe), ops, inputs)) is None:
             return None
         signature = replace(
@@ -168,11 +172,11 @@ class Investigator:
             sizes=Sizes(),
         )
         arrays, options = list(part.inputs.values()), self._options
-        judge = Judge(subject.reference_for(part.source), draw, arrays, options.rtol, options.atol)
-        plan: Callable[[], Plan] = functools.cache(lambda: subject.plan_for(part.source, signature, recipe))
-        return Case(recipe, plan, list(part.outputs), arrays, [judge])
+        judge = Comparator(subject.reference_for(part.source), draw, arrays, options.rtol, options.atol)
+        plan: Callable[[], RewrittenUnit] = functools.cache(lambda: subject.plan_for(part.source, signature, recipe))
+        return Experiment(recipe, plan, list(part.outputs), arrays, [judge])
 
-    def _failure_of(self, case: Case, like: BuildError, deadline: float) -> BuildError | None:
+    def _failure_of(self, case: Experiment, like: BuildError, deadline: float) -> BuildError | None:
         """Another kind of failure is another fault, and following it would lead away from this one."""
         rig = self._rig.limited_to(deadline - time.monotonic())
         try:
@@ -188,7 +192,7 @@ class Investigator:
     def _way_round(self, finding: Finding) -> str | None:
         """An op that the graph can do without. For a fault in our own kernels, the way round is the next recipe."""
         subject, recipe = self._subject, finding.case.recipe
-        if not isinstance(subject, GraphSubject) or not finding.ops or _has_kernels(finding.case):
+        if not isinstance(subject, GraphUnit) or not finding.ops or _has_kernels(finding.case):
             return None
         for op in dict.fromkeys(node.target for node in reversed(finding.ops)):
             if str(op) not in recipe.decomposed and decompositions.in_reserve(op):
@@ -199,7 +203,7 @@ class Investigator:
         return None
 
 
-def _has_kernels(case: Case) -> bool:
+def _has_kernels(case: Experiment) -> bool:
     try:
         graph = case.plan().graph
     except BuildError:

@@ -8,14 +8,14 @@ from dataclasses import replace
 from runner.builder.diagnosis import reproducer
 from runner.core.interface.arrays import Array
 from runner.core.options.table import Options
-from runner.runtime.artifact import SOURCE, WEIGHTS, Artifact
-from runner.runtime.loaded import Loaded
+from runner.runtime.artifact import MLIR, WEIGHTS, Artifact
+from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Check, Diagnosis, Fault, Verification
 
 
 def check(artifact: Artifact, options: Options) -> Diagnosis:
     description, example = artifact.description, artifact.example()
-    loaded = Loaded(artifact, replace(options, verify=False))  # It would raise what is to be reported.
+    loaded = LoadedModel(artifact, replace(options, verify=False))  # It would raise what is to be reported.
     reason = loaded.why_not_here
     verification = Verification(None, reason) if reason else loaded.check(loaded.run(example))
     fault = None
@@ -26,7 +26,9 @@ def check(artifact: Artifact, options: Options) -> Diagnosis:
     return Diagnosis(**vars(verification), recipe=description.recipe.name, cache="hit", fault=fault)
 
 
-def evidence(loaded: Loaded, inputs: Sequence[Array], expected: Sequence[tuple[Check, Array]]) -> reproducer.Evidence:
-    description, files = loaded.artifact.description, {name: loaded.artifact.path(name) for name in (SOURCE, WEIGHTS)}
+def evidence(
+    loaded: LoadedModel, inputs: Sequence[Array], expected: Sequence[tuple[Check, Array]]
+) -> reproducer.Evidence:
+    description, files = loaded.artifact.description, {name: loaded.artifact.path(name) for name in (MLIR, WEIGHTS)}
     guards = len(description.signature.guards)
     return reproducer.Evidence(files, description.compiler_flags, loaded.settings, inputs, expected, guards)

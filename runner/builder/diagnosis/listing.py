@@ -8,26 +8,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from runner.core.interface import mlir_attributes
-from runner.runtime.artifact import SOURCE
-from runner.runtime.verify.results import Origin
+from runner.runtime.artifact import MLIR
+from runner.runtime.verify.results import OpOrigin
 
 
 @dataclass(frozen=True)
-class Listing:
+class TraceableMlir:
     """A program's MLIR, and how to tell from a location in it which op of the model that is."""
 
     mlir: str
-    origin_at: Callable[[str], Origin | None]
+    origin_at: Callable[[str], OpOrigin | None]
 
     @classmethod
-    def of_text(cls, mlir: str) -> Listing:
+    def of_text(cls, mlir: str) -> TraceableMlir:
         """Without the graph, an op is known only by its module, and its line in the MLIR."""
         return cls(mlir, functools.partial(_origin_in, mlir.splitlines()))
 
 
-def _origin_in(lines: Sequence[str], location: str) -> Origin | None:
+def _origin_in(lines: Sequence[str], location: str) -> OpOrigin | None:
     if not (found := re.search(r'"<stdin>":(\d+)', location)):
         return None
     code, module = mlir_attributes.split(lines[int(found[1]) - 1].strip())
     op = re.search(r'= "?(?:flow\.dispatch @)?([\w.]+)', code)
-    return Origin(op[1], module, SOURCE, int(found[1]), code[:200]) if op else None
+    return OpOrigin(op[1], module, MLIR, int(found[1]), code[:200]) if op else None

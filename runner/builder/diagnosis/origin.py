@@ -9,20 +9,20 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
-from runner.builder.diagnosis.listing import Listing
-from runner.builder.unit import Plan
+from runner.builder.diagnosis.listing import TraceableMlir
+from runner.builder.unit import RewrittenUnit
 from runner.codegen.lowering import lower
 from runner.core.targets.target import Target
 from runner.core.toolchain import PACKAGE_FOLDER
 from runner.graph.nodes import module_of
 from runner.graph.ops.fused import FusedOp
-from runner.runtime.verify.results import Origin
+from runner.runtime.verify.results import OpOrigin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n    (.*))?')
 _TORCH = Path(torch.__file__).parent
 
 
-def origin_of(node: Node) -> Origin:
+def origin_of(node: Node) -> OpOrigin:
     op = node.target.__name__ if isinstance(node.target, FusedOp) else str(node.target)
     module = module_of(node) or None
     frames = [frame for frame in _FRAME.finditer(node.meta.get("stack_trace") or "") if not frame[1].startswith("<")]
@@ -30,22 +30,22 @@ def origin_of(node: Node) -> Origin:
     own = [frame for frame in frames if not _is_library(Path(frame[1]))]
     layers = [frame for frame in frames if frame[3] == "forward" and Path(frame[1]).is_relative_to(_TORCH / "nn")]
     if not own and not layers:
-        return Origin(op, module)
+        return OpOrigin(op, module)
     file, line, _, code = (own or layers)[-1].groups()
-    return Origin(op, module, file, int(line), code)
+    return OpOrigin(op, module, file, int(line), code)
 
 
-def listing_of(plan: Plan, target: Target) -> Listing:
+def listing_of(plan: RewrittenUnit, target: Target) -> TraceableMlir:
     if plan.graph is None:
-        return Listing.of_text(plan.mlir(target))
+        return TraceableMlir.of_text(plan.mlir(target))
     nodes = {node.name: node for node in plan.graph.nodes if node.op == "call_function"}
 
-    def origin_at(location: str) -> Origin | None:
+    def origin_at(location: str) -> OpOrigin | None:
         """Where ops were fused, the result is that of the last."""
         named = [nodes[name] for name in re.findall(r'"(\w+)"', location) if name in nodes]
         return origin_of(max(named)) if named else None
 
-    return Listing(lower(plan.graph, target, products=plan.products, named=True), origin_at)
+    return TraceableMlir(lower(plan.graph, target, products=plan.products, named=True), origin_at)
 
 
 def _is_library(file: Path) -> bool:

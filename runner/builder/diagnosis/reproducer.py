@@ -16,7 +16,7 @@ from runner.core.interface.arrays import Array
 from runner.core.interface.dtypes import is_float
 from runner.core.options.table import Options
 from runner.runtime import devices
-from runner.runtime.artifact import ENTRY_POINT, PROGRAM, SOURCE, WEIGHTS, WEIGHTS_SCOPE
+from runner.runtime.artifact import ENTRY_POINT, MLIR, PROGRAM, WEIGHTS, WEIGHTS_SCOPE
 from runner.runtime.verify.results import Check, Fault
 from tank.errors import writing_to
 from tank.store import Store
@@ -61,7 +61,7 @@ def save(note: str, name: str, evidence: Evidence, options: Options) -> Path:
 
 
 def _script(evidence: Evidence, inputs: Sequence[str], expected: Sequence[str]) -> str:
-    build = ["iree-compile", SOURCE, *evidence.compiler_flags, f"-o={PROGRAM}"]
+    build = ["iree-compile", MLIR, *evidence.compiler_flags, f"-o={PROGRAM}"]
     run = [
         "iree-run-module",
         f"--module={PROGRAM}",

@@ -21,7 +21,7 @@ from runner.graph.sizes import formulas_in
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class Subgraph:
     source: Decomposed
     inputs: dict[str, Array]
     """What flows into it when PyTorch runs the whole graph, so no earlier error is carried in."""
@@ -34,7 +34,7 @@ def ops_of(graph: Graph) -> tuple[Node, ...]:
     return tuple(node for node in calls if node.target not in (operator.getitem, ASSERTION))
 
 
-def cut(whole: Decomposed, ops: Collection[Node], inputs: Sequence[Array]) -> Excerpt | None:
+def cut(whole: Decomposed, ops: Collection[Node], inputs: Sequence[Array]) -> Subgraph | None:
     """None where the cut would cross a dtype that no compiled model can take or give, or PyTorch cannot run it."""
     members = {*ops, *(user for op in ops for user in op.users if user.target is operator.getitem)}
     operands = {source for node in members for source in node.all_input_nodes} - members
@@ -61,7 +61,7 @@ def cut(whole: Decomposed, ops: Collection[Node], inputs: Sequence[Array]) -> Ex
     source = Decomposed(graph, weights)
     try:
         arrays = [to_numpy(tensor).copy() for tensor in evaluate(entering, whole.bind(inputs))]
-        return Excerpt(source, _by_name(entering, arrays), _by_name(leaving, source.run(arrays)))
+        return Subgraph(source, _by_name(entering, arrays), _by_name(leaving, source.run(arrays)))
     except (RuntimeError, IndexError):
         return None
 

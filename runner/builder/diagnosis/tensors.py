@@ -19,17 +19,17 @@ import numpy as np
 
 from runner.builder import isolated_run
 from runner.builder.diagnosis import folders
-from runner.builder.diagnosis.listing import Listing
+from runner.builder.diagnosis.listing import TraceableMlir
 from runner.codegen import iree_compile
 from runner.core.interface.arrays import Array
 from runner.core.interface.signature import Signature
 from runner.core.options.table import Options
 from runner.core.targets.target import Target
 from runner.errors import TrialError, UsageError, warn
-from runner.runtime.artifact import PROGRAM, SOURCE, WEIGHTS, Artifact
+from runner.runtime.artifact import MLIR, PROGRAM, WEIGHTS, Artifact
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.loaded import on_its_device
-from runner.runtime.verify.results import EXAMPLE, Origin
+from runner.runtime.verify.results import EXAMPLE, OpOrigin
 from tank.documents import plain
 from tank.errors import writing_to
 from tank.results import SCHEMA_VERSION
@@ -44,8 +44,8 @@ FOLDER, INDEX = "tensor-debug", "index.json"
 
 
 @dataclass(frozen=True)
-class Run:
-    listing: Listing
+class TracedRun:
+    listing: TraceableMlir
     flags: Sequence[str]
     weights: Path
     signature: Signature
@@ -65,20 +65,20 @@ def dump_artifact(
     description = artifact.description
     check_target(description.target, options)
     if program is None:
-        listing = Listing.of_text(artifact.path(SOURCE).read_text("utf-8"))
+        listing = TraceableMlir.of_text(artifact.path(MLIR).read_text("utf-8"))
     else:
         from runner.builder.diagnosis.origin import listing_of
-        from runner.builder.unit_choice import subject_of
+        from runner.builder.unit_choice import unit_of
 
-        listing = listing_of(subject_of(program, options).plan(description.recipe), description.target)
+        listing = listing_of(unit_of(program, options).plan(description.recipe), description.target)
     flags, settings = (
         description.compiler_flags,
         DeviceSettings.choose(on_its_device(description.target, options), description.work),
     )
-    dump(Run(listing, flags, artifact.path(WEIGHTS), description.signature, settings, inputs), options)
+    dump(TracedRun(listing, flags, artifact.path(WEIGHTS), description.signature, settings, inputs), options)
 
 
-def dump(run: Run, options: Options) -> None:
+def dump(run: TracedRun, options: Options) -> None:
     _log.info("Tracing the dispatches")
     parent = Path(options.debug_data_dir)
     with tempfile.TemporaryDirectory() as name, writing_to(parent, "choose another --debug-data-dir"):
@@ -98,15 +98,15 @@ def dump(run: Run, options: Options) -> None:
             _log.info("Saved %d tensors in %s", len(entries), folders.publish(folder, FOLDER))
 
 
-def _compile(run: Run, folder: Path, timeout_s: float) -> list[tuple[str, Origin | None]]:
+def _compile(run: TracedRun, folder: Path, timeout_s: float) -> list[tuple[str, OpOrigin | None]]:
     """Stops halfway to give each trace of results its number as a key. Gives the dispatches, by that number."""
     from iree.compiler import ir
 
-    flags, halfway = iree_compile.with_absolute_paths(run.flags), folder / SOURCE
+    flags, halfway = iree_compile.with_absolute_paths(run.flags), folder / MLIR
     tracing: tuple[str, ...] = ("--iree-flow-trace-dispatch-tensors", "--compile-to=flow", "--mlir-print-debuginfo")
     tracing += ("--mlir-print-op-generic",)  # IREE cannot parse its own spelling of a trace with dynamic sizes.
     iree_compile.compile_module(run.listing.mlir, [*flags, *tracing], halfway, timeout_s)
-    dispatches: list[tuple[str, Origin | None]] = []
+    dispatches: list[tuple[str, OpOrigin | None]] = []
     with ir.Context() as context:
         context.enable_multithreading(False)
         module = ir.Module.parse(halfway.read_text("utf-8"))
@@ -128,11 +128,11 @@ def _traces(operation: Any) -> Iterator[Any]:
         yield from _traces(inner.operation)
 
 
-def _entry(path: Path, dispatches: Sequence[tuple[str, Origin | None]]) -> dict[str, Any]:
+def _entry(path: Path, dispatches: Sequence[tuple[str, OpOrigin | None]]) -> dict[str, Any]:
     """Renames the file after its op."""
     order, _, key = path.stem.partition("_")
     (dispatch, origin), array = dispatches[int(key)], np.load(path, mmap_mode="r")
     label = re.sub(r"\W+", "_", origin.name if origin else dispatch)[:120]
     file = path.rename(path.with_name(f"{order}_{label}.npy")).name
-    place = plain(origin or Origin(dispatch))
+    place = plain(origin or OpOrigin(dispatch))
     return {"tensor": file, "shape": array.shape, "dtype": array.dtype.name, "dispatch": dispatch, **place}

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from runner.core.schedules import choice_of, spelled
+from runner.core.schedules import config_of, describe_config
 from runner.perf.report.text import table
 
 if TYPE_CHECKING:
-    from runner.tuning.results import Tuning
+    from runner.tuning.results import TuningResult
 
 
-def tuning(result: Tuning) -> str:
+def tuning(result: TuningResult) -> str:
     rows = [["site", "time", "schedules", "tried before", *["trials", "gain", "schedule"] * (not result.is_dry_run)]]
     for site in result.sites:
         trials = ", ".join(f"{count} {kind}" for kind, count in site.trials.items()) or "none"
-        found = [trials, f"{site.gain:.2f}x" if site.gain else "", spelled(choice_of(site.choice))]
+        found = [trials, f"{site.gain:.2f}x" if site.gain else "", describe_config(config_of(site.choice))]
         rows.append(
             [site.name, f"{site.share:.1%}", str(site.schedules), str(site.tried_before), *found][: len(rows[0])]
         )
@@ -23,7 +23,7 @@ def tuning(result: Tuning) -> str:
     return f"{result.model} on {result.machine}\n{sites}\n{_conclusion(result)}"
 
 
-def _conclusion(result: Tuning) -> str:
+def _conclusion(result: TuningResult) -> str:
     if result.is_dry_run:
         return f"Nothing was tried. Up to {result.budget_s:.0f} s would go to these, the hottest first."
     spent = f"It took {result.spent_s:.0f} s of {result.budget_s:.0f}."

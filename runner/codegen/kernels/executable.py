@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from runner.core.interface.dtypes import name_of
-from runner.core.schedules import Choice
+from runner.core.schedules import KernelConfig
 from runner.core.targets.target import Target
 from runner.graph.nodes import arguments, aten, operand, shape, value
 from runner.graph.ops.fused import FusedOp
@@ -21,7 +21,7 @@ _JOINS = (aten.cat.default, aten.constant_pad_nd.default, aten.slice_scatter.def
 
 
 @dataclass(frozen=True)
-class Use:
+class KernelKey:
     """All that a kernel depends on. Equal uses share one."""
 
     op: FusedOp
@@ -31,7 +31,7 @@ class Use:
     """See `Recipe.products`."""
     is_aligned: bool
     """Whether every buffer is sure to start at a multiple of 16 bytes. The CPU does not ask."""
-    choice: Choice = ()
+    choice: KernelConfig = ()
 
     @property
     def text(self) -> str:
@@ -41,7 +41,7 @@ class Use:
         return f"{self.op.__name__}({fields}), {types}, {self.products} products{', aligned' * self.is_aligned}"
 
     @classmethod
-    def of(cls, node: Node, target: Target, products: str) -> Use:
+    def of(cls, node: Node, target: Target, products: str) -> KernelKey:
         assert isinstance(node.target, FusedOp)
         operands = [source for source in node.args if isinstance(source, Node)]
         is_aligned = target.backend != "cpu" and all(map(_starts_aligned, operands)) and _lands_aligned(node)

@@ -17,7 +17,7 @@ from runner.frontend.arguments import Arguments
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.onnx import file
 from runner.frontend.onnx.module import OnnxModule
-from runner.frontend.onnx.reference import Reference
+from runner.frontend.onnx.reference import OnnxReference
 from runner.frontend.onnx.values import Untranslatable
 from runner.frontend.ports import UNNAMED, Example, Port, example_for
 
@@ -26,7 +26,7 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
     model = file.read(path)
     ports = file.ports_of(model.graph)
     example = example_for(ports, arguments, options)
-    reference = Reference(path, model, list(example.arrays))
+    reference = OnnxReference(path, model, list(example.arrays))
     try:
         module = OnnxModule(model, example.arrays)
         # A first run finds the inputs that must be fixed, and any op that has no translation.
@@ -47,7 +47,9 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
     return replace(captured, signature=replace(signature, positional=tuple(example.arrays), outputs=tuple(outputs)))
 
 
-def _through_iree(ports: Sequence[Port], example: Example, reference: Reference, gap: Untranslatable) -> MlirProgram:
+def _through_iree(
+    ports: Sequence[Port], example: Example, reference: OnnxReference, gap: Untranslatable
+) -> MlirProgram:
     from runner.frontend.onnx.imported import imported
 
     results = reference([*example.arrays.values()])  # If it fails too, the inputs or the model are at fault.

@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 from runner.core.interface.arrays import Array
 from runner.core.interface.sizes import towards_zero
-from runner.frontend.onnx.values import Value, torch_dtype
+from runner.frontend.onnx.values import OnnxValue, torch_dtype
 
 # These only move the elements of their first input, or for Concat of all.
 _MOVES = {"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
@@ -42,12 +42,12 @@ _COMPARISONS: Mapping[str, Callable[..., Any]] = {
 }
 
 
-def fold(node: NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int]) -> list[Value] | None:
+def fold(node: NodeProto, inputs: Sequence[OnnxValue | None], opsets: Mapping[str, int]) -> list[OnnxValue] | None:
     """The node's results from its inputs' numbers. None if they hold symbolic sizes that it cannot work on."""
     arrays = [value.known if value else None for value in inputs]
     symbolic = [n for n, array in enumerate(arrays) if array is not None and array.dtype == object]
     if not symbolic:
-        return [Value.of_array(array) for array in _run(node, arrays, opsets)]
+        return [OnnxValue.of_array(array) for array in _run(node, arrays, opsets)]
     dtype = next(value.dtype for value in inputs[symbolic[0] :] if value)
     moved = len(arrays) if node.op_type == "Concat" else 1
     if node.op_type in _MOVES and symbolic[-1] < moved:
@@ -66,7 +66,7 @@ def _run(node: NodeProto, arrays: Sequence[Array | None], opsets: Mapping[str, i
 
 def _move(
     node: NodeProto, arrays: Sequence[Any], moved: int, dtype: torch.dtype, opsets: Mapping[str, int]
-) -> list[Value]:
+) -> list[OnnxValue]:
     """Runs the node on the elements' positions, and looks up where each came from."""
     items: list[Any] = []
     positions = []
@@ -74,14 +74,16 @@ def _move(
         positions.append(len(items) + np.arange(array.size).reshape(array.shape))
         items += array.reshape(-1).tolist()
     results = _run(node, [*positions, *arrays[moved:]], opsets)
-    return [Value.of_items([items[position] for position in result.flat], result.shape, dtype) for result in results]
+    return [
+        OnnxValue.of_items([items[position] for position in result.flat], result.shape, dtype) for result in results
+    ]
 
 
-def _compute(node: NodeProto, arrays: Sequence[Array], dtype: torch.dtype) -> Value | None:
-    def each(function: Callable[..., Any], dtype: torch.dtype) -> Value:
+def _compute(node: NodeProto, arrays: Sequence[Array], dtype: torch.dtype) -> OnnxValue | None:
+    def each(function: Callable[..., Any], dtype: torch.dtype) -> OnnxValue:
         columns = np.broadcast_arrays(*arrays)
         rows = zip(*(column.reshape(-1).tolist() for column in columns), strict=True)
-        return Value.of_items([function(*row) for row in rows], columns[0].shape, dtype)
+        return OnnxValue.of_items([function(*row) for row in rows], columns[0].shape, dtype)
 
     attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
     if node.op_type == "Mod" and attributes.get("fmod"):
@@ -91,7 +93,7 @@ def _compute(node: NodeProto, arrays: Sequence[Array], dtype: torch.dtype) -> Va
     if node.op_type in _COMPARISONS:
         return each(lambda a, b: bool(_COMPARISONS[node.op_type](a, b)), torch.bool)
     if node.op_type == "Cast" and torch_dtype(attributes["to"]) in (torch.int32, torch.int64):
-        return Value(torch_dtype(attributes["to"]), literal=arrays[0])
+        return OnnxValue(torch_dtype(attributes["to"]), literal=arrays[0])
     if node.op_type == "ReduceProd" and arrays[0].ndim == 1 and not attributes.get("noop_with_empty_axes"):
-        return Value.of_items([math.prod(arrays[0].tolist())], (1,) if attributes.get("keepdims", 1) else (), dtype)
+        return OnnxValue.of_items([math.prod(arrays[0].tolist())], (1,) if attributes.get("keepdims", 1) else (), dtype)
     return None

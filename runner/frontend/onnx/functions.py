@@ -8,10 +8,10 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
 from runner.frontend.onnx.schedule import all_nodes
-from runner.frontend.onnx.values import Value, element_type
+from runner.frontend.onnx.values import OnnxValue, element_type
 
 
-def body_of(node: NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int]) -> FunctionProto | None:
+def body_of(node: NodeProto, inputs: Sequence[OnnxValue | None], opsets: Mapping[str, int]) -> FunctionProto | None:
     """The function that the node calls, with the node's attributes written into it."""
     opset = opsets.get(node.domain, 0)
     if not onnx.defs.has(node.op_type, opset, node.domain):
@@ -36,7 +36,7 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _type_of(value: Value | None) -> bytes:
+def _type_of(value: OnnxValue | None) -> bytes:
     if value is None:
         return b""
     shape = [size if isinstance(size, int) else None for size in value.shape]

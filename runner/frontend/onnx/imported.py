@@ -15,14 +15,16 @@ from runner.core.interface.signature import IndexRange, TensorSpec
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.onnx import divisions
 from runner.frontend.onnx.file import upgraded
-from runner.frontend.onnx.reference import Reference
+from runner.frontend.onnx.reference import OnnxReference
 from runner.frontend.ports import Example, Port, signature_of
 
 # IREE knows few ops in their older forms.
 _OLDEST_OPSET = 17
 
 
-def imported(ports: Sequence[Port], example: Example, reference: Reference, results: Sequence[Array]) -> MlirProgram:
+def imported(
+    ports: Sequence[Port], example: Example, reference: OnnxReference, results: Sequence[Array]
+) -> MlirProgram:
     """`results` are the reference's, for the example."""
     model = _with_types(upgraded(reference.model, _OLDEST_OPSET), example, results)
     declared = [*model.graph.output]

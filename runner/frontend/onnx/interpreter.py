@@ -17,8 +17,8 @@ from runner.errors import ModelError, summarize
 from runner.frontend.onnx import functions
 from runner.frontend.onnx.folding import fold
 from runner.frontend.onnx.ops import TABLE
-from runner.frontend.onnx.schedule import Step, schedule
-from runner.frontend.onnx.values import MAX_LITERAL, Untranslatable, Value
+from runner.frontend.onnx.schedule import ScheduledNode, schedule
+from runner.frontend.onnx.values import MAX_LITERAL, OnnxValue, Untranslatable
 from runner.graph.nodes import credited_to
 
 
@@ -27,16 +27,16 @@ class NodeFailure(Untranslatable):
 
 
 @dataclass(frozen=True)
-class Scope:
-    values: ChainMap[str, Value]
+class ValueScope:
+    values: ChainMap[str, OnnxValue]
     opsets: Mapping[str, int]
 
-    def run(self, steps: Sequence[Step], outputs: Sequence[str]) -> list[Value]:
+    def run(self, steps: Sequence[ScheduledNode], outputs: Sequence[str]) -> list[OnnxValue]:
         for step in steps:
             self.execute(step)
         return [self.values[name] for name in outputs]
 
-    def execute(self, step: Step) -> None:
+    def execute(self, step: ScheduledNode) -> None:
         node = step.node
         try:
             with credited_to(node.name, node.input, node.output):
@@ -50,14 +50,14 @@ class Scope:
         for name in step.last_reads:
             self.values.maps[0].pop(name, None)
 
-    def call(self, graph: GraphProto, *inputs: Value) -> list[Value]:
+    def call(self, graph: GraphProto, *inputs: OnnxValue) -> list[OnnxValue]:
         """Runs a subgraph, which sees the values around it."""
-        own = {item.name: Value.of_array(numpy_helper.to_array(item)) for item in graph.initializer}
+        own = {item.name: OnnxValue.of_array(numpy_helper.to_array(item)) for item in graph.initializer}
         own |= {item.name: value for item, value in zip(graph.input, inputs, strict=False)}
         outputs = [item.name for item in graph.output]
-        return Scope(self.values.new_child(own), self.opsets).run(schedule(graph.node, outputs), outputs)
+        return ValueScope(self.values.new_child(own), self.opsets).run(schedule(graph.node, outputs), outputs)
 
-    def _evaluate(self, node: NodeProto, inputs: list[Value | None]) -> list[Value]:
+    def _evaluate(self, node: NodeProto, inputs: list[OnnxValue | None]) -> list[OnnxValue]:
         op = TABLE.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
         if op is None:
             return self._expand(node, inputs)
@@ -73,7 +73,7 @@ class Scope:
             return [replace(value, reveal=functools.partial(reveal, n)) for n, value in enumerate(results)]
         return results
 
-    def _expand(self, node: NodeProto, inputs: list[Value | None]) -> list[Value]:
+    def _expand(self, node: NodeProto, inputs: list[OnnxValue | None]) -> list[OnnxValue]:
         function = functions.body_of(node, inputs, self.opsets)
         if function is None:
             raise Untranslatable("an unknown op")
@@ -81,12 +81,12 @@ class Scope:
         for inner in function.node:
             inner.input[:] = ["" if name in function.input and name not in own else name for name in inner.input]
         wanted = [inner for inner, outer in zip(function.output, node.output, strict=False) if outer]
-        scope = Scope(ChainMap(own), {**self.opsets, **opsets_of(function.opset_import)})
+        scope = ValueScope(ChainMap(own), {**self.opsets, **opsets_of(function.opset_import)})
         try:
             results = iter(scope.run(schedule(function.node, wanted), wanted))
         except NodeFailure as failure:
             raise Untranslatable(f"its definition uses {failure}") from failure
-        return [next(results) if name else Value.of_array(np.zeros(0)) for name in node.output]
+        return [next(results) if name else OnnxValue.of_array(np.zeros(0)) for name in node.output]
 
     def _decode(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
@@ -110,13 +110,13 @@ def describe(node: NodeProto) -> str:
     return f"{node.op_type} `{node.name}`" if node.name else node.op_type
 
 
-def _tests_data(inputs: Sequence[Value], results: Sequence[Value]) -> bool:
+def _tests_data(inputs: Sequence[OnnxValue], results: Sequence[OnnxValue]) -> bool:
     """Floats that are compared are data and no setting, so a branch on them is no reason to fix an input."""
     reads_floats = any(value.literal is None and value.dtype.is_floating_point for value in inputs)
     return reads_floats and results[0].dtype == torch.bool
 
 
-def _reveal(node: NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int], position: int) -> Array:
+def _reveal(node: NodeProto, inputs: Sequence[OnnxValue | None], opsets: Mapping[str, int], position: int) -> Array:
     if (results := fold(node, inputs, opsets)) is None:
         raise Untranslatable(f"it needs the result of {describe(node)} on a dynamic size")
     return results[position].known

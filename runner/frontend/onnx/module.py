@@ -14,9 +14,9 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 from torch import Tensor
 
 from runner.core.interface.arrays import Array, to_numpy, to_torch
-from runner.frontend.onnx.interpreter import Scope, opsets_of
-from runner.frontend.onnx.schedule import Step, schedule
-from runner.frontend.onnx.values import MAX_LITERAL, Value, named_dtype, torch_dtype
+from runner.frontend.onnx.interpreter import ValueScope, opsets_of
+from runner.frontend.onnx.schedule import ScheduledNode, schedule
+from runner.frontend.onnx.values import MAX_LITERAL, OnnxValue, named_dtype, torch_dtype
 
 _TAKE_WEIGHTS = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
 
@@ -24,11 +24,11 @@ _TAKE_WEIGHTS = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "
 class _Node(torch.nn.Module):
     """A module for each node, so that a message about a traced op names the node that it came from."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: ScheduledNode) -> None:
         super().__init__()
         self.step, self.training = step, False
 
-    def forward(self, scope: Scope) -> None:
+    def forward(self, scope: ValueScope) -> None:
         scope.execute(self.step)
 
 
@@ -68,14 +68,14 @@ class OnnxModule(torch.nn.Module):
                     self._weights[name] = to_numpy(weight)
 
     def forward(self, /, **inputs: Tensor) -> Any:
-        values = {name: Value.of_array(array) for name, array in self._literals.items()}
+        values = {name: OnnxValue.of_array(array) for name, array in self._literals.items()}
         for position, (name, array) in enumerate(self._weights.items()):
             reveal = array.copy if array.size <= MAX_LITERAL else None
-            values[name] = Value.of_tensor(getattr(self, f"_weight{position}"), reveal)
+            values[name] = OnnxValue.of_tensor(getattr(self, f"_weight{position}"), reveal)
         for name, array in self._example.items():
             is_setting = array.ndim <= 1 and array.size <= MAX_LITERAL
-            values[name] = Value.of_tensor(inputs[name], functools.partial(self._fix, name) if is_setting else None)
-        scope = Scope(ChainMap(values), self._opsets)
+            values[name] = OnnxValue.of_tensor(inputs[name], functools.partial(self._fix, name) if is_setting else None)
+        scope = ValueScope(ChainMap(values), self._opsets)
         for node in self.children():
             node(scope)
         results = [values[name].tensor for name in self._outputs]

@@ -26,7 +26,7 @@ _FATAL_ONLY = 4
 
 
 @dataclass(frozen=True)
-class Reference:
+class OnnxReference:
     path: Path
     model: ModelProto
     names: Sequence[str]

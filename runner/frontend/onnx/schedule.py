@@ -14,20 +14,20 @@ _PAIRS = {("MatMul", "Add"), ("ReduceSum", "Log")}
 
 
 @dataclass(frozen=True)
-class Step:
+class ScheduledNode:
     node: NodeProto
     last_reads: frozenset[str]
     """The values that nothing needs after this node."""
 
 
-def schedule(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Step]:
+def schedule(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[ScheduledNode]:
     """Leaves out dead nodes, and dead optional outputs at the end of a node's list."""
     needed, steps = set(outputs), []
     for node in reversed(_with_pairs_joined(nodes, outputs)):
         if needed.isdisjoint(node.output):
             continue
         reads = set(names_read(node))
-        steps.append(Step(_without_dead_outputs(node, needed), frozenset(reads - needed)))
+        steps.append(ScheduledNode(_without_dead_outputs(node, needed), frozenset(reads - needed)))
         needed |= reads
     return steps[::-1]
 

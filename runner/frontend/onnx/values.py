@@ -30,7 +30,7 @@ class Untranslatable(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class OnnxValue:
     dtype: torch.dtype
     traced: Tensor | None = None
     literal: Array | None = None
@@ -39,15 +39,15 @@ class Value:
     """Finds a traced tensor's numbers, at the cost of fixing the weights and inputs that they come from."""
 
     @classmethod
-    def of_tensor(cls, tensor: Tensor, reveal: Callable[[], Array] | None = None) -> Value:
+    def of_tensor(cls, tensor: Tensor, reveal: Callable[[], Array] | None = None) -> OnnxValue:
         return cls(tensor.dtype, traced=tensor, reveal=reveal)
 
     @classmethod
-    def of_array(cls, array: Array) -> Value:
+    def of_array(cls, array: Array) -> OnnxValue:
         return cls(named_dtype(array.dtype.name), literal=array)
 
     @classmethod
-    def of_items(cls, items: Sequence[Any], shape: Sequence[int], dtype: torch.dtype = torch.int64) -> Value:
+    def of_items(cls, items: Sequence[Any], shape: Sequence[int], dtype: torch.dtype = torch.int64) -> OnnxValue:
         array = np.empty(len(items), object)
         for position, item in enumerate(items):
             array[position] = item

@@ -34,7 +34,7 @@ TORCH_FUNCTIONS: Mapping[str, Callable[..., torch.Tensor]] = {
 
 
 @dataclass(frozen=True)
-class Step:
+class EpilogueStep:
     """One function call. An argument is a literal, or names the result, an operand or an earlier step."""
 
     function: str
@@ -55,7 +55,7 @@ class Epilogue:
     """A straight-line program whose last step gives the value to store."""
 
     operands: tuple[Operand, ...] = ()
-    steps: tuple[Step, ...] = ()
+    steps: tuple[EpilogueStep, ...] = ()
 
     @property
     def last(self) -> str:
@@ -63,7 +63,7 @@ class Epilogue:
         return f"step{len(self.steps) - 1}" if self.steps else RESULT
 
     def with_step(self, function: str, *arguments: str | float) -> Epilogue:
-        return Epilogue(self.operands, (*self.steps, Step(function, arguments)))
+        return Epilogue(self.operands, (*self.steps, EpilogueStep(function, arguments)))
 
     def with_operand(self, operand: Operand) -> tuple[Epilogue, str]:
         return Epilogue((*self.operands, operand), self.steps), f"operand{len(self.operands)}"

@@ -16,7 +16,7 @@ from runner.frontend.batches import batch_size_of
 from runner.frontend.mlir_program import MlirProgram
 from runner.perf.bench import engines, machine, peers, timer
 from runner.perf.bench.engines import Meter, Opener, Ready, Workload
-from runner.perf.bench.results import OURS, Benchmark, Engine, Speedup, Step, Timing
+from runner.perf.bench.results import OURS, AblationStep, Benchmark, Engine, Speedup, Timing
 from runner.runtime.verify.compare import compare, default_rtol
 from runner.runtime.verify.results import Verification
 
@@ -24,7 +24,7 @@ _BUDGET_S = 40.0
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchmarkRequest:
     name: str
     verification: Verification
     build_s: float | None
@@ -39,7 +39,7 @@ class _Entrant:
     ready: Ready | None = None
 
 
-def run(request: Request, work: Workload) -> Benchmark:
+def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
     model, original, options = work.model, work.original, work.options
     run_original = original.reference if isinstance(original, MlirProgram) else original and original.run_original
     expected = run_original(work.inputs) if run_original else _goldens(work)
@@ -63,7 +63,7 @@ def run(request: Request, work: Workload) -> Benchmark:
         for ready in readies.values():
             modes.enter_context(ready.mode())
         load, calls = machine.LoadMeter(), {name: ready.call for name, ready in readies.items()}
-        rounds = timer.time_interleaved(calls, replace(timer.Plan.of(options, _BUDGET_S), is_spread=True))
+        rounds = timer.time_interleaved(calls, replace(timer.TimingPlan.of(options, _BUDGET_S), is_spread=True))
         other_load = load.other_load()
     noises = (machine.Noise.of(Timing.of(own).round_medians_ms, other_load) for own in rounds.values())
     noise = max(noises, key=lambda own: own.spread)
@@ -96,7 +96,7 @@ def run(request: Request, work: Workload) -> Benchmark:
         datetime=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         machine=machine.describe(model._loaded.settings),
         noise=noise,
-        ablation=tuple(Step(rows[name], gains.get(name)) for name in steps),
+        ablation=tuple(AblationStep(rows[name], gains.get(name)) for name in steps),
     )
 
 

@@ -23,7 +23,7 @@ from runner.perf.bench import memory, torch_gpu
 from runner.runtime import devices, transfers
 from runner.runtime.artifact import WEIGHTS
 from runner.runtime.devices import DeviceSettings
-from runner.runtime.loaded import Loaded
+from runner.runtime.loaded import LoadedModel
 from runner.runtime.model import CompiledModel
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ Opener = Callable[[Workload, Meter], Ready]
 
 def ours(work: Workload, meter: Meter) -> Ready:
     first, device_bytes = work.model, device_meter(work.model._loaded.settings)
-    loaded = meter.load(lambda: Loaded(first._loaded.artifact, work.options, is_proved=True))
+    loaded = meter.load(lambda: LoadedModel(first._loaded.artifact, work.options, is_proved=True))
     call = public_call(CompiledModel(loaded, first.cache, first._constructors), work.inputs)
     weights_bytes = loaded.artifact.path(WEIGHTS).stat().st_size
     return Ready(call, functools.partial(loaded.run, work.inputs), weights_bytes, device_bytes=device_bytes)

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Place:
+class TorchPlacement:
     gpu: str | None
     threads: int
     allows_tf32: bool
     bytes_before: int
 
     @classmethod
-    def of(cls, work: Workload) -> Place:
+    def of(cls, work: Workload) -> TorchPlacement:
         import torch
 
         if gpu := torch_gpu.device_of(work.model._loaded.settings):

@@ -20,7 +20,7 @@ from runner.errors import UsageError, import_extra, warn
 from runner.frontend.mlir_program import MlirProgram
 from runner.perf.bench import onnx_int8, openvino_int8
 from runner.perf.bench.engines import Meter, Opener, Ready, Workload
-from runner.perf.bench.in_torch import Place, through_dynamo, through_our_backend, weights_bytes_of
+from runner.perf.bench.in_torch import TorchPlacement, through_dynamo, through_our_backend, weights_bytes_of
 
 if TYPE_CHECKING:
     from runner.frontend.tracing import FlatModel
@@ -31,7 +31,7 @@ _OPENVINO_PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 def eager(work: Workload, meter: Meter) -> Ready:
-    place = Place.of(work)
+    place = TorchPlacement.of(work)
     flat, inputs = place.copy_of(*_at_precision(work))
     flattened = functools.partial(flat, *inputs)  # It copies the inputs that the model would change.
     ready = place.ready(flattened if flat.updates else flat.bind(inputs), flattened, flat)
@@ -45,7 +45,7 @@ def inductor(work: Workload, meter: Meter) -> Ready:
     """Frozen, so that it may fold and pack the weights as the others do. On a GPU it replays CUDA graphs."""
     import torch._inductor.compile_fx
 
-    place = Place.of(work)
+    place = TorchPlacement.of(work)
     flat, inputs = place.copy_of(*_at_precision(work))
     call = functools.partial(through_dynamo(flat, mode="reduce-overhead" if place.gpu else None), *inputs)
     ready = place.ready(call, call, flat)
@@ -66,7 +66,7 @@ def our_backend(work: Workload, meter: Meter) -> Ready:
     program: Any = work.original
     inputs = [to_torch(array.copy()) for array in work.inputs]
     call = functools.partial(through_our_backend(program.flat, work.options), *inputs)
-    ready = replace(Place.of(work), gpu=None).ready(call, call, program.flat)
+    ready = replace(TorchPlacement.of(work), gpu=None).ready(call, call, program.flat)
     with meter.compiling(), ready.mode():
         ready.call()
     return replace(ready, is_on_cpu=False)

@@ -12,7 +12,7 @@ import numpy as np
 
 from runner.errors import UsageError
 from runner.perf.bench.results import OURS, Benchmark, Timing
-from runner.perf.bench.saved import Run
+from runner.perf.bench.saved import SavedRun
 from tank.results import Result
 
 Verdict = Literal["slower", "faster", "no change", "too noisy", "wrong", "failed"]
@@ -51,7 +51,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Case:
+class ComparedCase:
     name: str
     verdict: Verdict
     before_ms: float | None = None
@@ -65,16 +65,18 @@ class Comparison(Result):
     regressed: bool
     threshold: float
     relative_to: str | None
-    cases: tuple[Case, ...]
+    cases: tuple[ComparedCase, ...]
     warnings: tuple[str, ...]
 
 
-def compare(before: Run, after: Run, threshold: float, peer: str | None = None) -> Comparison:
+def compare(before: SavedRun, after: SavedRun, threshold: float, peer: str | None = None) -> Comparison:
     earlier, later = _by_name(before), _by_name(after)
     pairs = [(earlier[name], item) for name, item in later.items() if name in earlier]
     cases = [_case(one, other, threshold, peer) for one, other in pairs]
-    cases += [Case(name, "wrong", reason=item.reason) for name, item in later.items() if item.verified is False]
-    cases += [Case(item.model or "the run", "failed", reason=item.error.partition("\n")[0]) for item in after.failures]
+    cases += [ComparedCase(name, "wrong", reason=item.reason) for name, item in later.items() if item.verified is False]
+    cases += [
+        ComparedCase(item.model or "the run", "failed", reason=item.error.partition("\n")[0]) for item in after.failures
+    ]
     cases = list({case.name: case for case in cases}.values())
     if not cases:
         listed = (", ".join(names) or "no timing" for names in (earlier, later))
@@ -90,7 +92,7 @@ def compare(before: Run, after: Run, threshold: float, peer: str | None = None) 
     return Comparison(regressed, threshold, peer, tuple(cases), tuple(dict.fromkeys(warnings)))
 
 
-def _by_name(run: Run) -> dict[str, Benchmark]:
+def _by_name(run: SavedRun) -> dict[str, Benchmark]:
     """Benchmarks that nothing tells apart are numbered, and so are matched in their order."""
     named: dict[str, Benchmark] = {}
     for item in (item for item in run.benchmarks if _timing(item, OURS)):
@@ -117,12 +119,12 @@ def _figures(benchmark: Benchmark, name: str, over: str | None = None) -> list[f
     return np.divide(timing.round_medians_ms, _figures(benchmark, over) if over else 1).tolist()  # type: ignore[no-any-return]
 
 
-def _case(before: Benchmark, after: Benchmark, threshold: float, peer: str | None) -> Case:
+def _case(before: Benchmark, after: Benchmark, threshold: float, peer: str | None) -> ComparedCase:
     if peer == OURS:
         raise UsageError(f"--relative-to takes a peer, not {OURS}.\nName one that both runs have, such as eager.")
     change = Change.of(_figures(before, OURS, peer), _figures(after, OURS, peer))
     one, other = (timing.median_ms if timing else None for timing in (_timing(before, OURS), _timing(after, OURS)))
-    return Case(_name(after), change.verdict(threshold), one, other, change)
+    return ComparedCase(_name(after), change.verdict(threshold), one, other, change)
 
 
 def _doubts(before: Benchmark, after: Benchmark, threshold: float, peer: str | None) -> Iterator[str]:

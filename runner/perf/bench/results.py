@@ -105,7 +105,7 @@ class Engine:
 
 
 @dataclass(frozen=True)
-class Step:
+class AblationStep:
     """One optimisation turned on, with all of those before it."""
 
     engine: Engine
@@ -136,7 +136,7 @@ class Benchmark(Result):
     datetime: str
     machine: Machine
     noise: Noise
-    ablation: tuple[Step, ...]
+    ablation: tuple[AblationStep, ...]
 
     def engine(self, name: str = OURS) -> Engine:
         return {engine.name: engine for engine in self.engines}[name]

@@ -18,7 +18,7 @@ MAX_BYTES = 2**29
 
 
 @dataclass(frozen=True)
-class Failure:
+class SavedFailure:
     """A model that could not be timed."""
 
     model: str | None
@@ -26,12 +26,12 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Run:
+class SavedRun:
     benchmarks: tuple[Benchmark, ...]
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[SavedFailure, ...] = ()
 
 
-def read(path: Path) -> Run:
+def read(path: Path) -> SavedRun:
     text = textfiles.read(path, "results file", MAX_BYTES)
     try:
         if "ms/iter" in text.partition("\n")[0] and not text.lstrip().startswith("{"):
@@ -42,10 +42,10 @@ def read(path: Path) -> Run:
         if version > SCHEMA_VERSION:
             raise UsageError(f"{path} has schema {version}, and this tankrun reads {SCHEMA_VERSION}.\nUpgrade tankrun.")
         if "error" in document:
-            return Run((), (Failure(None, str(document["error"])),))
+            return SavedRun((), (SavedFailure(None, str(document["error"])),))
         if "benchmarks" not in document and "engines" not in document:
             raise ValueError("it is another command's result")
-        run = msgspec.convert(document if "benchmarks" in document else {"benchmarks": [document]}, Run)
+        run = msgspec.convert(document if "benchmarks" in document else {"benchmarks": [document]}, SavedRun)
         for benchmark in run.benchmarks:
             _check(benchmark)
     except ValueError as error:

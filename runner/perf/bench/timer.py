@@ -25,7 +25,7 @@ _PAUSE_S = 0.03
 
 
 @dataclass(frozen=True)
-class Plan:
+class TimingPlan:
     warmup: int
     iterations: int
     budget_s: float | None = None
@@ -34,13 +34,13 @@ class Plan:
     """Whether even a lone engine pauses between rounds, so that they do not all meet one mood of the machine."""
 
     @classmethod
-    def of(cls, options: Options, budget_s: float) -> Plan:
+    def of(cls, options: Options, budget_s: float) -> TimingPlan:
         """The budget applies only where the user has not counted the calls."""
         is_counted = not options.given.isdisjoint({"num_iterations", "num_warmup_iterations"})
         return cls(options.num_warmup_iterations, options.num_iterations, None if is_counted else budget_s)
 
 
-def time_interleaved(engines: Engines, plan: Plan, clock: Clock = time.perf_counter) -> dict[str, Rounds]:
+def time_interleaved(engines: Engines, plan: TimingPlan, clock: Clock = time.perf_counter) -> dict[str, Rounds]:
     """Every engine gets the same number of samples in each round."""
     iterations = warm_up(engines, plan, clock)
     names, samples = list(engines), {name: Rounds() for name in engines}
@@ -55,7 +55,7 @@ def time_interleaved(engines: Engines, plan: Plan, clock: Clock = time.perf_coun
     return samples
 
 
-def warm_up(engines: Engines, plan: Plan, clock: Clock = time.perf_counter) -> int:
+def warm_up(engines: Engines, plan: TimingPlan, clock: Clock = time.perf_counter) -> int:
     """Gives the number of timed calls that the budget allows."""
     cost = 0.0
     for call in engines.values():

@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runner.builder import isolated_run
-from runner.builder.unit import Plan
-from runner.builder.unit_choice import subject_of
+from runner.builder.unit import RewrittenUnit
+from runner.builder.unit_choice import unit_of
 from runner.codegen import iree_compile
 from runner.core import recipes
 from runner.core.interface import tensorfile
@@ -33,13 +33,13 @@ from runner.runtime.verify.results import EXAMPLE
 
 NONE = "none"
 
-_HEAT = timer.Plan(warmup=1, iterations=9, budget_s=10)
+_HEAT = timer.TimingPlan(warmup=1, iterations=9, budget_s=10)
 
 
 def stock_iree(work: Workload, meter: Meter) -> Ready:
     """At the flags that serve this model best. Its compile time is that of those flags alone."""
     assert work.original
-    subject, builds = subject_of(work.original, replace(work.options, dtype=work.float_dtype)), list[_Build]()
+    subject, builds = unit_of(work.original, replace(work.options, dtype=work.float_dtype)), list[_Build]()
     *tuned, plain = (
         replace(recipe, decomposed=work.model.recipe.decomposed) for recipe in recipes.stock(work.options.backend)
     )
@@ -57,8 +57,8 @@ def stock_iree(work: Workload, meter: Meter) -> Ready:
 def ablation(work: Workload) -> Iterator[tuple[str, Opener]]:
     """Leaves out each optimisation that changes nothing in this model."""
     assert work.original
-    own, lowered = (subject_of(work.original, replace(work.options, dtype=dtype)) for dtype in (None, work.dtype))
-    whole = replace(recipes.ladder(work.options)[0], decomposed=work.model.recipe.decomposed)
+    own, lowered = (unit_of(work.original, replace(work.options, dtype=dtype)) for dtype in (None, work.dtype))
+    whole = replace(recipes.fallback_order(work.options)[0], decomposed=work.model.recipe.decomposed)
     order: tuple[Optimization, ...] = typing.get_args(Optimization)
     steps = [(name, own, replace(whole, without=(*whole.without, *order[n:]))) for n, name in enumerate((NONE, *order))]
     if lowered.dtype != own.dtype:
@@ -95,7 +95,7 @@ class _Build:
         )
 
 
-def _open_step(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload, meter: Meter) -> Ready:
+def _open_step(plan_of: Callable[[], RewrittenUnit], recipe: Recipe, work: Workload, meter: Meter) -> Ready:
     build = _compile(plan_of, recipe, work)
     try:
         return build.open(work, meter)
@@ -103,7 +103,7 @@ def _open_step(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload, mete
         shutil.rmtree(build.folder)
 
 
-def _compile(plan_of: Callable[[], Plan], recipe: Recipe, work: Workload) -> _Build:
+def _compile(plan_of: Callable[[], RewrittenUnit], recipe: Recipe, work: Workload) -> _Build:
     loaded, folder = work.model._loaded, Path(tempfile.mkdtemp(dir=work.folder))
     target = loaded.artifact.description.target
     flags = iree_compile.with_absolute_paths([*target.compiler_flags, *recipe.compiler_flags])

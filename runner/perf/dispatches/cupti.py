@@ -23,7 +23,7 @@ _TRIES = 5
 _TRANSFERS = {"memcpy": "copy", "memset": "fill"}
 
 
-class Recorder:
+class CuptiRecorder:
     def __init__(self, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings) -> None:
         self._torch, signature = _torch_with_cuda(), artifact.description.signature
         apart = replace(settings, overlaps=False)  # Or a kernel's time would hold its wait for the one before.

@@ -19,7 +19,7 @@ from runner.errors import BuildError, UsageError, warn
 from runner.perf.dispatches import inventory, replay
 from runner.runtime import cores
 from runner.runtime.devices import DeviceSettings
-from runner.runtime.loaded import Loaded
+from runner.runtime.loaded import LoadedModel
 from tank.errors import writing_to
 from tank.files import write_atomically
 
@@ -31,7 +31,7 @@ _MERGED = "IREE merges or removes it at these sizes"
 _UNSIZED = "IREE makes no benchmark for it, since its sizes depend on the data"
 
 
-def write(loaded: Loaded, inputs: Sequence[Array], options: Options) -> None:
+def write(loaded: LoadedModel, inputs: Sequence[Array], options: Options) -> None:
     """A dynamic model's dispatches are dumped for the sizes of these inputs."""
     if reason := loaded.why_not_here:
         raise UsageError(f"The dispatches cannot be timed here: {reason}.\nLeave out --dispatch_benchmarks.")

@@ -14,11 +14,11 @@ from typing import Any
 
 from iree.compiler import ir
 
-from runner.builder.diagnosis.listing import Listing
+from runner.builder.diagnosis.listing import TraceableMlir
 from runner.codegen import iree_compile
 from runner.core.interface import mlir_attributes
 from runner.perf.dispatches import costs, operations
-from runner.runtime.artifact import ENTRY_POINT, SOURCE, Artifact
+from runner.runtime.artifact import ENTRY_POINT, MLIR, Artifact
 
 Shapes = Sequence[Sequence[int]]
 
@@ -39,7 +39,7 @@ _CATEGORIES = {
 
 
 @dataclass(frozen=True)
-class Site:
+class DispatchSite:
     """One place in the program that calls a kernel."""
 
     module: str | None
@@ -49,12 +49,12 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class DispatchKernel:
     name: str
     """Of its function, as IREE's profiler gives it."""
     executable: str
     is_ours: bool
-    sites: list[Site]
+    sites: list[DispatchSite]
 
     @property
     def category(self) -> str:
@@ -63,8 +63,8 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Census:
-    kernels: list[Kernel]
+class DispatchInventory:
+    kernels: list[DispatchKernel]
     """In the order of their first calls. Those that run only when the model loads are left out."""
     mlir: str
     """The program at the flow stage, with these sizes as constants."""
@@ -75,12 +75,12 @@ def category_of(name: str) -> str:
     return next((category for category, words in _CATEGORIES.items() if re.search(words, summary)), "other")
 
 
-def take(artifact: Artifact, shapes: Shapes, timeout_s: float) -> Census:
-    listing = Listing.of_text(artifact.path(SOURCE).read_text("utf-8"))
+def take(artifact: Artifact, shapes: Shapes, timeout_s: float) -> DispatchInventory:
+    listing = TraceableMlir.of_text(artifact.path(MLIR).read_text("utf-8"))
     flags = [*iree_compile.with_absolute_paths(artifact.description.compiler_flags), "--compile-to=flow"]
     with tempfile.TemporaryDirectory() as folder, ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
-        output = Path(folder, SOURCE)
+        output = Path(folder, MLIR)
         iree_compile.compile_module(
             listing.mlir, [*flags, "--mlir-print-debuginfo", "--mlir-print-op-generic"], output, timeout_s
         )
@@ -88,14 +88,16 @@ def take(artifact: Artifact, shapes: Shapes, timeout_s: float) -> Census:
         symbols = ir.SymbolTable(module.operation)
         _fix_sizes(symbols[ENTRY_POINT].operation, shapes)
 
-        kernels: dict[str, Kernel] = {}
+        kernels: dict[str, DispatchKernel] = {}
         for function in (op for op in module.body.operations if op.operation.name == "util.func"):
             for dispatch in operations.within(function.operation, "flow.dispatch"):
                 executable, name = ir.SymbolRefAttr(dispatch.attributes["entry_points"][0]).value
                 definition = symbols[executable].operation
-                kernel = kernels.setdefault(name, Kernel(name, executable, definition.name != "flow.executable", []))
+                kernel = kernels.setdefault(
+                    name, DispatchKernel(name, executable, definition.name != "flow.executable", [])
+                )
                 kernel.sites.append(_site(dispatch, definition, listing))
-        return Census(list(kernels.values()), module.operation.get_asm(print_generic_op_form=True))
+        return DispatchInventory(list(kernels.values()), module.operation.get_asm(print_generic_op_form=True))
 
 
 def _fix_sizes(function: Any, shapes: Shapes) -> None:
@@ -106,7 +108,7 @@ def _fix_sizes(function: Any, shapes: Shapes) -> None:
         operations.specialize(function, sizes)
 
 
-def _site(dispatch: Any, executable: Any, listing: Listing) -> Site:
+def _site(dispatch: Any, executable: Any, listing: TraceableMlir) -> DispatchSite:
     workload, count, sizes_in, _ = dispatch.attributes["operandSegmentSizes"]
     operands = list(dispatch.operands)[workload:]
     arguments = operands[:count]
@@ -121,4 +123,4 @@ def _site(dispatch: Any, executable: Any, listing: Listing) -> Site:
             flops = mlir_attributes.at_workload(executable.attributes[mlir_attributes.FLOPS_ATTRIBUTE].value, sizes)
         cost = costs.Cost(flops, costs.total(tensor.bytes for tensor in (*inputs, *outputs)))
     origin = listing.origin_at(str(dispatch.location))
-    return Site(origin.module if origin else None, tuple(map(str, inputs)), tuple(map(str, outputs)), cost)
+    return DispatchSite(origin.module if origin else None, tuple(map(str, inputs)), tuple(map(str, outputs)), cost)

@@ -31,7 +31,7 @@ def run(
 ) -> Profile:
     loaded, call = model._loaded, engines.public_call(model, inputs)
     artifact, settings = loaded.artifact, loaded.settings
-    plan = timer.Plan.of(options, _BUDGET_S)
+    plan = timer.TimingPlan.of(options, _BUDGET_S)
     iterations = timer.warm_up({"": call}, plan)
     with spans.step("Listing the dispatches"):
         kernels = inventory.take(artifact, [array.shape for array in inputs], options.compile_timeout).kernels
@@ -42,7 +42,7 @@ def run(
     rounds, calls = timer.Rounds(), list[Call]()
     with spans.step("Replaying the call under a profiler"), recorder(artifact, inputs, settings) as again:
         for size in timer.round_sizes(iterations, count):
-            rounds.append([*itertools.chain(*timer.time_interleaved({"": call}, timer.Plan(warmup, size))[""])])
+            rounds.append([*itertools.chain(*timer.time_interleaved({"": call}, timer.TimingPlan(warmup, size))[""])])
             calls += again.record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
 
     timing = Timing.of(rounds)

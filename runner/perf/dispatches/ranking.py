@@ -11,13 +11,13 @@ from dataclasses import replace
 from runner.core import spans
 from runner.perf.dispatches import costs
 from runner.perf.dispatches.events import DISPATCH, Call, Event, dispatches, exclusive_times, lanes
-from runner.perf.dispatches.inventory import Kernel, category_of
+from runner.perf.dispatches.inventory import DispatchKernel, category_of
 from runner.perf.dispatches.results import Breakdown, Dispatch, Gain, Peaks, Slice
 
 _TOPS = (1, 3, 5, 10)
 
 
-def breakdown(kernels: Sequence[Kernel], calls: Sequence[Call], call_ms: float, peaks: Peaks) -> Breakdown:
+def breakdown(kernels: Sequence[DispatchKernel], calls: Sequence[Call], call_ms: float, peaks: Peaks) -> Breakdown:
     runs = [dispatches(call) for call in calls]
     times = [_by_name(run) for run in runs]
     # Medians leave out the stalls that fall on one kernel or another in every call. Scaling puts them back.
@@ -79,7 +79,7 @@ def _length_ms(events: Sequence[Event]) -> float:
     return (max(event.end_ns for event in events) - events[0].start_ns) / 1e6 if events else 0.0
 
 
-def _dispatch(name: str, kernel: Kernel | None, calls: int, total_ms: float, peaks: Peaks) -> Dispatch:
+def _dispatch(name: str, kernel: DispatchKernel | None, calls: int, total_ms: float, peaks: Peaks) -> Dispatch:
     """With no kernel, it is one that IREE made after the stage that the census sees."""
     sites = kernel.sites if kernel else []
     # In a loop or a branch, a site is not called exactly once.

@@ -22,7 +22,7 @@ class Recorder(Protocol):
 @contextlib.contextmanager
 def recorder(artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings) -> Iterator[Recorder]:
     if settings.driver == "cuda":
-        yield cupti.Recorder(artifact, inputs, settings)
+        yield cupti.CuptiRecorder(artifact, inputs, settings)
     else:
         with tempfile.TemporaryDirectory() as folder:
             yield replay.Replay.of(artifact, inputs, settings, Path(folder))

@@ -84,7 +84,7 @@ def device_flags(settings: DeviceSettings) -> list[str]:
     return [f"--device={settings.uri}", *allocators, *devices.runtime_flags(settings)]
 
 
-def cause_of(outcome: process.Outcome) -> str:
+def cause_of(outcome: process.ProcessResult) -> str:
     """IREE's status is the line with a semicolon, among those of its benchmark library."""
     lines = outcome.stderr.strip().splitlines() or [f"exit status {outcome.status}"]
     return next((line for line in lines if ";" in line), outcome.crash or lines[-1])[:400]

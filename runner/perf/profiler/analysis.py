@@ -29,7 +29,7 @@ from runner.perf.profiler.window import Sample
 from runner.perf.report import figures, text, timings
 from runner.runtime.artifact import Artifact
 from runner.runtime.devices import DeviceSettings
-from runner.runtime.loaded import Loaded
+from runner.runtime.loaded import LoadedModel
 from tank import bundle
 from tank.errors import writing_to
 from tank.files import write_atomically
@@ -88,7 +88,7 @@ class Calls:
 
 
 @dataclass(frozen=True)
-class Summary(Result):
+class WindowSummary(Result):
     rank: int
     steps: tuple[int, ...]
     level: str
@@ -96,7 +96,7 @@ class Summary(Result):
     models: tuple[Calls, ...]
 
 
-def analyse(recording: Recording, samples: Sequence[Sample], folder: Path, timeout_s: float = 900) -> Summary:
+def analyse(recording: Recording, samples: Sequence[Sample], folder: Path, timeout_s: float = 900) -> WindowSummary:
     settings, recorded = recording.settings, list(recording.spans)
     models = [Calls(s.model, s.specs, len(s.durations_ns), statistics.median(s.durations_ns) / 1e6) for s in samples]
     if settings.level != "level0":
@@ -105,7 +105,7 @@ def analyse(recording: Recording, samples: Sequence[Sample], folder: Path, timeo
             for position, (calls, replayed) in enumerate(_replayed(models, samples, settings, timeout_s)):
                 models[position] = calls
                 recorded += replayed
-    summary = Summary(recording.rank, recording.steps, settings.level, _totals(recording.spans), tuple(models))
+    summary = WindowSummary(recording.rank, recording.steps, settings.level, _totals(recording.spans), tuple(models))
     if not settings.data_simplification:
         write_atomically(folder / TRACE, trace.encode(recorded, f"rank {recording.rank}"))
     write_atomically(folder / "summary.txt", f"{as_text(summary)}\n".encode(errors="backslashreplace"))
@@ -132,9 +132,9 @@ def windows_in(path: Path) -> list[Path]:
     return [own for own in (path, *ranks) if (own / SUMMARY).is_file() or (own / _RECORDING).is_file()]
 
 
-def summary_of(folder: Path, options: Options) -> Summary:
+def summary_of(folder: Path, options: Options) -> WindowSummary:
     if (folder / SUMMARY).is_file():
-        return _read(folder / SUMMARY, Summary)
+        return _read(folder / SUMMARY, WindowSummary)
     recording = _read(folder / _RECORDING, Recording)
     samples = [_sample(stored, position, folder, options) for position, stored in enumerate(recording.samples)]
     with writing_to(folder, "copy it elsewhere"):
@@ -145,7 +145,7 @@ def summary_of(folder: Path, options: Options) -> Summary:
     return summary
 
 
-def as_text(summary: Summary) -> str:
+def as_text(summary: WindowSummary) -> str:
     def rows(totals: Sequence[Total]) -> list[tuple[str, ...]]:
         shown = totals[:_SHOWN]
         return [
@@ -211,7 +211,7 @@ def _sample(stored: StoredSample, position: int, folder: Path, options: Options)
         raise UsageError(
             f"Cannot read {_inputs_file(folder, position)}: {error}.\nProfile the program again."
         ) from error
-    Loaded(artifact, options).run(inputs)  # Makes the checks of the processor and the inputs that a replay lacks.
+    LoadedModel(artifact, options).run(inputs)  # Makes the checks of the processor and the inputs that a replay lacks.
     return Sample(stored.model, artifact, stored.settings, inputs, stored.start_ns, stored.durations_ns)
 
 

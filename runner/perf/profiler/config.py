@@ -81,12 +81,12 @@ class MemoryProfile:
 
 
 @dataclass(frozen=True)
-class Config:
+class ProfilerConfig:
     profile: TimeProfile = TimeProfile()
     memory_profile: MemoryProfile = MemoryProfile()
 
 
-def read(source: str | os.PathLike[str] | Mapping[str, Any]) -> Config:
+def read(source: str | os.PathLike[str] | Mapping[str, Any]) -> ProfilerConfig:
     if not isinstance(source, str | os.PathLike | Mapping):
         raise UsageError(f"A profile config is a path or a dict, not {type(source).__name__}.")
     name = "The profile config" if isinstance(source, Mapping) else f"The profile config {source}"
@@ -96,7 +96,7 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any]) -> Config:
             if others := [str(key) for key in document if key != "tools"]:
                 warn(f"{name} is read from its `tools` key alone, and not from {', '.join(others)}.")
             document = document["tools"]
-        config = _convert(document, Config, "")
+        config = _convert(document, ProfilerConfig, "")
         for section, window in (("profile", config.profile.static_param), ("memory_profile", config.memory_profile)):
             if getattr(config, section).enable and window.end_step <= window.start_step:
                 raise ValueError(

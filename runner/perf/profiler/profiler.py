@@ -12,10 +12,10 @@ from runner.core import spans
 from runner.errors import UsageError, warn
 from runner.parser import options_from_keywords
 from runner.perf.profiler import config as configuration
-from runner.perf.profiler.config import ALL_RANKS, Config
+from runner.perf.profiler.config import ALL_RANKS, ProfilerConfig
 from runner.perf.profiler.snapshot import MemoryWindow
 from runner.perf.profiler.timeline import TimeWindow
-from runner.perf.profiler.window import Window
+from runner.perf.profiler.window import ProfilerWindow
 
 
 class Profiler:
@@ -25,11 +25,11 @@ class Profiler:
     and with neither the Profiler does nothing.
     """
 
-    def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any] | Config | None = None) -> None:
-        config = options_from_keywords({}).profile_config or Config() if config is None else config
-        self._config = config if isinstance(config, Config) else configuration.read(config)
-        self._windows: list[Window] = []
-        self._open: list[Window] = []
+    def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any] | ProfilerConfig | None = None) -> None:
+        config = options_from_keywords({}).profile_config or ProfilerConfig() if config is None else config
+        self._config = config if isinstance(config, ProfilerConfig) else configuration.read(config)
+        self._windows: list[ProfilerWindow] = []
+        self._open: list[ProfilerWindow] = []
         self._step: int | None = None
 
     def start(self) -> None:
@@ -84,13 +84,13 @@ class Profiler:
                 spans.listeners.append(window.hear)
             window.begin_step(step)
 
-    def _close(self, window: Window) -> None:
+    def _close(self, window: ProfilerWindow) -> None:
         spans.listeners.remove(window.hear)
         self._open.remove(window)
         window.close()
 
 
-def run_through(config: Config, call: Callable[[], object]) -> None:
+def run_through(config: ProfilerConfig, call: Callable[[], object]) -> None:
     """Makes each call a step, until the last window has ended."""
     if not (config.profile.enable or config.memory_profile.enable):
         warn("The profile config enables neither `profile` nor `memory_profile`.")

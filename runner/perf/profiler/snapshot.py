@@ -19,7 +19,7 @@ from runner.errors import BuildError, warn
 from runner.perf.bench import memory
 from runner.perf.dispatches import replay
 from runner.perf.profiler.config import MemoryProfile
-from runner.perf.profiler.window import Sample, Window, stack
+from runner.perf.profiler.window import ProfilerWindow, Sample, stack
 from runner.runtime import devices
 from runner.runtime.artifact import PROGRAM, WEIGHTS
 from runner.runtime.loaded import Call
@@ -30,7 +30,7 @@ _log = logging.getLogger("tankrun")
 
 
 @dataclass(frozen=True)
-class Entry:
+class Allocation:
     action: Literal["alloc", "free"]
     buffer: int
     """The same in a buffer's two entries."""
@@ -65,17 +65,17 @@ class Snapshot(Result):
     rank: int
     steps: tuple[StepMemory, ...]
     models: tuple[ModelMemory, ...]
-    entries: tuple[Entry, ...]
+    entries: tuple[Allocation, ...]
     dropped_entries: int
 
 
-class MemoryWindow(Window):
+class MemoryWindow(ProfilerWindow):
     section = "memory_profile"
 
     def __init__(self, settings: MemoryProfile, rank: int) -> None:
         super().__init__(settings.start_step, settings.end_step, settings.save_path, rank)
         self._settings, self._steps = settings, list[StepMemory]()
-        self._entries = collections.deque[Entry](maxlen=settings.max_entries)
+        self._entries = collections.deque[Allocation](maxlen=settings.max_entries)
         self._count, self._buffers = 0, itertools.count()
         self._peak: memory.Peak | None = None
         self._finalizers: list[weakref.finalize[..., object]] = []
@@ -100,14 +100,14 @@ class MemoryWindow(Window):
         for spec, array in zip(signature.inputs, call.inputs, strict=True):
             if not is_torch(array) and (call.model.settings.index is not None or not is_aligned(array)):
                 self._add(
-                    copy := Entry(
+                    copy := Allocation(
                         "alloc", next(self._buffers), "input copy", spec.name, array.nbytes, self.step, frames
                     )
                 )
                 self._free(copy)
         for spec, array in zip(signature.outputs, call.outputs or (), strict=True):
             self._add(
-                output := Entry("alloc", next(self._buffers), "output", spec.name, array.nbytes, self.step, frames)
+                output := Allocation("alloc", next(self._buffers), "output", spec.name, array.nbytes, self.step, frames)
             )
             self._finalizers.append(weakref.finalize(array, self._free, output))
 
@@ -125,12 +125,12 @@ class MemoryWindow(Window):
             write_atomically(path, json.dumps(snapshot.to_json(), indent=2).encode())
         _log.info("Saved the memory snapshot in %s", path)
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: Allocation) -> None:
         self._entries.append(entry)
         self._count += 1
 
-    def _free(self, allocated: Entry) -> None:
-        self._add(Entry("free", allocated.buffer, allocated.kind, allocated.name, allocated.bytes, self.step))
+    def _free(self, allocated: Allocation) -> None:
+        self._add(Allocation("free", allocated.buffer, allocated.kind, allocated.name, allocated.bytes, self.step))
 
 
 def _model(sample: Sample) -> ModelMemory:

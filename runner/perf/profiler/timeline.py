@@ -17,7 +17,7 @@ from runner.errors import RunnerError, summarize, warn
 from runner.perf.bench import memory
 from runner.perf.profiler import analysis
 from runner.perf.profiler.config import StaticParam
-from runner.perf.profiler.window import Window, stack
+from runner.perf.profiler.window import ProfilerWindow, stack
 from runner.runtime.loaded import Call
 
 _log = logging.getLogger("tankrun")
@@ -25,7 +25,7 @@ _log = logging.getLogger("tankrun")
 _MARKER = "tankrun's window"
 
 
-class TimeWindow(Window):
+class TimeWindow(ProfilerWindow):
     section = "profile"
 
     def __init__(self, settings: StaticParam, rank: int) -> None:

@@ -43,7 +43,7 @@ class Sample:
         return tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs)
 
 
-class Window(ABC):
+class ProfilerWindow(ABC):
     section: str
     """Its key in the configuration."""
 

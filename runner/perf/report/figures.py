@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from runner.perf.bench.machine import Machine
-from runner.perf.bench.results import Benchmark, Engine, Step
+from runner.perf.bench.results import AblationStep, Benchmark, Engine
 from runner.perf.dispatches.results import Breakdown, Profile
 
 Cells = tuple[str, ...]
@@ -119,7 +119,7 @@ def _of_engine(engine: Engine) -> Cells:
     )
 
 
-def _of_step(step: Step) -> Cells:
+def _of_step(step: AblationStep) -> Cells:
     engine = step.engine
     name = engine.name if engine.name == "none" else f"+ {engine.name}"
     if engine.timing is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from runner.perf.bench.regression import Case, Comparison
+from runner.perf.bench.regression import ComparedCase, Comparison
 from runner.perf.bench.results import OURS, Benchmark
 from runner.perf.dispatches.results import Breakdown, Dispatch, Profile
 from runner.perf.report import figures
@@ -76,7 +76,7 @@ def _dispatch(row: Dispatch) -> tuple[str, ...]:
     )
 
 
-def _case(case: Case) -> tuple[str, ...]:
+def _case(case: ComparedCase) -> tuple[str, ...]:
     change = case.change
     shown = f"{change.ratio - 1:+.1%}" if change else ""
     if change and change.low and change.high:

@@ -46,7 +46,7 @@ OPERATIONS: Mapping[str, Callable[..., int]] = {
 }
 
 
-class Dimension(Struct, tag=True, frozen=True):
+class InputDimension(Struct, tag="Dimension", frozen=True):
     input: int
     axis: int
 
@@ -58,7 +58,7 @@ class Operation(Struct, tag=True, frozen=True):
     bits: int
 
 
-class Buffer(Struct, frozen=True):
+class DeviceBuffer(Struct, frozen=True):
     """Scratch may serve the next call. Results are the caller's to keep."""
 
     kind: Literal["input", "weight", "scratch", "results"]
@@ -66,43 +66,43 @@ class Buffer(Struct, frozen=True):
     """An input's position, a weight's name, or else the `Number` of its bytes."""
 
 
-class Place(Struct, array_like=True, frozen=True):
+class BufferOffset(Struct, array_like=True, frozen=True):
     buffer: int
     offset: Number
 
 
-class Kernel(Struct, frozen=True):
+class CudaKernel(Struct, frozen=True):
     module: int
     name: str
     block: tuple[int, int, int]
     shared_bytes: int
 
 
-class Dispatch(Struct, tag=True, frozen=True):
-    places: tuple[Place, ...]
+class KernelLaunch(Struct, tag="Dispatch", frozen=True):
+    places: tuple[BufferOffset, ...]
     kernel: int
     grid: tuple[Number, ...]
     constants: tuple[Number, ...]
 
 
 class Copy(Struct, tag=True, frozen=True):
-    places: tuple[Place, Place]
+    places: tuple[BufferOffset, BufferOffset]
     """From, and to."""
     size: Number
 
 
 class Fill(Struct, tag=True, frozen=True):
-    places: tuple[Place]
+    places: tuple[BufferOffset]
     size: Number
     pattern: Number
     bits: int
 
 
-Command: TypeAlias = Dispatch | Copy | Fill
+Command: TypeAlias = KernelLaunch | Copy | Fill
 
 
-class Result(Struct, frozen=True):
-    place: Place
+class ResultTensor(Struct, frozen=True):
+    place: BufferOffset
     size: Number
     shape: tuple[Number, ...]
 
@@ -110,14 +110,14 @@ class Result(Struct, frozen=True):
 class Commands(Struct):
     modules: list[str] = []
     """Their PTX."""
-    kernels: list[Kernel] = []
-    arithmetic: list[int | Dimension | Operation] = []
+    kernels: list[CudaKernel] = []
+    arithmetic: list[int | InputDimension | Operation] = []
     conditions: dict[Number, str] = {}
     """What IREE asserts of the sizes, each with its message."""
-    buffers: list[Buffer] = []
+    buffers: list[DeviceBuffer] = []
     commands: list[Command] = []
     """Each may start when the one before has ended."""
-    results: list[Result] = []
+    results: list[ResultTensor] = []
 
     def numbers(self, shapes: Sequence[Sequence[int]]) -> list[int]:
         numbers: list[int] = []
@@ -125,7 +125,7 @@ class Commands(Struct):
             if isinstance(step, Operation):
                 numbers.append(_apply(step, [numbers[operand] for operand in step.operands]))
             else:
-                numbers.append(shapes[step.input][step.axis] if isinstance(step, Dimension) else step)
+                numbers.append(shapes[step.input][step.axis] if isinstance(step, InputDimension) else step)
         for condition, message in self.conditions.items():
             if not numbers[condition]:
                 raise RuntimeError(message)

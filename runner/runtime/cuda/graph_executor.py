@@ -18,7 +18,7 @@ from runner.core.targets.gpu import NoDeviceError
 from runner.runtime.cuda import driver
 from runner.runtime.cuda.commands import Commands
 from runner.runtime.cuda.driver import Arena, Handle, offsets_of
-from runner.runtime.cuda.recording import Function, Recording
+from runner.runtime.cuda.recording import BoundCommands, Function
 
 _KEPT_SHAPES = 64
 _WAITS_FOR_ITS_INPUTS = "griddepcontrol.wait"
@@ -26,7 +26,7 @@ _WAITS_FOR_ITS_INPUTS = "griddepcontrol.wait"
 _OVERLAPS_IN_GRAPHS = (12, 3)
 
 
-class Player:
+class CudaGraphExecutor:
     """Its calls must take turns. On the device they do too, whatever their streams, since they share scratch."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Player:
     ) -> None:
         """With `overlaps`, a kernel that can will get ready while the one before it still runs."""
         self._commands, self._dtypes, self._index = commands, dtypes, index
-        self._recordings: dict[tuple[tuple[int, ...], ...], Recording] = {}
+        self._recordings: dict[tuple[tuple[int, ...], ...], BoundCommands] = {}
         self._held = contextlib.ExitStack()
         self._scratch, self._staging, self._weights = Arena(), Arena(), Arena()
         for arena in (self._scratch, self._staging, self._weights):
@@ -77,23 +77,23 @@ class Player:
         event and our graphs are left out, because a capture may not depend on work that is outside it.
         """
         with cuda.current(self._index):
-            recording = Recording(self._commands, shapes)
+            recording = BoundCommands(self._commands, shapes)
             scratch, *blocks = (empty(like, size) for size in (recording.scratch_bytes, *recording.result_bytes))
             recording.bind(self._functions, self._addresses, scratch.data_ptr(), self._stream)
             recording.play([tensor.data_ptr() for tensor in (*inputs, *blocks)], Handle(current_stream(like)))
         return self._tensors(recording, blocks)
 
-    def _tensors(self, recording: Recording, blocks: Sequence[Any]) -> list[Any]:
+    def _tensors(self, recording: BoundCommands, blocks: Sequence[Any]) -> list[Any]:
         torch = sys.modules["torch"]
         return [
             blocks[block][start:stop].view(getattr(torch, name_of(dtype))).view(shape)
             for (block, start, stop, shape), dtype in zip(recording.results, self._dtypes, strict=True)
         ]
 
-    def _recording_for(self, shapes: tuple[tuple[int, ...], ...]) -> Recording:
+    def _recording_for(self, shapes: tuple[tuple[int, ...], ...]) -> BoundCommands:
         recordings = self._recordings
         if (recording := recordings.pop(shapes, None)) is None:
-            recording = Recording(self._commands, shapes)
+            recording = BoundCommands(self._commands, shapes)
             if recording.scratch_bytes > self._scratch.size:
                 _forget(recordings)
                 self._reserve(self._scratch, recording.scratch_bytes)
@@ -113,7 +113,7 @@ class Player:
                 driver.upload(addresses[n], x, stream)
         addresses += [self._staging.start + offset for offset in offsets[len(inputs) :]]
 
-    def _download(self, recording: Recording, blocks: Sequence[int], stream: Handle) -> list[Array]:
+    def _download(self, recording: BoundCommands, blocks: Sequence[int], stream: Handle) -> list[Array]:
         arrays = []
         for (block, start, _, shape), dtype in zip(recording.results, self._dtypes, strict=True):
             arrays.append(np.empty(shape, dtype))
@@ -175,12 +175,12 @@ def empty(like: Any, size: int) -> Any:
         raise RuntimeError("CUDA_ERROR_OUT_OF_MEMORY") from error
 
 
-def _forget(recordings: dict[Any, Recording]) -> None:
+def _forget(recordings: dict[Any, BoundCommands]) -> None:
     while recordings:
         recordings.popitem()[1].close()
 
 
-def _release(held: contextlib.ExitStack, recordings: dict[Any, Recording], index: int) -> None:
+def _release(held: contextlib.ExitStack, recordings: dict[Any, BoundCommands], index: int) -> None:
     """After a fault on the device, or in a forked child, the driver refuses every call, and holds nothing."""
     with contextlib.suppress(RuntimeError, NoDeviceError), cuda.current(index), held:
         _forget(recordings)

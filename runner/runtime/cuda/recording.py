@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from runner.runtime.cuda import driver
-from runner.runtime.cuda.commands import Command, Commands, Copy, Dispatch, Place
+from runner.runtime.cuda.commands import BufferOffset, Command, Commands, Copy, KernelLaunch
 from runner.runtime.cuda.driver import Handle
 
 _SHORTEST_GRAPH = 3
@@ -26,7 +26,7 @@ class Function:
     may_start_early: bool
 
 
-class Recording:
+class BoundCommands:
     """Commands that touch only weights and scratch are the same in every call, so runs of them become graphs.
 
     That waits for the second call, since sizes that are seen once would not repay it.
@@ -53,7 +53,7 @@ class Recording:
     def bind(self, functions: Sequence[Function], weights: Mapping[str, int], scratch: int, idle: Handle) -> None:
         """`idle` is a stream to make graphs on."""
 
-        def locate(place: Place) -> Address:
+        def locate(place: BufferOffset) -> Address:
             buffer, offset = self._commands.buffers[place.buffer], self._numbers[place.offset]
             if buffer.kind == "weight":
                 return None, weights[str(buffer.which)] + offset
@@ -87,10 +87,12 @@ class Recording:
         return [lambda _, stream: driver.call("cuGraphLaunch", graph, stream)]
 
     def _is_empty(self, command: Command) -> bool:
-        return not all(self._numbers[n] for n in (command.grid if isinstance(command, Dispatch) else [command.size]))
+        return not all(
+            self._numbers[n] for n in (command.grid if isinstance(command, KernelLaunch) else [command.size])
+        )
 
     def _step(self, command: Command, places: Sequence[Address], functions: Sequence[Function]) -> Step:
-        if isinstance(command, Dispatch):
+        if isinstance(command, KernelLaunch):
             return self._dispatch(command, places, functions[command.kernel])
         size = self._numbers[command.size]
         if isinstance(command, Copy):
@@ -100,7 +102,7 @@ class Recording:
         pattern, bits = self._numbers[command.pattern] % (1 << command.bits), command.bits
         return lambda addresses, stream: driver.fill(_at(places[0], addresses), pattern, bits, size, stream)
 
-    def _dispatch(self, command: Dispatch, places: Sequence[Address], function: Function) -> Step:
+    def _dispatch(self, command: KernelLaunch, places: Sequence[Address], function: Function) -> Step:
         kernel = self._commands.kernels[command.kernel]
         launch = driver.Launcher(
             function.handle,

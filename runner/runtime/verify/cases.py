@@ -21,16 +21,16 @@ _SCALES = {LARGE: 2.0**8, SMALL: 2.0**-10}
 _PAGE, _LINE, _LINE_EVERY, _GRAIN = 0.7, 0.1, 50, 2.0**-10
 
 
-def second_draw(specs: Sequence[TensorSpec], example: Sequence[Array], seed: int) -> list[Array]:
+def random_case(specs: Sequence[TensorSpec], example: Sequence[Array], seed: int) -> list[Array]:
     generator = np.random.default_rng([seed, 2])
     return [_redraw(spec, array, generator).astype(array.dtype) for spec, array in zip(specs, example, strict=True)]
 
 
-def structured_draws(
+def structured_cases(
     specs: Sequence[TensorSpec], example: Sequence[Array], seed: int
 ) -> Iterator[tuple[str, list[Array]]]:
     """Gives each draw that applies to these inputs, with its name. Masks and unknown integers are as in the second."""
-    noise, generator = second_draw(specs, example, seed), np.random.default_rng([seed, 3])
+    noise, generator = random_case(specs, example, seed), np.random.default_rng([seed, 3])
     pairs = list(zip(specs, noise, strict=True))
     if any(spec.indexes or _is_signal(spec, array) for spec, array in pairs):
         yield NEARLY_CONSTANT, [_nearly_constant(spec, array, generator).astype(array.dtype) for spec, array in pairs]

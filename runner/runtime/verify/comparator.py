@@ -21,15 +21,15 @@ from runner.core.interface.dtypes import is_float
 from runner.runtime.verify.compare import compare
 from runner.runtime.verify.reference import Reference
 from runner.runtime.verify.results import INCONCLUSIVE, STRUCTURED, Check
-from runner.runtime.verify.rounding_bounds import MULTIPLE, Explanations
+from runner.runtime.verify.rounding_bounds import MULTIPLE, RoundingBounds
 
 _DRIFT, _WIDEST_DRIFT = 1.5, 0.5
 
-Verdict = tuple[Check, Array]
+CheckedOutput = tuple[Check, Array]
 """An output's check, and the value that it was held to."""
 
 
-class Judge:
+class Comparator:
     """Judges outputs for one set of inputs."""
 
     def __init__(
@@ -51,9 +51,11 @@ class Judge:
         # The user's absolute bound is meant for values of the example's size.
         self._reference, self._rtol, self._atol = reference, rtol, None if self._is_structured else atol
         self._expected = reference.original(inputs)
-        self._explanations = Explanations(reference, inputs, self._expected, is_structured=self._is_structured)
+        self._explanations = RoundingBounds(reference, inputs, self._expected, is_structured=self._is_structured)
 
-    def judge(self, names: Sequence[str], outputs: Sequence[Array], example: Sequence[Check] = ()) -> list[Verdict]:
+    def judge(
+        self, names: Sequence[str], outputs: Sequence[Array], example: Sequence[Check] = ()
+    ) -> list[CheckedOutput]:
         """Gives a verdict for each output. `example` has the checks of the same outputs on the example."""
         if not self._reference.simulated:
             return self._against_original(names, outputs, example)
@@ -64,7 +66,7 @@ class Judge:
             for n, actual in enumerate(outputs)
         ]
 
-    def standards(self, names: Sequence[str]) -> list[Verdict]:
+    def standards(self, names: Sequence[str]) -> list[CheckedOutput]:
         """The bounds and values to hold outputs to later, on a machine where only they are at hand."""
         verdicts = self.judge(names, self._simulation[1] if self._reference.simulated else self._expected)
         if self._reference.is_lowered and self._rtol is None:
@@ -74,7 +76,7 @@ class Judge:
             ]
         return [(replace(check, relative_error=None, worst_error=None), golden) for check, golden in verdicts]
 
-    def _against_simulation(self, position: int, name: str, actual: Array) -> Verdict:
+    def _against_simulation(self, position: int, name: str, actual: Array) -> CheckedOutput:
         original, simulated = self._expected[position], self._simulation[1][position]
         own, rtol, atol = compare(name, simulated, original), self._rtol, self._atol
         if own.relative_error is not None and own.worst_error is not None and own.rtol and own.atol and rtol is None:
@@ -91,7 +93,7 @@ class Judge:
 
     def _against_original(
         self, names: Sequence[str], outputs: Sequence[Array], example: Sequence[Check] = ()
-    ) -> list[Verdict]:
+    ) -> list[CheckedOutput]:
         verdicts = []
         for position, (name, actual, expected) in enumerate(zip(names, outputs, self._expected, strict=True)):
             is_followed = self.follows_example and example and example[position].relative_error is not None
@@ -102,7 +104,7 @@ class Judge:
             verdicts.append((replace(verdict[0], draw=self.draw), verdict[1]))
         return verdicts
 
-    def _reconsidered(self, position: int, name: str, actual: Array) -> Verdict | None:
+    def _reconsidered(self, position: int, name: str, actual: Array) -> CheckedOutput | None:
         """Gives the verdict on an output that differs from the original's, unless that difference stands."""
         if not self._is_structured:
             return self._explanations.verdict(position, name, actual, self._atol) if self._rtol is None else None
@@ -115,7 +117,9 @@ class Judge:
         return verdict if (verdict and verdict[0].passed) or self._explanations.is_stable(position) else inconclusive
 
 
-def judge_all(judges: Sequence[Judge], names: Sequence[str], outputs: Sequence[Sequence[Array]]) -> list[list[Verdict]]:
+def compare_all(
+    judges: Sequence[Comparator], names: Sequence[str], outputs: Sequence[Sequence[Array]]
+) -> list[list[CheckedOutput]]:
     """Gives the verdicts for each set of inputs. The first judge is the example's."""
     first = judges[0].judge(names, outputs[0])
     example = [check for check, _ in first]

@@ -11,7 +11,7 @@ from runner.errors import VerificationError
 from tank.results import Result
 
 EXAMPLE = "example"
-SECOND_DRAW = "second draw"
+RANDOM_CASE = "second draw"
 STRUCTURED = NEARLY_CONSTANT, LARGE, SMALL = "nearly constant draw", "draw of large values", "draw of small values"
 """The draws that are unlike any usual input, so that their errors say nothing of what a user will see."""
 INCONCLUSIVE = "nothing, since PyTorch is unreliable there"
@@ -104,7 +104,7 @@ class Verification(Result):
 
 
 @dataclass(frozen=True)
-class Origin:
+class OpOrigin:
     """An op, and its place in the model as far as that is known."""
 
     op: str
@@ -132,9 +132,9 @@ class Fault:
     kind: FaultKind
     recipe: str
     problem: str
-    culprit: Origin | None = None
+    culprit: OpOrigin | None = None
     """The first op to go wrong."""
-    ops: tuple[Origin, ...] = ()
+    ops: tuple[OpOrigin, ...] = ()
     """The fewest that fail together, ending with the culprit."""
     decomposed: str | None = None
     """The op that a build decomposes to get round the fault."""

@@ -54,7 +54,7 @@ class _Bounds:
         return compare(name, actual, exact, self.rtol, self.atol if atol is None else atol)
 
 
-class Explanations:
+class RoundingBounds:
     """Makes the runs for one set of inputs, each at most once."""
 
     def __init__(

@@ -144,7 +144,7 @@ def test_an_op_that_does_not_compile():
 
 def test_a_compiler_crash_that_names_no_op(monkeypatch):
     run = iree_compile._run
-    crash = process.Outcome(-11, "", "Stack dump:")
+    crash = process.ProcessResult(-11, "", "Stack dump:")
     monkeypatch.setattr(iree_compile, "_run", lambda mlir, *rest: crash if "aten.atan" in mlir else run(mlir, *rest))
     fault = runner.check(blocks(torch.erf, torch.atan, torch.atan), (X,)).fault
     assert (fault.kind, fault.problem, names(fault)) == (

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from runner.builder import tuning_records
-from runner.builder.tuning_records import Book, Scope
+from runner.builder.tuning_records import TuningDatabase, TuningScope
 from runner.codegen import tile_overrides
 from runner.core.options.table import Options
 from runner.core.schedules import site_of
@@ -12,7 +12,7 @@ from runner.errors import UsageError
 from tank import Tank
 from tank.store import Store
 
-HERE = Scope("a processor", "x86-64-v3", 2, "0123")
+HERE = TuningScope("a processor", "x86-64-v3", 2, "0123")
 RECORD = {"op": "a", **vars(HERE), "choice": {"tile": "6x4"}, "gain": 1.1}
 
 
@@ -39,25 +39,25 @@ def test_a_bad_file_is_refused_with_the_place_and_is_never_overwritten(text, mes
     Path("algo.json").write_text(text)
     for flag in ("import_algo_file", "export_algo_file", "model_config_path"):
         with pytest.raises(UsageError, match=f"algo.json is no tuning file.*{message}"):
-            Book(Store(), Options(**{flag: "algo.json"}))
+            TuningDatabase(Store(), Options(**{flag: "algo.json"}))
     assert Path("algo.json").read_text() == text
 
 
 def test_two_machines_records_are_merged_by_a_remote_and_by_a_file():
     found = {"one": [("a", 1, 1.3), ("b", 1, 1.1)], "two": [("a", 2, 1.2), ("b", 2, 1.4)]}
     for machine, own in found.items():
-        book = Book(Store(machine), Options(import_algo_file="algo.json", export_algo_file="algo.json"))
+        book = TuningDatabase(Store(machine), Options(import_algo_file="algo.json", export_algo_file="algo.json"))
         for op, setting, gain in own:
             book.keep(HERE.record(op, (("rounds", setting),), gain))
         book.export(HERE, map(site_of, "ab"))
         Tank(machine).keygen(f"{machine}.key")
         Tank(machine, signing_key=f"{machine}.key").push("remote")
     Tank("three", "remote", trust_remote=True).pull()
-    assert best(Book(Store("three"), Options())) == {"a": {"rounds": 1}, "b": {"rounds": 2}}
+    assert best(TuningDatabase(Store("three"), Options())) == {"a": {"rounds": 1}, "b": {"rounds": 2}}
     assert {record.op for record in tuning_records.read(Path("algo.json"))} == {"a", "b"}
 
 
 def test_steering_changes_one_tile_of_one_dispatch():
     module = "func.func @one() {distribution = [0, 64, 32]}\nfunc.func @two() {distribution = [0, 64, 32]}"
-    steered = tile_overrides.steered(module, [("one", "tile.first/4"), ("two", "tile.last*2"), ("gone", "tile.last/2")])
+    steered = tile_overrides.apply(module, [("one", "tile.first/4"), ("two", "tile.last*2"), ("gone", "tile.last/2")])
     assert steered == module.replace("[0, 64, 32]", "[0, 16, 32]", 1).replace("[0, 64, 32]", "[0, 64, 64]")

@@ -8,16 +8,16 @@ from torch.export import Dim
 from torch.nn import functional
 
 import runner
-from runner.builder.unit_choice import subject_of
-from runner.builder.verifier import Proof
+from runner.builder.unit_choice import unit_of
+from runner.builder.verifier import Verifier
 from runner.core.interface.arrays import to_numpy, to_torch
 from runner.core.options.table import Options
-from runner.core.recipes import ladder
+from runner.core.recipes import fallback_order
 from runner.errors import UsageError, VerificationError
 from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
-from runner.runtime.verify.comparator import judge_all
-from runner.runtime.verify.results import EXAMPLE, LARGE, NEARLY_CONSTANT, SECOND_DRAW, SMALL, Verification
+from runner.runtime.verify.comparator import compare_all
+from runner.runtime.verify.results import EXAMPLE, LARGE, NEARLY_CONSTANT, RANDOM_CASE, SMALL, Verification
 from tests.support import Lambda, assert_close
 
 SEEDED = torch.Generator().manual_seed(0)
@@ -31,14 +31,14 @@ X, W, PAGE = (
 def verifier(model, *example, dynamic_shapes=None, **settings):
     """Gives a function that verifies a stand-in for the model's build."""
     options = Options(**settings)
-    subject = subject_of(capture(model, Arguments(example, dynamic_shapes=dynamic_shapes), options), options)
-    proof = Proof(subject.reference, subject.program.example, options)
-    judges = proof.judges(proof.narrowed(subject.plan(ladder(options)[-1]).signature))
+    subject = unit_of(capture(model, Arguments(example, dynamic_shapes=dynamic_shapes), options), options)
+    proof = Verifier(subject.reference, subject.program.example, options)
+    judges = proof.judges(proof.narrowed(subject.plan(fallback_order(options)[-1]).signature))
 
     def verify(build):
         with torch.no_grad():
             outputs = [[to_numpy(build(*(to_torch(x.copy()) for x in judge.inputs)))] for judge in judges]
-        return Verification.of((check for draw in judge_all(judges, ["y"], outputs) for check, _ in draw), "")
+        return Verification.of((check for draw in compare_all(judges, ["y"], outputs) for check, _ in draw), "")
 
     return verify
 
@@ -70,7 +70,7 @@ def product(x):
 def test_a_structured_draw_finds_what_noise_misses(model, example, wrong, draw):
     verify = verifier(model, example)
     assert verify(lambda x: model(x.double()).float()).verified
-    assert draw in (found := failing(verify(wrong))) and not {EXAMPLE, SECOND_DRAW} & {*found}
+    assert draw in (found := failing(verify(wrong))) and not {EXAMPLE, RANDOM_CASE} & {*found}
 
 
 def test_a_trace_that_is_wrong_only_for_large_values_is_refused():
@@ -135,7 +135,7 @@ def test_a_dynamic_build_is_tried_with_a_partial_tile_and_far_above_the_example(
 def test_a_costly_model_gets_no_draw_that_its_build_has_no_time_for():
     weight = torch.zeros(4096, 4096)
     verification = verifier(lambda x: x @ weight, torch.randn(400, 4096))(torch.zeros_like)
-    assert [check.draw for check in verification.checks] == [EXAMPLE, SECOND_DRAW]
+    assert [check.draw for check in verification.checks] == [EXAMPLE, RANDOM_CASE]
 
 
 def test_an_output_that_is_only_rounding_error_is_held_to_the_size_of_that_error():

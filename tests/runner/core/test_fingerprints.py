@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from runner.builder import keys
-from runner.builder.tuning_records import Scope
-from runner.builder.unit_choice import subject_of
+from runner.builder.tuning_records import TuningScope
+from runner.builder.unit_choice import unit_of
 from runner.codegen import iree_compile
 from runner.codegen.kernels import emitter
 from runner.core import fingerprints, toolchain
 from runner.core.options.table import Options
-from runner.core.recipes import ladder
+from runner.core.recipes import fallback_order
 from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
 from runner.runtime.devices import DeviceSettings
@@ -26,11 +26,11 @@ PACKAGE = toolchain.PACKAGE_FOLDER
 
 
 def files_that_run_to_generate(model, inputs, options):
-    unit, files = subject_of(capture(model, Arguments(inputs), options), options), set()
+    unit, files = unit_of(capture(model, Arguments(inputs), options), options), set()
     unit.check()
     sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
     try:
-        unit.plan(ladder(options)[0]).mlir(iree_compile.target_for(options))
+        unit.plan(fallback_order(options)[0]).mlir(iree_compile.target_for(options))
     finally:
         sys.setprofile(None)
     # The unit and its program only hand the graph to the code that rewrites and lowers it.
@@ -52,7 +52,7 @@ def key_and_scope_after_editing(file, signature):
         source.write("# An edit.\n")
     fingerprints._digest.cache_clear()
     options = Options()
-    scope = Scope.of(iree_compile.target_for(options), DeviceSettings.choose(options, 0))
+    scope = TuningScope.of(iree_compile.target_for(options), DeviceSettings.choose(options, 0))
     return keys.program_key("graph", signature, options, Store()).digest, scope
 
 

@@ -55,7 +55,7 @@ def test_no_process_or_descriptor_is_left_after_a_run_or_a_failure_to_start():
             return children.read(), len(os.listdir("/proc/self/fd"))
 
     before = held()
-    assert process.run(["sh", "-c", "cat; exit 3"], b"text", 60) == process.Outcome(3, "text", "")
+    assert process.run(["sh", "-c", "cat; exit 3"], b"text", 60) == process.ProcessResult(3, "text", "")
     with pytest.raises(FileNotFoundError):
         process.run(["no such program"], b"", 60)
     assert held() == before

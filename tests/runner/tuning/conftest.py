@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from runner.perf.bench.results import Speedup
-from runner.tuning.microbenchmark import Chain
-from runner.tuning.trial_builder import Workshop
+from runner.tuning.microbenchmark import Microbenchmark
+from runner.tuning.trial_builder import TrialBuilder
 from runner.tuning.trials import Trial
 
 
@@ -28,7 +28,7 @@ def stopwatch(monkeypatch):
         def __init__(self):
             self.gain, self.log, self.about = None, [], {}
 
-    watch, run, alone, whole = Stopwatch(), Trial.run, Chain.trial, Workshop.whole
+    watch, run, alone, whole = Stopwatch(), Trial.run, Microbenchmark.trial, TrialBuilder.whole
 
     def noted(trial, settings, is_whole):
         watch.about[trial.mlir, trial.flags, trial.steering] = settings, is_whole
@@ -44,7 +44,9 @@ def stopwatch(monkeypatch):
     def all_settings(tuning):
         return dict(pair for tuned in tuning for pair in tuned.choice)
 
-    monkeypatch.setattr(Chain, "trial", lambda chain, choice, s: noted(alone(chain, choice, s), dict(choice), False))
-    monkeypatch.setattr(Workshop, "whole", lambda shop, own, s: noted(whole(shop, own, s), all_settings(own), True))
+    monkeypatch.setattr(
+        Microbenchmark, "trial", lambda chain, choice, s: noted(alone(chain, choice, s), dict(choice), False)
+    )
+    monkeypatch.setattr(TrialBuilder, "whole", lambda shop, own, s: noted(whole(shop, own, s), all_settings(own), True))
     monkeypatch.setattr(Trial, "run", scripted)
     return watch

@@ -30,7 +30,7 @@ _USUAL_ROWS = 128
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmShape:
     """For each group, [rows, depth] times [depth, columns].
 
     A row's depth lies in memory as `runs` stretches of `run_length` adjacent elements. A linear
@@ -59,7 +59,7 @@ class Product:
     @classmethod
     def under(
         cls, window: Window, channels: int, filters: int, groups: int = 1, element: str = "f32", gap: int = 0
-    ) -> Product:
+    ) -> GemmShape:
         """A convolution's, of channels-last images that each have `gap` more elements after them."""
         (height, width), (taps_down, taps_across) = window.image, window.size
         image_size, group_channels = height * width * channels + gap, channels // groups
@@ -92,7 +92,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class GemmSchedule:
     tile_rows: int
     tile_vectors: int
     depth_block: int
@@ -104,7 +104,7 @@ class Schedule:
     """How far ahead of its multiply-adds a tile asks L1 for its weights, if at all."""
 
 
-def choose_schedule(product: Product, unit: VectorUnit, knobs: Knobs) -> Schedule:
+def choose_schedule(product: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSchedule:
     """The same for any number of threads, so that one artifact serves them all."""
     rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
     usual = _usual_tile(product, rows, unit)
@@ -123,10 +123,10 @@ def choose_schedule(product: Product, unit: VectorUnit, knobs: Knobs) -> Schedul
     is_hungry = rows > usual[0] and usual[1] * unit.lanes >= 4 * PANEL and product.element == "f32"
     steps_ahead = knobs("steps_ahead", _STEPS_AHEAD * is_hungry, (0, _STEPS_AHEAD))
     knobs.cost, band = partial(_cost, product, rows, unit), ceil_div(ceil_div(rows, tile_rows), bands)
-    return Schedule(tile_rows, tile_vectors, depth_block, band, bool(fetches), steps_ahead)
+    return GemmSchedule(tile_rows, tile_vectors, depth_block, band, bool(fetches), steps_ahead)
 
 
-def _usual_tile(product: Product, rows: int, unit: VectorUnit) -> tuple[int, int]:
+def _usual_tile(product: GemmShape, rows: int, unit: VectorUnit) -> tuple[int, int]:
     down, across = unit.tile
     # A lower and wider tile makes fewer loads, but 16-bit weights are then widened for fewer rows.
     is_wide_better = product.element == "f32" and -product.columns % (2 * across * unit.lanes) * 32 < product.columns
@@ -137,12 +137,12 @@ def _usual_tile(product: Product, rows: int, unit: VectorUnit) -> tuple[int, int
     return down, across
 
 
-def _as_cut(tile: tuple[int, int], product: Product, rows: int, unit: VectorUnit) -> tuple[int, int]:
+def _as_cut(tile: tuple[int, int], product: GemmShape, rows: int, unit: VectorUnit) -> tuple[int, int]:
     """What the product's edges leave of it."""
     return ceil_div(rows, ceil_div(rows, tile[0])), min(tile[1], ceil_div(product.columns, unit.lanes))
 
 
-def _cost(product: Product, rows: int, unit: VectorUnit, settings: Mapping[str, Setting]) -> float:
+def _cost(product: GemmShape, rows: int, unit: VectorUnit, settings: Mapping[str, Setting]) -> float:
     """The time for each multiply-add, where 1 is the peak."""
     down, across = _as_cut(schedules.sides(settings["tile"]), product, rows, unit)
     depth, band = int(settings["depth_block"]), int(settings["band_rows"])

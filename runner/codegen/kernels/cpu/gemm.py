@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from operator import add
 
-from runner.codegen.kernels.cpu.blocking import Product, Schedule, choose_schedule
+from runner.codegen.kernels.cpu.blocking import GemmSchedule, GemmShape, choose_schedule
 from runner.codegen.kernels.cpu.tiles import MultiplyAdd, RowTiles, add_outer_product, lane_counts, portion, sweep
 from runner.codegen.kernels.emitter import ELEMENTS, Kernel, Offset, Vector, ceil_div, unravel
 from runner.codegen.kernels.results import Results
@@ -37,7 +37,7 @@ Store = Callable[[Offset, Offset, Vector, Offset], None]
 
 
 def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
-    product = Product(
+    product = GemmShape(
         groups=1,
         rows=op.rows,
         columns=op.columns,
@@ -53,7 +53,7 @@ def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
 
 
 def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
-    product = Product.under(op.window, op.channels, op.filters, op.groups, ELEMENTS[op.packing.storage])
+    product = GemmShape.under(op.window, op.channels, op.filters, op.groups, ELEMENTS[op.packing.storage])
     _multiply(k, op, product, unit)
 
 
@@ -61,7 +61,7 @@ def _largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(max(1, min(number, limit)), 0, -1) if number % divisor == 0)
 
 
-def _multiply(k: Kernel, op: Linear | Convolution, product: Product, unit: VectorUnit) -> None:
+def _multiply(k: Kernel, op: Linear | Convolution, product: GemmShape, unit: VectorUnit) -> None:
     gemm = Gemm(k, product, choose_schedule(product, unit, k.knobs))
     results = Results(k, op)
     gemm.emit(results, results.finish, k.fma)
@@ -70,7 +70,7 @@ def _multiply(k: Kernel, op: Linear | Convolution, product: Product, unit: Vecto
 class Gemm:
     """Binds the input and the weights."""
 
-    def __init__(self, k: Kernel, product: Product, schedule: Schedule) -> None:
+    def __init__(self, k: Kernel, product: GemmShape, schedule: GemmSchedule) -> None:
         self.k, self.product, self.schedule = k, product, schedule
         self.group_size = panel_count(product.columns) * PANEL * product.depth
         self.x = k.bind(product.input_size)

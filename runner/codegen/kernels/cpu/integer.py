@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
-from runner.codegen.kernels.cpu.blocking import Product, choose_schedule
+from runner.codegen.kernels.cpu.blocking import GemmShape, choose_schedule
 from runner.codegen.kernels.cpu.gemm import Gemm
 from runner.codegen.kernels.cpu.tiles import share, sweep
 from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector
@@ -78,7 +78,7 @@ def quantize(k: Kernel, op: Quantize, unit: VectorUnit) -> None:
 
 
 def product(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
-    window, geometry = op.window, Product.under(op.window, words_in(op.channels), op.filters, gap=GRID)
+    window, geometry = op.window, GemmShape.under(op.window, words_in(op.channels), op.filters, gap=GRID)
     # Without an instruction for bytes, the halves of each operand need registers too.
     tile = unit.tile if unit.integers == "bytes" else (unit.tile[0] * 2 // 3, unit.tile[1])
     gemm = Gemm(k, geometry, choose_schedule(geometry, replace(unit, tile=tile), k.knobs))

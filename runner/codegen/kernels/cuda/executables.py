@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import msgspec
 
 from runner.codegen.kernels.cuda import launches
-from runner.codegen.kernels.cuda.launch import Launch, Ptx, Request
-from runner.codegen.kernels.executable import Executable, Use
+from runner.codegen.kernels.cuda.launch import Launch, Ptx, PtxRequest
+from runner.codegen.kernels.executable import Executable, KernelKey
 from runner.codegen.kernels.formulas import Formulas
 from runner.core import process
 from runner.core.interface.sizes import names_in
@@ -24,14 +24,14 @@ _COMPILER = "runner.codegen.kernels.cuda.ptx"
 _SECONDS_EACH = 120
 
 
-def generate(names: Mapping[Use, str], target: CudaTarget) -> dict[Use, Executable]:
+def generate(names: Mapping[KernelKey, str], target: CudaTarget) -> dict[KernelKey, Executable]:
     planned = {use: launches.of(use, target, Knobs(use.choice)) for use in names}
-    request = Request(target.capability, target.shared_bytes, {names[use]: own[0] for use, own in planned.items()})
+    request = PtxRequest(target.capability, target.shared_bytes, {names[use]: own[0] for use, own in planned.items()})
     compiled = _compile(request) if names else {}
     return {use: _executable(name, *planned[use], compiled[name]) for use, name in names.items()}
 
 
-def _compile(request: Request) -> dict[str, Ptx]:
+def _compile(request: PtxRequest) -> dict[str, Ptx]:
     """In a child, since Triton brings an LLVM of its own, and may crash in it."""
     try:
         outcome = process.run(process.python(_COMPILER), request.encode(), _SECONDS_EACH * len(request.launches))

@@ -62,7 +62,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Request:
+class PtxRequest:
     capability: int
     shared_bytes: int
     launches: dict[str, Launch]

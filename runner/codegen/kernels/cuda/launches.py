@@ -11,7 +11,7 @@ import torch
 
 from runner.codegen.kernels.cuda.launch import FUNCTIONS, Dynamic, Launch
 from runner.codegen.kernels.emitter import ceil_div
-from runner.codegen.kernels.executable import Use
+from runner.codegen.kernels.executable import KernelKey
 from runner.core import schedules
 from runner.core.schedules import Knobs, Setting
 from runner.core.targets.cuda import CudaTarget
@@ -45,32 +45,32 @@ _SERIAL_DEPTH = 4096
 _SERIAL_DEPTH_ON_TENSOR_CORES = 32768
 
 
-def of(use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+def of(use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
     launch, programs = _PLANNERS[type(use.op)](use.op, use, target, knobs)
     return replace(launch, constants=launch.constants | {"CHAINED": target.is_hopper}), programs
 
 
-def _linear(op: Linear, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+def _linear(op: Linear, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
     return _product(op, use, target, knobs, op.rows, op.columns, op.depth, 1, None)
 
 
-def _float8_linear(op: Float8Linear, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+def _float8_linear(op: Float8Linear, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
     return _product(op, replace(use, products="float8"), target, knobs, op.rows, op.columns, op.depth, 1, None)
 
 
-def _float8_rows(op: Float8Rows, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+def _float8_rows(op: Float8Rows, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
     (x, out), block = (_ELEMENTS[dtype] for dtype in use.dtypes), min(_block(op.depth), 4096)
     constants, warps = {"DEPTH": op.depth, "BLOCK": block}, knobs("warps", max(1, min(8, block // 512)), (1, 2, 4, 8))
     return Launch("float8_rows", {"x": x, "out": out}, {}, constants, use.is_aligned, warps), op.rows
 
 
-def _convolution(op: Convolution, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+def _convolution(op: Convolution, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
     window, groups = op.window, op.groups
     geometry = (window.pixels, op.filters // groups, op.channels // groups, groups)
     return _product(op, use, target, knobs, *geometry, None if window.is_pointwise else window)
 
 
-def _attention(op: Attention, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+def _attention(op: Attention, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
     batch, heads, queries, features = op.query.shape
     keys, outputs = op.value.shape[2:]
     blocks = _block(fixed(features)), _block(fixed(outputs))
@@ -96,7 +96,7 @@ def _attention(op: Attention, use: Use, target: CudaTarget, knobs: Knobs) -> Pla
     return launch, batch * heads * ceil_div(queries, rows)
 
 
-def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+def _layer_norm(op: LayerNorm, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
     x, *operands, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
     block = min(_block(op.columns), 4096)
     launch = Launch(
@@ -111,7 +111,7 @@ def _layer_norm(op: LayerNorm, use: Use, target: CudaTarget, knobs: Knobs) -> Pl
     return launch, op.rows
 
 
-def _slide(op: Depthwise | MaxPool, use: Use, target: CudaTarget, knobs: Knobs) -> Planned:
+def _slide(op: Depthwise | MaxPool, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
     x, *rest, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
     epilogue, channels = getattr(op, "epilogue", Epilogue()), min(64, _block(op.channels))
     pixels = 1024 // channels
@@ -126,7 +126,7 @@ def _slide(op: Depthwise | MaxPool, use: Use, target: CudaTarget, knobs: Knobs) 
     return launch, ceil_div(op.window.pixels, pixels) * ceil_div(op.channels, channels)
 
 
-_PLANNERS: Mapping[type[FusedOp], Callable[[Any, Use, CudaTarget, Knobs], Planned]] = {
+_PLANNERS: Mapping[type[FusedOp], Callable[[Any, KernelKey, CudaTarget, Knobs], Planned]] = {
     Attention: _attention,
     Convolution: _convolution,
     Depthwise: _slide,
@@ -141,7 +141,7 @@ _PLANNERS: Mapping[type[FusedOp], Callable[[Any, Use, CudaTarget, Knobs], Planne
 
 def _product(
     op: Linear | Convolution | Float8Linear,
-    use: Use,
+    use: KernelKey,
     target: CudaTarget,
     knobs: Knobs,
     rows: Size,

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from runner.codegen.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer, Ptx, Request
+from runner.codegen.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer, Ptx, PtxRequest
 
 _ROUND = [["tt.divisibility", 16]]
 # A driver refuses PTX that is newer than itself, and Triton would write the newest that it knows. Version 8.0, of
@@ -21,7 +21,7 @@ _PTX_VERSION = 80
 
 def main() -> None:
     os.environ |= {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # Line info would hold our path.
-    request = msgspec.convert(json.load(sys.stdin), Request)
+    request = msgspec.convert(json.load(sys.stdin), PtxRequest)
     import runner.codegen.kernels.cuda.programs  # noqa: F401
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -29,7 +29,7 @@ def main() -> None:
         print(f"\n{msgspec.json.encode(dict(zip(request.launches, compiled, strict=True))).decode()}", end="")
 
 
-def _compile(name: str, request: Request) -> Ptx:
+def _compile(name: str, request: PtxRequest) -> Ptx:
     """With fewer stages, if need be, until it fits the chip's shared memory."""
     import triton
     from triton.backends.compiler import GPUTarget

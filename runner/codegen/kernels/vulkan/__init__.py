@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runner.codegen.kernels.executable import Executable, Use
+from runner.codegen.kernels.executable import Executable, KernelKey
 from runner.codegen.kernels.vulkan import attention, gemm, normalization, window
 from runner.codegen.kernels.vulkan.shader import Shader
 from runner.core.schedules import Knobs
@@ -31,7 +31,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
 }
 
 
-def generate(use: Use, name: str, knobs: Knobs) -> Executable:
+def generate(use: KernelKey, name: str, knobs: Knobs) -> Executable:
     shader = Shader(knobs, is_aligned=use.is_aligned)
     GENERATORS[type(use.op)](shader, use.op)
     return shader.executable(name)

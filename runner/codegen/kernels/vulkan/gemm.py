@@ -35,7 +35,7 @@ Locate = Callable[[Offset, Offset], tuple[Offset, Condition | bool]]
 
 
 @dataclass(frozen=True)
-class Product:
+class ShaderGemm:
     """For each group, [rows, taps * run] times [taps * run, columns]. A run's elements are adjacent in the input."""
 
     groups: int
@@ -48,7 +48,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ShaderSchedule:
     """A workgroup's threads are [sharers, down, across]."""
 
     tile_rows: int
@@ -58,19 +58,19 @@ class Schedule:
 
 
 def linear(k: Shader, op: Linear) -> None:
-    _multiply(k, op, Product(1, op.rows, op.columns, 1, op.depth, op.rows, lambda row, tap: (row, True)))
+    _multiply(k, op, ShaderGemm(1, op.rows, op.columns, 1, op.depth, op.rows, lambda row, tap: (row, True)))
 
 
 def convolution(k: Shader, op: Convolution) -> None:
     window, groups = op.window, op.groups
     positions, locate = window.batch * window.image[0] * window.image[1], partial(pixel_under, k, window)
-    product = Product(
+    product = ShaderGemm(
         groups, window.pixels, op.filters // groups, window.taps, op.channels // groups, positions, locate
     )
     _multiply(k, op, product)
 
 
-def choose_schedule(product: Product, knobs: Knobs) -> Schedule:
+def choose_schedule(product: ShaderGemm, knobs: Knobs) -> ShaderSchedule:
     rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
     vectors = ceil_div(product.columns, LANES)
     tile_rows = 8 if product.groups * rows * vectors >= 8 * _BUSY_THREADS else max(1, min(4, rows))
@@ -87,10 +87,10 @@ def choose_schedule(product: Product, knobs: Knobs) -> Schedule:
         return (1 + 2 / height) / math.sqrt(min(1, threads / _BUSY_THREADS))
 
     knobs.cost = cost
-    return Schedule(tile_rows, sharers, THREADS // sharers // across, across)
+    return ShaderSchedule(tile_rows, sharers, THREADS // sharers // across, across)
 
 
-def _multiply(k: Shader, op: Linear | Convolution, product: Product) -> None:
+def _multiply(k: Shader, op: Linear | Convolution, product: ShaderGemm) -> None:
     plan, depth, channels = choose_schedule(product, k.knobs), product.taps * product.run, product.groups * product.run
     group_size, vectors = panel_count(product.columns) * PANEL * depth, ceil_div(product.columns, LANES)
     x, weights = k.bind(product.positions * channels), k.bind(product.groups * group_size, ELEMENTS[op.packing.storage])
@@ -127,7 +127,7 @@ def _multiply(k: Shader, op: Linear | Convolution, product: Product) -> None:
         k.branch(k.both(is_mine, k.less(first_row + i, product.rows)), finish)
 
 
-def _across_sharers(k: Shader, plan: Schedule, thread: Offset, sums: list[Vector]) -> list[Callable[[], Vector]]:
+def _across_sharers(k: Shader, plan: ShaderSchedule, thread: Offset, sums: list[Vector]) -> list[Callable[[], Vector]]:
     """For the first of a tile's sharers to call."""
     if plan.sharers == 1:
         return [partial(k.vector, total) for total in sums]

@@ -10,26 +10,26 @@ import torch
 from torch import Tensor
 
 from runner.frontend.onnx.ops.table import op
-from runner.frontend.onnx.values import Untranslatable, Value
+from runner.frontend.onnx.values import OnnxValue, Untranslatable
 
-Subgraph: TypeAlias = Callable[..., list[Value]]
+Subgraph: TypeAlias = Callable[..., list[OnnxValue]]
 
 MAX_ITERATIONS = 256
 
 
 @op("If", folds=False)
-def branch(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
+def branch(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> list[OnnxValue]:
     return then_branch() if condition else else_branch()
 
 
 @op("Loop", folds=False)
-def loop(limit: int | None, condition: bool | None, *carried: Value, body: Subgraph) -> list[Value | Tensor]:
+def loop(limit: int | None, condition: bool | None, *carried: OnnxValue, body: Subgraph) -> list[OnnxValue | Tensor]:
     states = list(carried)
-    rows: list[list[Value]] = []
-    goes_on = Value.of_array(np.array(condition is None or condition))
+    rows: list[list[OnnxValue]] = []
+    goes_on = OnnxValue.of_array(np.array(condition is None or condition))
     while (limit is None or len(rows) < limit) and (condition is None or goes_on.known.item()):
         _check_count(len(rows) + 1)
-        goes_on, *results = body(Value.of_array(np.array(len(rows))), goes_on, *states)
+        goes_on, *results = body(OnnxValue.of_array(np.array(len(rows))), goes_on, *states)
         states = results[: len(carried)]
         rows.append(results[len(carried) :])
     return [*states, *(torch.stack(column) for column in _columns(rows))]
@@ -37,7 +37,7 @@ def loop(limit: int | None, condition: bool | None, *carried: Value, body: Subgr
 
 @op("Scan", folds=False)
 def scan(
-    *inputs: Value,
+    *inputs: OnnxValue,
     body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
@@ -45,7 +45,7 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
     opset: int,
-) -> list[Value | Tensor]:
+) -> list[OnnxValue | Tensor]:
     if opset < 9:
         raise Untranslatable("its form before opset 9 has no translation")
     states, rows = list(inputs[:-num_scan_inputs]), []
@@ -55,7 +55,7 @@ def scan(
     ]
     _check_count(len(sequences[0]))
     for items in zip(*sequences, strict=True):
-        results = body(*states, *map(Value.of_tensor, items))
+        results = body(*states, *map(OnnxValue.of_tensor, items))
         rows.append(results[len(states) :])
         states = results[: len(states)]
     stacked = [
@@ -70,7 +70,7 @@ def _check_count(iterations: int) -> None:
         raise Untranslatable(f"it runs more than {MAX_ITERATIONS} times, too many to unroll")
 
 
-def _columns(rows: Sequence[Sequence[Value]]) -> list[list[Tensor]]:
+def _columns(rows: Sequence[Sequence[OnnxValue]]) -> list[list[Tensor]]:
     return [[value.tensor for value in column] for column in zip(*rows, strict=True)]
 
 

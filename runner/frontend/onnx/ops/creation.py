@@ -12,7 +12,7 @@ from torch import Tensor
 from runner.core.interface.arrays import Array
 from runner.errors import ModelError
 from runner.frontend.onnx.ops.table import op
-from runner.frontend.onnx.values import Value, torch_dtype
+from runner.frontend.onnx.values import OnnxValue, torch_dtype
 
 
 @op("Constant", folds=False)
@@ -23,33 +23,33 @@ def constant(
     value_floats: list[float] | None = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
-) -> Value:
+) -> OnnxValue:
     if value is not None:
-        return Value.of_array(value)
+        return OnnxValue.of_array(value)
     if value_float is not None or value_floats is not None:
-        return Value.of_array(np.array(value_float if value_floats is None else value_floats, np.float32))
-    return Value.of_array(np.array(value_int if value_ints is None else value_ints, np.int64))
+        return OnnxValue.of_array(np.array(value_float if value_floats is None else value_floats, np.float32))
+    return OnnxValue.of_array(np.array(value_int if value_ints is None else value_ints, np.int64))
 
 
 @op("Shape", folds=False)
-def shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+def shape(x: OnnxValue, *, start: int = 0, end: int | None = None) -> OnnxValue:
     sizes = x.shape[start:end]
-    return Value.of_items(sizes, [len(sizes)])
+    return OnnxValue.of_items(sizes, [len(sizes)])
 
 
 @op("Size", folds=False)
-def size(x: Value) -> Value:
-    return Value.of_items([math.prod(x.shape)], [])
+def size(x: OnnxValue) -> OnnxValue:
+    return OnnxValue.of_items([math.prod(x.shape)], [])
 
 
 @op("ConstantOfShape")
 def constant_of_shape(shape: list[int], *, value: Array | None = None) -> Tensor:
-    fill = Value.of_array(np.zeros(1, np.float32) if value is None else value)
+    fill = OnnxValue.of_array(np.zeros(1, np.float32) if value is None else value)
     return torch.full(shape, fill.known.item(), dtype=fill.dtype)
 
 
 @op("Range")
-def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Tensor:
+def arange(start: OnnxValue, limit: OnnxValue, delta: OnnxValue, *, stash_type: int = 1) -> Tensor:
     bounds: list[Any] = [value.known.item() for value in (start, limit, delta)]
     if all(isinstance(bound, int | float) for bound in bounds) and (bounds[1] - bounds[0]) * bounds[2] <= 0:
         return torch.zeros(0, dtype=start.dtype)
@@ -57,7 +57,7 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 
 @op("EyeLike")
-def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Tensor:
+def eye_like(x: OnnxValue, *, dtype: int | None = None, k: int = 0) -> Tensor:
     return (_diagonals(x.shape) == k).to(x.dtype if dtype is None else torch_dtype(dtype))
 
 
@@ -75,7 +75,7 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> T
 
 
 @op("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", folds=False)
-def draw(*inputs: Value, **attributes: Any) -> NoReturn:
+def draw(*inputs: OnnxValue, **attributes: Any) -> NoReturn:
     raise ModelError(
         "The model draws random numbers, so it cannot be verified.\nExport it for inference, or pass them in."
     )

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from runner.frontend.onnx.ops.creation import draw
 from runner.frontend.onnx.ops.table import Operand, op
-from runner.frontend.onnx.values import Value, torch_dtype
+from runner.frontend.onnx.values import OnnxValue, torch_dtype
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -27,7 +27,7 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 def _binary(function: Callable[[Tensor, Any], Tensor], commutes: bool = False) -> Callable[..., Tensor]:
     """A literal goes in as a Python number, which is what the rewrites look for."""
 
-    def translation(a: Value, b: Value) -> Tensor:
+    def translation(a: OnnxValue, b: OnnxValue) -> Tensor:
         if commutes and a.number(len(b.shape)) is not None:
             a, b = b, a
         number = b.number(len(a.shape))
@@ -176,8 +176,8 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @op("Dropout", folds=False)
 def dropout(
-    x: Tensor, ratio: Value | float = 0.5, training_mode: bool = False, *, seed: int = 0
+    x: Tensor, ratio: OnnxValue | float = 0.5, training_mode: bool = False, *, seed: int = 0
 ) -> tuple[Tensor, Tensor]:
-    if training_mode and (ratio.known.item() if isinstance(ratio, Value) else ratio):
+    if training_mode and (ratio.known.item() if isinstance(ratio, OnnxValue) else ratio):
         draw()
     return x, torch.ones_like(x, dtype=torch.bool)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from runner.frontend.onnx.ops.movement import along
 from runner.frontend.onnx.ops.table import op
-from runner.frontend.onnx.values import Untranslatable, Value
+from runner.frontend.onnx.values import OnnxValue, Untranslatable
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
 @op("Gather")
-def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
+def gather(x: Tensor, indices: OnnxValue, *, axis: int = 0) -> Tensor:
     if (position := indices.number()) is not None:
         return x.select(axis, position)
     # PyTorch reads an index with no axes as a Python number, which cannot be traced.

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.frontend.onnx.ops.table import Operand, op
-from runner.frontend.onnx.values import Value
+from runner.frontend.onnx.values import OnnxValue
 
 # Exporters write "to the end" as the largest int32 or int64.
 _FAR = 2**31 - 1
 
 
 @op("Identity", folds=False)
-def identity(x: Value) -> Value:
+def identity(x: OnnxValue) -> OnnxValue:
     return x
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from runner.frontend.onnx.ops.movement import along
 from runner.frontend.onnx.ops.table import op
-from runner.frontend.onnx.values import Untranslatable, Value
+from runner.frontend.onnx.values import OnnxValue, Untranslatable
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda at: (at - 0.5).ceil(),
@@ -77,7 +77,7 @@ class _Stretch:
 @op("Resize", "Upsample", folds=False)
 def resize(
     x: Tensor,
-    roi: Value | None = None,
+    roi: OnnxValue | None = None,
     scales: list[float] | None = None,
     sizes: list[int] | None = None,
     *,

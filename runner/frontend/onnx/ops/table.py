@@ -23,7 +23,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor
 
-from runner.frontend.onnx.values import Untranslatable, Value
+from runner.frontend.onnx.values import OnnxValue, Untranslatable
 
 Operand: TypeAlias = Tensor | float
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,7 +35,9 @@ class Op:
     folds: bool
     """Whether ONNX's own evaluator may stand in for the function when every input is known."""
 
-    def call(self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], **context: int) -> list[Value]:
+    def call(
+        self, inputs: Sequence[OnnxValue | None], attributes: Mapping[str, Any], **context: int
+    ) -> list[OnnxValue]:
         parameters = self._parameters
         takes_any = any(item.kind == item.VAR_KEYWORD for item in parameters.values())
         if not takes_any and (unknown := [name for name in attributes if name not in parameters]):
@@ -51,7 +53,7 @@ class Op:
                 arguments.append(None if parameter.default is parameter.empty else parameter.default)
         results = self.function(*arguments, **keywords)
         results = results if isinstance(results, tuple | list) else [results]
-        return [result if isinstance(result, Value) else Value.of_tensor(result) for result in results]
+        return [result if isinstance(result, OnnxValue) else OnnxValue.of_tensor(result) for result in results]
 
     @functools.cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -69,9 +71,9 @@ def op(*names: str, folds: bool = True) -> Callable[[F], F]:
     return register
 
 
-def _convert(value: Value, annotation: Any) -> Any:
+def _convert(value: OnnxValue, annotation: Any) -> Any:
     kinds = typing.get_args(annotation) if typing.get_origin(annotation) in (UnionType, typing.Union) else (annotation,)
-    if Value in kinds:
+    if OnnxValue in kinds:
         return value
     if Tensor in kinds:
         number = value.number() if float in kinds else None

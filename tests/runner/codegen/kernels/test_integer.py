@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import runner
-from runner.builder.unit_choice import subject_of
+from runner.builder.unit_choice import unit_of
 from runner.core.options.table import Options
 from runner.core.targets.cpu import LEVELS, WITH_VNNI, CpuTarget, host_level
 from runner.frontend.arguments import Arguments
@@ -34,7 +34,7 @@ def layers():
 
 def simulated(model, inputs, **settings):
     options = Options(dtype="int8", **settings)
-    subject = subject_of(capture(model, Arguments(inputs), options), options)
+    subject = unit_of(capture(model, Arguments(inputs), options), options)
     return list(map(torch.from_numpy, subject.reference.simulated([x.numpy() for x in inputs])))
 
 

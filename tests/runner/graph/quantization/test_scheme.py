@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import runner
-from runner.builder.unit_choice import subject_of
+from runner.builder.unit_choice import unit_of
 from runner.core.options.table import Options
-from runner.core.recipes import ladder
+from runner.core.recipes import fallback_order
 from runner.errors import RunnerWarning, UsageError, VerificationError
 from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
@@ -26,11 +26,11 @@ def subject(model, *inputs, quant=None, **settings):
     if quant is not None:
         Path("quant.json").write_text(quant if isinstance(quant, str) else json.dumps(quant))
     options = Options(dtype="int8", quant_file=None if quant is None else "quant.json", **settings)
-    return subject_of(capture(model, Arguments(inputs), options), options)
+    return unit_of(capture(model, Arguments(inputs), options), options)
 
 
 def kernels(built):
-    nodes = built.plan(ladder(Options(dtype="int8"))[0]).graph.nodes
+    nodes = built.plan(fallback_order(Options(dtype="int8"))[0]).graph.nodes
     return [node.target for node in nodes if hasattr(node.target, "flops")]
 
 
@@ -83,7 +83,7 @@ def test_a_file_gives_a_layers_grid_its_weights_steps_and_its_precision():
     with torch.no_grad():
         expected = (model[:2](X) * 4).round() / 4 @ ((model[2].weight * 8).round() / 8).T + model[2].bias
     assert_close(torch.from_numpy(built.reference.simulated([X.numpy()])[0]), expected)
-    plan = built.plan(ladder(Options(dtype="int8"))[0])
+    plan = built.plan(fallback_order(Options(dtype="int8"))[0])
     values = {spec.name: torch.from_numpy(array) for spec, array in zip(plan.weight_specs, plan.weights(), strict=True)}
     (placeholder,) = plan.graph.find_nodes(op="placeholder")
     assert_close(evaluate(outputs_of(plan.graph), values | {placeholder.name: X})[0], expected)

@@ -12,5 +12,5 @@ def test_torchs_allocator_is_started_before_its_statistics_are_reset(monkeypatch
     for name in ("init", "reset_peak_memory_stats", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: calls.append(name) or 0)
     model = SimpleNamespace(_loaded=SimpleNamespace(settings=None))
-    in_torch.Place.of(SimpleNamespace(model=model, threads=1, options=Options()))
+    in_torch.TorchPlacement.of(SimpleNamespace(model=model, threads=1, options=Options()))
     assert calls == ["init", "reset_peak_memory_stats", "memory_allocated"]

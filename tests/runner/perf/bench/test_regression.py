@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runner.perf.bench import regression
-from runner.perf.bench.saved import Run
+from runner.perf.bench.saved import SavedRun
 from tests.results import MACHINE, benchmark, saved, steady
 from tests.support import tankrun, thorough
 
@@ -32,7 +32,7 @@ def trips(loss, noise, drift=0.0, peer=None):
         for factor in (1, 1 + loss):
             day = generator.lognormal(0, drift)
             ours, eager = ((simulated(generator, noise) * day * own).tolist() for own in (factor, 2))
-            runs.append(Run((benchmark(ours, eager if peer else None),)))
+            runs.append(SavedRun((benchmark(ours, eager if peer else None),)))
         count += regression.compare(*runs, 0.05, peer).regressed
     return count / TRIALS
 
@@ -112,5 +112,5 @@ def test_any_other_file_is_refused_by_cause(damage, cause, capfd):
 
 
 def test_cases_of_one_name_are_matched_in_order():
-    before, after = (Run((benchmark(steady(first)), benchmark(steady(5)))) for first in (1, 10))
+    before, after = (SavedRun((benchmark(steady(first)), benchmark(steady(5)))) for first in (1, 10))
     assert [case.verdict for case in regression.compare(before, after, 0.05).cases] == ["slower", "no change"]

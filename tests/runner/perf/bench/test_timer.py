@@ -25,7 +25,7 @@ def simulate(costs, plan, slowdown=lambda now: 1):
 
 
 def test_engines_take_turns_and_get_just_the_samples_asked_for():
-    rounds, order = simulate({"a": 0.001, "b": 0.003}, timer.Plan(warmup=2, iterations=47))
+    rounds, order = simulate({"a": 0.001, "b": 0.003}, timer.TimingPlan(warmup=2, iterations=47))
     assert [Timing.of(rounds[name]).iterations for name in "ab"] == [47, 47]
     assert Timing.of(rounds["b"]).median_ms == pytest.approx(3)
     assert order[:4] == ["a", "a", "b", "b"]
@@ -33,12 +33,12 @@ def test_engines_take_turns_and_get_just_the_samples_asked_for():
 
 
 def test_a_slow_model_stops_at_the_budget():
-    rounds, _ = simulate({"a": 1.0}, timer.Plan(5, 100, budget_s=40))
+    rounds, _ = simulate({"a": 1.0}, timer.TimingPlan(5, 100, budget_s=40))
     assert 5 <= Timing.of(rounds["a"]).iterations <= 40
 
 
 def test_a_machine_that_slows_down_does_not_move_the_ratio():
-    rounds, _ = simulate({"a": 1.0, "b": 2.0}, timer.Plan(1, 100), slowdown=lambda now: 1 if now < 150 else 3)
+    rounds, _ = simulate({"a": 1.0, "b": 2.0}, timer.TimingPlan(1, 100), slowdown=lambda now: 1 if now < 150 else 3)
     assert Speedup.of(rounds["a"], rounds["b"]).ratio == pytest.approx(2)
 
 

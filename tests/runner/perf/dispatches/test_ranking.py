@@ -3,7 +3,7 @@ import pytest
 from runner.perf.dispatches import ranking
 from runner.perf.dispatches.costs import Cost
 from runner.perf.dispatches.events import Event
-from runner.perf.dispatches.inventory import Kernel, Site
+from runner.perf.dispatches.inventory import DispatchKernel, DispatchSite
 from runner.perf.dispatches.results import Peaks
 
 PEAKS = Peaks(compute_gflop_per_s=100, bandwidth_gb_per_s=10)
@@ -14,7 +14,7 @@ def call(*stretches):
 
 
 def kernel(name, flops, size):
-    return Kernel(name, name, True, [Site("layer", (), (), Cost(flops, size))])
+    return DispatchKernel(name, name, True, [DispatchSite("layer", (), (), Cost(flops, size))])
 
 
 def test_rows_are_set_against_the_roof_that_bounds_them():

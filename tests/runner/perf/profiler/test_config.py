@@ -16,7 +16,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_is_read_as_people_save_it(name, encoding):
     Path(name).write_text(FORMS[name], encoding, newline="\r\n")
-    assert config.read(name) == config.Config(config.TimeProfile(enable=True, ranks=(0, 2)))
+    assert config.read(name) == config.ProfilerConfig(config.TimeProfile(enable=True, ranks=(0, 2)))
 
 
 @pytest.mark.parametrize(

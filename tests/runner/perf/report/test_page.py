@@ -9,7 +9,7 @@ import torch
 from playwright import sync_api
 
 import runner
-from runner.perf.bench.results import Engine, Step
+from runner.perf.bench.results import AblationStep, Engine
 from runner.perf.report import page as report
 from tests.results import benchmark, steady
 from tests.support import Lambda, mlp
@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
     profile = runner.profile(model, (torch.randn(5, 8),), **settings)
     result = benchmark(steady(2), steady(5), model=NAME, verified=False, reason=NAME)
     engines = (*result.engines, Engine("openvino", failure=NAME))
-    result = replace(result, engines=engines, ablation=(Step(replace(engines[1], name="none"), None),))
+    result = replace(result, engines=engines, ablation=(AblationStep(replace(engines[1], name="none"), None),))
     empty = replace(profile, dispatches=(), timeline=(), gains=())
     (folder / "bench.html").write_bytes(report.render([report.Section(result, profile), report.Section(None, empty)]))
     return folder

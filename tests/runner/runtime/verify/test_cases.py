@@ -1,11 +1,11 @@
 import numpy as np
 
 from runner.core.interface.signature import IndexRange, TensorSpec
-from runner.runtime.verify.cases import second_draw
+from runner.runtime.verify.cases import random_case
 
 
 def redrawn(name, array, indexes=None):
-    (result,) = second_draw([TensorSpec(name, array.shape, array.dtype.name, indexes)], [array], seed=1)
+    (result,) = random_case([TensorSpec(name, array.shape, array.dtype.name, indexes)], [array], seed=1)
     assert (result.shape, result.dtype) == (array.shape, array.dtype)
     return result
 
