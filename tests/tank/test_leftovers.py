@@ -19,7 +19,7 @@ KILLED = """
     from tank import bundle
     from tank.store import Store
     for moment in itertools.count(1):
-        folder, renames, store = Path(str(moment)), itertools.count(1), Store()
+        folder, renames, store = Path(str(moment)), itertools.count(1), Store("cache")
         if os.path.exists("before"):
             shutil.copytree("before", folder)
         def hook(event, _):
