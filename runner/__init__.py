@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner import parser
-    from runner.api.functions import benchmark, check, compile, load, profile, tune
+    from runner.api.autotuning import tune
+    from runner.api.checking import check
+    from runner.api.compiling import compile
+    from runner.api.loading import load
+    from runner.api.measuring import benchmark, profile
     from runner.core.spans import annotate
     from runner.errors import RunnerError, RunnerWarning
     from runner.perf.bench.results import Benchmark
@@ -44,12 +48,12 @@ _HOMES = {
     "RunnerWarning": "runner.errors",
     "Verification": "runner.runtime.verify.results",
     "annotate": "runner.core.spans",
-    "benchmark": "runner.api.functions",
-    "check": "runner.api.functions",
-    "compile": "runner.api.functions",
-    "load": "runner.api.functions",
-    "profile": "runner.api.functions",
-    "tune": "runner.api.functions",
+    "benchmark": "runner.api.measuring",
+    "check": "runner.api.checking",
+    "compile": "runner.api.compiling",
+    "load": "runner.api.loading",
+    "profile": "runner.api.measuring",
+    "tune": "runner.api.autotuning",
 }
 
 

@@ -29,7 +29,9 @@ from torch._export import utils as export_utils
 from torch.utils import _pytree as pytree
 
 import runner
-from runner.builder import fallback, isolated_run
+from runner.builder import isolated_run
+from runner.builder.fallback import FallbackChain
+from runner.core.recipes import Recipe
 from runner.errors import BuildError, TrialError, VerificationError
 
 RIGHT = "right on `fused`"
@@ -223,18 +225,15 @@ class _NoFallbackError(Exception):
 def _failed_attempts(*, fall_back: bool) -> Iterator[list[BuildError]]:
     """Collects the failures that a build would get round, since a wrong answer counts even if a fallback hides it."""
     failures: list[BuildError] = []
-    attempt = fallback.Build._attempt
+    original = FallbackChain.fall_back
 
-    def recording(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return attempt(*args, **kwargs)
-        except BuildError as error:
-            failures.append(error)
-            if fall_back and not isinstance(error, TrialError):
-                raise
+    def recording(chain: FallbackChain, recipe: Recipe, error: BuildError) -> None:
+        failures.append(error)
+        if not fall_back or isinstance(error, TrialError):
             raise _NoFallbackError from error
+        original(chain, recipe, error)
 
-    with mock.patch.object(fallback.Build, "_attempt", recording):
+    with mock.patch.object(FallbackChain, "fall_back", recording):
         yield failures
 
 

@@ -23,13 +23,14 @@ import torch
 import transformers
 
 import runner
-from runner.api import tasks
+from runner.api.models import compile_or_load
 from runner.core.targets import cpu
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
 from runner.perf.bench import engines, peers, timer
 from runner.perf.bench.results import Speedup
 from runner.perf.report.text import table
+from runner.runtime.model import unwrap
 
 _TEXT = {
     "BERT-base": ("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM),
@@ -123,12 +124,12 @@ def measure(name: str, dtypes: list[str], folder: Path) -> list[Row]:
     baseline, rows = runner.compile(model, **settings), []
     for dtype in dtypes:
         ranges = {"activation_ranges": "calibrated" if name in _CONVOLUTIONAL else "dynamic"} if dtype == "int8" else {}
-        found = tasks.obtain(model, Arguments(), options_from_keywords({"dtype": dtype, **settings, **ranges}))
+        found = compile_or_load(model, Arguments(), options_from_keywords({"dtype": dtype, **settings, **ranges}))
         assert found.job
-        work = engines.Workload(found.model, found.job.original, [held_out[0].copy()], found.options, folder)
-        calls = {"float32": engines.public_call(baseline, work.inputs)}
+        work = engines.Workload(found.model, found.job.trace_original(), [held_out[0].copy()], found.options, folder)
+        calls = {"float32": engines.public_call(unwrap(baseline), work.inputs)}
         calls["ours"] = engines.public_call(found.model, work.inputs)
-        outputs = {"ours": [found.model(torch.from_numpy(sample)).numpy() for sample in held_out]}
+        outputs = {"ours": [found.model.run([sample])[0] for sample in held_out]}
         for peer in _PEERS[dtype]:
             ready = peers.PEERS[peer](work, engines.Meter())
             assert ready.run

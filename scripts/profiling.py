@@ -25,6 +25,7 @@ from runner.perf.profiler.config import MemoryProfile, StaticParam
 from runner.perf.profiler.snapshot import MemoryWindow
 from runner.perf.profiler.timeline import TimeWindow
 from runner.perf.report.text import table
+from runner.runtime.model import unwrap
 
 BERT = "bert-base-uncased"
 _PAIRS = 30
@@ -33,8 +34,11 @@ _PAIRS = 30
 def costs(folder: Path) -> Iterator[tuple[str, Speedup]]:
     """Each is a time with profiling over the time without."""
     model = runner.compile(BERT)
-    loaded, inputs = model._loaded, model._loaded.artifact.example()
-    call, details = engines.public_call(model, inputs), {"with_stack": True, "with_memory": True, "record_shapes": True}
+    inputs = (loaded := unwrap(model)).artifact.example()
+    call, details = (
+        engines.public_call(loaded, inputs),
+        {"with_stack": True, "with_memory": True, "record_shapes": True},
+    )
     listeners: dict[str, spans.Listener] = {
         "--trace-file": trace.Trace(str(folder / "trace.json")),
         "a profile window": TimeWindow(StaticParam(save_path=str(folder), **details), 0).hear,  # type: ignore[arg-type]

@@ -27,6 +27,7 @@ from runner.perf.bench import engines, memory, timer
 from runner.perf.bench.results import Speedup
 from runner.perf.dispatches import peaks
 from runner.runtime.devices import UNKNOWN_WORK, DeviceSettings
+from runner.runtime.model import unwrap
 
 _MODELS = ("MiniLM-L6", "resnet-50")
 
@@ -52,7 +53,7 @@ def speedup(ours: Call, theirs: Call) -> float:
 
 def call_of(model: Any, args: Any = (), **options: Any) -> Call:
     compiled = runner.compile(model, args, **options)
-    return engines.public_call(compiled, compiled._loaded.artifact.example())
+    return engines.public_call(unwrap(compiled), unwrap(compiled).artifact.example())
 
 
 def bare(load: peaks.Load, **options: Any) -> Call:

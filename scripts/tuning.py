@@ -27,6 +27,7 @@ from torch import nn
 import runner
 import tank
 from runner.builder.catalogue.resolve import job_for
+from runner.builder.driver import compile_model
 from runner.codegen import iree_compile
 from runner.core.schedules import KernelConfig, Knobs, describe_config
 from runner.core.targets import cpu
@@ -35,6 +36,7 @@ from runner.parser import options_from_keywords
 from runner.perf.bench import engines, timer
 from runner.perf.bench.results import Speedup
 from runner.perf.report.text import table
+from runner.runtime.model import unwrap
 from runner.tuning import tasks
 from runner.tuning.search import Search
 from runner.tuning.tasks import TuningTask
@@ -82,7 +84,10 @@ def gains(folder: Path, budget_s: float) -> bool:
         tuned = runner.tune(model.eval(), x, budget=budget_s, cache_dir=first)
         spent_s = time.monotonic() - start
         usual = runner.compile(model, x, cache_dir=first, disable_inductor_tuning_flags=True)
-        calls = {"tuned": engines.public_call(tuned, [x.numpy()]), "usual": engines.public_call(usual, [x.numpy()])}
+        calls = {
+            "tuned": engines.public_call(unwrap(tuned), [x.numpy()]),
+            "usual": engines.public_call(unwrap(usual), [x.numpy()]),
+        }
         gain = Speedup.of(*timer.time_interleaved(calls, timer.TimingPlan(5, 400, budget_s=20)).values())
         pulled, compiles = on_a_second_machine(model, x, first)
         shared = f"{compiles} compiles" + ", and other schedules" * (pulled.recipe != tuned.recipe)
@@ -110,7 +115,7 @@ def search(folder: Path, budget_s: float) -> bool:
         model, x = make()
         job = job_for(model.eval(), Arguments((x,)), options_from_keywords({"cache_dir": folder}))
         hottest = next(
-            spot for spot in tasks.of(TrialBuilder(job, job.compile()._loaded, folder)) if spot.kind == "kernel"
+            spot for spot in tasks.of(TrialBuilder(job, compile_model(job), folder)) if spot.kind == "kernel"
         )
         cells, is_near = sweep(hottest)
         rows.append([make.__name__, hottest.name, f"{hottest.share:.0%}", *cells])

@@ -1,1 +1,1 @@
-"""From a source to a verified artifact in the tank."""
+"""Looks a model up in the tank, or builds, verifies and stores it. `pipeline.py` has the steps in order."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,13 @@ from runner.core.recipes import Recipe
 from tank.documents import plain
 from tank.manifest import Key, digest_of_json
 from tank.store import Store
+
+
+@dataclass(frozen=True)
+class BuildKeys:
+    program: Key
+    weights_digest: str
+    model: Key
 
 
 def source_key(identity: dict[str, Any], options: Options, store: Store) -> Key:

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import platform
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
+from runner.builder.keys import BuildKeys
 from runner.builder.tuning_records import TuningDatabase
 from runner.core import toolchain
 from runner.core.options.table import Options
 from runner.core.recipes import Rejection
+from runner.core.targets import backends
+from runner.core.targets.target import Target
+from runner.errors import RunnerError
 from runner.runtime.artifact import Artifact, Description
+from tank.config import Config
+from tank.documents import plain
 from tank.errors import TankError, printable
-from tank.manifest import Key, Manifest
+from tank.manifest import Key, Manifest, Provenance
 from tank.remotes import Remotes
 from tank.results import ID_LENGTH, Result
 from tank.store import Store
@@ -35,10 +42,41 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class Lookup:
+    """Searches the local tank and the remotes for one model."""
+
+    name: str
     store: Store
     remotes: Remotes
     options: Options
-    book: TuningDatabase
+    tuning: TuningDatabase
+
+    @classmethod
+    def open(cls, name: str, options: Options, *, is_local: bool = False) -> Lookup:
+        """Opens the tank that the options name. With `is_local`, no remote is asked."""
+        if options.backend != "cpu" and not options.target:
+            backends.find_gpu(options.backend, options.device_index)
+        versions = {package: toolchain.version(package) for package in ("tankrun", "iree-base-compiler", "torch")}
+        provenance = Provenance(name, versions=versions | {"python": platform.python_version()})
+        store = Store(options.local_tank_cache, provenance)
+        remotes = Remotes(store, Config.of(options), replace(options, offline=True) if is_local else options)
+        return cls(name, store, remotes, options, TuningDatabase(store, options))
+
+    @contextlib.contextmanager
+    def find_or_lock(self, keys: BuildKeys) -> Iterator[Artifact | None]:
+        """Gives the model if a tank has it. If not, it gives None and holds the lock that lets one process build it."""
+        if artifact := self.find([keys.model]):
+            yield artifact
+        elif self.options.use_cached_model:
+            why = self.explain(keys.model)
+            raise RunnerError(f"{self.name} is in no tank, and --use-cached-model forbids a build.\n{why}")
+        else:
+            with self.store.lock(keys.program.digest):
+                yield self.local([keys.model])  # Another process may have built it while this one waited.
+
+    def fetch_program(self, key: Key, target: Target) -> None:
+        """Fetches the compiled program if only a remote has it, since it serves any weights."""
+        if Config.of(self.options).remotes and not self.store.variants(key):
+            self.remotes.fetch(key, lambda offers: [m for m in offers if m.variant.get("target") == plain(target)][:1])
 
     def find(self, keys: Sequence[Key]) -> Artifact | None:
         """The best whole variant of these models that serves, from the local tank or else from a remote."""
@@ -55,17 +93,18 @@ class Lookup:
     def fetch(self, keys: Sequence[Key]) -> bool:
         return any(self.remotes.fetch(key, lambda offers: self._serving(offers)[:1]) for key in keys)
 
-    def by_source(self, source: Key, *, may_fetch: bool) -> Artifact | None:
-        if may_fetch:
+    def by_source(self, source: Key | None, *, may_fetch: bool) -> Artifact | None:
+        """Follows the link from a source key to the model that was built from it."""
+        if source and may_fetch:
             self.remotes.fetch(source, lambda offers: offers[:1] if offers and self.fetch(offers[0].links) else ())
-        link = self.store.get(source)
+        link = self.store.get(source) if source else None
         return self.local(link.manifest.links) if link else None
 
     def remember_source(self, source: Key, artifact: Artifact) -> None:
         with contextlib.suppress(TankError):  # A read-only cache still serves, only more slowly.
             self.store.put(source, {}, {}, links=[artifact.entry.manifest.key])
 
-    def explain(self, key: Key, model: str) -> Explanation:
+    def explain(self, key: Key) -> Explanation:
         """Of the local tank alone."""
         if self.local([key]):
             return Explanation(True, key.digest[:ID_LENGTH])
@@ -75,7 +114,7 @@ class Lookup:
             return Explanation(False, key.digest[:ID_LENGTH], objections=tuple(dict.fromkeys(reasons)))
 
         def distance(other: Manifest) -> tuple[bool, int, float]:
-            is_stranger = other.provenance.model != model and other.key.parts.get("graph") != key.parts["graph"]
+            is_stranger = other.provenance.model != self.name and other.key.parts.get("graph") != key.parts["graph"]
             return is_stranger, len(key.differences(other.key)), -other.provenance.created
 
         if not (nearest := min(self.store.manifests(key.kind), key=distance, default=None)):
@@ -111,14 +150,14 @@ class Lookup:
 
     def _staleness(self, description: Description) -> str | None:
         """A tuned build may come from a remote without its records, and then speaks for itself."""
-        book, tuning = self.book, description.tuning
-        if not tuning and book.is_empty:
+        database, tuning = self.tuning, description.tuning
+        if not tuning and database.is_empty:
             return None
-        scope = book.scope(description.target, description.work)
-        if tuning and (book.is_closed or not scope or tuning.machine != scope.machine):
+        scope = database.scope(description.target, description.work)
+        if tuning and (database.is_closed or not scope or tuning.machine != scope.machine):
             return f"it is tuned for {printable(tuning.machine)}"
-        wanted, own = {*book.tuned(scope, description.sites)}, {*(tuning.records if tuning else ())}
-        is_exact = (tuning and tuning.is_from_files) or book.given(scope).keys() & {*description.sites}
+        wanted, own = {*database.tuned(scope, description.sites)}, {*(tuning.records if tuning else ())}
+        is_exact = (tuning and tuning.is_from_files) or database.given(scope).keys() & {*description.sites}
         return None if (wanted == own if is_exact else wanted <= own) else "it is built with other tuning records"
 
 

@@ -53,8 +53,8 @@ class Float8Unit(GraphUnit):
         simulation = functools.cache(lambda: scheme.marked_for_float8(source))
         return replace(super().reference_for(source), simulated=lambda x: simulation().run(x), simulates=self.dtype)
 
-    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
-        return self._plan(scheme.marked_for_float8(source), signature, recipe, torch.float32, self.program.dtype)
+    def rewrite_graph(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
+        return self._rewrite(scheme.marked_for_float8(source), signature, recipe, torch.float32, self.program.dtype)
 
 
 class Int8Unit(GraphUnit):
@@ -83,8 +83,8 @@ class Int8Unit(GraphUnit):
         simulation = functools.cache(lambda: scheme.marked(source, self._scheme))
         return replace(super().reference_for(source), simulated=lambda inputs: simulation().run(inputs))
 
-    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
-        return self._plan(scheme.marked(source, self._scheme), signature, recipe, torch.float32, torch.float32)
+    def rewrite_graph(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
+        return self._rewrite(scheme.marked(source, self._scheme), signature, recipe, torch.float32, torch.float32)
 
     @functools.cached_property
     def _scheme(self) -> scheme.Scheme:

@@ -122,7 +122,7 @@ class TuningDatabase:
             by_site.setdefault(site_of(record.op), []).append(record)
         return by_site
 
-    def warn_of_strangers(self, target: Target, work: int) -> None:
+    def warn_of_ignored_records(self, target: Target, work: int) -> None:
         scope = self.scope(target, work) if self._files else None
         for path, records in self._files.items():
             if others := [record.scope for record in records if record.scope != scope]:

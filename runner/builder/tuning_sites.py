@@ -1,10 +1,11 @@
-"""The sites of a plan, and the recipe that their records make of its own."""
+"""Lists what can be tuned in a rewritten unit, and applies tuning records to it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from runner.builder.lookup import Lookup
 from runner.builder.unit import CompilationUnit, RewrittenUnit
 from runner.codegen import tile_overrides
 from runner.codegen.kernels import generation
@@ -14,6 +15,7 @@ from runner.core.schedules import KernelConfig, Knobs, SiteConfig, describe_conf
 from runner.core.targets.target import Target
 from runner.errors import warn
 from runner.graph.passes.convolutions import Algorithm
+from runner.runtime.artifact import AppliedTuning
 from tank.errors import printable
 from tank.manifest import Key
 
@@ -22,22 +24,12 @@ FLAGS = "flags"
 
 @dataclass(frozen=True)
 class TuningSites:
-    """Each is under the name that `site_of` gives its text."""
+    """Holds the things in a program that can be tuned. Each is under the name that `site_of` gives its text."""
 
     program: str
-    """The text of the whole program's site, whose knobs are the compiler's flags and IREE's own dispatches."""
+    """This is the text of the whole program's site, whose knobs are the compiler's flags and IREE's own dispatches."""
     algorithms: Mapping[str, Algorithm]
     kernels: Mapping[str, KernelKey]
-
-    @classmethod
-    def of(cls, plan: RewrittenUnit, program: Key, recipe: Recipe, target: Target) -> TuningSites:
-        uses = generation.keys_in(plan.graph, target, plan.products).values() if plan.graph else ()
-        parts = {name: program.parts[name] for name in ("graph", "signature", "options")}
-        return cls(
-            f"program {Key('program', parts).digest} by {recipe.name}",
-            {site_of(algorithm.text): algorithm for algorithm in plan.algorithms},
-            {site_of(use.text): use for use in uses},
-        )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -53,9 +45,26 @@ class TuningSites:
 
 @dataclass(frozen=True)
 class TunedUnit:
-    recipe: Recipe
-    plan: RewrittenUnit
+    """A rewritten unit with its tuning sites. Its recipe has the configurations that were chosen for them."""
+
+    rewritten: RewrittenUnit
     sites: TuningSites
+    site_names: tuple[str, ...]
+    """These also include the kernels that the default has and that a change of algorithm has replaced."""
+    applied: AppliedTuning | None = None
+
+    @classmethod
+    def default(cls, rewritten: RewrittenUnit, program: Key, target: Target) -> TunedUnit:
+        parts = {name: program.parts[name] for name in ("graph", "signature", "options")}
+        text = f"program {Key('program', parts).digest} by {rewritten.recipe.name}"
+        sites = TuningSites(
+            text, {site_of(item.text): item for item in rewritten.algorithms}, _kernels(rewritten, target)
+        )
+        return cls(rewritten, sites, sites.names)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.rewritten.recipe
 
     @property
     def algorithms(self) -> tuple[SiteConfig, ...]:
@@ -70,35 +79,54 @@ def program_knobs(target: Target, dispatches: Iterable[str]) -> Knobs:
     return knobs
 
 
-def with_tuning(
-    subject: CompilationUnit,
-    usual: TunedUnit,
-    target: Target,
-    look_up: Callable[[Sequence[str]], Sequence[SiteConfig]],
+def with_records(unit: CompilationUnit, default: TunedUnit, target: Target, lookup: Lookup) -> TunedUnit:
+    """Applies the records that the user's files, the tank and the remotes have for this device."""
+    database = lookup.tuning
+    if database.is_empty and not lookup.remotes.are_any:
+        return default
+    scope = database.scope(target, default.rewritten.work)
+
+    def configs_for(sites: Sequence[str]) -> Sequence[SiteConfig]:
+        database.fetch(lookup.remotes, scope, sites)
+        return database.tuned(scope, sites)
+
+    tuned = with_configs(unit, default, target, configs_for)
+    records = database.tuned(scope, tuned.site_names)
+    is_from_files = any(item.site in database.given(scope) for item in records)
+    return replace(tuned, applied=AppliedTuning(scope.machine, records, is_from_files)) if scope and records else tuned
+
+
+def with_configs(
+    unit: CompilationUnit, default: TunedUnit, target: Target, look_up: Callable[[Sequence[str]], Sequence[SiteConfig]]
 ) -> TunedUnit:
-    """Algorithms come first, since they decide which kernels there are."""
+    """Applies what `look_up` gives for each site. Algorithms come first, since they decide the kernels."""
 
     def allowed(sites: TuningSites, names: Iterable[str]) -> list[SiteConfig]:
         found = look_up(list(names))
         for refused in (tuned for tuned in found if not sites.allow(tuned, target)):
-            warn(
-                f"A tuning record is ignored. Its op has no such schedule: {printable(describe_config(refused.choice))}."
-            )
+            config = printable(describe_config(refused.choice))
+            warn(f"A tuning record is ignored. Its op has no such schedule: {config}.")
         return [tuned for tuned in found if sites.allow(tuned, target)]
 
-    plan, sites = usual.plan, usual.sites
+    rewritten, sites = default.rewritten, default.sites
     if algorithms := allowed(sites, sites.algorithms):
-        plan = subject.plan(replace(usual.recipe, tuning=tuple(algorithms)))
-        uses = generation.keys_in(plan.graph, target, plan.products).values() if plan.graph else ()
-        sites = replace(sites, kernels={site_of(use.text): use for use in uses})
+        rewritten = unit.rewrite(replace(default.recipe, tuning=tuple(algorithms)))
+        sites = replace(sites, kernels=_kernels(rewritten, target))
     tuning = (*algorithms, *allowed(sites, [site_of(sites.program), *sites.kernels]))
     whole: KernelConfig = next((tuned.choice for tuned in tuning if tuned.site == site_of(sites.program)), ())
     settings = {name: str(setting) for name, setting in whole}
     flags = EXTRA_FLAGS[target.backend][settings.pop(FLAGS, "usual")]
     recipe = replace(
-        usual.recipe,
+        default.recipe,
         tuning=tuple(sorted(tuning, key=lambda tuned: tuned.site)),
-        compiler_flags=(*usual.recipe.compiler_flags, *flags),
+        compiler_flags=(*default.recipe.compiler_flags, *flags),
         steering=tuple(settings.items()),
     )
-    return TunedUnit(recipe, plan, sites)
+    return TunedUnit(
+        replace(rewritten, recipe=recipe), sites, tuple(dict.fromkeys((*default.site_names, *sites.names)))
+    )
+
+
+def _kernels(rewritten: RewrittenUnit, target: Target) -> dict[str, KernelKey]:
+    kernels = generation.keys_in(rewritten.graph, target, rewritten.products).values() if rewritten.graph else ()
+    return {site_of(kernel.text): kernel for kernel in kernels}

@@ -17,7 +17,6 @@ from runner.core.interface.arrays import Array, to_numpy
 from runner.core.interface.dtypes import is_float
 from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.recipes import Recipe
-from runner.core.schedules import SiteConfig
 from runner.core.targets.target import Target
 from runner.errors import BuildError, ModelError, summarize, warn
 from runner.frontend.mlir_program import MlirProgram
@@ -34,25 +33,28 @@ from runner.runtime.devices import UNKNOWN_WORK
 from runner.runtime.verify.reference import Reference
 
 
-class Lowering(Protocol):
-    def __call__(self, target: Target, tuning: Sequence[SiteConfig] = ()) -> str: ...
-
-
 @dataclass(frozen=True)
 class RewrittenUnit:
-    """What a recipe makes of a subject. The costly parts are made only if the tank lacks them."""
+    """What a recipe's passes make of a unit. Its MLIR and its packed weights are computed only when asked for."""
 
+    recipe: Recipe
     identity: str
-    """Equal for two recipes that come to the same MLIR."""
+    """This is equal for two recipes that come to the same MLIR."""
     signature: Signature
     work: int
-    mlir: Lowering
     weight_specs: Sequence[TensorSpec]
     weights: Callable[[], Iterator[Array]]
     graph: Graph | None = None
-    """What the MLIR is lowered from."""
+    text: str = ""
+    """A unit that came as MLIR has this in place of a graph."""
     products: str = "float32"
     algorithms: Sequence[Algorithm] = ()
+
+    def lower(self, target: Target) -> str:
+        """Returns the MLIR for a target, with our kernels in the configurations that the recipe has for them."""
+        return (
+            self.text if self.graph is None else lower(self.graph, target, self.recipe.tuning, products=self.products)
+        )
 
 
 class CompilationUnit(Protocol):
@@ -75,7 +77,7 @@ class CompilationUnit(Protocol):
     def takes(self, recipe: Recipe) -> bool:
         """Whether the recipe applies."""
 
-    def plan(self, recipe: Recipe) -> RewrittenUnit: ...
+    def rewrite(self, recipe: Recipe) -> RewrittenUnit: ...
 
 
 class GraphUnit:
@@ -106,11 +108,11 @@ class GraphUnit:
     def takes(self, recipe: Recipe) -> bool:
         return True
 
-    def plan(self, recipe: Recipe) -> RewrittenUnit:
-        source = self.source(recipe)
-        return self.plan_for(source, restated(self.program.signature, source.graph), recipe)
+    def rewrite(self, recipe: Recipe) -> RewrittenUnit:
+        source = self.decomposed(recipe)
+        return self.rewrite_graph(source, restated(self.program.signature, source.graph), recipe)
 
-    def source(self, recipe: Recipe) -> Decomposed:
+    def decomposed(self, recipe: Recipe) -> Decomposed:
         """The graph that the recipe's rewrites start from."""
         return self._decomposed(recipe.decomposed)
 
@@ -135,11 +137,11 @@ class GraphUnit:
             ops=len(source.graph.nodes),
         )
 
-    def plan_for(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
-        return self._plan(source, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
+    def rewrite_graph(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
+        return self._rewrite(source, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
 
     @staticmethod
-    def _plan(
+    def _rewrite(
         source: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype
     ) -> RewrittenUnit:
         try:
@@ -148,7 +150,7 @@ class GraphUnit:
             raise
         except Exception as error:
             raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
-        return plan_of(rewritten, signature)
+        return as_unit(rewritten, signature, recipe)
 
     def _decomposed(self, also: tuple[str, ...]) -> Decomposed:
         if also not in self._sources:
@@ -156,16 +158,16 @@ class GraphUnit:
         return self._sources[also]
 
 
-def plan_of(rewritten: Rewritten, signature: Signature) -> RewrittenUnit:
+def as_unit(rewritten: Rewritten, signature: Signature, recipe: Recipe) -> RewrittenUnit:
     nodes, checks, constants = rewritten.graph.nodes, rewritten.checks, rewritten.constants
     inputs = tuple(replace(spec, indexes=checks.inputs.get(n)) for n, spec in enumerate(signature.inputs))
     flops = sum(node.target.flops for node in nodes if isinstance(node.target, FusedOp))
     work = flops // 16 + sum(numel(node) for node in nodes if is_tensor(node))
     return RewrittenUnit(
+        recipe=recipe,
         identity=repr([node.target for node in nodes]),
         signature=replace(signature, inputs=inputs, guards=checks.guards),
         work=work if isinstance(work, int) else UNKNOWN_WORK,
-        mlir=functools.partial(lower, rewritten.graph, products=rewritten.products),
         weight_specs=[TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()],
         weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
         graph=rewritten.graph,
@@ -197,10 +199,10 @@ class MlirUnit:
     def takes(self, recipe: Recipe) -> bool:
         return not recipe.own_kernels
 
-    def plan(self, recipe: Recipe) -> RewrittenUnit:
-        text, weights = self.program.text, self.program.weights.values()
-        signature, specs = self.program.signature, self._weight_specs()
-        return RewrittenUnit("", signature, UNKNOWN_WORK, lambda target, tuning=(): text, specs, weights.__iter__)
+    def rewrite(self, recipe: Recipe) -> RewrittenUnit:
+        program, specs = self.program, self._weight_specs()
+        weights = program.weights.values().__iter__
+        return RewrittenUnit(recipe, "", program.signature, UNKNOWN_WORK, specs, weights, text=program.text)
 
     def _weight_specs(self) -> list[TensorSpec]:
         return [TensorSpec.of(name, array) for name, array in self.program.weights.items()]

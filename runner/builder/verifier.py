@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from runner.builder.unit import CompilationUnit
 from runner.core.interface.arrays import Array
 from runner.core.interface.signature import Signature
 from runner.core.options.table import Options
@@ -37,12 +38,21 @@ class Verifier:
 
     def __init__(self, reference: Reference, example: Sequence[Array], options: Options) -> None:
         self._reference, self._options = reference, options
-        self._judges: list[Comparator] = []
+        self._comparators: list[Comparator] = []
         self._at_sizes: dict[str, Comparator] = {}
         self._ties: dict[str, str] | None = None
         self._ones: dict[str, bool] = {}
         self._allowance = _LEAST_ALLOWANCE + _ALLOWANCE_PER_OP * reference.ops
-        self.example = self._judge(EXAMPLE, example)
+        self.example = self._comparator(EXAMPLE, example)
+
+    @classmethod
+    def of(cls, unit: CompilationUnit, options: Options) -> Verifier | None:
+        """Checks the unit and runs the original, so that bad inputs are refused before anything is compiled.
+
+        Returns None for a unit that has no original to compare with.
+        """
+        unit.check()
+        return cls(reference, unit.program.example, options) if (reference := unit.reference) else None
 
     def narrowed(self, signature: Signature) -> Signature:
         """Gives the signature without the sizes that tracing allowed and the original does not.
@@ -62,20 +72,22 @@ class Verifier:
         ]
         return replace(signature, sizes=replace(signature.sizes, dimensions=tuple(dimensions)))
 
-    def judges(self, signature: Signature) -> list[Comparator]:
+    def comparators(self, signature: Signature) -> list[Comparator]:
         """For the example first, and then for draws within the signature's index ranges and sizes."""
-        if not self._judges:
+        if not self._comparators:
             others = []
             with contextlib.suppress(UnknownAnswerError):
                 others = self._second_draw(signature)
                 others += self._at_other_sizes(signature) if signature.sizes.dimensions else []
                 others += self._structured(signature)
-            self._judges = [self.example, *others]
-        return self._judges
+            self._comparators = [self.example, *others]
+        return self._comparators
 
     def _second_draw(self, signature: Signature) -> list[Comparator]:
         try:
-            return [self._judge(RANDOM_CASE, random_case(signature.inputs, self.example.inputs, self._options.seed))]
+            return [
+                self._comparator(RANDOM_CASE, random_case(signature.inputs, self.example.inputs, self._options.seed))
+            ]
         except UnknownAnswerError:
             raise
         except UsageError:
@@ -91,33 +103,33 @@ class Verifier:
             if (left := left - each) < 0:
                 return
             with contextlib.suppress(UsageError):
-                yield self._judge(draw, inputs, follows_example=True)
+                yield self._comparator(draw, inputs, follows_example=True)
 
     def _at_other_sizes(self, signature: Signature) -> list[Comparator]:
-        own, judges = self._example_sizes(signature), []
+        own, comparators = self._example_sizes(signature), []
         taken, rejection = [own], "no other sizes meet its conditions"
         for aims in (sizes.smaller(own), sizes.larger(own)):
             for attempt in range(_ATTEMPTS):
                 if (values := sizes.near(signature.sizes, own, aims, attempt)) is None or values in taken:
                     continue
                 try:
-                    judges.append(self._judge_at(signature, values))
+                    comparators.append(self._comparator_at(signature, values))
                     taken.append(values)
                     break
                 except UsageError as error:
                     rejection = str(error).partition("\n")[0]
-        if not judges:
+        if not comparators:
             raise UsageError(
                 f"The model cannot be verified at any size but the example's: {rejection}\nCompile it for fixed shapes."
             )
         smallest = {dimension.name: dimension.low for dimension in signature.sizes.dimensions}
         if smallest not in taken and signature.sizes.allow(smallest):
             with contextlib.suppress(UsageError):
-                judges.append(self._judge_at(signature, smallest))
+                comparators.append(self._comparator_at(signature, smallest))
         for values in self._much_larger(signature, taken):
             with contextlib.suppress(UsageError):
-                return [*judges, self._judge_at(signature, values, follows_example=True)]
-        return judges
+                return [*comparators, self._comparator_at(signature, values, follows_example=True)]
+        return comparators
 
     def _much_larger(self, signature: Signature, taken: Sequence[Mapping[str, int]]) -> Iterator[dict[str, int]]:
         """Sizes that go further than those already taken, and that the build has time for. The costliest is first."""
@@ -151,7 +163,7 @@ class Verifier:
     def _accepts(self, signature: Signature, aims: Mapping[str, int]) -> bool:
         own = self._example_sizes(signature)
         try:
-            self._judge_at(signature, sizes.near(signature.sizes, own, aims) or own)
+            self._comparator_at(signature, sizes.near(signature.sizes, own, aims) or own)
         except UsageError:
             return False
         return True
@@ -172,8 +184,8 @@ class Verifier:
             traced, original = self._reference.exact(inputs), self._reference.original(inputs)
             if all(compare("", *pair, _SAME_FUNCTION).passed for pair in zip(traced, original, strict=True)):
                 return True
-            judge = Comparator(replace(self._reference, simulated=None), RANDOM_CASE, inputs, None, None)
-            return all(check.passed for check, _ in judge.judge([""] * len(traced), traced))
+            comparator = Comparator(replace(self._reference, simulated=None), RANDOM_CASE, inputs, None, None)
+            return all(check.passed for check, _ in comparator.compare([""] * len(traced), traced))
         except (UsageError, RuntimeError, IndexError, ValueError):
             return False
 
@@ -186,15 +198,15 @@ class Verifier:
         inputs = [resized(array, spec.shape_at(values)) for spec, array in pairs]
         return random_case(signature.inputs, inputs, self._options.seed)
 
-    def _judge_at(
+    def _comparator_at(
         self, signature: Signature, values: Mapping[str, int], *, follows_example: bool = False
     ) -> Comparator:
         draw = f"draw with {', '.join(f'{item.name} {values[item.name]}' for item in signature.sizes.dimensions)}"
         if draw not in self._at_sizes:
             inputs = self._inputs_at(signature, values)
-            self._at_sizes[draw] = self._judge(draw, inputs, follows_example=follows_example)
+            self._at_sizes[draw] = self._comparator(draw, inputs, follows_example=follows_example)
         return self._at_sizes[draw]
 
-    def _judge(self, draw: str, inputs: Sequence[Array], *, follows_example: bool = False) -> Comparator:
+    def _comparator(self, draw: str, inputs: Sequence[Array], *, follows_example: bool = False) -> Comparator:
         options = self._options
         return Comparator(self._reference, draw, inputs, options.rtol, options.atol, follows_example=follows_example)

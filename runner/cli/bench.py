@@ -7,7 +7,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from runner.api import tasks
+from runner.api.measuring import benchmark_model, write_report
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model
 from runner.core.interface import output_files
@@ -57,7 +57,7 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
         against = args.against or ("" if resolve.is_bundle(model) else peers.ORIGINAL)
         own = _in_own_folder(model, case) if len(cases) > 1 else case
         try:
-            sections.append(section := tasks.measure(model, Arguments(), against, own))
+            sections.append(section := benchmark_model(model, Arguments(), against, own))
         except (RunnerError, TankError) as error:
             if len(cases) == 1:
                 raise
@@ -67,7 +67,7 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
         else:
             if table and section.benchmark:
                 sheet.append_or_divert(table, section.benchmark)
-    tasks.write_report(sections, options)
+    write_report(sections, options)
 
     results = [section.benchmark for section in sections if section.benchmark]
     data = {"benchmarks": [result.to_json() for result in results], "failures": failures}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from runner.api import tasks
+from runner.api.checking import diagnose
 from runner.cli.command import BUILDING, Command, Report, add_model
 from runner.core.options.table import Options
 from runner.frontend.arguments import Arguments
@@ -12,7 +12,7 @@ from runner.perf.report import text
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    diagnosis = tasks.diagnose(args.MODEL, Arguments(), options)
+    diagnosis = diagnose(args.MODEL, Arguments(), options)
     return Report(text.diagnosis(diagnosis), diagnosis.to_json(), status=int(diagnosis.verified is False))
 
 

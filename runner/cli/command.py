@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.core.options.table import BUILD, MODEL, RECORDS, RUN, TRACE, VERIFY, Options
-from runner.runtime.model import CompiledModel
+from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Verification
 from tank.documents import plain
 from tank.flags import Flag
@@ -52,7 +52,7 @@ def add_model(parser: argparse.ArgumentParser, count: str = "?") -> None:
     )
 
 
-def describe(name: str, model: CompiledModel, verification: Verification) -> dict[str, Any]:
+def describe(name: str, model: LoadedModel, verification: Verification) -> dict[str, Any]:
     return {
         "model": name,
         "verified": verification.verified,
@@ -62,8 +62,8 @@ def describe(name: str, model: CompiledModel, verification: Verification) -> dic
         "cache": model.cache,
         "recipe": model.recipe.name,
         "tuned_sites": len(model.recipe.tuning),
-        "target": model._loaded.artifact.description.target.name,
-        "threads": model._loaded.settings.threads,
+        "target": model.description.target.name,
+        "threads": model.settings.threads,
         "inputs": plain(model.signature.inputs),
         "outputs": plain(model.signature.outputs),
         "verification": verification.to_json(),

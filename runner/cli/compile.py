@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 
-from runner.api import tasks
+from runner.api.models import compile_or_load
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.core.options.table import Options
 from runner.frontend.arguments import Arguments
 from runner.perf.report import text
+from runner.runtime.model import CompiledModel
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,11 +18,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    found = tasks.obtain(args.MODEL, Arguments(), options)
+    found = compile_or_load(args.MODEL, Arguments(), options)
     model = found.model
     rows = text.compiled(found.name, model, model.verification)
     if args.output:
-        model.save(args.output)
+        CompiledModel(model).save(args.output)
         rows.append(("bundle", args.output))
     return Report(text.table(rows), describe(found.name, model, model.verification) | {"bundle": args.output})
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from runner.api import tasks
+from runner.api.measuring import profile_model, write_report
 from runner.cli.command import BUILDING, Command, Report, add_model
 from runner.core.options.table import TIMING, Options
 from runner.errors import warn
@@ -22,8 +22,8 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
         summaries = [analysis.summary_of(folder, options) for folder in folders]
         data = summaries[0].to_json() if len(folders) == 1 else {"windows": [item.to_json() for item in summaries]}
         return Report("\n\n".join(map(analysis.as_text, summaries)), data)
-    section = tasks.profile(args.MODEL, Arguments(), options)
-    tasks.write_report([section], options)
+    section = profile_model(args.MODEL, Arguments(), options)
+    write_report([section], options)
     assert section.profile
     return Report(timings.profile(section.profile), section.profile.to_json(), int(section.profile.verified is False))
 

@@ -6,7 +6,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from runner.api import tasks
+from runner.api.models import compile_or_load
+from runner.api.modes import AHEAD_OF_TIME, run_in_torch
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.core.interface import userfiles
 from runner.core.interface.arrays import Array
@@ -21,7 +22,7 @@ _Ran = tuple[dict[str, Array], list[tuple[str, str]], dict[str, Any]]
 def _run(args: argparse.Namespace, options: Options) -> Report:
     if options.save_outputs:
         userfiles.check_suffix(Path(options.save_outputs))
-    is_ahead_of_time = options.compile_export_mode == tasks.AHEAD
+    is_ahead_of_time = options.compile_export_mode == AHEAD_OF_TIME
     named, rows, data = (_compiled if is_ahead_of_time else _in_torch)(args.MODEL, options)
     if options.save_outputs:
         userfiles.write(Path(options.save_outputs), named)
@@ -30,17 +31,16 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _compiled(name: str | None, options: Options) -> _Ran:
-    found = tasks.obtain(name, Arguments(), options)
-    model, loaded = found.model, found.model._loaded
-    own_inputs = found.own_inputs()
-    outputs = loaded.run(own_inputs or loaded.artifact.example())
-    verification = loaded.check(outputs) if options.verify and not own_inputs else model.verification
+    found = compile_or_load(name, Arguments(), options)
+    model, own_inputs = found.model, found.own_inputs()
+    outputs = model.run(own_inputs or model.artifact.example())
+    verification = model.check(outputs) if options.verify and not own_inputs else model.verification
     named = {spec.name: array for spec, array in zip(model.signature.outputs, outputs, strict=True)}
     return named, text.compiled(found.name, model, verification.or_raise()), describe(found.name, model, verification)
 
 
 def _in_torch(model: str | None, options: Options) -> _Ran:
-    (name, named, verification), mode = tasks.run_in_torch(model, options), options.compile_export_mode
+    (name, named, verification), mode = run_in_torch(model, options), options.compile_export_mode
     verified, reason = verification.verified, verification.reason
     rows = [("model", name), ("mode", mode), ("verified", text.verdict_of(verified, reason, None))]
     return named, rows, {"model": name, "compile_export_mode": mode, "verified": verified, "reason": reason}

@@ -6,7 +6,7 @@ import argparse
 import time
 from typing import Any
 
-from runner.api import tasks
+from runner.api.autotuning import budget_of, tune_model
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.core.options.table import CLUSTER, Options
@@ -24,12 +24,12 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _run(args: argparse.Namespace, options: Options) -> Report:
     from runner.cli.text import tunings
 
-    models, deadline = args.MODEL or [None], time.monotonic() + tasks.budget_of(args.budget)
+    models, deadline = args.MODEL or [None], time.monotonic() + budget_of(args.budget)
     shown, results, failures = [], [], list[dict[str, Any]]()
     for done, name in enumerate(models):
         share = max(0, deadline - time.monotonic()) / (len(models) - done)
         try:
-            model, tuning = tasks.tune(name, Arguments(), options, share, is_dry_run=args.dry_run)
+            model, tuning = tune_model(name, Arguments(), options, share, is_dry_run=args.dry_run)
         except (RunnerError, TankError) as error:
             if len(models) == 1:
                 raise

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runner.builder.catalogue import resolve
+from runner.builder.driver import explain
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.cli.text import entries
@@ -42,7 +43,7 @@ def _info(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _why(args: argparse.Namespace, options: Options) -> Report:
-    result = resolve.job_for(args.MODEL, Arguments(), options, is_local=True).explain()
+    result = explain(resolve.job_for(args.MODEL, Arguments(), options, is_local=True))
     return Report(str(result), result.to_json())
 
 

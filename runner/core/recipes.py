@@ -97,7 +97,7 @@ class Recipe:
     def decomposing(self, op: str) -> Recipe:
         return replace(self, decomposed=(*self.decomposed, op))
 
-    def remedied(self, failure: str) -> Recipe:
+    def with_workarounds(self, failure: str) -> Recipe:
         """With the flags that are known to get round that failure of the compiler. They cost speed."""
         flags = (flag for sign, flag in _REMEDIES.items() if sign in failure and flag not in self.compiler_flags)
         return replace(self, compiler_flags=(*self.compiler_flags, *flags))

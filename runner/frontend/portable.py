@@ -6,7 +6,7 @@ Ours starts with a comment that holds its signature, and is lifted back into a g
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,8 +48,7 @@ def is_portable(path: Path) -> bool:
 @dataclass(frozen=True)
 class PortableSource:
     name: str
-    files: Callable[[], Mapping[str, Path]]
-    """Lazy, because they may have to be fetched."""
+    files: Mapping[str, Path]
     digest: str | None = None
     """Of its entry. Without one it is a file like any MLIR, and so takes its inputs in order."""
     is_live = False
@@ -57,13 +56,13 @@ class PortableSource:
     @classmethod
     def beside(cls, program: Path) -> PortableSource:
         others = {name: program.with_name(name) for name in (names.WEIGHTS, names.INPUTS, names.GOLDENS)}
-        return cls(str(program), lambda: {names.PROGRAM: program, **{n: p for n, p in others.items() if p.is_file()}})
+        return cls(str(program), {names.PROGRAM: program, **{n: p for n, p in others.items() if p.is_file()}})
 
     def identity(self, store: Store) -> dict[str, Any]:
-        return {"portable": self.digest or {name: store.hash(path).sha256 for name, path in self.files().items()}}
+        return {"portable": self.digest or {name: store.hash(path).sha256 for name, path in self.files.items()}}
 
     def capture(self, arguments: Arguments, options: Options) -> Program | MlirProgram:
-        files = self.files()
+        files = self.files
         inputs, goldens = (userfiles.read(files[n])[0] if n in files else [] for n in (names.INPUTS, names.GOLDENS))
         if is_portable(files[names.PROGRAM]):
             return self._lift(files, inputs, goldens, arguments, options)

@@ -1,12 +1,14 @@
-"""An artifact on this machine: checked against it, loaded if it can run here, and proved if it never has."""
+"""Loads an artifact on this machine, and verifies it first if it has never run on this device."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from runner.core import spans
 from runner.core.interface.arrays import Array
+from runner.core.interface.tree import Constructors
 from runner.core.options.table import Options
 from runner.core.targets.target import Target
 from runner.errors import UsageError
@@ -15,6 +17,8 @@ from runner.runtime.devices import DeviceSettings
 from runner.runtime.session import Session
 from runner.runtime.verify.compare import compare
 from runner.runtime.verify.results import EXAMPLE, Verification
+
+CacheOutcome = Literal["hit", "remote", "miss"]
 
 
 @dataclass
@@ -28,10 +32,24 @@ class Call:
 
 
 class LoadedModel:
-    def __init__(self, artifact: Artifact, options: Options, *, is_proved: bool = False) -> None:
-        description = artifact.description
+    """A compiled model on its device. It takes and returns flat lists of arrays, and users get it in a `CompiledModel`.
+
+    `cache` says where the artifact came from. `constructors` rebuild the result classes of the caller's own model.
+    """
+
+    def __init__(
+        self,
+        artifact: Artifact,
+        options: Options,
+        cache: CacheOutcome = "hit",
+        constructors: Constructors | None = None,
+        *,
+        is_verified: bool = False,
+    ) -> None:
+        self.description = description = artifact.description
+        self.signature, self.recipe = description.signature, description.recipe
         options = on_its_device(description.target, options)
-        self.artifact, self._options = artifact, options
+        self.artifact, self._options, self.cache, self.constructors = artifact, options, cache, constructors
         self.why_not_here = description.target.why_not_here(options.device_index)
         self.settings = DeviceSettings.choose(options, description.work)
         self.verification = description.verification
@@ -41,12 +59,8 @@ class LoadedModel:
         with spans.span("Loading the program and its weights"):
             files = artifact.path(PROGRAM), artifact.path(WEIGHTS)
             self._session = Session(*files, description.signature, self.settings)
-        if (
-            options.verify
-            and not is_proved
-            and self.verification.checks
-            and self.verification.device != self.settings.name
-        ):
+        is_new_here = self.verification.checks and self.verification.device != self.settings.name
+        if options.verify and is_new_here and not is_verified:
             self.verification = self.check(self.run(artifact.example())).or_raise()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:

@@ -5,21 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from runner.core.interface.arrays import is_torch, to_numpy, to_torch
 from runner.core.interface.signature import Signature
-from runner.core.interface.tree import Constructors
 from runner.core.recipes import Recipe
 from runner.errors import UsageError
 from runner.runtime import transfers
-from runner.runtime.loaded import LoadedModel
+from runner.runtime.loaded import CacheOutcome, LoadedModel
 from runner.runtime.verify.results import Verification
 from tank import bundle
-
-CacheOutcome = Literal["hit", "remote", "miss"]
 
 
 class CompiledModel:
@@ -29,13 +26,12 @@ class CompiledModel:
     on the model's device are used in place, and the results stay there. Any other results are on the CPU.
     """
 
-    def __init__(self, loaded: LoadedModel, cache: CacheOutcome, constructors: Constructors | None = None) -> None:
-        self.signature: Signature = loaded.artifact.description.signature
-        self.recipe: Recipe = loaded.artifact.description.recipe
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.signature: Signature = loaded.signature
+        self.recipe: Recipe = loaded.recipe
         self.verification: Verification = loaded.verification
-        self.cache: CacheOutcome = cache
-        self._loaded = loaded
-        self._constructors = constructors
+        self.cache: CacheOutcome = loaded.cache
+        self._loaded, self._constructors = loaded, loaded.constructors
         self._cuda = loaded.settings.index if loaded.settings.driver == "cuda" else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,3 +65,8 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         return f"<CompiledModel {self.signature}, recipe {self.recipe.name}>"
+
+
+def unwrap(model: CompiledModel) -> LoadedModel:
+    """Returns the loaded model inside one that a user has passed back to us."""
+    return model._loaded

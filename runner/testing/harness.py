@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from runner.api import tasks
+from runner.api.measuring import benchmark_of
+from runner.api.models import compile_or_load
+from runner.api.result import CompileResult
 from runner.builder.diagnosis import bundles, reproducer
 from runner.core.interface.arrays import Array
 from runner.core.options.table import Options
@@ -55,14 +57,14 @@ class Harness:
         settings = self._options(options)
         with self._turn(fcntl.LOCK_SH):
             arguments = Arguments.of(args, kwargs, dynamic_shapes)
-            found = tasks.obtain(model, arguments, replace(settings, dispatch_benchmarks=None))
+            found = compile_or_load(model, arguments, replace(settings, dispatch_benchmarks=None))
             if not isinstance(model, str | os.PathLike):  # Many tests' models are of one class.
                 found = replace(found, name=self._test)
             self._verify(found, is_dynamic=settings.dynamic or dynamic_shapes is not None)
         if settings.dispatch_benchmarks or self._settings.benchmark:
             with self._turn(fcntl.LOCK_EX):
                 self._time(found, settings)
-        return found.model
+        return model if isinstance(model, CompiledModel) else CompiledModel(found.model)
 
     def _options(self, own: Mapping[str, Any]) -> Options:
         settings = self._settings
@@ -75,7 +77,7 @@ class Harness:
         folder = settings.folder / Path(options.dispatch_benchmarks_dir).expanduser() / self._name
         return replace(options, dispatch_benchmarks_dir=str(folder))
 
-    def _verify(self, found: tasks.Found, *, is_dynamic: bool) -> None:
+    def _verify(self, found: CompileResult, *, is_dynamic: bool) -> None:
         __tracebackhide__ = True
         model = found.model
         if model.verification.verified is None:
@@ -83,19 +85,19 @@ class Harness:
         if is_dynamic and not model.signature.sizes.dimensions:
             raise VerificationError(f"{found.name} was to be dynamic, and takes only {model.signature}.")
         for position, (inputs, verdicts) in enumerate(_runs(found)):
-            verification = Verification.of((check for check, _ in verdicts), model._loaded.settings.name)
+            verification = Verification.of((check for check, _ in verdicts), model.settings.name)
             is_wanted = self._settings.save_repro and position == 0
             if is_wanted or (found.options.reproducer_dir and not verification.verified):
-                evidence = bundles.evidence(model._loaded, inputs, verdicts)
+                evidence = bundles.evidence(model, inputs, verdicts)
                 reproducer.save(verification.reason or "The model is right.", "model", evidence, found.options)
             verification.or_raise()
 
-    def _time(self, found: tasks.Found, options: Options) -> None:
+    def _time(self, found: CompileResult, options: Options) -> None:
         if options.dispatch_benchmarks:
-            dumps.write(found.model._loaded, found.inputs, options)
+            dumps.write(found.model, found.inputs, options)
         if engines := self._settings.benchmark:
             against = peers.chosen([peers.ORIGINAL] if engines != "native" else [], options)
-            result = tasks.benchmark_of(found, against, with_ours=engines != "baseline")
+            result = benchmark_of(found, against, with_ours=engines != "baseline")
             sheet.append_or_divert(self._settings.folder / sheet.NAME, result)
             self._timings.append(result)
 
@@ -107,11 +109,14 @@ class Harness:
             yield
 
 
-def _runs(found: tasks.Found) -> Iterator[tuple[Sequence[Array], _Verdicts]]:
+def _runs(found: CompileResult) -> Iterator[tuple[Sequence[Array], _Verdicts]]:
     """The example against its goldens, and then a dynamic model at other sizes against its original."""
-    loaded, signature = found.model._loaded, found.model.signature
+    loaded, signature = found.model, found.model.signature
     example = loaded.artifact.example()
     yield example, list(zip(loaded.check(loaded.run(example)).checks, loaded.artifact.goldens() or (), strict=True))
-    if signature.sizes.dimensions and (proof := found.proof()):
-        for judge in proof.judges(signature)[1:]:
-            yield judge.inputs, judge.judge([spec.name for spec in signature.outputs], loaded.run(judge.inputs))
+    if signature.sizes.dimensions and (verifier := found.verifier()):
+        for comparator in verifier.comparators(signature)[1:]:
+            yield (
+                comparator.inputs,
+                comparator.compare([spec.name for spec in signature.outputs], loaded.run(comparator.inputs)),
+            )

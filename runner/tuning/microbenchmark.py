@@ -85,7 +85,7 @@ class Microbenchmark:
         stored, needed = tensorfile.load(shop.loaded.artifact.path(WEIGHTS)), {node.name for node in ancestors(nodes)}
         given = {name: array for name, array in stored.items() if name in needed}
         given |= {name: array.copy() for name, array in self._inputs.items()}
-        precision = None if shop.usual.plan.products == "float32" else torch.float32
+        precision = None if shop.usual.rewritten.products == "float32" else torch.float32
         values = evaluate(nodes, {name: to_torch(array) for name, array in given.items()}, precision)
         return [tensor.to(value(node).dtype).contiguous() for node, tensor in zip(nodes, values, strict=True)]
 

@@ -72,7 +72,7 @@ def of(shop: TrialBuilder) -> list[TuningTask]:
     """The hottest first."""
     with spans.step("Profiling"):
         seconds = _seconds_by_dispatch(shop)
-    shop.call_s, plan = sum(seconds.values()), shop.usual.plan
+    shop.call_s, plan = sum(seconds.values()), shop.usual.rewritten
     if not shop.call_s:
         return []
     uses = generation.keys_in(plan.graph, shop.target, plan.products) if plan.graph else {}
@@ -85,7 +85,7 @@ def of(shop: TrialBuilder) -> list[TuningTask]:
 def _kernels(shop: TrialBuilder, uses: Mapping[str, KernelKey], seconds: Mapping[str, float]) -> Iterator[TuningTask]:
     names, calls = generation.names_of(uses.values()), collections.Counter(uses.values())
     by_site = collections.defaultdict[str, list[tuple[float, Node]]](list)
-    for node in shop.usual.plan.graph.nodes if shop.usual.plan.graph else ():
+    for node in shop.usual.rewritten.graph.nodes if shop.usual.rewritten.graph else ():
         if use := uses.get(node.name):
             by_site[use.text].append((seconds.get(names[use], 0) / calls[use], node))
     for op, own in by_site.items():
@@ -99,7 +99,7 @@ def _kernels(shop: TrialBuilder, uses: Mapping[str, KernelKey], seconds: Mapping
 
 def _algorithms(shop: TrialBuilder, uses: Mapping[str, KernelKey]) -> Iterator[TuningTask]:
     flops = sum(least(use.op.flops) for use in uses.values())
-    repeats = collections.Counter(algorithm.text for algorithm in shop.usual.plan.algorithms)
+    repeats = collections.Counter(algorithm.text for algorithm in shop.usual.rewritten.algorithms)
     for item in shop.usual.sites.algorithms.values():
         if (share := min(1, repeats[item.text] * least(item.flops) / flops)) >= _LEAST_SHARE_OF_WHOLE:
             yield _in_whole(shop, item.label, "algorithm", item.text, share, item.knobs)

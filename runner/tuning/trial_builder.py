@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from runner.builder.build_folder import BuildFolder, compiler_flags
 from runner.builder.job import Job
 from runner.builder.tuning_records import TuningScope
-from runner.builder.tuning_sites import TunedUnit, TuningSites, with_tuning
+from runner.builder.tuning_sites import TunedUnit, with_configs
 from runner.codegen import iree_compile
 from runner.core.interface import tensorfile
+from runner.core.recipes import Recipe
 from runner.core.schedules import SiteConfig
 from runner.errors import UsageError
 from runner.runtime.artifact import INPUTS, PROGRAM, WEIGHTS
@@ -32,42 +34,39 @@ class TrialBuilder:
         self.job, self.loaded, self.folder, description = job, usual, folder, usual.artifact.description
         self.target, self.scope = description.target, TuningScope.of(description.target, usual.settings)
         self.inputs = usual.artifact.example()
-        plan = job.subject.plan(description.recipe)
-        sites = TuningSites.of(plan, job.request.program_key, description.recipe, self.target)
-        self.usual = TunedUnit(description.recipe, plan, sites)
+        self._unit, keys = job.capture()
+        self.usual = TunedUnit.default(self._unit.rewrite(description.recipe), keys.program, self.target)
         self._weights: dict[tuple[SiteConfig, ...], Path] = {(): usual.artifact.path(WEIGHTS)}
         self.call_s = 0.0
         """How long the model's call takes, once that is known."""
 
     def journal(self, op: str) -> TrialLog:
-        return TrialLog(self.job.store, self.scope, op)
+        return TrialLog(self.job.lookup.store, self.scope, op)
 
     def planned(self, tuning: Sequence[SiteConfig]) -> TunedUnit:
-        return with_tuning(
-            self.job.subject, self.usual, self.target, lambda sites: [t for t in tuning if t.site in sites]
-        )
+        return with_configs(self._unit, self.usual, self.target, lambda sites: [t for t in tuning if t.site in sites])
 
     def whole(self, tuning: Sequence[SiteConfig], seconds: float) -> Trial:
         """Against the model with no records."""
         planned, artifact = self.planned(tuning), self.loaded.artifact
         if planned.algorithms not in self._weights:
-            self._weights[planned.algorithms] = path = self.new_folder() / WEIGHTS
-            tensorfile.write(path, planned.plan.weight_specs, planned.plan.weights())
+            folder = BuildFolder(self.new_folder(), self.target, self.job.options)
+            folder.pack(planned.rewritten)
+            self._weights[planned.algorithms] = folder.files[WEIGHTS]
         files = dict(zip(ab_benchmark.HOLDER, map(artifact.path, (PROGRAM, WEIGHTS)), strict=True))
         files |= {ab_benchmark.CANDIDATE[1]: self._weights[planned.algorithms]}
         files |= {ab_benchmark.INPUTS: artifact.path(INPUTS), ab_benchmark.EXPECTED: self._goldens}
         rules = ab_benchmark.Rules(artifact.description.signature, self.loaded.settings, seconds)
-        trial = self.trial(planned.plan.mlir(self.target, planned.recipe.tuning), files, rules)
-        return replace(trial, flags=self.flags(planned.recipe.compiler_flags), steering=planned.recipe.steering)
+        trial = self.trial(planned.rewritten.lower(self.target), files, rules)
+        return replace(trial, flags=self.flags(planned.recipe), steering=planned.recipe.steering)
 
     def trial(self, mlir: str, files: dict[str, Path], rules: ab_benchmark.Rules) -> Trial:
         timeout_s = _LEAST_TIMEOUT_S + rules.seconds + 100 * self.call_s
-        flags = self.flags(self.usual.recipe.compiler_flags)
+        flags = self.flags(self.usual.recipe)
         return Trial(mlir, flags, (), files, rules, self.job.options.compile_timeout, timeout_s)
 
-    def flags(self, own: Sequence[str]) -> tuple[str, ...]:
-        flags = (*self.target.compiler_flags, *own, *self.job.options.additional_compile_args)
-        return tuple(iree_compile.with_absolute_paths(flags))
+    def flags(self, recipe: Recipe) -> tuple[str, ...]:
+        return tuple(iree_compile.with_absolute_paths(compiler_flags(self.target, recipe, self.job.options)))
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))

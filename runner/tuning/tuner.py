@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from runner.builder.driver import compile_model
 from runner.builder.job import Job
 from runner.builder.tuning_records import TuningRecord
 from runner.core.options.table import Options
 from runner.errors import UsageError, warn
 from runner.runtime.artifact import WEIGHTS
-from runner.runtime.model import CompiledModel
+from runner.runtime.loaded import LoadedModel
 from runner.tuning import tasks
 from runner.tuning.results import SiteResult, TuningResult
 from runner.tuning.scheduler import Finalist, Scheduler
@@ -34,14 +35,14 @@ class TuningRequest:
     """Whether those that have a record are left alone."""
 
 
-def tune(job: Job, request: TuningRequest, start: float) -> tuple[CompiledModel, TuningResult]:
+def tune(job: Job, request: TuningRequest, start: float) -> tuple[LoadedModel, TuningResult]:
     """The budget counts from `start`, on the monotonic clock."""
     _refuse_unfit(job.options)
-    usual = (untuned := job.without_records()).compile()
-    with job.store.staging() as folder:
-        shop = TrialBuilder(job, usual._loaded, folder)
-        job.book.fetch(job.remotes, shop.scope, shop.usual.sites.names)
-        found, held = tasks.of(shop), job.book.best(shop.scope, shop.usual.sites.names)
+    usual = compile_model(untuned := job.without_tuning())
+    with job.lookup.store.staging() as folder:
+        shop = TrialBuilder(job, usual, folder)
+        job.lookup.tuning.fetch(job.lookup.remotes, shop.scope, shop.usual.sites.names)
+        found, held = tasks.of(shop), job.lookup.tuning.best(shop.scope, shop.usual.sites.names)
         tried = {spot.site: len(spot.journal.outcomes) for spot in found}
         final, least_budget_s, model = None, None, usual
         if not request.is_dry_run:
@@ -59,8 +60,8 @@ def tune(job: Job, request: TuningRequest, start: float) -> tuple[CompiledModel,
                     "Build it with --disable_inductor_tuning_flags."
                 )
             else:
-                model = job.compile()
-    held = job.book.best(shop.scope, shop.usual.sites.names)
+                model = compile_model(job)
+    held = job.lookup.tuning.best(shop.scope, shop.usual.sites.names)
     return model, TuningResult(
         model=job.name,
         machine=shop.scope.machine,
@@ -82,7 +83,7 @@ def _settle(
     has_time: Callable[[], bool],
 ) -> TrialOutcome | None:
     """Keeps the finalists if the model is surely faster with them, or else the better half. Gives that final."""
-    book, scope, sites = shop.job.book, shop.scope, shop.usual.sites
+    book, scope, sites = shop.job.lookup.tuning, shop.scope, shop.usual.sites
     held = book.best(scope, sites.names)
     inherited = {item.site: item for item in book.tuned(scope, sites.names)}
     entrants = [item for item in finalists if item.spot.site not in held or item.gain > held[item.spot.site].gain]
@@ -115,7 +116,7 @@ def _executor(shop: TrialBuilder) -> AbstractContextManager[Executor]:
         return contextlib.nullcontext(Local())
     from runner.tuning import cluster
 
-    return cluster.for_trials(shop.job.options, shop.loaded.artifact.description, shop.scope)
+    return cluster.for_trials(shop.job.options, shop.loaded.description, shop.scope)
 
 
 def _build_s(shop: TrialBuilder) -> float:

@@ -15,6 +15,7 @@ import runner
 from gpu import models
 from gpu.context import Context
 from runner.core.interface.arrays import Array, to_numpy
+from runner.runtime.model import unwrap
 from runner.runtime.verify.compare import compare
 from runner.runtime.verify.results import Check
 
@@ -29,7 +30,7 @@ def check(context: Context, name: str, device: str, dtype: str, shapes: str) -> 
     compiled = runner.compile(model, inputs[0], device=device, dtype=dtype, dynamic=shapes == "dynamic")
     built = f"`{compiled.recipe.name}`, built in {time.perf_counter() - start:.0f} s"
     if compiled.recipe.name != "fused" or not compiled.verification.verified:
-        reasons = [rejection.reason for rejection in compiled._loaded.artifact.description.rejected]
+        reasons = [rejection.reason for rejection in unwrap(compiled).description.rejected]
         context.report(f"{built}: {reasons or compiled.verification.reason}", ok=False)
 
     with torch.no_grad():

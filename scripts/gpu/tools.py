@@ -10,7 +10,7 @@ from typing import Any
 
 import runner
 from gpu.context import Context
-from runner.api import tasks
+from runner.api.autotuning import tune_model
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
 from runner.perf.dispatches import dumps
@@ -49,7 +49,7 @@ def tune(context: Context, name: str, device: str, dtype: str) -> None:
     model, inputs = _built(context, name, device, dtype)
     options = options_from_keywords({"device": device, "dtype": dtype})
     with context.alone():
-        tuned, result = tasks.tune(model, Arguments.of(inputs, None, None), options, _TUNING_S)
+        tuned, result = tune_model(model, Arguments.of(inputs, None, None), options, _TUNING_S)
     trials = sum(count for site in result.sites for count in site.trials.values())
     text = f"{trials} trials in {result.spent_s:.0f} s; over the defaults, {result.speedup or 'nothing was faster'}"
     context.report(text, ok=bool(trials and tuned.verification.verified), tuning=result.to_json())

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.api import tasks
 from runner.api.diffusion import checkpoints, stages
 from runner.api.diffusion.results import AgainstEager, Generation, StageTime
 from runner.api.diffusion.stages import Stage
+from runner.api.measuring import benchmark_of
+from runner.api.modes import AHEAD_OF_TIME
 from runner.core import spans
 from runner.core.interface import output_files
 from runner.core.interface.arrays import Array
@@ -42,7 +43,7 @@ _BAR = 30
 def generate(options: Options, *, is_against_eager: bool) -> Generation:
     if not options.prompt:
         raise UsageError("There is no prompt.\nGive --prompt TEXT.")
-    if options.ablate and options.compile_export_mode != tasks.AHEAD:
+    if options.ablate and options.compile_export_mode != AHEAD_OF_TIME:
         raise UsageError("--ablate varies builds that are made ahead of time.\nLeave out --compile_export_mode.")
     path = output_files.checked(options.output_file, _FLAG)
     image_format, options = _format_of(path), checkpoints.with_default_precision(options)
@@ -128,13 +129,13 @@ def _time_of(stage: Stage) -> StageTime:
     is_ablated = stage.options.ablate and stage.name in (*stages.DENOISERS, stages.DECODER)
     return StageTime(
         name=stage.name,
-        dtype=found.model._loaded.artifact.description.dtype if found else dtype,
+        dtype=found.model.description.dtype if found else dtype,
         calls=len(stage.calls_s),
         total_ms=sum(stage.calls_s) * 1e3,
         build_s=stage.build_s,
         cache=found.model.cache if found else None,
         verified=found.model.verification.verified if found else None,
-        ablation=tasks.benchmark_of(found, ()) if found and is_ablated else None,
+        ablation=benchmark_of(found, ()) if found and is_ablated else None,
     )
 
 

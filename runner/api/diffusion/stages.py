@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from runner.api import tasks
+from runner.api.models import compile_or_load
+from runner.api.result import CompileResult
 from runner.core import spans
 from runner.core.interface.tree import flatten
 from runner.core.options.table import EIGHT_BIT, FLAGS, MODEL, Options
@@ -19,6 +20,7 @@ from runner.errors import UsageError
 from runner.frontend.arguments import Arguments
 from runner.frontend.watch import Watch
 from runner.perf.bench import in_torch
+from runner.runtime.model import CompiledModel
 
 DENOISERS = ("transformer", "unet")
 DECODER = "vae"
@@ -35,7 +37,7 @@ class Stage:
     component: torch.nn.Module
     method: str
     options: Options
-    builds: list[tasks.Found] = field(default_factory=list)
+    builds: list[CompileResult] = field(default_factory=list)
     build_s: float = 0.0
     calls_s: list[float] = field(default_factory=list)
     _ready: dict[object, Callable[..., Any]] = field(default_factory=dict)
@@ -69,8 +71,8 @@ class Stage:
             (traced := in_torch.through_our_backend(method, self.options))(*args, **kwargs)
             return traced
         with torch.inference_mode(False):
-            self.builds.append(tasks.obtain(method, Arguments(args, kwargs, is_one_of_many=True), self.options))
-        return self.builds[-1].model
+            self.builds.append(compile_or_load(method, Arguments(args, kwargs, is_one_of_many=True), self.options))
+        return CompiledModel(self.builds[-1].model)
 
     def _forget_if_changed(self) -> None:
         """A pipeline has methods that change its weights, as loading a LoRA does.

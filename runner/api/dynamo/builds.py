@@ -17,8 +17,8 @@ import torch
 from torch.export import Dim
 from torch.utils._python_dispatch import _disable_current_modes
 
-from runner.api import tasks
 from runner.api.dynamo.split import Core, inverse, lookups, memory_order
+from runner.api.models import compile_or_load
 from runner.core.options.table import Options
 from runner.errors import ModelError, RunnerError, UsageError, warn
 from runner.frontend.arguments import Arguments
@@ -104,7 +104,7 @@ class Builds:
         # AOTAutograd watches a graph's first call in a mode. Disabling that disables another thread's tracer too.
         with compile_lock, torch.inference_mode(False), _disable_current_modes():
             model = _Model(self._caller(inputs), [inputs[n] for n in self._weights])
-            return tasks.obtain(model, Arguments(tensors, dynamic_shapes=dims), self._options).model
+            return CompiledModel(compile_or_load(model, Arguments(tensors, dynamic_shapes=dims), self._options).model)
 
     def _caller(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
         numbers = {n: inputs[n] for n in self._numbers}

@@ -14,7 +14,6 @@ from runner.core.targets import backends
 from runner.errors import RunnerError, UsageError, summarize
 from runner.runtime.artifact import Artifact
 from runner.runtime.loaded import LoadedModel
-from runner.runtime.model import CompiledModel
 from tank.catalogue import Listed
 from tank.errors import TankError
 from tank.files import hash_file
@@ -29,7 +28,7 @@ class _Harvest:
     model: Manifest
 
 
-def build(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, CompiledModel | RunnerError]]:
+def build(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, LoadedModel | RunnerError]]:
     """Each name as it is done. A cluster runs our own code, so what it makes counts as built here."""
     names = list(listings)
     publish.refuse_unfit(names[0], options)
@@ -62,16 +61,16 @@ def _build_here(order: tuple[str, Listed, Options]) -> _Harvest | str:
             return str(error) if isinstance(error, RunnerError | TankError) else summarize(error)
         manifests = [manifest for manifest in Store(root).manifests() if manifest.key.kind != "name"]
         blobs = {blob: Path(root, blob.address).read_bytes() for item in manifests for blob in item.files.values()}
-        return _Harvest(manifests, blobs, model._loaded.artifact.entry.manifest)
+        return _Harvest(manifests, blobs, model.artifact.entry.manifest)
 
 
-def _take_in(name: str, listing: Listed, harvest: _Harvest, options: Options) -> CompiledModel:
+def _take_in(name: str, listing: Listed, harvest: _Harvest, options: Options) -> LoadedModel:
     job = publish.job_for(name, listing, options)
-    with job.store.staging() as folder, job.store.writing(), job.store.adding():
+    with job.lookup.store.staging() as folder, job.lookup.store.writing(), job.lookup.store.adding():
         for blob, content in harvest.blobs.items():
-            if not job.store.has(blob):
+            if not job.lookup.store.has(blob):
                 (path := folder / blob.sha256).write_bytes(content)
-                job.store.receive(path, hash_file(path))
-        entries = {manifest.digest: job.store.record(manifest) for manifest in harvest.manifests}
+                job.lookup.store.receive(path, hash_file(path))
+        entries = {manifest.digest: job.lookup.store.record(manifest) for manifest in harvest.manifests}
     publish.link(job, listing, harvest.model.key)
-    return CompiledModel(LoadedModel(Artifact.of(entries[harvest.model.digest]), job.options), "miss")
+    return LoadedModel(Artifact.of(entries[harvest.model.digest]), job.options, "miss")

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from runner.builder import keys
 from runner.builder.catalogue import resolve
+from runner.builder.driver import compile_model
 from runner.builder.job import Job
+from runner.builder.lookup import Lookup
 from runner.builder.unit import GraphUnit
 from runner.core.interface import tensorfile, userfiles
 from runner.core.interface.arrays import to_numpy
@@ -20,7 +22,7 @@ from runner.frontend import portable
 from runner.frontend.arguments import Arguments
 from runner.frontend.mlir_program import MlirProgram
 from runner.runtime.artifact import ENTRY_POINT, Artifact
-from runner.runtime.model import CompiledModel
+from runner.runtime.loaded import LoadedModel
 from tank import names
 from tank.catalogue import Listed
 from tank.manifest import Key
@@ -28,7 +30,7 @@ from tank.manifest import Key
 _log = logging.getLogger("tankrun")
 
 
-def build_each(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, CompiledModel | RunnerError]]:
+def build_each(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, LoadedModel | RunnerError]]:
     for name, listing in listings.items():
         try:
             yield name, build(name, listing, options)
@@ -36,12 +38,12 @@ def build_each(listings: Mapping[str, Listed], options: Options) -> Iterator[tup
             yield name, error
 
 
-def build(name: str, listing: Listed, options: Options) -> CompiledModel:
+def build(name: str, listing: Listed, options: Options) -> LoadedModel:
     """The name keeps its builds for other targets and options, as long as they are of the same program and weights."""
     refuse_unfit(name, options)
     job = job_for(name, listing, options)
-    model = job.compile()
-    artifact, store = model._loaded.artifact, job.store
+    model = compile_model(job)
+    artifact, store = model.artifact, job.lookup.store
 
     portable_key = keys.portable_key(artifact.entry.manifest.key)
     if not store.get(portable_key):
@@ -54,7 +56,7 @@ def build(name: str, listing: Listed, options: Options) -> CompiledModel:
 
 def job_for(name: str, listing: Listed, options: Options) -> Job:
     options = resolve.with_listing(listing, Arguments(), options)
-    return Job(resolve.source_of(listing, options), Arguments(), options, name)
+    return Job(resolve.source_of(listing, options), Arguments(), options, Lookup.open(name, options))
 
 
 def refuse_unfit(name: str, options: Options) -> None:
@@ -66,8 +68,8 @@ def refuse_unfit(name: str, options: Options) -> None:
 
 def link(job: Job, listing: Listed, model_key: Key) -> None:
     """Has the job's name stand for a build that is in its tank."""
-    store, key, portable_key = job.store, resolve.name_key(job.name, job.options), keys.portable_key(model_key)
-    known = (*reversed(job.remotes.offers(key)), *store.variants(key))
+    store, key, portable_key = job.lookup.store, resolve.name_key(job.name, job.options), keys.portable_key(model_key)
+    known = (*reversed(job.lookup.remotes.offers(key)), *store.variants(key))
     earlier = [link for item in known if portable_key in item.links for link in item.links]
     links = {link.digest: link for link in (portable_key, *earlier, model_key)}
     # A build by an earlier version of tankrun gives way to this one's for the same options.
@@ -80,7 +82,7 @@ def link(job: Job, listing: Listed, model_key: Key) -> None:
 
 
 def _write_portable(job: Job, artifact: Artifact, folder: Path) -> dict[str, Path]:
-    program, subject, description = job.program, job.subject, artifact.description
+    program, (unit, _), description = job.trace(), job.capture(), artifact.description
     files = {name: folder / name for name in (names.PROGRAM, names.WEIGHTS, names.INPUTS, names.GOLDENS)}
     if isinstance(program, MlirProgram):
         text, original = program.text, program.reference
@@ -89,8 +91,8 @@ def _write_portable(job: Job, artifact: Artifact, folder: Path) -> dict[str, Pat
         from runner.codegen.lowering import lower
         from runner.graph.passes.pipeline import portable_form
 
-        assert isinstance(subject, GraphUnit)
-        graph, constants = portable_form(subject.source(description.recipe))
+        assert isinstance(unit, GraphUnit)
+        graph, constants = portable_form(unit.decomposed(description.recipe))
         text = portable.header(replace(description.signature, guards=())) + lower(graph, description.target)
         specs = [TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()]
         tensorfile.write(files[names.WEIGHTS], specs, (to_numpy(constant.compute()) for constant in constants.values()))

@@ -9,7 +9,6 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from torch.fx import Node
 
@@ -24,15 +23,15 @@ from runner.core.interface.signature import TensorSpec
 from runner.core.interface.sizes import Sizes
 from runner.core.options.table import Options
 from runner.core.recipes import Recipe
+from runner.core.targets.target import Target
 from runner.errors import BuildError, CompileTimeoutError, ModelError, TrialError, UsageError, VerificationError
 from runner.graph.ops.fused import FusedOp
 from runner.graph.passes import decompositions
 from runner.runtime.verify.comparator import Comparator
 from runner.runtime.verify.results import EXAMPLE, Fault, FaultKind
+from tank.store import Store
 
 _log = logging.getLogger("tankrun")
-
-T = TypeVar("T")
 
 # An error that only builds up over a whole model would have the search try each op in turn.
 _MAX_EXCERPTS = 80
@@ -55,67 +54,54 @@ class Finding:
 
 class Bisector:
     def __init__(
-        self, subject: CompilationUnit, proof: Verifier | None, rig: ExperimentRunner, options: Options
+        self, unit: CompilationUnit, verifier: Verifier | None, target: Target, store: Store, options: Options
     ) -> None:
-        self._subject, self._proof, self._rig, self._options = subject, proof, rig, options
+        self._unit, self._verifier, self._options = unit, verifier, options
+        self.experiments = ExperimentRunner(target, options, store)
         self.findings: list[Finding] = []
         self._seconds_left = options.bisect_timeout
 
-    def persist(self, attempt: Callable[[Recipe], T], recipe: Recipe) -> T:
-        """Tries a recipe, and again with a known remedy or the op that it fails on decomposed, while there is one.
+    def locate(self, recipe: Recipe, error: BuildError) -> Finding:
+        """Finds the ops that a recipe fails on, and says in the fault whether decomposing one of them would avoid it.
 
-        The searches that find no such way round share one time limit.
+        The searches that find no such workaround share one time limit.
         """
-        while True:
-            try:
-                return attempt(recipe)
-            except CompileTimeoutError:
-                raise
-            except BuildError as error:
-                if (remedied := recipe.remedied(str(error))) != recipe:
-                    recipe = remedied
-                    continue
-                # Python shows a warning of a logger even where nobody has set logging up.
-                _log.warning("The recipe `%s` failed: %s.", recipe.name, error.headline)
-                start = time.monotonic()
-                finding = self._locate(recipe, error, start + self._seconds_left)
-                op = self._way_round(finding)
-                self.findings.append(replace(finding, fault=replace(finding.fault, decomposed=op)))
-                if op is None:
-                    self._seconds_left -= time.monotonic() - start
-                    raise
-                _log.warning("Trying it again with %s decomposed.", op)
-                recipe = recipe.decomposing(op)
+        start = time.monotonic()
+        finding = self._locate(recipe, error, start + self._seconds_left)
+        if (op := self._way_round(finding)) is None:
+            self._seconds_left -= time.monotonic() - start
+        self.findings.append(replace(finding, fault=replace(finding.fault, decomposed=op)))
+        return self.findings[-1]
 
     def report(self, finding: Finding) -> Fault:
         """The fault, with a reproducer written for it."""
-        with self._rig.evidence(finding.case, finding.error) as evidence:
+        with self.experiments.evidence(finding.case, finding.error) as evidence:
             return replace(finding.fault, reproducer=str(reproducer.write(finding.fault, evidence, self._options)))
 
     def whole(self, recipe: Recipe) -> Experiment:
         """The model itself. Rewriting it may fail already."""
-        plan = self._subject.plan(recipe)
-        judges = self._proof.judges(self._proof.narrowed(plan.signature)) if self._proof else []
-        return Experiment(recipe, lambda: plan, self._output_names, self._subject.program.example, judges)
+        plan = self._unit.rewrite(recipe)
+        comparators = self._verifier.comparators(self._verifier.narrowed(plan.signature)) if self._verifier else []
+        return Experiment(recipe, lambda: plan, self._output_names, self._unit.program.example, comparators)
 
     @property
     def _output_names(self) -> list[str]:
-        return [spec.name for spec in self._subject.program.signature.outputs]
+        return [spec.name for spec in self._unit.program.signature.outputs]
 
     def _locate(self, recipe: Recipe, error: BuildError, deadline: float) -> Finding:
         if isinstance(error, TrialError):
             whole = self.whole(recipe)
             draw, inputs, work = error.draw, dict(whole.draws)[error.draw], whole.plan().work
         else:
-            draw, inputs, work = EXAMPLE, self._subject.program.example, None
-            judges = [self._proof.example] if self._proof else []
+            draw, inputs, work = EXAMPLE, self._unit.program.example, None
+            comparators = [self._verifier.example] if self._verifier else []
             whole = Experiment(
-                recipe, functools.cache(lambda: self.whole(recipe).plan()), self._output_names, inputs, judges
+                recipe, functools.cache(lambda: self.whole(recipe).plan()), self._output_names, inputs, comparators
             )
         unlocated = Finding(Fault(_kind(error), recipe.name, error.headline), whole, error)
-        if not isinstance(subject := self._subject, GraphUnit):
+        if not isinstance(unit := self._unit, GraphUnit):
             return unlocated
-        if isinstance(error, VerificationError) and not self._is_faithful(subject, whole, draw):
+        if isinstance(error, VerificationError) and not self._is_faithful(unit, whole, draw):
             fault = replace(unlocated.fault, problem=f"{error.headline}. {UNFAITHFUL}")
             return replace(unlocated, fault=fault, is_in_capture=not recipe.decomposed)
 
@@ -127,12 +113,12 @@ class Bisector:
         def fails(ops: tuple[Node, ...]) -> bool:
             if next(allowance, None) is None or time.monotonic() > deadline:
                 return False
-            case = self._case_of(subject, recipe, ops, draw, inputs)
+            case = self._case_of(unit, recipe, ops, draw, inputs)
             if case and (failure := self._failure_of(case := replace(case, work=work), error, deadline)):
                 failures[ops] = case, failure
             return ops in failures
 
-        every = subgraph.ops_of(subject.source(recipe).graph)
+        every = subgraph.ops_of(unit.decomposed(recipe).graph)
         ops = smallest_failing(every, fails, self._suspects(every, error))
         if time.monotonic() > deadline and len(ops or ()) != 1:  # The last op of an unfinished search may be innocent.
             case, failure = failures[min(failures, key=len)] if failures else (whole, error)
@@ -143,13 +129,13 @@ class Bisector:
         fault = Fault(_kind(error), recipe.name, failures[ops][1].headline, origins[-1], origins)
         return Finding(fault, *failures[ops], ops)
 
-    def _is_faithful(self, subject: GraphUnit, whole: Experiment, draw: str) -> bool:
-        judge = next(judge for judge in whole.judges if judge.draw == draw)
+    def _is_faithful(self, unit: GraphUnit, whole: Experiment, draw: str) -> bool:
+        comparator = next(comparator for comparator in whole.comparators if comparator.case == draw)
         try:
-            outputs = subject.source(whole.recipe).run(judge.inputs)
+            outputs = unit.decomposed(whole.recipe).run(comparator.inputs)
         except (RuntimeError, IndexError):
             return False
-        return all(check.passed for check, _ in judge.judge(whole.names, outputs))
+        return all(check.passed for check, _ in comparator.compare(whole.names, outputs))
 
     def _suspects(self, ops: Sequence[Node], error: BuildError) -> Iterator[tuple[Node, ...]]:
         """What an earlier recipe failed on, and the first call of each op that the compiler names."""
@@ -161,24 +147,24 @@ class Bisector:
                 yield (named[0],)
 
     def _case_of(
-        self, subject: GraphUnit, recipe: Recipe, ops: Sequence[Node], draw: str, inputs: Sequence[Array]
+        self, unit: GraphUnit, recipe: Recipe, ops: Sequence[Node], draw: str, inputs: Sequence[Array]
     ) -> Experiment | None:
-        if (part := subgraph.cut(subject.source(recipe), ops, inputs)) is None:
+        if (part := subgraph.cut(unit.decomposed(recipe), ops, inputs)) is None:
             return None
         signature = replace(
-            subject.program.signature,
+            unit.program.signature,
             inputs=tuple(TensorSpec.of(name, array) for name, array in part.inputs.items()),
             outputs=tuple(TensorSpec.of(name, array) for name, array in part.outputs.items()),
             sizes=Sizes(),
         )
         arrays, options = list(part.inputs.values()), self._options
-        judge = Comparator(subject.reference_for(part.source), draw, arrays, options.rtol, options.atol)
-        plan: Callable[[], RewrittenUnit] = functools.cache(lambda: subject.plan_for(part.source, signature, recipe))
-        return Experiment(recipe, plan, list(part.outputs), arrays, [judge])
+        comparator = Comparator(unit.reference_for(part.source), draw, arrays, options.rtol, options.atol)
+        plan: Callable[[], RewrittenUnit] = functools.cache(lambda: unit.rewrite_graph(part.source, signature, recipe))
+        return Experiment(recipe, plan, list(part.outputs), arrays, [comparator])
 
     def _failure_of(self, case: Experiment, like: BuildError, deadline: float) -> BuildError | None:
         """Another kind of failure is another fault, and following it would lead away from this one."""
-        rig = self._rig.limited_to(deadline - time.monotonic())
+        rig = self.experiments.limited_to(deadline - time.monotonic())
         try:
             if isinstance(like, TrialError):
                 rig.verify(case).or_raise()
@@ -191,13 +177,13 @@ class Bisector:
 
     def _way_round(self, finding: Finding) -> str | None:
         """An op that the graph can do without. For a fault in our own kernels, the way round is the next recipe."""
-        subject, recipe = self._subject, finding.case.recipe
-        if not isinstance(subject, GraphUnit) or not finding.ops or _has_kernels(finding.case):
+        unit, recipe = self._unit, finding.case.recipe
+        if not isinstance(unit, GraphUnit) or not finding.ops or _has_kernels(finding.case):
             return None
         for op in dict.fromkeys(node.target for node in reversed(finding.ops)):
             if str(op) not in recipe.decomposed and decompositions.in_reserve(op):
                 with contextlib.suppress(ModelError, UsageError):
-                    graph = subject.source(recipe.decomposing(str(op))).graph
+                    graph = unit.decomposed(recipe.decomposing(str(op))).graph
                     if all(node.target is not op for node in graph.nodes):
                         return str(op)
         return None

@@ -37,7 +37,7 @@ def origin_of(node: Node) -> OpOrigin:
 
 def listing_of(plan: RewrittenUnit, target: Target) -> TraceableMlir:
     if plan.graph is None:
-        return TraceableMlir.of_text(plan.mlir(target))
+        return TraceableMlir.of_text(plan.lower(target))
     nodes = {node.name: node for node in plan.graph.nodes if node.op == "call_function"}
 
     def origin_at(location: str) -> OpOrigin | None:

@@ -70,7 +70,7 @@ def dump_artifact(
         from runner.builder.diagnosis.origin import listing_of
         from runner.builder.unit_choice import unit_of
 
-        listing = listing_of(unit_of(program, options).plan(description.recipe), description.target)
+        listing = listing_of(unit_of(program, options).rewrite(description.recipe), description.target)
     flags, settings = (
         description.compiler_flags,
         DeviceSettings.choose(on_its_device(description.target, options), description.work),

@@ -70,7 +70,7 @@ def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
     if noise.warning:
         warn(f"{noise.warning}\nTrust the speed-ups more than the times, or run it on an idle machine.", NoiseWarning)
 
-    batch_size, description = batch_size_of(work.inputs), model._loaded.artifact.description
+    batch_size, description = batch_size_of(work.inputs), model.description
     rows = {name: _timed(entrant.row, rounds, batch_size) for name, entrant in everyone.items()}
     before = {later: earlier for earlier, later in itertools.pairwise(name for name in steps if name in rounds)}
     gains = {name: Speedup.of(rounds[name], rounds[earlier]) for name, earlier in before.items()}
@@ -83,7 +83,7 @@ def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
         cache=model.cache,
         verified=request.verification.verified,
         reason=request.verification.reason,
-        processor=model._loaded.settings.name,
+        processor=model.settings.name,
         threads=work.threads,
         engines=tuple(rows[name] for name in entrants),
         device=options.device,
@@ -94,7 +94,7 @@ def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
         parameters=_parameters(work),
         tags=request.tags,
         datetime=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        machine=machine.describe(model._loaded.settings),
+        machine=machine.describe(model.settings),
         noise=noise,
         ablation=tuple(AblationStep(rows[name], gains.get(name)) for name in steps),
     )
@@ -168,7 +168,7 @@ def _timed(row: Engine, rounds: Mapping[str, timer.Rounds], batch_size: int) -> 
 
 
 def _goldens(work: Workload) -> list[Array] | None:
-    artifact = work.model._loaded.artifact
+    artifact = work.model.artifact
     pairs = zip(artifact.example(), work.inputs, strict=True)
     return artifact.goldens() if all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs) else None
 

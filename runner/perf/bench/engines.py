@@ -38,7 +38,7 @@ _MEASURED_CALLS = 2
 class Workload:
     """What every engine is to run."""
 
-    model: CompiledModel
+    model: LoadedModel
     original: Program | MlirProgram | None
     inputs: Sequence[Array]
     options: Options
@@ -47,7 +47,7 @@ class Workload:
 
     @property
     def dtype(self) -> str:
-        return self.model._loaded.artifact.description.dtype
+        return self.model.description.dtype
 
     @property
     def float_dtype(self) -> str:
@@ -63,7 +63,7 @@ class Workload:
 
     @property
     def threads(self) -> int:
-        return self.model._loaded.settings.threads
+        return self.model.settings.threads
 
 
 @dataclass(frozen=True)
@@ -122,9 +122,11 @@ Opener = Callable[[Workload, Meter], Ready]
 
 
 def ours(work: Workload, meter: Meter) -> Ready:
-    first, device_bytes = work.model, device_meter(work.model._loaded.settings)
-    loaded = meter.load(lambda: LoadedModel(first._loaded.artifact, work.options, is_proved=True))
-    call = public_call(CompiledModel(loaded, first.cache, first._constructors), work.inputs)
+    first, device_bytes = work.model, device_meter(work.model.settings)
+    loaded = meter.load(
+        lambda: LoadedModel(first.artifact, work.options, first.cache, first.constructors, is_verified=True)
+    )
+    call = public_call(loaded, work.inputs)
     weights_bytes = loaded.artifact.path(WEIGHTS).stat().st_size
     return Ready(call, functools.partial(loaded.run, work.inputs), weights_bytes, device_bytes=device_bytes)
 
@@ -144,18 +146,19 @@ def placed(inputs: Sequence[Array], settings: DeviceSettings) -> list[Any]:
     return [to_torch(array).to(where) for array in arrays] if (where := torch_gpu.device_of(settings)) else arrays
 
 
-def public_call(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
+def public_call(model: LoadedModel, inputs: Sequence[Array]) -> Callable[[], Any]:
     """The whole call, with its checks and conversions, on tensors like the caller's and aligned as torch's are."""
+    compiled = CompiledModel(model)
 
     def afresh() -> Any:
         """Or each call would start from what the last one made of its inputs."""
-        return _bound(model, inputs)()
+        return _bound(model, compiled, inputs)()
 
-    call = afresh if model.signature.updates else _bound(model, inputs)
-    return torch_gpu.to_its_end(call, torch_gpu.device_of(model._loaded.settings))
+    call = afresh if model.signature.updates else _bound(model, compiled, inputs)
+    return torch_gpu.to_its_end(call, torch_gpu.device_of(model.settings))
 
 
-def _bound(model: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
-    is_live, arrays = model._constructors is not None, placed(inputs, model._loaded.settings)
+def _bound(model: LoadedModel, compiled: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
+    is_live, arrays = model.constructors is not None, placed(inputs, model.settings)
     leaves = (to_torch(array) if is_live and not is_torch(array) else array for array in arrays)
-    return functools.partial(model, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})
+    return functools.partial(compiled, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})

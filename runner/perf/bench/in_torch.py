@@ -30,7 +30,7 @@ class TorchPlacement:
     def of(cls, work: Workload) -> TorchPlacement:
         import torch
 
-        if gpu := torch_gpu.device_of(work.model._loaded.settings):
+        if gpu := torch_gpu.device_of(work.model.settings):
             torch.cuda.init()  # The allocator has no statistics to reset before this.
             torch.cuda.reset_peak_memory_stats(gpu)
         return cls(gpu, work.threads, work.options.enable_tf32, torch.cuda.memory_allocated(gpu) if gpu else 0)

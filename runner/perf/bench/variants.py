@@ -14,14 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from runner.builder import isolated_run
+from runner.builder.build_folder import BuildFolder
 from runner.builder.unit import RewrittenUnit
 from runner.builder.unit_choice import unit_of
-from runner.codegen import iree_compile
 from runner.core import recipes
-from runner.core.interface import tensorfile
 from runner.core.interface.signature import Signature
-from runner.core.recipes import Optimization, Recipe
+from runner.core.recipes import Optimization
 from runner.errors import BuildError, CompileTimeoutError
 from runner.perf.bench import timer, torch_gpu
 from runner.perf.bench.engines import Meter, Opener, Ready, Workload, device_meter, placed
@@ -45,12 +43,12 @@ def stock_iree(work: Workload, meter: Meter) -> Ready:
     )
     for recipe in tuned:
         try:
-            builds.append(_compile(functools.partial(subject.plan, recipe), recipe, work))
+            builds.append(_compile(functools.partial(subject.rewrite, recipe), work))
         except CompileTimeoutError:
             break
         except BuildError:
             continue
-    best = _fastest(builds, work) if builds else _compile(functools.partial(subject.plan, plain), plain, work)
+    best = _fastest(builds, work) if builds else _compile(functools.partial(subject.rewrite, plain), work)
     return best.open(work, meter)
 
 
@@ -65,14 +63,14 @@ def ablation(work: Workload) -> Iterator[tuple[str, Opener]]:
         steps.append((lowered.dtype, lowered, whole))
     seen = set()
     for name, subject, recipe in steps:
-        plan = functools.cache(functools.partial(subject.plan, recipe))
+        plan = functools.cache(functools.partial(subject.rewrite, recipe))
         try:
             identity = plan().identity
         except BuildError:  # It fails again when it is opened, and is then a row that says so.
             identity = name
         if identity not in seen:
             seen.add(identity)
-            yield name, functools.partial(_open_step, plan, recipe)
+            yield name, functools.partial(_open_step, plan)
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ class _Build:
 
     def open(self, work: Workload, meter: Meter) -> Ready:
         program, weights = self.folder / PROGRAM, self.folder / WEIGHTS
-        settings, meter.compile_s = work.model._loaded.settings, self.seconds
+        settings, meter.compile_s = work.model.settings, self.seconds
         inputs, device_bytes = placed(work.inputs, settings), device_meter(settings)
         session = meter.load(lambda: Session(program, weights, self.signature, settings))
         call, outputs = (functools.partial(session.run, own) for own in (inputs, work.inputs))
@@ -95,35 +93,30 @@ class _Build:
         )
 
 
-def _open_step(plan_of: Callable[[], RewrittenUnit], recipe: Recipe, work: Workload, meter: Meter) -> Ready:
-    build = _compile(plan_of, recipe, work)
+def _open_step(plan_of: Callable[[], RewrittenUnit], work: Workload, meter: Meter) -> Ready:
+    build = _compile(plan_of, work)
     try:
         return build.open(work, meter)
     finally:
         shutil.rmtree(build.folder)
 
 
-def _compile(plan_of: Callable[[], RewrittenUnit], recipe: Recipe, work: Workload) -> _Build:
-    loaded, folder = work.model._loaded, Path(tempfile.mkdtemp(dir=work.folder))
-    target = loaded.artifact.description.target
-    flags = iree_compile.with_absolute_paths([*target.compiler_flags, *recipe.compiler_flags])
-    program, weights, start = folder / PROGRAM, folder / WEIGHTS, time.perf_counter()
-    plan = plan_of()
-    compile_for = (
-        iree_compile.compile_program if recipe.own_kernels else iree_compile.compile_module
-    )  # A peer stays stock.
-    compile_for(plan.mlir(target), flags, program, work.options.compile_timeout)
-    tensorfile.write(weights, plan.weight_specs, plan.weights())
+def _compile(rewrite: Callable[[], RewrittenUnit], work: Workload) -> _Build:
+    target, options = work.model.description.target, replace(work.options, additional_compile_args=())
+    folder, start = BuildFolder(Path(tempfile.mkdtemp(dir=work.folder)), target, options), time.perf_counter()
+    rewritten = rewrite()
+    folder.compile(rewritten.lower(target), rewritten.recipe, is_stock=not rewritten.recipe.own_kernels)
+    folder.pack(rewritten)
     seconds = time.perf_counter() - start
-    isolated_run.run(program, weights, plan.signature, loaded.settings, [(EXAMPLE, work.inputs)], folder)
-    return _Build(folder, plan.signature, seconds)
+    folder.run(rewritten.signature, work.model.settings, [(EXAMPLE, work.inputs)])
+    return _Build(folder.path, rewritten.signature, seconds)
 
 
 def _fastest(builds: Sequence[_Build], work: Workload) -> _Build:
     """One that agrees with our own build wins over any that does not."""
     readies = {str(number): build.open(work, Meter()) for number, build in enumerate(builds)}
     calls = {name: ready.call for name, ready in readies.items()}
-    expected, rtol = work.model._loaded.run(work.inputs), default_rtol(work.dtype)
+    expected, rtol = work.model.run(work.inputs), default_rtol(work.dtype)
     rounds = timer.time_interleaved(calls, _HEAT)
 
     def standing(name: str) -> tuple[bool, float]:

@@ -17,7 +17,7 @@ from runner.perf.dispatches import inventory, peaks, ranking
 from runner.perf.dispatches.events import Call
 from runner.perf.dispatches.recorders import recorder
 from runner.perf.dispatches.results import Profile
-from runner.runtime.model import CompiledModel
+from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Verification
 
 _ROUNDS = 5
@@ -27,10 +27,10 @@ _MAX_CALLS = 200
 
 
 def run(
-    name: str, model: CompiledModel, inputs: Sequence[Array], verification: Verification, options: Options
+    name: str, model: LoadedModel, inputs: Sequence[Array], verification: Verification, options: Options
 ) -> Profile:
-    loaded, call = model._loaded, engines.public_call(model, inputs)
-    artifact, settings = loaded.artifact, loaded.settings
+    call = engines.public_call(model, inputs)
+    artifact, settings = model.artifact, model.settings
     plan = timer.TimingPlan.of(options, _BUDGET_S)
     iterations = timer.warm_up({"": call}, plan)
     with spans.step("Listing the dispatches"):

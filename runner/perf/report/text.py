@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.core.interface.arrays import Array
 from runner.core.interface.signature import TensorSpec
-from runner.runtime.model import CompiledModel
+from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Check, Diagnosis, Verification
 from tank.errors import printable
 
@@ -22,7 +22,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def compiled(name: str, model: CompiledModel, verification: Verification) -> list[tuple[str, str]]:
+def compiled(name: str, model: LoadedModel, verification: Verification) -> list[tuple[str, str]]:
     decomposed = ", ".join(model.recipe.decomposed)
     return [
         ("model", name),

@@ -46,14 +46,14 @@ class Comparator:
 
         That saves the float64 run which a build at a lower precision would need for every set of inputs.
         """
-        self.draw, self.inputs, self.follows_example = draw, inputs, follows_example
+        self.case, self.inputs, self.follows_example = draw, inputs, follows_example
         self._is_structured = draw in STRUCTURED
         # The user's absolute bound is meant for values of the example's size.
         self._reference, self._rtol, self._atol = reference, rtol, None if self._is_structured else atol
         self._expected = reference.original(inputs)
         self._explanations = RoundingBounds(reference, inputs, self._expected, is_structured=self._is_structured)
 
-    def judge(
+    def compare(
         self, names: Sequence[str], outputs: Sequence[Array], example: Sequence[Check] = ()
     ) -> list[CheckedOutput]:
         """Gives a verdict for each output. `example` has the checks of the same outputs on the example."""
@@ -66,9 +66,9 @@ class Comparator:
             for n, actual in enumerate(outputs)
         ]
 
-    def standards(self, names: Sequence[str]) -> list[CheckedOutput]:
+    def expected_outputs(self, names: Sequence[str]) -> list[CheckedOutput]:
         """The bounds and values to hold outputs to later, on a machine where only they are at hand."""
-        verdicts = self.judge(names, self._simulation[1] if self._reference.simulated else self._expected)
+        verdicts = self.compare(names, self._simulation[1] if self._reference.simulated else self._expected)
         if self._reference.is_lowered and self._rtol is None:
             verdicts = [
                 self._explanations.widest_for_precision(n, check.output, self._atol) or (check, golden)
@@ -84,7 +84,7 @@ class Comparator:
             atol = max(own.atol, MULTIPLE * own.worst_error) if atol is None else atol
         check, error = compare(name, actual, simulated, rtol, atol), compare(name, actual, original).relative_error
         against = f"a simulation of {self._reference.simulates}"
-        return replace(check, draw=self.draw, against=against, quantization_error=error), simulated
+        return replace(check, draw=self.case, against=against, quantization_error=error), simulated
 
     @functools.cached_property
     def _simulation(self) -> tuple[list[Array], list[Array]]:
@@ -101,7 +101,7 @@ class Comparator:
             verdict = check, expected
             if not check.passed and (actual.shape, actual.dtype) == (expected.shape, expected.dtype):
                 verdict = self._reconsidered(position, name, actual) or verdict
-            verdicts.append((replace(verdict[0], draw=self.draw), verdict[1]))
+            verdicts.append((replace(verdict[0], draw=self.case), verdict[1]))
         return verdicts
 
     def _reconsidered(self, position: int, name: str, actual: Array) -> CheckedOutput | None:
@@ -118,9 +118,15 @@ class Comparator:
 
 
 def compare_all(
-    judges: Sequence[Comparator], names: Sequence[str], outputs: Sequence[Sequence[Array]]
+    comparators: Sequence[Comparator], names: Sequence[str], outputs: Sequence[Sequence[Array]]
 ) -> list[list[CheckedOutput]]:
-    """Gives the verdicts for each set of inputs. The first judge is the example's."""
-    first = judges[0].judge(names, outputs[0])
+    """Gives the verdicts for each set of inputs. The first comparator is the example's."""
+    first = comparators[0].compare(names, outputs[0])
     example = [check for check, _ in first]
-    return [first, *(judge.judge(names, own, example) for judge, own in zip(judges[1:], outputs[1:], strict=True))]
+    return [
+        first,
+        *(
+            comparator.compare(names, own, example)
+            for comparator, own in zip(comparators[1:], outputs[1:], strict=True)
+        ),
+    ]

@@ -39,7 +39,7 @@ def test_a_bad_file_is_refused_with_the_place_and_is_never_overwritten(text, mes
     Path("algo.json").write_text(text)
     for flag in ("import_algo_file", "export_algo_file", "model_config_path"):
         with pytest.raises(UsageError, match=f"algo.json is no tuning file.*{message}"):
-            TuningDatabase(Store(), Options(**{flag: "algo.json"}))
+            TuningDatabase(Store("cache"), Options(**{flag: "algo.json"}))
     assert Path("algo.json").read_text() == text
 
 

@@ -33,7 +33,7 @@ def verifier(model, *example, dynamic_shapes=None, **settings):
     options = Options(**settings)
     subject = unit_of(capture(model, Arguments(example, dynamic_shapes=dynamic_shapes), options), options)
     proof = Verifier(subject.reference, subject.program.example, options)
-    judges = proof.judges(proof.narrowed(subject.plan(fallback_order(options)[-1]).signature))
+    judges = proof.comparators(proof.narrowed(subject.rewrite(fallback_order(options)[-1]).signature))
 
     def verify(build):
         with torch.no_grad():

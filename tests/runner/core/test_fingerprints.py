@@ -30,7 +30,7 @@ def files_that_run_to_generate(model, inputs, options):
     unit.check()
     sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
     try:
-        unit.plan(fallback_order(options)[0]).mlir(iree_compile.target_for(options))
+        unit.rewrite(fallback_order(options)[0]).lower(iree_compile.target_for(options))
     finally:
         sys.setprofile(None)
     # The unit and its program only hand the graph to the code that rewrites and lowers it.
@@ -53,7 +53,7 @@ def key_and_scope_after_editing(file, signature):
     fingerprints._digest.cache_clear()
     options = Options()
     scope = TuningScope.of(iree_compile.target_for(options), DeviceSettings.choose(options, 0))
-    return keys.program_key("graph", signature, options, Store()).digest, scope
+    return keys.program_key("graph", signature, options, Store("cache")).digest, scope
 
 
 @pytest.fixture

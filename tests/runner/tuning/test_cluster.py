@@ -11,7 +11,7 @@ import pytest
 
 import runner
 import tank
-from runner.api import tasks
+from runner.api.autotuning import tune_model
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
 from tests.support import tankrun
@@ -37,7 +37,7 @@ def test_a_killed_worker_costs_its_trial_and_the_rest_build_named_models(cluster
     killed, address = [], cluster.scheduler_address
     threading.Thread(target=kill_the_first_to_work, args=(cluster, killed), daemon=True).start()
     options = options_from_keywords({"scheduler": address, "threads": 2})
-    model, result = tasks.tune(norm[0], Arguments(norm[1:]), options, 3600)
+    model, result = tune_model(norm[0], Arguments(norm[1:]), options, 3600)
     (site,) = result.sites
     assert killed and site.trials.pop("lost") == 1 and model.verification.verified
     assert site.trials.keys() == {"timed"} and site.trials["timed"] >= site.schedules - 1

@@ -7,7 +7,7 @@ from torch import nn
 
 import runner
 import tank
-from runner.api import tasks
+from runner.api.autotuning import tune_model
 from runner.cli.text import tunings
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
@@ -21,7 +21,7 @@ def choices(model):
 
 
 def searched(model, x, dynamic_shapes=None, **settings):
-    return tasks.tune(model, Arguments((x,), dynamic_shapes=dynamic_shapes), options_from_keywords(settings), AMPLE)
+    return tune_model(model, Arguments((x,), dynamic_shapes=dynamic_shapes), options_from_keywords(settings), AMPLE)
 
 
 def test_a_winner_serves_later_builds_other_models_and_other_machines(norm, stopwatch, compiles):
@@ -73,7 +73,7 @@ def test_an_interrupted_search_resumes_and_a_tie_in_the_whole_model_is_the_defau
 def test_a_budget_with_no_room_for_a_trial_says_so_and_leaves_the_model_to_be_searched(norm, stopwatch):
     with pytest.warns(runner.RunnerWarning, match=r"No schedule was tried, because 1 s is too short(.|\n)*--budget"):
         runner.tune(*norm, budget=1, threads=2)
-    _, result = tasks.tune(norm[0], Arguments(norm[1:]), options_from_keywords({"threads": 2}), 1)
+    _, result = tune_model(norm[0], Arguments(norm[1:]), options_from_keywords({"threads": 2}), 1)
     assert "No schedule was tried" in tunings.tuning(result) and "faster" not in tunings.tuning(result)
     assert result.least_budget_s > 1
     assert not [entry for entry in tank.Tank().ls().entries if entry.kind == "tuning"]

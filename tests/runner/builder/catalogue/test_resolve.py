@@ -82,7 +82,7 @@ def test_a_name_with_no_binary_for_here_is_compiled_from_its_portable_program(dy
     assert "attention_" in compiled._loaded.artifact.path("model.mlir").read_text()
     ids = torch.randint(50, (3, 11) if dynamic else (2, 7))
     job = resolve.job_for("tiny", Arguments(), Options(random_weights=True, catalogue=("own.toml",), offline=True))
-    assert_close(compiled(input_ids=ids).logits, job.original.flat.model(ids).logits)
+    assert_close(compiled(input_ids=ids).logits, job.trace_original().flat.model(ids).logits)
     assert (runner.compile("tiny", **options).cache, len(compiles)) == ("hit", 2)
 
 

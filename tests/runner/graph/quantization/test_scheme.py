@@ -30,7 +30,7 @@ def subject(model, *inputs, quant=None, **settings):
 
 
 def kernels(built):
-    nodes = built.plan(fallback_order(Options(dtype="int8"))[0]).graph.nodes
+    nodes = built.rewrite(fallback_order(Options(dtype="int8"))[0]).graph.nodes
     return [node.target for node in nodes if hasattr(node.target, "flops")]
 
 
@@ -83,7 +83,7 @@ def test_a_file_gives_a_layers_grid_its_weights_steps_and_its_precision():
     with torch.no_grad():
         expected = (model[:2](X) * 4).round() / 4 @ ((model[2].weight * 8).round() / 8).T + model[2].bias
     assert_close(torch.from_numpy(built.reference.simulated([X.numpy()])[0]), expected)
-    plan = built.plan(fallback_order(Options(dtype="int8"))[0])
+    plan = built.rewrite(fallback_order(Options(dtype="int8"))[0])
     values = {spec.name: torch.from_numpy(array) for spec, array in zip(plan.weight_specs, plan.weights(), strict=True)}
     (placeholder,) = plan.graph.find_nodes(op="placeholder")
     assert_close(evaluate(outputs_of(plan.graph), values | {placeholder.name: X})[0], expected)

@@ -13,7 +13,7 @@ def off_by(error):
 
 def verdict(actual, original, rounded, rtol=None):
     reference = Reference(lambda _: [original], lambda _: [EXACT], lambda _: [rounded], is_lowered=False)
-    return Comparator(reference, "example", [], rtol, None).judge(["y"], [actual])[0][0]
+    return Comparator(reference, "example", [], rtol, None).compare(["y"], [actual])[0][0]
 
 
 def test_float64_decides_where_the_original_is_itself_far_from_it():
@@ -46,5 +46,5 @@ def test_pytorchs_luck_on_a_lone_number_does_not_set_the_bound(size, nearby_erro
     def nearby(_, steps):
         return exact(_), [off_by(nearby_errors[steps - 1])[:size]]
 
-    judge = Comparator(Reference(exact, exact, exact, is_lowered=True, nearby=nearby), "example", [], None, None)
-    assert judge.judge(["y"], [off_by(1e-3)[:size]])[0][0].passed == passed
+    comparator = Comparator(Reference(exact, exact, exact, is_lowered=True, nearby=nearby), "example", [], None, None)
+    assert comparator.compare(["y"], [off_by(1e-3)[:size]])[0][0].passed == passed

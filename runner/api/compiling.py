@@ -1,0 +1,41 @@
+"""`runner.compile`, which compiles a model or a diffusers pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from runner.api.models import compile_or_load
+from runner.frontend import resolve
+from runner.frontend.arguments import Arguments
+from runner.parser import options_from_keywords
+from runner.perf.bench import trace
+from runner.runtime.model import CompiledModel
+
+
+def compile(
+    model: Any = None,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> CompiledModel | Any:
+    """Compiles a model for an example call, proves it against the original, and keeps it in the tank.
+
+    `model` is an nn.Module, a function, an ExportedProgram, a catalogue's name, a hub id, or the path of a
+    model's file or folder or of a bundle. Without `args` and `kwargs`, the inputs are inferred or taken from
+    the options, which are the command line's flags with underscores. `dynamic_shapes` is torch.export's, where
+    a name may stand for a Dim.
+
+    A diffusers pipeline gives a pipeline of its own class, which compiles each component as it is first called.
+    An example call has that done at once.
+    """
+    settings, arguments = options_from_keywords(options), Arguments.of(args, kwargs, dynamic_shapes)
+    with trace.recording(settings.trace_file, until_exit=True):
+        if resolve.is_pipeline(model):
+            from runner.api.diffusion import stages
+
+            return stages.compiled_for(model, arguments, settings)
+        loaded = compile_or_load(model, arguments, settings).model
+        return model if isinstance(model, CompiledModel) else CompiledModel(loaded)

@@ -1,0 +1,44 @@
+"""Turns whatever a user can name as a model into a loaded one. Every public function and command starts here."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from runner.api import autotuning
+from runner.api.loading import read_bundle
+from runner.api.modes import refuse_other_modes
+from runner.api.result import CompileResult, check_requested_tools
+from runner.builder.catalogue.resolve import job_for
+from runner.builder.driver import compile_model
+from runner.core.options.table import FLAGS, RECORDS, Options
+from runner.errors import warn
+from runner.frontend import resolve
+from runner.frontend.arguments import Arguments
+from runner.runtime.loaded import LoadedModel
+from runner.runtime.model import CompiledModel, unwrap
+
+_FLAGS_OF_A_SOURCE = ("input_shape", "random_weights", "class_name", "pretrained")
+
+
+def compile_or_load(model: Any, arguments: Arguments, options: Options) -> CompileResult:
+    """Opens a bundle or compiles a model, and then writes any dumps and profiles that the options ask for."""
+    refuse_other_modes(options)
+    check_requested_tools(options)
+    if isinstance(model, CompiledModel):
+        result = CompileResult.of_loaded("compiled model", unwrap(model), arguments, options)
+    elif resolve.is_bundle(model):
+        for name in sorted(options.given):
+            if FLAGS[name].keyed or FLAGS[name].group == RECORDS or name in _FLAGS_OF_A_SOURCE:
+                warn(f"--{name} has no effect on a bundle, which is already built.")
+        loaded = LoadedModel(read_bundle(Path(model), options), options)
+        result = CompileResult.of_loaded(os.fspath(model), loaded, arguments, options)
+    else:
+        loaded = compile_model(job := job_for(model, arguments, options))
+        if options.tuning_level:
+            loaded = autotuning.tune_briefly(job, loaded)
+        autotuning.export_records(job, loaded)
+        result = CompileResult(job.name, loaded, job, arguments, options)
+    result.run_requested_tools()
+    return result
