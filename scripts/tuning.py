@@ -83,10 +83,10 @@ def gains(folder: Path, budget_s: float) -> bool:
         (model, x), first, start = make(), folder / make.__name__, time.monotonic()
         tuned = runner.tune(model.eval(), x, budget=budget_s, cache_dir=first)
         spent_s = time.monotonic() - start
-        usual = runner.compile(model, x, cache_dir=first, disable_inductor_tuning_flags=True)
+        default = runner.compile(model, x, cache_dir=first, disable_inductor_tuning_flags=True)
         calls = {
             "tuned": engines.public_call(unwrap(tuned), [x.numpy()]),
-            "usual": engines.public_call(unwrap(usual), [x.numpy()]),
+            "usual": engines.public_call(unwrap(default), [x.numpy()]),
         }
         gain = Speedup.of(*timer.time_interleaved(calls, timer.TimingPlan(5, 400, budget_s=20)).values())
         pulled, compiles = on_a_second_machine(model, x, first)

@@ -47,13 +47,15 @@ class RewrittenUnit:
     graph: Graph | None = None
     text: str = ""
     """A unit that came as MLIR has this in place of a graph."""
-    products: str = "float32"
+    gemm_dtype: str = "float32"
     algorithms: Sequence[Algorithm] = ()
 
     def lower(self, target: Target) -> str:
         """Returns the MLIR for a target, with our kernels in the configurations that the recipe has for them."""
         return (
-            self.text if self.graph is None else lower(self.graph, target, self.recipe.tuning, products=self.products)
+            self.text
+            if self.graph is None
+            else lower(self.graph, target, self.recipe.tuning, gemm_dtype=self.gemm_dtype)
         )
 
 
@@ -171,7 +173,7 @@ def as_unit(rewritten: Rewritten, signature: Signature, recipe: Recipe) -> Rewri
         weight_specs=[TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()],
         weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
         graph=rewritten.graph,
-        products=rewritten.products,
+        gemm_dtype=rewritten.gemm_dtype,
         algorithms=rewritten.algorithms,
     )
 

@@ -37,11 +37,11 @@ for _dtype, _bits, _code in ((torch.uint16, 16, 27), (torch.uint64, 64, 29)):
 
 
 def lower(
-    graph: Graph, target: Target, tuning: Sequence[SiteConfig] = (), *, products: str = "float32", named: bool = False
+    graph: Graph, target: Target, tuning: Sequence[SiteConfig] = (), *, gemm_dtype: str = "float32", named: bool = False
 ) -> str:
     """The module's text. Its ops have their nodes' names as locations if `named`, and else their modules as remarks."""
-    choices, usual = {tuned.site: tuned.choice for tuned in tuning}, generation.keys_in(graph, target, products)
-    uses = {name: replace(use, choice=choices.get(site_of(use.text), ())) for name, use in usual.items()}
+    choices, default = {tuned.site: tuned.choice for tuned in tuning}, generation.keys_in(graph, target, gemm_dtype)
+    uses = {name: replace(use, choice=choices.get(site_of(use.text), ())) for name, use in default.items()}
     kernels = generation.generate(generation.names_of(uses.values()), target)
     declarations = [kernel.text for kernel in kernels.values()]
     declarations += [_declare_weight(node) for node in graph.nodes if node.op == "get_attr"]

@@ -84,7 +84,7 @@ class Recipe:
     def choice_for(self, op: str) -> KernelConfig:
         return next((tuned.choice for tuned in self.tuning if tuned.site == site_of(op)), ())
 
-    def products(self, dtype: str) -> str:
+    def gemm_dtype(self, dtype: str) -> str:
         """What our matrix products round their operands to, in a build of that precision."""
         if self.tensor_cores != "never" and dtype in ("float16", "bfloat16"):
             return dtype

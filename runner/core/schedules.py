@@ -43,19 +43,19 @@ class Knobs:
 
     def __init__(self, choice: KernelConfig = ()) -> None:
         self._chosen = dict(choice)
-        self.usual: dict[str, Setting] = {}
+        self.default: dict[str, Setting] = {}
         self.offered: dict[str, list[Setting]] = {}
         self.cost: Callable[[Mapping[str, Setting]], float] = lambda settings: 1.0
         """The generator's estimate of the time with these settings, in any unit."""
 
-    def __call__(self, name: str, usual: S, others: Iterable[S]) -> S:
+    def __call__(self, name: str, default: S, others: Iterable[S]) -> S:
         """`others` should be in an order where neighbours are alike. Numbers are sorted."""
-        offered: list[S] = list(dict.fromkeys(itertools.chain(others, [usual])))
-        if isinstance(usual, int):
+        offered: list[S] = list(dict.fromkeys(itertools.chain(others, [default])))
+        if isinstance(default, int):
             offered.sort()
-        self.usual[name], self.offered[name] = usual, [*offered]
+        self.default[name], self.offered[name] = default, [*offered]
         chosen = [setting for setting in offered if setting == self._chosen.get(name)]
-        return chosen[0] if chosen else usual
+        return chosen[0] if chosen else default
 
     def allow(self, choice: KernelConfig) -> bool:
         return all(setting in self.offered.get(name, ()) for name, setting in choice)
@@ -65,15 +65,15 @@ class Knobs:
         return [self.choice(dict(zip(self.offered, own, strict=True))) for own in combinations]
 
     def choice(self, settings: Mapping[str, Setting]) -> KernelConfig:
-        return config_of({name: own for name, own in settings.items() if own != self.usual[name]})
+        return config_of({name: own for name, own in settings.items() if own != self.default[name]})
 
     def settings(self, choice: KernelConfig) -> dict[str, Setting]:
-        return self.usual | dict(choice)
+        return self.default | dict(choice)
 
 
-def tile(knobs: Knobs, usual: tuple[int, int], others: Iterable[tuple[int, int]]) -> tuple[int, int]:
+def tile(knobs: Knobs, default: tuple[int, int], others: Iterable[tuple[int, int]]) -> tuple[int, int]:
     """A knob for two sizes that go together."""
-    return sides(knobs("tile", "{}x{}".format(*usual), [f"{down}x{across}" for down, across in others]))
+    return sides(knobs("tile", "{}x{}".format(*default), [f"{down}x{across}" for down, across in others]))
 
 
 def sides(setting: Setting) -> tuple[int, int]:

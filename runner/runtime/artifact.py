@@ -57,8 +57,8 @@ class Description:
     tuning: AppliedTuning | None = None
 
     @property
-    def products(self) -> str:
-        return self.recipe.products(self.dtype)
+    def gemm_dtype(self) -> str:
+        return self.recipe.gemm_dtype(self.dtype)
 
     @classmethod
     def of(cls, metadata: object) -> Description:

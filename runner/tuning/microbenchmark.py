@@ -75,8 +75,10 @@ class Microbenchmark:
         signature = Signature((), (), specs, Tree("tensor"), (TensorSpec.of("result", self._result),))
         sweep = max(0, distance - self._copies * each) if shop.target.backend == "cpu" and weights else 0
         self._rules = ab_benchmark.Rules(signature, shop.loaded.settings, 0, sweep)
-        usual = shop.trial(self._module(()), files, self._rules)
-        iree_compile.compile_program(usual.mlir, usual.flags, folder / ab_benchmark.HOLDER[0], usual.compile_timeout_s)
+        default = shop.trial(self._module(()), files, self._rules)
+        iree_compile.compile_program(
+            default.mlir, default.flags, folder / ab_benchmark.HOLDER[0], default.compile_timeout_s
+        )
         return files
 
     def _values(self, nodes: list[Node]) -> list[torch.Tensor]:
@@ -85,7 +87,7 @@ class Microbenchmark:
         stored, needed = tensorfile.load(shop.loaded.artifact.path(WEIGHTS)), {node.name for node in ancestors(nodes)}
         given = {name: array for name, array in stored.items() if name in needed}
         given |= {name: array.copy() for name, array in self._inputs.items()}
-        precision = None if shop.usual.rewritten.products == "float32" else torch.float32
+        precision = None if shop.default.rewritten.gemm_dtype == "float32" else torch.float32
         values = evaluate(nodes, {name: to_torch(array) for name, array in given.items()}, precision)
         return [tensor.to(value(node).dtype).contiguous() for node, tensor in zip(nodes, values, strict=True)]
 

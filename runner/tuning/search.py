@@ -27,7 +27,7 @@ class Search:
         settings = [knobs.settings(choice) for choice in self.choices]
         self._positions = {choice: position for position, choice in enumerate(self.choices)}
         self._places = np.array([[own.index(item[name]) for name, own in knobs.offered.items()] for item in settings])
-        self._prior = np.log(knobs.cost(knobs.usual) / np.array([knobs.cost(item) for item in settings]))
+        self._prior = np.log(knobs.cost(knobs.default) / np.array([knobs.cost(item) for item in settings]))
 
     def proposals(self, gains: Mapping[KernelConfig, float | None], count: int) -> list[tuple[KernelConfig, float]]:
         """Untried schedules, each with the share of the site's time that trying it is expected to save."""

@@ -72,10 +72,10 @@ def of(shop: TrialBuilder) -> list[TuningTask]:
     """The hottest first."""
     with spans.step("Profiling"):
         seconds = _seconds_by_dispatch(shop)
-    shop.call_s, plan = sum(seconds.values()), shop.usual.rewritten
+    shop.call_s, plan = sum(seconds.values()), shop.default.rewritten
     if not shop.call_s:
         return []
-    uses = generation.keys_in(plan.graph, shop.target, plan.products) if plan.graph else {}
+    uses = generation.keys_in(plan.graph, shop.target, plan.gemm_dtype) if plan.graph else {}
     ours = generation.names_of(uses.values()).values()
     irees = {name: time / shop.call_s for name, time in seconds.items() if name not in ours}
     found = (*_kernels(shop, uses, seconds), *_algorithms(shop, uses), *_program(shop, irees))
@@ -85,7 +85,7 @@ def of(shop: TrialBuilder) -> list[TuningTask]:
 def _kernels(shop: TrialBuilder, uses: Mapping[str, KernelKey], seconds: Mapping[str, float]) -> Iterator[TuningTask]:
     names, calls = generation.names_of(uses.values()), collections.Counter(uses.values())
     by_site = collections.defaultdict[str, list[tuple[float, Node]]](list)
-    for node in shop.usual.rewritten.graph.nodes if shop.usual.rewritten.graph else ():
+    for node in shop.default.rewritten.graph.nodes if shop.default.rewritten.graph else ():
         if use := uses.get(node.name):
             by_site[use.text].append((seconds.get(names[use], 0) / calls[use], node))
     for op, own in by_site.items():
@@ -99,8 +99,8 @@ def _kernels(shop: TrialBuilder, uses: Mapping[str, KernelKey], seconds: Mapping
 
 def _algorithms(shop: TrialBuilder, uses: Mapping[str, KernelKey]) -> Iterator[TuningTask]:
     flops = sum(least(use.op.flops) for use in uses.values())
-    repeats = collections.Counter(algorithm.text for algorithm in shop.usual.rewritten.algorithms)
-    for item in shop.usual.sites.algorithms.values():
+    repeats = collections.Counter(algorithm.text for algorithm in shop.default.rewritten.algorithms)
+    for item in shop.default.sites.algorithms.values():
         if (share := min(1, repeats[item.text] * least(item.flops) / flops)) >= _LEAST_SHARE_OF_WHOLE:
             yield _in_whole(shop, item.label, "algorithm", item.text, share, item.knobs)
 
@@ -109,7 +109,7 @@ def _program(shop: TrialBuilder, shares: Mapping[str, float]) -> Iterator[Tuning
     if (share := sum(shares.values())) >= _LEAST_SHARE_OF_WHOLE:
         hottest = sorted(shares, key=lambda name: -shares[name])[:_MOST_DISPATCHES]
         knobs = program_knobs(shop.target, sorted(name for name in hottest if shares[name] >= _LEAST_SHARE_OF_WHOLE))
-        yield _in_whole(shop, "IREE's flags and dispatches", "program", shop.usual.sites.program, share, knobs)
+        yield _in_whole(shop, "IREE's flags and dispatches", "program", shop.default.sites.program, share, knobs)
 
 
 def _in_whole(shop: TrialBuilder, name: str, kind: Kind, op: str, share: float, knobs: Knobs) -> TuningTask:

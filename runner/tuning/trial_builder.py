@@ -27,16 +27,16 @@ _LEAST_TIMEOUT_S = 30
 
 
 class TrialBuilder:
-    def __init__(self, job: Job, usual: LoadedModel, folder: Path) -> None:
-        """`usual` is the model as it is built with no records."""
-        if usual.why_not_here:
-            raise UsageError(f"The model cannot be tuned here: {usual.why_not_here}.\nTune it on such a machine.")
-        self.job, self.loaded, self.folder, description = job, usual, folder, usual.artifact.description
-        self.target, self.scope = description.target, TuningScope.of(description.target, usual.settings)
-        self.inputs = usual.artifact.example()
+    def __init__(self, job: Job, default: LoadedModel, folder: Path) -> None:
+        """`default` is the model as it is built with no records."""
+        if default.why_not_here:
+            raise UsageError(f"The model cannot be tuned here: {default.why_not_here}.\nTune it on such a machine.")
+        self.job, self.loaded, self.folder, description = job, default, folder, default.artifact.description
+        self.target, self.scope = description.target, TuningScope.of(description.target, default.settings)
+        self.inputs = default.artifact.example()
         self._unit, keys = job.capture()
-        self.usual = TunedUnit.default(self._unit.rewrite(description.recipe), keys.program, self.target)
-        self._weights: dict[tuple[SiteConfig, ...], Path] = {(): usual.artifact.path(WEIGHTS)}
+        self.default = TunedUnit.default(self._unit.rewrite(description.recipe), keys.program, self.target)
+        self._weights: dict[tuple[SiteConfig, ...], Path] = {(): default.artifact.path(WEIGHTS)}
         self.call_s = 0.0
         """How long the model's call takes, once that is known."""
 
@@ -44,7 +44,7 @@ class TrialBuilder:
         return TrialLog(self.job.lookup.store, self.scope, op)
 
     def planned(self, tuning: Sequence[SiteConfig]) -> TunedUnit:
-        return with_configs(self._unit, self.usual, self.target, lambda sites: [t for t in tuning if t.site in sites])
+        return with_configs(self._unit, self.default, self.target, lambda sites: [t for t in tuning if t.site in sites])
 
     def whole(self, tuning: Sequence[SiteConfig], seconds: float) -> Trial:
         """Against the model with no records."""
@@ -62,7 +62,7 @@ class TrialBuilder:
 
     def trial(self, mlir: str, files: dict[str, Path], rules: ab_benchmark.Rules) -> Trial:
         timeout_s = _LEAST_TIMEOUT_S + rules.seconds + 100 * self.call_s
-        flags = self.flags(self.usual.recipe)
+        flags = self.flags(self.default.recipe)
         return Trial(mlir, flags, (), files, rules, self.job.options.compile_timeout, timeout_s)
 
     def flags(self, recipe: Recipe) -> tuple[str, ...]:

@@ -38,13 +38,13 @@ class TuningRequest:
 def tune(job: Job, request: TuningRequest, start: float) -> tuple[LoadedModel, TuningResult]:
     """The budget counts from `start`, on the monotonic clock."""
     _refuse_unfit(job.options)
-    usual = compile_model(untuned := job.without_tuning())
+    default = compile_model(untuned := job.without_tuning())
     with job.lookup.store.staging() as folder:
-        shop = TrialBuilder(job, usual, folder)
-        job.lookup.tuning.fetch(job.lookup.remotes, shop.scope, shop.usual.sites.names)
-        found, held = tasks.of(shop), job.lookup.tuning.best(shop.scope, shop.usual.sites.names)
+        shop = TrialBuilder(job, default, folder)
+        job.lookup.tuning.fetch(job.lookup.remotes, shop.scope, shop.default.sites.names)
+        found, held = tasks.of(shop), job.lookup.tuning.best(shop.scope, shop.default.sites.names)
         tried = {spot.site: len(spot.journal.outcomes) for spot in found}
-        final, least_budget_s, model = None, None, usual
+        final, least_budget_s, model = None, None, default
         if not request.is_dry_run:
             open_ones = [spot for spot in found if not (request.is_for_new_sites and spot.site in held)]
             with _executor(shop) as executor:
@@ -61,7 +61,7 @@ def tune(job: Job, request: TuningRequest, start: float) -> tuple[LoadedModel, T
                 )
             else:
                 model = compile_model(job)
-    held = job.lookup.tuning.best(shop.scope, shop.usual.sites.names)
+    held = job.lookup.tuning.best(shop.scope, shop.default.sites.names)
     return model, TuningResult(
         model=job.name,
         machine=shop.scope.machine,
@@ -83,7 +83,7 @@ def _settle(
     has_time: Callable[[], bool],
 ) -> TrialOutcome | None:
     """Keeps the finalists if the model is surely faster with them, or else the better half. Gives that final."""
-    book, scope, sites = shop.job.lookup.tuning, shop.scope, shop.usual.sites
+    book, scope, sites = shop.job.lookup.tuning, shop.scope, shop.default.sites
     held = book.best(scope, sites.names)
     inherited = {item.site: item for item in book.tuned(scope, sites.names)}
     entrants = [item for item in finalists if item.spot.site not in held or item.gain > held[item.spot.site].gain]
@@ -121,7 +121,7 @@ def _executor(shop: TrialBuilder) -> AbstractContextManager[Executor]:
 
 def _build_s(shop: TrialBuilder) -> float:
     size = shop.loaded.artifact.path(WEIGHTS).stat().st_size
-    return _BUILD_S + _KERNEL_S * len(shop.usual.sites.kernels) + size / _BYTES_PER_S
+    return _BUILD_S + _KERNEL_S * len(shop.default.sites.kernels) + size / _BYTES_PER_S
 
 
 def _described(spot: TuningTask, tried_before: int, record: TuningRecord | None) -> SiteResult:

@@ -45,7 +45,7 @@ def listing_of(plan: RewrittenUnit, target: Target) -> TraceableMlir:
         named = [nodes[name] for name in re.findall(r'"(\w+)"', location) if name in nodes]
         return origin_of(max(named)) if named else None
 
-    return TraceableMlir(lower(plan.graph, target, products=plan.products, named=True), origin_at)
+    return TraceableMlir(lower(plan.graph, target, gemm_dtype=plan.gemm_dtype, named=True), origin_at)
 
 
 def _is_library(file: Path) -> bool:

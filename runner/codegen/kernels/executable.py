@@ -27,7 +27,7 @@ class KernelKey:
     op: FusedOp
     dtypes: tuple[torch.dtype, ...]
     """Of the operands, and last of the result."""
-    products: str
+    gemm_dtype: str
     """See `Recipe.products`."""
     is_aligned: bool
     """Whether every buffer is sure to start at a multiple of 16 bytes. The CPU does not ask."""
@@ -38,14 +38,14 @@ class KernelKey:
         """Names its site. Uses that differ only in their epilogues are tuned as one."""
         fields = ", ".join(f"{name}={field!r}" for name, field in vars(self.op).items() if name != "epilogue")
         types = " to ".join(name_of(dtype) for dtype in (self.dtypes[0], self.dtypes[-1]))
-        return f"{self.op.__name__}({fields}), {types}, {self.products} products{', aligned' * self.is_aligned}"
+        return f"{self.op.__name__}({fields}), {types}, {self.gemm_dtype} products{', aligned' * self.is_aligned}"
 
     @classmethod
-    def of(cls, node: Node, target: Target, products: str) -> KernelKey:
+    def of(cls, node: Node, target: Target, gemm_dtype: str) -> KernelKey:
         assert isinstance(node.target, FusedOp)
         operands = [source for source in node.args if isinstance(source, Node)]
         is_aligned = target.backend != "cpu" and all(map(_starts_aligned, operands)) and _lands_aligned(node)
-        return cls(node.target, tuple(value(item).dtype for item in (*operands, node)), products, is_aligned)
+        return cls(node.target, tuple(value(item).dtype for item in (*operands, node)), gemm_dtype, is_aligned)
 
 
 @dataclass(frozen=True)

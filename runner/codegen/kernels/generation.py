@@ -17,9 +17,11 @@ from runner.core.targets.target import Target
 from runner.graph.ops.fused import FusedOp
 
 
-def keys_in(graph: Graph, target: Target, products: str) -> dict[str, KernelKey]:
+def keys_in(graph: Graph, target: Target, gemm_dtype: str) -> dict[str, KernelKey]:
     """By the name of each node that calls a kernel."""
-    return {node.name: KernelKey.of(node, target, products) for node in graph.nodes if isinstance(node.target, FusedOp)}
+    return {
+        node.name: KernelKey.of(node, target, gemm_dtype) for node in graph.nodes if isinstance(node.target, FusedOp)
+    }
 
 
 def names_of(uses: Iterable[KernelKey]) -> dict[KernelKey, str]:

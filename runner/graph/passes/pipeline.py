@@ -43,7 +43,7 @@ class Rewritten:
     graph: Graph
     constants: dict[str, constants.Constant]
     checks: indices.IndexChecks
-    products: str = "float32"
+    gemm_dtype: str = "float32"
     """See `Recipe.products`."""
     algorithms: Sequence[convolutions.Algorithm] = ()
 
@@ -58,8 +58,8 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     checks = replace(checks, guards=asserted + checks.guards)
     empties.remove(graph)
     underflow.fuse_logarithms(graph)
-    products, storage = recipe.products(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
-    packing = Packing(storage, PANEL if products == "float32" else 1, is_tf32=products == "tf32")
+    gemm_dtype, storage = recipe.gemm_dtype(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
+    packing = Packing(storage, PANEL if gemm_dtype == "float32" else 1, is_tf32=gemm_dtype == "tf32")
     algorithms = _fuse(graph, recipe, packing) if recipe.own_kernels else []
     if not recipe.own_kernels and recipe.winograd == "always":
         convolutions.separate_biases(graph)
@@ -70,9 +70,9 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
         sums.split(graph, "float64" if is_left_to_iree else recipe.long_sums)
     gathers.avoid_steps(graph)
     scatters.isolate(graph)
-    if products in ("float16", "bfloat16"):
+    if gemm_dtype in ("float16", "bfloat16"):
         narrowing.between_kernels(graph, dtype)
-    return Rewritten(*constants.split(graph, source.weights), checks, products, algorithms)
+    return Rewritten(*constants.split(graph, source.weights), checks, gemm_dtype, algorithms)
 
 
 def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Constant]]:

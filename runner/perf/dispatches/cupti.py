@@ -54,10 +54,10 @@ def events_of(recorded: Iterable[Any], origin_ns: int) -> list[Event]:
     return events
 
 
-def peaks(settings: DeviceSettings, products: str) -> Peaks:
+def peaks(settings: DeviceSettings, gemm_dtype: str) -> Peaks:
     """Of cuBLAS at the precision of the model's products, which is as near the tensor cores' peak as any code gets."""
     torch, where = _torch_with_cuda(), f"cuda:{settings.index}"
-    dtype = torch.float32 if products == "tf32" else getattr(torch, products)
+    dtype = torch.float32 if gemm_dtype == "tf32" else getattr(torch, gemm_dtype)
     matrix, stream = torch.randn(_SIDE, _SIDE, dtype=dtype, device=where), torch.ones(_BYTES // 4, device=where)
 
     def best_ns(work: Any) -> int:
@@ -70,7 +70,7 @@ def peaks(settings: DeviceSettings, products: str) -> Peaks:
             times.append(time.perf_counter_ns() - start)
         return min(times)
 
-    with torch_gpu.tf32(products == "tf32"):
+    with torch_gpu.tf32(gemm_dtype == "tf32"):
         return Peaks(2 * _SIDE**3 / best_ns(lambda: matrix @ matrix), _BYTES / best_ns(stream.sum))
 
 

@@ -62,10 +62,10 @@ class Load:
         return (stream * self.stream + position) * self.tasks + task * self.lanes
 
 
-def measure(settings: DeviceSettings, products: str) -> Peaks:
+def measure(settings: DeviceSettings, gemm_dtype: str) -> Peaks:
     """The best of several runs, on the workers that the model has."""
     if settings.driver == "cuda":
-        return cupti.peaks(settings, products)
+        return cupti.peaks(settings, gemm_dtype)
     load = Load.of(settings)
     with tempfile.TemporaryDirectory() as name:
         iree_compile.compile_module(module(load), load.target.compiler_flags, Path(name, PROGRAM), _TIMEOUT_S)

@@ -36,7 +36,7 @@ def run(
     with spans.step("Listing the dispatches"):
         kernels = inventory.take(artifact, [array.shape for array in inputs], options.compile_timeout).kernels
     with spans.step("Measuring the device's peaks"):
-        limits = peaks.measure(settings, artifact.description.products)
+        limits = peaks.measure(settings, artifact.description.gemm_dtype)
 
     count, warmup = min(_ROUNDS, iterations), min(plan.warmup, 2)
     rounds, calls = timer.Rounds(), list[Call]()

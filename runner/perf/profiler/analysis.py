@@ -172,7 +172,7 @@ def _replayed(
     measure_peaks = functools.cache(peaks.measure)
     for calls, sample in zip(list(models), samples, strict=True):
         kernels = inventory.take(sample.artifact, [array.shape for array in sample.inputs], timeout_s).kernels
-        own = measure_peaks(sample.settings, sample.artifact.description.products)
+        own = measure_peaks(sample.settings, sample.artifact.description.gemm_dtype)
         own = own if settings.aic_metrics_type == "PipeUtilization" else replace(own, bandwidth_gb_per_s=None)
         count = min(max(int(_REPLAYS_NS / max(sample.durations_ns)), _REPLAYS[0]), _REPLAYS[-1])
         with recorder(sample.artifact, sample.inputs, sample.settings) as again:

@@ -92,9 +92,9 @@ def test_irees_own_dispatches_and_flags_are_searched_in_the_whole_model(stopwatc
     )
     stopwatch.gain = lambda settings, is_whole: 1 + len(settings) / 20
     x = torch.randn(512, 512)
-    usual, (model, result) = runner.compile(nn.ReLU(), x), searched(nn.ReLU(), x)
+    default, (model, result) = runner.compile(nn.ReLU(), x), searched(nn.ReLU(), x)
     assert (model.recipe.compiler_flags[-1], model.recipe.steering[0][1]) == ("--iree-opt-level=O3", "tile.first/2")
-    assert [site.kind for site in result.sites] == ["program"] and torch.equal(model(x), usual(x))
+    assert [site.kind for site in result.sites] == ["program"] and torch.equal(model(x), default(x))
 
 
 @pytest.mark.thorough

@@ -107,20 +107,20 @@ class GemmSchedule:
 def choose_schedule(product: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSchedule:
     """The same for any number of threads, so that one artifact serves them all."""
     rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
-    usual = _usual_tile(product, rows, unit)
-    tiles = [*(tile for tile in tiles_of(unit) if tile[1] * unit.lanes % PANEL == 0), usual]
+    default = _usual_tile(product, rows, unit)
+    tiles = [*(tile for tile in tiles_of(unit) if tile[1] * unit.lanes % PANEL == 0), default]
     distinct = {_as_cut(tile, product, rows, unit): tile for tile in tiles}
-    tile_rows, tile_vectors = schedules.tile(knobs, usual, distinct.values())
+    tile_rows, tile_vectors = schedules.tile(knobs, default, distinct.values())
 
-    deep = product.depth if rows <= usual[0] else min(product.depth, _DEPTH_BLOCK)
+    deep = product.depth if rows <= default[0] else min(product.depth, _DEPTH_BLOCK)
     depth_block = knobs("depth_block", deep, (min(product.depth, n) for n in (384, 1536, 4096)))
     high = ceil_div(rows, ceil_div(rows * deep, _ROW_BLOCK_FLOATS))
     if product.groups * product.columns * product.depth <= _WEIGHTS_IN_CACHE:
-        high = min(high, _LOW_BAND * usual[0])  # Then inputs and results pass through memory in order.
+        high = min(high, _LOW_BAND * default[0])  # Then inputs and results pass through memory in order.
     bands = ceil_div(rows, knobs("band_rows", high, (min(rows, n) for n in (48, 256))))
     fetches = knobs("fetches_results", int(product.groups * rows * product.columns > _RESULTS_IN_CACHE), (0, 1))
     # Skylake's own prefetcher does not keep up with four lines of weights a step. With two, asking costs more.
-    is_hungry = rows > usual[0] and usual[1] * unit.lanes >= 4 * PANEL and product.element == "f32"
+    is_hungry = rows > default[0] and default[1] * unit.lanes >= 4 * PANEL and product.element == "f32"
     steps_ahead = knobs("steps_ahead", _STEPS_AHEAD * is_hungry, (0, _STEPS_AHEAD))
     knobs.cost, band = partial(_cost, product, rows, unit), ceil_div(ceil_div(rows, tile_rows), bands)
     return GemmSchedule(tile_rows, tile_vectors, depth_block, band, bool(fetches), steps_ahead)

@@ -55,7 +55,7 @@ def _linear(op: Linear, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Pla
 
 
 def _float8_linear(op: Float8Linear, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
-    return _product(op, replace(use, products="float8"), target, knobs, op.rows, op.columns, op.depth, 1, None)
+    return _product(op, replace(use, gemm_dtype="float8"), target, knobs, op.rows, op.columns, op.depth, 1, None)
 
 
 def _float8_rows(op: Float8Rows, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
@@ -74,7 +74,7 @@ def _attention(op: Attention, use: KernelKey, target: CudaTarget, knobs: Knobs) 
     batch, heads, queries, features = op.query.shape
     keys, outputs = op.value.shape[2:]
     blocks = _block(fixed(features)), _block(fixed(outputs))
-    tile = (64 if use.products != "float32" else 32) if max(blocks) <= 128 else _SMALLEST_DOT
+    tile = (64 if use.gemm_dtype != "float32" else 32) if max(blocks) <= 128 else _SMALLEST_DOT
     rows, columns = (
         knobs(name, min(tile, _block(_usual(size))), (min(n, _block(_usual(size))) for n in (16, 32, 64, 128)))
         for name, size in (("query_block", queries), ("key_block", keys))
@@ -85,9 +85,9 @@ def _attention(op: Attention, use: KernelKey, target: CudaTarget, knobs: Knobs) 
         "attention",
         {"q": q, "k": k, "v": v, "masks": mask, "out": out},
         _sizes(heads=heads, queries=queries, keys=keys, **{name: _layout(view, heads) for name, view in views.items()}),
-        {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "PRODUCTS": use.products}
+        {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "PRODUCTS": use.gemm_dtype}
         | {"FILLS": [FILL] * op.fills, "GUARDED": op.is_guarded}
-        | {"SPAN": _span(keys, columns, _SERIAL_KEYS) if use.products == "float32" else 0}
+        | {"SPAN": _span(keys, columns, _SERIAL_KEYS) if use.gemm_dtype == "float32" else 0}
         | {"QUERY_BLOCK": rows, "KEY_BLOCK": columns, "FEATURE_BLOCK": blocks[0], "OUTPUT_BLOCK": blocks[1]},
         use.is_aligned,
         warps=knobs("warps", 4, (2, 8)),
@@ -152,10 +152,12 @@ def _product(
 ) -> Planned:
     """The largest tile that still gives most multiprocessors one, with as deep a pipeline as shared memory holds."""
     x, weights, *operands, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
-    usual, depth, is_plain = _usual(rows), run * (window.taps if window else 1), use.products == "float32"
+    default, depth, is_plain = _usual(rows), run * (window.taps if window else 1), use.gemm_dtype == "float32"
     largest = _LARGEST_PLAIN_TILE if is_plain or not target.is_hopper else 128 * 256
-    tiles = [(min(m, _block(usual)), min(n, _block(columns))) for m, n in _TILES if m * n <= largest]
-    busy = (tile for tile in tiles if groups * ceil_div(usual, tile[0]) * ceil_div(columns, tile[1]) >= _BUSY_PROGRAMS)
+    tiles = [(min(m, _block(default)), min(n, _block(columns))) for m, n in _TILES if m * n <= largest]
+    busy = (
+        tile for tile in tiles if groups * ceil_div(default, tile[0]) * ceil_div(columns, tile[1]) >= _BUSY_PROGRAMS
+    )
     first = next(busy, tiles[-1])
     m, n = schedules.tile(knobs, first, tiles)
     each = use.dtypes[1].itemsize
@@ -170,7 +172,7 @@ def _product(
     def cost(settings: Mapping[str, Setting]) -> float:
         """The waves of programs, times each one's arithmetic and loads."""
         down, across = schedules.sides(settings["tile"])
-        waves = ceil_div(groups * ceil_div(usual, down) * ceil_div(columns, across), _BUSY_PROGRAMS)
+        waves = ceil_div(groups * ceil_div(default, down) * ceil_div(columns, across), _BUSY_PROGRAMS)
         return waves * (down * across + 64 * (down + across)) * (1 + 4 / int(settings["step"]))
 
     knobs.cost, panel = cost, 1 if isinstance(op, Float8Linear) else op.packing.width
@@ -179,7 +181,7 @@ def _product(
         {"x": x, "weights": weights, "operands": operands, "out": out},
         _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
         {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
-        | {"PANEL": panel, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.products}
+        | {"PANEL": panel, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.gemm_dtype}
         | {"SPAN": _span(depth, step, _SERIAL_DEPTH if is_plain else _SERIAL_DEPTH_ON_TENSOR_CORES)}
         | {"HEIGHT": m, "WIDTH": n, "STEP": step, "PREFETCH": lines * prefetches},
         use.is_aligned,

@@ -75,10 +75,10 @@ def table(also: Sequence[str] = ()) -> dict[Any, Decomposition]:
         with contextlib.suppress(AttributeError):
             further[_named(name).default] = decomposition
     further |= {op: in_reserve(op) for op in map(_named, also)}
-    usual = {op: decomposition for op, decomposition in _defaults().items() if op not in _KEPT}
+    default = {op: decomposition for op, decomposition in _defaults().items() if op not in _KEPT}
     further |= _primitives() if also else {}
-    further |= preconditions.added_to(usual | further)
-    return usual | {op: _not_within_itself(item) for op, item in further.items()}
+    further |= preconditions.added_to(default | further)
+    return default | {op: _not_within_itself(item) for op, item in further.items()}
 
 
 def in_reserve(op: Any) -> Any:

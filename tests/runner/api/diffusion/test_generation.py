@@ -28,8 +28,8 @@ def folders(tmp_path_factory):
 def generate(capfd, folders):
     def run(*flags, ckpt="stable_diffusion"):
         settings = dict(zip(SMALL[::2], SMALL[1::2], strict=True))
-        usual = [word for pair in settings.items() if pair[0] not in flags for word in pair]
-        return tankrun(capfd, "generate", "--ckpt", folders.get(ckpt, ckpt), *usual, *flags)
+        default = [word for pair in settings.items() if pair[0] not in flags for word in pair]
+        return tankrun(capfd, "generate", "--ckpt", folders.get(ckpt, ckpt), *default, *flags)
 
     return run
 
