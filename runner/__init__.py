@@ -1,4 +1,4 @@
-"""tankrun: compile a model with IREE, prove it against the original, and run it faster."""
+"""tankrun compiles a model with IREE, verifies it against the original, and runs it faster."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The public functions, the `torch.compile` backend and the wrapper for diffusers pipelines."""
+"""Holds the public functions, the `torch.compile` backend and the wrapper for diffusers pipelines."""

@@ -1,4 +1,4 @@
-"""`runner.tune`, and the short search that --tuning-level adds to a build."""
+"""Defines `runner.tune`, and the short search that --tuning-level adds to a build."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def tune(
     dynamic_shapes: Any = None,
     **options: Any,
 ) -> CompiledModel:
-    """Compiles a model as `compile` does, with the fastest schedules that a search of `budget` seconds finds.
+    """Compiles a model as `compile` does, with the fastest kernel configurations found in `budget` seconds.
 
     They are kept in the tank, and later builds use them for any model that has the same ops.
     """

@@ -1,4 +1,4 @@
-"""`runner.check`, which compares a model with its original to find what is wrong."""
+"""Defines `runner.check`, which compares a model with its original to find what is wrong."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`runner.compile`, which compiles a model or a diffusers pipeline."""
+"""Defines `runner.compile`, which compiles a model or a diffusers pipeline."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def compile(
     dynamic_shapes: Any = None,
     **options: Any,
 ) -> CompiledModel | Any:
-    """Compiles a model for an example call, proves it against the original, and keeps it in the tank.
+    """Compiles a model for an example call, verifies it against the original, and keeps it in the tank.
 
     `model` is an nn.Module, a function, an ExportedProgram, a catalogue's name, a hub id, or the path of a
     model's file or folder or of a bundle. Without `args` and `kwargs`, the inputs are inferred or taken from

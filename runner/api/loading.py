@@ -1,4 +1,4 @@
-"""`runner.load`, which opens a bundle."""
+"""Defines `runner.load`, which opens a bundle."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tank import bundle
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> CompiledModel:
-    """Opens a bundle after checking its hashes. Imports neither torch nor the compiler."""
+    """Opens a bundle after checking its hashes. It imports neither torch nor the compiler."""
     settings = options_from_keywords(options)
     with trace.recording(settings.trace_file, until_exit=True):
         model = LoadedModel(read_bundle(Path(path), settings), settings)

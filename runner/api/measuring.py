@@ -1,4 +1,4 @@
-"""`runner.benchmark` and `runner.profile`, and the HTML report of their results."""
+"""Defines `runner.benchmark` and `runner.profile`, and the HTML report of their results."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def benchmark(
 ) -> Benchmark:
     """Compiles a model as `compile` does, and times it beside its peers.
 
-    Those are `eager`, `inductor`, `onnxruntime`, `openvino`, and `iree`, which is IREE without our kernels.
+    `against` takes `eager`, `inductor`, `onnxruntime`, `openvino`, and `iree`, which is IREE without our kernels.
     """
     settings, arguments = options_from_keywords(options), Arguments.of(args, kwargs, dynamic_shapes)
     with trace.recording(settings.trace_file):

@@ -1,4 +1,4 @@
-"""--compile_export_mode, whose other modes run a model without a build ahead of time."""
+"""Runs a model in eager PyTorch or through torch.compile, when --compile_export_mode asks for no build beforehand."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ AHEAD_OF_TIME = "export_aoti"
 
 
 def run_in_torch(model: Any, options: Options) -> tuple[str, dict[str, Array], Verification]:
-    """The model's name and its outputs by name, from the original or by way of torch.compile."""
+    """Runs the model once, and returns its name, its outputs by name, and whether they are verified."""
     import torch
 
     from runner.builder.catalogue.resolve import job_for

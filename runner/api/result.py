@@ -1,4 +1,4 @@
-"""A loaded model together with the request that it answers."""
+"""Keeps a loaded model together with the request that it answers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A Dask cluster, on which each task has a worker to itself, and a lost worker costs only its task."""
+"""Runs tasks on a Dask cluster. Each task has a worker to itself, and a lost worker costs only its own task."""
 
 from __future__ import annotations
 
@@ -48,12 +48,12 @@ class Cluster:
             yield cls(client, address)
 
     def ask(self, question: Callable[..., R], *arguments: Any) -> dict[str, R]:
-        """Each worker's answer."""
+        """Calls a function on every worker, and returns the results by the workers' addresses."""
         answers: dict[str, R] = self._client.run(question, *arguments, workers=self.workers)
         return answers
 
     def map(self, work: Callable[[T], R], items: Iterable[T], workers: Sequence[str]) -> Iterator[tuple[int, R | None]]:
-        """Each result as it comes, with its item's position. It is None if the worker was lost."""
+        """Yields each item's position and result as soon as it is done. The result is None if its worker was lost."""
         waiting, running = enumerate(items), dict[str, tuple[int, Any]]()
         item = next(waiting, None)
         while item or running:
@@ -66,7 +66,7 @@ class Cluster:
             if item and not idle and not running:
                 raise RunnerError("The cluster has lost all of its workers.\nWhat was done is kept: run this again.")
             while item and idle:
-                with warnings.catch_warnings(action="ignore"):  # That a task is large.
+                with warnings.catch_warnings(action="ignore"):  # Dask warns that a task is large.
                     future = self._client.submit(work, item[1], workers=[worker := idle.pop()], pure=False)
                 running[worker], item = (item[0], future), next(waiting, None)
             time.sleep(_POLL_S)
@@ -78,7 +78,7 @@ class Cluster:
             raise RunnerError("The Dask scheduler is lost.\nWhat was done is kept: run this again.") from error
 
     def _result(self, future: Any, worker: str) -> Any:
-        """A task that is tied to a lost worker would wait for it for ever, even for a result that it had."""
+        """Waits for a result while its worker lives. Dask itself would wait for ever for a lost worker's result."""
         while worker in self._alive():
             with contextlib.suppress(TimeoutError):
                 return future.result(timeout=_CONNECT_S * 6)

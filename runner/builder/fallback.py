@@ -1,4 +1,4 @@
-"""The fallback chain, which decides what to try after a recipe has failed."""
+"""The fallback chain decides what to try after a recipe has failed."""
 
 from __future__ import annotations
 

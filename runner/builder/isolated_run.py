@@ -1,4 +1,4 @@
-"""A new program's first run, in a child process, where a crash costs only its recipe.
+"""Runs a new program for the first time in a child process, so that a crash costs only its recipe.
 
 A GPU in the compute mode EXCLUSIVE_PROCESS admits one process at a time. So this process leaves the device alone until
 the child has ended. If it holds the device already, the child is turned away and the program runs here instead.
@@ -37,7 +37,7 @@ _TIMEOUT_S = 3600
 _OUTPUTS = ".outputs"
 
 NamedInputs = tuple[str, Sequence[Array]]
-"""A set of inputs, and its name."""
+"""A test case is passed as its name and its inputs."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _Request:
     signature: Signature
     settings: DeviceSettings
     files: list[str]
-    """Each holds a set of inputs, and makes way for a file of their outputs."""
+    """Each file holds one test case's inputs. The child replaces it with a file of their outputs."""
     traces: str
 
 
@@ -56,13 +56,13 @@ def run(
     weights: Path,
     signature: Signature,
     settings: DeviceSettings,
-    draws: Sequence[NamedInputs],
+    cases: Sequence[NamedInputs],
     folder: Path,
     traces: Path | None = None,
 ) -> list[list[Array]]:
-    """The program's outputs for each draw. The tensors that it traces go into `traces`, as ORDER_KEY.npy."""
-    files = [folder / f"trial{number}.safetensors" for number in range(len(draws))]
-    for file, (_, inputs) in zip(files, draws, strict=True):
+    """Returns the outputs for each test case. Any tensors that the program traces go into `traces` as ORDER_KEY.npy."""
+    files = [folder / f"case{number}.safetensors" for number in range(len(cases))]
+    for file, (_, inputs) in zip(files, cases, strict=True):
         _save(file, inputs)
     request = _Request(str(program), str(weights), signature, settings, list(map(str, files)), str(traces or ""))
     try:
@@ -70,13 +70,13 @@ def run(
     except DeviceBusyError:
         problem = _run_unprotected(request)
     if problem:
-        unfinished = (name for file, (name, _) in zip(files, draws, strict=True) if file.exists())
-        raise TrialError(problem, next(unfinished, draws[-1][0]))
+        unfinished = (name for file, (name, _) in zip(files, cases, strict=True) if file.exists())
+        raise TrialError(problem, next(unfinished, cases[-1][0]))
     return [list(tensorfile.load(file.with_suffix(_OUTPUTS)).values()) for file in files]
 
 
 def _launch(request: _Request) -> str | None:
-    """Gives what went wrong."""
+    """Runs the program in a child process, and returns what went wrong, if anything did."""
     process.make_room()
     try:
         outcome = process.run(process.python(__name__), json.dumps(msgspec.to_builtins(request)).encode(), _TIMEOUT_S)
@@ -87,12 +87,12 @@ def _launch(request: _Request) -> str | None:
     if outcome.status == errno.ENOSPC:
         raise OSError(errno.ENOSPC, outcome.stderr.strip())
     outcome.raise_passed_on()
-    lines = outcome.stderr.strip().splitlines() or [f"the trial exited with status {outcome.status}"]
+    lines = outcome.stderr.strip().splitlines() or [f"the child process exited with status {outcome.status}"]
     return lines[-1] if outcome.status else None
 
 
 def _run_unprotected(request: _Request) -> str | None:
-    """Runs the program in this process, and gives what went wrong."""
+    """Runs the program in this process, and returns what went wrong, if anything did."""
     settings = request.settings
     devices.get(settings)
     try:
@@ -132,14 +132,20 @@ def main() -> None:
 
 
 def _trace_saver(folder: Path, settings: DeviceSettings) -> OnTrace:
-    """IREE's integers have no sign, and are taken to be signed. bfloat16, which .npy lacks, is widened."""
+    """Returns a callback that saves traced tensors.
+
+    IREE's integers have no sign, so they are saved as signed. bfloat16, which .npy lacks, is saved as float32.
+    """
     names = {int(getattr(iree.HalElementType, dtype.iree)): name for name, dtype in reversed(DTYPES.items())}
-    port, order = transfers.for_device(settings.driver, settings.index or 0, devices.get(settings)), itertools.count()
+    transfer, order = (
+        transfers.for_device(settings.driver, settings.index or 0, devices.get(settings)),
+        itertools.count(),
+    )
 
     def save(key: str, views: Sequence[Any]) -> None:
         for view in views:
             name = names[int(view.element_type)]
-            array = port.receive(view, numpy_dtype(name))
+            array = transfer.receive(view, numpy_dtype(name))
             np.save(folder / f"{next(order):05}_{key}.npy", array.astype(np.float32) if name == "bfloat16" else array)
 
     return save

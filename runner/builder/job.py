@@ -1,4 +1,4 @@
-"""A request to compile one model. Nothing here imports torch until the model has to be captured."""
+"""A job is a request to compile one model. Nothing here imports torch until the model has to be captured."""
 
 from __future__ import annotations
 

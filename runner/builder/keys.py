@@ -1,11 +1,12 @@
-"""The names under which a build's results are kept. Each holds all that went into what it names.
+"""Makes the keys under which a build's results are stored. Each key holds everything that went into what it names.
 
-source    what a model is called, where that settles what it is      ->  a model key
-model     a program, weights, an example and the bounds              ->  an artifact for each target
-program   a graph, a signature, the options and the code generators  ->  a vmfb for each target and recipe
-weights   a program, a recipe and the original weights               ->  the packed weights
-name      a name in the catalogue                                    ->  model keys, and a portable key
-portable  a graph, a signature, weights and an example               ->  MLIR for any target
+key       is made of                                                 and names
+source    a model's name or files, if they settle what it is         a model key
+model     a program, weights, an example and the tolerances          an artifact for each target
+program   a graph, a signature, the options and tankrun's own code   a vmfb for each target and recipe
+weights   a program, a recipe and the original weights               the packed weights
+name      a name in the catalogue                                    model keys, and a portable key
+portable  a graph, a signature, weights and an example               MLIR for any target
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ def portable_key(model: Key) -> Key:
 
 
 def digest_of_arrays(arrays: Iterable[Array]) -> str:
-    """Of their bytes alone: the graph and the signature hold their shapes."""
+    """Hashes only the arrays' bytes, since the graph and the signature hold their shapes."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(as_bytes(array).data)

@@ -1,4 +1,4 @@
-"""Finding what a tank already has, here or on a remote. This path imports neither torch nor the compiler."""
+"""Finds what the local tank or a remote already has. Nothing here imports torch or the compiler."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from tank.remotes import Remotes
 from tank.results import ID_LENGTH, Result
 from tank.store import Store
 
-# What the parts of a model's key stand for, where their names do not say.
+# These describe the parts of a model's key whose names are not clear by themselves.
 _PARTS = {
     "graph": "the model's graph",
     "signature": "its inputs and outputs",
@@ -79,19 +79,19 @@ class Lookup:
             self.remotes.fetch(key, lambda offers: [m for m in offers if m.variant.get("target") == plain(target)][:1])
 
     def find(self, keys: Sequence[Key]) -> Artifact | None:
-        """The best whole variant of these models that serves, from the local tank or else from a remote."""
+        """Returns the best usable build of these models, from the local tank or else from a remote."""
         artifact = None if self.options.force_update_tank else self.local(keys)
         if not artifact:
             self.fetch(keys)
         return artifact or self.local(keys)
 
     def local(self, keys: Sequence[Key]) -> Artifact | None:
-        manifests = self._serving(manifest for key in keys for manifest in self.store.variants(key))
+        manifests = self._usable(manifest for key in keys for manifest in self.store.variants(key))
         entry = next(filter(None, map(self.store.open, manifests)), None)
         return Artifact.of(entry) if entry else None
 
     def fetch(self, keys: Sequence[Key]) -> bool:
-        return any(self.remotes.fetch(key, lambda offers: self._serving(offers)[:1]) for key in keys)
+        return any(self.remotes.fetch(key, lambda offers: self._usable(offers)[:1]) for key in keys)
 
     def by_source(self, source: Key | None, *, may_fetch: bool) -> Artifact | None:
         """Follows the link from a source key to the model that was built from it."""
@@ -105,33 +105,33 @@ class Lookup:
             self.store.put(source, {}, {}, links=[artifact.entry.manifest.key])
 
     def explain(self, key: Key) -> Explanation:
-        """Of the local tank alone."""
+        """Says why the local tank has or lacks a usable build for this key."""
         if self.local([key]):
             return Explanation(True, key.digest[:ID_LENGTH])
         if variants := self.store.variants(key):
-            verdicts = map(self._judged, variants)
-            reasons = [found if isinstance(found, str) else "its files are damaged or missing" for found in verdicts]
+            findings = map(self._description_if_usable, variants)
+            reasons = [found if isinstance(found, str) else "its files are damaged or missing" for found in findings]
             return Explanation(False, key.digest[:ID_LENGTH], objections=tuple(dict.fromkeys(reasons)))
 
         def distance(other: Manifest) -> tuple[bool, int, float]:
-            is_stranger = other.provenance.model != self.name and other.key.parts.get("graph") != key.parts["graph"]
-            return is_stranger, len(key.differences(other.key)), -other.provenance.created
+            is_other_model = other.provenance.model != self.name and other.key.parts.get("graph") != key.parts["graph"]
+            return is_other_model, len(key.differences(other.key)), -other.provenance.created
 
         if not (nearest := min(self.store.manifests(key.kind), key=distance, default=None)):
             return Explanation(False, None)
         differences = [Difference(part, *values) for part, values in key.differences(nearest.key).items()]
         return Explanation(False, nearest.key.digest[:ID_LENGTH], nearest.provenance.model, tuple(differences))
 
-    def _serving(self, manifests: Iterable[Manifest]) -> list[Manifest]:
-        """The best first."""
+    def _usable(self, manifests: Iterable[Manifest]) -> list[Manifest]:
+        """Returns the builds that can be used here. Those for the best target come first, then tuned ones, then new."""
         usable = []
         for manifest in manifests:
-            if isinstance(found := self._judged(manifest), Description):
+            if isinstance(found := self._description_if_usable(manifest), Description):
                 usable.append(((found.target.rank, bool(found.tuning), manifest.provenance.created), manifest))
         return [manifest for _, manifest in sorted(usable, key=lambda pair: pair[0], reverse=True)]
 
-    def _judged(self, manifest: Manifest) -> Description | str:
-        """Its description if it serves, and else the reason."""
+    def _description_if_usable(self, manifest: Manifest) -> Description | str:
+        """Returns the build's description if it can be used, and else the reason why not."""
         try:
             description = Description.of(manifest.metadata)
         except msgspec.ValidationError as error:
@@ -139,7 +139,7 @@ class Lookup:
         return self._objection(description) or self._staleness(description) or description
 
     def _objection(self, description: Description) -> str | None:
-        """Where the user chose the target, it need not run here."""
+        """Says why a build cannot be used. If the user chose its target, it need not be able to run here."""
         options = self.options
         if description.iree_version != toolchain.iree_version():
             return f"it is built with IREE {description.iree_version}"
@@ -149,16 +149,18 @@ class Lookup:
         return None if is_chosen else description.target.why_not_here(options.device_index)
 
     def _staleness(self, description: Description) -> str | None:
-        """A tuned build may come from a remote without its records, and then speaks for itself."""
+        """Says why a build's tuning is out of date. One from a remote may have records that the local tank lacks."""
         database, tuning = self.tuning, description.tuning
         if not tuning and database.is_empty:
             return None
         scope = database.scope(description.target, description.work)
         if tuning and (database.is_closed or not scope or tuning.machine != scope.machine):
             return f"it is tuned for {printable(tuning.machine)}"
-        wanted, own = {*database.tuned(scope, description.sites)}, {*(tuning.records if tuning else ())}
+        wanted, applied = {*database.tuned(scope, description.sites)}, {*(tuning.records if tuning else ())}
         is_exact = (tuning and tuning.is_from_files) or database.given(scope).keys() & {*description.sites}
-        return None if (wanted == own if is_exact else wanted <= own) else "it is built with other tuning records"
+        return (
+            None if (wanted == applied if is_exact else wanted <= applied) else "it is built with other tuning records"
+        )
 
 
 @dataclass(frozen=True)
@@ -177,11 +179,11 @@ class Difference:
 class Explanation(Result):
     hit: bool
     nearest: str | None
-    """The id of the entry that serves, or that comes nearest."""
+    """This is the id of the entry that would be used, or else of the one that comes nearest."""
     nearest_model: str | None = None
     differences: tuple[Difference, ...] = ()
     objections: tuple[str, ...] = ()
-    """Why no build of the very key serves."""
+    """These are the reasons why no build with exactly this key can be used."""
 
     def __str__(self) -> str:
         if self.hit or not self.nearest:
@@ -193,9 +195,9 @@ class Explanation(Result):
 
 
 def still_stand(rejections: Iterable[Rejection], options: Options) -> bool:
-    """Whether these recipes would fail again. One that lacked only time, memory or a package might not.
+    """Tells whether these recipes would fail again. One that lacked only time, memory or a package might not.
 
-    SIGKILL never comes from a program itself. Linux sends it when memory runs out.
+    A program never causes SIGKILL itself. Linux sends it when memory runs out.
     """
     return not any(
         (item.timeout_s is not None and item.timeout_s < options.compile_timeout)

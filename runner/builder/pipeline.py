@@ -1,4 +1,4 @@
-"""The main path of a build: capture, look up, rewrite, lower, compile, verify and store."""
+"""The main path of a build is here: capture, look up, rewrite, lower, compile, verify and store."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is being built, a graph or an MLIR module, behind the one contract that the ladder needs."""
+"""A compilation unit is the graph or MLIR module that is being built. Both kinds offer the builder the same methods."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ from runner.runtime.verify.reference import Reference
 
 @dataclass(frozen=True)
 class RewrittenUnit:
-    """What a recipe's passes make of a unit. Its MLIR and its packed weights are computed only when asked for."""
+    """Holds what a recipe's passes make of a unit. Its MLIR and packed weights are computed only when asked for."""
 
     recipe: Recipe
     identity: str
-    """This is equal for two recipes that come to the same MLIR."""
+    """Two recipes have the same identity if they come to the same MLIR."""
     signature: Signature
     work: int
     weight_specs: Sequence[TensorSpec]
@@ -52,11 +52,9 @@ class RewrittenUnit:
 
     def lower(self, target: Target) -> str:
         """Returns the MLIR for a target, with our kernels in the configurations that the recipe has for them."""
-        return (
-            self.text
-            if self.graph is None
-            else lower(self.graph, target, self.recipe.tuning, gemm_dtype=self.gemm_dtype)
-        )
+        if self.graph is None:
+            return self.text
+        return lower(self.graph, target, self.recipe.tuning, gemm_dtype=self.gemm_dtype)
 
 
 class CompilationUnit(Protocol):
@@ -64,20 +62,19 @@ class CompilationUnit(Protocol):
     def program(self) -> Program | MlirProgram: ...
 
     @property
-    def dtype(self) -> str:
-        """The precision that is being built."""
+    def dtype(self) -> str: ...
 
     @property
     def reference(self) -> Reference | None: ...
 
     def digests(self) -> tuple[str, str]:
-        """Of the program without its weights, and of the weights."""
+        """Returns a digest of the program without its weights, and one of the weights."""
 
     def check(self) -> None:
         """Raises if no recipe could build it faithfully, and warns if none could as it was asked for."""
 
     def takes(self, recipe: Recipe) -> bool:
-        """Whether the recipe applies."""
+        """Tells whether the recipe can build this kind of unit."""
 
     def rewrite(self, recipe: Recipe) -> RewrittenUnit: ...
 
@@ -85,9 +82,9 @@ class CompilationUnit(Protocol):
 class GraphUnit:
     def __init__(self, program: Program, dtype: str, *, is_tf32: bool = False) -> None:
         self.program, self.dtype = program, dtype
-        # TF32 has float16's digits, and is held to its error.
+        # TF32 has as many mantissa bits as float16, and so is held to float16's error.
         self._precision = torch.float16 if is_tf32 and dtype == "float32" else getattr(torch, dtype)
-        self._sources: dict[tuple[str, ...], Decomposed] = {}
+        self._graphs: dict[tuple[str, ...], Decomposed] = {}
 
     @property
     def reference(self) -> Reference:
@@ -111,56 +108,56 @@ class GraphUnit:
         return True
 
     def rewrite(self, recipe: Recipe) -> RewrittenUnit:
-        source = self.decomposed(recipe)
-        return self.rewrite_graph(source, restated(self.program.signature, source.graph), recipe)
+        decomposed = self.decomposed(recipe)
+        return self.rewrite_graph(decomposed, restated(self.program.signature, decomposed.graph), recipe)
 
     def decomposed(self, recipe: Recipe) -> Decomposed:
-        """The graph that the recipe's rewrites start from."""
+        """Returns the graph that the recipe's passes start from."""
         return self._decomposed(recipe.decomposed)
 
-    def reference_for(self, source: Decomposed) -> Reference:
-        """For a source, or an excerpt of one, as PyTorch runs it."""
+    def reference_for(self, decomposed: Decomposed) -> Reference:
+        """Returns the ways to run a graph, or a subgraph of it, in PyTorch."""
         precision, own = self._precision, self.program.dtype
-        exact = functools.partial(source.run, precision=torch.float64)
-        rounded = functools.partial(source.run, precision=None if precision == own else precision)
+        exact = functools.partial(decomposed.run, precision=torch.float64)
+        rounded = functools.partial(decomposed.run, precision=None if precision == own else precision)
 
         def nearby(inputs: Sequence[Array], steps: int) -> tuple[list[Array], list[Array]]:
             nudge = steps * torch.finfo(precision).eps * 0.7
             return exact(inputs, nudge=nudge), rounded(inputs, nudge=nudge)
 
         return Reference(
-            original=source.run,
+            original=decomposed.run,
             exact=exact,
             rounded=rounded,
             nearby=nearby,
             is_lowered=precision.itemsize < own.itemsize,
-            randomly_rounded=source.randomly_rounded,
-            seconds=source.seconds_to_verify,
-            ops=len(source.graph.nodes),
+            randomly_rounded=decomposed.randomly_rounded,
+            seconds=decomposed.seconds_to_verify,
+            ops=len(decomposed.graph.nodes),
         )
 
-    def rewrite_graph(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
-        return self._rewrite(source, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
+    def rewrite_graph(self, decomposed: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
+        return self._rewrite(decomposed, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
 
     @staticmethod
     def _rewrite(
-        source: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype
+        decomposed: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype
     ) -> RewrittenUnit:
         try:
-            rewritten = rewrite(source, recipe, own_dtype=own, dtype=dtype)
+            rewritten = rewrite(decomposed, recipe, own_dtype=own, dtype=dtype)
         except ModelError:
             raise
         except Exception as error:
             raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
-        return as_unit(rewritten, signature, recipe)
+        return _as_unit(rewritten, signature, recipe)
 
     def _decomposed(self, also: tuple[str, ...]) -> Decomposed:
-        if also not in self._sources:
-            self._sources[also] = decompose(self.program.exported, is_training=self.program.is_training, also=also)
-        return self._sources[also]
+        if also not in self._graphs:
+            self._graphs[also] = decompose(self.program.exported, is_training=self.program.is_training, also=also)
+        return self._graphs[also]
 
 
-def as_unit(rewritten: Rewritten, signature: Signature, recipe: Recipe) -> RewrittenUnit:
+def _as_unit(rewritten: Rewritten, signature: Signature, recipe: Recipe) -> RewrittenUnit:
     nodes, checks, constants = rewritten.graph.nodes, rewritten.checks, rewritten.constants
     inputs = tuple(replace(spec, indexes=checks.inputs.get(n)) for n, spec in enumerate(signature.inputs))
     flops = sum(node.target.flops for node in nodes if isinstance(node.target, FusedOp))
@@ -196,7 +193,7 @@ class MlirUnit:
         return hashlib.sha256(described.encode()).hexdigest(), keys.digest_of_arrays(self.program.weights.values())
 
     def check(self) -> None:
-        """Only the compiler can tell."""
+        """Does nothing, because only the compiler can tell whether a module is valid."""
 
     def takes(self, recipe: Recipe) -> bool:
         return not recipe.own_kernels

@@ -1,4 +1,4 @@
-"""A bundle for another version of IREE or another Vulkan subgroup size, compiled again from the MLIR that it keeps."""
+"""Recompiles a bundle from its MLIR, if it is for another version of IREE or another Vulkan subgroup size."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _log = logging.getLogger("tankrun")
 
 
 def for_installed_iree(artifact: Artifact, options: Options) -> Artifact:
-    """The new program is kept in the tank, and the bundle stays as it is. It checks itself when it loads."""
+    """Returns an artifact that can run here. The bundle stays as it is, and the new program is kept in the tank.
+
+    The new program is verified against the bundle's expected outputs when it is loaded.
+    """
     old, entry, version = artifact.description, artifact.entry, toolchain.iree_version()
     resized = old.target.resized(options.device_index) if isinstance(old.target, VulkanTarget) else None
     target = resized or old.target
@@ -51,14 +54,14 @@ def for_installed_iree(artifact: Artifact, options: Options) -> Artifact:
                 "Build it anew: tankrun compile MODEL -o FOLDER" + f" --target {target.name}" * bool(resized)
             ) from error
     flags = tuple(program.manifest.metadata.get("compiler_flags", old.compiler_flags))
-    unproved = replace(old.verification, verified=None, reason="it has been compiled again since", device=None)
-    description = replace(old, target=target, compiler_flags=flags, iree_version=version, verification=unproved)
+    unverified = replace(old.verification, verified=None, reason="it has been compiled again since", device=None)
+    description = replace(old, target=target, compiler_flags=flags, iree_version=version, verification=unverified)
     manifest = replace(entry.manifest, files=entry.manifest.files | program.manifest.files, metadata=plain(description))
     return Artifact(Entry(manifest, entry.paths | program.paths, program.hold), description)
 
 
 def _flags_for(target: Target, stored: tuple[str, ...]) -> tuple[str, ...]:
-    """A Vulkan target's flags hold its subgroup size, and a description of the device in one version's syntax."""
+    """Replaces a Vulkan target's flags, which hold its subgroup size and are written in one IREE version's syntax."""
     if not isinstance(target, VulkanTarget):
         return stored
     return *target.compiler_flags, *(flag for flag in stored if not flag.startswith(TARGET_FLAGS))

@@ -1,4 +1,4 @@
-"""What a build must match: the original's outputs on the example and on other draws."""
+"""Chooses the test cases that a build is verified on, and runs the original model on each."""
 
 from __future__ import annotations
 
@@ -22,26 +22,26 @@ from runner.runtime.verify.compare import compare
 from runner.runtime.verify.reference import Reference, UnknownAnswerError
 from runner.runtime.verify.results import EXAMPLE, RANDOM_CASE
 
-# How many sizes the original may reject before the search ends.
+# The search for other sizes ends after the original has rejected this many.
 _ATTEMPTS = 4
-# Tells another branch of the model from rounding. Verification then holds that size to the usual bounds.
+# A relative error above this suggests another branch of the model. Verification itself uses tighter bounds.
 _SAME_FUNCTION = 0.01
-# The seconds that the structured draws may take together, and likewise the one at much larger sizes. A build's own time
-# grows with the number of its ops.
+# The structured cases together may take this many seconds, and so may the case at much larger sizes. The allowance
+# grows with the number of ops, as the build's own time does.
 _LEAST_ALLOWANCE, _ALLOWANCE_PER_OP = 0.25, 0.003
-# The most that this last draw may cost, as a multiple of the example. A device may be far slower than the estimate.
+# The larger case may cost at most this many times the example, since a device may be far slower than estimated.
 _MOST_GROWTH = 100
 
 
 class Verifier:
-    """The original is run once for each set of inputs, however many recipes are judged."""
+    """Holds a comparator for each test case. The original runs once for each, however many recipes are tried."""
 
     def __init__(self, reference: Reference, example: Sequence[Array], options: Options) -> None:
         self._reference, self._options = reference, options
         self._comparators: list[Comparator] = []
         self._at_sizes: dict[str, Comparator] = {}
         self._ties: dict[str, str] | None = None
-        self._ones: dict[str, bool] = {}
+        self._allows_one: dict[str, bool] = {}
         self._allowance = _LEAST_ALLOWANCE + _ALLOWANCE_PER_OP * reference.ops
         self.example = self._comparator(EXAMPLE, example)
 
@@ -55,39 +55,40 @@ class Verifier:
         return cls(reference, unit.program.example, options) if (reference := unit.reference) else None
 
     def narrowed(self, signature: Signature) -> Signature:
-        """Gives the signature without the sizes that tracing allowed and the original does not.
+        """Returns the signature without the sizes that tracing allowed and the original does not.
 
-        Dimensions become one where the original needs them equal. A bound is raised to 2 if the graph, which is traced
-        for 2 or more, is not the original at 1.
+        Dimensions are merged where the original needs them equal. The graph is traced for sizes of 2 or more, so a
+        dimension may be 1 only if the graph agrees with the original there too.
         """
         if self._ties is None:
             self._ties = self._find_ties(signature)
         signature = tied(signature, self._ties)
-        if not self._ones:
-            own = self._example_sizes(signature)
-            self._ones = {name: size == 1 or self._holds_at_one(signature, own, name) for name, size in own.items()}
+        if not self._allows_one:
+            example_sizes = self._example_sizes(signature)
+            self._allows_one = {
+                name: size == 1 or self._holds_at_one(signature, example_sizes, name)
+                for name, size in example_sizes.items()
+            }
         dimensions = [
-            item if self._ones[item.name] else replace(item, low=max(item.low, 2))
+            item if self._allows_one[item.name] else replace(item, low=max(item.low, 2))
             for item in signature.sizes.dimensions
         ]
         return replace(signature, sizes=replace(signature.sizes, dimensions=tuple(dimensions)))
 
     def comparators(self, signature: Signature) -> list[Comparator]:
-        """For the example first, and then for draws within the signature's index ranges and sizes."""
+        """Returns the example's comparator first, and then those of test cases that the signature allows."""
         if not self._comparators:
             others = []
             with contextlib.suppress(UnknownAnswerError):
-                others = self._second_draw(signature)
+                others = self._random(signature)
                 others += self._at_other_sizes(signature) if signature.sizes.dimensions else []
                 others += self._structured(signature)
             self._comparators = [self.example, *others]
         return self._comparators
 
-    def _second_draw(self, signature: Signature) -> list[Comparator]:
+    def _random(self, signature: Signature) -> list[Comparator]:
         try:
-            return [
-                self._comparator(RANDOM_CASE, random_case(signature.inputs, self.example.inputs, self._options.seed))
-            ]
+            return [self._comparator(RANDOM_CASE, self._randomized(signature, self.example.inputs))]
         except UnknownAnswerError:
             raise
         except UsageError:
@@ -95,22 +96,25 @@ class Verifier:
             return []
 
     def _structured(self, signature: Signature) -> Iterator[Comparator]:
-        """These need a float64 run to tell a fault from bad conditioning. An 8-bit build is fitted to usual values."""
+        """Yields the cases with extreme or nearly constant values, as far as there is time for them.
+
+        They need a float64 run to tell a fault from bad conditioning, and an 8-bit build is not calibrated for them.
+        """
         if not self._reference.seconds or self._reference.simulated:
             return
         left, each = self._allowance, self._reference.seconds(self.example.inputs)
-        for draw, inputs in structured_cases(signature.inputs, self.example.inputs, self._options.seed):
+        for case, inputs in structured_cases(signature.inputs, self.example.inputs, self._options.seed):
             if (left := left - each) < 0:
                 return
             with contextlib.suppress(UsageError):
-                yield self._comparator(draw, inputs, follows_example=True)
+                yield self._comparator(case, inputs, follows_example=True)
 
     def _at_other_sizes(self, signature: Signature) -> list[Comparator]:
-        own, comparators = self._example_sizes(signature), []
-        taken, rejection = [own], "no other sizes meet its conditions"
-        for aims in (sizes.smaller(own), sizes.larger(own)):
+        example_sizes, comparators = self._example_sizes(signature), []
+        taken, rejection = [example_sizes], "no other sizes meet its conditions"
+        for wanted in (sizes.smaller(example_sizes), sizes.larger(example_sizes)):
             for attempt in range(_ATTEMPTS):
-                if (values := sizes.near(signature.sizes, own, aims, attempt)) is None or values in taken:
+                if (values := sizes.near(signature.sizes, example_sizes, wanted, attempt)) is None or values in taken:
                     continue
                 try:
                     comparators.append(self._comparator_at(signature, values))
@@ -132,11 +136,13 @@ class Verifier:
         return comparators
 
     def _much_larger(self, signature: Signature, taken: Sequence[Mapping[str, int]]) -> Iterator[dict[str, int]]:
-        """Sizes that go further than those already taken, and that the build has time for. The costliest is first."""
+        """Yields sizes beyond those already taken that the build has time to verify, with the costliest first."""
         if not (seconds := self._reference.seconds):
             return
-        own, most = taken[0], min(self._allowance, _MOST_GROWTH * seconds(self.example.inputs))
-        for values in filter(None, (sizes.near(signature.sizes, own, aims) for aims in sizes.much_larger(own))):
+        example_sizes, most = taken[0], min(self._allowance, _MOST_GROWTH * seconds(self.example.inputs))
+        for values in filter(
+            None, (sizes.near(signature.sizes, example_sizes, wanted) for wanted in sizes.much_larger(example_sizes))
+        ):
             is_further = any(size > max(other[name] for other in taken) for name, size in values.items())
             if is_further and seconds([np.broadcast_to(0, spec.shape_at(values)) for spec in signature.inputs]) <= most:
                 yield values
@@ -147,12 +153,14 @@ class Verifier:
         Such dimensions are equal in the example, and the original rejects a change of any one alone. Each is mapped to
         the first of its group.
         """
-        own, ties = self._example_sizes(signature), dict[str, str]()
-        if len({*own.values()}) == len(own) or self._accepts(signature, sizes.smaller(own)):
+        example_sizes, ties = self._example_sizes(signature), dict[str, str]()
+        if len({*example_sizes.values()}) == len(example_sizes) or self._accepts(
+            signature, sizes.smaller(example_sizes)
+        ):
             return {}
         groups = collections.defaultdict(list)
-        for name, size in own.items():
-            if [*own.values()].count(size) > 1 and not self._accepts(signature, sizes.larger({name: size})):
+        for name, size in example_sizes.items():
+            if [*example_sizes.values()].count(size) > 1 and not self._accepts(signature, sizes.larger({name: size})):
                 groups[size].append(name)
         for size, (first, *others) in groups.items():
             group = dict.fromkeys(others, first)
@@ -160,23 +168,26 @@ class Verifier:
                 ties |= group
         return ties
 
-    def _accepts(self, signature: Signature, aims: Mapping[str, int]) -> bool:
-        own = self._example_sizes(signature)
+    def _accepts(self, signature: Signature, wanted: Mapping[str, int]) -> bool:
+        example_sizes = self._example_sizes(signature)
         try:
-            self._comparator_at(signature, sizes.near(signature.sizes, own, aims) or own)
+            self._comparator_at(signature, sizes.near(signature.sizes, example_sizes, wanted) or example_sizes)
         except UsageError:
             return False
         return True
 
-    def _holds_at_one(self, signature: Signature, own: Mapping[str, int], name: str) -> bool:
-        """With the other dimensions as in the example, and larger, since a branch may look at them too."""
-        at_one, rest = {**own, name: 1}, {other: size for other, size in own.items() if other != name}
+    def _holds_at_one(self, signature: Signature, example_sizes: Mapping[str, int], name: str) -> bool:
+        """Tells whether the graph is right where a dimension is 1. A branch may read the others too, so they vary."""
+        at_one, rest = (
+            {**example_sizes, name: 1},
+            {other: size for other, size in example_sizes.items() if other != name},
+        )
         larger = sizes.near(signature.sizes, at_one, sizes.larger(rest)) if rest else None
         points = [values for values in (at_one, larger) if values and signature.sizes.allow(values)]
         return bool(points) and all(self._holds(signature, values) for values in points)
 
     def _holds(self, signature: Signature, values: Mapping[str, int]) -> bool:
-        """An output that differs by more than rounding usually does gets the full judgement."""
+        """Tells whether the traced graph agrees with the original at these sizes, within what rounding explains."""
         if not self._reference.exact:
             return True
         inputs = self._inputs_at(signature, values)
@@ -195,18 +206,20 @@ class Verifier:
 
     def _inputs_at(self, signature: Signature, values: Mapping[str, int]) -> list[Array]:
         pairs = zip(signature.inputs, self.example.inputs, strict=True)
-        inputs = [resized(array, spec.shape_at(values)) for spec, array in pairs]
+        return self._randomized(signature, [resized(array, spec.shape_at(values)) for spec, array in pairs])
+
+    def _randomized(self, signature: Signature, inputs: Sequence[Array]) -> list[Array]:
         return random_case(signature.inputs, inputs, self._options.seed)
 
     def _comparator_at(
         self, signature: Signature, values: Mapping[str, int], *, follows_example: bool = False
     ) -> Comparator:
-        draw = f"draw with {', '.join(f'{item.name} {values[item.name]}' for item in signature.sizes.dimensions)}"
-        if draw not in self._at_sizes:
+        case = f"draw with {', '.join(f'{item.name} {values[item.name]}' for item in signature.sizes.dimensions)}"
+        if case not in self._at_sizes:
             inputs = self._inputs_at(signature, values)
-            self._at_sizes[draw] = self._comparator(draw, inputs, follows_example=follows_example)
-        return self._at_sizes[draw]
+            self._at_sizes[case] = self._comparator(case, inputs, follows_example=follows_example)
+        return self._at_sizes[case]
 
-    def _comparator(self, draw: str, inputs: Sequence[Array], *, follows_example: bool = False) -> Comparator:
+    def _comparator(self, case: str, inputs: Sequence[Array], *, follows_example: bool = False) -> Comparator:
         options = self._options
-        return Comparator(self._reference, draw, inputs, options.rtol, options.atol, follows_example=follows_example)
+        return Comparator(self._reference, case, inputs, options.rtol, options.atol, follows_example=follows_example)

@@ -1,4 +1,4 @@
-"""`tankrun tank build` on a cluster: each model is built in a worker's tank, and its entries come back to ours."""
+"""Runs `tankrun tank build` on a cluster. Each model is built in a worker's tank, and its entries are copied back."""
 
 from __future__ import annotations
 
@@ -22,24 +22,24 @@ from tank.store import Store
 
 
 @dataclass(frozen=True)
-class _Harvest:
+class _BuildResult:
     manifests: list[Manifest]
     blobs: dict[Blob, bytes]
     model: Manifest
 
 
 def build(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, LoadedModel | RunnerError]]:
-    """Each name as it is done. A cluster runs our own code, so what it makes counts as built here."""
+    """Yields each model as soon as it is built. The cluster runs our own code, so its builds are trusted like ours."""
     names = list(listings)
     publish.refuse_unfit(names[0], options)
     with Cluster.at(options) as cluster:
-        if not (fit := [worker for worker, has in cluster.ask(_has_device, options).items() if has]):
+        if not (workers := [worker for worker, has in cluster.ask(_has_device, options).items() if has]):
             raise UsageError(f"No worker has a {options.backend} device.\nGive --target, to build for one without it.")
         # Remotes and their credentials stay with this machine.
-        orders = ((name, listings[name], replace(options, offline=True)) for name in names)
-        for position, result in cluster.map(_build_here, orders, fit):
-            if isinstance(result, _Harvest):
-                yield names[position], _take_in(names[position], listings[names[position]], result, options)
+        tasks = ((name, listings[name], replace(options, offline=True)) for name in names)
+        for position, result in cluster.map(_build_on_worker, tasks, workers):
+            if isinstance(result, _BuildResult):
+                yield names[position], _store_result(names[position], listings[names[position]], result, options)
             else:
                 yield names[position], RunnerError(result or "Its worker was lost.\nBuild it again.")
 
@@ -52,8 +52,8 @@ def _has_device(options: Options) -> bool:
     )
 
 
-def _build_here(order: tuple[str, Listed, Options]) -> _Harvest | str:
-    name, listing, options = order
+def _build_on_worker(task: tuple[str, Listed, Options]) -> _BuildResult | str:
+    name, listing, options = task
     with tempfile.TemporaryDirectory() as root:
         try:
             model = publish.build(name, listing, replace(options, local_tank_cache=root))
@@ -61,16 +61,16 @@ def _build_here(order: tuple[str, Listed, Options]) -> _Harvest | str:
             return str(error) if isinstance(error, RunnerError | TankError) else summarize(error)
         manifests = [manifest for manifest in Store(root).manifests() if manifest.key.kind != "name"]
         blobs = {blob: Path(root, blob.address).read_bytes() for item in manifests for blob in item.files.values()}
-        return _Harvest(manifests, blobs, model.artifact.entry.manifest)
+        return _BuildResult(manifests, blobs, model.artifact.entry.manifest)
 
 
-def _take_in(name: str, listing: Listed, harvest: _Harvest, options: Options) -> LoadedModel:
+def _store_result(name: str, listing: Listed, result: _BuildResult, options: Options) -> LoadedModel:
     job = publish.job_for(name, listing, options)
     with job.lookup.store.staging() as folder, job.lookup.store.writing(), job.lookup.store.adding():
-        for blob, content in harvest.blobs.items():
+        for blob, content in result.blobs.items():
             if not job.lookup.store.has(blob):
                 (path := folder / blob.sha256).write_bytes(content)
                 job.lookup.store.receive(path, hash_file(path))
-        entries = {manifest.digest: job.lookup.store.record(manifest) for manifest in harvest.manifests}
-    publish.link(job, listing, harvest.model.key)
-    return LoadedModel(Artifact.of(entries[harvest.model.digest]), job.options, "miss")
+        entries = {manifest.digest: job.lookup.store.record(manifest) for manifest in result.manifests}
+    publish.link(job, listing, result.model.key)
+    return LoadedModel(Artifact.of(entries[result.model.digest]), job.options, "miss")

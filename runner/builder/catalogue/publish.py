@@ -1,4 +1,4 @@
-"""`tankrun tank build`: a catalogue's model, built from its source and stored under its name."""
+"""Builds a catalogue's model from its source and stores it under its name, for `tankrun tank build`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def build_each(listings: Mapping[str, Listed], options: Options) -> Iterator[tup
 
 
 def build(name: str, listing: Listed, options: Options) -> LoadedModel:
-    """The name keeps its builds for other targets and options, as long as they are of the same program and weights."""
+    """Builds and names a model. The name keeps its other builds, if they are of the same program and weights."""
     refuse_unfit(name, options)
     job = job_for(name, listing, options)
     model = compile_model(job)
@@ -67,7 +67,7 @@ def refuse_unfit(name: str, options: Options) -> None:
 
 
 def link(job: Job, listing: Listed, model_key: Key) -> None:
-    """Has the job's name stand for a build that is in its tank."""
+    """Links the job's name to a build that is in its tank."""
     store, key, portable_key = job.lookup.store, resolve.name_key(job.name, job.options), keys.portable_key(model_key)
     known = (*reversed(job.lookup.remotes.offers(key)), *store.variants(key))
     earlier = [link for item in known if portable_key in item.links for link in item.links]

@@ -27,13 +27,13 @@ from tank.config import Config
 from tank.manifest import Key, Manifest
 
 EXAMPLE_FLAGS = frozenset({"inputs", "input_shape", "batch_size", "class_name", "seed"})
-"""With any of these, a model is not the one that its name stands for."""
+"""With any of these flags, the model is no longer the one that its name stands for."""
 
 _DEFAULT_RTOL = 1e-4
 
 
 def job_for(model: Any, arguments: Arguments, options: Options, *, is_local: bool = False) -> Job:
-    """A file or a folder wins over a name, and a name over a hub id. With `is_local`, no remote is asked."""
+    """Returns the job for a model. A path wins over a name, and a name over a hub id. `is_local` asks no remote."""
     is_plain_word = isinstance(model, str) and names.PATTERN.fullmatch(model) and not os.path.exists(model)
     is_name = is_plain_word and not (
         resolve.is_file_name(model) or options.model or options.module or options.pretrained
@@ -49,7 +49,7 @@ def listings(options: Options) -> dict[str, Listed]:
 
 
 def with_listing(item: Listed, arguments: Arguments, options: Options) -> Options:
-    """The options, with the listing's settings wherever the user has chosen none."""
+    """Returns the options with the listing's settings wherever the user has chosen none."""
     listing = item.listing
     has_inputs = not arguments.is_empty or options.inputs or options.input_shape
     try:
@@ -100,7 +100,7 @@ def _find_entry(lookup: Lookup, listing: Listed | None, is_as_stored: bool) -> M
     store, remotes, options = lookup.store, lookup.remotes, lookup.options
 
     def is_current(entry: Manifest) -> bool:
-        """An entry that was built from another listing of this name is another model."""
+        """Tells whether the entry was built from today's listing. One from another listing is another model."""
         return not listing or entry.metadata.get("listing") == listing.digest
 
     def fetch(entry: Manifest) -> object:

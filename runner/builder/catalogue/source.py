@@ -1,4 +1,4 @@
-"""A tank's named entry as a source of a model."""
+"""Makes a tank's named entry a source that a model can be captured from."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Finding the op that a build fails on, and the evidence to hand to whoever can mend it."""
+"""Finds the op that a build fails on, and writes a reproducer for it."""

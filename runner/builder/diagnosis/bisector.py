@@ -1,4 +1,4 @@
-"""From a build's failure to the ops that cause it, and to a way round them where PyTorch knows one."""
+"""Bisects a graph to the ops that a build fails on, and finds out whether decomposing one of them avoids the fault."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -16,7 +16,7 @@ from runner.builder.diagnosis import reproducer, subgraph
 from runner.builder.diagnosis.harness import Experiment, ExperimentRunner
 from runner.builder.diagnosis.origin import origin_of
 from runner.builder.diagnosis.search import smallest_failing
-from runner.builder.unit import CompilationUnit, GraphUnit, RewrittenUnit
+from runner.builder.unit import CompilationUnit, GraphUnit
 from runner.builder.verifier import Verifier
 from runner.core.interface.arrays import Array
 from runner.core.interface.signature import TensorSpec
@@ -33,23 +33,22 @@ from tank.store import Store
 
 _log = logging.getLogger("tankrun")
 
-# An error that only builds up over a whole model would have the search try each op in turn.
-_MAX_EXCERPTS = 80
+# Without a limit, an error that only builds up over a whole model would have the search try each op in turn.
+_MAX_SUBGRAPHS = 80
 UNFAITHFUL = "The graph that PyTorch captured differs from the original even before it is compiled"
 
 
 @dataclass(frozen=True)
 class Finding:
     fault: Fault
-    case: Experiment
-    """The smallest that was seen to fail."""
+    experiment: Experiment
+    """This is the smallest experiment that was seen to fail, and `error` is how it fails."""
     error: BuildError
-    """How that case fails."""
     ops: tuple[Node, ...] = ()
     is_in_capture: bool = False
-    """Whether the captured graph is wrong already, so that every recipe would be."""
+    """This is set if the captured graph is wrong already, so that every recipe would be."""
     is_cut_short: bool = False
-    """Whether the search ran out of time."""
+    """This is set if the search ran out of time."""
 
 
 class Bisector:
@@ -68,21 +67,21 @@ class Bisector:
         """
         start = time.monotonic()
         finding = self._locate(recipe, error, start + self._seconds_left)
-        if (op := self._way_round(finding)) is None:
+        if (op := self._op_to_decompose(finding)) is None:
             self._seconds_left -= time.monotonic() - start
         self.findings.append(replace(finding, fault=replace(finding.fault, decomposed=op)))
         return self.findings[-1]
 
     def report(self, finding: Finding) -> Fault:
-        """The fault, with a reproducer written for it."""
-        with self.experiments.evidence(finding.case, finding.error) as evidence:
+        """Writes a reproducer, and returns the fault with its path."""
+        with self.experiments.evidence(finding.experiment, finding.error) as evidence:
             return replace(finding.fault, reproducer=str(reproducer.write(finding.fault, evidence, self._options)))
 
     def whole(self, recipe: Recipe) -> Experiment:
-        """The model itself. Rewriting it may fail already."""
-        plan = self._unit.rewrite(recipe)
-        comparators = self._verifier.comparators(self._verifier.narrowed(plan.signature)) if self._verifier else []
-        return Experiment(recipe, lambda: plan, self._output_names, self._unit.program.example, comparators)
+        """Returns the experiment for the whole model. It raises if the graph cannot be rewritten."""
+        rewritten = self._unit.rewrite(recipe)
+        comparators = self._verifier.comparators(self._verifier.narrowed(rewritten.signature)) if self._verifier else []
+        return Experiment(recipe, lambda: rewritten, self._output_names, self._unit.program.example, comparators)
 
     @property
     def _output_names(self) -> list[str]:
@@ -91,54 +90,54 @@ class Bisector:
     def _locate(self, recipe: Recipe, error: BuildError, deadline: float) -> Finding:
         if isinstance(error, TrialError):
             whole = self.whole(recipe)
-            draw, inputs, work = error.draw, dict(whole.draws)[error.draw], whole.plan().work
+            case, inputs, work = error.draw, dict(whole.cases)[error.draw], whole.rewrite().work
         else:
-            draw, inputs, work = EXAMPLE, self._unit.program.example, None
+            case, inputs, work = EXAMPLE, self._unit.program.example, None
             comparators = [self._verifier.example] if self._verifier else []
-            whole = Experiment(
-                recipe, functools.cache(lambda: self.whole(recipe).plan()), self._output_names, inputs, comparators
-            )
+            rewrite = functools.cache(lambda: self.whole(recipe).rewrite())
+            whole = Experiment(recipe, rewrite, self._output_names, inputs, comparators)
         unlocated = Finding(Fault(_kind(error), recipe.name, error.headline), whole, error)
         if not isinstance(unit := self._unit, GraphUnit):
             return unlocated
-        if isinstance(error, VerificationError) and not self._is_faithful(unit, whole, draw):
+        if isinstance(error, VerificationError) and not self._is_faithful(unit, whole, case):
             fault = replace(unlocated.fault, problem=f"{error.headline}. {UNFAITHFUL}")
             return replace(unlocated, fault=fault, is_in_capture=not recipe.decomposed)
 
         if (left := deadline - time.monotonic()) > 0:
             _log.warning("Looking for the op at fault, for at most %.0f s (--bisect-timeout).", left)
         failures: dict[tuple[Node, ...], tuple[Experiment, BuildError]] = {}
-        allowance = iter(range(_MAX_EXCERPTS))
+        allowance = iter(range(_MAX_SUBGRAPHS))
 
         def fails(ops: tuple[Node, ...]) -> bool:
             if next(allowance, None) is None or time.monotonic() > deadline:
                 return False
-            case = self._case_of(unit, recipe, ops, draw, inputs)
-            if case and (failure := self._failure_of(case := replace(case, work=work), error, deadline)):
-                failures[ops] = case, failure
+            experiment = self._experiment_for(unit, recipe, ops, case, inputs)
+            experiment = experiment and replace(experiment, work=work)
+            if experiment and (failure := self._failure_of(experiment, error, deadline)):
+                failures[ops] = experiment, failure
             return ops in failures
 
         every = subgraph.ops_of(unit.decomposed(recipe).graph)
         ops = smallest_failing(every, fails, self._suspects(every, error))
         if time.monotonic() > deadline and len(ops or ()) != 1:  # The last op of an unfinished search may be innocent.
-            case, failure = failures[min(failures, key=len)] if failures else (whole, error)
-            return Finding(unlocated.fault, case, failure, is_cut_short=True)
+            experiment, failure = failures[min(failures, key=len)] if failures else (whole, error)
+            return Finding(unlocated.fault, experiment, failure, is_cut_short=True)
         if not ops:
             return unlocated
         origins = tuple(map(origin_of, ops))
         fault = Fault(_kind(error), recipe.name, failures[ops][1].headline, origins[-1], origins)
         return Finding(fault, *failures[ops], ops)
 
-    def _is_faithful(self, unit: GraphUnit, whole: Experiment, draw: str) -> bool:
-        comparator = next(comparator for comparator in whole.comparators if comparator.case == draw)
+    def _is_faithful(self, unit: GraphUnit, whole: Experiment, case: str) -> bool:
+        comparator = next(comparator for comparator in whole.comparators if comparator.case == case)
         try:
             outputs = unit.decomposed(whole.recipe).run(comparator.inputs)
         except (RuntimeError, IndexError):
             return False
-        return all(check.passed for check, _ in comparator.compare(whole.names, outputs))
+        return all(check.passed for check, _ in comparator.compare(whole.output_names, outputs))
 
     def _suspects(self, ops: Sequence[Node], error: BuildError) -> Iterator[tuple[Node, ...]]:
-        """What an earlier recipe failed on, and the first call of each op that the compiler names."""
+        """Yields the ops to try first: those that an earlier recipe failed on, and those that the compiler names."""
         for finding in self.findings:
             if finding.ops and finding.fault.kind == _kind(error) and set(finding.ops) <= set(ops):
                 yield finding.ops
@@ -146,8 +145,8 @@ class Bisector:
             if named := [op for op in ops if str(op.target).startswith(f"{name}.")]:
                 yield (named[0],)
 
-    def _case_of(
-        self, unit: GraphUnit, recipe: Recipe, ops: Sequence[Node], draw: str, inputs: Sequence[Array]
+    def _experiment_for(
+        self, unit: GraphUnit, recipe: Recipe, ops: Sequence[Node], case: str, inputs: Sequence[Array]
     ) -> Experiment | None:
         if (part := subgraph.cut(unit.decomposed(recipe), ops, inputs)) is None:
             return None
@@ -158,27 +157,27 @@ class Bisector:
             sizes=Sizes(),
         )
         arrays, options = list(part.inputs.values()), self._options
-        comparator = Comparator(unit.reference_for(part.source), draw, arrays, options.rtol, options.atol)
-        plan: Callable[[], RewrittenUnit] = functools.cache(lambda: unit.rewrite_graph(part.source, signature, recipe))
-        return Experiment(recipe, plan, list(part.outputs), arrays, [comparator])
+        comparator = Comparator(unit.reference_for(part.decomposed), case, arrays, options.rtol, options.atol)
+        rewrite = functools.cache(functools.partial(unit.rewrite_graph, part.decomposed, signature, recipe))
+        return Experiment(recipe, rewrite, list(part.outputs), arrays, [comparator])
 
-    def _failure_of(self, case: Experiment, like: BuildError, deadline: float) -> BuildError | None:
-        """Another kind of failure is another fault, and following it would lead away from this one."""
-        rig = self.experiments.limited_to(deadline - time.monotonic())
+    def _failure_of(self, experiment: Experiment, like: BuildError, deadline: float) -> BuildError | None:
+        """Returns the experiment's error if it is of the same kind. Another kind would be another fault."""
+        experiments = self.experiments.limited_to(deadline - time.monotonic())
         try:
             if isinstance(like, TrialError):
-                rig.verify(case).or_raise()
+                experiments.verify(experiment).or_raise()
             else:
-                rig.compile(case)
+                experiments.compile(experiment)
         except BuildError as error:
             if _kind(error) == _kind(like) and not isinstance(error, CompileTimeoutError):
                 return error
         return None
 
-    def _way_round(self, finding: Finding) -> str | None:
-        """An op that the graph can do without. For a fault in our own kernels, the way round is the next recipe."""
-        unit, recipe = self._unit, finding.case.recipe
-        if not isinstance(unit, GraphUnit) or not finding.ops or _has_kernels(finding.case):
+    def _op_to_decompose(self, finding: Finding) -> str | None:
+        """Returns a failing op that can be decomposed. A fault in our own kernels is left to the next recipe."""
+        unit, recipe = self._unit, finding.experiment.recipe
+        if not isinstance(unit, GraphUnit) or not finding.ops or _has_kernels(finding.experiment):
             return None
         for op in dict.fromkeys(node.target for node in reversed(finding.ops)):
             if str(op) not in recipe.decomposed and decompositions.in_reserve(op):
@@ -189,9 +188,9 @@ class Bisector:
         return None
 
 
-def _has_kernels(case: Experiment) -> bool:
+def _has_kernels(experiment: Experiment) -> bool:
     try:
-        graph = case.plan().graph
+        graph = experiment.rewrite().graph
     except BuildError:
         return False
     return graph is not None and any(isinstance(node.target, FusedOp) for node in graph.nodes)

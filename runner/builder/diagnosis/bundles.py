@@ -1,4 +1,4 @@
-"""`check` for a model that is already compiled. It has goldens and no graph, and needs no torch."""
+"""Checks a model that is already compiled against its stored expected outputs. This needs no torch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Folders of results in a place that the user chose. They appear whole, and never in place of anything."""
+"""Writes folders of results where the user chose. Each appears whole, and never replaces anything."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tank.files import temporary_name
 
 @contextlib.contextmanager
 def draft(parent: Path) -> Iterator[Path]:
-    """A private folder in `parent`, which is removed unless it is published."""
+    """Gives a private folder in `parent`, which is removed unless it is published."""
     folder = temporary_name(parent.expanduser().absolute() / "draft")
     leftovers.clear(folder.parent)
     folder.mkdir(parents=True)
@@ -26,7 +26,7 @@ def draft(parent: Path) -> Iterator[Path]:
 
 
 def publish(folder: Path, name: str) -> Path:
-    """Takes the first free name of `name`, `name-2` and so on. A folder with the same files serves as it is."""
+    """Renames a draft to the first free one of `name`, `name-2` and so on, or reuses a folder with equal files."""
     files = [path.name for path in folder.iterdir()]
     for number in itertools.count(1):
         destination = folder.with_name(name if number == 1 else f"{name}-{number}")

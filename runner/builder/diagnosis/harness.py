@@ -1,4 +1,4 @@
-"""One try at a model or an excerpt: compiled afresh, run and judged, with nothing taken from the tank or left in it."""
+"""Compiles, runs and verifies a model or a subgraph afresh, without reading the tank or storing anything in it."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from runner.core.options.table import Options
 from runner.core.recipes import Recipe
 from runner.core.targets.target import Target
 from runner.errors import BuildError, TrialError
-from runner.runtime import devices
 from runner.runtime.artifact import MLIR, WEIGHTS
+from runner.runtime.devices import DeviceSettings
 from runner.runtime.verify.comparator import Comparator, compare_all
 from runner.runtime.verify.results import EXAMPLE, Verification
 from tank.store import Store
@@ -28,18 +28,17 @@ from tank.store import Store
 @dataclass(frozen=True)
 class Experiment:
     recipe: Recipe
-    plan: Callable[[], RewrittenUnit]
-    """Lazy, because rewriting the graph is one of the things that can fail."""
-    names: Sequence[str]
-    """Of the outputs."""
+    rewrite: Callable[[], RewrittenUnit]
+    """The graph is rewritten only on demand, because rewriting is one of the things that can fail."""
+    output_names: Sequence[str]
     example: Sequence[Array]
     comparators: Sequence[Comparator]
-    """Empty where there is no reference."""
+    """There are no comparators if the model has no original to compare with."""
     work: int | None = None
-    """That of the whole model, so that an excerpt runs on the same device."""
+    """A subgraph is given the whole model's amount of work, so that it runs with the same threads."""
 
     @property
-    def draws(self) -> list[NamedInputs]:
+    def cases(self) -> list[NamedInputs]:
         return [(comparator.case, comparator.inputs) for comparator in self.comparators] or [(EXAMPLE, self.example)]
 
 
@@ -52,63 +51,63 @@ class ExperimentRunner:
         timeout_s = min(max(seconds, 0), self._options.compile_timeout)
         return ExperimentRunner(self.target, replace(self._options, compile_timeout=timeout_s), self._store)
 
-    def compile(self, case: Experiment) -> None:
+    def compile(self, experiment: Experiment) -> None:
         with self._scratch() as folder:
-            self._compile(case, folder)
+            self._compile(experiment, folder)
 
-    def verify(self, case: Experiment) -> Verification:
+    def verify(self, experiment: Experiment) -> Verification:
         with self._scratch() as folder:
-            self._compile(case, folder)
+            self._compile(experiment, folder)
             if reason := self.target.why_not_here(self._options.device_index):
                 return Verification(None, reason)
-            outputs = self._run(case, case.draws, folder)
-        if not case.comparators:
+            outputs = self._run(experiment, experiment.cases, folder)
+        if not experiment.comparators:
             return Verification(None, "the model has no reference to compare with")
-        verdicts = compare_all(case.comparators, case.names, outputs)
-        return Verification.of((check for draw in verdicts for check, _ in draw), self._settings(case).name)
+        results = compare_all(experiment.comparators, experiment.output_names, outputs)
+        return Verification.of((check for case in results for check, _ in case), self._settings(experiment).name)
 
     @contextlib.contextmanager
-    def evidence(self, case: Experiment, error: BuildError) -> Iterator[Evidence]:
-        """Runs the case as far as it goes, on the inputs that it failed with."""
-        position = [name for name, _ in case.draws].index(error.draw) if isinstance(error, TrialError) else 0
-        draw, comparator = case.draws[position], case.comparators[position] if case.comparators else None
-        expected = comparator.expected_outputs(case.names) if comparator else []
+    def evidence(self, experiment: Experiment, error: BuildError) -> Iterator[Evidence]:
+        """Runs the experiment as far as it goes on the inputs that it failed with, for a reproducer."""
+        name = error.draw if isinstance(error, TrialError) else experiment.cases[0][0]
+        inputs, names = dict(experiment.cases)[name], experiment.output_names
+        comparator = next((item for item in experiment.comparators if item.case == name), None)
+        expected = comparator.expected_outputs(names) if comparator else []
         with self._scratch() as folder:
             with contextlib.suppress(BuildError):
-                folder.pack(case.plan())
-                self._compile(case, folder)
+                folder.pack(experiment.rewrite())
+                self._compile(experiment, folder)
                 if comparator and not self.target.why_not_here(self._options.device_index):
-                    expected = comparator.compare(case.names, self._run(case, [draw], folder)[0])
+                    expected = comparator.compare(names, self._run(experiment, [(name, inputs)], folder)[0])
             if MLIR in folder.files:
-                files, guards = (
-                    {name: folder.files[name] for name in (MLIR, WEIGHTS)},
-                    len(case.plan().signature.guards),
-                )
-                yield Evidence(files, self._flags(case.recipe), self._settings(case), draw[1], expected, guards)
+                files, flags = {file: folder.files[file] for file in (MLIR, WEIGHTS)}, self._flags(experiment.recipe)
+                guards = len(experiment.rewrite().signature.guards)
+                yield Evidence(files, flags, self._settings(experiment), inputs, expected, guards)
             else:
-                yield Evidence({}, (), devices.DeviceSettings.choose(self._options, 0), draw[1], expected)
+                yield Evidence({}, (), DeviceSettings.choose(self._options, 0), inputs, expected)
 
-    def dump_tensors(self, case: Experiment) -> None:
-        plan, flags = case.plan(), self._flags(case.recipe)
+    def dump_tensors(self, experiment: Experiment) -> None:
+        rewritten, flags, settings = experiment.rewrite(), self._flags(experiment.recipe), self._settings(experiment)
         with self._scratch() as folder:
-            folder.pack(plan)
-            listing, weights = listing_of(plan, self.target), folder.files[WEIGHTS]
-            run = tensors.TracedRun(listing, flags, weights, plan.signature, self._settings(case), case.example)
+            folder.pack(rewritten)
+            listing, weights = listing_of(rewritten, self.target), folder.files[WEIGHTS]
+            run = tensors.TracedRun(listing, flags, weights, rewritten.signature, settings, experiment.example)
             tensors.dump(run, self._options)
 
     def _flags(self, recipe: Recipe) -> list[str]:
         return iree_compile.with_absolute_paths(compiler_flags(self.target, recipe, self._options))
 
-    def _compile(self, case: Experiment, folder: BuildFolder) -> None:
-        folder.compile(case.plan().lower(self.target), case.recipe)
+    def _compile(self, experiment: Experiment, folder: BuildFolder) -> None:
+        folder.compile(experiment.rewrite().lower(self.target), experiment.recipe)
 
-    def _run(self, case: Experiment, draws: Sequence[NamedInputs], folder: BuildFolder) -> list[list[Array]]:
+    def _run(self, experiment: Experiment, cases: Sequence[NamedInputs], folder: BuildFolder) -> list[list[Array]]:
         if WEIGHTS not in folder.files:
-            folder.pack(case.plan())
-        return folder.run(case.plan().signature, self._settings(case), draws)
+            folder.pack(experiment.rewrite())
+        return folder.run(experiment.rewrite().signature, self._settings(experiment), cases)
 
-    def _settings(self, case: Experiment) -> devices.DeviceSettings:
-        return devices.DeviceSettings.choose(self._options, case.plan().work if case.work is None else case.work)
+    def _settings(self, experiment: Experiment) -> DeviceSettings:
+        work = experiment.rewrite().work if experiment.work is None else experiment.work
+        return DeviceSettings.choose(self._options, work)
 
     def _scratch(self) -> contextlib.AbstractContextManager[BuildFolder]:
         return BuildFolder.in_tank(self._store, self.target, self._options)

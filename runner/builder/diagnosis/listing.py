@@ -1,4 +1,4 @@
-"""MLIR that can be traced back to the model."""
+"""Traces a location in a program's MLIR back to an op of the model."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from runner.runtime.verify.results import OpOrigin
 
 @dataclass(frozen=True)
 class TraceableMlir:
-    """A program's MLIR, and how to tell from a location in it which op of the model that is."""
+    """Holds a program's MLIR, and a function that tells which op of the model a location in it comes from."""
 
     mlir: str
     origin_at: Callable[[str], OpOrigin | None]
 
     @classmethod
     def of_text(cls, mlir: str) -> TraceableMlir:
-        """Without the graph, an op is known only by its module, and its line in the MLIR."""
+        """Works without the graph. An op is then known only by its module and by its line in the MLIR."""
         return cls(mlir, functools.partial(_origin_in, mlir.splitlines()))
 
 

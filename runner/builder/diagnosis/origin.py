@@ -1,4 +1,4 @@
-"""Where in the user's model a node came from."""
+"""Finds the line of the user's model that a graph node came from."""
 
 from __future__ import annotations
 
@@ -27,25 +27,25 @@ def origin_of(node: Node) -> OpOrigin:
     module = module_of(node) or None
     frames = [frame for frame in _FRAME.finditer(node.meta.get("stack_trace") or "") if not frame[1].startswith("<")]
     # The outermost frames are the tracer's, and the innermost PyTorch's. A model made of torch.nn alone has no others.
-    own = [frame for frame in frames if not _is_library(Path(frame[1]))]
+    users = [frame for frame in frames if not _is_library(Path(frame[1]))]
     layers = [frame for frame in frames if frame[3] == "forward" and Path(frame[1]).is_relative_to(_TORCH / "nn")]
-    if not own and not layers:
+    if not users and not layers:
         return OpOrigin(op, module)
-    file, line, _, code = (own or layers)[-1].groups()
+    file, line, _, code = (users or layers)[-1].groups()
     return OpOrigin(op, module, file, int(line), code)
 
 
-def listing_of(plan: RewrittenUnit, target: Target) -> TraceableMlir:
-    if plan.graph is None:
-        return TraceableMlir.of_text(plan.lower(target))
-    nodes = {node.name: node for node in plan.graph.nodes if node.op == "call_function"}
+def listing_of(rewritten: RewrittenUnit, target: Target) -> TraceableMlir:
+    if rewritten.graph is None:
+        return TraceableMlir.of_text(rewritten.lower(target))
+    nodes = {node.name: node for node in rewritten.graph.nodes if node.op == "call_function"}
 
     def origin_at(location: str) -> OpOrigin | None:
-        """Where ops were fused, the result is that of the last."""
+        """Returns the last of the ops at a location, since a fused dispatch gives that op's result."""
         named = [nodes[name] for name in re.findall(r'"(\w+)"', location) if name in nodes]
         return origin_of(max(named)) if named else None
 
-    return TraceableMlir(lower(plan.graph, target, gemm_dtype=plan.gemm_dtype, named=True), origin_at)
+    return TraceableMlir(lower(rewritten.graph, target, gemm_dtype=rewritten.gemm_dtype, named=True), origin_at)
 
 
 def _is_library(file: Path) -> bool:

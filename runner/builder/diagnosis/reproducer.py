@@ -1,4 +1,4 @@
-"""A folder that shows a fault with stock IREE tools, and so can go into a bug report as it is."""
+"""Writes a folder that shows a fault with stock IREE tools, and so can go into a bug report as it is."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ _READ_AS_NPY = ("float16", "float32", "float64", "complex64", "bool")
 @dataclass(frozen=True)
 class Evidence:
     files: Mapping[str, Path]
-    """The MLIR and the weights. Empty where the fault came before there was any MLIR."""
+    """These are the MLIR and the weights. There are none if the fault came before lowering."""
     compiler_flags: Sequence[str]
     settings: devices.DeviceSettings
     inputs: Sequence[Array]
     expected: Sequence[tuple[Check, Array]]
-    """For each output, how it compared and what it should be."""
+    """Each output has its comparison and its expected value here."""
     guards: int = 0
-    """How many more results the program has, which are not the model's."""
+    """The program returns this many results of its own range checks, after the model's outputs."""
 
 
 def write(fault: Fault, evidence: Evidence, options: Options) -> Path:
@@ -79,7 +79,7 @@ def _script(evidence: Evidence, inputs: Sequence[str], expected: Sequence[str]) 
 
 
 def _comparison(evidence: Evidence, expected: Sequence[str]) -> list[str]:
-    """The tool has one bound for all the outputs of a type, so it is given only the first that is wrong."""
+    """Returns the flags that check the first wrong output. iree-run-module has only one tolerance for each dtype."""
     if not expected:
         return []
     position = next((n for n, (check, _) in enumerate(evidence.expected) if not check.passed), 0)
@@ -94,7 +94,7 @@ def _comparison(evidence: Evidence, expected: Sequence[str]) -> list[str]:
 
 
 def _save(folder: Path, name: str, array: Array) -> str:
-    """Gives the array as iree-run-module names it."""
+    """Saves an array, and returns the argument by which iree-run-module reads it."""
     if array.dtype.name in _READ_AS_NPY:
         np.save(folder / f"{name}.npy", array.copy(order="C"))
         return f"@{name}.npy"

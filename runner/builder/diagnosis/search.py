@@ -1,4 +1,4 @@
-"""The fewest ops that fail, and of those the earliest. Every question costs a compile, so few are asked."""
+"""Finds the fewest and earliest ops that still fail. Each test of some ops costs a compile, so few are made."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# How far apart two ops may be and still be expected to fuse. Ones further apart are found too, only more slowly.
+# Ops up to this far apart are expected to fuse. Ones further apart are found too, only more slowly.
 _REACH = 24
 
 
 def smallest_failing(
     ops: tuple[T, ...], fails: Callable[[tuple[T, ...]], bool], suspects: Iterable[tuple[T, ...]] = ()
 ) -> tuple[T, ...] | None:
-    """`ops` are in execution order, and are thought to fail together. Gives None if no part of them was seen to."""
+    """Returns a minimal failing part of `ops`, which are in execution order, or None if no part was seen to fail."""
     fails = functools.cache(fails)
-    found = next(filter(fails, suspects), None) or _shrunk(_first_failing_run(ops, fails), fails)
+    found = next(filter(fails, suspects), None) or _shrunk(_first_failing_range(ops, fails), fails)
     return found if found and fails(found) else None
 
 
-def _first_failing_run(ops: tuple[T, ...], fails: Callable[[tuple[T, ...]], bool]) -> tuple[T, ...]:
-    """A run that ends at the first op to fail. Runs overlap what has passed, so no fusion is cut in two."""
+def _first_failing_range(ops: tuple[T, ...], fails: Callable[[tuple[T, ...]], bool]) -> tuple[T, ...]:
+    """Bisects for a range that ends at the first failing op. Ranges overlap, so that no fusion is cut in two."""
     start, good, bad = 0, 0, len(ops)
     while bad - good > 1:
         # Layers repeat, so most faults show early, where a run is short and compiles quickly.
@@ -37,9 +37,9 @@ def _first_failing_run(ops: tuple[T, ...], fails: Callable[[tuple[T, ...]], bool
 
 
 def _shrunk(ops: tuple[T, ...], fails: Callable[[tuple[T, ...]], bool]) -> tuple[T, ...]:
-    """Delta debugging, after a look at the shortest tails, since the last op is known to matter."""
-    tails = (ops[-(2**power) :] for power in range((len(ops) - 1).bit_length()))
-    ops = next(filter(fails, tails), ops)
+    """Shrinks a range by delta debugging. It tries short suffixes first, since the last op is known to matter."""
+    suffixes = (ops[-(2**power) :] for power in range((len(ops) - 1).bit_length()))
+    ops = next(filter(fails, suffixes), ops)
     width = len(ops) // 2
     while width:
         for start in reversed(range(0, len(ops), width)):

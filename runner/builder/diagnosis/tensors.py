@@ -1,7 +1,7 @@
-"""--enable-tensor-debug: every dispatch's results as .npy files, with an index by source op.
+"""Saves every dispatch's results as .npy files, with an index by the model's ops, for --enable-tensor-debug.
 
-The program is compiled again, with traces that IREE adds once its dispatches are formed. They are
-the real program's dispatches, and no value that it fuses away is made to exist.
+The program is compiled again with traces, which IREE adds after it has formed its dispatches. So the dispatches are
+those of the real program, and a value that is fused away there is not saved.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def check_target(target: Target, options: Options) -> None:
 def dump_artifact(
     artifact: Artifact, program: Program | MlirProgram | None, inputs: Sequence[Array], options: Options
 ) -> None:
-    """An artifact holds no source lines, which would go stale. Where the original is at hand, it gives them."""
+    """Dumps an artifact's tensors. The index has source lines only if `program` is given, as artifacts keep none."""
     description = artifact.description
     check_target(description.target, options)
     if program is None:
@@ -71,10 +71,8 @@ def dump_artifact(
         from runner.builder.unit_choice import unit_of
 
         listing = listing_of(unit_of(program, options).rewrite(description.recipe), description.target)
-    flags, settings = (
-        description.compiler_flags,
-        DeviceSettings.choose(on_its_device(description.target, options), description.work),
-    )
+    settings = DeviceSettings.choose(on_its_device(description.target, options), description.work)
+    flags = description.compiler_flags
     dump(TracedRun(listing, flags, artifact.path(WEIGHTS), description.signature, settings, inputs), options)
 
 
@@ -86,10 +84,8 @@ def dump(run: TracedRun, options: Options) -> None:
         dispatches = _compile(run, scratch, options.compile_timeout)
         with folders.draft(parent) as folder:
             try:
-                draws = [(EXAMPLE, run.inputs)]
-                isolated_run.run(
-                    scratch / PROGRAM, run.weights, run.signature, run.settings, draws, scratch, traces=folder
-                )
+                program, cases = scratch / PROGRAM, [(EXAMPLE, run.inputs)]
+                isolated_run.run(program, run.weights, run.signature, run.settings, cases, scratch, traces=folder)
             except TrialError as error:
                 warn(f"Only the tensors from before the failure are saved: {error.headline}.")
             entries = [_entry(path, dispatches) for path in sorted(folder.iterdir())]
@@ -99,7 +95,7 @@ def dump(run: TracedRun, options: Options) -> None:
 
 
 def _compile(run: TracedRun, folder: Path, timeout_s: float) -> list[tuple[str, OpOrigin | None]]:
-    """Stops halfway to give each trace of results its number as a key. Gives the dispatches, by that number."""
+    """Compiles with traces, and returns the dispatches in order. It stops halfway to number each trace's key."""
     from iree.compiler import ir
 
     flags, halfway = iree_compile.with_absolute_paths(run.flags), folder / MLIR
@@ -129,7 +125,7 @@ def _traces(operation: Any) -> Iterator[Any]:
 
 
 def _entry(path: Path, dispatches: Sequence[tuple[str, OpOrigin | None]]) -> dict[str, Any]:
-    """Renames the file after its op."""
+    """Renames a tensor's file after its op, and returns its entry for the index."""
     order, _, key = path.stem.partition("_")
     (dispatch, origin), array = dispatches[int(key)], np.load(path, mmap_mode="r")
     label = re.sub(r"\W+", "_", origin.name if origin else dispatch)[:120]

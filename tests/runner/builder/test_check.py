@@ -64,7 +64,7 @@ def test_a_right_model_has_a_comparison_for_each_output_and_leaves_nothing(cache
     assert not stored_files(cache) and not (cache / "reproducers").exists()
 
 
-def test_a_wrong_kernel_is_reported_though_a_build_steps_down_from_it(wrong_linear_kernel, cache):
+def test_a_wrong_kernel_is_reported_though_a_build_falls_back_from_it(wrong_linear_kernel, cache):
     result = runner.check(blocks(torch.relu, torch.relu), (X,))
     fault = result.fault
     assert (result.verified, fault.kind, names(fault)) == (False, "mismatch", [("linear", "0.dense")])
@@ -116,7 +116,7 @@ def test_a_reproducer_passes_once_the_fault_is_mended_in_any_dtype(dtype, miscom
     assert reproduce(fault)[0] == 0
 
 
-def test_a_fault_that_only_the_second_draw_shows(wrong_linear_kernel):
+def test_a_fault_that_only_the_random_case_shows(wrong_linear_kernel):
     result = runner.check(nn.Linear(8, 8), (torch.zeros(5, 8),))
     assert [check.passed for check in result.checks[:2]] == [True, False]
     assert reproduce(result.fault)[0] == 1

@@ -38,7 +38,7 @@ def test_the_tolerance_that_a_failure_names_does_pass(wrong_linear_kernel, monke
         runner.compile(model, (X,))
 
 
-def test_a_wrong_kernel_steps_down_says_so_and_is_remembered(wrong_linear_kernel, compiles, cache):
+def test_a_wrong_kernel_falls_back_says_so_and_is_remembered(wrong_linear_kernel, compiles, cache):
     model = mlp()
     with pytest.warns(
         RunnerWarning, match="`iree-tiled`, because `fused` failed: The compiled model is wrong"
@@ -86,7 +86,7 @@ def test_a_recipe_that_was_killed_from_outside_is_tried_again(monkeypatch):
     assert runner.compile(model, (X,)).recipe.name == "fused"
 
 
-def test_a_fault_that_the_example_hides_is_found_by_the_second_draw(wrong_linear_kernel):
+def test_a_fault_that_the_example_hides_is_found_by_the_random_case(wrong_linear_kernel):
     with pytest.warns(RunnerWarning, match="on the second draw"):
         runner.compile(nn.Linear(8, 8), (torch.zeros(5, 8),))
 
@@ -179,7 +179,7 @@ def test_a_recipe_that_ran_out_of_time_is_tried_again_with_more(monkeypatch):
     "flag",
     ["enable_conv_transform", "use_winograd", "enable_img2col_transform"],
 )
-def test_a_forced_convolution_holds_on_irees_own_rung(flag, monkeypatch, tmp_path):
+def test_a_forced_convolution_holds_on_irees_own_recipe(flag, monkeypatch, tmp_path):
     monkeypatch.setattr(fallback, "fallback_order", lambda options: recipes_for(options)[-1:])
     layer, x = nn.Conv2d(4, 8, 3), torch.randn(1, 4, 14, 14)
     dumps = {}
@@ -191,5 +191,5 @@ def test_a_forced_convolution_holds_on_irees_own_rung(flag, monkeypatch, tmp_pat
     assert ("winograd" in dumps[True]) == (flag == "use_winograd")
 
 
-def test_the_ladder_ends_with_iree_alone():
+def test_the_fallback_order_ends_with_iree_alone():
     assert [recipe.own_kernels for recipe in recipes_for(Options())] == [True, True, False, False]

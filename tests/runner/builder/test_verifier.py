@@ -31,14 +31,16 @@ X, W, PAGE = (
 def verifier(model, *example, dynamic_shapes=None, **settings):
     """Gives a function that verifies a stand-in for the model's build."""
     options = Options(**settings)
-    subject = unit_of(capture(model, Arguments(example, dynamic_shapes=dynamic_shapes), options), options)
-    proof = Verifier(subject.reference, subject.program.example, options)
-    judges = proof.comparators(proof.narrowed(subject.rewrite(fallback_order(options)[-1]).signature))
+    unit = unit_of(capture(model, Arguments(example, dynamic_shapes=dynamic_shapes), options), options)
+    checker = Verifier(unit.reference, unit.program.example, options)
+    comparators = checker.comparators(checker.narrowed(unit.rewrite(fallback_order(options)[-1]).signature))
 
     def verify(build):
         with torch.no_grad():
-            outputs = [[to_numpy(build(*(to_torch(x.copy()) for x in judge.inputs)))] for judge in judges]
-        return Verification.of((check for draw in compare_all(judges, ["y"], outputs) for check, _ in draw), "")
+            outputs = [
+                [to_numpy(build(*(to_torch(x.copy()) for x in comparator.inputs)))] for comparator in comparators
+            ]
+        return Verification.of((check for draw in compare_all(comparators, ["y"], outputs) for check, _ in draw), "")
 
     return verify
 
@@ -67,7 +69,7 @@ def product(x):
     ],
     ids=["long sum", "softmax", "tanh", "expm1", "epsilon"],
 )
-def test_a_structured_draw_finds_what_noise_misses(model, example, wrong, draw):
+def test_a_structured_case_finds_what_noise_misses(model, example, wrong, draw):
     verify = verifier(model, example)
     assert verify(lambda x: model(x.double()).float()).verified
     assert draw in (found := failing(verify(wrong))) and not {EXAMPLE, RANDOM_CASE} & {*found}
@@ -78,13 +80,13 @@ def test_a_trace_that_is_wrong_only_for_large_values_is_refused():
         runner.compile(lambda x: 2 * (x.clamp(max=50) if torch.compiler.is_exporting() else x), (X,))
 
 
-def test_a_structured_draw_on_which_pytorch_breaks_down_shows_nothing():
+def test_a_structured_case_on_which_pytorch_breaks_down_shows_nothing():
     verification = verifier(lambda x: x.exp() - 1, X)(lambda x: x.double().exp().clamp(max=1e38).float() - 1)
     assert verification.verified and LARGE not in [check.draw for check in verification.checks]
     assert verification.relative_error < 1e-6
 
 
-def test_ties_that_a_structured_draw_makes_may_fall_either_way():
+def test_ties_that_a_structured_case_makes_may_fall_either_way():
     def model(x):
         return x[:, 1][x[:, 0].topk(50).indices]
 
@@ -132,7 +134,7 @@ def test_a_dynamic_build_is_tried_with_a_partial_tile_and_far_above_the_example(
     assert failing(verify(lambda x: x * 2 * (torch.arange(len(x)) < 128)[:, None])) == ["draw with n 191"]
 
 
-def test_a_costly_model_gets_no_draw_that_its_build_has_no_time_for():
+def test_a_costly_model_gets_no_case_that_its_build_has_no_time_for():
     weight = torch.zeros(4096, 4096)
     verification = verifier(lambda x: x @ weight, torch.randn(400, 4096))(torch.zeros_like)
     assert [check.draw for check in verification.checks] == [EXAMPLE, RANDOM_CASE]
