@@ -1,1 +1,1 @@
-"""Loading an artifact and calling it. Nothing here imports torch or the compiler."""
+"""Loads an artifact and calls it. Nothing here imports torch or the compiler."""

@@ -1,4 +1,4 @@
-"""An artifact: a compiled model's files and its description, as a tank entry or a bundle holds them."""
+"""An artifact is a compiled model's files and their description, as a tank entry or a bundle holds them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ GOLDENS = "goldens.safetensors"
 
 @dataclass(frozen=True)
 class AppliedTuning:
-    """The records that a build was given. Its recipe has those that it could use."""
+    """Lists the tuning records that a build was given. The build's recipe has those that it could use."""
 
     machine: str
     records: tuple[SiteConfig, ...]
@@ -39,21 +39,23 @@ class AppliedTuning:
 
 @dataclass(frozen=True)
 class Description:
+    """Says how a model was built and verified. It is stored as the metadata of the artifact's manifest."""
+
     signature: Signature
     dtype: str
-    """The precision that was asked for, or the model's own."""
+    """This is the precision that the user asked for, or else the model's own."""
     target: Target
     recipe: Recipe
     rejected: tuple[Rejection, ...]
-    """The faster recipes that failed."""
+    """These faster recipes were tried first, and failed."""
     compiler_flags: tuple[str, ...]
-    """All that `iree-compile` needs to turn the MLIR into the program."""
+    """With these flags alone, `iree-compile` turns the MLIR into the program."""
     iree_version: str
     work: int
-    """A rough count of the elements that one call touches."""
+    """One call touches roughly this many elements."""
     verification: Verification
     sites: tuple[str, ...] = ()
-    """All that a tuning record could be for, the whole program first."""
+    """A tuning record can apply to each of these sites. The first is the whole program."""
     tuning: AppliedTuning | None = None
 
     @property
@@ -62,7 +64,7 @@ class Description:
 
     @classmethod
     def of(cls, metadata: object) -> Description:
-        """Raises msgspec.ValidationError."""
+        """Decodes a manifest's metadata, and raises msgspec.ValidationError if it is not a description."""
         return msgspec.convert(metadata, cls, dec_hook=backends.decode)
 
 
@@ -84,9 +86,9 @@ class Artifact:
         return self.entry.paths[name]
 
     def example(self) -> list[Array]:
-        """The inputs that it was built with."""
+        """Reads the inputs that the model was built with."""
         return list(tensorfile.load(self.path(INPUTS)).values())
 
     def goldens(self) -> list[Array] | None:
-        """The original's outputs for the example, unless it was built without verification."""
+        """Reads the expected outputs for the example. A model that was built without verification has none."""
         return list(tensorfile.load(self.path(GOLDENS)).values()) if GOLDENS in self.entry.paths else None

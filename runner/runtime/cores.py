@@ -1,4 +1,4 @@
-"""The processors that this process may use."""
+"""Finds the CPU cores that this process may use."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores(among: Set[int] | None = None) -> int:
-    """Physical cores within the affinity mask, and no more than the cgroup's quota pays for."""
+    """Counts the physical cores in the affinity mask, up to the cgroup's CPU quota and the limit on workers."""
     return max(1, min(physical_cores(among), _MAX_WORKERS, math.floor(min(cgroup_quota(), _MAX_WORKERS))))
 
 
@@ -30,7 +30,7 @@ def allowed_cpus() -> set[int]:
 
 @contextlib.contextmanager
 def unbound() -> Iterator[None]:
-    """Frees this thread from OpenMP's binding for a moment, so that IREE sees every core."""
+    """Frees this thread from OpenMP's CPU binding during the block, so that IREE sees every core."""
     if not hasattr(os, "sched_getaffinity"):
         yield
         return
@@ -43,7 +43,7 @@ def unbound() -> Iterator[None]:
 
 
 def cgroup_quota(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The tightest CPU quota from this process's cgroup up, in cores."""
+    """Returns the tightest CPU quota, in cores, of this process's cgroup and its ancestors."""
     groups = {"."}
     with contextlib.suppress(OSError):
         groups |= {line.split(":", 2)[2].lstrip("/") for line in membership.read_text().splitlines()}
@@ -66,7 +66,7 @@ def _siblings(cpu: int) -> str:
 
 
 def _openmp_places() -> set[int]:
-    """With OMP_PROC_BIND, importing torch pins this thread to one core, and only OpenMP recalls the others."""
+    """Returns OpenMP's CPUs. With OMP_PROC_BIND, importing torch pins this thread, and only OpenMP knows the rest."""
     library, cpus = ctypes.CDLL(None), set[int]()
     if hasattr(library, "omp_get_num_places"):
         for place in range(library.omp_get_num_places()):

@@ -1,4 +1,4 @@
-"""IREE devices: one for each distinct set of settings, shared by all models and never destroyed."""
+"""Creates one IREE device for each distinct set of settings. All models share it, and it is never destroyed."""
 
 from __future__ import annotations
 
@@ -21,39 +21,41 @@ from runner.runtime import cores, numa
 from runner.runtime.binding import iree, keep_forever, status_of
 
 UNKNOWN_WORK = 2**40
-"""That of a program whose sizes are not known. See `Description.work`."""
+"""This stands in for `Description.work` when a program's sizes are not known."""
 
 # Below this much work (see `Description.work`), waking the workers takes longer than doing it.
 _INLINE_WORK = 100_000
-# Room for a kernel's scratch. IREE's default is the size of the L2 cache, where it can find that out.
+# Each worker gets this many bytes for a kernel's scratch. IREE's default is the L2 cache's size, if it can detect that.
 _WORKER_MEMORY = 2**20
-_ROOMY_CACHE = "caching:device_local=*;*;65536,host_local=*;*;1024"
+_LARGE_CACHE = "caching:device_local=*;*;65536,host_local=*;*;1024"
 
 
 @dataclass(frozen=True)
 class DeviceSettings:
+    """Says which device to create, and how. Saved profiles hold these fields, so their names are a stored format."""
+
     driver: str
     threads: int
     allocators: tuple[str, ...]
     flags: tuple[str, ...]
     index: int | None = None
-    """Of a GPU."""
+    """This selects the GPU, and is None for the CPU."""
     numa_node: int | None = None
     plays: bool = False
-    """Whether a cuda program's commands are played, if it has them, and not left to IREE's runtime."""
+    """If true, `CudaGraphExecutor` replays a cuda program's commands, if it has them, in place of IREE's VM."""
     overlaps: bool = True
-    """See `Player`."""
+    """If true, `CudaGraphExecutor` lets a kernel start before the previous one has ended."""
 
     @property
     def uri(self) -> str:
-        """A lone GPU needs no path, so that a script which has this runs on another machine too."""
+        """Returns IREE's name for the device. A sole GPU gets no path, so that scripts run on other machines too."""
         if self.index is None or backends.why_no_device(self.driver, 1):
             return self.driver
         return f"{self.driver}://{backends.find_gpu(self.driver, self.index).path}"
 
     @property
     def name(self) -> str:
-        """The hardware, as a verification records it."""
+        """Returns the name of the hardware, as a verification records it."""
         return cpu.host_name() if self.index is None else str(backends.find_gpu(self.driver, self.index))
 
     @classmethod
@@ -68,8 +70,8 @@ class DeviceSettings:
             return cls._for_gpu(options, threads or cores.usable_cores(), is_static=work < UNKNOWN_WORK)
         if options.numa_node_id >= 0:
             return cls._on_node(options, threads)
-        is_left_to_us = options.device == "cpu" and threads is None and not flags
-        if options.device == "cpu-sync" or (is_left_to_us and work < _INLINE_WORK):
+        is_automatic = options.device == "cpu" and threads is None and not flags
+        if options.device == "cpu-sync" or (is_automatic and work < _INLINE_WORK):
             return cls("local-sync", 1, options.device_allocator, flags)
         return cls("local-task", threads or cores.usable_cores(), options.device_allocator, flags)
 
@@ -83,16 +85,19 @@ class DeviceSettings:
 
     @classmethod
     def _for_gpu(cls, options: Options, threads: int, *, is_static: bool) -> DeviceSettings:
-        """The threads are for peers. The device may be missing, if the program is only to be built."""
+        """Chooses settings for a GPU, which may be absent if we only build. `threads` is for a benchmark's peers."""
         backend, index, allocators = options.backend, options.device_index, options.device_allocator
         if index is None:
             index = 0 if backends.why_no_device(backend, None) else backends.find_gpu(backend, None).index
         if backend == "cuda":
-            # IREE's own pool gives its memory back after every call, and none of it can be passed to torch.
+            # IREE's stream-ordered pool releases its memory after every call, and its buffers cannot be given to torch.
             flags = ["--cuda_async_allocations=false"]
-            # Its caching allocator keeps a buffer only for the very same size, and frees twice what it evicts.
+            # IREE's caching allocator reuses a buffer only for exactly the same size, which suits only static shapes.
+            # It also frees twice each buffer that it evicts, as the mock driver's count of double frees shows. So the
+            # cache is made too large to fill, and evicts only when a model is dropped. The real driver refuses the
+            # second free, unless another thread has just been given that address. An empty --device_allocator is safe.
             is_cached = is_static or "device_allocator" in options.given
-            allocators = tuple(_ROOMY_CACHE if name == "caching" else name for name in allocators if is_cached)
+            allocators = tuple(_LARGE_CACHE if name == "caching" else name for name in allocators if is_cached)
         else:
             flags = [f"--{name}=true" for name in rules.VULKAN_SWITCHES if getattr(options, name)]
             allocators = ()
@@ -119,7 +124,7 @@ def vm_instance() -> Any:
 
 
 def _forget_after_fork() -> None:
-    """A forked child has none of its parent's workers, and would wait for them for ever."""
+    """Drops the devices in a forked child, which lacks their worker threads and would wait for them for ever."""
     global _lock  # noqa: PLW0603
     _lock = threading.Lock()
     _devices.clear()
@@ -130,13 +135,11 @@ if hasattr(os, "register_at_fork"):
 
 
 def _create(settings: DeviceSettings) -> Any:
-    """Runtime flags are global and are read as a driver is made, so they are set just before and undone after."""
+    """Creates a device. IREE's flags are global and are read at this point, so they are set first and reset after."""
     undo = [_default_of(flag) for flag in settings.flags]
     try:
-        with (
-            cores.unbound(),
-            cuda.current(settings.index or 0) if settings.driver == "cuda" else contextlib.nullcontext(),
-        ):
+        context = cuda.current(settings.index or 0) if settings.driver == "cuda" else contextlib.nullcontext()
+        with cores.unbound(), context:
             iree.parse_flags(*runtime_flags(settings))
             driver = iree.create_hal_driver(settings.driver)
             native = driver.create_device_by_uri(settings.uri, allocators=list(settings.allocators))
@@ -154,8 +157,8 @@ def _create(settings: DeviceSettings) -> Any:
 def runtime_flags(settings: DeviceSettings) -> list[str]:
     if settings.index is not None:
         return list(settings.flags)
-    # IREE pins the workers that it counts itself, from the first core up. That is right only if they get
-    # every core: two processes with half each would share the same half.
+    # With a group count of 0, IREE counts the workers itself and pins them from the first core up. That is right only
+    # if they get every core, because two processes with half of the cores each would share the same half.
     is_pinned = settings.threads == cores.physical_cores() or any("task_topology" in flag for flag in settings.flags)
     node = settings.numa_node
     return [
@@ -168,7 +171,7 @@ def runtime_flags(settings: DeviceSettings) -> list[str]:
 
 
 def _default_of(flag: str) -> str | None:
-    """The flag at its default value. IREE's own parser lets a stray word or a number like `abc` pass."""
+    """Validates a flag, since IREE accepts a stray word or `abc` for a number, and returns it with its default."""
     name, _, value = flag.partition("=")
     default = _flag_defaults().get(name)
     if default is None:
@@ -182,7 +185,7 @@ def _default_of(flag: str) -> str | None:
 
 @functools.cache
 def _flag_defaults() -> dict[str, str]:
-    """A flag that collects a list shows `...`, and cannot be undone."""
+    """Reads each runtime flag's default from IREE's help. A flag that takes a list has `...`, and cannot be reset."""
     usage = subprocess.run(
         [toolchain.runtime_tool("iree-run-module"), "--help"], capture_output=True, text=True, check=False
     )

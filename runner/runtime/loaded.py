@@ -23,12 +23,12 @@ CacheOutcome = Literal["hit", "remote", "miss"]
 
 @dataclass
 class Call:
-    """What a listener is told of a call."""
+    """Describes one call of a model to the listeners in `spans`."""
 
     model: LoadedModel
     inputs: Sequence[Array]
     outputs: list[Array] | None = None
-    """None if it failed."""
+    """This stays None if the call fails."""
 
 
 class LoadedModel:
@@ -81,7 +81,7 @@ class LoadedModel:
         return self.artifact.entry.manifest.provenance.model or "model"
 
     def check(self, outputs: Sequence[Array]) -> Verification:
-        """Compares the outputs for the stored example with the goldens, within the bounds that the build set."""
+        """Compares the outputs for the stored example with the goldens, within the tolerances that the build set."""
         if (goldens := self.artifact.goldens()) is None:
             return self.verification
         bounds = [check for check in self.verification.checks if check.draw == EXAMPLE]
@@ -94,7 +94,7 @@ class LoadedModel:
 
 
 def on_its_device(target: Target, options: Options) -> Options:
-    """A bundle needs no --device."""
+    """Returns the options with the device that the model was built for, so that a bundle needs no --device."""
     if target.backend == options.backend:
         return options
     if "device" in options.given:

@@ -1,4 +1,4 @@
-"""The compiled model that users hold."""
+"""Defines the compiled model that `runner.compile` and `runner.load` return."""
 
 from __future__ import annotations
 
@@ -20,10 +20,17 @@ from tank import bundle
 
 
 class CompiledModel:
-    """Takes the original's arguments and gives its results. It may be called from several threads.
+    """A compiled model takes the original's arguments and returns its results. Several threads may call it at once.
 
-    Torch tensors in give torch tensors out, and NumPy arrays in give NumPy arrays out. On cuda, tensors that are
-    on the model's device are used in place, and the results stay there. Any other results are on the CPU.
+    Torch tensors in give torch tensors out, and NumPy arrays in give NumPy arrays out. On cuda, tensors that are on the
+    model's device are used in place, and the results stay there. Any other results are on the CPU. An input that the
+    original changes in place is changed here too. A shape or dtype that it was not compiled for raises `UsageError`.
+
+    Attributes:
+        signature: It gives the names, shapes and dtypes of the inputs and outputs.
+        recipe: It says which kernels and compiler settings the model was built with.
+        verification: It holds the comparison with the original model, or the reason why there was none.
+        cache: It is "hit" if the build was already here, "remote" if it was downloaded, and "miss" if it is new.
     """
 
     def __init__(self, loaded: LoadedModel) -> None:
@@ -38,9 +45,8 @@ class CompiledModel:
         tensors = self.signature.tensors(args, kwargs)
         outputs: list[Any]
         if self._cuda is not None and any(resident := [transfers.is_resident(x, self._cuda) for x in tensors]):
-            outputs = self._loaded.run(
-                [x if stays else to_numpy(x) for x, stays in zip(tensors, resident, strict=True)]
-            )
+            inputs = [x if stays else to_numpy(x) for x, stays in zip(tensors, resident, strict=True)]
+            outputs = self._loaded.run(inputs)
         else:
             outputs = self._loaded.run([to_numpy(tensor) for tensor in tensors])
             if any(map(is_torch, tensors)) if tensors else self._constructors is not None:
@@ -50,15 +56,15 @@ class CompiledModel:
         return self.signature.result.build(iter(outputs), self._constructors or {})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a self-contained folder, which `runner.load` and stock IREE tools can run."""
+        """Writes a bundle, which is a self-contained folder that `runner.load` and IREE's own tools can run."""
         bundle.write(self._loaded.artifact.entry, Path(path).expanduser())
 
     def _write_back(self, tensors: Sequence[Any], values: Sequence[Any]) -> None:
         arrays, names = list(map(to_numpy, tensors)), [spec.name for spec in self.signature.inputs]
         for n in self.signature.updates:
             shared = (m for m, other in enumerate(arrays) if m != n and np.shares_memory(arrays[n], other))
-            if (twin := next(shared, None)) is not None or not arrays[n].flags.writeable:
-                problem = "is read-only" if twin is None else f"shares memory with `{names[twin]}`"
+            if (alias := next(shared, None)) is not None or not arrays[n].flags.writeable:
+                problem = "is read-only" if alias is None else f"shares memory with `{names[alias]}`"
                 raise UsageError(f"The model changes `{names[n]}` in place, and it {problem}.\nPass a copy.")
         for n, value in zip(self.signature.updates, values, strict=True):
             tensors[n][...] = value if is_torch(tensors[n]) else to_numpy(value)

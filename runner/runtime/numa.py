@@ -1,4 +1,4 @@
-"""NUMA nodes: their processors, and binding memory to one."""
+"""Lists the CPUs of a NUMA node, and binds memory to a node."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from runner.core.targets.cpu import HOST_ARCHITECTURE
 from runner.errors import UsageError, warn
 
 _NODES = Path("/sys/devices/system/node")
-_MBIND = {"x86_64": 237, "aarch64": 235}  # The C library has no wrapper for it.
+_MBIND = {"x86_64": 237, "aarch64": 235}  # The C library has no wrapper for this system call.
 _MPOL_BIND = 2
 _MASK_BITS = 1024
 
@@ -24,7 +24,7 @@ def cpus_of(node: int) -> set[int]:
 
 
 def bind(memory: Array, node: int) -> None:
-    """For pages that have not been touched yet."""
+    """Binds memory to a NUMA node. This affects only the pages that have not been touched yet."""
     mask = (ctypes.c_ubyte * (_MASK_BITS // 8)).from_buffer_copy((1 << node).to_bytes(_MASK_BITS // 8, "little"))
     start, size, mode, bits = map(ctypes.c_ulong, (address(memory), memory.nbytes, _MPOL_BIND, _MASK_BITS + 1))
     if ctypes.CDLL(None, use_errno=True).syscall(_MBIND[HOST_ARCHITECTURE], start, size, mode, mask, bits, 0):

@@ -1,4 +1,4 @@
-"""A program and its weights, loaded on a device: arrays in, arrays out."""
+"""Loads a program and its weights on a device, and calls it with arrays."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from runner.runtime.cuda.commands import ATTRIBUTE, Commands
 from runner.runtime.cuda.graph_executor import CudaGraphExecutor, is_capturing
 from runner.runtime.vm_executor import OnTrace, VmExecutor
 
-_EXTREMES = np.dtype(np.int64)
+_GUARD_DTYPE = np.dtype(np.int64)
 
 
 class Session:
-    """Safe to call from several threads, which take turns, and from a forked child."""
+    """Runs one program. Calls from several threads are serialized, and a forked child may call it too."""
 
     def __init__(
         self,
@@ -44,58 +44,55 @@ class Session:
         self._program, self._weights = _read(program), _read(weights, settings.numa_node)
         self._inputs = [(spec, numpy_dtype(spec.dtype)) for spec in signature.inputs]
         self._check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
-        self._borrowed: dict[tuple[bool, ...], list[int]] = {}
+        self._aliased: dict[tuple[bool, ...], list[int]] = {}
         self._lock = threading.Lock()
-        self._engine: VmExecutor | CudaGraphExecutor | None = self._load()
+        self._executor: VmExecutor | CudaGraphExecutor | None = self._load()
         _sessions.add(self)
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        """On cuda, inputs may be torch's tensors on this device, and then so are the outputs."""
+        """Checks the inputs and runs the program. On cuda, torch tensors on this device give torch outputs there."""
         self._check_shapes(shapes := tuple([tuple(array.shape) for array in arrays]))
         like = next(filter(is_torch, arrays), None) if self.settings.driver == "cuda" else None
         is_captured = like is not None and is_capturing(like, self.settings.index or 0)
-        invoke = self._player_for_capture(arrays).capture if is_captured else None
+        invoke = self._executor_for_capture(arrays).capture if is_captured else None
         inputs = [_checked(array, spec, dtype) for array, (spec, dtype) in zip(arrays, self._inputs, strict=True)]
         with self._lock:
-            engine = self._engine = self._engine or self._load()
+            executor = self._executor = self._executor or self._load()
             try:
-                outputs = (invoke or engine.invoke)(shapes, inputs, like)
+                outputs = (invoke or executor.invoke)(shapes, inputs, like)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise self._error("The compiled program failed", error) from error
-        extremes = [outputs.pop() for _ in self._signature.guards][::-1]
-        places = () if like is None else tuple(map(is_torch, inputs))
-        if (borrowed := self._borrowed.get(places)) is None:
-            borrowed = self._borrowed[places] = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
-        for n in borrowed:
+        guard_values = [outputs.pop() for _ in self._signature.guards][::-1]
+        on_gpu = () if like is None else tuple(map(is_torch, inputs))
+        if (aliased := self._aliased.get(on_gpu)) is None:
+            aliased = self._aliased[on_gpu] = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
+        for n in aliased:
             outputs[n] = outputs[n].copy() if like is None else outputs[n].clone()
-        for guard, values in zip(self._signature.guards, extremes, strict=True):
+        for guard, values in zip(self._signature.guards, guard_values, strict=True):
             guard.check(*values.tolist())
         return outputs
 
-    def _player_for_capture(self, arrays: Sequence[Any]) -> CudaGraphExecutor:
-        """The user's CUDA graph repeats only what a call puts on the stream, so the call may do nothing on the host."""
-        if not isinstance(self._engine, CudaGraphExecutor):
+    def _executor_for_capture(self, arrays: Sequence[Any]) -> CudaGraphExecutor:
+        """Raises if the call needs the host, because the user's CUDA graph repeats only the work on the stream."""
+        if not isinstance(self._executor, CudaGraphExecutor):
             reason = "IREE's runtime runs it, on a stream of its own"
         elif not all(map(is_torch, arrays)):
             reason = "some of its inputs are not on the GPU"
         elif self._signature.guards or any(spec.indexes or spec.fixed for spec in self._signature.inputs):
             reason = "each call checks values, such as token ids, on the host"
         else:
-            return self._engine
+            return self._executor
         raise UsageError(f"The model cannot be captured in a CUDA graph: {reason}.\nCall it outside the capture.")
 
     def _load(self) -> VmExecutor | CudaGraphExecutor:
-        dtypes = [
-            *(numpy_dtype(spec.dtype) for spec in self._signature.outputs),
-            *[_EXTREMES] * len(self._signature.guards),
-        ]
+        dtypes = [numpy_dtype(spec.dtype) for spec in self._signature.outputs]
+        dtypes += [_GUARD_DTYPE] * len(self._signature.guards)
         settings = self.settings
         try:
             module = iree.VmModule.wrap_buffer(devices.vm_instance(), self._program)
             if settings.plays and (commands := module.lookup_function(ENTRY_POINT).reflection.get(ATTRIBUTE)):
-                return CudaGraphExecutor(
-                    Commands.decode(commands), self._weights, dtypes, settings.index or 0, overlaps=settings.overlaps
-                )
+                decoded, index = Commands.decode(commands), settings.index or 0
+                return CudaGraphExecutor(decoded, self._weights, dtypes, index, overlaps=settings.overlaps)
             return VmExecutor(module, self._weights, self._signature, dtypes, settings, self._on_trace)
         except (RuntimeError, ValueError, IndexError) as error:
             raise self._error("IREE could not load the compiled program", error) from error
@@ -103,17 +100,14 @@ class Session:
     def _error(self, what: str, error: Exception) -> RunnerError:
         return device_error(str(error), self.settings.name) or BuildError(f"{what}: {status_of(error)}")
 
-    def _reset_after_fork(self) -> None:
-        keep_forever(self._engine)  # Destroying it would wait for the parent's workers.
-        self._lock, self._engine = threading.Lock(), None
-
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
     for session in _sessions:
-        session._reset_after_fork()
+        keep_forever(session._executor)  # Destroying it would wait for the parent's worker threads.
+        session._lock, session._executor = threading.Lock(), None
 
 
 if hasattr(os, "register_at_fork"):
@@ -121,9 +115,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def _read(path: Path, numa_node: int | None = None) -> Array:
-    """A file in aligned memory of our own, in huge pages where the system has them.
+    """Reads a file into aligned private memory, with huge pages where the system has them.
 
-    Mapping the file would be lazier, but anyone who then overwrote it would crash this process.
+    Mapping the file would save the copy, but anyone who then overwrote the file would crash this process.
     """
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size

@@ -1,4 +1,4 @@
-"""How a call's tensors get to a device and back."""
+"""Moves a call's tensors to a device and back."""
 
 from __future__ import annotations
 
@@ -18,36 +18,36 @@ from runner.core.targets import cuda
 from runner.runtime.binding import iree
 
 _HOST = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
-_READ_BACK = _HOST | int(iree.MemoryType.HOST_CACHED)  # Or it is write-combined, and slow to read.
+_READ_BACK = _HOST | int(iree.MemoryType.HOST_CACHED)  # Uncached memory is write-combined, and slow to read.
 _DEVICE = int(iree.MemoryType.DEVICE_LOCAL)
 _USAGE = int(iree.BufferUsage.DEFAULT)
 _MAPPED = _USAGE | int(iree.BufferUsage.MAPPING)
 _STAGING = int(iree.BufferUsage.TRANSFER) | int(iree.BufferUsage.MAPPING)
 
-_NOTHING = contextlib.nullcontext()
+_NO_CONTEXT = contextlib.nullcontext()
 
 Dtype = np.dtype[Any]
 
 _dropped = collections.defaultdict[int, collections.deque[Any]](collections.deque)
-"""By cuda device, the results that torch has let go of. IREE gets them back once torch's streams are done with them."""
+"""For each cuda device, this holds the results that torch has freed, until torch's streams are done with them."""
 
 
 class InPlace:
-    """For the CPU, which works in the caller's memory."""
+    """Passes tensors to the CPU, which works directly in the caller's memory."""
 
     def __init__(self, device: Any) -> None:
         self._allocator = device.allocator
 
-    def turn(self) -> AbstractContextManager[None]:
-        """What must hold while IREE allocates, frees or runs."""
-        return _NOTHING
+    def active(self) -> AbstractContextManager[None]:
+        """Returns the context manager inside which IREE may allocate, free or run."""
+        return _NO_CONTEXT
 
     def trim(self) -> None:
-        with self.turn():
+        with self.active():
             self._allocator.trim()
 
     def send(self, array: Array) -> Any:
-        """Gives an IREE buffer for an aligned array."""
+        """Returns an IREE buffer for an aligned array."""
         memory = array if array.dtype.kind != "V" else as_bytes(array)
         return self._allocator.import_host_allocation(memory, _HOST, _MAPPED)
 
@@ -57,14 +57,14 @@ class InPlace:
 
 
 class Copies(InPlace):
-    """For a GPU's own memory, which IREE's Python API cannot map."""
+    """Copies tensors to and from a GPU's own memory, which IREE's Python API cannot map."""
 
     def __init__(self, device: Any) -> None:
         super().__init__(device)
         self._device, self._copied, self._count = device, device.create_semaphore(0), 0
 
     def send(self, array: Array) -> Any:
-        # No device has an empty buffer.
+        # No device can allocate an empty buffer.
         content = as_bytes(array) if array.size else np.zeros(ALIGNMENT, np.uint8)
         return self._allocator.allocate_buffer_copy(_DEVICE, _USAGE, self._device, content)
 
@@ -80,15 +80,15 @@ class Copies(InPlace):
 
 
 class SharedWithTorch(Copies):
-    """For cuda, where torch's tensors pass in and out as they are. IREE has torch's context, and not its stream."""
+    """Passes torch's cuda tensors in and out without a copy. IREE shares torch's context, but not its stream."""
 
     def __init__(self, device: Any, index: int) -> None:
         super().__init__(device)
         self._index = index
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Torch may still be writing an input, or on any stream reading a result that has been dropped."""
+    def active(self) -> Iterator[None]:
+        """Waits for torch, which may still be writing an input, or reading a freed result on any stream."""
         torch, dropped = sys.modules.get("torch"), _dropped[self._index]
         with cuda.current(self._index):
             ready = _drained(dropped)
@@ -109,7 +109,7 @@ class SharedWithTorch(Copies):
         return self._device.from_dlpack_capsule(capsule).get_buffer()
 
     def receive(self, view: Any, dtype: Dtype, like: Any = None) -> Any:
-        """With a tensor to be `like`, the result stays on that tensor's device, and holds IREE's buffer."""
+        """Returns a tensor that wraps IREE's buffer, on the device of `like`. Without `like`, it returns an array."""
         if like is None:
             return super().receive(view, dtype)
         torch = sys.modules["torch"]
@@ -124,7 +124,7 @@ class SharedWithTorch(Copies):
 
 
 def dense(tensor: Any) -> Any:
-    """Torch's tensor itself if IREE can use it in place, else a copy that it can."""
+    """Returns the torch tensor itself if IREE can use it in place, and otherwise a contiguous, aligned copy."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
@@ -132,7 +132,7 @@ def dense(tensor: Any) -> Any:
 
 
 def is_resident(tensor: Any, index: int) -> bool:
-    """Whether it is torch's, and on that cuda device."""
+    """Tells whether the value is a torch tensor on the cuda device with this index."""
     return is_torch(tensor) and tensor.is_cuda and tensor.device.index == index
 
 
@@ -143,12 +143,12 @@ def for_device(driver: str, index: int, device: Any) -> InPlace:
 
 
 def overlapping(outputs: Sequence[Any], others: Sequence[Any]) -> list[int]:
-    """The outputs that IREE passed through rather than computed. The caller must get copies of those."""
-    spans = [_span(item) for item in (*others, *outputs)]
+    """Returns the positions of the outputs that share memory with `others` or an earlier output, and need a copy."""
+    ranges = [_byte_range(item) for item in (*others, *outputs)]
     return [
         n
-        for n, (start, stop) in enumerate(spans[len(others) :])
-        if any(max(start, begin) < min(stop, end) for begin, end in spans[: len(others) + n])
+        for n, (start, stop) in enumerate(ranges[len(others) :])
+        if any(max(start, begin) < min(stop, end) for begin, end in ranges[: len(others) + n])
     ]
 
 
@@ -160,7 +160,7 @@ def _drained(queue: collections.deque[Any]) -> list[Any]:
     return items
 
 
-def _span(tensor: Any) -> tuple[int, int]:
+def _byte_range(tensor: Any) -> tuple[int, int]:
     if is_torch(tensor):
         return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
     return np.lib.array_utils.byte_bounds(tensor)

@@ -1,4 +1,4 @@
-"""A program in IREE's virtual machine."""
+"""Runs a program in IREE's virtual machine."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.runtime.binding import iree
 
 OnTrace = Callable[[str, list[Any]], None]
-"""Takes the label and the buffer views of each trace op in the program."""
+"""Such a callback receives the label and the buffer views of each trace op in the program."""
 
 
 class VmExecutor:
-    """Its calls must take turns."""
+    """Holds a program and its weights in IREE's VM. The caller must not make two calls at once."""
 
     def __init__(
         self,
@@ -38,25 +38,26 @@ class VmExecutor:
             index.add_buffer(spec.name, region)
         parameters = iree.create_io_parameters_module(instance, index.create_provider(scope=WEIGHTS_SCOPE))
         hal = iree.create_hal_module(instance, device, debug_sink=on_trace and iree.HalModuleDebugSink(on_trace))
-        self._port = transfers.for_device(settings.driver, settings.index or 0, device)
-        with self._port.turn():
+        self._transfer = transfers.for_device(settings.driver, settings.index or 0, device)
+        with self._transfer.active():
             self._vm = iree.VmContext(instance, [parameters, hal, module])
         self._function, self._dtypes = module.lookup_function(ENTRY_POINT), dtypes
-        self._elements = [int(getattr(iree.HalElementType, DTYPES[spec.dtype].iree)) for spec in signature.inputs]
+        self._element_types = [int(getattr(iree.HalElementType, DTYPES[spec.dtype].iree)) for spec in signature.inputs]
         # The device outlives its models, and would keep their buffers cached for ever.
-        weakref.finalize(self, self._port.trim).atexit = False
+        weakref.finalize(self, self._transfer.trim).atexit = False
 
     def invoke(self, shapes: Sequence[Sequence[int]], inputs: Sequence[Any], like: Any) -> list[Any]:
-        with self._port.turn():
+        with self._transfer.active():
             return self._invoke(shapes, inputs, like)
 
     def _invoke(self, shapes: Sequence[Sequence[int]], inputs: Sequence[Any], like: Any) -> list[Any]:
-        """Its buffers are let go of as it returns, which is still within the turn."""
-        port, arguments, results = self._port, iree.VmVariantList(len(inputs)), iree.VmVariantList(len(self._dtypes))
-        for array, shape, element in zip(inputs, shapes, self._elements, strict=True):
-            arguments.push_ref(iree.HalBufferView(port.send(array), shape, element).ref)
+        """Makes the call. As a method of its own, it frees its buffers before the caller's `active` block ends."""
+        transfer = self._transfer
+        arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(len(self._dtypes))
+        for array, shape, element_type in zip(inputs, shapes, self._element_types, strict=True):
+            arguments.push_ref(iree.HalBufferView(transfer.send(array), shape, element_type).ref)
         self._vm.invoke(self._function, arguments, results)
         return [
-            port.receive(results.get_as_object(n, iree.HalBufferView), dtype, like)
+            transfer.receive(results.get_as_object(n, iree.HalBufferView), dtype, like)
             for n, dtype in enumerate(self._dtypes)
         ]

@@ -1,1 +1,1 @@
-"""Runs a cuda program's commands on the caller's stream, as CUDA graphs. IREE's runtime launches each one anew."""
+"""Runs a cuda program on the caller's stream as CUDA graphs, whereas IREE's runtime launches every kernel anew."""

@@ -1,6 +1,6 @@
-"""All that a call of a program asks of the GPU, as plain data. A program carries it among its reflection attributes.
+"""Describes the GPU work of one call as plain data, which a program carries in one of its reflection attributes.
 
-Every integer that depends on an input's shape is a `Number`: its position among the results of `arithmetic`.
+Each integer that may depend on an input's shape is a `Number`, which is an index into the results of `arithmetic`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ ATTRIBUTE = "tankrun.commands.1"
 
 Number: TypeAlias = int
 
-# As MLIR names them. One whose name ends in `ui` or begins with `u` reads its operands as unsigned.
+# The names are MLIR's. An operation whose name ends in `ui` or begins with `u` reads its operands as unsigned.
 OPERATIONS: Mapping[str, Callable[..., int]] = {
     "addi": operator.add,
     "subi": operator.sub,
@@ -59,11 +59,11 @@ class Operation(Struct, tag=True, frozen=True):
 
 
 class DeviceBuffer(Struct, frozen=True):
-    """Scratch may serve the next call. Results are the caller's to keep."""
+    """Names a buffer on the GPU. The next call may reuse a scratch buffer, but the caller keeps the results."""
 
     kind: Literal["input", "weight", "scratch", "results"]
     which: int | str
-    """An input's position, a weight's name, or else the `Number` of its bytes."""
+    """This is an input's position, a weight's name, or else the `Number` that gives the size in bytes."""
 
 
 class BufferOffset(Struct, array_like=True, frozen=True):
@@ -87,7 +87,7 @@ class KernelLaunch(Struct, tag="Dispatch", frozen=True):
 
 class Copy(Struct, tag=True, frozen=True):
     places: tuple[BufferOffset, BufferOffset]
-    """From, and to."""
+    """The source comes first, and then the destination."""
     size: Number
 
 
@@ -109,14 +109,14 @@ class ResultTensor(Struct, frozen=True):
 
 class Commands(Struct):
     modules: list[str] = []
-    """Their PTX."""
+    """Each module is stored as PTX text."""
     kernels: list[CudaKernel] = []
     arithmetic: list[int | InputDimension | Operation] = []
     conditions: dict[Number, str] = {}
-    """What IREE asserts of the sizes, each with its message."""
+    """IREE asserts that each of these numbers is not zero, and gives this message if it is."""
     buffers: list[DeviceBuffer] = []
     commands: list[Command] = []
-    """Each may start when the one before has ended."""
+    """Each command may start when the previous one has ended."""
     results: list[ResultTensor] = []
 
     def numbers(self, shapes: Sequence[Sequence[int]]) -> list[int]:

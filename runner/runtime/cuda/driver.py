@@ -1,4 +1,4 @@
-"""The parts of NVIDIA's driver API that playing commands takes. Each needs the device's context to be current."""
+"""Wraps the parts of the CUDA driver API that replay commands. The device's context must be current for each call."""
 
 from __future__ import annotations
 
@@ -12,38 +12,38 @@ from runner.core.targets import cuda
 
 _ALIGNMENT = 256
 _NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2
-_MOST_SHARED_BYTES = 8  # Of CUfunction_attribute.
+_MAX_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES.
 _MAY_START_EARLY = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
 
 Handle = c_void_p
 
 
-class _Attribute(ctypes.Structure):
+class _LaunchAttribute(ctypes.Structure):
     _fields_ = (("id", c_uint64), ("value", c_int * 16))
 
 
-class _Configuration(ctypes.Structure):
+class _LaunchConfig(ctypes.Structure):
     _fields_ = (
         ("grid", c_uint * 3),
         ("block", c_uint * 3),
         ("shared_bytes", c_uint),
         ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
         ("attribute_count", c_uint),
     )
 
 
-_EARLY = ctypes.pointer(_Attribute(_MAY_START_EARLY, (1,)))
+_EARLY = ctypes.pointer(_LaunchAttribute(_MAY_START_EARLY, (1,)))
 
 
 class Arena:
-    """A block of the device's memory."""
+    """Owns one block of the device's memory."""
 
     def __init__(self) -> None:
         self.start = self.size = 0
 
     def resize(self, size: int) -> None:
-        """Its content is lost."""
+        """Replaces the block with one of this size. The old content is lost."""
         if self.size:
             start, self.size = self.start, 0
             call("cuMemFree_v2", c_uint64(start))
@@ -52,7 +52,7 @@ class Arena:
 
 
 class Launcher:
-    """A kernel with its grid, ready to launch again and again. Its `arguments` may change in between."""
+    """Launches one kernel with a fixed grid, any number of times. Its `arguments` may change between launches."""
 
     def __init__(
         self,
@@ -66,12 +66,12 @@ class Launcher:
     ) -> None:
         self.arguments = (c_uint64 * len(arguments))(*arguments)
         first = ctypes.addressof(self.arguments)
-        self._configuration = _Configuration(tuple(grid), tuple(block), shared_bytes, None, _EARLY, may_start_early)
-        places = (c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
-        self._call = byref(self._configuration), function, places, None
+        self._config = _LaunchConfig(tuple(grid), tuple(block), shared_bytes, None, _EARLY, may_start_early)
+        pointers = (c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+        self._call = byref(self._config), function, pointers, None
 
     def __call__(self, stream: Handle) -> None:
-        self._configuration.stream = stream
+        self._config.stream = stream
         call("cuLaunchKernelEx", *self._call)
 
 
@@ -81,9 +81,9 @@ def call(function: str, *arguments: object) -> None:
 
 
 def create(function: str, *arguments: object) -> Handle:
-    """Calls a function whose first parameter takes what it makes."""
-    call(function, byref(made := Handle()), *arguments)
-    return made
+    """Calls a driver function that writes a new handle through its first parameter, and returns that handle."""
+    call(function, byref(handle := Handle()), *arguments)
+    return handle
 
 
 def new_stream() -> Handle:
@@ -96,12 +96,12 @@ def new_event() -> Handle:
 
 def function_in(module: Handle, name: str, shared_bytes: int) -> Handle:
     function = create("cuModuleGetFunction", module, name.encode())
-    call("cuFuncSetAttribute", function, _MOST_SHARED_BYTES, shared_bytes)
+    call("cuFuncSetAttribute", function, _MAX_SHARED_BYTES, shared_bytes)
     return function
 
 
 def offsets_of(sizes: Iterable[int]) -> list[int]:
-    """Of blocks that follow each other in an arena, and last where they end."""
+    """Returns the aligned offsets of consecutive blocks with these sizes, followed by their total size."""
     return [*itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)]
 
 
@@ -129,7 +129,7 @@ def is_capturing(stream: Handle) -> bool:
 
 
 def capture(work: Callable[[Handle], None], stream: Handle) -> Handle:
-    """A graph of what `work` puts on the stream, ready to launch."""
+    """Captures what `work` puts on the stream, and returns it as an executable CUDA graph."""
     call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
     try:
         work(stream)

@@ -1,1 +1,1 @@
-"""Proving a compiled model against the original."""
+"""Verifies a compiled model's outputs against the original's."""

@@ -1,4 +1,4 @@
-"""Comparing one output with the value that it should have."""
+"""Compares one output with its expected value."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from runner.core.interface.arrays import Array
 from runner.core.interface.dtypes import is_float
 from runner.runtime.verify.results import Check
 
-# A 16-bit output cannot be closer than its own rounding. Anything more must be earned: see `explanations`.
+# A 16-bit output cannot be closer than its own rounding. Only `RoundingBounds` can justify a wider tolerance.
 _DEFAULT_RTOL = {
     "float64": 1e-9,
     "float32": 1e-4,
@@ -20,9 +20,9 @@ _DEFAULT_RTOL = {
 }
 # The worst element may be off by this many times rtol, relative to the output's largest.
 _WORST_ELEMENT = 4
-# Masked scores are as low as a float can go, and would drown every other element in a norm.
+# Values this large, such as masked attention scores, are compared one by one, because they would dominate a norm.
 _HUGE = 1e30
-# Elements compared at a time, so that the float64 copies stay small.
+# This many elements are compared at a time, so that the float64 copies stay small.
 _BLOCK = 2**16
 
 
@@ -32,8 +32,8 @@ def default_rtol(dtype: str) -> float:
 
 def compare(name: str, actual: Array, expected: Array, rtol: float | None = None, atol: float | None = None) -> Check:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        found, wanted = (f"{array.dtype.name}{list(array.shape)}" for array in (actual, expected))
-        return Check(name, problem=f"it is {found}, and should be {wanted}")
+        got, wanted = (f"{array.dtype.name}{list(array.shape)}" for array in (actual, expected))
+        return Check(name, problem=f"it is {got}, and should be {wanted}")
     if not is_float(expected.dtype.name):
         return Check(name, problem=_first_difference(actual != expected, actual, expected))
 
@@ -42,14 +42,14 @@ def compare(name: str, actual: Array, expected: Array, rtol: float | None = None
     ours, theirs = actual.reshape(-1), expected.reshape(-1)
     for start in range(0, expected.size, _BLOCK):
         block = slice(start, start + _BLOCK)
-        agrees[block], errors, sizes = _errors(ours[block], theirs[block], rtol)
-        squares += np.square(errors).sum(), np.square(sizes).sum()
-        largest = max(largest, float(sizes.max()))
+        agrees[block], errors, magnitudes = _errors(ours[block], theirs[block], rtol)
+        squares += np.square(errors).sum(), np.square(magnitudes).sum()
+        largest = max(largest, float(magnitudes.max()))
         if errors.max() > worst:
             worst, worst_at = float(errors.max()), start + int(errors.argmax())
     if problem := _first_difference(~agrees, actual, expected):
         return Check(name, problem=problem, rtol=rtol, atol=atol)
-    # Against nothing but zeros, the errors are taken as they are.
+    # If every expected value is zero, the absolute error serves as the relative one.
     relative = float(np.sqrt(squares[0] / (squares[1] or 1)))
     atol = _WORST_ELEMENT * rtol * (largest or 1) if atol is None else atol
     if relative > rtol or worst > atol:
@@ -61,7 +61,7 @@ def compare(name: str, actual: Array, expected: Array, rtol: float | None = None
 
 
 def _errors(actual: Array, expected: Array, rtol: float) -> tuple[Array, Array, Array]:
-    """Where the two are of the same kind (ordinary, NaN, infinite or huge), and the ordinary ones' errors and sizes."""
+    """Returns where both are of one kind (ordinary, NaN, infinite or huge), the errors, and `abs(expected)`."""
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     ours, theirs = actual.astype(wide), expected.astype(wide)
     with np.errstate(invalid="ignore", over="ignore"):

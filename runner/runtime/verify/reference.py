@@ -1,4 +1,4 @@
-"""The ways to compute what a model should give."""
+"""Lists the ways to compute the outputs that a model should give."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from runner.errors import UsageError
 
 
 class UnknownAnswerError(UsageError):
-    """Raised by an original that is only a stored answer for the example."""
+    """The original is only a stored answer for the example, and was asked about other inputs."""
 
 
 class RandomlyRounded(Protocol):
@@ -20,27 +20,27 @@ class RandomlyRounded(Protocol):
 
 @dataclass(frozen=True)
 class Reference:
-    """Each run returns arrays of the model's own dtypes. A model that has no graph has only its `original`."""
+    """Holds the reference runs, which return the model's own dtypes. A model without a graph has only `original`."""
 
     original: Run
     exact: Run | None = None
-    """The captured graph in float64."""
+    """This runs the captured graph in float64."""
     rounded: Run | None = None
-    """The captured graph in PyTorch, at the precision that is being built."""
+    """This runs the captured graph in PyTorch, at the precision that is being built."""
     is_lowered: bool = False
-    """Whether that precision is below the model's own."""
+    """This is true if the precision that is being built is below the model's own."""
     simulated: Run | None = None
-    """The captured graph with its layers' operands rounded to 8 bits. `rounded` is then at the model's precision."""
+    """This runs the graph with its layers' operands quantized to 8 bits. `rounded` then has the model's precision."""
     simulates: str = "int8"
     nearby: Callable[[Sequence[Array], int], tuple[list[Array], list[Array]]] | None = None
-    """`exact` and `rounded`, with the operands moved by about so many units in the last place."""
+    """This runs both `exact` and `rounded`, with the operands moved by about the given number of ULPs."""
     randomly_rounded: RandomlyRounded | None = None
-    """The captured graph, run as `graph.rounding` describes."""
+    """This runs the captured graph with the random rounding that `graph.rounding` describes."""
     original_in_float64: Run | None = None
-    """The original itself, with all of its floats widened. Its results stay in float64."""
+    """This runs the original itself with all of its floats widened. Its results alone stay in float64."""
     is_foreign: bool = False
-    """Whether `original` runs in another engine than PyTorch."""
+    """This is true if `original` runs in an engine other than PyTorch."""
     seconds: Callable[[Sequence[Array]], float] | None = None
-    """Estimates the time that it takes to verify inputs of these shapes."""
+    """This estimates the time that it takes to verify inputs of these shapes."""
     ops: int = 0
-    """The number of ops in the captured graph."""
+    """The captured graph has this many ops."""

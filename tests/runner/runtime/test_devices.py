@@ -85,7 +85,7 @@ def test_the_caching_allocator_reuses_a_results_memory():
 
 
 def test_the_debug_allocator_fills_new_buffers_with_a_pattern(bundle):
-    allocator = runner.load(bundle, device_allocator="debug")._loaded._session._engine._port._allocator
+    allocator = runner.load(bundle, device_allocator="debug")._loaded._session._executor._transfer._allocator
     buffer = allocator.allocate_buffer(transfers._HOST, transfers._MAPPED, 64)
     assert set(buffer.map().asarray((64,), np.dtype(np.uint8))) == {0xCD}
 

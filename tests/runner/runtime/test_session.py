@@ -1,4 +1,4 @@
-"""The shields between a caller and IREE's runtime."""
+"""Tests the checks and copies that protect a caller from IREE's runtime."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -11,13 +11,13 @@ def off_by(error):
     return EXACT * np.float32(1 + error)
 
 
-def verdict(actual, original, rounded, rtol=None):
+def check_of(actual, original, rounded, rtol=None):
     reference = Reference(lambda _: [original], lambda _: [EXACT], lambda _: [rounded], is_lowered=False)
     return Comparator(reference, "example", [], rtol, None).compare(["y"], [actual])[0][0]
 
 
 def test_float64_decides_where_the_original_is_itself_far_from_it():
-    check = verdict(off_by(-1e-3), original=off_by(1e-3), rounded=off_by(1e-3))
+    check = check_of(off_by(-1e-3), original=off_by(1e-3), rounded=off_by(1e-3))
     assert (check.passed, check.against) == (True, "a float64 run")
 
 
@@ -26,20 +26,20 @@ def test_float64_decides_where_the_original_is_itself_far_from_it():
     [
         (off_by(3e-4), EXACT, EXACT, None),
         (off_by(1e-2), off_by(1e-3), off_by(1e-3), None),
-        (EXACT, off_by(0.1), EXACT, None),  # The graph was traced wrongly, and cannot vouch for itself.
+        (EXACT, off_by(0.1), EXACT, None),  # The graph was traced wrongly, so its float64 run is no reference.
         (off_by(-0.5), off_by(0.19), off_by(5), None),  # PyTorch's own result is meaningless.
         (off_by(-1e-3), off_by(1e-3), off_by(1e-3), 1e-4),  # The user's bound is never widened.
     ],
 )
-def test_float64_excuses_nothing_else(actual, original, rounded, rtol):
-    assert not verdict(actual, original, rounded, rtol).passed
+def test_the_float64_check_passes_nothing_else(actual, original, rounded, rtol):
+    assert not check_of(actual, original, rounded, rtol).passed
 
 
 @pytest.mark.parametrize(
     ("size", "nearby_errors", "passed"),
     [(1, [1e-3] * 7, True), (1, [1e-5] * 6 + [1e-1], False), (100, [1e-3] * 7, False)],
 )
-def test_pytorchs_luck_on_a_lone_number_does_not_set_the_bound(size, nearby_errors, passed):
+def test_one_noisy_measurement_of_a_small_output_does_not_set_the_tolerance(size, nearby_errors, passed):
     def exact(_):
         return [EXACT[:size]]
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from runner.runtime.verify.compare import compare
+from runner.runtime.verify.results import Check
 
 EXPECTED = np.random.default_rng(0).standard_normal(1_000_000).astype(np.float32)
 
@@ -20,7 +21,7 @@ def test_rounding_passes():
     ("actual", "problem"),
     [
         (EXPECTED * np.float32(1.0002), "relative error is 0.0002"),
-        (changed(EXPECTED, 7, EXPECTED[7] + 0.01), "[7] is"),  # Far too little to show in the norm.
+        (changed(EXPECTED, 7, EXPECTED[7] + 0.01), "[7] is"),  # This is too small to show in the norm.
         (changed(EXPECTED, 9, np.nan), "[9] is nan"),
         (changed(EXPECTED, 9, np.inf), "[9] is inf"),
         (EXPECTED[:5], "float32[5]"),
@@ -48,3 +49,7 @@ def test_integers_must_be_equal_whatever_the_tolerance():
     expected = np.array([2**60, 1])
     assert compare("y", expected.copy(), expected).passed
     assert not compare("y", expected + np.array([1, 0]), expected, rtol=1, atol=10).passed
+
+
+def test_a_message_says_test_case_for_the_stored_word_draw():
+    assert str(Check("y", "draw with drawers 3")) == "`y` on the test case with drawers 3, against the original: agrees"

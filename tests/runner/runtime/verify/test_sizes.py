@@ -14,9 +14,9 @@ def free(*names, conditions=()):
 def test_sizes_are_unequal_and_leave_partial_tiles(side):
     example = {"height": side, "width": side}
     for aims, is_right_way in [(sizes.smaller(example), side.__gt__), (sizes.larger(example), side.__lt__)]:
-        found = [*sizes.near(free(*example), example, aims).values()]
-        assert len({*found}) == 2 and all(map(is_right_way, found))
-        assert all(math.gcd(size, 30) == 1 for size in found)
+        chosen = [*sizes.near(free(*example), example, aims).values()]
+        assert len({*chosen}) == 2 and all(map(is_right_way, chosen))
+        assert all(math.gcd(size, 30) == 1 for size in chosen)
 
 
 def test_conditions_and_bounds_hold():
@@ -27,5 +27,5 @@ def test_conditions_and_bounds_hold():
 
 def test_many_dimensions_are_no_harder():
     example = {f"length{n}": 9 for n in range(48)}
-    found = sizes.near(free(*example), example, sizes.larger(example))
-    assert len({*found.values(), 9}) == 49
+    chosen = sizes.near(free(*example), example, sizes.larger(example))
+    assert len({*chosen.values(), 9}) == 49
