@@ -1,1 +1,1 @@
-"""The `tankrun` command: a file for each subcommand."""
+"""Implements the `tankrun` command, with one module for each subcommand."""

@@ -1,4 +1,4 @@
-"""tankrun bench"""
+"""Implements `tankrun bench`, which times models beside the original and other engines."""
 
 from __future__ import annotations
 
@@ -31,42 +31,42 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--no-csv", "--no_csv", action="store_true", help="write no such table")
 
 
-def _table(args: argparse.Namespace) -> str | None:
+def _csv_path(args: argparse.Namespace) -> str | None:
     from runner.perf.report import sheet
 
     return None if args.no_csv else sheet.NAME if args.csv is None else args.csv
 
 
 def _in_own_folder(model: str | None, case: Options) -> Options:
-    """So that one case's dumps do not replace another's."""
+    """Gives a case its own folder for dispatch dumps, so that they do not replace another case's."""
     words = " ".join(filter(None, [model, case.device, f"batch{case.batch_size}" * bool(case.batch_size)]))
-    return replace(
-        case, dispatch_benchmarks_dir=f"{case.dispatch_benchmarks_dir}/{output_files.folder_name(words, words)}"
-    )
+    folder = output_files.folder_name(words, words)
+    return replace(case, dispatch_benchmarks_dir=f"{case.dispatch_benchmarks_dir}/{folder}")
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
     from runner.perf.bench import peers
     from runner.perf.report import sheet, timings
 
-    table = None if (name := _table(args)) is None else sheet.checked(name)
+    csv_path = None if (name := _csv_path(args)) is None else sheet.checked(name)
     peers.chosen(args.against or (), options)
     cases = list(itertools.product(args.MODEL or [None], args.cases))
     sections, failures = [], list[dict[str, Any]]()
     for model, case in cases:
         against = args.against or ("" if resolve.is_bundle(model) else peers.ORIGINAL)
-        own = _in_own_folder(model, case) if len(cases) > 1 else case
+        case_options = _in_own_folder(model, case) if len(cases) > 1 else case
         try:
-            sections.append(section := benchmark_model(model, Arguments(), against, own))
+            sections.append(section := benchmark_model(model, Arguments(), against, case_options))
         except (RunnerError, TankError) as error:
             if len(cases) == 1:
                 raise
-            console.say("error", f"{model or case.model or case.module}: {error}")
-            which = {"model": model or case.model or case.module, "device": case.device, "batch_size": case.batch_size}
+            name = model or case.model or case.module
+            console.say("error", f"{name}: {error}")
+            which = {"model": name, "device": case.device, "batch_size": case.batch_size}
             failures.append({**which, "error": str(error), "exit_status": exit_status_of(error)})
         else:
-            if table and section.benchmark:
-                sheet.append_or_divert(table, section.benchmark)
+            if csv_path and section.benchmark:
+                sheet.append_or_divert(csv_path, section.benchmark)
     write_report(sections, options)
 
     results = [section.benchmark for section in sections if section.benchmark]
@@ -84,5 +84,5 @@ COMMAND = Command(
     run=_run,
     operands="[MODEL...]",
     sweeps=("device", "batch_size"),
-    writes=lambda args: {"--csv": _table(args)},
+    writes=lambda args: {"--csv": _csv_path(args)},
 )

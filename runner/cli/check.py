@@ -1,4 +1,4 @@
-"""tankrun check"""
+"""Implements `tankrun check`, which compares a model with the original and locates a fault."""
 
 from __future__ import annotations
 

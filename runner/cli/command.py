@@ -1,4 +1,4 @@
-"""What a subcommand is."""
+"""Defines what a subcommand declares and what it returns."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tank.flags import Flag
 from tank.options import TANK
 
 BUILDING = (MODEL, BUILD, RECORDS, VERIFY, RUN, TANK)
-"""The groups of flags that every command with a model uses."""
+"""Every command that takes a model accepts these groups of flags."""
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,16 @@ class Command:
     summary: str
     example: str
     groups: tuple[str, ...]
-    """The groups of flags that apply, and that its help lists."""
+    """These groups of flags apply to the command, and its help lists them."""
     add_arguments: Callable[[argparse.ArgumentParser], None]
     run: Callable[[argparse.Namespace, Options], Report]
     operands: str = "[MODEL]"
     sweeps: tuple[str, ...] = ()
-    """The flags that may have several values. `args.cases` has the options for each combination of them."""
+    """These flags may have several values. `args.cases` has the options for each combination of them."""
     writes: Callable[[argparse.Namespace], dict[str, str | None]] = lambda args: {}
-    """The files that its own arguments have it write, by flag."""
+    """This returns the files that the command's own arguments make it write, keyed by flag."""
     also: tuple[str, ...] = ()
-    """The flags of other groups that apply."""
+    """These flags apply too, although they belong to other groups."""
     default_device: Callable[[], str] = lambda: "cpu"
 
     def takes(self, flag: Flag) -> bool:
@@ -47,9 +47,8 @@ class Command:
 
 
 def add_model(parser: argparse.ArgumentParser, count: str = "?") -> None:
-    parser.add_argument(
-        "MODEL", nargs=count, help="a catalogue's name, a hub id, a model's file or folder, or a bundle"
-    )
+    meaning = "a catalogue's name, a hub id, a model's file or folder, or a bundle"
+    parser.add_argument("MODEL", nargs=count, help=meaning)
 
 
 def describe(name: str, model: LoadedModel, verification: Verification) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""tankrun compare"""
+"""Implements `tankrun compare`, which looks for regressions between two saved benchmarks."""
 
 from __future__ import annotations
 
@@ -10,23 +10,18 @@ from runner.cli.command import Command, Report
 from runner.core.options.table import Options
 from runner.errors import UsageError, warn
 
-_DEFAULT_THRESHOLD = "5%"
-
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("BEFORE", help="what tankrun bench wrote with --json")
-    parser.add_argument("AFTER", help="the same, from the run to judge")
+    parser.add_argument("AFTER", help="the same, from the newer run")
     parser.add_argument(
-        "--threshold",
-        default=_DEFAULT_THRESHOLD,
-        metavar="SHARE",
-        help="the loss to let pass: 5%% (the default) or 0.05",
+        "--threshold", default="5%", metavar="SHARE", help="the slowdown to allow: 5%% (the default) or 0.05"
     )
     parser.add_argument(
         "--relative-to",
         "--relative_to",
         metavar="PEER",
-        help="judge our time over this peer's, which cancels the machine's drift",
+        help="compare our time divided by this peer's, which cancels the machine's drift",
     )
 
 
@@ -34,7 +29,7 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
     from runner.perf.bench import regression, saved
     from runner.perf.report import timings
 
-    threshold = _share(args.threshold)
+    threshold = _parse_threshold(args.threshold)
     before, after = (saved.read(Path(name).expanduser()) for name in (args.BEFORE, args.AFTER))
     result = regression.compare(before, after, threshold, args.relative_to)
     for warning in result.warnings:
@@ -42,14 +37,14 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
     return Report(timings.comparison(result), result.to_json(), int(result.regressed))
 
 
-def _share(spelling: str) -> float:
-    """A bare 5 could be 5% or 500%."""
-    found = re.fullmatch(r"\s*([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+)\s*(%?)\s*", spelling)
-    if not found or (not found[2] and float(found[1]) >= 1):
+def _parse_threshold(spelling: str) -> float:
+    """Parses a percentage or a fraction. A bare 5 is refused, because it could mean 5% or 500%."""
+    match = re.fullmatch(r"\s*([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+)\s*(%?)\s*", spelling)
+    if not match or (not match[2] and float(match[1]) >= 1):
         raise UsageError(
             f"--threshold must be a percentage, or a fraction below 1, not {spelling!r}.\nWrite 5% or 0.05."
         )
-    return float(found[1]) / (100 if found[2] else 1)
+    return float(match[1]) / (100 if match[2] else 1)
 
 
 COMMAND = Command(

@@ -1,4 +1,4 @@
-"""tankrun compile"""
+"""Implements `tankrun compile`, which builds, verifies and stores a model."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    found = compile_or_load(args.MODEL, Arguments(), options)
-    model = found.model
-    rows = text.compiled(found.name, model, model.verification)
+    result = compile_or_load(args.MODEL, Arguments(), options)
+    model = result.model
+    rows = text.compiled(result.name, model, model.verification)
     if args.output:
         CompiledModel(model).save(args.output)
         rows.append(("bundle", args.output))
-    return Report(text.table(rows), describe(found.name, model, model.verification) | {"bundle": args.output})
+    return Report(text.table(rows), describe(result.name, model, model.verification) | {"bundle": args.output})
 
 
 COMMAND = Command(

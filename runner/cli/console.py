@@ -1,4 +1,4 @@
-"""Standard output for the result, and standard error for all else."""
+"""Keeps standard output for a command's result, and sends everything else to standard error."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def say(kind: str, message: object) -> None:
 
 @contextlib.contextmanager
 def working() -> Iterator[None]:
-    """While a command works: progress and warnings are shown, and whatever a model prints is kept off the result."""
+    """Shows progress and warnings while a command works, and keeps whatever a model prints out of the result."""
     logger = logging.getLogger("tankrun")
     with _stdout_to_stderr(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.showwarning = _show_warning
@@ -47,7 +47,7 @@ class _Progress(logging.Handler):
 
 
 def _spinner(stack: contextlib.ExitStack) -> Callable[[str], None]:
-    """Starts at the first message, so that a cached run draws and imports nothing."""
+    """Returns a function that shows a status line. Nothing is imported until then, which keeps a cached run fast."""
     started: list[Any] = []
 
     def show(line: str) -> None:
@@ -66,7 +66,7 @@ def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> No
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor too, for native code."""
+    """Redirects both `sys.stdout` and its file descriptor, so that native code is covered too."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

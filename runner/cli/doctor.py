@@ -1,4 +1,4 @@
-"""tankrun doctor"""
+"""Implements `tankrun doctor`, which checks the installation and lists the devices."""
 
 from __future__ import annotations
 
@@ -51,13 +51,14 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
         "cache": _attempt(lambda: _check_cache(store)),
     }
     gpus, absent = _gpus()
+    drivers = sorted(iree.HalDriver.query())
     existing = next(folder for folder in (store.root, *store.root.parents) if os.path.exists(folder))
     data = {
         "versions": versions,
         "processor": cpu.host_name(),
         "target": level and level.name,
         "usable_cores": cores.usable_cores(),
-        "drivers": sorted(iree.HalDriver.query()),
+        "drivers": drivers,
         "devices": ["cpu", "cpu-task", "cpu-sync", *gpus],
         "gpus": {device: {"name": gpu.name, "target": gpu.target.name} for device, gpu in gpus.items()},
         "absent": absent,
@@ -71,7 +72,7 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
         ("devices", "cpu, cpu-task, cpu-sync"),
         *((device, f"{gpu.name}, with the target {gpu.target.name}") for device, gpu in gpus.items()),
         *absent.items(),
-        ("IREE's drivers", ", ".join(sorted(iree.HalDriver.query()))),
+        ("IREE's drivers", ", ".join(drivers)),
         ("cache", f"{store.root} ({data['cache_free_mb']} MB free)"),
         *((f"{name} check", problem.replace("\n", " ") if problem else "ok") for name, problem in checks.items()),
     ]
@@ -79,14 +80,14 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _gpus() -> tuple[dict[str, Gpu], dict[str, str]]:
-    """Those that are here, by their --device, and why each other back end has none."""
-    found, absent = dict[str, Gpu](), dict[str, str]()
+    """Returns this machine's GPUs, keyed by their --device, and the reason for each back end that has none."""
+    present, absent = dict[str, Gpu](), dict[str, str]()
     for backend, listed in backends.GPUS.items():
         try:
-            found |= {f"{backend}:{gpu.index}": gpu for gpu in listed()}
+            present |= {f"{backend}:{gpu.index}": gpu for gpu in listed()}
         except NoDeviceError as error:
             absent[backend] = str(error).replace("\n", " ")
-    return found, absent
+    return present, absent
 
 
 def _missing(name: str) -> str:

@@ -1,4 +1,4 @@
-"""tankrun generate"""
+"""Implements `tankrun generate`, which makes an image with a compiled diffusers pipeline."""
 
 from __future__ import annotations
 

@@ -39,6 +39,7 @@ COMMANDS = {
 }
 
 _INTERRUPTED = 130
+_OUTPUT_FLAGS = ("report", "trace_file", "export_algo_file")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,9 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     destination = None
     try:
         command, args = parse(words)
-        output_files.refuse_clashes(
-            command.writes(args) | {"--json": args.json, **_files_of(args, "report", "trace_file", "export_algo_file")}
-        )
+        files = {f"--{name}": values[-1] for name in _OUTPUT_FLAGS if (values := getattr(args, name, None))}
+        output_files.refuse_clashes(command.writes(args) | {"--json": args.json, **files})
         destination = args.json if args.json in (None, "-") else os.fspath(output_files.checked(args.json, "--json"))
         with console.working():
             report = _execute(command, args)
@@ -63,16 +63,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return report.status
 
 
-def _files_of(args: argparse.Namespace, *flags: str) -> dict[str, str]:
-    return {f"--{name}": values[-1] for name in flags if (values := getattr(args, name, None))}
-
-
 def parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     length = 2 if words[:1] == ["tank"] else 1
     if (name := " ".join(words[:length])) not in COMMANDS:
         _without_command(words[length - 1 :], prefix="tank " * (length - 1))
     command = COMMANDS[name]
-    parser = usage.parser_for(name, command, is_whole=usage.WHOLE in words)
+    parser = usage.parser_for(name, command, shows_all=usage.HELP_ALL in words)
     args, rest = parser.parse_known_args(flag_syntax.normalize(words[length:], FLAGS.values(), aliases=True))
     if stray := next((word for word in rest if word.startswith("-")), None):
         nearest = suggested_flag(stray.partition("=")[0], FLAGS.values(), ["no_verify", *vars(args)])
@@ -132,10 +128,8 @@ def _fail(error: Exception, destination: str | None) -> int:
     if isinstance(error, RunnerError | TankError):
         message, status = str(error), exit_status_of(error)
     else:
-        message, status = (
-            f"{summarize(error)}\nThis is a fault in tankrun. Run again with --debug for the traceback.",
-            1,
-        )
+        message = f"{summarize(error)}\nThis is a fault in tankrun. Run again with --debug for the traceback."
+        status = 1
     console.say("error", message)
     data: dict[str, Any] = {"error": message, "exit_status": status}
     if isinstance(error, VerificationError):

@@ -1,4 +1,4 @@
-"""tankrun profile"""
+"""Implements `tankrun profile`, which ranks a model's dispatches or summarises a saved profile."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""tankrun run"""
+"""Implements `tankrun run`, which calls a model once and shows or saves its outputs."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from runner.core.options.table import OUTPUT, Options
 from runner.frontend.arguments import Arguments
 from runner.perf.report import text
 
-_Ran = tuple[dict[str, Array], list[tuple[str, str]], dict[str, Any]]
-"""The outputs by name, and what to say of the model in text and in JSON."""
+_RunResult = tuple[dict[str, Array], list[tuple[str, str]], dict[str, Any]]
+"""This holds the outputs by name, and the model's description as table rows and as JSON."""
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
@@ -30,16 +30,16 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
     return Report(f"{text.table(rows)}\n\n{text.outputs(named)}", data | {"saved": options.save_outputs})
 
 
-def _compiled(name: str | None, options: Options) -> _Ran:
-    found = compile_or_load(name, Arguments(), options)
-    model, own_inputs = found.model, found.own_inputs()
+def _compiled(name: str | None, options: Options) -> _RunResult:
+    result = compile_or_load(name, Arguments(), options)
+    model, own_inputs = result.model, result.own_inputs()
     outputs = model.run(own_inputs or model.artifact.example())
     verification = model.check(outputs) if options.verify and not own_inputs else model.verification
     named = {spec.name: array for spec, array in zip(model.signature.outputs, outputs, strict=True)}
-    return named, text.compiled(found.name, model, verification.or_raise()), describe(found.name, model, verification)
+    return named, text.compiled(result.name, model, verification.or_raise()), describe(result.name, model, verification)
 
 
-def _in_torch(model: str | None, options: Options) -> _Ran:
+def _in_torch(model: str | None, options: Options) -> _RunResult:
     (name, named, verification), mode = run_in_torch(model, options), options.compile_export_mode
     verified, reason = verification.verified, verification.reason
     rows = [("model", name), ("mode", mode), ("verified", text.verdict_of(verified, reason, None))]

@@ -1,4 +1,4 @@
-"""tankrun tune"""
+"""Implements `tankrun tune`, which searches for faster kernel schedules."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A command's parser, and its help: the everyday flags, or all."""
+"""Builds a command's argument parser, whose help lists either the everyday flags or all of them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from runner.errors import UsageError
 from tank import argv as flag_syntax
 from tank.flags import Flag
 
-WHOLE = "--help-all"
+HELP_ALL = "--help-all"
 
 _EVERYDAY_GROUPS = (BENCH, CLUSTER, GENERATE, OUTPUT)
 # fmt: off
@@ -28,7 +28,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}.\nSee {self.prog} --help.")
 
 
-def parser_for(name: str, command: Command, *, is_whole: bool) -> argparse.ArgumentParser:
+def parser_for(name: str, command: Command, *, shows_all: bool) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=f"tankrun {name}",
         usage=f"tankrun {name} {command.operands} [flags]".replace("  ", " "),
@@ -37,18 +37,18 @@ def parser_for(name: str, command: Command, *, is_whole: bool) -> argparse.Argum
         formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=120),
         allow_abbrev=False,
     )
-    parser.add_argument(WHOLE, "--help_all", action="help", help="the same, with every flag")
+    parser.add_argument(HELP_ALL, "--help_all", action="help", help="the same, with every flag")
     command.add_arguments(parser)
     parser.add_argument("--json", metavar="PATH", help="write the result as JSON; - for standard output")
     parser.add_argument("--debug", action="store_true", help="show tracebacks")
     titles = dict.fromkeys((*command.groups, *(flag.group for flag in FLAGS.values())))
     groups = {title: parser.add_argument_group(title) for title in titles}
     for flag in FLAGS.values():
-        is_shown = command.takes(flag) and (is_whole or _is_everyday(flag, command))
+        is_shown = command.takes(flag) and (shows_all or _is_everyday(flag, command))
         flag_syntax.declare(groups[flag.group], flag, hidden=not is_shown)
     return parser
 
 
 def _is_everyday(flag: Flag, command: Command) -> bool:
-    """A command with one group of flags has no others to hide."""
+    """Tells whether the short help lists a flag. It lists every flag of a command that has only one group."""
     return flag.name in (*_EVERYDAY, *command.also) or flag.group in _EVERYDAY_GROUPS or command.groups == (flag.group,)

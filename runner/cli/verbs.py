@@ -1,4 +1,4 @@
-"""tankrun tank VERB"""
+"""Implements the `tankrun tank` subcommands, which manage the local tank and its remotes."""
 
 from __future__ import annotations
 
@@ -92,9 +92,8 @@ def _pull(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _push(args: argparse.Namespace, options: Options) -> Report:
-    return _transferred(
-        Tank._of(options).push(*_url_and_rest(args.ENTRY, options, is_new=True), force=args.force), "Pushed"
-    )
+    result = Tank._of(options).push(*_url_and_rest(args.ENTRY, options, is_new=True), force=args.force)
+    return _transferred(result, "Pushed")
 
 
 def _import(args: argparse.Namespace, options: Options) -> Report:
@@ -107,7 +106,10 @@ def _keygen(args: argparse.Namespace, options: Options) -> Report:
 
 
 def _url_and_rest(words: list[str], options: Options, *, is_new: bool = False) -> list[Any]:
-    """The first word is the remote if it looks like one. A push's may be a new folder, unless it names an entry."""
+    """Returns the remote, or None, and then the other words. With `is_new`, the remote may be a folder to create.
+
+    The first word is the remote if it looks like a URL or a folder. A word that names an entry is not a new folder.
+    """
     if not words or "://" in words[0]:
         return words or [None]
     is_folder = os.path.isdir(words[0]) or (not _is_entry(words[0], options) if is_new else "/" in words[0])
@@ -130,7 +132,7 @@ def _transferred(result: Transfer, verb: str) -> Report:
 
 
 def _verb(summary: str, example: str, operands: str, run: Run, **arguments: dict[str, Any]) -> Command:
-    """An argument in capitals is positional, and any other is a flag."""
+    """Declares a tank subcommand. An argument whose name is in capitals is positional, and any other is a flag."""
 
     def add_arguments(parser: argparse.ArgumentParser) -> None:
         for name, details in arguments.items():

@@ -1,3 +1,3 @@
-"""The pytest plugin. It is enabled with `-p runner.testing` and never by itself, since others own --device too."""
+"""Provides the pytest plugin. It loads only with `-p runner.testing`, because other plugins define --device too."""
 
 pytest_plugins = ["runner.testing.settings", "runner.testing.cases", "runner.testing.summary"]

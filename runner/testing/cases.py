@@ -1,4 +1,4 @@
-"""The fixtures, and the tests that each one multiplies into."""
+"""Defines the fixtures, and parametrizes the tests that use them by device, batch size and catalogue model."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _EXPECTABLE = pytest.RaisesExc((BuildError, ModelError), check=lambda error: not
 
 @dataclass(frozen=True)
 class CatalogueCase:
+    """A test that takes `tankrun_case` gets one for each catalogue model, with static and with dynamic shapes."""
+
     name: str
     dynamic: bool
 
@@ -38,20 +40,20 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "tankrun_case" in metafunc.fixturenames:
         metafunc.parametrize(("tankrun_case", "tankrun_device"), list(_catalogue_cases(settings)))
     elif "tankrun_device" in metafunc.fixturenames:
-        metafunc.parametrize("tankrun_device", [pytest.param(own, marks=_skips(own)) for own in settings.devices])
+        metafunc.parametrize("tankrun_device", [pytest.param(name, marks=_skips(name)) for name in settings.devices])
     if "tankrun_batch_size" in metafunc.fixturenames and settings.batch_sizes:
         metafunc.parametrize("tankrun_batch_size", settings.batch_sizes, ids="batch{}".format)
 
 
 @pytest.fixture
 def tankrun_device() -> str:
-    """Each of --device, or of cpu, cuda and vulkan. A test on one that is missing is skipped."""
+    """Runs the test on each --device, or else on cpu, cuda and vulkan. It is skipped where the device is missing."""
     raise UsageError("Name tankrun_device among the test's arguments, so that there can be a test for each device.")
 
 
 @pytest.fixture
 def tankrun_batch_size() -> int | None:
-    """Each of --batchsize, or None."""
+    """Runs the test at each --batchsize. Without that option, the value is None."""
     return None
 
 
@@ -62,11 +64,16 @@ def tankrun(
     tankrun_batch_size: int | None,
     tmp_path_factory: pytest.TempPathFactory,
 ) -> Harness:
-    """`tankrun.check(model, args, kwargs, **options)` compiles a model, verifies it, and times it if asked to."""
+    """Provides `tankrun.check(model, args, kwargs, **options)`, which compiles a model, verifies it and returns it.
+
+    `check` takes the arguments of `runner.compile`, and raises if the model cannot be built or gives a wrong answer.
+    The test runs once for each `tankrun_device` and `tankrun_batch_size`. With --benchmark the model is also timed, and
+    --save_fails or --save_repro writes a reproducer for each failing model or for every model.
+    """
     from runner.testing.harness import Harness
 
-    own = tmp_path_factory.getbasetemp()
-    shared = own.parent if hasattr(request.config, "workerinput") else own
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if hasattr(request.config, "workerinput") else base
     keywords: dict[str, Any] = {"device": tankrun_device, "batch_size": tankrun_batch_size}
     timings = request.node.stash.setdefault(summary.TIMINGS, [])
     test, folder = request.node.nodeid, output_files.folder_name(request.node.name, request.node.nodeid)

@@ -1,4 +1,4 @@
-"""What the `tankrun` fixture does with a model."""
+"""Defines the object that the `tankrun` fixture gives to a test."""
 
 from __future__ import annotations
 
@@ -24,23 +24,20 @@ from runner.perf.bench.results import Benchmark
 from runner.perf.dispatches import dumps
 from runner.perf.report import sheet
 from runner.runtime.model import CompiledModel
-from runner.runtime.verify.results import Check, Verification
+from runner.runtime.verify.comparator import CheckedOutput
+from runner.runtime.verify.results import Verification
 from runner.testing.settings import Settings
 
 REPRODUCERS = "reproducers"
-
-_Verdicts = list[tuple[Check, Array]]
 
 
 @dataclass(frozen=True)
 class Harness:
     _settings: Settings
     _test: str
-    _name: str
-    """Of this test's own folders."""
+    _folder_name: str
     _keywords: Mapping[str, Any]
-    _turns: Path
-    """A lock that all of xdist's workers share."""
+    _lock_file: Path
     _timings: list[Benchmark]
 
     def check(
@@ -52,71 +49,69 @@ class Harness:
         dynamic_shapes: Any = None,
         **options: Any,
     ) -> CompiledModel:
-        """Takes what `runner.compile` takes. It raises if the answer is wrong today, whatever the tank says of it."""
+        """Compiles a model as `runner.compile` does, and returns it. It is verified again even on a cache hit."""
         __tracebackhide__ = True
         settings = self._options(options)
-        with self._turn(fcntl.LOCK_SH):
+        with self._locked(fcntl.LOCK_SH):
             arguments = Arguments.of(args, kwargs, dynamic_shapes)
-            found = compile_or_load(model, arguments, replace(settings, dispatch_benchmarks=None))
-            if not isinstance(model, str | os.PathLike):  # Many tests' models are of one class.
-                found = replace(found, name=self._test)
-            self._verify(found, is_dynamic=settings.dynamic or dynamic_shapes is not None)
+            compiled = compile_or_load(model, arguments, replace(settings, dispatch_benchmarks=None))
+            if not isinstance(model, str | os.PathLike):  # A class's name would not tell the tests apart.
+                compiled = replace(compiled, name=self._test)
+            self._verify(compiled, is_dynamic=settings.dynamic or dynamic_shapes is not None)
         if settings.dispatch_benchmarks or self._settings.benchmark:
-            with self._turn(fcntl.LOCK_EX):
-                self._time(found, settings)
-        return model if isinstance(model, CompiledModel) else CompiledModel(found.model)
+            with self._locked(fcntl.LOCK_EX):
+                self._time(compiled, settings)
+        return model if isinstance(model, CompiledModel) else CompiledModel(compiled.model)
 
-    def _options(self, own: Mapping[str, Any]) -> Options:
+    def _options(self, overrides: Mapping[str, Any]) -> Options:
         settings = self._settings
-        keywords = {**settings.flags, **self._keywords, **own}
+        keywords = {**settings.flags, **self._keywords, **overrides}
         if settings.save_fails or settings.save_repro:
-            keywords.setdefault("reproducer_dir", settings.folder / REPRODUCERS / self._name)
+            keywords.setdefault("reproducer_dir", settings.folder / REPRODUCERS / self._folder_name)
         options = options_from_keywords(keywords, with_namespace=False)
         if not options.verify:
             raise UsageError("A test is a verification.\nLeave out no_verify.")
-        folder = settings.folder / Path(options.dispatch_benchmarks_dir).expanduser() / self._name
+        folder = settings.folder / Path(options.dispatch_benchmarks_dir).expanduser() / self._folder_name
         return replace(options, dispatch_benchmarks_dir=str(folder))
 
-    def _verify(self, found: CompileResult, *, is_dynamic: bool) -> None:
+    def _verify(self, compiled: CompileResult, *, is_dynamic: bool) -> None:
         __tracebackhide__ = True
-        model = found.model
+        model = compiled.model
         if model.verification.verified is None:
-            raise UsageError(f"{found.name} cannot be tested: {model.verification.reason}.")
+            raise UsageError(f"{compiled.name} cannot be tested: {model.verification.reason}.")
         if is_dynamic and not model.signature.sizes.dimensions:
-            raise VerificationError(f"{found.name} was to be dynamic, and takes only {model.signature}.")
-        for position, (inputs, verdicts) in enumerate(_runs(found)):
-            verification = Verification.of((check for check, _ in verdicts), model.settings.name)
+            raise VerificationError(f"{compiled.name} was to be dynamic, and takes only {model.signature}.")
+        for position, (inputs, checked) in enumerate(_runs(compiled)):
+            verification = Verification.of((check for check, _ in checked), model.settings.name)
             is_wanted = self._settings.save_repro and position == 0
-            if is_wanted or (found.options.reproducer_dir and not verification.verified):
-                evidence = bundles.evidence(model, inputs, verdicts)
-                reproducer.save(verification.reason or "The model is right.", "model", evidence, found.options)
+            if is_wanted or (compiled.options.reproducer_dir and not verification.verified):
+                evidence = bundles.evidence(model, inputs, checked)
+                reproducer.save(verification.reason or "The model is right.", "model", evidence, compiled.options)
             verification.or_raise()
 
-    def _time(self, found: CompileResult, options: Options) -> None:
+    def _time(self, compiled: CompileResult, options: Options) -> None:
         if options.dispatch_benchmarks:
-            dumps.write(found.model, found.inputs, options)
+            dumps.write(compiled.model, compiled.inputs, options)
         if engines := self._settings.benchmark:
             against = peers.chosen([peers.ORIGINAL] if engines != "native" else [], options)
-            result = benchmark_of(found, against, with_ours=engines != "baseline")
+            result = benchmark_of(compiled, against, with_ours=engines != "baseline")
             sheet.append_or_divert(self._settings.folder / sheet.NAME, result)
             self._timings.append(result)
 
     @contextlib.contextmanager
-    def _turn(self, kind: int) -> Iterator[None]:
-        """Workers compile side by side, and all wait while one of them times."""
-        with self._turns.open("a") as file:
+    def _locked(self, kind: int) -> Iterator[None]:
+        """Holds a lock that all xdist workers share. They compile in parallel, but all wait while one is timing."""
+        with self._lock_file.open("a") as file:
             fcntl.flock(file, kind)
             yield
 
 
-def _runs(found: CompileResult) -> Iterator[tuple[Sequence[Array], _Verdicts]]:
-    """The example against its goldens, and then a dynamic model at other sizes against its original."""
-    loaded, signature = found.model, found.model.signature
+def _runs(compiled: CompileResult) -> Iterator[tuple[Sequence[Array], list[CheckedOutput]]]:
+    """Checks the example against its goldens, and then a dynamic model's other test cases against the original."""
+    loaded, signature = compiled.model, compiled.model.signature
     example = loaded.artifact.example()
     yield example, list(zip(loaded.check(loaded.run(example)).checks, loaded.artifact.goldens() or (), strict=True))
-    if signature.sizes.dimensions and (verifier := found.verifier()):
+    if signature.sizes.dimensions and (verifier := compiled.verifier()):
         for comparator in verifier.comparators(signature)[1:]:
-            yield (
-                comparator.inputs,
-                comparator.compare([spec.name for spec in signature.outputs], loaded.run(comparator.inputs)),
-            )
+            outputs = loaded.run(comparator.inputs)
+            yield comparator.inputs, comparator.compare([spec.name for spec in signature.outputs], outputs)

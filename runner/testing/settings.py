@@ -1,4 +1,4 @@
-"""The plugin's options. Most are tankrun's own flags, some under the names that SHARK's suite gave them."""
+"""Defines the plugin's options. Most are tankrun's own flags, and some have the names that SHARK's test suite used."""
 
 from __future__ import annotations
 
@@ -57,11 +57,11 @@ _FLAGS = (*(replace(FLAGS[flag], name=name, aliases=(flag,)) for name, flag in _
 @dataclass(frozen=True)
 class Settings:
     folder: Path
-    """Where pytest was started. Results go there, whatever folder a test moves to."""
+    """Results go to this folder, in which pytest was started, even if a test changes directory."""
     devices: tuple[str, ...]
     batch_sizes: tuple[int, ...]
     flags: Mapping[str, Any]
-    """The rest of tankrun's flags that were given, under their own names."""
+    """This holds the other tankrun flags that were given, under tankrun's names for them."""
     benchmark: str | None = None
     bench_json: str | None = None
     save_repro: bool = False
@@ -80,7 +80,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
-    """Keeps a bare --benchmark from taking the path after it. pytest has looked for the paths once already."""
+    """Keeps a bare --benchmark from taking the path after it, and redoes pytest's earlier search for the paths."""
     args[:] = flag_syntax.normalize(args, _FLAGS, aliases=True)
     early_config.known_args_namespace.file_or_dir = parser.parse_known_args(args).file_or_dir
 
@@ -115,7 +115,7 @@ def _read(config: pytest.Config) -> Settings:
 
 
 def _each(occurrences: list[str], name: str) -> tuple[Any, ...]:
-    """For an option that takes several values, each of which makes a test of its own."""
+    """Parses an option that takes several values, each of which gets a test of its own."""
     flag = next(flag for flag in _FLAGS if flag.name == name)
     words = itertools.chain(*(value.replace(",", " ").split() or [""] for value in occurrences))
     return tuple(dict.fromkeys(settings_of([flag], {}, {name: word})[name] for word in words))

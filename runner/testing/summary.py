@@ -1,4 +1,4 @@
-"""A run's timings, gathered from whichever process made them, for the terminal and for --bench_json."""
+"""Collects the timings from every pytest process, and reports them on the terminal and in --bench_json."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """xdist carries a report's attributes from its workers."""
+    """Attaches a test's timings to its report, because xdist sends a report's attributes back from its workers."""
     report = yield
     if report.when == "call" and TIMINGS in item.stash:
         vars(report)["tankrun_timings"] = json.dumps([result.to_json() for result in item.stash[TIMINGS]])

@@ -1,1 +1,1 @@
-"""Diffusers pipelines, whose text encoders, denoiser and decoder are each compiled as any model is."""
+"""Compiles the text encoders, denoiser and decoder of a diffusers pipeline, each as a model of its own."""

@@ -1,4 +1,4 @@
-"""Loading a pipeline for `generate`, at the precision that suits the device."""
+"""Loads a pipeline for `generate`, at the precision that suits the device."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _HUB_TIMEOUT_S = 20
 
 
 def with_default_precision(options: Options) -> Options:
-    """On Hopper, the denoiser's matrix products are in float8."""
+    """Returns options that put the denoiser's GEMMs in float8 on a Hopper GPU, unless the user chose otherwise."""
     is_settled = options.dtype or options.disable_quant or options.compile_export_mode == "disabled"
     if is_settled or options.backend != "cuda" or not toolchain.version("triton"):
         return options
@@ -40,12 +40,12 @@ def load(options: Options) -> Any:
     name = os.path.expanduser(options.ckpt)
     if not os.path.isdir(name) and not HUB_ID.fullmatch(name):
         raise UsageError(f"{name!r} is neither a folder nor a hub id.\nCheck --ckpt.")
-    dtype, settings = _asked_precision(options), {"trust_remote_code": options.trust_remote_code}
+    dtype, settings = _requested_precision(options), {"trust_remote_code": options.trust_remote_code}
     _check_memory(name, _stored_bytes(name, options) // (2 if dtype in _STORED_AS.values() else 1))
     with spans.step(f"Loading {name}"), _explained(name), quiet(diffusers), quiet(transformers):
         loader = diffusers.DiffusionPipeline
         folder = name if os.path.isdir(name) else loader.download(name, local_files_only=options.offline, **settings)
-        precision = getattr(torch, dtype or _own_precision(Path(folder)))
+        precision = getattr(torch, dtype or _stored_precision(Path(folder)))
         pipeline = loader.from_pretrained(folder, dtype=precision, **settings)
     if "prompt" not in inspect.signature(pipeline.__call__).parameters:
         raise UsageError(f"{name} is a {type(pipeline).__name__}, which takes no prompt.\nGive a text-to-image one.")
@@ -53,29 +53,29 @@ def load(options: Options) -> Any:
     return pipeline
 
 
-def _asked_precision(options: Options) -> str | None:
+def _requested_precision(options: Options) -> str | None:
     if options.dtype and options.dtype not in EIGHT_BIT:
         return options.dtype
     return "float32" if options.disable_bf16 else "bfloat16" if options.backend == "cuda" else None
 
 
-def _own_precision(folder: Path) -> str:
+def _stored_precision(folder: Path) -> str:
     from safetensors import safe_open
 
     for path in sorted(path for name in DENOISERS for path in folder.glob(f"{name}/*") if _is_weights(path.name)):
         with safe_open(path, "numpy") as file:
-            matrices = (own for own in map(file.get_slice, file.keys()) if len(own.get_shape()) > 1)
-            return next((_STORED_AS.get(own.get_dtype(), "float32") for own in matrices), "float32")
+            matrices = (tensor for tensor in map(file.get_slice, file.keys()) if len(tensor.get_shape()) > 1)
+            return next((_STORED_AS.get(tensor.get_dtype(), "float32") for tensor in matrices), "float32")
     return "float32"
 
 
 def _is_weights(name: str) -> bool:
-    """A variant, such as `model.fp16.safetensors`, is not what is loaded."""
+    """Tells whether a file holds weights that are loaded. A variant such as `model.fp16.safetensors` is not."""
     return PurePosixPath(name).suffixes == [".safetensors"]
 
 
 def _stored_bytes(name: str, options: Options) -> int:
-    """Of the components' weights, as far as that can be known without downloading them."""
+    """Returns the size of the components' weights, or 0 if that cannot be known without downloading them."""
     if os.path.isdir(name):
         return sum(path.stat().st_size for path in Path(name).glob("*/*") if _is_weights(path.name) and path.exists())
     if options.offline:
@@ -88,12 +88,12 @@ def _stored_bytes(name: str, options: Options) -> int:
     return 0
 
 
-def _check_memory(name: str, least_bytes: int) -> None:
-    """The original's weights may be paged out again, and the compiled copy may not."""
-    if (free := memory.available()) is None or 2 * least_bytes <= free:
+def _check_memory(name: str, min_bytes: int) -> None:
+    """Raises if the compiled weights cannot fit. If only the original's do not, it warns, as they can be paged out."""
+    if (free := memory.available()) is None or 2 * min_bytes <= free:
         return
-    facts = f"{name} has at least {least_bytes / 1e9:.1f} GB of weights, and {free / 1e9:.1f} GB of memory is free"
-    if least_bytes > free:
+    facts = f"{name} has at least {min_bytes / 1e9:.1f} GB of weights, and {free / 1e9:.1f} GB of memory is free"
+    if min_bytes > free:
         raise UsageError(f"{facts}.\nUse a machine with twice the weights' size, or a smaller --ckpt.")
     warn(f"{facts}. With their compiled copy, it may run out.")
 

@@ -1,4 +1,4 @@
-"""From a prompt to an image file."""
+"""Runs a text-to-image pipeline on a prompt, and saves the image."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ _log = logging.getLogger("tankrun")
 _FLAG = "--output-file"
 _SETTINGS = ("prompt", "num_inference_steps", "height", "width", "guidance_scale", "negative_prompt")
 _BUDGET_S = 40.0
-_MOST_ROUNDS = 20
-_BAR = 30
+_MAX_ROUNDS = 20
+_BAR_WIDTH = 30
 
 
 def generate(options: Options, *, is_against_eager: bool) -> Generation:
@@ -53,11 +53,11 @@ def generate(options: Options, *, is_against_eager: bool) -> Generation:
 
     with in_torch.as_we_run(settings.threads, gpu, allows_tf32=options.enable_tf32):
         start = time.perf_counter()
-        image = _draw(pipeline, options, is_shown=True)
+        image = _run_pipeline(pipeline, options, shows_progress=True)
         spent_s = time.perf_counter() - start - sum(part.build_s for part in parts)
         _save(image, path, image_format)
         times = tuple(_time_of(part) for part in parts if part.calls_s)
-        against = _race(pipeline, original, gpu, image, spent_s, options) if is_against_eager else None
+        against = _vs_eager(pipeline, original, gpu, image, spent_s, options) if is_against_eager else None
     verified, reason = _verdict(parts, options)
     caches = {item.cache for item in times}
     return Generation(
@@ -78,18 +78,18 @@ def generate(options: Options, *, is_against_eager: bool) -> Generation:
 
 
 def psnr_db(image: Array, other: Array) -> float | None:
-    """Of values from 0 to 1. None if they are equal."""
+    """Returns the peak signal-to-noise ratio of two images with values from 0 to 1, or None if they are equal."""
     error = float(np.mean(np.square(image.astype(np.float64) - other)))
     return -10 * math.log10(error) if error else None
 
 
-def _draw(pipeline: Any, options: Options, *, is_shown: bool = False) -> Array:
-    """The noise comes from the CPU's generator, so that a seed means the same on every device."""
-    taken = inspect.signature(pipeline.__call__).parameters
+def _run_pipeline(pipeline: Any, options: Options, *, shows_progress: bool = False) -> Array:
+    """Makes one image. The noise comes from the CPU's generator, so that a seed means the same on every device."""
+    parameters = inspect.signature(pipeline.__call__).parameters
     settings = {name: value for name in _SETTINGS if (value := getattr(options, name)) is not None}
-    if unknown := [name for name in settings if name not in taken]:
+    if unknown := [name for name in settings if name not in parameters]:
         raise UsageError(f"A {type(pipeline).__name__} has no {unknown[0]}.\nLeave out --{unknown[0]}.")
-    if is_shown and "callback_on_step_end" in taken:
+    if shows_progress and "callback_on_step_end" in parameters:
         settings["callback_on_step_end"] = _show_step
     try:
         with spans.span("Generating"):
@@ -106,36 +106,36 @@ def _draw(pipeline: Any, options: Options, *, is_shown: bool = False) -> Array:
 
 def _show_step(pipeline: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     total = max(step + 1, getattr(pipeline, "num_timesteps", 0))
-    done = _BAR * (step + 1) // total
-    _log.info("Step %d of %d%s", step + 1, total, f" {'█' * done}{'░' * (_BAR - done)}" * sys.stderr.isatty())
+    done = _BAR_WIDTH * (step + 1) // total
+    _log.info("Step %d of %d%s", step + 1, total, f" {'█' * done}{'░' * (_BAR_WIDTH - done)}" * sys.stderr.isatty())
     return tensors
 
 
-def _race(ours: Any, original: Any, gpu: str | None, image: Array, ours_s: float, options: Options) -> AgainstEager:
-    """Our pipeline shares the original's modules, so one for the GPU is loaded apart."""
+def _vs_eager(ours: Any, original: Any, gpu: str | None, image: Array, ours_s: float, options: Options) -> AgainstEager:
+    """Times both pipelines alternately. Ours shares the original's modules, so a GPU needs a second eager copy."""
     eager = checkpoints.load(options).to(gpu) if gpu else original
     with spans.step("Timing beside PyTorch"):
-        start, expected = time.perf_counter(), _draw(eager, options)
+        start, expected = time.perf_counter(), _run_pipeline(eager, options)
         affordable = int(_BUDGET_S / (ours_s + time.perf_counter() - start))
-        count = options.num_iterations if "num_iterations" in options.given else max(1, min(_MOST_ROUNDS, affordable))
-        calls = {"ours": lambda: _draw(ours, options), "eager": lambda: _draw(eager, options)}
+        count = options.num_iterations if "num_iterations" in options.given else max(1, min(_MAX_ROUNDS, affordable))
+        calls = {"ours": lambda: _run_pipeline(ours, options), "eager": lambda: _run_pipeline(eager, options)}
         rounds = timer.time_interleaved(calls, timer.TimingPlan(0, count))
-    medians = [Timing.of(own).median_ms for own in rounds.values()]
+    medians = [Timing.of(item).median_ms for item in rounds.values()]
     return AgainstEager(gpu or "cpu", medians[0], medians[1], Speedup.of(*rounds.values()), psnr_db(image, expected))
 
 
 def _time_of(stage: Stage) -> StageTime:
-    found, dtype = next(iter(stage.builds), None), name_of(next(stage.component.parameters()).dtype)
+    build, dtype = next(iter(stage.builds), None), name_of(next(stage.component.parameters()).dtype)
     is_ablated = stage.options.ablate and stage.name in (*stages.DENOISERS, stages.DECODER)
     return StageTime(
         name=stage.name,
-        dtype=found.model.description.dtype if found else dtype,
+        dtype=build.model.description.dtype if build else dtype,
         calls=len(stage.calls_s),
         total_ms=sum(stage.calls_s) * 1e3,
         build_s=stage.build_s,
-        cache=found.model.cache if found else None,
-        verified=found.model.verification.verified if found else None,
-        ablation=benchmark_of(found, ()) if found and is_ablated else None,
+        cache=build.model.cache if build else None,
+        verified=build.model.verification.verified if build else None,
+        ablation=benchmark_of(build, ()) if build and is_ablated else None,
     )
 
 
@@ -144,8 +144,8 @@ def _verdict(parts: Sequence[Stage], options: Options) -> tuple[bool | None, str
         return None, "nothing was compiled"
     if not options.verify:
         return None, "verification was turned off"
-    verifications = (found.model.verification for part in parts for found in part.builds)
-    return next(((own.verified, own.reason) for own in verifications if not own.verified), (True, None))
+    verifications = (build.model.verification for part in parts for build in part.builds)
+    return next(((item.verified, item.reason) for item in verifications if not item.verified), (True, None))
 
 
 def _format_of(path: Path) -> str:

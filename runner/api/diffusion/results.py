@@ -1,4 +1,4 @@
-"""What making an image took."""
+"""Defines the results of `generate`."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ class StageTime:
     calls: int
     total_ms: float
     build_s: float
-    """Tracing, and finding or making its build. It is no part of `total_ms`."""
+    """Tracing the stage and finding or making its build took this long. It is not part of `total_ms`."""
     cache: str | None
-    """None where it was not compiled ahead of time, and the same for `verified`."""
+    """This and `verified` are None if the stage was not compiled ahead of time."""
     verified: bool | None
     ablation: Benchmark | None
 
@@ -29,7 +29,7 @@ class AgainstEager:
     eager_median_ms: float
     speedup: Speedup
     psnr_db: float | None
-    """None if the images are equal."""
+    """This is None if the two images are equal."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Generation(Result):
     width: int
     height: int
     total_ms: float
-    """The whole call, less its builds."""
+    """The whole call took this long, not counting its builds."""
     stages: tuple[StageTime, ...]
     against: AgainstEager | None
     verified: bool | None

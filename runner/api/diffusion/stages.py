@@ -1,4 +1,4 @@
-"""A pipeline with a compiled stage in place of each heavy component. The scheduler and the rest stay in PyTorch."""
+"""Replaces each heavy component of a pipeline with a compiled stage. The scheduler and the rest stay in PyTorch."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ DENOISERS = ("transformer", "unet")
 DECODER = "vae"
 
 _ENCODER = "text_encoder"
-_OF_A_CHECKPOINT = ("seed", "trust_remote_code")
+_CHECKPOINT_FLAGS = ("seed", "trust_remote_code")
 
 
 @dataclass
 class Stage:
-    """Stands for one method of a component, and compiles it for each set of shapes as that comes."""
+    """Stands in for one method of a component, and compiles it whenever it is called with new shapes."""
 
     name: str
     component: torch.nn.Module
@@ -45,7 +45,7 @@ class Stage:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs.pop("generator", None)  # Every decoder is offered one. One that drew from it would be refused.
+        kwargs.pop("generator", None)  # Every decoder is passed one, but a model that samples would be refused.
         leaves: dict[str, Any] = {}
         key = flatten((args, kwargs), self.name, leaves, {}), *((x.shape, x.dtype) for x in leaves.values())
         with self._lock:
@@ -75,9 +75,9 @@ class Stage:
         return CompiledModel(self.builds[-1].model)
 
     def _forget_if_changed(self) -> None:
-        """A pipeline has methods that change its weights, as loading a LoRA does.
+        """Drops the builds if the weights have changed, as they do when the pipeline loads a LoRA.
 
-        They are taken as frozen, because reading gigabytes of them would take longer than a step on a GPU does.
+        They are watched as frozen weights, because reading gigabytes of them would take longer than a step on a GPU.
         """
         weights = [*self.component.parameters()]
         if not self._watch or self._watch.has_changed(weights):
@@ -96,20 +96,20 @@ class _Method(torch.nn.Module):
 def compiled_for(pipeline: Any, example: Arguments, options: Options) -> Any:
     if example.dynamic_shapes is not None:
         raise UsageError("A pipeline is compiled for each size as that comes.\nLeave out dynamic_shapes.")
-    twin, _ = compiled(pipeline, options)
+    clone, _ = compiled(pipeline, options)
     if not example.is_empty:
-        twin(*example.args, **example.kwargs)
-    return twin
+        clone(*example.args, **example.kwargs)
+    return clone
 
 
 def compiled(pipeline: Any, options: Options) -> tuple[Any, list[Stage]]:
-    """A copy that shares the weights. Eight bits are for the denoiser alone."""
+    """Returns a copy of the pipeline that shares its weights, and its stages. Only the denoiser gets an 8-bit dtype."""
     for name in sorted(options.given):
-        if FLAGS[name].group == MODEL and name not in _OF_A_CHECKPOINT:
+        if FLAGS[name].group == MODEL and name not in _CHECKPOINT_FLAGS:
             raise UsageError(f"A pipeline makes its components' inputs itself.\nLeave out --{name}.")
-    twin, stages = copy.copy(pipeline), []
-    twin.__dict__["_internal_dict"] = copy.copy(pipeline.config)
-    twin.__dict__["scheduler"] = copy.deepcopy(getattr(pipeline, "scheduler", None))
+    clone, stages = copy.copy(pipeline), []
+    clone.__dict__["_internal_dict"] = copy.copy(pipeline.config)
+    clone.__dict__["scheduler"] = copy.deepcopy(getattr(pipeline, "scheduler", None))
     others = replace(options, dtype=None, quant_file=None) if options.dtype in EIGHT_BIT else options
     for name, original in _in_order_of_use(pipeline.components):
         method = "decode" if name == DECODER else "forward"
@@ -118,12 +118,12 @@ def compiled(pipeline: Any, options: Options) -> tuple[Any, list[Stage]]:
                 f"The pipeline's {name} is already compiled, or has hooks for offloading or caching.\n"
                 "Compile the pipeline as it was loaded."
             )
-        twin.__dict__[name] = component = copy.copy(original)
+        clone.__dict__[name] = component = copy.copy(original)
         stages.append(Stage(name, component, method, options if name in DENOISERS else others))
         setattr(component, method, stages[-1])
     if not any(stage.name in DENOISERS for stage in stages):
         raise UsageError(f"This {type(pipeline).__name__} has neither a `transformer` nor a `unet` to compile.")
-    return twin, stages
+    return clone, stages
 
 
 def _in_order_of_use(components: dict[str, Any]) -> list[tuple[str, torch.nn.Module]]:

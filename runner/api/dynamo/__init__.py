@@ -1,1 +1,1 @@
-"""torch.compile(model, backend="tankrun")"""
+"""Implements the backend for `torch.compile(model, backend="tankrun")`."""

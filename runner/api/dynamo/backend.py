@@ -1,6 +1,6 @@
-"""The entry point that torch.compile calls for each graph.
+"""Defines the entry point that torch.compile calls for each graph.
 
-AOTAutograd makes the graph functional, and afterwards applies its changes to inputs and restores its aliases.
+AOTAutograd makes the graph functional. After each call, it applies the graph's changes to inputs and restores aliases.
 """
 
 from __future__ import annotations
@@ -46,9 +46,9 @@ def _backend(
     options: Mapping[str, Any] | Options | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `runner.compile`. `mode` is Inductor's, and changes nothing."""
+    """Compiles one graph. `options` are those of `runner.compile`. `mode` is meant for Inductor, and is ignored."""
     settings = options if isinstance(options, Options) else options_from_keywords(options or {})
-    settings = replace(settings, compile_export_mode="export_aoti")  # Of each graph that is handed over.
+    settings = replace(settings, compile_export_mode="export_aoti")  # Each graph is itself built ahead of time.
 
     def compiler(functional: GraphModule, _: Sequence[Any]) -> Any:
         metadata = torch._guards.TracingContext.get().fw_metadata
@@ -65,7 +65,7 @@ def _backend(
 
 
 def _keep_checks(module: GraphModule) -> None:
-    """AOTAutograd would decompose `one_hot` without its check, and drop an assertion that has no message."""
+    """Keeps two checks that AOTAutograd would drop: that of `one_hot`, and any assertion that has no message."""
     for node in module.graph.nodes:
         if node.op == "call_function" and node.target in _WITH_CHECKS:
             node.target = _WITH_CHECKS[node.target]
@@ -85,7 +85,7 @@ _WITH_CHECKS: Mapping[Any, Any] = {torch.nn.functional.one_hot: _one_hot, torch.
 
 
 class _ForwardOnly(torch.autograd.Function):
-    """Without it, a model that is compiled only in part would train with some of its gradients missing."""
+    """Raises in the backward pass. A partly compiled model would otherwise train with some gradients missing."""
 
     @staticmethod
     def forward(context: Any, run: Callable[..., Any], *inputs: Any) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
-"""The compiled models behind one graph.
+"""Keeps the compiled models that serve one Dynamo graph.
 
-Dynamo passes weights as inputs, and reuses a graph for every module of a class. Our kernels want
-them packed, so there is a build for each set of weights, and a new one when they change.
+Dynamo passes weights as inputs, and reuses a graph for every module of a class. Our kernels need the weights packed in
+advance, so each set of weights has its own build, and gets a new one when it changes.
 """
 
 from __future__ import annotations
@@ -33,11 +33,11 @@ from runner.runtime.model import CompiledModel
 class _Variants:
     watch: Watch
     identities: list[int]
-    """The `id` of each weight, which stays the same when it is given other memory."""
+    """Each weight's `id` is kept, because it stays the same when the weight is given other memory."""
     storages: list[weakref.ref[Any]]
     """Their callbacks drop these builds. A weak reference to a weight itself would make `swap_tensors` fail."""
     models: dict[object, CompiledModel | None]
-    """By the numbers that were fixed, and by the shapes too where one build cannot serve them all."""
+    """A dynamic build is keyed by the graph's scalar inputs. Each call's build is keyed by those and by its shapes."""
 
 
 class Builds:
@@ -69,11 +69,11 @@ class Builds:
         return model(*tensors)
 
     def _variants_for(self, inputs: Sequence[Any], call: object) -> _Variants:
-        """Gives the builds for these weights as they are now, and drops those for what they were before."""
+        """Returns the builds for the weights' current values, and drops the builds for their earlier values."""
         weights, known = [inputs[n] for n in self._weights], self._variants
         addresses = tuple(weight.data_ptr() for weight in weights)
         if variants := known.get(addresses):
-            # A new build would pack every row of a table, so all of them must then be as the watch knows them.
+            # A call reads only some rows of an embedding table, but a new build packs them all, so it checks them all.
             indices = {table: [inputs[n] for n in users] for table, users in self._tables.items()}
             if not variants.watch.has_changed(weights, indices if call in variants.models else None):
                 return variants
@@ -101,7 +101,7 @@ class Builds:
         uses_strides = self._core.module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
         if uses_strides and not all(tensor.is_contiguous() and not tensor.storage_offset() for tensor in tensors):
             raise ModelError("The model uses as_strided, and an input is a slice.\nPass a clone of it.")
-        # AOTAutograd watches a graph's first call in a mode. Disabling that disables another thread's tracer too.
+        # AOTAutograd runs a graph's first call in a dispatch mode. Disabling modes affects other threads, so lock.
         with compile_lock, torch.inference_mode(False), _disable_current_modes():
             model = _Model(self._caller(inputs), [inputs[n] for n in self._weights])
             return CompiledModel(compile_or_load(model, Arguments(tensors, dynamic_shapes=dims), self._options).model)

@@ -1,4 +1,4 @@
-"""A functional graph, as the arithmetic that is compiled and the views that PyTorch then takes of its results.
+"""Splits a functional graph into a core that is compiled, and the views that PyTorch then takes of its results.
 
 Code after a graph break may rely on a result being a view of an input, or on its strides.
 """
@@ -29,13 +29,13 @@ _SELECTIONS = {
 @dataclass(frozen=True)
 class Core:
     module: GraphModule
-    """From the graph's inputs to dense tensors."""
+    """The module takes the graph's inputs and returns dense tensors."""
     inputs: Sequence[Any]
-    """As they were traced: fake tensors and symbolic numbers."""
+    """The inputs are kept as they were traced, which is as fake tensors and symbolic numbers."""
 
 
 def split(module: GraphModule) -> tuple[Core, GraphModule]:
-    """The second part takes the graph's inputs and then the core's results."""
+    """Returns the core, and a tail that computes the outputs from the graph's inputs and then the core's results."""
     graph, tail = module.graph, Graph()
     inputs = graph.find_nodes(op="placeholder")
     in_tail, results = {node: tail.node_copy(node) for node in inputs}, list[Node]()
@@ -57,24 +57,24 @@ def split(module: GraphModule) -> tuple[Core, GraphModule]:
     tail.erase_node(first_call)
     graph.output_node().args = (tuple(results),)
     for node in graph.nodes:
-        node.target = _UNDONE.get(node.target, node.target)
+        node.target = _PORTABLE_OPS.get(node.target, node.target)
     module.recompile()
     return Core(module, [node.meta.get("val") for node in inputs]), GraphModule(module, tail)
 
 
 def lookups(core: Core) -> dict[int, list[int]]:
     """Finds the inputs that serve only as embedding tables, and for each the inputs that hold all of its indices."""
-    inputs, found = core.module.graph.find_nodes(op="placeholder"), {}
+    inputs, tables = core.module.graph.find_nodes(op="placeholder"), {}
     for position, table in enumerate(inputs):
         if table.users and all(user.target is aten.embedding.default for user in table.users):
-            sources = [_viewed(operand(user, 1)) for user in table.users]
+            sources = [_base_of(operand(user, 1)) for user in table.users]
             if table not in sources and all(source in inputs for source in sources):
-                found[position] = [inputs.index(source) for source in sources]
-    return found
+                tables[position] = [inputs.index(source) for source in sources]
+    return tables
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
-    """The axes from the outermost in memory to the innermost. A repeating axis leaves the order as it is."""
+    """Returns the axes from the outermost in memory to the innermost, or in their own order if one is broadcast."""
     strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()]
     axes = list(range(tensor.dim()))
     return axes if 0 in strides else sorted(axes, key=lambda axis: -strides[axis])
@@ -88,29 +88,25 @@ def _is_view(node: Node) -> bool:
     return getattr((operand(node) if node.target is operator.getitem else node).target, "is_view", False)
 
 
-def _viewed(node: Node) -> Node:
-    """Gives the tensor that a chain of reshapes and slices has taken its values from."""
-    return _viewed(operand(node)) if node.target in _SELECTIONS else node
+def _base_of(node: Node) -> Node:
+    """Returns the tensor that a chain of reshapes and slices has taken its values from."""
+    return _base_of(operand(node)) if node.target in _SELECTIONS else node
 
 
 def _attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout_p: float = 0, is_causal: bool = False, **rest: Any
 ) -> tuple[torch.Tensor]:
-    named: dict[str, Any] = rest | {
-        "dropout_p": dropout_p,
-        "is_causal": is_causal,
-        "enable_gqa": q.shape[1] != k.shape[1],
-    }
-    return (torch.nn.functional.scaled_dot_product_attention(q, k, v, **named),)
+    rest |= {"dropout_p": dropout_p, "is_causal": is_causal, "enable_gqa": q.shape[1] != k.shape[1]}
+    return (torch.nn.functional.scaled_dot_product_attention(q, k, v, **rest),)
 
 
 def _group_norm(x: torch.Tensor, *rest: Any) -> Any:
-    """The op takes only dense tensors, and those that were dense when traced need not be so now."""
+    """Makes the input contiguous, as the op requires. A tensor that was contiguous when traced need not be so now."""
     return aten.native_group_norm.default(x.contiguous(), *rest)
 
 
-# What tracing has decided for PyTorch's own kernels and strides.
-_UNDONE: dict[Any, Any] = {
+# Tracing chose these ops for PyTorch's own kernels and strides. Their replacements assume neither.
+_PORTABLE_OPS: dict[Any, Any] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten.native_group_norm.default: _group_norm,
     aten.view.default: aten.reshape.default,

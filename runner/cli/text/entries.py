@@ -1,4 +1,4 @@
-"""The tank's results as plain text."""
+"""Formats the results of the tank's operations as plain text."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def listing(result: Listing, *, every_kind: bool) -> str:
     shown = [entry for entry in result.entries if every_kind or entry.kind in ("model", "name")]
     parts = len(result.entries) - len(shown)
     total = f"{_count(len(shown))} in {result.root}, {_size(result.size_bytes)}"
-    return _above(shown, total + (f", with {parts} parts of them that --all lists" if parts else ""))
+    return _table_and_total(shown, total + (f", with {parts} parts of them that --all lists" if parts else ""))
 
 
 def details(result: Details) -> str:
@@ -45,16 +45,15 @@ def audit(result: Audit) -> str:
 
 def removal(result: Removal) -> str:
     verb = "Would remove" if result.dry_run else "Removed"
-    total = (
-        f"{verb} {_count(len(result.removed))} and {_size(result.freed_bytes)}; {_size(result.remaining_bytes)} remain."
-    )
+    freed, remaining = _size(result.freed_bytes), _size(result.remaining_bytes)
+    total = f"{verb} {_count(len(result.removed))} and {freed}; {remaining} remain."
     lines = [total + (f" In use, and kept: {_count(len(result.in_use))}." if result.in_use else "")]
     if result.unreadable:
         lines += [*_unreadable(result.unreadable), "Until then every blob stays, because such an entry may need any."]
     if result.damaged:
         lines += [f"{path}: {problem}, so its blobs stay." for path, problem in result.damaged.items()]
         lines += ["To set damaged manifests aside: tankrun tank verify"]
-    return _above(result.removed, "\n".join(lines))
+    return _table_and_total(result.removed, "\n".join(lines))
 
 
 def _unreadable(causes: Mapping[str, str]) -> list[str]:
@@ -63,10 +62,10 @@ def _unreadable(causes: Mapping[str, str]) -> list[str]:
 
 def transfer(result: Transfer, verb: str) -> str:
     total = f"{verb} {_count(len(result.entries))}; {result.blobs} blobs moved, {_size(result.moved_bytes)}."
-    return _above([entry for entry in result.entries if entry.kind in ("model", "name")], total)
+    return _table_and_total([entry for entry in result.entries if entry.kind in ("model", "name")], total)
 
 
-def _above(entries: Sequence[Summary], total: str) -> str:
+def _table_and_total(entries: Sequence[Summary], total: str) -> str:
     rows = [
         (e.id, e.kind, e.model, e.target or "", _size(e.size_bytes), (e.last_used or "")[:16], e.origin or "here")
         for e in entries

@@ -1,4 +1,4 @@
-"""The making of an image, as text."""
+"""Formats the result of `tankrun generate` as text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A search as text."""
+"""Formats the result of `tankrun tune` as text."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 
 def tuning(result: TuningResult) -> str:
-    rows = [["site", "time", "schedules", "tried before", *["trials", "gain", "schedule"] * (not result.is_dry_run)]]
+    rows = [["site", "time", "schedules", "tried before", "trials", "gain", "schedule"]]
     for site in result.sites:
         trials = ", ".join(f"{count} {kind}" for kind, count in site.trials.items()) or "none"
-        found = [trials, f"{site.gain:.2f}x" if site.gain else "", describe_config(config_of(site.choice))]
-        rows.append(
-            [site.name, f"{site.share:.1%}", str(site.schedules), str(site.tried_before), *found][: len(rows[0])]
-        )
+        outcome = [trials, f"{site.gain:.2f}x" if site.gain else "", describe_config(config_of(site.choice))]
+        rows.append([site.name, f"{site.share:.1%}", str(site.schedules), str(site.tried_before), *outcome])
+    if result.is_dry_run:
+        rows = [row[:4] for row in rows]
     sites = table(rows) if result.sites else "It has nothing to tune."
     return f"{result.model} on {result.machine}\n{sites}\n{_conclusion(result)}"
 
@@ -32,6 +32,6 @@ def _conclusion(result: TuningResult) -> str:
     elif result.why_no_trial:
         verdict = f"The default schedules stay. {spent}"
     else:
-        verdict = f"Nothing was surely faster in the whole model, so the default schedules stay. {spent}"
+        verdict = f"No schedule made the whole model measurably faster, so the default schedules stay. {spent}"
     more = "The budget ended the search, and another run goes on from here." if result.least_budget_s else ""
     return f"{verdict}\n{result.why_no_trial or more}".strip()

@@ -156,9 +156,9 @@ def read(*words):
 
 def test_sharks_options_become_tankruns_flags():
     words = "--tf32 --tank_url a --tank-url b --tank_prefix p --force_update_tank --local_tank_cache c --onnx_bench"
-    found = read(*words.split(), "--dispatch_benchmarks_dir", "d")
-    assert (found.benchmark, found.devices) == ("all", ("cpu", "cuda", "vulkan"))
-    assert found.flags == {
+    parsed = read(*words.split(), "--dispatch_benchmarks_dir", "d")
+    assert (parsed.benchmark, parsed.devices) == ("all", ("cpu", "cuda", "vulkan"))
+    assert parsed.flags == {
         "enable_tf32": True,
         "tank_url": ("a", "b"),
         "amdshark_prefix": "p",

@@ -95,7 +95,7 @@ def test_hopper_gets_float8_for_the_denoiser_and_bfloat16_for_the_rest(folders):
 
 
 class Twice(diffusers.DiffusionPipeline):
-    """The least that is a pipeline."""
+    """Applies one module twice, and is the smallest pipeline that can be compiled."""
 
     def __init__(self, unet):
         super().__init__()

@@ -1,10 +1,10 @@
-"""A model's `forward` under torch.compile, inside transformers' `generate`, whose cache grows with each token."""
+"""Tests torch.compile on a `forward` inside transformers' `generate`, whose cache grows with each token."""
 
 import pytest
 import torch
 import transformers
 
-from runner.builder import fallback
+from runner.builder import pipeline
 
 pytestmark = pytest.mark.thorough
 
@@ -24,8 +24,8 @@ def llama():
 
 @pytest.mark.parametrize("make", [t5, llama])
 def test_one_dynamic_build_serves_every_later_token(make, monkeypatch):
-    builds, run = [], fallback.Build.run
-    monkeypatch.setattr(fallback.Build, "run", lambda build: builds.append(build) or run(build))
+    builds, new_build = [], pipeline._Build
+    monkeypatch.setattr(pipeline, "_Build", lambda job: builds.append(job) or new_build(job))
     model, ids = make().eval(), torch.randint(2, 60, (1, 7))
     settings = {"min_new_tokens": 9, "max_new_tokens": 9, "output_logits": True, "return_dict_in_generate": True}
     expected = model.generate(ids, **settings)
