@@ -83,7 +83,7 @@ class Comparator:
             atol = max(own.atol, MULTIPLE * own.worst_error) if atol is None else atol
         check, error = compare(name, actual, simulated, rtol, atol), compare(name, actual, original).relative_error
         against = f"a simulation of {self._reference.simulates}"
-        return replace(check, case=self.case, against=against, quantization_error=error), simulated
+        return replace(check, draw=self.case, against=against, quantization_error=error), simulated
 
     @functools.cached_property
     def _simulation(self) -> tuple[list[Array], list[Array]]:
@@ -100,7 +100,7 @@ class Comparator:
             verdict = check, expected
             if not check.passed and (actual.shape, actual.dtype) == (expected.shape, expected.dtype):
                 verdict = self._float64_check(position, name, actual) or verdict
-            verdicts.append((replace(verdict[0], case=self.case), verdict[1]))
+            verdicts.append((replace(verdict[0], draw=self.case), verdict[1]))
         return verdicts
 
     def _float64_check(self, position: int, name: str, actual: Array) -> CheckedOutput | None:
