@@ -87,7 +87,7 @@ def test_a_recipe_that_was_killed_from_outside_is_tried_again(monkeypatch):
 
 
 def test_a_fault_that_the_example_hides_is_found_by_the_random_case(wrong_linear_kernel):
-    with pytest.warns(RunnerWarning, match="on the second draw"):
+    with pytest.warns(RunnerWarning, match="on the second test case"):
         runner.compile(nn.Linear(8, 8), (torch.zeros(5, 8),))
 
 

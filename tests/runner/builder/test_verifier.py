@@ -76,7 +76,7 @@ def test_a_structured_case_finds_what_noise_misses(model, example, wrong, draw):
 
 
 def test_a_trace_that_is_wrong_only_for_large_values_is_refused():
-    with pytest.raises(VerificationError, match="on the draw of large values"):
+    with pytest.raises(VerificationError, match="on the test case of large values"):
         runner.compile(lambda x: 2 * (x.clamp(max=50) if torch.compiler.is_exporting() else x), (X,))
 
 
