@@ -1,4 +1,4 @@
-"""Benchmarks made from given times, for the code that only reads them."""
+"""Makes benchmarks from given times, for tests of the code that only reads them."""
 
 import json
 from dataclasses import replace

@@ -1,1 +1,1 @@
-"""Timing models, ours and the peers'."""
+"""Times a compiled model beside its peers, which are other engines that run the same model."""

@@ -15,7 +15,7 @@ from runner.errors import NoiseWarning, RunnerError, UsageError, summarize, warn
 from runner.frontend.batches import batch_size_of
 from runner.frontend.mlir_program import MlirProgram
 from runner.perf.bench import engines, machine, peers, timer
-from runner.perf.bench.engines import Meter, Opener, Ready, Workload
+from runner.perf.bench.engines import Prepare, PreparedEngine, SetupMeter, Workload
 from runner.perf.bench.results import OURS, AblationStep, Benchmark, Engine, Speedup, Timing
 from runner.runtime.verify.compare import compare, default_rtol
 from runner.runtime.verify.results import Verification
@@ -34,36 +34,36 @@ class BenchmarkRequest:
 
 
 @dataclass(frozen=True)
-class _Entrant:
+class _EngineRun:
     row: Engine
-    ready: Ready | None = None
+    ready: PreparedEngine | None = None
 
 
 def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
     model, original, options = work.model, work.original, work.options
     run_original = original.reference if isinstance(original, MlirProgram) else original and original.run_original
-    expected = run_original(work.inputs) if run_original else _goldens(work)
+    goldens = run_original(work.inputs) if run_original else _goldens(work)
     bounds = [check.rtol for check in request.verification.usual_checks if check.rtol is not None]
-    standard = _Standard(expected, max(bounds, default=options.rtol or default_rtol(work.dtype)))
+    expected = _Expected(goldens, max(bounds, default=options.rtol or default_rtol(work.dtype)))
 
-    entrants: dict[str, _Entrant] = {}
+    runs: dict[str, _EngineRun] = {}
     if options.compile_export_mode == "compile":
-        entrants[OURS] = _enter(OURS, peers.our_backend, work, standard)
+        runs[OURS] = _prepare(OURS, peers.our_backend, work, expected)
     elif request.with_ours and options.compile_export_mode != "disabled":
-        ours = _enter(OURS, engines.ours, work, standard)
+        ours = _prepare(OURS, engines.ours, work, expected)
         row = replace(ours.row, compile_s=request.build_s, correct=request.verification.verified)
-        entrants[OURS] = replace(ours, row=row)
-    entrants |= _enter_all(peers.for_workload(request.against, work), work, standard)
-    steps = _enter_all(_ablation(work), work, standard) if options.ablate else {}
-    everyone = entrants | steps
-    if not (readies := {name: entrant.ready for name, entrant in everyone.items() if entrant.ready}):
+        runs[OURS] = replace(ours, row=row)
+    runs |= _prepare_all(peers.for_workload(request.against, work), work, expected)
+    steps = _prepare_all(_ablation(work), work, expected) if options.ablate else {}
+    all_runs = runs | steps
+    if not (prepared := {name: item.ready for name, item in all_runs.items() if item.ready}):
         raise RunnerError(f"No engine could run {request.name}.")
 
-    with spans.step(f"Timing {', '.join(readies)}"), contextlib.ExitStack() as modes:
-        for ready in readies.values():
+    with spans.step(f"Timing {', '.join(prepared)}"), contextlib.ExitStack() as modes:
+        for ready in prepared.values():
             modes.enter_context(ready.mode())
-        load, calls = machine.LoadMeter(), {name: ready.call for name, ready in readies.items()}
-        rounds = timer.time_interleaved(calls, replace(timer.TimingPlan.of(options, _BUDGET_S), is_spread=True))
+        load, calls = machine.LoadMeter(), {name: ready.call for name, ready in prepared.items()}
+        rounds = timer.time_interleaved(calls, replace(timer.TimingPlan.of(options, _BUDGET_S), always_pauses=True))
         other_load = load.other_load()
     noises = (machine.Noise.of(Timing.of(own).round_medians_ms, other_load) for own in rounds.values())
     noise = max(noises, key=lambda own: own.spread)
@@ -71,7 +71,7 @@ def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
         warn(f"{noise.warning}\nTrust the speed-ups more than the times, or run it on an idle machine.", NoiseWarning)
 
     batch_size, description = batch_size_of(work.inputs), model.description
-    rows = {name: _timed(entrant.row, rounds, batch_size) for name, entrant in everyone.items()}
+    rows = {name: _timed(item.row, rounds, batch_size) for name, item in all_runs.items()}
     before = {later: earlier for earlier, later in itertools.pairwise(name for name in steps if name in rounds)}
     gains = {name: Speedup.of(rounds[name], rounds[earlier]) for name, earlier in before.items()}
     pairs = zip(model.signature.inputs, work.inputs, strict=True)
@@ -85,7 +85,7 @@ def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
         reason=request.verification.reason,
         processor=model.settings.name,
         threads=work.threads,
-        engines=tuple(rows[name] for name in entrants),
+        engines=tuple(rows[name] for name in runs),
         device=options.device,
         inputs=tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs),
         batch_size=batch_size,
@@ -101,30 +101,30 @@ def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
 
 
 @dataclass(frozen=True)
-class _Standard:
-    expected: Sequence[Array] | None
+class _Expected:
+    goldens: Sequence[Array] | None
     rtol: float
 
-    def judge(self, outputs: Sequence[Array]) -> tuple[float | None, bool | None]:
-        """The relative error, and whether it is small enough. A wrong shape or a stray NaN has no such error."""
-        if self.expected is None:
+    def check(self, outputs: Sequence[Array]) -> tuple[float | None, bool | None]:
+        """Returns the relative error and whether it is small enough. A wrong shape or a stray NaN has no error."""
+        if self.goldens is None:
             return None, None
-        if len(outputs) != len(self.expected):
+        if len(outputs) != len(self.goldens):
             return None, False
-        pairs = zip(outputs, self.expected, strict=True)
+        pairs = zip(outputs, self.goldens, strict=True)
         checks = [compare("", actual.astype(golden.dtype), golden) for actual, golden in pairs]
         correct = all(c.passed or (c.relative_error is not None and c.relative_error <= self.rtol) for c in checks)
         return Verification.of(checks, "").relative_error, correct
 
 
-def _enter(name: str, open_engine: Opener, work: Workload, standard: _Standard) -> _Entrant:
-    meter = Meter()
+def _prepare(name: str, prepare: Prepare, work: Workload, expected: _Expected) -> _EngineRun:
+    meter = SetupMeter()
     with spans.step(f"Preparing {name}"):
-        ready = open_engine(work, meter)
+        ready = prepare(work, meter)
         with ready.mode():
             peak_mb = meter.peak_memory_mb(ready)
             device_mb = ready.device_bytes() / 1e6 if ready.device_bytes else None
-            error, correct = standard.judge(ready.outputs())
+            error, correct = expected.check(ready.outputs())
     row = Engine(
         name,
         relative_error=error,
@@ -137,21 +137,21 @@ def _enter(name: str, open_engine: Opener, work: Workload, standard: _Standard) 
         device="cpu" if ready.is_on_cpu and work.options.backend != "cpu" else None,
         device_memory_mb=device_mb,
     )
-    return _Entrant(row, ready)
+    return _EngineRun(row, ready)
 
 
-def _enter_all(openers: Mapping[str, Opener], work: Workload, standard: _Standard) -> dict[str, _Entrant]:
-    entrants = {}
-    for name, open_engine in openers.items():
+def _prepare_all(preparers: Mapping[str, Prepare], work: Workload, expected: _Expected) -> dict[str, _EngineRun]:
+    runs = {}
+    for name, prepare in preparers.items():
         try:
-            entrants[name] = _enter(name, open_engine, work, standard)
+            runs[name] = _prepare(name, prepare, work, expected)
         except Exception as error:  # noqa: BLE001  A peer may fail in any way.
             failure = " ".join(str(error).split("\n")) if isinstance(error, RunnerError) else summarize(error)
-            entrants[name] = _Entrant(Engine(name, failure=failure))
-    return entrants
+            runs[name] = _EngineRun(Engine(name, failure=failure))
+    return runs
 
 
-def _ablation(work: Workload) -> dict[str, Opener]:
+def _ablation(work: Workload) -> dict[str, Prepare]:
     from runner.perf.bench import variants
 
     if work.original is None or isinstance(work.original, MlirProgram):
@@ -168,6 +168,7 @@ def _timed(row: Engine, rounds: Mapping[str, timer.Rounds], batch_size: int) -> 
 
 
 def _goldens(work: Workload) -> list[Array] | None:
+    """Returns the artifact's stored outputs, if the timed inputs are its stored example."""
     artifact = work.model.artifact
     pairs = zip(artifact.example(), work.inputs, strict=True)
     return artifact.goldens() if all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs) else None

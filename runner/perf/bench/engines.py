@@ -1,4 +1,4 @@
-"""What the timer is given for each engine, and how its preparation is measured."""
+"""Defines what an engine is given and what it hands to the timer, and prepares tankrun's own engine."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ _MEASURED_CALLS = 2
 
 @dataclass(frozen=True)
 class Workload:
-    """What every engine is to run."""
+    """Holds the model and the inputs that every engine runs."""
 
     model: LoadedModel
     original: Program | MlirProgram | None
     inputs: Sequence[Array]
     options: Options
     folder: Path
-    """For files that may go when the benchmark ends."""
+    """Engines may write files here. It is deleted when the benchmark ends."""
 
     @property
     def dtype(self) -> str:
@@ -51,14 +51,14 @@ class Workload:
 
     @property
     def float_dtype(self) -> str:
-        """For an engine that has no 8 bits."""
+        """Returns the dtype for an engine that has no 8-bit arithmetic."""
         if self.dtype == "float8":
             return name_of(getattr(self.original, "dtype", np.dtype("float32")))
         return "float32" if self.dtype == "int8" else self.dtype
 
     @property
     def calibration(self) -> list[list[Array]]:
-        """The calls that a peer calibrates its int8 ranges with. They are the ones that our own build would use."""
+        """Returns the batches that a peer calibrates its int8 ranges on, which are those that our own build uses."""
         return list(for_calibration(self.model.signature, self.inputs, self.options))
 
     @property
@@ -67,24 +67,26 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Ready:
+class PreparedEngine:
+    """Holds an engine that has been compiled and loaded, and is ready to be timed."""
+
     call: Callable[[], Any]
     outputs: Callable[[], list[Array]]
     weights_bytes: int | None = None
     mode: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
-    """What must hold around its calls, and is no part of their time."""
+    """The engine's calls must run inside this context. Entering it is not timed."""
     dtype: str | None = None
-    """Its precision, if it cannot be given ours."""
+    """The engine sets this if it cannot run at the benchmark's precision."""
     is_on_cpu: bool = False
-    """Whether it runs there whatever our device is."""
+    """This is true if the engine runs on the CPU whatever the benchmark's device is."""
     device_bytes: Callable[[], int] | None = None
-    """What it holds of a GPU's memory."""
+    """This returns how much GPU memory the engine holds."""
     run: Run | None = None
-    """Runs it on other inputs of the same shapes."""
+    """This runs the engine on other inputs of the same shapes."""
 
 
-class Meter:
-    """An engine runs each stage of its preparation within one of these methods."""
+class SetupMeter:
+    """Measures an engine's compile time, load time and memory. The engine calls it around each of those stages."""
 
     def __init__(self) -> None:
         self.compile_s: float | None = None
@@ -98,7 +100,7 @@ class Meter:
         self.compile_s = time.perf_counter() - start
 
     def load(self, loader: Callable[[], T]) -> T:
-        """The second load is measured, since the first in a process pays for starting the library."""
+        """Loads twice and times the second load, since the first in a process pays for starting the library."""
         loader()
         self.count_memory()
         start, loaded = time.perf_counter(), loader()
@@ -106,11 +108,11 @@ class Meter:
         return loaded
 
     def count_memory(self, already_held: int = 0) -> None:
-        """What the process gains from now on is the engine's."""
-        self._baseline = (resident := memory.settled()) and resident - already_held
+        """Counts any memory that the process gains from now on as the engine's."""
+        self._baseline = (resident := memory.resident_after_gc()) and resident - already_held
 
-    def peak_memory_mb(self, ready: Ready) -> float | None:
-        memory.settled()
+    def peak_memory_mb(self, ready: PreparedEngine) -> float | None:
+        memory.resident_after_gc()
         peak = memory.Peak()
         for _ in range(_MEASURED_CALLS):
             ready.call()
@@ -118,21 +120,21 @@ class Meter:
         return None if highest is None or self._baseline is None else max(0, highest - self._baseline) / 1e6
 
 
-Opener = Callable[[Workload, Meter], Ready]
+Prepare = Callable[[Workload, SetupMeter], PreparedEngine]
 
 
-def ours(work: Workload, meter: Meter) -> Ready:
+def ours(work: Workload, meter: SetupMeter) -> PreparedEngine:
     first, device_bytes = work.model, device_meter(work.model.settings)
     loaded = meter.load(
         lambda: LoadedModel(first.artifact, work.options, first.cache, first.constructors, is_verified=True)
     )
     call = public_call(loaded, work.inputs)
     weights_bytes = loaded.artifact.path(WEIGHTS).stat().st_size
-    return Ready(call, functools.partial(loaded.run, work.inputs), weights_bytes, device_bytes=device_bytes)
+    return PreparedEngine(call, functools.partial(loaded.run, work.inputs), weights_bytes, device_bytes=device_bytes)
 
 
 def device_meter(settings: DeviceSettings) -> Callable[[], int] | None:
-    """Counts from now, as cuda's driver does. Vulkan's says nothing."""
+    """Returns a function that gives the growth in GPU memory from now on. Only cuda's driver reports that."""
     if settings.driver != "cuda" or (index := settings.index) is None:
         return None
     transfers.for_device(settings.driver, index, devices.get(settings)).trim()
@@ -141,24 +143,24 @@ def device_meter(settings: DeviceSettings) -> Callable[[], int] | None:
 
 
 def placed(inputs: Sequence[Array], settings: DeviceSettings) -> list[Any]:
-    """Copies that a call can use in place: on the GPU if torch can put them there."""
+    """Returns copies of the inputs that a call can use in place. They are on the GPU if torch can put them there."""
     arrays = [aligned(array.copy()) for array in inputs]
     return [to_torch(array).to(where) for array in arrays] if (where := torch_gpu.device_of(settings)) else arrays
 
 
 def public_call(model: LoadedModel, inputs: Sequence[Array]) -> Callable[[], Any]:
-    """The whole call, with its checks and conversions, on tensors like the caller's and aligned as torch's are."""
+    """Returns a call as a user makes it, with its checks and conversions, on tensors aligned as torch's are."""
     compiled = CompiledModel(model)
 
-    def afresh() -> Any:
-        """Or each call would start from what the last one made of its inputs."""
+    def on_fresh_inputs() -> Any:
+        """Copies the inputs first, since the model changes them and each call must start from the same values."""
         return _bound(model, compiled, inputs)()
 
-    call = afresh if model.signature.updates else _bound(model, compiled, inputs)
+    call = on_fresh_inputs if model.signature.updates else _bound(model, compiled, inputs)
     return torch_gpu.to_its_end(call, torch_gpu.device_of(model.settings))
 
 
 def _bound(model: LoadedModel, compiled: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:
-    is_live, arrays = model.constructors is not None, placed(inputs, model.settings)
-    leaves = (to_torch(array) if is_live and not is_torch(array) else array for array in arrays)
+    takes_torch, arrays = model.constructors is not None, placed(inputs, model.settings)
+    leaves = (to_torch(array) if takes_torch and not is_torch(array) else array for array in arrays)
     return functools.partial(compiled, **{name: tree.build(leaves, {}) for name, tree in model.signature.arguments})

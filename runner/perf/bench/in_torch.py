@@ -1,4 +1,4 @@
-"""What the peers that are PyTorch share: where they run, and under which settings."""
+"""Chooses the device and the settings for the peers that run in PyTorch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from runner.core.interface.arrays import to_numpy
 from runner.core.options.table import FLAGS, MODEL, Options
 from runner.perf.bench import torch_gpu
-from runner.perf.bench.engines import Ready, Workload
+from runner.perf.bench.engines import PreparedEngine, Workload
 
 if TYPE_CHECKING:
     from runner.frontend.tracing import FlatModel
@@ -40,10 +40,10 @@ class TorchPlacement:
             return flat, list(inputs)
         return copy.deepcopy(flat).to(self.gpu), [tensor.to(self.gpu) for tensor in inputs]
 
-    def ready(self, call: Callable[[], Any], flattened: Callable[[], Any], flat: FlatModel) -> Ready:
+    def ready(self, call: Callable[[], Any], flattened: Callable[[], Any], flat: FlatModel) -> PreparedEngine:
         import torch
 
-        return Ready(
+        return PreparedEngine(
             torch_gpu.to_its_end(call, self.gpu),
             lambda: [to_numpy(output) for output in flattened()],
             weights_bytes_of(flat),
@@ -62,6 +62,7 @@ class TorchPlacement:
 
 @contextlib.contextmanager
 def as_we_run(threads: int, gpu: str | None, *, allows_tf32: bool) -> Iterator[None]:
+    """Gives PyTorch the same thread count and TF32 setting as the compiled model."""
     import torch
 
     before = torch.get_num_threads()
@@ -74,7 +75,10 @@ def as_we_run(threads: int, gpu: str | None, *, allows_tf32: bool) -> Iterator[N
 
 
 def through_dynamo(model: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    """Dynamo keeps its graphs on the code object, and runs eagerly once that has a few. Each model needs its own."""
+    """Wraps the model in torch.compile.
+
+    Dynamo caches graphs on the code object, and runs eagerly once that has a few. So each model gets a new one.
+    """
     import torch
 
     forward = types.FunctionType(_forward.__code__.replace(), globals())
@@ -82,9 +86,9 @@ def through_dynamo(model: Callable[..., Any], **settings: Any) -> Callable[..., 
 
 
 def through_our_backend(model: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    """The inputs have been made, and the caller does the rest of what the options ask."""
-    spent = {name: FLAGS[name].default for name in FLAGS if FLAGS[name].group == MODEL and name != "seed"}
-    return through_dynamo(model, backend="tankrun", options=replace(options, **spent))
+    """Wraps the model in our torch.compile backend, without the options that have already made the model and inputs."""
+    defaults = {name: FLAGS[name].default for name in FLAGS if FLAGS[name].group == MODEL and name != "seed"}
+    return through_dynamo(model, backend="tankrun", options=replace(options, **defaults))
 
 
 def _forward(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The machine that a figure was measured on, and how quiet it was."""
+"""Describes the machine that a benchmark ran on, and how noisy it was."""
 
 from __future__ import annotations
 
@@ -20,19 +20,24 @@ from runner.runtime.devices import DeviceSettings
 _PACKAGES = ("tankrun", "iree-base-runtime", "torch", "triton", "transformers", "numpy", "onnxruntime", "openvino")
 _MOST_SPREAD = 0.25
 _MOST_LOAD = 0.1
-# The kernel counts in hundredths of a second, which says little about a shorter run.
+# Linux counts CPU time in hundredths of a second, which says little about a shorter run.
 _SHORTEST_S = 0.5
 
 
 @dataclass(frozen=True)
 class Machine:
+    """Describes the machine that a measurement was made on.
+
+    `cores` counts those that the process may use, and `versions` has those of Python and the packages that affect
+    speed. `gpu` names the GPU that was measured, and is None for a run on the CPU.
+    """
+
     processor: str
     cores: int
     memory_gb: int
     system: str
     versions: dict[str, str]
     gpu: str | None = None
-    """The one that was measured."""
 
 
 def describe(settings: DeviceSettings) -> Machine:
@@ -46,10 +51,15 @@ def describe(settings: DeviceSettings) -> Machine:
 
 @dataclass(frozen=True)
 class Noise:
+    """Says how much the machine disturbed a benchmark.
+
+    `spread` is the range from the 10th to the 90th percentile of the rounds' medians, divided by their median.
+    `other_load` is the fraction of our cores' time that other processes and the hypervisor took, if that is known.
+    `warning` is set if either is too high.
+    """
+
     spread: float
-    """From the 10th to the 90th percentile of the rounds' medians, as a share of their median."""
     other_load: float | None
-    """The share of our cores' time that other processes and the hypervisor took."""
     warning: str | None
 
     @classmethod
@@ -64,7 +74,7 @@ class Noise:
 
 
 class LoadMeter:
-    """Counts from when it is made."""
+    """Measures the fraction of our cores' time that other work takes, from the moment that it is created."""
 
     def __init__(self, statistics: Path = Path("/proc/stat")) -> None:
         self._statistics, self._cpus = statistics, {f"cpu{number}" for number in cores.allowed_cpus()}
@@ -79,7 +89,7 @@ class LoadMeter:
     def _others_s(self) -> float | None:
         with contextlib.suppress(OSError, ValueError):
             rows = (line.split() for line in self._statistics.read_text().splitlines())
-            # User, nice, system and stolen time.
+            # These columns hold user, nice, system and stolen time.
             ticks = sum(int(row[n]) for row in rows if row[0] in self._cpus for n in (1, 2, 3, 8))
             return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
         return None

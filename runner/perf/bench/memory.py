@@ -1,4 +1,4 @@
-"""This process's resident memory, as Linux counts it. Each figure is None where it cannot be had."""
+"""Reads this process's resident memory in bytes, as Linux counts it. A figure that cannot be read is None."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ def resident() -> int | None:
 
 
 def available() -> int | None:
-    """What this process could still take, within its cgroup's limit."""
+    """Returns how many more bytes this process could allocate, within its cgroup's limit."""
     free = _status("MemAvailable", "/proc/meminfo")
     with contextlib.suppress(OSError, ValueError):
         return min(int(Path("/sys/fs/cgroup/memory.max").read_text()), free or 2**63)
     return free
 
 
-def settled() -> int | None:
-    """The resident bytes, once all that is already free has gone back to the system."""
+def resident_after_gc() -> int | None:
+    """Returns the resident bytes, after collecting garbage and giving free memory back to the system."""
     gc.collect()
     process.make_room()
     return resident()
 
 
 class Peak:
-    """Counts from when it is made. The kernel keeps one peak for a process, so only the latest of these is right."""
+    """Tracks peak memory from its creation. Linux keeps one peak for a process, so only the latest Peak is right."""
 
     def __init__(self) -> None:
         self._field = "VmRSS"  # Where the peak cannot be reset, the present size is the best that is known.
@@ -44,6 +44,6 @@ class Peak:
 
 def _status(field: str, file: str = "/proc/self/status") -> int | None:
     with contextlib.suppress(OSError):
-        if found := re.search(rf"^{field}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE):
-            return int(found[1]) * 1024
+        if match := re.search(rf"^{field}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE):
+            return int(match[1]) * 1024
     return None

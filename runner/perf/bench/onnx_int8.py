@@ -1,4 +1,4 @@
-"""ONNX Runtime's own quantization of a model, in the way that its manual recommends for that kind of model."""
+"""Quantizes a model to int8 with ONNX Runtime, in the way that its manual recommends for that kind of model."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from runner.core.interface.arrays import Array
 
 
 def quantized(source: Path, calibration: Sequence[dict[str, Array]], folder: Path, *, is_calibrated: bool) -> Path:
-    """Per channel. Its dynamic convolutions are slow, so a model that is mostly those is always calibrated."""
+    """Writes a model that is quantized per channel, and returns its path.
+
+    ONNX Runtime's dynamically quantized convolutions are slow, so a mostly convolutional model is always calibrated.
+    """
     import onnx
     from onnxruntime import quantization
 
     prepared, result = folder / "prepared.onnx", folder / "int8.onnx"
     model: Any = onnx.load(source)
-    del model.graph.value_info[:]  # Its quantizer transposes weights, and then trips over their stated shapes.
+    del model.graph.value_info[:]  # The quantizer transposes weights, and then fails on their stated shapes.
     kinds = [node.op_type for node in model.graph.node]
     settings = {"per_channel": True, "weight_type": quantization.QuantType.QInt8, "use_external_data_format": True}
 
@@ -43,7 +46,7 @@ def quantized(source: Path, calibration: Sequence[dict[str, Array]], folder: Pat
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """It logs through the root logger, which would configure the host's."""
+    """Silences the quantizer. It logs through the root logger, which would configure the host program's logging."""
     logging.root.addHandler(handler := logging.NullHandler())
     try:
         with contextlib.redirect_stdout(io.StringIO()):

@@ -1,4 +1,4 @@
-"""OpenVINO's own quantization of a model, by NNCF, in the way that its manual recommends for that kind of model."""
+"""Quantizes a model to int8 with OpenVINO's NNCF, in the way that its manual recommends for that kind of model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ATTENTION_OPS = {"ScaledDotProductAttention", "Softmax"}
 
 
 def quantized(model: Any, calibration: Sequence[Sequence[Array]]) -> Any:
-    """Calibrates every range. A transformer also has its outliers moved into its weights, by SmoothQuant.
+    """Quantizes with calibrated ranges. In a transformer, SmoothQuant also moves the outliers into the weights.
 
     NNCF reports its use through OpenVINO's telemetry, which the caller must have kept from loading.
     """

@@ -1,4 +1,4 @@
-"""The engines that a compiled model is timed beside, each at its best settings for the same precision."""
+"""Prepares the engines that a compiled model is timed beside, each with its best settings for the same precision."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from runner.core.options.table import Options
 from runner.errors import UsageError, import_extra, warn
 from runner.frontend.mlir_program import MlirProgram
 from runner.perf.bench import onnx_int8, openvino_int8
-from runner.perf.bench.engines import Meter, Opener, Ready, Workload
+from runner.perf.bench.engines import Prepare, PreparedEngine, SetupMeter, Workload
 from runner.perf.bench.in_torch import TorchPlacement, through_dynamo, through_our_backend, weights_bytes_of
 
 if TYPE_CHECKING:
@@ -30,39 +30,35 @@ ORIGINAL = "eager"
 _OPENVINO_PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
-def eager(work: Workload, meter: Meter) -> Ready:
-    place = TorchPlacement.of(work)
-    flat, inputs = place.copy_of(*_at_precision(work))
-    flattened = functools.partial(flat, *inputs)  # It copies the inputs that the model would change.
-    ready = place.ready(flattened if flat.updates else flat.bind(inputs), flattened, flat)
+def eager(work: Workload, meter: SetupMeter) -> PreparedEngine:
+    placement = TorchPlacement.of(work)
+    flat, inputs = placement.copy_of(*_at_precision(work))
+    flattened = functools.partial(flat, *inputs)  # This call copies the inputs that the model would change.
+    ready = placement.ready(flattened if flat.updates else flat.bind(inputs), flattened, flat)
     with ready.mode():
         ready.call()
-    meter.count_memory(already_held=0 if place.gpu else weights_bytes_of(flat))
+    meter.count_memory(already_held=0 if placement.gpu else weights_bytes_of(flat))
     return ready
 
 
-def inductor(work: Workload, meter: Meter) -> Ready:
-    """Frozen, so that it may fold and pack the weights as the others do. On a GPU it replays CUDA graphs."""
+def inductor(work: Workload, meter: SetupMeter) -> PreparedEngine:
+    """Prepares Inductor with frozen weights, which it may fold and pack as the others do. A GPU uses CUDA graphs."""
     import torch._inductor.compile_fx
 
-    place = TorchPlacement.of(work)
-    flat, inputs = place.copy_of(*_at_precision(work))
-    call = functools.partial(through_dynamo(flat, mode="reduce-overhead" if place.gpu else None), *inputs)
-    ready = place.ready(call, call, flat)
-    settings = {"freezing": True} if place.gpu else {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
-    meter.count_memory(already_held=0 if place.gpu else weights_bytes_of(flat))
-    with (
-        meter.compiling(),
-        ready.mode(),
-        torch._inductor.config.patch(settings),
-        warnings.catch_warnings(action="ignore"),
-    ):
+    placement = TorchPlacement.of(work)
+    flat, inputs = placement.copy_of(*_at_precision(work))
+    call = functools.partial(through_dynamo(flat, mode="reduce-overhead" if placement.gpu else None), *inputs)
+    ready = placement.ready(call, call, flat)
+    settings = {"freezing": True} if placement.gpu else {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
+    meter.count_memory(already_held=0 if placement.gpu else weights_bytes_of(flat))
+    config = torch._inductor.config.patch(settings)
+    with meter.compiling(), ready.mode(), config, warnings.catch_warnings(action="ignore"):
         ready.call()
     return ready
 
 
-def our_backend(work: Workload, meter: Meter) -> Ready:
-    """No peer, but ourselves by way of torch.compile."""
+def our_backend(work: Workload, meter: SetupMeter) -> PreparedEngine:
+    """Prepares tankrun itself as a torch.compile backend. It takes the place of our own engine, and is not a peer."""
     program: Any = work.original
     inputs = [to_torch(array.copy()) for array in work.inputs]
     call = functools.partial(through_our_backend(program.flat, work.options), *inputs)
@@ -72,7 +68,7 @@ def our_backend(work: Workload, meter: Meter) -> Ready:
     return replace(ready, is_on_cpu=False)
 
 
-def onnx_runtime(work: Workload, meter: Meter) -> Ready:
+def onnx_runtime(work: Workload, meter: SetupMeter) -> PreparedEngine:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     onnxruntime = import_extra("onnxruntime", "peers", "Timing ONNX Runtime")
     if not (given := _own_onnx_file(work)):
@@ -87,7 +83,7 @@ def onnx_runtime(work: Workload, meter: Meter) -> Ready:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = work.threads
     settings.log_severity_level = 3
-    # Its threads may spin while it runs, but not on into another engine's turn.
+    # Its threads may spin while it runs, but must stop before another engine's turn.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     session = meter.load(lambda: onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"]))
     taken = {item.name for item in session.get_inputs()}
@@ -99,39 +95,39 @@ def onnx_runtime(work: Workload, meter: Meter) -> Ready:
     program: Any = work.original
     is_as_given = _own_onnx_file(work) and work.dtype != "int8"
     dtype = name_of(program.dtype) if is_as_given else work.dtype
-    return Ready(call, call, dtype=dtype, is_on_cpu=True, run=lambda arrays: session.run(None, feeds(arrays)))
+    return PreparedEngine(call, call, dtype=dtype, is_on_cpu=True, run=lambda arrays: session.run(None, feeds(arrays)))
 
 
-def openvino(work: Workload, meter: Meter) -> Ready:
+def openvino(work: Workload, meter: SetupMeter) -> PreparedEngine:
     ov = _import_openvino()
     path = Path(tempfile.mkdtemp(dir=work.folder), "model.xml")
     with meter.compiling():
         order = _save_for_openvino(ov, work, path)
-    # Left to itself, it computes in bfloat16 where the processor can. In int8 it may, between the quantized layers.
+    # By default OpenVINO computes in bfloat16 where it can. That is allowed only in int8, between quantized layers.
     settings = {"PERFORMANCE_HINT": "LATENCY"}
     if work.dtype != "int8":
         settings["INFERENCE_PRECISION_HINT"] = _OPENVINO_PRECISIONS.get(work.dtype, "f32")
     core, threads = ov.Core(), {"INFERENCE_NUM_THREADS": work.threads}
     request = meter.load(lambda: core.compile_model(path, "CPU", settings | threads).create_infer_request())
-    call = functools.partial(
-        request.infer, [work.inputs[n].copy() for n in order], share_inputs=True, share_outputs=True
-    )
+    inputs = [work.inputs[n].copy() for n in order]
+    call = functools.partial(request.infer, inputs, share_inputs=True, share_outputs=True)
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         return list(request.infer([arrays[n].copy() for n in order], share_inputs=True).to_tuple())
 
     weights_bytes = path.with_suffix(".bin").stat().st_size
     dtype = "int8" if work.dtype == "int8" else None
-    return Ready(call, functools.partial(run, work.inputs), weights_bytes, dtype=dtype, is_on_cpu=True, run=run)
+    outputs = functools.partial(run, work.inputs)
+    return PreparedEngine(call, outputs, weights_bytes, dtype=dtype, is_on_cpu=True, run=run)
 
 
-def stock_iree(work: Workload, meter: Meter) -> Ready:
+def stock_iree(work: Workload, meter: SetupMeter) -> PreparedEngine:
     from runner.perf.bench import variants
 
     return variants.stock_iree(work, meter)
 
 
-PEERS: Mapping[str, Opener] = {
+PEERS: Mapping[str, Prepare] = {
     "eager": eager,
     "inductor": inductor,
     "onnxruntime": onnx_runtime,
@@ -141,7 +137,7 @@ PEERS: Mapping[str, Opener] = {
 
 
 def chosen(against: str | Sequence[str], options: Options) -> list[str]:
-    """The peers' names, checked before anything slow is done."""
+    """Returns the names of the requested peers. It raises for an unknown one before anything slow is done."""
     words = against if isinstance(against, str) else ",".join(against)
     names = words.lower().replace(",", " ").split()
     names = list(dict.fromkeys([*names, "onnxruntime"] if options.onnx_bench else names))
@@ -150,24 +146,23 @@ def chosen(against: str | Sequence[str], options: Options) -> list[str]:
     return names
 
 
-def for_workload(names: Sequence[str], work: Workload) -> dict[str, Opener]:
-    """The original of an ONNX model is its own file in ONNX Runtime, which so takes eager's place."""
+def for_workload(names: Sequence[str], work: Workload) -> dict[str, Prepare]:
+    """Returns the peers that can run the workload. For an ONNX model, ONNX Runtime takes eager's place."""
     if _own_onnx_file(work):
-        return {
-            name: _labelled(PEERS[name]) for name in ("onnxruntime" if name == ORIGINAL else name for name in names)
-        }
-    if names and (work.original is None or isinstance(work.original, MlirProgram) or work.original.reference):
+        names = ["onnxruntime" if name == ORIGINAL else name for name in names]
+    elif names and (work.original is None or isinstance(work.original, MlirProgram) or work.original.reference):
         warn(f"A bundle or an MLIR program is timed alone: {', '.join(names)} would need the original.")
         return {}
-    return {name: _labelled(PEERS[name]) for name in names}
+    return {name: _with_dtype(PEERS[name]) for name in names}
 
 
-def _labelled(open_peer: Opener) -> Opener:
-    def opened(work: Workload, meter: Meter) -> Ready:
-        ready = open_peer(work, meter)
+def _with_dtype(prepare: Prepare) -> Prepare:
+
+    def labelled(work: Workload, meter: SetupMeter) -> PreparedEngine:
+        ready = prepare(work, meter)
         return replace(ready, dtype=ready.dtype or work.float_dtype)
 
-    return opened
+    return labelled
 
 
 def framework_of(work: Workload) -> str | None:
@@ -190,9 +185,9 @@ def _at_precision(work: Workload) -> tuple[FlatModel, list[Any]]:
 
 def _own_onnx_file(work: Workload) -> tuple[Path, dict[str, Array]] | None:
     reference: Any = work.original and work.original.reference
-    return (
-        (reference.path, dict(zip(reference.names, work.inputs, strict=True))) if hasattr(reference, "path") else None
-    )
+    if not hasattr(reference, "path"):
+        return None
+    return reference.path, dict(zip(reference.names, work.inputs, strict=True))
 
 
 def _exported_to_onnx(work: Workload) -> tuple[Path, dict[str, Array]]:
@@ -208,7 +203,7 @@ def _exported_to_onnx(work: Workload) -> tuple[Path, dict[str, Array]]:
 
 
 def _save_for_openvino(ov: Any, work: Workload, path: Path) -> list[int]:
-    """Converts the model at fixed shapes, and gives the order that it takes the inputs in."""
+    """Converts the model at fixed shapes, and returns the order that it takes the inputs in."""
     import torch
 
     from runner.frontend.tracing import quiet
@@ -230,7 +225,7 @@ def _save_for_openvino(ov: Any, work: Workload, path: Path) -> list[int]:
 
 
 def _import_openvino() -> Any:
-    """It reports its use over the network, unless its telemetry cannot be imported."""
+    """Imports OpenVINO with its telemetry blocked, since that would report its use over the network."""
     if sys.modules.setdefault("openvino_telemetry", None) is not None:  # type: ignore[arg-type]
         raise UsageError("OpenVINO's telemetry is loaded in this process.\nBenchmark before you import openvino.")
     return import_extra("openvino", "peers", "Timing OpenVINO")

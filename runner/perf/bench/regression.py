@@ -1,4 +1,4 @@
-"""Whether a later run is slower than an earlier one, by more than both a threshold and their noise."""
+"""Decides whether a later run is slower than an earlier one, by more than both a threshold and their noise."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _TAIL_PERCENT = 0.5
 
 @dataclass(frozen=True)
 class Change:
-    """The later time over the earlier, with its 99% interval unless there were too few rounds."""
+    """Holds the later time divided by the earlier, with its 99% interval unless there were too few rounds."""
 
     ratio: float
     low: float | None
@@ -32,7 +32,7 @@ class Change:
 
     @classmethod
     def of(cls, before: Sequence[float], after: Sequence[float]) -> Change:
-        """Takes a figure for each round. Neighbours share the machine's mood, so they are resampled in pairs."""
+        """Takes one time for each round. Adjacent rounds see similar machine load, so they are resampled in pairs."""
         ratio = float(np.median(after) / np.median(before))
         if min(len(before), len(after)) < _FEWEST_ROUNDS:
             return cls(ratio, None, None)
@@ -74,36 +74,34 @@ def compare(before: SavedRun, after: SavedRun, threshold: float, peer: str | Non
     pairs = [(earlier[name], item) for name, item in later.items() if name in earlier]
     cases = [_case(one, other, threshold, peer) for one, other in pairs]
     cases += [ComparedCase(name, "wrong", reason=item.reason) for name, item in later.items() if item.verified is False]
-    cases += [
-        ComparedCase(item.model or "the run", "failed", reason=item.error.partition("\n")[0]) for item in after.failures
-    ]
+    for failure in after.failures:
+        cases.append(ComparedCase(failure.model or "the run", "failed", reason=failure.error.partition("\n")[0]))
     cases = list({case.name: case for case in cases}.values())
     if not cases:
         listed = (", ".join(names) or "no timing" for names in (earlier, later))
         raise UsageError("The runs have nothing in common.\nThe first has {}.\nThe second has {}.".format(*listed))
 
-    warnings = [warning for one, other in pairs for warning in _doubts(one, other, threshold, peer)]
+    warnings = [warning for one, other in pairs for warning in _warnings(one, other, threshold, peer)]
     warnings += [f"Only the first run has {name}." for name in earlier if name not in later]
     warnings += [f"Only the second run has {name}." for name in later if name not in earlier]
-    warnings += [
-        f"{case.name} is too noisy to judge. Time more calls." for case in cases if case.verdict == "too noisy"
-    ]
+    noisy = [case.name for case in cases if case.verdict == "too noisy"]
+    warnings += [f"{name} is too noisy to compare. Time more calls." for name in noisy]
     regressed = any(case.verdict in ("slower", "wrong", "failed") for case in cases)
     return Comparison(regressed, threshold, peer, tuple(cases), tuple(dict.fromkeys(warnings)))
 
 
 def _by_name(run: SavedRun) -> dict[str, Benchmark]:
-    """Benchmarks that nothing tells apart are numbered, and so are matched in their order."""
+    """Returns the timed benchmarks by name. Those that share a name are numbered, so they are matched in order."""
     named: dict[str, Benchmark] = {}
     for item in (item for item in run.benchmarks if _timing(item, OURS)):
-        twins = (dataclasses.replace(item, model=f"{item.model} #{n}") for n in itertools.count(2))
-        unique = next(twin for twin in itertools.chain([item], twins) if _name(twin) not in named)
+        numbered = (dataclasses.replace(item, model=f"{item.model} #{n}") for n in itertools.count(2))
+        unique = next(candidate for candidate in itertools.chain([item], numbered) if _name(candidate) not in named)
         named[_name(unique)] = unique
     return named
 
 
 def _name(benchmark: Benchmark) -> str:
-    """All that makes two timings comparable."""
+    """Returns a name that holds all that must be equal for two timings to be comparable."""
     shapes = " ".join(spec.rpartition("[")[2].removesuffix("]").replace(", ", "x") for spec in benchmark.inputs)
     kind = "dynamic" if benchmark.dynamic else "static"
     return f"{benchmark.model} ({shapes or 'no inputs'}, {benchmark.dtype}, {kind}, {benchmark.device})"
@@ -113,21 +111,22 @@ def _timing(benchmark: Benchmark, name: str) -> Timing | None:
     return next((engine.timing for engine in benchmark.engines if engine.name == name), None)
 
 
-def _figures(benchmark: Benchmark, name: str, over: str | None = None) -> list[float]:
+def _round_times(benchmark: Benchmark, name: str, over: str | None = None) -> list[float]:
+    """Returns an engine's median time in each round, divided by that of the engine `over` if there is one."""
     if not (timing := _timing(benchmark, name)):
         raise UsageError(f"A run of {_name(benchmark)} has no timing of {name}.\nBench both with --against {name}.")
-    return np.divide(timing.round_medians_ms, _figures(benchmark, over) if over else 1).tolist()  # type: ignore[no-any-return]
+    return np.divide(timing.round_medians_ms, _round_times(benchmark, over) if over else 1).tolist()  # type: ignore[no-any-return]
 
 
 def _case(before: Benchmark, after: Benchmark, threshold: float, peer: str | None) -> ComparedCase:
     if peer == OURS:
         raise UsageError(f"--relative-to takes a peer, not {OURS}.\nName one that both runs have, such as eager.")
-    change = Change.of(_figures(before, OURS, peer), _figures(after, OURS, peer))
-    one, other = (timing.median_ms if timing else None for timing in (_timing(before, OURS), _timing(after, OURS)))
-    return ComparedCase(_name(after), change.verdict(threshold), one, other, change)
+    change = Change.of(_round_times(before, OURS, peer), _round_times(after, OURS, peer))
+    old_ms, new_ms = (timing.median_ms if timing else None for timing in (_timing(before, OURS), _timing(after, OURS)))
+    return ComparedCase(_name(after), change.verdict(threshold), old_ms, new_ms, change)
 
 
-def _doubts(before: Benchmark, after: Benchmark, threshold: float, peer: str | None) -> Iterator[str]:
+def _warnings(before: Benchmark, after: Benchmark, threshold: float, peer: str | None) -> Iterator[str]:
     one, other = ({**dataclasses.asdict(item.machine), "threads": item.threads} for item in (before, after))
     one_versions, other_versions = one.pop("versions"), other.pop("versions")
     if differences := [f"{key} {one[key]} and {other[key]}" for key in one if one[key] != other[key]]:
@@ -138,7 +137,7 @@ def _doubts(before: Benchmark, after: Benchmark, threshold: float, peer: str | N
     if not peer and (before.noise.warning or after.noise.warning):
         yield f"A run of {_name(after)} was noisy, so its times may have drifted."
     for name in (engine.name for engine in after.engines if engine.name != OURS and engine.timing):
-        drift = Change.of(_figures(before, name), _figures(after, name)) if _timing(before, name) else None
+        drift = Change.of(_round_times(before, name), _round_times(after, name)) if _timing(before, name) else None
         if drift and not peer and drift.verdict(threshold) in ("slower", "faster"):
             yield (
                 f"{name} changed by {drift.ratio - 1:+.0%} on {_name(after)}. "

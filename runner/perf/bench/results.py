@@ -1,4 +1,4 @@
-"""What a benchmark found, and the statistics behind it."""
+"""Holds a benchmark's results, and computes their statistics."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ _FEWEST_ROUNDS = 3
 
 @dataclass(frozen=True)
 class Timing:
+    """Holds the times of an engine's calls, in milliseconds.
+
+    `samples_ms` has the time of each of the `iterations` calls, in order, and the other times are its percentiles.
+    Engines take turns in rounds, and `round_sizes` says how many of the samples each round took.
+    """
+
     median_ms: float
     p10_ms: float
     p90_ms: float
@@ -26,7 +32,6 @@ class Timing:
     samples_ms: tuple[float, ...]
     p99_ms: float
     round_sizes: tuple[int, ...]
-    """How many of the samples, in order, each round took."""
 
     @classmethod
     def of(cls, rounds: Rounds) -> Timing:
@@ -41,7 +46,10 @@ class Timing:
 
 @dataclass(frozen=True)
 class Speedup:
-    """How many times faster we are than a peer, with its 95% interval unless there were too few rounds."""
+    """Says how many times faster tankrun is than another engine, so a `ratio` above 1 means that tankrun is faster.
+
+    `low` and `high` bound its 95% confidence interval. They are None if there were too few rounds.
+    """
 
     ratio: float
     low: float | None
@@ -49,7 +57,7 @@ class Speedup:
 
     @classmethod
     def of(cls, ours: Rounds, theirs: Rounds) -> Speedup:
-        """The median of each round's ratio. Rounds are what is resampled, because a round's samples share its noise."""
+        """Takes the median of the rounds' ratios. It resamples whole rounds, as a round's samples share its noise."""
         ratios = np.array([np.median(b) / np.median(a) for a, b in zip(ours, theirs, strict=True)])
         if len(ratios) < _FEWEST_ROUNDS:
             return cls(float(np.median(ratios)), None, None)
@@ -62,6 +70,7 @@ class Speedup:
 
     @property
     def is_even(self) -> bool:
+        """Tells whether the interval includes 1, so that no difference was measured."""
         return self.low is not None and self.high is not None and self.low <= 1 <= self.high
 
     def __str__(self) -> str:
@@ -73,30 +82,34 @@ class Speedup:
 
 @dataclass(frozen=True)
 class Engine:
+    """Holds what a benchmark measured of one engine, such as `tankrun` or `eager`. An unmeasured field is None.
+
+    timing: The times of its calls. A peer that could not run has none, and `failure` says why.
+    speedup: How many times faster tankrun is than this engine.
+    relative_error: Its error against the original model's outputs for the timed inputs.
+    correct: Whether that error is within the bound that tankrun is held to.
+    throughput_per_s: The batch size times the calls a second.
+    compile_s, load_s: The seconds to compile and to load it. `compile_s` is None if nothing had to be compiled.
+    weights_mb: The size of its weights.
+    peak_memory_mb: The most resident memory that it held while it ran, including its weights.
+    device_memory_mb: The memory that it held on a cuda device, including its weights.
+    dtype, device: Its precision and its device, where those differ from the benchmark's.
+    """
+
     name: str
     timing: Timing | None = None
     speedup: Speedup | None = None
-    """Ours over this engine."""
     relative_error: float | None = None
-    """Against the original's outputs for the timed inputs."""
     failure: str | None = None
-    """Why a peer has no timing."""
     correct: bool | None = None
-    """Whether that error is within the bound that ours is held to."""
     throughput_per_s: float | None = None
-    """Of the items in a batch."""
     compile_s: float | None = None
-    """None where nothing had to be compiled."""
     load_s: float | None = None
     weights_mb: float | None = None
     peak_memory_mb: float | None = None
-    """The most resident memory that it held while it ran, with its weights."""
     dtype: str | None = None
-    """Its precision, where that is not the benchmark's."""
     device: str | None = None
-    """The same for its device."""
     device_memory_mb: float | None = None
-    """Of a cuda device, with its weights."""
 
     @property
     def label(self) -> str:
@@ -106,15 +119,28 @@ class Engine:
 
 @dataclass(frozen=True)
 class AblationStep:
-    """One optimisation turned on, with all of those before it."""
+    """Measures the model with one more optimisation turned on. `gain` is its speed-up over the step before."""
 
     engine: Engine
     gain: Speedup | None
-    """Over the step before."""
 
 
 @dataclass(frozen=True)
 class Benchmark(Result):
+    """Holds the result of `runner.benchmark`, which times a compiled model beside other engines.
+
+    engines: The measurements of each engine, with tankrun's first. `engine(name)` looks one up.
+    model, signature, inputs, batch_size: What was run, and the dtypes and shapes of the timed inputs.
+    dtype, dynamic, recipe: Its precision, whether it has dynamic sizes, and the recipe that it was built with.
+    cache: Where the build came from, which is "hit" for the local tank, "remote", or "miss" for a new build.
+    verified, reason: Whether it agrees with the original, and if not, why. None means that it was not compared.
+    framework, parameters: The original's kind ("torch", "onnx" or "mlir") and its parameter count, if known.
+    tags: The model's tags in the catalogue.
+    device, processor, threads, machine, datetime: Where it ran, and when, in UTC.
+    noise: How much the machine disturbed the timings.
+    ablation: A step for each optimisation, if `ablate=True` was given.
+    """
+
     model: str
     signature: str
     dtype: str
@@ -125,7 +151,6 @@ class Benchmark(Result):
     processor: str
     threads: int
     engines: tuple[Engine, ...]
-    """Ours first."""
     device: str
     inputs: tuple[str, ...]
     batch_size: int

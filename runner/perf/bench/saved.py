@@ -1,4 +1,4 @@
-"""Reading back what `tankrun bench --json` wrote."""
+"""Reads the results that `tankrun bench --json` wrote."""
 
 from __future__ import annotations
 
@@ -19,8 +19,6 @@ MAX_BYTES = 2**29
 
 @dataclass(frozen=True)
 class SavedFailure:
-    """A model that could not be timed."""
-
     model: str | None
     error: str
 
@@ -35,7 +33,7 @@ def read(path: Path) -> SavedRun:
     text = textfiles.read(path, "results file", MAX_BYTES)
     try:
         if "ms/iter" in text.partition("\n")[0] and not text.lstrip().startswith("{"):
-            raise ValueError("it is a CSV table, which lacks the samples that tell a loss from noise")
+            raise ValueError("it is a CSV table, which lacks the samples that tell a slowdown from noise")
         document = textfiles.parse_json(text)
         if not isinstance(document, dict) or not isinstance(version := document.get("schema_version"), int):
             raise ValueError("it has no schema_version")

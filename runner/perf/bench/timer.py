@@ -1,7 +1,4 @@
-"""The one timer.
-
-Engines take turns in short rounds, so that whatever else the machine does falls on all of them.
-"""
+"""Times calls. Engines take turns in short rounds, so that changes in machine load affect all of them alike."""
 
 from __future__ import annotations
 
@@ -16,11 +13,11 @@ from runner.core.options.table import Options
 Engines = Mapping[str, Callable[[], object]]
 Clock = Callable[[], float]
 Rounds = list[list[float]]
-"""An engine's samples in seconds, a list for each round."""
+"""An engine's samples are in seconds, with a list for each round."""
 
 _ROUNDS = 20
 _FEWEST_ROUNDS = 5
-# Longer than OpenMP's threads spin after an op. While they do, the next engine runs several times slower.
+# The pause outlasts the spinning of OpenMP's threads after an op, which makes the next engine several times slower.
 _PAUSE_S = 0.03
 
 
@@ -30,23 +27,23 @@ class TimingPlan:
     iterations: int
     budget_s: float | None = None
     """If the iterations would take longer than this, there are fewer."""
-    is_spread: bool = False
-    """Whether even a lone engine pauses between rounds, so that they do not all meet one mood of the machine."""
+    always_pauses: bool = False
+    """If this is set, even a lone engine pauses between rounds, so that they see different machine load."""
 
     @classmethod
     def of(cls, options: Options, budget_s: float) -> TimingPlan:
-        """The budget applies only where the user has not counted the calls."""
+        """Reads the counts from the options. The budget applies only if the user has set neither of them."""
         is_counted = not options.given.isdisjoint({"num_iterations", "num_warmup_iterations"})
         return cls(options.num_warmup_iterations, options.num_iterations, None if is_counted else budget_s)
 
 
 def time_interleaved(engines: Engines, plan: TimingPlan, clock: Clock = time.perf_counter) -> dict[str, Rounds]:
-    """Every engine gets the same number of samples in each round."""
+    """Returns each engine's samples. Within a round, every engine gets the same number of them."""
     iterations = warm_up(engines, plan, clock)
     names, samples = list(engines), {name: Rounds() for name in engines}
     for number, count in enumerate(round_sizes(iterations, min(iterations, _ROUNDS))):
         for name in names[number % len(names) :] + names[: number % len(names)]:
-            if len(names) > 1 or plan.is_spread:
+            if len(names) > 1 or plan.always_pauses:
                 time.sleep(_PAUSE_S)
                 if plan.warmup:
                     engines[name]()  # The first call after a pause finds cold caches and sleeping threads.
@@ -56,7 +53,7 @@ def time_interleaved(engines: Engines, plan: TimingPlan, clock: Clock = time.per
 
 
 def warm_up(engines: Engines, plan: TimingPlan, clock: Clock = time.perf_counter) -> int:
-    """Gives the number of timed calls that the budget allows."""
+    """Makes the warm-up calls, and returns the number of timed calls that the budget allows."""
     cost = 0.0
     for call in engines.values():
         spent = [_timed(call, clock)] if plan.warmup else []

@@ -1,4 +1,4 @@
-"""PyTorch on the same GPU as a compiled model, for peers and profiles."""
+"""Runs PyTorch on the same GPU as a compiled model, for peers and profiles."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from runner.runtime.devices import DeviceSettings
 
 
 def device_of(settings: DeviceSettings) -> str | None:
-    """None on the CPU, on Vulkan, which torch lacks, and where torch has no CUDA or has not been imported."""
+    """Returns torch's name for the model's cuda device. It is None unless torch is imported and has CUDA."""
     torch = sys.modules.get("torch")
     return f"cuda:{settings.index}" if settings.driver == "cuda" and torch and torch.cuda.is_available() else None
 
 
 def to_its_end(call: Callable[[], object], gpu: str | None) -> Callable[[], object]:
-    """A call on the GPU's tensors returns as soon as its work is queued."""
+    """Makes a call wait for the GPU, since it would otherwise return as soon as its work is queued."""
     if gpu is None:
         return call
     torch = sys.modules["torch"]
@@ -31,7 +31,7 @@ def to_its_end(call: Callable[[], object], gpu: str | None) -> Callable[[], obje
 
 @contextlib.contextmanager
 def tf32(is_allowed: bool) -> Iterator[None]:
-    """Left to itself, cuDNN rounds a float32 convolution to TF32."""
+    """Allows or forbids TF32, which cuDNN uses for float32 convolutions by default, and turns on cuDNN's autotuning."""
     from runner.frontend.tf32 import in_cublas, in_cudnn
 
     cudnn = sys.modules["torch"].backends.cudnn

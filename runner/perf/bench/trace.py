@@ -1,4 +1,4 @@
-"""Spans as a Chrome trace, which Perfetto and chrome://tracing open."""
+"""Writes spans as a Chrome trace, which Perfetto and chrome://tracing can open."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Trace:
         self._path, self._process = output_files.checked(path, "--trace-file").absolute(), os.getpid()
         self._spans = collections.deque[Span](maxlen=MAX_SPANS)
 
-    def __call__(self, span: Span, subject: Any) -> None:
+    def __call__(self, span: Span, call: Any) -> None:
         self._spans.append(span)
 
     def write(self) -> None:
@@ -36,9 +36,8 @@ class Trace:
         if len(self._spans) == MAX_SPANS:
             warn(f"The trace has only the last {MAX_SPANS:,} spans.")
         content = encode(self._spans.copy())
-        output_files.write(
-            self._path, gzip.compress(content) if self._path.suffix == ".gz" else content, "--trace-file"
-        )
+        content = gzip.compress(content) if self._path.suffix == ".gz" else content
+        output_files.write(self._path, content, "--trace-file")
 
 
 _open: dict[Path, Trace] = {}
@@ -46,7 +45,7 @@ _open: dict[Path, Trace] = {}
 
 @contextlib.contextmanager
 def recording(path: str | None, *, until_exit: bool = False) -> Iterator[None]:
-    """Writes the file as the block ends, however it ends. `until_exit` records on, and writes it again then."""
+    """Records spans, and writes the file however the block ends. `until_exit` records on, and writes again at exit."""
     if path is None:
         yield
         return

@@ -1,1 +1,1 @@
-"""Where a compiled model's time goes: its dispatches, their costs, and the device's limits."""
+"""Finds where a compiled model's time goes. A dispatch is IREE's word for one launch of a kernel."""

@@ -1,4 +1,4 @@
-"""The arithmetic and the memory traffic of one of IREE's dispatches, counted from its loop nests."""
+"""Counts the FLOPs and the memory traffic of a dispatch that IREE generated, from its loop nests."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from runner.perf.dispatches.operations import Tensor, product
 _ARITHMETIC = tuple(f"arith.{name}f" for name in ("add", "sub", "mul", "div", "rem", "neg", "maximum", "minimum"))
 _ARITHMETIC += ("arith.maxnumf", "arith.minnumf", "math.", "complex.")
 _MOVES = ("index", "yield", "pack", "unpack", "gather", "scatter", "map_load", "map_store", "im2col")
-_SOFTMAX_FLOPS = 5  # For each element: the maximum, a difference, an exponential, the sum and a quotient.
+_SOFTMAX_FLOPS = 5  # Each element takes a maximum, a difference, an exponential, a sum and a quotient.
 _LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one call. None where it cannot be counted."""
+    """Holds the cost of one call of a kernel. A figure that cannot be counted is None."""
 
     flops: int | None
     bytes: int | None
-    """The least that must move: each operand and result once."""
+    """Each operand and result counts once, which is the least that must move."""
     gathers: bool = False
 
 
@@ -34,7 +34,7 @@ def total(counts: Iterable[int | None]) -> int | None:
 
 
 def of_executable(executable: Any, arguments: Sequence[int | None]) -> Cost:
-    """`arguments` has the value of each of the dispatch's operands that is an integer."""
+    """Returns the cost of one dispatch. `arguments` has the value of each operand that is a constant integer."""
     function = operations.within(executable, "func.func")[0].clone(ip=False).operation
     pairs = zip(function.regions[0].blocks[0].arguments, arguments, strict=False)
     operations.specialize(function, {parameter: value for parameter, value in pairs if value is not None})
@@ -63,7 +63,7 @@ def _flops(op: Any) -> int | None:
 
 
 def _reads(value: Any) -> int | None:
-    """A table that is only looked into costs the elements that are looked up."""
+    """Returns the bytes that are read from a tensor. Of a lookup table, only the elements that are looked up count."""
     tensor, looked_up = Tensor.of(value), []
     for user in (use.owner.operation for use in value.uses):
         if user.name == "tensor.extract" and user.parent.name == "linalg.generic":
@@ -77,7 +77,7 @@ def _reads(value: Any) -> int | None:
 
 
 def _extents(op: Any) -> dict[int, int | None]:
-    """The length of each of the op's loops, from the operands that it indexes directly."""
+    """Returns the length of each of the op's loops, from the operands that it indexes directly."""
     extents: dict[int, int | None] = {}
     for operand, indexing in zip(op.operands, op.attributes["indexing_maps"], strict=False):
         shape = Tensor.of(_before_cast(operand)).shape if operations.is_tensor(operand) else ()

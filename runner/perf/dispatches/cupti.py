@@ -1,4 +1,4 @@
-"""Dispatch times on cuda, where IREE has no profiler: from CUPTI, by way of torch's, in this process."""
+"""Times dispatches on cuda, where IREE has no profiler. It uses CUPTI through torch's profiler, in this process."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from runner.core.interface.arrays import Array, to_torch
 from runner.errors import UsageError
 from runner.perf.bench import torch_gpu
-from runner.perf.dispatches.events import DISPATCH, Call, Event, by_call
+from runner.perf.dispatches.events import DISPATCH, CallEvents, Event, by_call
 from runner.perf.dispatches.results import Peaks
 from runner.runtime.artifact import PROGRAM, WEIGHTS, Artifact
 from runner.runtime.devices import DeviceSettings
@@ -19,19 +19,19 @@ from runner.runtime.session import Session
 _SIDE = 8192
 _BYTES = 2**29
 _TRIES = 5
-# By how an event's name begins. Inside a graph, the driver does these with kernels of its own, such as memcpy32_post.
+# These are prefixes of names, since in a CUDA graph the driver uses kernels of its own, such as memcpy32_post.
 _TRANSFERS = {"memcpy": "copy", "memset": "fill"}
 
 
 class CuptiRecorder:
     def __init__(self, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings) -> None:
         self._torch, signature = _torch_with_cuda(), artifact.description.signature
-        apart = replace(settings, overlaps=False)  # Or a kernel's time would hold its wait for the one before.
-        self._session = Session(artifact.path(PROGRAM), artifact.path(WEIGHTS), signature, apart)
+        serial = replace(settings, overlaps=False)  # Otherwise a kernel's time includes waiting for the last.
+        self._session = Session(artifact.path(PROGRAM), artifact.path(WEIGHTS), signature, serial)
         self._index = settings.index
         self._inputs = [to_torch(array.copy()).cuda(settings.index) for array in inputs]
 
-    def record(self, calls: int, warmup: int) -> list[Call]:
+    def record(self, calls: int, warmup: int) -> list[CallEvents]:
         profiler = self._torch.profiler
         for _ in range(warmup):
             self._session.run(self._inputs)
@@ -45,7 +45,7 @@ class CuptiRecorder:
 
 
 def events_of(recorded: Iterable[Any], origin_ns: int) -> list[Event]:
-    """Those on the device, of torch's events, whose times are in microseconds from about `origin_ns`."""
+    """Converts those of torch's events that ran on the GPU. Their times are microseconds from about `origin_ns`."""
     events = []
     for event in (event for event in recorded if event.device_type.name == "CUDA"):
         kind = _TRANSFERS.get(event.name[:6].lower(), DISPATCH)
@@ -55,18 +55,18 @@ def events_of(recorded: Iterable[Any], origin_ns: int) -> list[Event]:
 
 
 def peaks(settings: DeviceSettings, gemm_dtype: str) -> Peaks:
-    """Of cuBLAS at the precision of the model's products, which is as near the tensor cores' peak as any code gets."""
-    torch, where = _torch_with_cuda(), f"cuda:{settings.index}"
+    """Measures the peaks with torch. cuBLAS at the model's GEMM dtype gets as near the hardware's as any code does."""
+    torch, gpu = _torch_with_cuda(), f"cuda:{settings.index}"
     dtype = torch.float32 if gemm_dtype == "tf32" else getattr(torch, gemm_dtype)
-    matrix, stream = torch.randn(_SIDE, _SIDE, dtype=dtype, device=where), torch.ones(_BYTES // 4, device=where)
+    matrix, stream = torch.randn(_SIDE, _SIDE, dtype=dtype, device=gpu), torch.ones(_BYTES // 4, device=gpu)
 
     def best_ns(work: Any) -> int:
         times = []
         for _ in range(_TRIES):
-            torch.cuda.synchronize(where)
+            torch.cuda.synchronize(gpu)
             start = time.perf_counter_ns()
             work()
-            torch.cuda.synchronize(where)
+            torch.cuda.synchronize(gpu)
             times.append(time.perf_counter_ns() - start)
         return min(times)
 
@@ -78,7 +78,6 @@ def _torch_with_cuda() -> Any:
     import torch
 
     if not torch.cuda.is_available():
-        raise UsageError(
-            "Profiling on cuda needs a build of torch with CUDA.\nInstall one, or use --dispatch_benchmarks."
-        )
+        remedy = "Install one, or use --dispatch_benchmarks."
+        raise UsageError(f"Profiling on cuda needs a build of torch with CUDA.\n{remedy}")
     return torch

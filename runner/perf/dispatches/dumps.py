@@ -1,4 +1,4 @@
-"""--dispatch_benchmarks: each dispatch dumped on its own and timed with IREE's stock tools."""
+"""Implements --dispatch_benchmarks, which dumps each dispatch on its own and times it with IREE's stock tools."""
 
 from __future__ import annotations
 
@@ -26,22 +26,23 @@ from tank.files import write_atomically
 RANKING = "ordered-dispatches.txt"
 SKIPPED = "skipped-dispatches.txt"
 _INDEX = ".tankrun-files"
+_OWN_FILE = rf"dispatch_\w+/dispatch_\w+\.\w+|{RANKING}|{SKIPPED}"
 _TIMEOUT_S = 600
 _MERGED = "IREE merges or removes it at these sizes"
 _UNSIZED = "IREE makes no benchmark for it, since its sizes depend on the data"
 
 
 def write(loaded: LoadedModel, inputs: Sequence[Array], options: Options) -> None:
-    """A dynamic model's dispatches are dumped for the sizes of these inputs."""
+    """Dumps every dispatch and times the selected ones. A dynamic model is dumped at the sizes of these inputs."""
     if reason := loaded.why_not_here:
         raise UsageError(f"The dispatches cannot be timed here: {reason}.\nLeave out --dispatch_benchmarks.")
     files, times, skipped = dict[str, bytes](), dict[str, float](), dict[str, str]()
     with spans.step("Timing the dispatches"), tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        found = inventory.take(loaded.artifact, [array.shape for array in inputs], options.compile_timeout)
-        selected = _selection(options.dispatch_benchmarks, len(found.kernels))
-        _extract(found.mlir, loaded.artifact.description.compiler_flags, folder, options.compile_timeout)
-        for index, executable in enumerate(kernel.executable for kernel in found.kernels):
+        program = inventory.take(loaded.artifact, [array.shape for array in inputs], options.compile_timeout)
+        selected = _selection(options.dispatch_benchmarks, len(program.kernels))
+        _extract(program.mlir, loaded.artifact.description.compiler_flags, folder, options.compile_timeout)
+        for index, executable in enumerate(kernel.executable for kernel in program.kernels):
             name = re.sub(r"\W", "_", f"dispatch_{index}_{executable}", flags=re.ASCII)
             try:
                 files[f"{name}/{name}.mlir"] = _dumped(folder / "sources", f"module_{executable}.mlir", _MERGED)
@@ -58,7 +59,7 @@ def write(loaded: LoadedModel, inputs: Sequence[Array], options: Options) -> Non
         files[SKIPPED] = "".join(f"{name}: {reason}\n" for name, reason in skipped.items()).encode()
     _replace_own_files(destination, files)
     if skipped:
-        warn(f"{len(skipped)} of {len(found.kernels)} dispatches were skipped. {destination / SKIPPED} says why.")
+        warn(f"{len(skipped)} of {len(program.kernels)} dispatches were skipped. {destination / SKIPPED} says why.")
 
 
 def _extract(mlir: str, flags: Sequence[str], folder: Path, timeout_s: float) -> None:
@@ -68,9 +69,8 @@ def _extract(mlir: str, flags: Sequence[str], folder: Path, timeout_s: float) ->
         "--iree-hal-dump-executable-benchmarks-to=benchmarks",
         "--compile-to=executable-configurations",
     ]
-    iree_compile.compile_module(
-        mlir, [*iree_compile.with_absolute_paths(flags), *dumping], folder / "model.mlir", timeout_s
-    )
+    flags = [*iree_compile.with_absolute_paths(flags), *dumping]
+    iree_compile.compile_module(mlir, flags, folder / "model.mlir", timeout_s)
 
 
 def _dumped(folder: Path, pattern: str, why_not: str) -> bytes:
@@ -81,26 +81,23 @@ def _dumped(folder: Path, pattern: str, why_not: str) -> bytes:
 
 def _selection(which: str | None, count: int) -> set[int]:
     selected = set(range(count) if which == "all" else map(int, (which or "").split(",")))
-    if selected and max(selected) >= count:
-        raise UsageError(
-            f"--dispatch_benchmarks selects {max(selected)}, and the model's dispatches are 0 to {count - 1}."
-        )
+    if selected and (last := max(selected)) >= count:
+        raise UsageError(f"--dispatch_benchmarks selects {last}, and the model's dispatches are 0 to {count - 1}.")
     return selected
 
 
 def _time(
     name: str, benchmark: bytes, folder: Path, settings: DeviceSettings, timeout_s: float, files: dict[str, bytes]
 ) -> float:
-    """Adds the dispatch's program, script and figures to `files`, and gives its time in milliseconds."""
+    """Returns the dispatch's time in milliseconds, and adds its program, script and results to `files`."""
     program = folder / f"{name}_benchmark.vmfb"
     iree_compile.compile_module(benchmark.decode(), (), program, timeout_s)
     arguments = [f"--module={program.name}", *replay.device_flags(settings), "--benchmark_min_time=0.1s"]
     tool = toolchain.runtime_tool("iree-benchmark-module")
+    command: list[str | Path] = [tool, *arguments, "--benchmark_format=json", "--time_unit=ms"]
     try:
         with cores.unbound():
-            outcome = process.run(
-                [tool, *arguments, "--benchmark_format=json", "--time_unit=ms"], b"", _TIMEOUT_S, folder
-            )
+            outcome = process.run(command, b"", _TIMEOUT_S, folder)
     except subprocess.TimeoutExpired:
         raise BuildError(f"its benchmark was still running after {_TIMEOUT_S} s") from None
     if outcome.status:
@@ -118,13 +115,11 @@ def _time(
 
 
 def _replace_own_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """An index in the folder tells the files of an earlier dump from the user's."""
+    """Replaces an earlier dump with these files. An index in the folder tells that dump's files from the user's."""
     index = folder / _INDEX
     with writing_to(folder, "choose another --dispatch_benchmarks_dir"):
         listed = index.read_text("utf-8").splitlines() if index.exists() else []
-        earlier = {
-            name for name in listed if re.fullmatch(rf"dispatch_\w+/dispatch_\w+\.\w+|{RANKING}|{SKIPPED}", name)
-        }
+        earlier = {name for name in listed if re.fullmatch(_OWN_FILE, name)}
         if foreign := [name for name in files if name not in earlier and (folder / name).exists()]:
             raise UsageError(
                 f"{folder / foreign[0]} is not a file that tankrun wrote.\n"

@@ -1,4 +1,4 @@
-"""What a profiler recorded of a call, whichever profiler it was."""
+"""Holds what a profiler recorded of a call, in one form for IREE's profiler and for CUPTI."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ DISPATCH = "dispatch"
 @dataclass(frozen=True)
 class Event:
     kind: str
-    """DISPATCH, or another of the queue's operations: alloca, dealloca, copy, fill or execute."""
+    """This is DISPATCH, or another operation on the device's queue: alloca, dealloca, copy, fill or execute."""
     name: str
     start_ns: int
     duration_ns: int
@@ -25,13 +25,13 @@ class Event:
         return self.start_ns + self.duration_ns
 
 
-Call = list[Event]
-"""In the order that they began."""
+CallEvents = list[Event]
+"""The events of one call are in the order that they began."""
 
 
-def by_call(events: Sequence[Event], count: int) -> list[Call]:
-    """The calls have equal inputs, and so each has an equal part of the events of every name."""
-    calls: list[Call] = [[] for _ in range(count)]
+def by_call(events: Sequence[Event], count: int) -> list[CallEvents]:
+    """Splits the events of `count` calls. The calls had equal inputs, so each has equally many events of each name."""
+    calls: list[CallEvents] = [[] for _ in range(count)]
     for name, group in itertools.groupby(sorted(events, key=lambda e: (e.name, e.start_ns)), lambda e: e.name):
         own = list(group)
         if len(own) % count:
@@ -41,12 +41,12 @@ def by_call(events: Sequence[Event], count: int) -> list[Call]:
     return [sorted(call, key=lambda event: event.start_ns) for call in calls]
 
 
-def dispatches(call: Call) -> list[Event]:
+def dispatches(call: CallEvents) -> list[Event]:
     return [event for event in call if event.kind == DISPATCH]
 
 
 def exclusive_times(events: Sequence[Event]) -> Iterator[tuple[Event, float]]:
-    """Nanoseconds that add up to the time when any was running. Those that overlap share that stretch equally."""
+    """Pairs each event with its nanoseconds. Events that overlap share that time equally, so none counts twice."""
     edges = sorted((time, n) for n, event in enumerate(events) for time in (event.start_ns, event.end_ns))
     times, running = [0.0] * len(events), set[int]()
     for (time, n), (later, _) in itertools.pairwise(edges):
@@ -56,10 +56,10 @@ def exclusive_times(events: Sequence[Event]) -> Iterator[tuple[Event, float]]:
     return zip(events, times, strict=True)
 
 
-def lanes(stretches: Iterable[tuple[float, float]]) -> Iterator[int]:
-    """For each start and end in order, the first lane that is free by then."""
+def lanes(intervals: Iterable[tuple[float, float]]) -> Iterator[int]:
+    """Yields, for each start and end in order, the first lane of a timeline that is free at that start."""
     ends: dict[int, float] = {}
-    for start, end in stretches:
+    for start, end in intervals:
         lane = next(lane for lane in itertools.count() if ends.get(lane, start) <= start)
         ends[lane] = end
         yield lane

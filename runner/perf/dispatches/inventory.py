@@ -1,4 +1,4 @@
-"""A program's dispatches, as the compiler forms them, at the sizes of one call.
+"""Lists a program's dispatches as the compiler forms them, with their shapes and costs at the sizes of one call.
 
 It works from the MLIR that an artifact keeps, so a cache hit and a bundle serve as well as a fresh build.
 """
@@ -22,7 +22,7 @@ from runner.runtime.artifact import ENTRY_POINT, MLIR, Artifact
 
 Shapes = Sequence[Sequence[int]]
 
-# By the name of one of our kernels, or by IREE's summary of a dispatch's heaviest op. The first match wins.
+# A pattern matches the name of one of our kernels, or IREE's summary of a dispatch's heaviest op. The first wins.
 _CATEGORIES = {
     "attention": "attention",
     "convolution": "conv|depthwise|winograd",
@@ -40,7 +40,7 @@ _CATEGORIES = {
 
 @dataclass(frozen=True)
 class DispatchSite:
-    """One place in the program that calls a kernel."""
+    """Describes one place in the program that calls a kernel."""
 
     module: str | None
     inputs: tuple[str, ...]
@@ -51,39 +51,38 @@ class DispatchSite:
 @dataclass(frozen=True)
 class DispatchKernel:
     name: str
-    """Of its function, as IREE's profiler gives it."""
+    """IREE's profiler reports the kernel under this name, which is that of its function."""
     executable: str
     is_ours: bool
     sites: list[DispatchSite]
 
     @property
     def category(self) -> str:
-        found = category_of(self.name)
-        return "indexing" if found == "elementwise" and self.sites[0].cost.gathers else found
+        category = category_of(self.name)
+        return "indexing" if category == "elementwise" and self.sites[0].cost.gathers else category
 
 
 @dataclass(frozen=True)
 class DispatchInventory:
     kernels: list[DispatchKernel]
-    """In the order of their first calls. Those that run only when the model loads are left out."""
+    """The kernels are in the order of their first calls. Those that run only when the model loads are left out."""
     mlir: str
-    """The program at the flow stage, with these sizes as constants."""
+    """This is the program at IREE's flow stage, where dispatches have been formed, with the sizes as constants."""
 
 
 def category_of(name: str) -> str:
     summary = re.sub(r"^\w+?_dispatch_\d+_", "", name)
-    return next((category for category, words in _CATEGORIES.items() if re.search(words, summary)), "other")
+    return next((category for category, pattern in _CATEGORIES.items() if re.search(pattern, summary)), "other")
 
 
 def take(artifact: Artifact, shapes: Shapes, timeout_s: float) -> DispatchInventory:
     listing = TraceableMlir.of_text(artifact.path(MLIR).read_text("utf-8"))
     flags = [*iree_compile.with_absolute_paths(artifact.description.compiler_flags), "--compile-to=flow"]
+    flags += ["--mlir-print-debuginfo", "--mlir-print-op-generic"]
     with tempfile.TemporaryDirectory() as folder, ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         output = Path(folder, MLIR)
-        iree_compile.compile_module(
-            listing.mlir, [*flags, "--mlir-print-debuginfo", "--mlir-print-op-generic"], output, timeout_s
-        )
+        iree_compile.compile_module(listing.mlir, flags, output, timeout_s)
         module = ir.Module.parse(output.read_text("utf-8"))
         symbols = ir.SymbolTable(module.operation)
         _fix_sizes(symbols[ENTRY_POINT].operation, shapes)
@@ -93,9 +92,8 @@ def take(artifact: Artifact, shapes: Shapes, timeout_s: float) -> DispatchInvent
             for dispatch in operations.within(function.operation, "flow.dispatch"):
                 executable, name = ir.SymbolRefAttr(dispatch.attributes["entry_points"][0]).value
                 definition = symbols[executable].operation
-                kernel = kernels.setdefault(
-                    name, DispatchKernel(name, executable, definition.name != "flow.executable", [])
-                )
+                is_ours = definition.name != "flow.executable"
+                kernel = kernels.setdefault(name, DispatchKernel(name, executable, is_ours, []))
                 kernel.sites.append(_site(dispatch, definition, listing))
         return DispatchInventory(list(kernels.values()), module.operation.get_asm(print_generic_op_form=True))
 

@@ -1,4 +1,4 @@
-"""Reading sizes and constants off MLIR operations."""
+"""Reads sizes and constants from MLIR operations."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BARRIERS = ("util.assume.int", "iree_tensor_ext.dispatch.workload.ordinal")
 @dataclass(frozen=True)
 class Tensor:
     shape: tuple[int | None, ...]
-    """None for a size that depends on the data."""
+    """A size that depends on the data is None."""
     element: str
 
     @classmethod
@@ -33,7 +33,7 @@ class Tensor:
 
     @property
     def element_bytes(self) -> int:
-        bits = int(found[0]) if (found := re.search(r"\d+", self.element)) else 64
+        bits = int(match[0]) if (match := re.search(r"\d+", self.element)) else 64
         return max(1, bits // 8) * (2 if self.element.startswith("complex") else 1)
 
     @property
@@ -54,7 +54,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def tensors(values: Iterable[Any], dynamic_sizes: Iterable[Any]) -> list[Tensor]:
-    """The distinct tensors among the values, whose dynamic sizes IREE lists apart and in order."""
+    """Returns the types of the distinct tensors among the values. IREE lists their dynamic sizes apart, in order."""
     sizes = map(constant, dynamic_sizes)
     return list({value: Tensor.of(value, sizes) for value in values if is_tensor(value)}.values())
 
@@ -67,13 +67,13 @@ def constant(value: Any) -> int | None:
 
 
 def within(operation: Any, *prefixes: str) -> list[Any]:
-    """The nested ops whose names start with one of these, each before those nested in it."""
+    """Returns the nested ops whose names start with one of the prefixes. An op comes before those inside it."""
     inner = (op.operation for region in operation.regions for block in region for op in block)
-    return [found for op in inner for found in [op] * op.name.startswith(prefixes) + within(op, *prefixes)]
+    return [nested for op in inner for nested in [op] * op.name.startswith(prefixes) + within(op, *prefixes)]
 
 
 def specialize(function: Any, integers: Mapping[Any, int]) -> None:
-    """Puts constants in place of these values, and folds all that follows from them."""
+    """Replaces these values with constants, and folds everything that follows from them."""
     with ir.InsertionPoint.at_block_begin(function.regions[0].blocks[0]):
         for value, integer in integers.items():
             attributes = {"value": ir.IntegerAttr.get(value.type, integer)}

@@ -1,4 +1,4 @@
-"""Profiles a compiled model: its own calls and their replays take turns, so that the two can be compared."""
+"""Profiles a compiled model. Its real calls alternate with replays under a profiler, so the two can be compared."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from runner.frontend.batches import batch_size_of
 from runner.perf.bench import engines, machine, timer
 from runner.perf.bench.results import Timing
 from runner.perf.dispatches import inventory, peaks, ranking
-from runner.perf.dispatches.events import Call
+from runner.perf.dispatches.events import CallEvents
 from runner.perf.dispatches.recorders import recorder
 from runner.perf.dispatches.results import Profile
 from runner.runtime.loaded import LoadedModel
@@ -22,7 +22,7 @@ from runner.runtime.verify.results import Verification
 
 _ROUNDS = 5
 _BUDGET_S = 8.0
-# The events of more calls than this would tell no more, and take long to read.
+# Recording more calls than this would add no information, and their events take long to read.
 _MAX_CALLS = 200
 
 
@@ -39,11 +39,11 @@ def run(
         limits = peaks.measure(settings, artifact.description.gemm_dtype)
 
     count, warmup = min(_ROUNDS, iterations), min(plan.warmup, 2)
-    rounds, calls = timer.Rounds(), list[Call]()
-    with spans.step("Replaying the call under a profiler"), recorder(artifact, inputs, settings) as again:
+    rounds, calls = timer.Rounds(), list[CallEvents]()
+    with spans.step("Replaying the call under a profiler"), recorder(artifact, inputs, settings) as replayer:
         for size in timer.round_sizes(iterations, count):
             rounds.append([*itertools.chain(*timer.time_interleaved({"": call}, timer.TimingPlan(warmup, size))[""])])
-            calls += again.record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
+            calls += replayer.record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
 
     timing = Timing.of(rounds)
     result = ranking.breakdown(kernels, calls, timing.median_ms, limits)

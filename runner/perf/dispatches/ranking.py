@@ -1,4 +1,4 @@
-"""From a replay's events and a program's census to ranked dispatches, each set against the roofline."""
+"""Ranks a program's dispatches by their time in a replay, and compares each with the roofline."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ from dataclasses import replace
 
 from runner.core import spans
 from runner.perf.dispatches import costs
-from runner.perf.dispatches.events import DISPATCH, Call, Event, dispatches, exclusive_times, lanes
+from runner.perf.dispatches.events import DISPATCH, CallEvents, Event, dispatches, exclusive_times, lanes
 from runner.perf.dispatches.inventory import DispatchKernel, category_of
 from runner.perf.dispatches.results import Breakdown, Dispatch, Gain, Peaks, Slice
 
 _TOPS = (1, 3, 5, 10)
 
 
-def breakdown(kernels: Sequence[DispatchKernel], calls: Sequence[Call], call_ms: float, peaks: Peaks) -> Breakdown:
+def breakdown(
+    kernels: Sequence[DispatchKernel], calls: Sequence[CallEvents], call_ms: float, peaks: Peaks
+) -> Breakdown:
     runs = [dispatches(call) for call in calls]
     times = [_by_name(run) for run in runs]
     # Medians leave out the stalls that fall on one kernel or another in every call. Scaling puts them back.
@@ -47,12 +49,12 @@ def breakdown(kernels: Sequence[DispatchKernel], calls: Sequence[Call], call_ms:
     )
 
 
-def typical_call(calls: Sequence[Call]) -> Call:
+def typical_call(calls: Sequence[CallEvents]) -> CallEvents:
     return sorted(calls, key=lambda call: _length_ms(dispatches(call)))[len(calls) // 2]
 
 
-def as_spans(call: Call, result: Breakdown, *, with_queue: bool = False) -> Iterator[spans.Span]:
-    """A replayed call for a trace. Dispatches that overlap go on tracks of their own, since spans must nest."""
+def as_spans(call: CallEvents, result: Breakdown, *, with_queue: bool = False) -> Iterator[spans.Span]:
+    """Yields a replayed call as spans for a trace. Overlapping dispatches get separate tracks, as spans must nest."""
     rows = {row.name: row for row in result.dispatches}
     events = dispatches(call)
     for event, lane in zip(events, lanes((event.start_ns, event.end_ns) for event in events), strict=True):
@@ -61,10 +63,8 @@ def as_spans(call: Call, result: Breakdown, *, with_queue: bool = False) -> Iter
         track = f"replay: dispatches {lane + 1}"
         yield spans.Span(event.name, DISPATCH, event.start_ns, event.duration_ns, track, details)
     for event in (event for event in call if with_queue and event.kind not in (DISPATCH, "execute")):
-        category, details = (
-            "allocation" if "alloc" in event.kind else "transfer",
-            {"replay": True, "bytes": event.bytes},
-        )
+        category = "allocation" if "alloc" in event.kind else "transfer"
+        details = {"replay": True, "bytes": event.bytes}
         yield spans.Span(event.name, category, event.start_ns, event.duration_ns, "replay: queue", details)
 
 
@@ -80,7 +80,7 @@ def _length_ms(events: Sequence[Event]) -> float:
 
 
 def _dispatch(name: str, kernel: DispatchKernel | None, calls: int, total_ms: float, peaks: Peaks) -> Dispatch:
-    """With no kernel, it is one that IREE made after the stage that the census sees."""
+    """Returns a kernel's unranked row. `kernel` is None if IREE created it after the stage that the inventory reads."""
     sites = kernel.sites if kernel else []
     # In a loop or a branch, a site is not called exactly once.
     flops, traffic = (

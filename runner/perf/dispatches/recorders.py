@@ -1,4 +1,4 @@
-"""Which profiler times a device's dispatches."""
+"""Chooses the profiler that times a device's dispatches."""
 
 from __future__ import annotations
 
@@ -6,17 +6,13 @@ import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from runner.core.interface.arrays import Array
 from runner.perf.dispatches import cupti, replay
-from runner.perf.dispatches.events import Call
 from runner.runtime.artifact import Artifact
 from runner.runtime.devices import DeviceSettings
 
-
-class Recorder(Protocol):
-    def record(self, calls: int, warmup: int) -> list[Call]: ...
+Recorder = cupti.CuptiRecorder | replay.Replay
 
 
 @contextlib.contextmanager

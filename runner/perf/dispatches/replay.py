@@ -1,4 +1,4 @@
-"""A call run again under IREE's profiler, which Python cannot reach: the same program, weights and inputs."""
+"""Runs a call again in `iree-benchmark-module`, because IREE's profiler cannot be reached from Python."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 from runner.core import process, toolchain
 from runner.core.interface.arrays import Array
 from runner.errors import BuildError
-from runner.perf.dispatches.events import DISPATCH, Call, Event, by_call
+from runner.perf.dispatches.events import DISPATCH, CallEvents, Event, by_call
 from runner.runtime import cores, devices
 from runner.runtime.artifact import ENTRY_POINT, PROGRAM, WEIGHTS, WEIGHTS_SCOPE, Artifact
 from runner.runtime.devices import DeviceSettings
@@ -26,13 +26,13 @@ _ELEMENTS = {"b": "i1", "i": "i{}", "u": "i{}", "f": "f{}", "V": "bf{}", "c": "c
 @dataclass(frozen=True)
 class Replay:
     flags: tuple[str, ...]
-    """Those that give `iree-benchmark-module` a program and its arguments."""
+    """These give `iree-benchmark-module` the program, its weights and its inputs."""
     settings: DeviceSettings
     folder: Path
 
     @classmethod
     def of(cls, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings, folder: Path) -> Replay:
-        """The inputs must have passed the signature's checks, since IREE makes none."""
+        """Prepares a replay in `folder`. The inputs must have passed the signature's checks, since IREE makes none."""
         for name in (PROGRAM, WEIGHTS):  # IREE tells a file's format by its name.
             (folder / name).symlink_to(artifact.path(name).absolute())
         flags = [f"--module={PROGRAM}", f"--parameters={WEIGHTS_SCOPE}={WEIGHTS}"]
@@ -42,7 +42,7 @@ class Replay:
             flags.append(f"--input={kind}=@{position}.bin" if array.size else f"--input={kind}=")
         return cls(tuple(flags), settings, folder)
 
-    def record(self, calls: int, warmup: int) -> list[Call]:
+    def record(self, calls: int, warmup: int) -> list[CallEvents]:
         self.time(warmup + calls, is_profiled=True)
         exported = self._run("iree-profile", "export", "--format=ireeperf-jsonl", _PROFILE)
         rows = (json.loads(line) for line in exported.splitlines() if '_event"' in line)
@@ -50,7 +50,7 @@ class Replay:
         return by_call(events, warmup + calls)[warmup:]
 
     def time(self, calls: int, *, is_profiled: bool) -> float:
-        """Gives the mean milliseconds of a call, as IREE's tool measures them."""
+        """Returns the mean milliseconds of a call, as IREE's tool measures them."""
         flags = [
             *self.flags,
             f"--function={ENTRY_POINT}",
@@ -66,7 +66,7 @@ class Replay:
         return float(json.loads(self._run("iree-benchmark-module", *flags))["benchmarks"][0]["real_time"])
 
     def _run(self, tool: str, *arguments: str) -> str:
-        # Huge pages for the weights, as a Session has them.
+        # This gives the weights huge pages, as they have in a Session.
         tunables = ":".join(filter(None, [os.environ.get("GLIBC_TUNABLES"), "glibc.malloc.hugetlb=1"]))
         command = [str(toolchain.runtime_tool(tool)), *arguments]
         try:
@@ -85,13 +85,13 @@ def device_flags(settings: DeviceSettings) -> list[str]:
 
 
 def cause_of(outcome: process.ProcessResult) -> str:
-    """IREE's status is the line with a semicolon, among those of its benchmark library."""
+    """Returns why an IREE tool failed. Among the benchmark library's lines, IREE's status is the one with a `;`."""
     lines = outcome.stderr.strip().splitlines() or [f"exit status {outcome.status}"]
     return next((line for line in lines if ";" in line), outcome.crash or lines[-1])[:400]
 
 
 def _event_of(row: Mapping[str, Any]) -> Event | None:
-    """A GPU times its dispatches itself, and of the queue's other operations tells only when they were asked for."""
+    """Converts a row of IREE's profile. On a GPU only dispatches have a duration, and the rest a submission time."""
     match row["record_type"]:
         case "host_execution_event":
             name = row["key"] or row["op"]

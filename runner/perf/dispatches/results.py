@@ -1,4 +1,4 @@
-"""What a profile found."""
+"""Holds a profile's results."""
 
 from __future__ import annotations
 
@@ -12,19 +12,32 @@ from tank.results import Result
 
 @dataclass(frozen=True)
 class Peaks:
+    """Holds the device's measured limits, which form the roofline.
+
+    `compute_gflop_per_s` is for float32, or on cuda for the dtype of the model's GEMMs. `bandwidth_gb_per_s` is for
+    reading main memory, and is None if only arithmetic was asked for.
+    """
+
     compute_gflop_per_s: float
-    """In float32, or on cuda at the precision of the model's products."""
     bandwidth_gb_per_s: float | None
-    """Of reading from main memory. None where only arithmetic was asked for."""
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    """One kernel, with all of its calls in one call of the model. A count is None where it cannot be made."""
+    """Describes one kernel, summed over its `calls` in one call of the model. What cannot be counted is None.
+
+    rank, index: Its place by time, from 1, and the number that --dispatch_benchmarks selects it by.
+    name, author, category: The kernel's name, who generated it, and its kind of op, such as "matmul".
+    shapes, modules: Its operands and results, and the PyTorch modules that it came from.
+    total_ms, mean_ms: The time of all its calls, and of one.
+    share, cumulative_share: Its fraction of the model's call, alone and together with all slower kernels.
+    flops, bytes: Its arithmetic, and the least memory traffic that it needs.
+    compute_share, bandwidth_share: Its rates over the device's peaks. Cached data can put the second above 1.
+    bound, roof_ms: The peak that limits it, and the time that its calls would take at that peak.
+    """
 
     rank: int
     index: int | None
-    """As --dispatch_benchmarks selects it."""
     name: str
     author: Literal["tankrun", "iree"]
     category: str
@@ -38,17 +51,14 @@ class Dispatch:
     flops: int | None
     bytes: int | None
     compute_share: float | None
-    """Of the device's peak."""
     bandwidth_share: float | None
-    """Above 1 if its data was in a cache."""
     bound: Literal["compute", "memory"] | None
     roof_ms: float | None
-    """What its calls would take at the peak that bounds it."""
 
 
 @dataclass(frozen=True)
 class Gain:
-    """The whole model's speed-up if its slowest dispatches reached the roof."""
+    """Gives the whole model's `speedup` if its `top` slowest dispatches reached the roofline."""
 
     top: int
     speedup: float
@@ -56,6 +66,8 @@ class Gain:
 
 @dataclass(frozen=True)
 class Slice:
+    """Places one launch of a kernel on the timeline, which starts at the call's first dispatch."""
+
     name: str
     start_ms: float
     duration_ms: float
@@ -63,27 +75,39 @@ class Slice:
 
 @dataclass(frozen=True)
 class Breakdown:
+    """Divides the time of a model's call among its dispatches, which are the launches of its kernels.
+
+    call_ms: The median time of a call, measured in the caller's process with no profiler.
+    dispatch_ms: The time in dispatches. Like every dispatch's time, it comes from a replay under a profiler.
+    outside_ms: The rest of the call, spent on checks, submission, allocation, copies and waiting for workers.
+    between_ms: The part of `outside_ms` that lies between the first dispatch and the last.
+    accounted: `dispatch_ms` divided by `call_ms`.
+    peaks, gains: The device's limits, and the speed-ups if the slowest dispatches reached them.
+    dispatches: A row for each kernel, with the slowest first.
+    timeline: The dispatches of the replayed call of median length.
+    """
+
     call_ms: float
-    """The model's call, as measured in the caller's process with no profiler."""
     dispatch_ms: float
-    """From a replay of that call, as are the dispatches' times."""
     outside_ms: float
-    """The rest of the call: checks, submission, allocation, copies and waiting for workers."""
     between_ms: float
-    """The part of that rest that lies between the first dispatch and the last."""
     accounted: float
-    """`dispatch_ms` over `call_ms`."""
     peaks: Peaks
     dispatches: tuple[Dispatch, ...]
-    """Slowest first."""
     gains: tuple[Gain, ...]
     timeline: tuple[Slice, ...]
-    """The dispatches of the replayed call of median length."""
     method: Literal["replay"]
 
 
 @dataclass(frozen=True)
 class Profile(Breakdown, Result):
+    """Holds the result of `runner.profile`, which says where the time of a model's call goes.
+
+    `dispatches` has a row for each kernel, with the slowest first. `call_ms` is the median time of a call, of which
+    `dispatch_ms` is in kernels. `Breakdown` describes these and the other inherited fields. `timing` has the times of
+    all the unprofiled calls. The remaining fields say what ran and where, as in `Benchmark`.
+    """
+
     model: str
     inputs: tuple[str, ...]
     batch_size: int

@@ -1,1 +1,1 @@
-"""Profiling windows of steps in a program of the user's own."""
+"""Implements `runner.Profiler`, which profiles a window of steps in the user's own program."""

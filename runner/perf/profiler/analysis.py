@@ -1,4 +1,4 @@
-"""A `profile` window's folder: its summary, made at once or later from what was put by for that."""
+"""Writes and reads the folder of a `profile` window. Its summary is made at once, or later from the saved raw data."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class StoredSample:
 
 
 @dataclass(frozen=True)
-class Total:
+class SpanTotal:
     name: str
     category: str
     count: int
@@ -75,16 +75,16 @@ class Total:
 
 
 @dataclass(frozen=True)
-class Calls:
-    """Those of one model with one set of shapes."""
+class ModelCalls:
+    """Summarizes the calls of one model with one set of shapes."""
 
     model: str
     inputs: tuple[str, ...]
     calls: int
     median_ms: float
     breakdown: Breakdown | None = None
-    queue: tuple[Total, ...] = ()
-    """The transfers and allocations in one replayed call."""
+    queue: tuple[SpanTotal, ...] = ()
+    """These are the transfers and allocations in one replayed call."""
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,15 @@ class WindowSummary(Result):
     rank: int
     steps: tuple[int, ...]
     level: str
-    spans: tuple[Total, ...]
-    models: tuple[Calls, ...]
+    spans: tuple[SpanTotal, ...]
+    models: tuple[ModelCalls, ...]
 
 
 def analyse(recording: Recording, samples: Sequence[Sample], folder: Path, timeout_s: float = 900) -> WindowSummary:
     settings, recorded = recording.settings, list(recording.spans)
-    models = [Calls(s.model, s.specs, len(s.durations_ns), statistics.median(s.durations_ns) / 1e6) for s in samples]
+    models = [
+        ModelCalls(s.model, s.specs, len(s.durations_ns), statistics.median(s.durations_ns) / 1e6) for s in samples
+    ]
     if settings.level != "level0":
         # Ranks that share a machine take turns, since each would slow the others' replays.
         with FileLock(folder.parent / ".replay.lock"):
@@ -113,8 +115,8 @@ def analyse(recording: Recording, samples: Sequence[Sample], folder: Path, timeo
     return summary
 
 
-def postpone(recording: Recording, samples: Sequence[Sample], folder: Path) -> None:
-    """Keeps a bundle of each model, since the tank may have dropped it by then."""
+def save_for_later(recording: Recording, samples: Sequence[Sample], folder: Path) -> None:
+    """Saves what a later analysis needs. That includes a bundle of each model, which the tank may drop meanwhile."""
     artifacts, stored = list({id(sample.artifact): sample.artifact for sample in samples}.values()), []
     for number, artifact in enumerate(artifacts):
         bundle.write(artifact.entry, folder / RAW / f"model{number}")
@@ -127,7 +129,7 @@ def postpone(recording: Recording, samples: Sequence[Sample], folder: Path) -> N
 
 
 def windows_in(path: Path) -> list[Path]:
-    """A window's folder, or those under a `save_path`."""
+    """Returns the folders of saved windows. `path` is either one such folder or a `save_path`."""
     ranks = sorted(path.glob("rank*"), key=lambda own: [*map(int, re.findall(r"[0-9]+", own.name))])
     return [own for own in (path, *ranks) if (own / SUMMARY).is_file() or (own / _RECORDING).is_file()]
 
@@ -146,7 +148,7 @@ def summary_of(folder: Path, options: Options) -> WindowSummary:
 
 
 def as_text(summary: WindowSummary) -> str:
-    def rows(totals: Sequence[Total]) -> list[tuple[str, ...]]:
+    def rows(totals: Sequence[SpanTotal]) -> list[tuple[str, ...]]:
         shown = totals[:_SHOWN]
         return [
             (t.category, str(t.count), figures.number(t.total_ms), figures.number(t.bytes, 1e6), t.name) for t in shown
@@ -164,20 +166,20 @@ def as_text(summary: WindowSummary) -> str:
 
 
 def _replayed(
-    models: Sequence[Calls], samples: Sequence[Sample], settings: StaticParam, timeout_s: float
-) -> Iterator[tuple[Calls, list[Span]]]:
+    models: Sequence[ModelCalls], samples: Sequence[Sample], settings: StaticParam, timeout_s: float
+) -> Iterator[tuple[ModelCalls, list[Span]]]:
     from runner.perf.dispatches import inventory, peaks, ranking
     from runner.perf.dispatches.recorders import recorder
 
     measure_peaks = functools.cache(peaks.measure)
     for calls, sample in zip(list(models), samples, strict=True):
         kernels = inventory.take(sample.artifact, [array.shape for array in sample.inputs], timeout_s).kernels
-        own = measure_peaks(sample.settings, sample.artifact.description.gemm_dtype)
-        own = own if settings.aic_metrics_type == "PipeUtilization" else replace(own, bandwidth_gb_per_s=None)
+        limits = measure_peaks(sample.settings, sample.artifact.description.gemm_dtype)
+        limits = limits if settings.aic_metrics_type == "PipeUtilization" else replace(limits, bandwidth_gb_per_s=None)
         count = min(max(int(_REPLAYS_NS / max(sample.durations_ns)), _REPLAYS[0]), _REPLAYS[-1])
-        with recorder(sample.artifact, sample.inputs, sample.settings) as again:
-            runs = again.record(count, 1)
-        result, typical = ranking.breakdown(kernels, runs, calls.median_ms, own), ranking.typical_call(runs)
+        with recorder(sample.artifact, sample.inputs, sample.settings) as replayer:
+            runs = replayer.record(count, 1)
+        result, typical = ranking.breakdown(kernels, runs, calls.median_ms, limits), ranking.typical_call(runs)
         # In the trace, a replay lies under the call that it repeats.
         shift = sample.start_ns - typical[0].start_ns if typical else 0
         replayed = ranking.as_spans(typical, result, with_queue=settings.level == "level2")
@@ -186,16 +188,14 @@ def _replayed(
         yield replace(calls, breakdown=result, queue=queue), placed
 
 
-def _totals(recorded: Sequence[Span]) -> tuple[Total, ...]:
+def _totals(recorded: Sequence[Span]) -> tuple[SpanTotal, ...]:
     groups = collections.defaultdict[tuple[str, str], list[Span]](list)
     for span in recorded:
         groups["steps" if span.category == STEP else span.name, span.category].append(span)
-    totals = (
-        Total(
-            *key, len(own), sum(s.duration_ns for s in own) / 1e6, sum(s.details.get("bytes", 0) for s in own) or None
-        )
-        for key, own in groups.items()
-    )
+    totals = []
+    for (name, category), group in groups.items():
+        total_ms, size = sum(s.duration_ns for s in group) / 1e6, sum(s.details.get("bytes", 0) for s in group)
+        totals.append(SpanTotal(name, category, len(group), total_ms, size or None))
     return tuple(sorted(totals, key=lambda total: -total.total_ms))
 
 
@@ -205,13 +205,12 @@ def _inputs_file(folder: Path, position: int) -> Path:
 
 def _sample(stored: StoredSample, position: int, folder: Path, options: Options) -> Sample:
     artifact = upgrade.for_installed_iree(Artifact.of(bundle.read(folder / RAW / f"model{stored.bundle}")), options)
+    file = _inputs_file(folder, position)
     try:
-        inputs = list(tensorfile.load(_inputs_file(folder, position)).values())
+        inputs = list(tensorfile.load(file).values())
     except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot read {_inputs_file(folder, position)}: {error}.\nProfile the program again."
-        ) from error
-    LoadedModel(artifact, options).run(inputs)  # Makes the checks of the processor and the inputs that a replay lacks.
+        raise UsageError(f"Cannot read {file}: {error}.\nProfile the program again.") from error
+    LoadedModel(artifact, options).run(inputs)  # This checks the processor and the inputs, which a replay does not.
     return Sample(stored.model, artifact, stored.settings, inputs, stored.start_ns, stored.durations_ns)
 
 

@@ -1,4 +1,4 @@
-"""A Profiler's configuration, from YAML, TOML, JSON or a mapping."""
+"""Reads a Profiler's configuration from YAML, TOML, JSON or a mapping."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ def _setting(default: T, parse: Parse) -> T:
 
 def _one_of(*choices: str) -> Parse:
     def parse(value: Any) -> str:
-        if not (found := [choice for choice in choices if choice.lower() == value.strip().lower()]):
-            raise ValueError(f"must be {' or '.join(choices)}, not {value!r}")
-        return found[0]
+        if not (matches := [choice for choice in choices if choice.lower() == str(value).strip().lower()]):
+            raise ValueError(f"must be {' or '.join(choices)}, not {str(value)!r}")
+        return matches[0]
 
-    return lambda value: parse(str(value))
+    return parse
 
 
 def _ranks(value: Any) -> tuple[int, ...]:
@@ -153,7 +153,7 @@ def _value(value: Any, field: dataclasses.Field[Any], place: str) -> Any:
     if "parse" not in field.metadata:
         return _convert(value, type(field.default), f"{place}.")
     try:
-        # Before any message quotes it: YAML's aliases can make a short file an immense value.
+        # Check this before any message quotes the value, since YAML's aliases can make a short file an immense one.
         if isinstance(value, list | tuple | Mapping) and field.metadata["parse"] is not _ranks:
             raise ValueError("must be a single value")
         return field.metadata["parse"](value)

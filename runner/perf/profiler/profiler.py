@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping
-from types import TracebackType
 from typing import Any
 
 from runner.core import spans
@@ -19,10 +18,18 @@ from runner.perf.profiler.window import ProfilerWindow
 
 
 class Profiler:
-    """`start` begins step 0, and each `step` ends one. A window is saved as soon as its last step ends.
+    """Profiles the compiled models that your program calls during a window of its steps.
 
-    `config` is a YAML, TOML or JSON file, or a dict. Without it, TANKRUN_PROFILE_CONFIG names the file,
-    and with neither the Profiler does nothing.
+    Use it in a `with` statement, and call `step` at the end of each step. Steps count from 0, and a window is saved as
+    soon as its last step ends.
+
+    `config` is the path of a YAML, TOML or JSON file, or a dict. Its `profile` section records times, and its
+    `memory_profile` section records allocations. docs/profiling.md lists their keys. This one saves steps 2 and 3 under
+    ./profiling:
+
+        {"profile": {"enable": True, "static_param": {"start_step": 2, "end_step": 4}}}
+
+    Without `config`, TANKRUN_PROFILE_CONFIG names the file. With neither, the Profiler does nothing.
     """
 
     def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any] | ProfilerConfig | None = None) -> None:
@@ -33,6 +40,7 @@ class Profiler:
         self._step: int | None = None
 
     def start(self) -> None:
+        """Begins step 0."""
         if self._step is not None:
             raise UsageError("The Profiler has been started already.\nCall stop() first.")
         time, memory, rank = self._config.profile, self._config.memory_profile, _rank()
@@ -44,6 +52,7 @@ class Profiler:
         self._begin(0)
 
     def step(self) -> None:
+        """Ends the current step, saves any window that ends with it, and begins the next step."""
         if self._step is None:
             raise UsageError("The Profiler has not been started.\nCall start() first, or use it in a `with` statement.")
         for window in self._windows:
@@ -53,12 +62,13 @@ class Profiler:
         self._begin(self._step + 1)
 
     def stop(self) -> None:
+        """Ends profiling. If a window is unfinished, it saves the steps that ran and warns."""
         if self._step is None:
             return
         step, self._step = self._step, None
         unfinished = [window for window in self._windows if step < window.steps.stop]
         for window in list(self._open):
-            if window.has_calls_in(step):
+            if window.has_spans_in(step):
                 window.end_step(step)
             self._close(window)
         for window in (window for window in unfinished if window.steps[-1] not in window.ended):
@@ -72,7 +82,7 @@ class Profiler:
         self.start()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.stop()
 
     def _begin(self, step: int) -> None:
@@ -81,17 +91,17 @@ class Profiler:
             if step == window.steps.start:
                 window.open()
                 self._open.append(window)
-                spans.listeners.append(window.hear)
+                spans.listeners.append(window.on_span)
             window.begin_step(step)
 
     def _close(self, window: ProfilerWindow) -> None:
-        spans.listeners.remove(window.hear)
+        spans.listeners.remove(window.on_span)
         self._open.remove(window)
         window.close()
 
 
 def run_through(config: ProfilerConfig, call: Callable[[], object]) -> None:
-    """Makes each call a step, until the last window has ended."""
+    """Repeats the call, one step at a time, until the last window has ended."""
     if not (config.profile.enable or config.memory_profile.enable):
         warn("The profile config enables neither `profile` nor `memory_profile`.")
     with Profiler(config) as profiler:

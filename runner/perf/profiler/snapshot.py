@@ -1,4 +1,4 @@
-"""The `memory_profile` window: the buffers that compiled models hold and allocate, and each step's peak."""
+"""Records the `memory_profile` window, with the buffers that compiled models allocate and each step's peak memory."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _log = logging.getLogger("tankrun")
 class Allocation:
     action: Literal["alloc", "free"]
     buffer: int
-    """The same in a buffer's two entries."""
+    """A buffer's "alloc" and "free" entries have the same number here."""
     kind: Literal["input copy", "output"]
     name: str
     bytes: int
@@ -55,9 +55,9 @@ class ModelMemory:
     weights_bytes: int
     program_bytes: int
     allocator: dict[str, int] | None
-    """IREE's statistics for the model's device, if it counts anything. Its CPU devices allocate past the counters."""
+    """These are IREE's statistics for the model's device. They are None on a CPU, whose allocations bypass them."""
     replayed_allocations_bytes: tuple[int, ...] | None
-    """What IREE allocates in one call, for its results and for all the values between dispatches."""
+    """IREE allocates these in one call, for its results and for all the values between dispatches."""
 
 
 @dataclass(frozen=True)
@@ -97,19 +97,16 @@ class MemoryWindow(ProfilerWindow):
             return
         signature = call.model.artifact.description.signature
         frames = tuple(stack(with_libraries=self._settings.stacks == "all"))
+
+        def allocate(kind: Literal["input copy", "output"], name: str, size: int) -> Allocation:
+            self._add(entry := Allocation("alloc", next(self._buffers), kind, name, size, self.step, frames))
+            return entry
+
         for spec, array in zip(signature.inputs, call.inputs, strict=True):
             if not is_torch(array) and (call.model.settings.index is not None or not is_aligned(array)):
-                self._add(
-                    copy := Allocation(
-                        "alloc", next(self._buffers), "input copy", spec.name, array.nbytes, self.step, frames
-                    )
-                )
-                self._free(copy)
+                self._free(allocate("input copy", spec.name, array.nbytes))
         for spec, array in zip(signature.outputs, call.outputs or (), strict=True):
-            self._add(
-                output := Allocation("alloc", next(self._buffers), "output", spec.name, array.nbytes, self.step, frames)
-            )
-            self._finalizers.append(weakref.finalize(array, self._free, output))
+            self._finalizers.append(weakref.finalize(array, self._free, allocate("output", spec.name, array.nbytes)))
 
     def close(self) -> None:
         while self._finalizers:
@@ -136,7 +133,7 @@ class MemoryWindow(ProfilerWindow):
 def _model(sample: Sample) -> ModelMemory:
     allocations = None
     try:
-        if sample.settings.driver != "cuda":  # Where IREE has no profiler, and its allocator counts.
+        if sample.settings.driver != "cuda":  # On cuda IREE has no profiler, but its allocator keeps statistics.
             with tempfile.TemporaryDirectory() as scratch:
                 (call,) = replay.Replay.of(sample.artifact, sample.inputs, sample.settings, Path(scratch)).record(1, 0)
             allocations = tuple(event.bytes for event in call if event.kind == "alloca")

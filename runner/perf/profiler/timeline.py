@@ -1,4 +1,4 @@
-"""The `profile` window: the spans of its steps, and what is needed to replay its calls."""
+"""Records the `profile` window, with the spans of its steps and what is needed to replay its calls."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class TimeWindow(ProfilerWindow):
         if self._settings.with_cpu and torch and not torch.autograd._profiler_enabled():
             self._torch_profiler = torch.autograd.profiler.profile(record_shapes=self._settings.record_shapes)
             self._torch_profiler.__enter__()
-            with torch.profiler.record_function(_MARKER):  # Ties its clock to ours.
+            with torch.profiler.record_function(_MARKER):  # The marker ties torch's clock to ours.
                 self._opened_ns = time.monotonic_ns()
 
     def begin_step(self, step: int) -> None:
@@ -86,7 +86,7 @@ class TimeWindow(ProfilerWindow):
                 except (RunnerError, ImportError) as error:
                     problem = summarize(error)
             if problem or not self._settings.analyse_flag:
-                analysis.postpone(recording, samples, draft)
+                analysis.save_for_later(recording, samples, draft)
             folder = folders.publish(draft, f"rank{self.rank}")
         _log.info("Saved the profile in %s", folder)
         if problem:

@@ -1,4 +1,4 @@
-"""What the two kinds of window share: their steps, and a sample of each distinct call."""
+"""Holds what both kinds of window share, which is their steps and a sample of each distinct call."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str
 
 @dataclass
 class Sample:
-    """All that it takes to replay the calls of one model with one set of shapes."""
+    """Holds all that is needed to replay the calls of one model with one set of shapes."""
 
     model: str
     artifact: Artifact
     settings: DeviceSettings
     inputs: list[Array]
-    """Those of the first of the calls."""
+    """The inputs are those of the first such call."""
     start_ns: int
     durations_ns: list[int] = field(default_factory=list)
 
@@ -45,42 +45,42 @@ class Sample:
 
 class ProfilerWindow(ABC):
     section: str
-    """Its key in the configuration."""
+    """The window has this key in the configuration."""
 
     def __init__(self, start_step: int, end_step: int, save_path: str, rank: int) -> None:
         self.steps, self.rank, self.step = range(start_step, end_step), rank, 0
         self.ended: list[int] = []
         self.samples: dict[tuple[object, ...], Sample] = {}
         self.folder = Path(save_path).expanduser().absolute()
-        self._heard_in: int | None = None
+        self._last_span_step: int | None = None
         self._unsampled, self._lock = 0, threading.Lock()
         with self.writing():
             self.folder.mkdir(parents=True, exist_ok=True)
 
     def open(self) -> None:  # noqa: B027
-        """Just before its first step."""
+        """Prepares the window just before its first step."""
 
     def begin_step(self, step: int) -> None:
-        """For each of the program's steps, in the window or not."""
+        """Notes that a step begins. It is called for every step, whether in the window or not."""
         self.step = step
 
     def end_step(self, step: int) -> None:
         if step in self.steps:
             self.ended.append(step)
 
-    def has_calls_in(self, step: int) -> bool:
-        return self._heard_in == step
+    def has_spans_in(self, step: int) -> bool:
+        return self._last_span_step == step
 
-    def hear(self, span: Span, subject: Any) -> None:
-        call = subject if isinstance(subject, Call) and subject.outputs is not None else None
+    def on_span(self, span: Span, payload: Any) -> None:
+        call = payload if isinstance(payload, Call) and payload.outputs is not None else None
         with self._lock:
-            self._heard_in = self.step
+            self._last_span_step = self.step
             if call:
                 self._sample(call, span)
             self.record(span, call)
 
     def close(self) -> None:
-        """The program that is being profiled goes on, whatever becomes of its profile."""
+        """Saves the window. A failure is only a warning, so that the profiled program goes on."""
         if self._unsampled:
             warn(f"{self._unsampled} calls are not replayed: a window replays its first {MAX_SAMPLES} distinct ones.")
         try:
@@ -113,7 +113,7 @@ class ProfilerWindow(ABC):
 
 
 def stack(*, with_libraries: bool) -> list[str]:
-    """The calling thread's frames, outermost first."""
+    """Returns the calling thread's frames, with the outermost first."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
     kept = [(code, line) for code, line in frames if with_libraries or not code.co_filename.startswith(_LIBRARIES)]
     return [f"{code.co_filename}:{line} in {code.co_name}" for code, line in reversed(kept)]

@@ -1,1 +1,1 @@
-"""Results as text for a terminal."""
+"""Presents results as text for a terminal, as a CSV table and as an HTML page."""

@@ -1,4 +1,4 @@
-"""Where each mark of a page's charts goes, in the units of its SVG."""
+"""Lays out the charts of the HTML report, in the units of their SVG."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ class Dot:
 
 @dataclass(frozen=True)
 class Roofline:
-    across: list[Tick]
-    up: list[Tick]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
     roof: list[tuple[float, float]]
     dots: list[Dot]
-    """Largest first, so that none is hidden."""
+    """The largest dot comes first, so that it hides no other."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ class Block:
 
 @dataclass(frozen=True)
 class Timeline:
-    across: list[Tick]
+    x_ticks: list[Tick]
     blocks: list[Block]
     bottom: float
 
 
 @dataclass(frozen=True)
 class _LogAxis:
-    """From one power of ten to another."""
+    """Maps values to positions on a logarithmic axis from 10**low to 10**high."""
 
     low: int
     high: int
@@ -77,7 +77,7 @@ class _LogAxis:
 
 
 def roofline(result: Breakdown) -> Roofline | None:
-    """A dispatch that does no arithmetic has no place on its logarithmic axes."""
+    """Lays out the roofline chart. A dispatch with no arithmetic is left out, since the axes are logarithmic."""
     compute, bandwidth = result.peaks.compute_gflop_per_s, result.peaks.bandwidth_gb_per_s
     points = [
         (row.flops / row.bytes, row.flops / row.total_ms / 1e6, row)
@@ -99,13 +99,13 @@ def roofline(result: Breakdown) -> Roofline | None:
 
 
 def timeline(result: Breakdown) -> Timeline | None:
-    stretches = [(run.start_ms, run.start_ms + run.duration_ms) for run in result.timeline]
-    if not (length := max((end for _, end in stretches), default=0)):
+    intervals = [(run.start_ms, run.start_ms + run.duration_ms) for run in result.timeline]
+    if not (length := max((end for _, end in intervals), default=0)):
         return None
     scale, rows = (RIGHT - LEFT) / length, {row.name: row for row in result.dispatches}
     blocks = [
         Block(LEFT + run.start_ms * scale, TOP + lane * LANE, run.duration_ms * scale, run, rows[run.name])
-        for run, lane in zip(result.timeline, lanes(stretches), strict=True)
+        for run, lane in zip(result.timeline, lanes(intervals), strict=True)
     ]
     unit = 10.0 ** math.floor(math.log10(length / _MOST_TICKS))
     step = next(unit * factor for factor in (1, 2, 5, 10) if length / (unit * factor) <= _MOST_TICKS)

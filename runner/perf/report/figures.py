@@ -1,4 +1,4 @@
-"""How a measurement reads, the same in the terminal and on the page."""
+"""Formats measurements, so that they read the same in the terminal and in the HTML report."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ STEP_COLUMNS = ("optimisation", "median ms", "error", "memory MB", "gain over th
 
 
 def number(value: float | None, unit: float = 1) -> str:
-    """To three figures or the nearest whole, and never with an exponent."""
+    """Formats a value to three significant digits or the nearest integer, and never with an exponent."""
     if value is None:
         return ""
     value /= unit
@@ -70,7 +70,7 @@ def totals(result: Breakdown) -> list[tuple[str, str]]:
 
 
 def categories(result: Breakdown) -> list[tuple[str, float]]:
-    """Each one's share of the call, largest first."""
+    """Returns each category's share of the call, with the largest first."""
     shares = collections.defaultdict[str, float](float)
     for row in result.dispatches:
         shares[row.category] += row.share
@@ -78,7 +78,7 @@ def categories(result: Breakdown) -> list[tuple[str, float]]:
 
 
 def shapes(calls: Sequence[str]) -> str:
-    """The first operand and the first result of the first call, where float32 goes without saying."""
+    """Returns the shapes of the first call's first operand and first result. The dtype is left out if it is float32."""
     if not calls:
         return ""
     inputs, _, outputs = calls[0].replace("xf32", "").rpartition("->")
@@ -86,12 +86,12 @@ def shapes(calls: Sequence[str]) -> str:
 
 
 def short_name(name: str) -> str:
-    """Without IREE's summary of the dispatch, which the other columns give."""
+    """Strips IREE's summary of a dispatch from its name, since the other columns say the same."""
     return re.sub(r"(_dispatch_\d+)_.*", r"\1", name)
 
 
 def modules(paths: Sequence[str], most: int) -> str:
-    """Paths that differ only in their numbers are one, with a star for each number that varies."""
+    """Lists module paths. Those that differ only in numbers are merged, with a star for each number that varies."""
     groups: dict[tuple[str, ...], list[list[str]]] = {}
     for parts in (re.split(r"([0-9]+)", path) for path in paths):
         groups.setdefault(tuple(parts[::2]), []).append(parts)

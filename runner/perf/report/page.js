@@ -8,7 +8,7 @@ theme.addEventListener("click", () => {
   root.dataset.theme = (root.dataset.theme ?? preferred) === "dark" ? "light" : "dark";
 });
 
-// Figures start from the largest, and text from A. Blank cells go last either way.
+// A first click sorts numbers from the largest, and text from A. Blank cells go last either way.
 function sortBy(heading) {
   const isText = heading.classList.contains("text");
   const isAscending = heading.ariaSort ? heading.ariaSort === "descending" : isText || heading.cellIndex === 0;

@@ -1,4 +1,4 @@
-"""--report: one page that needs no network. Its charts are plain SVG, and its script only sorts and highlights."""
+"""Renders --report as one page that needs no network. Its charts are SVG, and its script only sorts and highlights."""
 
 from __future__ import annotations
 
@@ -17,17 +17,15 @@ from runner.perf.report import charts, figures, text
 
 @dataclass(frozen=True)
 class Section:
-    """What was measured of one model."""
-
     benchmark: Benchmark | None
     profile: Profile | None
 
     @property
-    def lead(self) -> Benchmark | Profile:
-        """Either one tells which model it was, and where it ran."""
-        lead = self.benchmark or self.profile
-        assert lead
-        return lead
+    def result(self) -> Benchmark | Profile:
+        """Returns whichever result there is, since both say which model it was and where it ran."""
+        result = self.benchmark or self.profile
+        assert result
+        return result
 
 
 def render(sections: Sequence[Section]) -> bytes:

@@ -1,4 +1,4 @@
-"""bench_results.csv: a row for each engine, added in whatever form the file was last saved in."""
+"""Appends a row for each engine to bench_results.csv, in the encoding and dialect that the file was last saved in."""
 
 from __future__ import annotations
 
@@ -35,12 +35,12 @@ COLUMNS = (
 
 Cell = str | int | float | None
 
-_NEEDED = {"model", "engine", "ms/iter"}
-_ELSEWHERE = "give --csv another file"
+_REQUIRED = {"model", "engine", "ms/iter"}
+_REMEDY = "give --csv another file"
 
 
 @dataclass(frozen=True)
-class _Form:
+class _CsvFormat:
     columns: tuple[str, ...] = COLUMNS
     encoding: str = "utf-8"
     delimiter: str = ","
@@ -49,27 +49,27 @@ class _Form:
 
 
 def checked(name: str | os.PathLike[str]) -> Path:
-    """Refuses a table that could not be added to, before anything is timed."""
+    """Returns the table's path. It raises if rows could not be added there, so call it before anything is timed."""
     path = output_files.checked(name, "--csv")
     if path.is_file():
         with _locked(path) as file:
-            columns = _form_of(file.read(), path).columns
+            columns = _format_of(file.read(), path).columns
         if missing := [column for column in SHARK_COLUMNS if column not in columns]:
             warn(f"{path} has no column for {', '.join(missing)}, so the new rows leave that out.")
     return path
 
 
 def append(path: Path, result: Benchmark) -> None:
-    """Safe against other writers. The bytes that were there stay as they are, whatever fails."""
+    """Adds the rows under a lock. Whatever fails, the bytes that were already in the file stay as they are."""
     with _locked(path) as file:
         old = file.read() if path.is_file() else b""
-        form, text = _form_of(old, path), io.StringIO()
+        form, text = _format_of(old, path), io.StringIO()
         writer = csv.writer(text, delimiter=form.delimiter, lineterminator=form.newline)
         if not (existing := old.decode(form.encoding).removeprefix("\ufeff")):
             writer.writerow(form.columns)
         elif not existing.endswith(("\n", "\r")):
             text.write(form.newline)
-        writer.writerows([_spelled(row.get(column), form) for column in form.columns] for row in _rows(result))
+        writer.writerows([_cell_text(row.get(column), form) for column in form.columns] for row in _rows(result))
         try:
             pending = memoryview(text.getvalue().encode(form.encoding, "backslashreplace"))
             while pending:
@@ -81,7 +81,7 @@ def append(path: Path, result: Benchmark) -> None:
 
 
 def append_or_divert(path: Path, result: Benchmark) -> None:
-    """The table may have been changed or locked during the run, and the timings must not go with it."""
+    """Adds the rows, or writes them to a new file if the table was changed or locked during the run."""
     try:
         append(path, result)
     except (UsageError, TankError) as error:
@@ -96,7 +96,7 @@ def append_or_divert(path: Path, result: Benchmark) -> None:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[io.FileIO]:
-    with writing_to(path, _ELSEWHERE):
+    with writing_to(path, _REMEDY):
         path.parent.mkdir(parents=True, exist_ok=True)
         with io.FileIO(path, "a+") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -105,12 +105,12 @@ def _locked(path: Path) -> Iterator[io.FileIO]:
             yield file
 
 
-def _form_of(content: bytes, path: Path) -> _Form:
+def _format_of(content: bytes, path: Path) -> _CsvFormat:
     encoding = textfiles.marked_encoding(content) or _unmarked_encoding(content)
     try:
         text = content.decode(encoding).removeprefix("\ufeff")
         if not text:
-            return _Form(encoding=encoding)
+            return _CsvFormat(encoding=encoding)
         if content.startswith(b"PK\x03\x04"):
             raise csv.Error("it is a workbook")
         table = re.sub(r"\A(sep=.)?\s*", "", text)
@@ -118,20 +118,20 @@ def _form_of(content: bytes, path: Path) -> _Form:
         header, *rows = [*csv.reader(io.StringIO(table, newline=""), delimiter=delimiter, strict=True)] or [[]]
         known = {column.lower(): column for column in COLUMNS}
         columns = tuple(known.get(cell.strip().lower(), cell) for cell in header)
-        if missing := _NEEDED - {*columns}:
+        if missing := _REQUIRED - {*columns}:
             raise csv.Error(f"its first line has no column `{min(missing)}`")
     except (csv.Error, UnicodeError) as error:
         raise UsageError(
-            f"{path} is not a table that results can be added to: {error}.\nMove it, or {_ELSEWHERE}."
+            f"{path} is not a table that results can be added to: {error}.\nMove it, or {_REMEDY}."
         ) from error
     numbers = [cell for row in rows for column, cell in zip(columns, row, strict=False) if column == "ms/iter"]
-    marks = [found[1] for cell in numbers if (found := re.search(r"([.,])\d+(E[-+]?\d+)?\s*$", cell, re.IGNORECASE))]
-    newline = found[0] if (found := re.search(r"\r\n|\n|\r", text)) else _Form.newline
-    return _Form(columns, encoding, delimiter, newline, marks[-1] if marks else ".")
+    marks = [match[1] for cell in numbers if (match := re.search(r"([.,])\d+(E[-+]?\d+)?\s*$", cell, re.IGNORECASE))]
+    newline = match[0] if (match := re.search(r"\r\n|\n|\r", text)) else _CsvFormat.newline
+    return _CsvFormat(columns, encoding, delimiter, newline, marks[-1] if marks else ".")
 
 
 def _unmarked_encoding(content: bytes) -> str:
-    """Excel's plain CSV is in a code page that it does not name. Any of them reads ASCII right."""
+    """Guesses the encoding of a file with no BOM. Excel does not name its code page, but any reads ASCII right."""
     try:
         content.decode()
     except UnicodeError:
@@ -139,7 +139,7 @@ def _unmarked_encoding(content: bytes) -> str:
     return "utf-8"
 
 
-def _spelled(cell: Cell, form: _Form) -> str:
+def _cell_text(cell: Cell, form: _CsvFormat) -> str:
     if isinstance(cell, float):
         return f"{cell:.6g}".replace(".", form.decimal)
     text = "" if cell is None else printable(str(cell))

@@ -1,4 +1,4 @@
-"""Plain text, so that a user's names are never taken for markup and a cached run imports nothing more."""
+"""Formats results as plain text, so that no name is taken for markup and a cached run imports nothing more."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PREVIEW = 6
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """A row's last cell may be long without widening its column."""
+    """Aligns rows in columns. A row's last cell may be long without widening its column."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max((len(row[n]) for row in rows if n < len(row) - 1), default=0) for n in range(max(map(len, rows)))]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,4 +1,4 @@
-"""Benchmarks, profiles and comparisons for the terminal."""
+"""Formats benchmarks, profiles and comparisons for the terminal."""
 
 from __future__ import annotations
 
@@ -14,10 +14,8 @@ from runner.perf.report.text import table, verdict_of
 
 def benchmark(result: Benchmark) -> str:
     error = next((engine.relative_error for engine in result.engines if engine.name == OURS), None)
-    parts = [
-        _heading(result, error),
-        table([figures.ENGINE_COLUMNS, *(cells for _, cells in figures.engine_rows(result))]),
-    ]
+    engines = table([figures.ENGINE_COLUMNS, *(cells for _, cells in figures.engine_rows(result))])
+    parts = [_heading(result, error), engines]
     if result.ablation:
         parts.append(table([figures.STEP_COLUMNS, *(cells for _, cells in figures.step_rows(result))]))
     return "\n\n".join([*parts, result.noise.warning] if result.noise.warning else parts)
@@ -47,13 +45,8 @@ def comparison(result: Comparison) -> str:
 
 
 def _heading(result: Benchmark | Profile, error: float | None) -> str:
-    return table(
-        [
-            ("model", result.model),
-            *figures.facts(result),
-            ("verified", verdict_of(result.verified, result.reason, error)),
-        ]
-    )
+    verdict = verdict_of(result.verified, result.reason, error)
+    return table([("model", result.model), *figures.facts(result), ("verified", verdict)])
 
 
 def _dispatch(row: Dispatch) -> tuple[str, ...]:
@@ -82,10 +75,5 @@ def _case(case: ComparedCase) -> tuple[str, ...]:
     if change and change.low and change.high:
         shown += f" ({change.low - 1:+.1%} to {change.high - 1:+.1%})"
     verdict = case.verdict.upper() if case.verdict in ("slower", "wrong", "failed") else case.verdict
-    return (
-        case.name,
-        number(case.before_ms),
-        number(case.after_ms),
-        shown,
-        f"{verdict}: {case.reason}" if case.reason else verdict,
-    )
+    verdict = f"{verdict}: {case.reason}" if case.reason else verdict
+    return case.name, number(case.before_ms), number(case.after_ms), shown, verdict

@@ -6,7 +6,7 @@ import torch
 
 import runner
 from runner.perf.bench import peers
-from runner.perf.bench.engines import Ready
+from runner.perf.bench.engines import PreparedEngine
 from runner.perf.report import timings
 from tests.support import mlp, python, tankrun, thorough
 
@@ -44,7 +44,7 @@ def test_a_peer_that_fails_is_a_row_that_says_so(monkeypatch):
 
 def test_warm_up_calls_are_made_and_not_timed(monkeypatch):
     calls = []
-    monkeypatch.setitem(peers.PEERS, "eager", lambda *_: Ready(lambda: calls.append(None), list))
+    monkeypatch.setitem(peers.PEERS, "eager", lambda *_: PreparedEngine(lambda: calls.append(None), list))
 
     def made(count):
         calls.clear()
@@ -91,7 +91,7 @@ def test_every_peer_runs_the_model_at_the_same_precision_and_with_no_telemetry(a
 
 
 def test_a_peer_with_a_wrong_answer_is_timed_and_marked(monkeypatch):
-    ready = Ready(lambda: None, lambda: [torch.ones(5, 4).numpy()])
+    ready = PreparedEngine(lambda: None, lambda: [torch.ones(5, 4).numpy()])
     monkeypatch.setitem(peers.PEERS, "eager", lambda *_: ready)
     result = runner.benchmark(mlp(), (X,), **FEW)
     assert (result.verified, result.engine("eager").correct) == (True, False)

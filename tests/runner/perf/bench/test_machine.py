@@ -31,7 +31,7 @@ def test_other_load_counts_only_our_cores_and_not_our_own_work(tmp_path, monkeyp
 
 
 def test_a_peak_counts_memory_that_is_gone_again():
-    before, peak = memory.settled(), memory.Peak()
+    before, peak = memory.resident_after_gc(), memory.Peak()
     with mmap.mmap(-1, 10**8) as block:  # malloc might keep an array's memory, in a process that has freed much.
         np.frombuffer(block, np.uint8).fill(1)
     assert peak.bytes() - before > 9e7 > memory.resident() - before

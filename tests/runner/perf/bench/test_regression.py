@@ -1,4 +1,4 @@
-"""On simulated times: no test here depends on how fast the machine is."""
+"""These tests use simulated times, so none depends on how fast the machine is."""
 
 import json
 from dataclasses import replace
@@ -16,20 +16,20 @@ TRIALS = 300
 
 
 def simulated(generator, noise):
-    """The machine's mood carries over from round to round, and one call in twenty stalls."""
-    mood = [generator.normal(0, noise)]
-    while len(mood) < 20:
-        mood.append(0.5 * mood[-1] + generator.normal(0, noise * 0.75**0.5))
+    """Returns times whose noise carries over from round to round, and where one call in twenty stalls."""
+    load = [generator.normal(0, noise)]
+    while len(load) < 20:
+        load.append(0.5 * load[-1] + generator.normal(0, noise * 0.75**0.5))
     stalls = generator.exponential(1, (20, 5)) * (generator.random((20, 5)) < 0.05)
-    return np.exp(np.array(mood)[:, None] + generator.normal(0, noise, (20, 5))) + stalls
+    return np.exp(np.array(load)[:, None] + generator.normal(0, noise, (20, 5))) + stalls
 
 
-def trips(loss, noise, drift=0.0, peer=None):
-    """The share of pairs of runs that `compare` fails at its default threshold."""
+def regression_rate(slowdown, noise, drift=0.0, peer=None):
+    """Returns the fraction of pairs of runs that `compare` calls a regression at its default threshold."""
     generator, count = np.random.default_rng(0), 0
     for _ in range(TRIALS):
         runs = []
-        for factor in (1, 1 + loss):
+        for factor in (1, 1 + slowdown):
             day = generator.lognormal(0, drift)
             ours, eager = ((simulated(generator, noise) * day * own).tolist() for own in (factor, 2))
             runs.append(SavedRun((benchmark(ours, eager if peer else None),)))
@@ -38,20 +38,20 @@ def trips(loss, noise, drift=0.0, peer=None):
 
 
 @pytest.mark.parametrize("noise", [0.05, *thorough(0.02, 0.15)])
-def test_equal_runs_rarely_trip_it(noise):
-    assert trips(0, noise) <= 0.04
+def test_equal_runs_are_rarely_a_regression(noise):
+    assert regression_rate(0, noise) <= 0.04
 
 
-def test_a_loss_of_a_tenth_trips_it():
-    assert trips(0.1, noise=0.02) >= 0.98
-    assert trips(0.1, noise=0.03) >= 0.9
+def test_a_slowdown_of_a_tenth_is_a_regression():
+    assert regression_rate(0.1, noise=0.02) >= 0.98
+    assert regression_rate(0.1, noise=0.03) >= 0.9
 
 
 @pytest.mark.thorough
 def test_a_peer_cancels_the_machines_drift():
-    assert trips(0, 0.02, drift=0.1) > 0.2
-    assert trips(0, 0.02, drift=0.1, peer="eager") <= 0.02
-    assert trips(0.1, 0.02, drift=0.1, peer="eager") >= 0.95
+    assert regression_rate(0, 0.02, drift=0.1) > 0.2
+    assert regression_rate(0, 0.02, drift=0.1, peer="eager") <= 0.02
+    assert regression_rate(0.1, 0.02, drift=0.1, peer="eager") >= 0.95
 
 
 def compare(capfd, after, *flags):
@@ -60,7 +60,7 @@ def compare(capfd, after, *flags):
     return status, [case["verdict"] for case in result.get("cases", ())], err
 
 
-def test_only_a_loss_beyond_the_threshold_exits_with_1(capfd):
+def test_only_a_slowdown_beyond_the_threshold_exits_with_1(capfd):
     assert compare(capfd, benchmark(steady(10.3))) == (0, ["no change"], "")
     assert compare(capfd, benchmark(steady(10.3)), "--threshold", "2%")[:2] == (1, ["slower"])
     assert compare(capfd, benchmark(steady(11)))[:2] == (1, ["slower"])
@@ -75,7 +75,7 @@ def test_it_warns_of_what_makes_a_verdict_doubtful(capfd):
     assert status == 1
     assert "processor Zen and Xeon" in err and "torch 2.13.0 and 2.14.0" in err and "--relative-to eager" in err
     assert compare(capfd, benchmark(steady(12), steady(24)), "--relative-to", "eager") == (0, ["no change"], "")
-    assert "too noisy to judge" in compare(capfd, benchmark(steady(12, rounds=2)))[2]
+    assert "too noisy to compare" in compare(capfd, benchmark(steady(12, rounds=2)))[2]
     status, _, err = compare(capfd, benchmark(inputs=("x: float32[8, 8]",)))
     assert (status, "nothing in common" in err) == (2, True)
 

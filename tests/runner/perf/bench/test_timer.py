@@ -1,4 +1,4 @@
-"""On a simulated clock: no test here depends on how fast the machine is."""
+"""These tests use a simulated clock, so none depends on how fast the machine is."""
 
 import itertools
 
@@ -46,8 +46,8 @@ def test_the_interval_tells_a_difference_from_noise():
     generator = np.random.default_rng(0)
 
     def verdicts(ratio):
-        draws = (generator.lognormal(0, 0.05, (2, 20, 5)) for _ in range(100))
-        return [str(Speedup.of(ours.tolist(), (theirs * ratio).tolist())) for ours, theirs in draws]
+        runs = (generator.lognormal(0, 0.05, (2, 20, 5)) for _ in range(100))
+        return [str(Speedup.of(ours.tolist(), (theirs * ratio).tolist())) for ours, theirs in runs]
 
     assert sum(verdict.startswith("no difference") for verdict in verdicts(1.0)) >= 88
     assert not any(verdict.startswith("no difference") for verdict in verdicts(1.1))

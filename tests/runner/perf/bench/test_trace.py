@@ -25,10 +25,10 @@ def test_a_trace_has_the_build_the_calls_and_the_callers_own_spans(capfd):
         assert "torch" not in sys.modules
     """
     python(script)
-    found = events(gzip.decompress(Path("trace.json.gz").read_bytes()))
-    outer, (inner,) = found['a "request"'], [event for event in found.values() if event["cat"] == "call"]
+    named = events(gzip.decompress(Path("trace.json.gz").read_bytes()))
+    outer, (inner,) = named['a "request"'], [event for event in named.values() if event["cat"] == "call"]
     assert outer["ts"] < inner["ts"] < inner["ts"] + inner["dur"] < outer["ts"] + outer["dur"]
-    assert "Loading the program and its weights" in found
+    assert "Loading the program and its weights" in named
 
     assert tankrun(capfd, "run", "net.tankrun", "--inputs", "nowhere.npy", "--trace-file", "failed.json")[0] == 2
     assert "Loading the program and its weights" in events(Path("failed.json").read_text())
@@ -51,8 +51,8 @@ def test_annotate_keeps_the_function_and_spans_a_failure_and_an_await():
         assert asyncio.run((annotated := runner.annotate(wait, "waiting"))()) == 3
         with pytest.raises(ZeroDivisionError):
             runner.annotate(divmod, "failing")(1, 0)
-    found = events(Path("trace.json").read_text())
-    assert (list(found), found["waiting"]["dur"] >= 1e4, annotated.__doc__) == (["waiting", "failing"], True, "Waits.")
+    named = events(Path("trace.json").read_text())
+    assert (list(named), named["waiting"]["dur"] >= 1e4, annotated.__doc__) == (["waiting", "failing"], True, "Waits.")
     with pytest.raises(runner.RunnerError, match="a function and then its title"):
         runner.annotate("title", wait)
 

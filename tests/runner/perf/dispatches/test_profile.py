@@ -10,6 +10,7 @@ import runner
 from runner.perf.dispatches import inventory, peaks, replay
 from runner.perf.dispatches.events import dispatches
 from runner.perf.dispatches.results import Peaks
+from runner.runtime.model import unwrap
 from tests.support import Lambda, mlp, tankrun
 
 
@@ -49,15 +50,15 @@ def test_a_dynamic_bundle_is_profiled_at_the_given_shape(capfd, known_peaks):
     assert flops == {"linear_0": 2 * 70 * 8 * 24, "linear_1": 2 * 70 * 24 * 4, "main_dispatch_0": 70 * 4}
 
 
-def test_irees_own_products_are_counted_and_every_kind_of_input_is_replayed(known_peaks):
+def test_irees_own_matmuls_are_counted_and_every_kind_of_input_is_replayed(known_peaks):
     def function(a, b, mask, half, scalar, empty):
         return a @ b, mask.logical_not(), half + half, scalar + 1, empty
 
     a, b = torch.randn(6, 5, dtype=torch.float64), torch.randn(5, 7, dtype=torch.float64)
     others = (torch.ones(9, dtype=torch.bool), torch.ones(3, dtype=torch.bfloat16), torch.tensor(2), torch.ones(0, 3))
     result = runner.profile(function, (a, b, *others), num_iterations=1)
-    (product,) = (row for row in result.dispatches if row.category == "matmul")
-    assert (product.author, product.flops, product.bytes) == ("iree", 2 * 6 * 5 * 7, 8 * (30 + 35 + 42))
+    (matmul,) = (row for row in result.dispatches if row.category == "matmul")
+    assert (matmul.author, matmul.flops, matmul.bytes) == ("iree", 2 * 6 * 5 * 7, 8 * (30 + 35 + 42))
 
 
 def test_a_model_with_no_dispatch_has_an_empty_profile(known_peaks):
@@ -66,9 +67,9 @@ def test_a_model_with_no_dispatch_has_an_empty_profile(known_peaks):
 
 
 def test_no_event_is_lost_when_there_are_more_than_irees_profiler_holds(tmp_path):
-    model = runner.compile(nn.Sequential(*(nn.Linear(4, 4) for _ in range(40))).eval(), (torch.ones(1, 4),))
-    again = replay.Replay.of(model._loaded.artifact, [np.ones((1, 4), "float32")], model._loaded.settings, tmp_path)
-    assert [len(dispatches(call)) for call in again.record(300, warmup=1)] == [40] * 300
+    model = unwrap(runner.compile(nn.Sequential(*(nn.Linear(4, 4) for _ in range(40))).eval(), (torch.ones(1, 4),)))
+    replayer = replay.Replay.of(model.artifact, [np.ones((1, 4), "float32")], model.settings, tmp_path)
+    assert [len(dispatches(call)) for call in replayer.record(300, warmup=1)] == [40] * 300
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from runner.perf.dispatches.results import Peaks
 PEAKS = Peaks(compute_gflop_per_s=100, bandwidth_gb_per_s=10)
 
 
-def call(*stretches):
-    return [Event("dispatch", name, start * 10**6, length * 10**6, 0) for name, start, length in stretches]
+def call(*intervals):
+    return [Event("dispatch", name, start * 10**6, length * 10**6, 0) for name, start, length in intervals]
 
 
 def kernel(name, flops, size):

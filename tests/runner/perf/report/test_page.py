@@ -1,4 +1,4 @@
-"""In headless Chromium."""
+"""Opens the HTML report in headless Chromium."""
 
 import shutil
 from dataclasses import replace
@@ -42,7 +42,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser, folder):
-    """Any error on a page, and any request beyond the page itself, fails the test."""
+    """Opens pages. Any error on a page, and any request beyond the page itself, fails the test."""
     problems, pages = [], []
 
     def open_page(name, **settings):

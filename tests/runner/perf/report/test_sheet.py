@@ -49,7 +49,7 @@ def test_a_name_is_never_a_formula(name):
         ("utf-16", "\t", "model\tengine\tms/iter\r\nold\teager\t1.5\r\n"),
     ],
 )
-def test_a_table_that_a_spreadsheet_saved_grows_in_its_own_form(encoding, delimiter, old):
+def test_a_table_that_a_spreadsheet_saved_grows_in_its_own_format(encoding, delimiter, old):
     TABLE.write_bytes(old.encode(encoding))
     with pytest.warns(runner.RunnerWarning, match="no column for batch_size"):
         sheet.append(sheet.checked(TABLE), RESULT)
