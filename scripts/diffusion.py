@@ -1,4 +1,4 @@
-"""FLUX.1's transformer at its full width, with few blocks and random weights, beside eager PyTorch.
+"""Times a few full-width blocks of FLUX.1's transformer, with random weights, beside eager PyTorch.
 
     .venv/bin/python scripts/diffusion.py [--device cuda] [--pixels 512] [--blocks 1,2]
 
@@ -41,8 +41,8 @@ def example(model: diffusers.FluxTransformer2DModel, pixels: int) -> dict[str, t
 
 
 def held_by(work: Callable[[], object]) -> int:
-    """The most that it adds to this process, with its children."""
-    before, _ = memory.settled() or 0, memory.Peak()
+    """Returns the most bytes that the work adds to this process and its children."""
+    before, _ = memory.resident_after_gc() or 0, memory.Peak()
     with ThreadPoolExecutor(1) as pool:
         done = threading.Event()
         peak = pool.submit(family.peak, os.getpid(), lambda: not done.is_set())
@@ -68,14 +68,14 @@ def main() -> int:
     inputs, weights = example(model, args.pixels), sum(weight.nbytes for weight in model.parameters())
     with tempfile.TemporaryDirectory() as cache:
         settings = {"kwargs": inputs, "device": args.device, "dtype": args.dtype, "cache_dir": cache}
-        runner.compile(torch.nn.Linear(8, 8), torch.ones(8), cache_dir=cache)  # Imports what any build needs.
+        runner.compile(torch.nn.Linear(8, 8), torch.ones(8), cache_dir=cache)  # This imports what builds need.
         working = held_by(torch.no_grad()(lambda: model(**inputs)))
         held = held_by(lambda: runner.compile(model, **settings))
         result = runner.benchmark(model, num_warmup_iterations=1, num_iterations=args.rounds, **settings)
     print(timings.benchmark(result))
     print(f"\nweights {weights / 1e6:.0f} MB, eager's call {working / 1e6:.0f} MB, the build {held / 1e6:.0f} MB")
-    lead = result.engine("eager").speedup
-    return int(not lead or lead.ratio < (1.2 if args.device == "cuda" else 1) or held > weights + working)
+    speedup = result.engine("eager").speedup
+    return int(not speedup or speedup.ratio < (1.2 if args.device == "cuda" else 1) or held > weights + working)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The memory of a process together with its children, for the benchmarks."""
+"""Measures the memory of a process together with its children, for the benchmark scripts."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def peak(pid: int, is_running: Callable[[], bool]) -> int:
-    """The most bytes that they hold at once, from now until it has stopped."""
+    """Returns the most bytes that the process and its children hold at once, from now until it stops running."""
     most = 0
     while is_running():
         most = max(most, _status(pid, "VmHWM"), sum(_status(member, "VmRSS") for member in _members(pid)))

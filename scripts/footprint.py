@@ -1,8 +1,8 @@
-"""What tankrun costs besides the model's own arithmetic: start-up, build time, memory, and overhead a call.
+"""Measures what tankrun costs besides the model's arithmetic: start-up, build time, memory and a call's overhead.
 
     .venv/bin/python scripts/footprint.py
 
-Linux only, since memory is read from /proc. Exits 1 if a figure is over its limit.
+It needs Linux, since memory is read from /proc. Exits 1 if a figure is over its limit.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from runner.perf.report.text import table
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
 MB = 10**6
 
-# The command, in a process where importing torch or touching the network is an error.
+# This runs the command in a process where importing torch or touching the network is an error.
 _ISOLATED = """
 import sys
 def refuse(event, arguments):
@@ -81,7 +81,7 @@ def median(rounds: timer.Rounds) -> float:
 
 
 def tankrun(*arguments: str | Path) -> tuple[float, float]:
-    """Runs the command. Gives its seconds, and the most MB that it and its children held at once."""
+    """Runs the command. Returns its seconds, and the most MB that it and its children held at once."""
     start = time.perf_counter()
     with subprocess.Popen([Path(sys.executable).with_name("tankrun"), *arguments], stdout=subprocess.DEVNULL) as child:
         peak = family.peak(child.pid, lambda: child.poll() is None)

@@ -110,9 +110,8 @@ def main() -> int:
     parser.add_argument("--log", type=Path, metavar="FILE", help="a JSON line for each case; a second run resumes it")
     settings = parser.parse_args()
 
-    cases = [
-        case for case in all_cases() if (settings.all or is_in_scope(case)) and re.search(settings.name, case.name)
-    ]
+    named = [case for case in all_cases() if re.search(settings.name, case.name)]
+    cases = [case for case in named if settings.all or is_in_scope(case)]
     if settings.sample is not None:
         cases = random.Random(settings.seed).sample(cases, min(settings.sample, len(cases)))
     if not cases:

@@ -42,7 +42,7 @@ CRASHED = "crashed, or failed in the compiler"
 WRONG = "wrong"
 LEFT_OUT = "left out"
 OUTCOMES = (RIGHT, FALLBACK, DATA_DEPENDENT, REFUSED, CRASHED, WRONG)
-"""From best to worst. An operator ends as the worst of its samples does."""
+"""The outcomes go from best to worst. An operator has the worst outcome of its samples."""
 
 DTYPES = ("float32", "int64", "bool")
 SAMPLES = 6
@@ -78,7 +78,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Sample:
-    """One call of an operator. `leaves` and `structure` are its positional and keyword arguments, flattened."""
+    """Holds one call of an operator. `leaves` and `structure` are its positional and keyword arguments, flattened."""
 
     function: Callable[..., Any]
     leaves: list[Any]
@@ -90,12 +90,12 @@ class Sample:
 
     @property
     def traits(self) -> set[tuple[str, str]]:
-        """What may send this call down another path than the operator's other samples."""
+        """Returns the properties that may send this call down another path than the operator's other samples."""
         keyed = pytree.tree_leaves_with_path(pytree.tree_unflatten(self.leaves, self.structure))
         return {(pytree.keystr(path[:2]), _kind_of(leaf)) for path, leaf in keyed} | {("", str(len(keyed) > 1))}
 
     def call(self, tensors: Iterator[torch.Tensor]) -> list[Any]:
-        """Takes as many tensors as it needs, and gives the operator's results."""
+        """Takes as many tensors as it needs, and returns the operator's results."""
         leaves = [next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         results = (item for item in pytree.tree_leaves(self.function(*args, **kwargs)) if item is not None)
@@ -132,7 +132,7 @@ def has_dtype(name: str, dtype: str) -> bool:
 
 
 def samples_of(name: str, dtype: str, count: int, seed: int) -> list[Sample]:
-    """Up to `count` samples, each chosen to add the most traits. None is random or fails in eager."""
+    """Picks up to `count` samples, each to add the most new traits. None of them is random or fails in eager."""
     operator = operators()[name]
     function = (lambda *args, **kwargs: operator(*args, **kwargs).zero_()) if re.search(_UNINITIALIZED, name) else None
     samples = [
@@ -146,11 +146,11 @@ def samples_of(name: str, dtype: str, count: int, seed: int) -> list[Sample]:
     candidates, chosen, seen = [(sample, sample.traits) for sample in samples], list[Sample](), set[tuple[str, str]]()
     while candidates and len(chosen) < count:
         # The first has data to work on, because many of PyTorch's samples are empty or hold a single number.
-        merits = [
+        scores = [
             (not chosen and all(tensor.numel() > 1 for tensor in sample.tensors[:1]), len(traits - seen))
             for sample, traits in candidates
         ]
-        sample, traits = candidates.pop(merits.index(max(merits)))
+        sample, traits = candidates.pop(scores.index(max(scores)))
         if _is_repeatable(sample):
             chosen.append(sample)
             seen |= traits
@@ -173,18 +173,13 @@ def run(names: Sequence[str], dtype: str, count: int, seed: int, *, fall_back: b
         every = [sample for own in samples.values() for sample in own]
         attempt = judge if len(names) == 1 else _build_and_compare
         verdict = attempt(every, fall_back=fall_back) if every else (LEFT_OUT, "")
-    return [
-        Result(name, dtype, *verdict, len(own))
-        if own
-        else Result(
-            name, dtype, LEFT_OUT, family_left_out(name) or "every sample is random, or fails in eager on a CPU"
-        )
-        for name, own in samples.items()
-    ]
+    no_sample = "every sample is random, or fails in eager on a CPU"
+    left_out = {name: (LEFT_OUT, family_left_out(name) or no_sample) for name in names}
+    return [Result(name, dtype, *(verdict if own else left_out[name]), len(own)) for name, own in samples.items()]
 
 
 def judge(samples: Sequence[Sample], *, fall_back: bool) -> tuple[str, str]:
-    """The outcome and its cause. A refusal of one sample must not hide a wrong answer in another, so it splits them."""
+    """Returns the outcome and its cause. It bisects after a refusal, which could hide another sample's wrong answer."""
     outcome, detail = _build_and_compare(samples, fall_back=fall_back)
     if outcome in (REFUSED, DATA_DEPENDENT) and len(samples) > 1:
         halves = [judge(half, fall_back=fall_back) for half in (samples[::2], samples[1::2])]
@@ -223,7 +218,7 @@ class _NoFallbackError(Exception):
 
 @contextlib.contextmanager
 def _failed_attempts(*, fall_back: bool) -> Iterator[list[BuildError]]:
-    """Collects the failures that a build would get round, since a wrong answer counts even if a fallback hides it."""
+    """Collects the failures that a build falls back from, since a wrong answer counts even if a fallback hides it."""
     failures: list[BuildError] = []
     original = FallbackChain.fall_back
 
@@ -238,7 +233,10 @@ def _failed_attempts(*, fall_back: bool) -> Iterator[list[BuildError]]:
 
 
 def difference(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> str:
-    """Floats may be off by 1e-4 of their own size and 1e-5 of the output's median size or of 1, whichever is more."""
+    """Describes the first output that differs, or returns an empty string.
+
+    A float may be off by 1e-4 of its own size, plus 1e-5 of the output's median size or of 1, whichever is more.
+    """
     for position, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
         rtol = atol = 0.0
         if wanted.is_floating_point() or wanted.is_complex():
@@ -266,7 +264,7 @@ def run_in_forks(names: Sequence[str], dtype: str, count: int, seed: int, *, fal
 
 
 def _in_fork(work: Callable[[], list[Result]]) -> list[Result]:
-    """A crash then costs only this work, and nothing is imported twice."""
+    """Does the work in a forked process, so that a crash costs only this work and nothing is imported twice."""
 
     def report() -> None:
         # A program's first run needs no child of its own here, where a crash is contained already.
@@ -338,10 +336,10 @@ def main() -> int:
             if result.outcome not in (RIGHT, LEFT_OUT):
                 print(f"{result.name}: {result.outcome}: {' '.join(result.detail.split())[:300]}", file=sys.stderr)
         counts = collections.Counter(results[name, dtype].outcome for name in names)
-        judged = counts.total() - counts[LEFT_OUT]
-        print(f"{dtype}: {judged} operators, and {counts[LEFT_OUT]} {LEFT_OUT}")
+        counted = counts.total() - counts[LEFT_OUT]
+        print(f"{dtype}: {counted} operators, and {counts[LEFT_OUT]} {LEFT_OUT}")
         for outcome in OUTCOMES:
-            print(f"{counts[outcome]:5}  {counts[outcome] / (judged or 1):6.1%}  {outcome}")
+            print(f"{counts[outcome]:5}  {counts[outcome] / (counted or 1):6.1%}  {outcome}")
         status |= bool(counts[WRONG] or counts[CRASHED])
     return status
 

@@ -1,4 +1,4 @@
-"""The lower precisions on the CPU, beside our own float32 and beside the peers at the same precision.
+"""Times the lower precisions on the CPU, beside our own float32 and beside the peers at the same precision.
 
     .venv/bin/python scripts/precisions.py [MODEL...] [--dtypes int8,bfloat16]
 
@@ -50,13 +50,13 @@ class Row:
     dtype: str
     ms: float
     gain: Speedup
-    """Over our float32."""
+    """This is the speed-up over our own float32."""
     error: float
     peers: dict[str, tuple[Speedup, float]]
-    """Our speed-up over each, and its error."""
+    """Each peer has our speed-up over it, and its own error."""
 
     @property
-    def lead(self) -> float:
+    def over_best_peer(self) -> float:
         return min(speedup.ratio for speedup, _ in self.peers.values())
 
     def cells(self) -> list[str]:
@@ -66,7 +66,7 @@ class Row:
 
 
 class FirstOutput(torch.nn.Module):
-    """The logits, or an encoder's hidden states."""
+    """Returns only the model's logits, or an encoder's hidden states."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class FirstOutput(torch.nn.Module):
 
 
 def load(name: str) -> tuple[torch.nn.Module, np.ndarray]:
-    """Gives a model and its samples. MobileNetV2 has random weights, with batch norms that fit the samples."""
+    """Returns a model and its samples. MobileNetV2 has random weights, with batch norms that fit the samples."""
     if name in _TEXT:
         source, kind = _TEXT[name]
         return FirstOutput(kind.from_pretrained(source, use_cache=False)).eval(), passages(source)
@@ -114,7 +114,7 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def measure(name: str, dtypes: list[str], folder: Path) -> list[Row]:
-    """NNCF always calibrates. tankrun and ONNX Runtime do so for convolutions, and else find ranges in each call."""
+    """Returns a row for each dtype. NNCF always calibrates, but tankrun and ONNX Runtime only for convolutions."""
     model, samples = load(name)
     np.save(file := folder / "calibration.npy", samples[:_CALIBRATION])
     held_out = samples[_CALIBRATION:, None]
@@ -124,23 +124,22 @@ def measure(name: str, dtypes: list[str], folder: Path) -> list[Row]:
     baseline, rows = runner.compile(model, **settings), []
     for dtype in dtypes:
         ranges = {"activation_ranges": "calibrated" if name in _CONVOLUTIONAL else "dynamic"} if dtype == "int8" else {}
-        found = compile_or_load(model, Arguments(), options_from_keywords({"dtype": dtype, **settings, **ranges}))
-        assert found.job
-        work = engines.Workload(found.model, found.job.trace_original(), [held_out[0].copy()], found.options, folder)
+        built = compile_or_load(model, Arguments(), options_from_keywords({"dtype": dtype, **settings, **ranges}))
+        assert built.job
+        work = engines.Workload(built.model, built.job.trace_original(), [held_out[0].copy()], built.options, folder)
         calls = {"float32": engines.public_call(unwrap(baseline), work.inputs)}
-        calls["ours"] = engines.public_call(found.model, work.inputs)
-        outputs = {"ours": [found.model.run([sample])[0] for sample in held_out]}
+        calls["ours"] = engines.public_call(built.model, work.inputs)
+        outputs = {"ours": [built.model.run([sample])[0] for sample in held_out]}
         for peer in _PEERS[dtype]:
-            ready = peers.PEERS[peer](work, engines.Meter())
+            ready = peers.PEERS[peer](work, engines.SetupMeter())
             assert ready.run
             calls[peer], outputs[peer] = ready.call, [ready.run([sample])[0] for sample in held_out]
         errors = {engine: statistics.mean(map(relative_error, own, expected)) for engine, own in outputs.items()}
         rounds = timer.time_interleaved(calls, timer.TimingPlan(5, 200, budget_s=20))
         gains = {engine: Speedup.of(rounds["ours"], own) for engine, own in rounds.items()}
         others = {peer: (gains[peer], errors[peer]) for peer in _PEERS[dtype]}
-        rows.append(
-            Row(name, dtype, 1e3 * np.median(np.hstack(rounds["ours"])), gains["float32"], errors["ours"], others)
-        )
+        median_ms = 1e3 * np.median(np.hstack(rounds["ours"]))
+        rows.append(Row(name, dtype, median_ms, gains["float32"], errors["ours"], others))
         print(*rows[-1].cells(), sep="  ", file=sys.stderr)
     return rows
 
@@ -148,20 +147,20 @@ def measure(name: str, dtypes: list[str], folder: Path) -> list[Row]:
 def misses(rows: list[Row]) -> list[str]:
     features = cpu.host_features()
     has_vnni, has_bfloat16 = features.get("avx512vnni") or features.get("avxvnni"), features.get("avx512bf16", False)
-    found, int8 = [], [row for row in rows if row.dtype == "int8"]
-    if int8 and statistics.geometric_mean(row.lead for row in int8) < 1.15:
-        found.append("int8 is under 1.15x the best peer in the geometric mean")
+    missed, int8 = [], [row for row in rows if row.dtype == "int8"]
+    if int8 and statistics.geometric_mean(row.over_best_peer for row in int8) < 1.15:
+        missed.append("int8 is under 1.15x the best peer in the geometric mean")
     for row in rows:
         is_transformer = row.model not in _CONVOLUTIONAL
         least_gain = (2.8 if has_vnni else 1.6) if row.dtype == "int8" and is_transformer else 1
-        least_lead = {"int8": 1, "bfloat16": 1.1 * has_bfloat16}.get(row.dtype)
+        least_over_peer = {"int8": 1, "bfloat16": 1.1 * has_bfloat16}.get(row.dtype)
         if row.gain.ratio < least_gain and not (least_gain == 1 and row.gain.is_even):
-            found.append(f"{row.model} in {row.dtype} is under {least_gain}x float32")
-        if least_lead and row.lead < least_lead:
-            found.append(f"{row.model} in {row.dtype} is under {least_lead}x the best peer")
+            missed.append(f"{row.model} in {row.dtype} is under {least_gain}x float32")
+        if least_over_peer and row.over_best_peer < least_over_peer:
+            missed.append(f"{row.model} in {row.dtype} is under {least_over_peer}x the best peer")
         if row.dtype == "int8" and row.error > min(error for _, error in row.peers.values()):
-            found.append(f"{row.model} in int8 has more error than a peer")
-    return found
+            missed.append(f"{row.model} in int8 has more error than a peer")
+    return missed
 
 
 def main() -> int:
@@ -171,21 +170,12 @@ def main() -> int:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = [row for name in args.models for row in measure(name, args.dtypes.split(","), Path(folder))]
-    head = [
-        "model",
-        "dtype",
-        "ms",
-        "over float32",
-        "error",
-        "over ONNX Runtime",
-        "its error",
-        "over OpenVINO",
-        "its error",
-    ]
+    head = ["model", "dtype", "ms", "over float32", "error"]
+    head += ["over ONNX Runtime", "its error", "over OpenVINO", "its error"]
     print(f"{cpu.host_name()}\n{table([head, *(row.cells() for row in rows)])}")
-    found = misses(rows)
-    print(*found, sep="\n")
-    return int(bool(found))
+    missed = misses(rows)
+    print(*missed, sep="\n")
+    return int(bool(missed))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whether a profile accounts for a call's time, and what profiling costs.
+"""Checks that a profile accounts for a call's time, and measures what profiling costs.
 
     .venv/bin/python scripts/profiling.py [MODEL ...]
 
@@ -32,19 +32,17 @@ _PAIRS = 30
 
 
 def costs(folder: Path) -> Iterator[tuple[str, Speedup]]:
-    """Each is a time with profiling over the time without."""
-    model = runner.compile(BERT)
-    inputs = (loaded := unwrap(model)).artifact.example()
-    call, details = (
-        engines.public_call(loaded, inputs),
-        {"with_stack": True, "with_memory": True, "record_shapes": True},
-    )
+    """Yields, for each kind of profiling, a call's time with it divided by the time without."""
+    loaded = unwrap(runner.compile(BERT))
+    inputs = loaded.artifact.example()
+    call = engines.public_call(loaded, inputs)
+    details = {"with_stack": True, "with_memory": True, "record_shapes": True}
     listeners: dict[str, spans.Listener] = {
         "--trace-file": trace.Trace(str(folder / "trace.json")),
-        "a profile window": TimeWindow(StaticParam(save_path=str(folder), **details), 0).hear,  # type: ignore[arg-type]
-        "a memory window": MemoryWindow(MemoryProfile(save_path=str(folder)), 0).hear,
+        "a profile window": TimeWindow(StaticParam(save_path=str(folder), **details), 0).on_span,  # type: ignore[arg-type]
+        "a memory window": MemoryWindow(MemoryProfile(save_path=str(folder)), 0).on_span,
     }
-    calls = {name: functools.partial(_heard, call, listener) for name, listener in listeners.items()}
+    calls = {name: functools.partial(_with_listener, call, listener) for name, listener in listeners.items()}
     assert loaded._session
     bare = functools.partial(loaded._session.run, inputs)
     rounds = timer.time_interleaved({"bare": bare, "off": call, **calls}, timer.TimingPlan(warmup=3, iterations=100))
@@ -59,7 +57,7 @@ def costs(folder: Path) -> Iterator[tuple[str, Speedup]]:
     yield "IREE's profiler, in a replay", Speedup.of(times[False], times[True])
 
 
-def _heard(call: Callable[[], object], listener: spans.Listener) -> None:
+def _with_listener(call: Callable[[], object], listener: spans.Listener) -> None:
     spans.listeners.append(listener)
     call()
     spans.listeners.remove(listener)

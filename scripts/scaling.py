@@ -1,4 +1,4 @@
-"""How near the CPU kernels come to the processor's limits, and how they scale with threads, batch and length.
+"""Measures the CPU kernels against the processor's peaks, and how they scale with threads, batch and length.
 
     .venv/bin/python scripts/scaling.py [limits] [threads] [batches] [lengths]
 
@@ -39,11 +39,14 @@ class Figure:
     name: str
     value: float
     target: float
-    is_most: bool = False
+    is_ceiling: bool = False
 
     @property
     def is_met(self) -> bool:
-        return self.value <= self.target if self.is_most else self.value >= self.target
+        return self.value <= self.target if self.is_ceiling else self.value >= self.target
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.value:.2f} (target {self.target})"
 
 
 def speedup(ours: Call, theirs: Call) -> float:
@@ -52,35 +55,36 @@ def speedup(ours: Call, theirs: Call) -> float:
 
 
 def call_of(model: Any, args: Any = (), **options: Any) -> Call:
-    compiled = runner.compile(model, args, **options)
-    return engines.public_call(unwrap(compiled), unwrap(compiled).artifact.example())
+    loaded = unwrap(runner.compile(model, args, **options))
+    return engines.public_call(loaded, loaded.artifact.example())
 
 
-def bare(load: peaks.Load, **options: Any) -> Call:
-    """The kernels that the profiler measures its peaks with."""
+def peak_kernels(sizes: peaks.PeakKernelSizes, **options: Any) -> Call:
+    """Returns a call of the kernels that the profiler measures its peaks with."""
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "peak.mlir")).write_text(peaks.module(load))
-        source = aligned(np.full(load.floats, 0.5, np.float32))
+        (path := Path(folder, "peak.mlir")).write_text(peaks.module(sizes))
+        source = aligned(np.full(sizes.floats, 0.5, np.float32))
         model = runner.compile(path, (source,), device="cpu-task", cache_dir=folder, **options)
         return functools.partial(model, source)
 
 
 def limits() -> Iterator[Figure]:
-    load = peaks.Load.of(DeviceSettings.choose(Options(), UNKNOWN_WORK))
-    for rows, columns, depth in ((2048, 2048, 2048), (1024, 3072, 768), (1024, 768, 3072)):
-        product = call_of(nn.Linear(depth, columns, bias=False), torch.randn(rows, depth))
-        same_work = replace(load, stream=64, steps=rows * columns * depth // (load.results * load.accumulators))
-        yield Figure(f"{rows}x{columns}x{depth}, of the multiply-adds' peak", speedup(product, bare(same_work)), 0.9)
-    reading = bare(replace(load, steps=2))
+    sizes = peaks.PeakKernelSizes.of(DeviceSettings.choose(Options(), UNKNOWN_WORK))
+    for m, n, k in ((2048, 2048, 2048), (1024, 3072, 768), (1024, 768, 3072)):
+        gemm = call_of(nn.Linear(k, n, bias=False), torch.randn(m, k))
+        same_work = replace(sizes, stream=64, steps=m * n * k // (sizes.results * sizes.accumulators))
+        yield Figure(f"{m}x{n}x{k}, of the multiply-adds' peak", speedup(gemm, peak_kernels(same_work)), 0.9)
+    reading = peak_kernels(replace(sizes, steps=2))
     for side in (1024, 4096):
-        layers = nn.Sequential(*(nn.Linear(side, side) for _ in range(load.floats // side**2)))
-        share = speedup(call_of(layers, torch.randn(1, side)), reading) * len(layers) * side**2 / load.floats
+        layers = nn.Sequential(*(nn.Linear(side, side) for _ in range(sizes.floats // side**2)))
+        share = speedup(call_of(layers, torch.randn(1, side)), reading) * len(layers) * side**2 / sizes.floats
         yield Figure(f"{len(layers)} of 1x{side}x{side}, of the memory's bandwidth", share, 0.85)
 
 
 def threads() -> Iterator[Figure]:
-    load = replace(peaks.Load.of(DeviceSettings.choose(Options(), UNKNOWN_WORK)), stream=64, steps=50_000)
-    yield Figure("bare multiply-adds, two threads over one", speedup(bare(load, threads=2), bare(load, threads=1)), 1.8)
+    sizes = replace(peaks.PeakKernelSizes.of(DeviceSettings.choose(Options(), UNKNOWN_WORK)), stream=64, steps=50_000)
+    two, one = (peak_kernels(sizes, threads=count) for count in (2, 1))
+    yield Figure("bare multiply-adds, two threads over one", speedup(two, one), 1.8)
     for name in _MODELS:
         yield Figure(f"{name}, two threads over one", speedup(call_of(name, threads=2), call_of(name, threads=1)), 1.8)
 
@@ -88,7 +92,7 @@ def threads() -> Iterator[Figure]:
 def batches() -> Iterator[Figure]:
     for name in _MODELS:
         growth = speedup(call_of(name), call_of(name, batch_size=10))
-        yield Figure(f"{name}, time at batch 10 over batch 1", growth, 10, is_most=True)
+        yield Figure(f"{name}, time at batch 10 over batch 1", growth, 10, is_ceiling=True)
 
 
 def lengths() -> Iterator[Figure]:
@@ -97,15 +101,15 @@ def lengths() -> Iterator[Figure]:
 
     def megabytes(length: int) -> float:
         example, inputs = (tuple(torch.randn(3, 1, 4, size, 64)) for size in (32, length))
-        # Without the caching allocator, which would serve the call from what earlier ones left.
+        # The caching allocator is off, since it would serve the call from what earlier calls left.
         model = runner.compile(attention, example, dynamic_shapes=[{2: "length"}] * 3, device_allocator=[])
-        before, peak = memory.settled(), memory.Peak()
+        before, peak = memory.resident_after_gc(), memory.Peak()
         held = model(*inputs)
         assert before and held.shape[2] == length
         return ((peak.bytes() or 0) - before) / 1e6
 
     short, long = megabytes(4096), megabytes(16384)
-    yield Figure(f"attention's memory at 16,384 tokens over 4,096 ({long:.1f} MB)", long / short, 4.4, is_most=True)
+    yield Figure(f"attention's memory at 16,384 tokens over 4,096 ({long:.1f} MB)", long / short, 4.4, is_ceiling=True)
 
 
 def main() -> int:
@@ -114,9 +118,7 @@ def main() -> int:
         sys.exit(f"There is no part {unknown.pop()!r}.\n{__doc__}")
     print(cpu.host_name())
     for figure in (figure for name in sys.argv[1:] or parts for figure in parts[name]()):
-        print(
-            f"{figure.name}: {figure.value:.2f} (target {figure.target}){'  MISSED' * (not figure.is_met)}", flush=True
-        )
+        print(figure if figure.is_met else f"{figure}  MISSED", flush=True)
         is_met &= figure.is_met
     return int(not is_met)
 

@@ -1,4 +1,4 @@
-"""Many calls from several threads, and many loads, which must give identical answers in flat memory.
+"""Checks that many calls from several threads, and many loads, give identical answers and leak no memory.
 
     .venv/bin/python scripts/soak.py [--device DEVICE] [--calls 100000] [--loads 200]
 
@@ -27,11 +27,11 @@ _SIZES = ((1, 7), (2, 16), (3, 5), (1, 40))
 
 
 def soak(name: str, tenth: Callable[[], int]) -> bool:
-    """`tenth` gives the number of answers that differed."""
+    """Tells whether answers and memory stay the same. `tenth` does a tenth of the work and counts wrong answers."""
     wrong, sizes = 0, []
     for _ in range(_TENTHS):
         wrong += tenth()
-        sizes.append(memory.settled() or 0)
+        sizes.append(memory.resident_after_gc() or 0)
     growth = sizes[-1] - sizes[_TENTHS // 2 - 1]
     print(f"{name}: {wrong} answers differ; MB after each tenth: {' '.join(f'{size / 1e6:.1f}' for size in sizes)}")
     return not wrong and growth <= _MOST_GROWTH

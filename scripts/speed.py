@@ -1,4 +1,4 @@
-"""Float32 models on all cores, each beside whichever peer is the fastest on it, with default settings.
+"""Times float32 models on all cores with default settings, each beside the peer that is fastest on it.
 
     .venv/bin/python scripts/speed.py [headline] [wider] [--only WORD] [--against eager,onnxruntime]
 
@@ -24,23 +24,23 @@ from runner.perf.report.text import table
 MODELS = ("MiniLM-L6", "bert-base-uncased", "resnet-50", "vit-base", "distilgpt2")
 
 _PEERS = "eager,inductor,onnxruntime,openvino"
-# The sizes of SmolLM-135M.
+# These are the sizes of SmolLM-135M.
 _LLAMA = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
 _LLAMA |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 _PROMPT, _CACHED = 32, 127
 
-Workload = Callable[..., runner.Benchmark]
+RunBenchmark = Callable[..., runner.Benchmark]
 
 
 @dataclass(frozen=True)
 class Group:
-    workloads: Callable[[], Iterator[tuple[str, Workload]]]
+    workloads: Callable[[], Iterator[tuple[str, RunBenchmark]]]
     least_mean: float
     least: float
 
 
 class OneToken(torch.nn.Module):
-    """A decoder's step, with its cache passed in and out as tensors."""
+    """Runs one step of a decoder, with its key-value cache passed in and out as tensors."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -52,12 +52,12 @@ class OneToken(torch.nn.Module):
         return logits, [(layer.keys, layer.values) for layer in cache.layers]
 
 
-def headline() -> Iterator[tuple[str, Workload]]:
+def headline() -> Iterator[tuple[str, RunBenchmark]]:
     for name in MODELS:
         yield name, functools.partial(runner.benchmark, name)
 
 
-def wider() -> Iterator[tuple[str, Workload]]:
+def wider() -> Iterator[tuple[str, RunBenchmark]]:
     for name in MODELS:
         yield f"{name}, batch 8", functools.partial(runner.benchmark, name, batch_size=8)
     yield "MobileNetV2", mobilenet
@@ -67,11 +67,9 @@ def wider() -> Iterator[tuple[str, Workload]]:
 
 
 def mobilenet(against: Sequence[str]) -> runner.Benchmark:
-    """With random weights, scaled so that no layer's values vanish."""
-    model, x = (
-        transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config()),
-        torch.randn(8, 3, 224, 224),
-    )
+    """Benchmarks MobileNetV2 with random weights, and batch norms fitted so that no layer's values vanish."""
+    model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config())
+    x = torch.randn(8, 3, 224, 224)
     with torch.no_grad():
         torch.optim.swa_utils.update_bn([x], model)
     return runner.benchmark(model.eval(), x[:1], against=against)
@@ -96,23 +94,23 @@ GROUPS = {"headline": Group(headline, 1.1, 0.97), "wider": Group(wider, 1.0, 0.9
 
 
 def measure(group: Group, only: str, peers: Sequence[str]) -> bool:
-    rows, leads, is_right = [["model", "error", "tankrun ms", *peers, "over the fastest"]], [], True
+    rows, speedups, is_right = [["model", "error", "tankrun ms", *peers, "over the fastest"]], [], True
     for name, workload in (item for item in group.workloads() if only.lower() in item[0].lower()):
         torch.manual_seed(0)
         result = workload(against=peers)
         ours, *others = result.engines
-        best = min((peer.speedup for peer in others if peer.speedup and peer.correct), key=lambda lead: lead.ratio)
+        best = min((peer.speedup for peer in others if peer.speedup and peer.correct), key=lambda gain: gain.ratio)
         assert ours.timing and ours.relative_error is not None
         cells = (f"{peer.speedup.ratio:.2f}x" if peer.speedup and peer.correct else "failed" for peer in others)
         rows.append([name, f"{ours.relative_error:.1e}", f"{ours.timing.median_ms:.1f}", *cells, str(best)])
         print(*rows[-1], *(f"{peer.name}: {peer.failure}" for peer in others if peer.failure), file=sys.stderr)
-        leads.append(best.ratio)
+        speedups.append(best.ratio)
         is_right &= ours.relative_error < 1e-4
-    if not leads:
+    if not speedups:
         return True
-    mean = statistics.geometric_mean(leads)
+    mean = statistics.geometric_mean(speedups)
     print(f"{result.processor}, {result.threads} threads\n{table(rows)}\ngeometric mean: {mean:.2f}x\n", flush=True)
-    return is_right and mean >= group.least_mean and min(leads) >= group.least
+    return is_right and mean >= group.least_mean and min(speedups) >= group.least
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""The tank's own speed: a 1 GB pull over loopback beside curl, and a hit among 10,000 entries.
+"""Times the tank: a 1 GB pull over loopback beside curl, and a cache hit among 10,000 entries.
 
     .venv/bin/python scripts/transfer.py
 
@@ -35,7 +35,7 @@ KEY = Key("model", {"name": "large"})
 
 class Files(SimpleHTTPRequestHandler):
     def copyfile(self, source: Any, outputfile: Any) -> None:
-        self.connection.sendfile(source)  # So that the server is not what limits either client.
+        self.connection.sendfile(source)  # With sendfile, the server limits neither client.
 
     def log_message(self, *_: Any) -> None:
         pass
@@ -58,7 +58,7 @@ def fill(root: Path) -> Manifest:
 
 
 def run(command: list[str], folder: Path) -> tuple[float, float]:
-    """In an empty folder, on an idle disk. Gives its seconds and its peak MB."""
+    """Runs a command in an empty folder, once the disk is idle. Returns its seconds and its peak MB."""
     folder.mkdir()
     os.sync()
     start = time.perf_counter()
@@ -99,9 +99,8 @@ def main() -> int:
         crowded = hit_ms(source)
 
     ratio, peak = statistics.median(curl[0] / ours[0] for curl, ours in rounds), max(ours[1] for _, ours in rounds)
-    speeds = [
-        f"{SIZE / 1e6 / statistics.median(side[0] for side in sides):.0f} MB/s" for sides in zip(*rounds, strict=True)
-    ]
+    medians_s = [statistics.median(seconds for seconds, _ in runs) for runs in zip(*rounds, strict=True)]
+    speeds = [f"{SIZE / 1e6 / seconds:.0f} MB/s" for seconds in medians_s]
     rows = [
         ("", "measured", "limit"),
         ("curl | tee | openssl sha256", speeds[0], ""),

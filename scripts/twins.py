@@ -1,8 +1,8 @@
-"""What a dynamic build, an ONNX file and torch.compile cost beside the static PyTorch build of the same model.
+"""Times a dynamic build, an ONNX build and torch.compile beside the static PyTorch build of the same model.
 
     .venv/bin/python scripts/twins.py
 
-Float32, all cores, interleaved. Exits 1 if a dynamic build is over 15% slower, or an ONNX build over 10%.
+The calls are interleaved, in float32 on all cores. Exits 1 if a dynamic build is over 15% slower, or ONNX over 10%.
 """
 
 from __future__ import annotations
@@ -47,10 +47,8 @@ def dynamic() -> Iterator[Twins]:
     model = transformers.AutoModel.from_pretrained(BERT).eval()
     for_all = runner.compile(model, tokens(2, 16), dynamic=True)
     for shape in ((1, 128), (1, 19), (4, 77)):
-        inputs = tokens(*shape)
-        yield Twins(
-            f"BERT-base, dynamic, at {shape[0]}x{shape[1]}", runner.compile(model, inputs), for_all, inputs, 1.15
-        )
+        inputs, name = tokens(*shape), f"BERT-base, dynamic, at {shape[0]}x{shape[1]}"
+        yield Twins(name, runner.compile(model, inputs), for_all, inputs, 1.15)
 
 
 def other_sources(folder: Path) -> Iterator[Twins]:

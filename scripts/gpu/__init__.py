@@ -1,1 +1,1 @@
-"""The parts of scripts/test-gpu."""
+"""Implements scripts/test-gpu."""

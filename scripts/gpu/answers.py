@@ -1,4 +1,4 @@
-"""Whether a model is right on a GPU, and stays right over many calls. One verification can miss a race."""
+"""Checks that a model is right on a GPU and stays right over many calls, since one verification can miss a race."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from runner.runtime.verify.compare import compare
 from runner.runtime.verify.results import Check
 
 _THREADS = 4
-# The batch sizes and lengths that the calls cycle through, so that no call finds its answer left over from the last.
+# The calls cycle through these batch sizes and lengths, so that no call finds its answer left over from the last.
 _SIZES: dict[str, list[tuple[int, int | None]]] = {"static": [(1, None)] * 3, "dynamic": [(2, None), (1, 7), (3, 37)]}
 
 
@@ -40,7 +40,7 @@ def check(context: Context, name: str, device: str, dtype: str, shapes: str) -> 
     inputs = [x.cuda() for x in inputs] if is_resident else inputs
 
     def call_in_turn(numbers: range) -> list[list[Array]]:
-        """All the calls are queued before any result is read, so that they can overlap."""
+        """Queues all the calls before it reads any result, so that they can overlap."""
         with torch.cuda.stream(torch.cuda.Stream()) if is_resident else contextlib.nullcontext():
             return list(map(_arrays, [compiled(inputs[n % len(inputs)]) for n in numbers]))
 
@@ -52,12 +52,12 @@ def check(context: Context, name: str, device: str, dtype: str, shapes: str) -> 
                 for share, own in zip(shares, pool.map(call_in_turn, shares), strict=True)
                 for n, outputs in zip(share, own, strict=True)
             ]
-        text, ok = judge(results, expected, rtol)
+        text, ok = tally(results, expected, rtol)
         context.report(f"{built}; {text}" if threads == 1 else f"from {threads} threads, {text}", ok=ok)
 
 
-def judge(results: Sequence[tuple[int, list[Array]]], expected: Sequence[list[Array]], rtol: float) -> tuple[str, bool]:
-    """Each result comes with the number of its input. Gives a summary, and whether all are within the bound."""
+def tally(results: Sequence[tuple[int, list[Array]]], expected: Sequence[list[Array]], rtol: float) -> tuple[str, bool]:
+    """Returns a summary, and whether all results are within the bound. Each comes with the number of its input."""
     first: dict[int, tuple[list[Array], list[Check]]] = {}
     checks, varied = list[list[Check]](), 0
     for number, outputs in results:

@@ -1,4 +1,4 @@
-"""What a job is given: its settings, a way to report results, and a way to have the machine to itself."""
+"""Gives a job its settings, a way to report results, and a way to have the machine to itself."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ class Context:
     job: str
     folder: str
     lock_file: str
-    """The part's jobs share a lock on it while they build, and take it in turn to be timed."""
+    """The part's jobs share a lock on this file while they build, and take it in turn to be timed."""
     cores: int
-    """This job's share of them."""
+    """The job may use this many cores."""
     ready_s: int
     small: bool
-    """Whether this is a rehearsal, whose speed means nothing."""
+    """This is true in a rehearsal with tiny models, whose speed means nothing."""
     _is_alone: bool = False
 
     @property
@@ -53,7 +53,7 @@ class Context:
             yield
             return
         signal.alarm(0)
-        fcntl.flock(self._lock, fcntl.LOCK_UN)  # Or two jobs could each wait for the other's shared lock.
+        fcntl.flock(self._lock, fcntl.LOCK_UN)  # Otherwise two jobs could each wait for the other's shared lock.
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         self._is_alone = True
         try:

@@ -1,4 +1,4 @@
-"""Real architectures, built from their configurations with seeded weights, so that nothing is downloaded."""
+"""Builds real architectures from their configurations with seeded weights, so that nothing is downloaded."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import transformers
 
 from tank import catalogue
 
-# SmolLM-135M, with 8 of its 30 layers.
+# This is SmolLM-135M, with 8 of its 30 layers.
 _LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 49152, "num_hidden_layers": 8}
 _LLAMA |= {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 
@@ -19,13 +19,13 @@ _TINY_RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1],
 
 
 def build(name: str, *, small: bool) -> Any:
-    """`name` is one of the catalogue's, `llama`, or `tiny-vit`."""
+    """Returns the model that `name` has in the catalogue. The name may also be `llama` or `tiny-vit`."""
     name, small = ("vit-base", True) if name == "tiny-vit" else (name, small)
     settings: dict[str, Any] = _LLAMA if name == "llama" else catalogue.read()[name].listing.configuration
     is_resnet = settings["model_type"] == "resnet"
     if small:
         settings = settings | (_TINY_RESNET if is_resnet else _TINY) | {"num_labels": 10}
-    # With the usual, smaller weights, attention is all but uniform, and a fault in it would hardly show.
+    # With the default, smaller weights, attention is all but uniform, and a fault in it would hardly show.
     config = transformers.AutoConfig.for_model(**settings, initializer_range=0.04, use_cache=False)
     torch.manual_seed(0)
     model = getattr(transformers, config.architectures[0])(config)
@@ -35,7 +35,7 @@ def build(name: str, *, small: bool) -> Any:
 
 
 def example(model: Any, batch: int = 1, length: int | None = None) -> torch.Tensor:
-    """Random images, or `length` random tokens: by default 128, or 16 for a tiny model."""
+    """Returns random images, or `length` random tokens. The default length is 128, or 16 for a tiny model."""
     config = model.config
     if model.main_input_name == "input_ids":
         length = length or (16 if config.hidden_size == _TINY["hidden_size"] else 128)

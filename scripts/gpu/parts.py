@@ -1,10 +1,11 @@
-"""What each part runs. The parts are in order of importance, and so are the jobs within one."""
+"""Lists the jobs of each part. The parts are in order of importance, and so are the jobs within one."""
 
 from __future__ import annotations
 
 from gpu.scheduler import Job, Part
 
 _MODELS = ("minilm-l6", "bert-base-uncased", "resnet-50", "vit-base")
+_CHECKED = (*_MODELS, "llama")
 _CUDA, _VULKAN = ("cuda", "float16"), ("vulkan", "float32")
 _PRECISIONS = (_CUDA, _VULKAN, ("cuda", "float32"))
 _STOCK_PROGRAMS = ("padded-convs", "pad-alone", "convs", "convs-padded-by-gather", "conv-3x3", "conv-1x1")
@@ -18,12 +19,8 @@ PARTS = {
     "answers": Part(
         "five architectures against PyTorch: 100 calls in a row, and 100 from threads with streams of their own",
         [
-            *(Job("answers.check", name, *where, "static") for where in _PRECISIONS for name in (*_MODELS, "llama")),
-            *(
-                Job("answers.check", name, *where, "dynamic")
-                for where in (_CUDA, _VULKAN)
-                for name in (*_MODELS, "llama")
-            ),
+            *(Job("answers.check", name, *where, "static") for where in _PRECISIONS for name in _CHECKED),
+            *(Job("answers.check", name, *where, "dynamic") for where in (_CUDA, _VULKAN) for name in _CHECKED),
         ],
     ),
     "speed": Part(

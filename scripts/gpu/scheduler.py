@@ -21,11 +21,11 @@ from gpu.context import RESULTS, Context
 LOG = "log.txt"
 
 _GRACE_S = 10
-_TIMED_OUT = 124  # The exit status of `timeout`.
+_TIMED_OUT = 124  # `timeout` exits with this status.
 
 
 class Job:
-    """A function of this package, named with its module. It is called with a `Context` and these arguments."""
+    """Names a function of this package as `module.function`. It is called with a `Context` and these arguments."""
 
     def __init__(self, function: str, *arguments: str | int) -> None:
         self.function, self.arguments = function, arguments
@@ -42,7 +42,7 @@ class Part:
 
 
 def run(name: str, part: Part, folder: Path, workers: int, *, small: bool) -> bool:
-    """Gives whether every job ended in time with no failure."""
+    """Runs a part, and returns whether every job ended in time with no failure."""
     folder.mkdir(parents=True, exist_ok=True)
     (results := folder / RESULTS).touch()
     start, earlier = time.monotonic(), results.stat().st_size
@@ -63,7 +63,7 @@ def run(name: str, part: Part, folder: Path, workers: int, *, small: bool) -> bo
 
 
 def _run_job(job: Job, context: Context, limit_s: float) -> str | None:
-    """Gives what went wrong with the process, if anything did."""
+    """Runs a job in a new process, and returns what went wrong with that process, if anything did."""
     if limit_s <= 0:
         return "the part's time ran out before it could start"
     # An interrupt lets the job end its own children, and leaves a traceback of where it was.

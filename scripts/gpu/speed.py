@@ -1,4 +1,4 @@
-"""Speed beside the peers. The jobs build side by side, and each is timed while the others wait."""
+"""Times models beside their peers. The jobs build side by side, and each is timed while the others wait."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runner.perf.bench.results import Speedup, Timing
 from runner.runtime import cores
 
 Targets = Mapping[str, float | None]
-"""The peers, each with the speed-up over it that we aim for, if any."""
+"""Each peer maps to the speed-up over it that we aim for, if there is one."""
 
 
 def cuda(context: Context, name: str, batch: int) -> None:
@@ -66,12 +66,11 @@ def cpu_scaling(context: Context, name: str) -> None:
 
 def cpu_limits(context: Context) -> None:
     for figure in scaling.limits():
-        text = f"{figure.name}: {figure.value:.2f} (target {figure.target})"
-        context.report(text, ok=None if context.small else figure.is_met)
+        context.report(str(figure), ok=None if context.small else figure.is_met)
 
 
 def report(context: Context, result: runner.Benchmark, targets: Targets) -> None:
-    """A peer that cannot run is a failure. No target is met against one that is wrong, or ran on another device."""
+    """Reports a benchmark. A peer must run, and no target is met against one that is wrong or on another device."""
     ours = result.engine()
     assert ours.timing
     text = f"`{result.recipe}` on {result.processor}: {ours.timing.median_ms:.3f} ms, error {ours.relative_error:.1e}"
@@ -92,7 +91,7 @@ def report(context: Context, result: runner.Benchmark, targets: Targets) -> None
 
 
 def _on_cuda(context: Context, targets: Targets, model: Any, **settings: Any) -> None:
-    """cuDNN and Inductor choose their kernels by timing them, so here the peers are also prepared alone."""
+    """Benchmarks on cuda. The peers are prepared alone too, since cuDNN and Inductor choose kernels by timing."""
     measure = driver.run
 
     def measure_alone(*arguments: Any) -> runner.Benchmark:

@@ -1,4 +1,4 @@
-"""An experiment on why stock IREE gets two padded convolutions wrong on an H100's Vulkan, and right on llvmpipe.
+"""Investigates why stock IREE gets two padded convolutions wrong on an H100's Vulkan, and right on llvmpipe.
 
 Each program is called 100 times in four ways: with IREE's SPIR-V header or the corrected one, and on the compute-only
 queue or the general one. It is also run once by iree-run-module, which leaves none of tankrun's code in the way.
@@ -42,7 +42,7 @@ class Pad:
 
 @dataclass(frozen=True)
 class Conv:
-    """A convolution with 64 filters and no padding, then a bias and a ReLU."""
+    """Stands for a convolution with 64 filters and no padding, followed by a bias and a ReLU."""
 
     size: int
     stride: int = 1
@@ -83,7 +83,7 @@ def experiment(context: Context, name: str) -> None:
 def program(
     layers: Sequence[Pad | Conv], images: Sequence[Array], rng: np.random.Generator
 ) -> tuple[str, list[Array], list[Array]]:
-    """Gives the layers as MLIR, the weights that it takes after the image, and NumPy's result for each image."""
+    """Returns the layers as MLIR, the weights that it takes after the image, and NumPy's result for each image."""
     values, weights, body = np.concatenate(images), list[Array](), list[str]()
     for n, layer in enumerate(layers):
         source = _type(values[:1])
@@ -94,8 +94,9 @@ def program(
         filters = rng.standard_normal((_FILTERS, values.shape[1], layer.size, layer.size), np.float32)
         weights += [filters, bias := rng.standard_normal(_FILTERS, np.float32)]
         windows = np.lib.stride_tricks.sliding_window_view(values, filters.shape[2:], (2, 3))
-        sums = np.einsum("nchwij,fcij->nfhw", windows[:, :, :: layer.stride, :: layer.stride], filters, optimize=True)
-        values = np.maximum(sums + bias[:, None, None], 0)
+        strided = windows[:, :, :: layer.stride, :: layer.stride]
+        convolved = np.einsum("nchwij,fcij->nfhw", strided, filters, optimize=True)
+        values = np.maximum(convolved + bias[:, None, None], 0)
         body.append(_conv(n, layer, len(weights) - 2, source, _type(filters), _type(values[:1])))
     arguments = ", ".join([f"%x0: {_type(images[0])}", *(f"%w{n}: {_type(own)}" for n, own in enumerate(weights))])
     result = _type(values[:1])
@@ -107,7 +108,7 @@ def program(
 
 
 def summary(results: Sequence[Array], expected: Sequence[Array]) -> str:
-    """Says how many calls were wrong, and of the first such, where and how. A late fill would leave zeros."""
+    """Says how many calls were wrong, and where and how the first of them was. A late fill would leave zeros."""
     pairs = zip(results, itertools.cycle(expected))
     wrong = [(ours, theirs) for ours, theirs in pairs if not compare("", ours, theirs).passed]
     text = f"{len(wrong)} of {len(results)} calls wrong"

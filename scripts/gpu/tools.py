@@ -1,4 +1,4 @@
-"""The commands other than compile and bench, and the tests."""
+"""Runs the GPU tests, and the commands other than compile and bench."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def tests(context: Context, device: str) -> None:
 
 
 def _built(context: Context, name: str, device: str, dtype: str) -> tuple[Any, Any]:
-    """Gives the model and its input, once its build is in the tank."""
+    """Builds a model into the tank, and returns the original and its input."""
     from gpu import models
 
     model = models.build(name, small=context.small)

@@ -1,4 +1,4 @@
-"""The process that runs one job."""
+"""Runs one job, as the process that the scheduler starts for it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from runner.perf.bench import timer
 
 
 class _NotReady(BaseException):
-    """It is no `Exception`, which a benchmark would take for its peer's failure."""
+    """Ends a job that took too long to get ready. A benchmark would take an `Exception` for its peer's failure."""
 
 
 def main() -> None:

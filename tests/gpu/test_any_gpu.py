@@ -1,4 +1,4 @@
-"""Whole models, with IREE's kernels among ours."""
+"""Runs whole models on each GPU, with IREE's kernels among ours."""
 
 import subprocess
 from pathlib import Path
@@ -53,7 +53,7 @@ def test_a_mean_over_the_tokens_that_count_at_any_length():
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ["clip", "deberta-v2", "llama", "mobilenet-v3", "unet"])
 def test_architectures_at_other_sizes(name, device):
-    """It makes its own comparison, because verification's many draws take minutes on an emulated device."""
+    """Makes its own comparison, because verification's many test cases take minutes on an emulated device."""
     model, call = ARCHITECTURES[name].build(), ARCHITECTURES[name].call
     compiled = runner.compile(model, *call(), dynamic=True, device=device, verify=False)
     assert compiled.recipe.name == "fused"

@@ -1,4 +1,4 @@
-"""scripts/test-gpu, which must not waste a GPU's time on faults of its own."""
+"""Tests scripts/test-gpu, which must not waste a GPU's time on faults of its own."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def timed(context, name):
         time.sleep(0.2)
         context.report(" ".join(path.name for path in Path(context.folder).glob("?")), ok=True)
         Path(context.folder, name).unlink()
-    timer.time_interleaved({"": call}, timer.Plan(0, 1))
+    timer.time_interleaved({"": call}, timer.TimingPlan(0, 1))
 """
 
 
@@ -116,7 +116,7 @@ def test_one_wrong_call_among_many_is_found():
     right = [np.ones((1, 1, 10, 10), np.float32), np.full((1, 1, 10, 10), 2, np.float32)]
     calls = [right[n % 2].copy() for n in range(100)]
     calls[57][0, 0, 4, 4:6] = 0
-    text, ok = answers.judge([(n % 2, [call]) for n, call in enumerate(calls)], [[own] for own in right], 1e-4)
+    text, ok = answers.tally([(n % 2, [call]) for n, call in enumerate(calls)], [[own] for own in right], 1e-4)
     assert not ok and text.startswith("1 of 100 calls wrong, 1 varied")
     assert stock_vulkan.summary(calls, right) == (
         "1 of 100 calls wrong, in 1 ways; in the first, 2.0% of the elements, "
