@@ -15,12 +15,12 @@ from runner.graph.nodes import module_of
 def graph_digest(module: GraphModule) -> str:
     """Covers every op, argument, shape, dtype and module path, in nested graphs too, and no weight's values."""
     digest = hashlib.sha256()
-    for path, part in module.named_modules():
-        if isinstance(part, GraphModule):
-            for node in part.graph.nodes:
+    for path, submodule in module.named_modules():
+        if isinstance(submodule, GraphModule):
+            for node in submodule.graph.nodes:
                 target = getattr(node.target, "__qualname__", node.target)
-                facts = (path, node.op, node.name, target, node.args, node.kwargs, node.meta.get("val"))
-                digest.update(repr(map_aggregate((*facts, module_of(node)), _describe)).encode())
+                fields = (path, node.op, node.name, target, node.args, node.kwargs, node.meta.get("val"))
+                digest.update(repr(map_aggregate((*fields, module_of(node)), _describe)).encode())
     return digest.hexdigest()
 
 

@@ -16,8 +16,8 @@ from torch.utils._sympy.value_ranges import bound_sympy
 from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.interface.sizes import Dimension, Sizes
 from runner.graph.evaluate import outputs_of
-from runner.graph.nodes import arguments, aten, value
-from runner.graph.sizes import Formula, formulas_in, size_of, text_of
+from runner.graph.nodes import arguments, aten, shape, value
+from runner.graph.sizes import Formula, Size, formulas_in, size_of, text_of
 
 _UNBOUNDED = 2**31
 
@@ -28,24 +28,24 @@ def restated(signature: Signature, graph: Graph) -> Signature:
     Each tracing of a graph may tie more of its dimensions together, or fix them.
     """
     placeholders = graph.find_nodes(op="placeholder")
-    inputs = [value(node) for node in placeholders[len(placeholders) - len(signature.inputs) :]]
-    stated: list[tuple[str, Any]] = [
+    inputs = list(zip(signature.inputs, placeholders[len(placeholders) - len(signature.inputs) :], strict=True))
+    declared: list[tuple[str, Any]] = [
         (size, traced)
-        for spec, tensor in zip(signature.inputs, inputs, strict=True)
-        for size, traced in zip(spec.shape, tensor.shape, strict=True)
+        for spec, node in inputs
+        for size, traced in zip(spec.shape, value(node).shape, strict=True)
         if isinstance(size, str) and isinstance(size_of(traced), Formula)
     ]
     symbols: dict[Any, str] = {}
-    for size, traced in sorted(stated, key=lambda pair: not (pair[1].node.expr.is_Symbol and pair[0].isidentifier())):
+    for size, traced in sorted(declared, key=lambda pair: not (pair[1].node.expr.is_Symbol and pair[0].isidentifier())):
         for symbol in sorted(traced.node.expr.free_symbols, key=str):
             symbols.setdefault(symbol, size if traced.node.expr.is_Symbol and size.isidentifier() else symbol.name)
     names = {symbol.name: name for symbol, name in symbols.items()}
-    outputs = [value(node) for node in outputs_of(graph)][-len(signature.outputs) :]
+    outputs = zip(signature.outputs, outputs_of(graph)[-len(signature.outputs) :], strict=True)
     return replace(
         signature,
-        inputs=_with_shapes(signature.inputs, inputs, names),
-        outputs=_with_shapes(signature.outputs, outputs, names),
-        sizes=_sizes(graph, stated[0][1].node.shape_env, symbols, signature.sizes) if stated else Sizes(),
+        inputs=tuple(_with_shape(spec, shape(node), names) for spec, node in inputs),
+        outputs=tuple(_with_shape(spec, shape(node), names) for spec, node in outputs),
+        sizes=_sizes(graph, declared[0][1].node.shape_env, symbols, signature.sizes) if declared else Sizes(),
     )
 
 
@@ -66,13 +66,6 @@ def require_matching_lengths(graph: Graph) -> None:
 
 def tied(signature: Signature, ties: Mapping[str, str]) -> Signature:
     """The signature in which each dimension that `ties` maps to another is replaced by that one."""
-
-    def respelled(specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
-        return tuple(
-            replace(spec, shape=tuple(size if isinstance(size, int) else _renamed(size, ties) for size in spec.shape))
-            for spec in specs
-        )
-
     dimensions: dict[str, Dimension] = {}
     for item in signature.sizes.dimensions:
         first = dimensions.get(name := ties.get(item.name, item.name), item)
@@ -80,17 +73,13 @@ def tied(signature: Signature, ties: Mapping[str, str]) -> Signature:
         dimensions[name] = Dimension(name, max(first.low, item.low), high)
     conditions = sorted({_renamed(condition, ties) for condition in signature.sizes.conditions})
     sizes = Sizes(tuple(dimensions.values()), tuple(conditions))
-    return replace(signature, inputs=respelled(signature.inputs), outputs=respelled(signature.outputs), sizes=sizes)
+    inputs = tuple(_with_shape(spec, spec.shape, ties) for spec in signature.inputs)
+    outputs = tuple(_with_shape(spec, spec.shape, ties) for spec in signature.outputs)
+    return replace(signature, inputs=inputs, outputs=outputs, sizes=sizes)
 
 
-def _with_shapes(
-    specs: Sequence[TensorSpec], tensors: Sequence[torch.Tensor], names: Mapping[str, str]
-) -> tuple[TensorSpec, ...]:
-    shapes = [[size_of(size) for size in tensor.shape] for tensor in tensors]
-    return tuple(
-        replace(spec, shape=tuple(size if isinstance(size, int) else _renamed(size.text, names) for size in shape))
-        for spec, shape in zip(specs, shapes, strict=True)
-    )
+def _with_shape(spec: TensorSpec, sizes: Sequence[Size | str], names: Mapping[str, str]) -> TensorSpec:
+    return replace(spec, shape=tuple(size if isinstance(size, int) else _renamed(str(size), names) for size in sizes))
 
 
 def _sizes(graph: Graph, environment: Any, symbols: Mapping[Any, str], before: Sizes) -> Sizes:
@@ -106,15 +95,17 @@ def _sizes(graph: Graph, environment: Any, symbols: Mapping[Any, str], before: S
         for symbol, name in symbols.items()
     )
     asserted = (item for items in environment.deferred_runtime_asserts.values() for item in items)
-    facts = (environment.replace(item.expr) for item in (*environment.guards, *asserted))
-    open_facts = (
-        text_of(fact)
-        for fact in facts
-        if fact.free_symbols and fact.free_symbols <= ranges.keys() and not bound_sympy(fact, ranges).lower
+    conditions = (environment.replace(item.expr) for item in (*environment.guards, *asserted))
+    undecided = (
+        text_of(condition)
+        for condition in conditions
+        if condition.free_symbols
+        and condition.free_symbols <= ranges.keys()
+        and not bound_sympy(condition, ranges).lower
     )
     divisors = (f"{text_of(item)} != 0" for item in _divisors(graph) if item.free_symbols <= ranges.keys())
     names = {symbol.name: name for symbol, name in symbols.items()}
-    return Sizes(dimensions, tuple(sorted({_renamed(text, names) for text in (*open_facts, *divisors)})))
+    return Sizes(dimensions, tuple(sorted({_renamed(text, names) for text in (*undecided, *divisors)})))
 
 
 def _divisors(graph: Graph) -> set[Any]:

@@ -20,13 +20,13 @@ Caller = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 def ancestors(nodes: Iterable[Node]) -> list[Node]:
     """The nodes and all that they are computed from, in execution order."""
-    found: set[Node] = set()
+    visited: set[Node] = set()
     pending = list(nodes)
     while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
+        if (node := pending.pop()) not in visited:
+            visited.add(node)
             pending += node.all_input_nodes
-    return sorted(found)
+    return sorted(visited)
 
 
 def outputs_of(graph: Graph) -> list[Node]:
@@ -57,9 +57,8 @@ def evaluate(
         return argument
 
     order = ancestors(wanted)
-    dimensions = (
-        dimensions_in(wanted[0].graph, placeholders) if not all(node.meta.get("constant") for node in wanted) else {}
-    )
+    is_constant = all(node.meta.get("constant") for node in wanted)
+    dimensions = {} if is_constant else dimensions_in(wanted[0].graph, placeholders)
     last_user = {source: node for node in order for source in node.all_input_nodes}
     values: dict[Node, Any] = {}
     for node in order:
@@ -80,5 +79,5 @@ def evaluate(
 def dimensions_in(graph: Graph, placeholders: Mapping[str, torch.Tensor | Array]) -> dict[str, int]:
     """Under the graph's own names for them, which are not the signature's."""
     given = [node for node in graph.find_nodes(op="placeholder") if node.name in placeholders]
-    stated: Any = {node.name: substituted(shape(node), repr) for node in given}
-    return Sizes().bind(stated, [placeholders[node.name].shape for node in given])
+    declared: Any = {node.name: substituted(shape(node), repr) for node in given}
+    return Sizes().bind(declared, [placeholders[node.name].shape for node in given])

@@ -19,7 +19,7 @@ ASSERTION = aten._assert_async.msg
 
 Shape = tuple[Size, ...]
 
-_CREDIT, _TENSORS = "tankrun.module", "tankrun.tensors"
+_MODULE_KEY, _TENSORS_KEY = "tankrun.module", "tankrun.tensors"
 
 
 def value(node: Node) -> torch.Tensor:
@@ -51,8 +51,8 @@ def is_constant(node: Node) -> bool:
 
 
 def mark_constancy(node: Node) -> None:
-    is_sized_by_call = bool(formulas_in((node.args, node.kwargs)))
-    node.meta["constant"] = not is_sized_by_call and all(is_constant(source) for source in node.all_input_nodes)
+    has_dynamic_size = bool(formulas_in((node.args, node.kwargs)))
+    node.meta["constant"] = not has_dynamic_size and all(is_constant(source) for source in node.all_input_nodes)
 
 
 def is_data_dependent(node: Node) -> bool:
@@ -85,23 +85,23 @@ def module_of(node: Node) -> str:
 
 def modules_of(node: Node) -> list[str]:
     """The paths of all the modules that the op was called within, outermost first."""
-    if credited := node.meta.get("custom", {}).get(_CREDIT):
-        return [str(credited)]
+    if annotated := node.meta.get("custom", {}).get(_MODULE_KEY):
+        return [str(annotated)]
     paths = [str(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return [path.removeprefix("model").removeprefix(".") for path in paths]
 
 
 def tensors_of(node: Node) -> tuple[list[str], list[str]]:
     """The names of what the op's part of the model reads and of what it gives, where the model has such names."""
-    reads, gives = node.meta.get("custom", {}).get(_TENSORS, ((), ()))
-    return list(reads), list(gives)
+    reads, writes = node.meta.get("custom", {}).get(_TENSORS_KEY, ((), ()))
+    return list(reads), list(writes)
 
 
 @contextmanager
-def credited_to(module: str | None, reads: Sequence[str] = (), gives: Sequence[str] = ()) -> Iterator[None]:
+def credited_to(module: str | None, reads: Sequence[str] = (), writes: Sequence[str] = ()) -> Iterator[None]:
     """For a model that has no submodules, but knows names for its parts: the module of the ops traced within."""
-    notes = ({_CREDIT: module} if module else {}) | ({_TENSORS: [[*reads], [*gives]]} if gives else {})
-    with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate(notes):
+    custom = ({_MODULE_KEY: module} if module else {}) | ({_TENSORS_KEY: [[*reads], [*writes]]} if writes else {})
+    with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate(custom):
         yield
 
 

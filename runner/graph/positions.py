@@ -15,21 +15,19 @@ from runner.graph.views import VIEW_OPS, View
 _SIGNS = {aten.add.Tensor: 1, aten.add.Scalar: 1, aten.sub.Tensor: -1, aten.sub.Scalar: -1}
 
 
-def counting(argument: Any) -> View | None:
+def iota_view(argument: Any) -> View | None:
     """The tensor or number as a view of 0, 1, 2 and so on: each element's value is its own address."""
     if not isinstance(argument, Node):
-        is_integer = type(argument) is int or (
-            isinstance(argument, Formula) and isinstance(argument.symbolic, torch.SymInt)
-        )
-        return View((), (), argument, 0) if is_integer else None
+        is_symbolic = isinstance(argument, Formula) and isinstance(argument.symbolic, torch.SymInt)
+        return View((), (), argument, 0) if is_symbolic or type(argument) is int else None
     if argument.op != "call_function" or getattr(value(argument), "dtype", None) != torch.int64:
         return None
     if argument.target in VIEW_OPS:
-        source = counting(operand(argument))
+        source = iota_view(operand(argument))
         return source and source.after(argument)
     if argument.target is aten.arange.start_step:
         named = arguments(argument)
-        start = counting(named["start"])
+        start = iota_view(named["start"])
         return start and replace(View.dense(shape(argument)), offset=start.offset) if named["step"] == 1 else None
     if argument.target in _SIGNS and arguments(argument)["alpha"] == 1:
         return combined(argument.args[0], _SIGNS[argument.target], argument.args[1], shape(argument))
@@ -38,7 +36,7 @@ def counting(argument: Any) -> View | None:
 
 def combined(a: Any, sign: int, b: Any, sizes: Shape) -> View | None:
     """a + sign * b, broadcast to the sizes."""
-    if not (left := counting(a)) or not (right := counting(b)):
+    if not (left := iota_view(a)) or not (right := iota_view(b)):
         return None
     pairs = zip(left.broadcast(sizes).strides, right.broadcast(sizes).strides, strict=True)
     return View(sizes, tuple(x + sign * y for x, y in pairs), left.offset + sign * right.offset, 0)

@@ -20,14 +20,14 @@ from torch.utils._pytree import tree_map_only
 from runner.graph.nodes import aten
 
 _ULP = torch.finfo(torch.float32).eps
-_PUSH = 32 * _ULP
+_BIAS = 32 * _ULP
 # A rounded value is scaled by this, which is far too little to matter. It shows later ops that the value is not exact,
 # and keeps an op that only moves the value from rounding it again.
 _MARK = 2.0**-45
 
-_STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.floor_divide, aten.remainder, aten.fmod}
+_DISCONTINUOUS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.floor_divide, aten.remainder, aten.fmod}
 _COMPARISONS = {aten.lt, aten.le, aten.gt, aten.ge}
-_CHOICES = {aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.topk}
+_RANKINGS = {aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.topk}
 # PyTorch leaves open the order of ties in these. Each has the position of its argument `dim`.
 _AXIS_OF_RANKING: dict[Any, int] = {aten.topk.default: 2, aten.sort.default: 1}
 # Libraries other than PyTorch often compute these with an error that is small beside 1, and not beside the result.
@@ -40,29 +40,29 @@ class RandomRounding:
     def __init__(self, number: int, *, is_approximate: bool = False) -> None:
         """With `is_approximate`, functions such as sigmoid are off by a ULP of 1, as they are in ONNX Runtime."""
         self._generator = torch.Generator().manual_seed(number)
-        self._push, self._is_approximate = _PUSH * (-1) ** number, is_approximate
+        self._bias, self._is_approximate = _BIAS * (-1) ** number, is_approximate
 
     def __call__(self, op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         packet = getattr(op, "overloadpacket", None)
         if args and _is_float(args[0]):
-            args = (self._operand(op, args, kwargs), *args[1:])
+            args = (self._perturbed_operand(op, args, kwargs), *args[1:])
         result: Any = self._with_ties_shuffled(op, args, kwargs) if op in _AXIS_OF_RANKING else op(*args, **kwargs)
         if self._is_approximate and packet in _SATURATING and _is_float(result):
             result = result + 2 * _ULP * self._noise(result)
         return tree_map_only(_is_float, self._rounded, result)
 
-    def _operand(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    def _perturbed_operand(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         x: Tensor = args[0]
         packet, dtype = getattr(op, "overloadpacket", None), kwargs.get("dtype") or x.dtype
         is_cast = packet is aten._to_copy and not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
         if is_cast and not ((x > torch.iinfo(dtype).min - 1.0) & (x < torch.iinfo(dtype).max + 1.0)).all():
             raise RuntimeError(f"a value is out of the range of {dtype}, so the result is undefined")
-        if is_cast or packet in _STEPS or kwargs.get("rounding_mode"):
-            return torch.where(_is_rounded(x), x + self._push * _scale(x), x)
+        if is_cast or packet in _DISCONTINUOUS or kwargs.get("rounding_mode"):
+            return torch.where(_is_rounded(x), x + self._bias * _magnitude(x), x)
         if packet in _COMPARISONS:  # An element stays equal to a copy of itself, as in `x >= x.max()`.
-            return torch.where(_is_rounded(x) & (x != args[1]), x + self._push * _scale(x), x)
-        if packet in _CHOICES:
-            return torch.where(_is_rounded(x), x * (1 + _PUSH * self._noise(x)), x)
+            return torch.where(_is_rounded(x) & (x != args[1]), x + self._bias * _magnitude(x), x)
+        if packet in _RANKINGS:
+            return torch.where(_is_rounded(x), x * (1 + _BIAS * self._noise(x)), x)
         return x
 
     def _with_ties_shuffled(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -89,7 +89,7 @@ def _is_rounded(x: Tensor) -> Tensor:
     return x != x.float()
 
 
-def _scale(x: Tensor) -> Tensor:
+def _magnitude(x: Tensor) -> Tensor:
     """A sum's error follows the size of its terms, so an element that is small by chance is no more accurate."""
     sizes = x.abs().nan_to_num(0, 0)
     return sizes.maximum(sizes.median()) if x.numel() else sizes

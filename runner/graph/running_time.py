@@ -14,7 +14,7 @@ from runner.graph.sizes import at
 # Seconds on two cores, for PyTorch and the compiled program together.
 _MULTIPLY_ADD, _ELEMENT = 4e-11, 1e-9
 # An input or an output is also drawn or compared in NumPy, and passes through a file.
-_OUTER_ELEMENT = 3e-8
+_IO_ELEMENT = 3e-8
 
 
 def seconds_to_verify(graph: Graph, dimensions: Mapping[str, int]) -> float:
@@ -23,7 +23,7 @@ def seconds_to_verify(graph: Graph, dimensions: Mapping[str, int]) -> float:
     def sizes(node: Node) -> tuple[int, ...]:
         return tuple(map(int, at(dimensions, shape(node))))  # type: ignore[arg-type]
 
-    def terms(node: Node) -> int:
+    def multiply_adds(node: Node) -> int:
         """The multiply-adds for each element of the result."""
         if node.target in (aten.linear.default, aten.mm.default, aten.bmm.default):
             return sizes(operand(node))[-1]
@@ -34,8 +34,7 @@ def seconds_to_verify(graph: Graph, dimensions: Mapping[str, int]) -> float:
         return 2 * sizes(operand(node, 1))[-2] if node.target is aten.scaled_dot_product_attention.default else 0
 
     nodes = [node for node in graph.nodes if is_tensor(node) and not is_constant(node)]
-    outer = {*graph.find_nodes(op="placeholder"), *outputs_of(graph)}
+    boundary = {*graph.find_nodes(op="placeholder"), *outputs_of(graph)}
     computed = (node for node in nodes if not getattr(node.target, "is_view", False))
-    return sum(math.prod(sizes(node)) * (_ELEMENT + _MULTIPLY_ADD * terms(node)) for node in computed) + sum(
-        math.prod(sizes(node)) * _OUTER_ELEMENT for node in nodes if node in outer
-    )
+    computing = sum(math.prod(sizes(node)) * (_ELEMENT + _MULTIPLY_ADD * multiply_adds(node)) for node in computed)
+    return computing + sum(math.prod(sizes(node)) * _IO_ELEMENT for node in nodes if node in boundary)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -86,10 +87,7 @@ def _expanded(expression: Any) -> Any:
 
 
 def product(factors: tuple[Size, ...] | list[Size]) -> Size:
-    total: Size = 1
-    for factor in factors:
-        total = total * factor
-    return total
+    return functools.reduce(operator.mul, factors, 1)
 
 
 def smaller(a: Size, b: Size) -> Size:
@@ -122,14 +120,14 @@ def at(dimensions: Mapping[str, int], arguments: T) -> T:
 
 
 def formulas_in(arguments: object) -> list[Formula]:
-    found: list[Formula] = []
+    formulas: list[Formula] = []
 
-    def note(formula: Formula) -> Formula:
-        found.append(formula)
+    def collect(formula: Formula) -> Formula:
+        formulas.append(formula)
         return formula
 
-    substituted(arguments, note)
-    return found
+    substituted(arguments, collect)
+    return formulas
 
 
 def substituted(arguments: T, replacement: Callable[[Formula], Any]) -> T:

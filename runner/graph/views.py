@@ -93,8 +93,8 @@ def view_sources(node: Node) -> list[tuple[Node, View]]:
         chain.insert(0, node)
         node = operand(node)
         view: View | None = View.dense(shape(node))
-        for link in chain:
-            view = view and view.after(link)
+        for op in chain:
+            view = view and view.after(op)
         if view:
             sources.append((node, view))
     return sources
@@ -103,3 +103,8 @@ def view_sources(node: Node) -> list[tuple[Node, View]]:
 def as_view(node: Node) -> tuple[Node, View]:
     """The buffer that a kernel should bind to read `node` in place, and the view of it."""
     return view_sources(node)[-1]
+
+
+def dense_source(node: Node) -> Node:
+    """Returns the earliest node in a chain of views that holds exactly the elements of `node`, in the same order."""
+    return next(source for source, view in reversed(view_sources(node)) if view.is_whole_buffer)

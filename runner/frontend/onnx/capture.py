@@ -35,11 +35,13 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
     except Untranslatable as gap:
         if options.dynamic or arguments.dynamic_shapes:
             reference([*example.arrays.values()])
-            raise ModelError(f"{_lacking(gap)}\nWithout it, shapes cannot be dynamic. Compile for fixed ones.") from gap
-        return _through_iree(ports, example, reference, gap)
+            raise ModelError(
+                f"{_cannot_translate(failure)}\nWithout it, shapes cannot be dynamic. Compile for fixed ones."
+            ) from failure
+        return _through_iree(ports, example, reference, failure)
     dynamic_shapes = arguments.dynamic_shapes
     if dynamic_shapes is None and options.dynamic:
-        dynamic_shapes = _open_axes(ports, module.fixed)
+        dynamic_shapes = _dynamic_axes(ports, module.fixed)
     call = Arguments((), example.arrays, example.fills, frozenset(module.fixed), dynamic_shapes)
     captured = program.capture(module.forward, call, options, reference)
     signature = captured.signature
@@ -48,7 +50,7 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
 
 
 def _through_iree(
-    ports: Sequence[Port], example: Example, reference: OnnxReference, gap: Untranslatable
+    ports: Sequence[Port], example: Example, reference: OnnxReference, failure: Untranslatable
 ) -> MlirProgram:
     from runner.frontend.onnx.imported import imported
 
@@ -57,17 +59,17 @@ def _through_iree(
         result = imported(ports, example, reference, results)
     except Exception as error:
         raise ModelError(
-            f"{_lacking(gap)}\nNor can IREE import the model: {summarize(error)}\nExport it without that op."
+            f"{_cannot_translate(failure)}\nNor can IREE import the model: {summarize(error)}\nExport it without that op."
         ) from error
-    warn(f"{_lacking(gap)} The model goes through IREE's importer, without tankrun's kernels.")
+    warn(f"{_cannot_translate(failure)} The model goes through IREE's importer, without tankrun's kernels.")
     return result
 
 
-def _lacking(gap: Untranslatable) -> str:
-    return f"tankrun cannot translate {str(gap).removesuffix('.')}."
+def _cannot_translate(failure: Untranslatable) -> str:
+    return f"tankrun cannot translate {str(failure).removesuffix('.')}."
 
 
-def _open_axes(ports: Sequence[Port], fixed: set[str]) -> dict[str, dict[int, Any]]:
+def _dynamic_axes(ports: Sequence[Port], fixed: set[str]) -> dict[str, dict[int, Any]]:
     """As `dynamic_shapes`. Equal names are one dimension, and the tracer works out those with none."""
     axes = {
         port.name: {

@@ -17,8 +17,8 @@ def names_in(model: Path) -> set[str]:
         if not os.fstat(file.fileno()).st_size:
             return names
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            while (found := content.find(_LOCATION)) >= 0:
-                content.seek(found + len(_LOCATION))
+            while (start := content.find(_LOCATION)) >= 0:
+                content.seek(start + len(_LOCATION))
                 length = int.from_bytes(content.read(1))
                 if length >= 0x80:  # A varint. Two bytes hold the length of any path.
                     length += (int.from_bytes(content.read(1)) - 1) << 7

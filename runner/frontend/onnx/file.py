@@ -21,7 +21,7 @@ from runner.frontend.ports import UNNAMED, Port
 
 # Before it, ops broadcast by attributes of their own.
 _OLDEST_OPSET = 7
-_KEEP_INDICES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_INDEX_PRESERVING = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def read(path: Path) -> ModelProto:
@@ -64,11 +64,8 @@ def ports_of(graph: GraphProto) -> list[Port]:
     for output in graph.output:
         if output.type.WhichOneof("value"):
             _dtype(output)
-    return [
-        Port(item.name, _dtype(item), _shape(item), rows.get(item.name))
-        for item in graph.input
-        if item.name not in stored
-    ]
+    inputs = [item for item in graph.input if item.name not in stored]
+    return [Port(item.name, _dtype(item), _shape(item), rows.get(item.name)) for item in inputs]
 
 
 def _dtype(value: ValueInfoProto) -> str:
@@ -104,7 +101,7 @@ def _rows_indexed(graph: GraphProto) -> dict[str, int]:
         if node.op_type == "Gather" and len(node.input) == 2 and tables.get(node.input[0]):
             axis = next((item.i for item in node.attribute if item.name == "axis"), 0)
             name, size = node.input[1], tables[node.input[0]][axis % len(tables[node.input[0]])]
-        elif node.op_type in _KEEP_INDICES and node.input and node.output[0] in rows:
+        elif node.op_type in _INDEX_PRESERVING and node.input and node.output[0] in rows:
             name, size = node.input[0], rows[node.output[0]]
         else:
             continue
@@ -114,14 +111,15 @@ def _rows_indexed(graph: GraphProto) -> dict[str, int]:
 
 def _sort(graph: GraphProto, path: Path) -> None:
     """The standard wants each node after those that it reads, but ONNX Runtime does not, so some files ignore it."""
-    makers = {name: position for position, node in enumerate(graph.node) for name in node.output}
-    given = {item.name for item in (*graph.input, *graph.initializer)} | {
-        s.values.name for s in graph.sparse_initializer
-    }
+    producers = {name: position for position, node in enumerate(graph.node) for name in node.output}
+    given = {item.name for item in (*graph.input, *graph.initializer)}
+    given |= {sparse.values.name for sparse in graph.sparse_initializer}
     for name in (*(name for node in graph.node for name in node.input), *(item.name for item in graph.output)):
-        if name and name not in makers and name not in given:
-            raise _damaged(path, f"nothing in it makes `{name}`")
-    sources = {n: {makers[name] for name in names_read(node) if name in makers} for n, node in enumerate(graph.node)}
+        if name and name not in producers and name not in given:
+            raise _damaged(path, f"nothing in it produces `{name}`")
+    sources = {
+        n: {producers[name] for name in names_read(node) if name in producers} for n, node in enumerate(graph.node)
+    }
     if any(source > n for n, earlier in sources.items() for source in earlier):
         try:
             nodes = [graph.node[n] for n in graphlib.TopologicalSorter(sources).static_order()]
@@ -143,17 +141,17 @@ def _load_external_data(model: ModelProto, path: Path) -> None:
     tensors = [tensor for tensor in _tensors(model.graph) if tensor.data_location == TensorProto.EXTERNAL]
     known = external.names_in(path) if tensors else set()
     for tensor in tensors:
-        place = {entry.key: entry.value for entry in tensor.external_data}
-        name = place.get("location", "")
-        if name not in known or not all(place.get(key, "0").isdecimal() for key in ("offset", "length")):
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        name = entries.get("location", "")
+        if name not in known or not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
             raise _damaged(path, f"it does not say where `{tensor.name}` is kept")
         if (file := external.locate(path, name)) is None:
             raise UsageError(f"{path} keeps weights in {name!r}, outside its folder.\nSave them beside the model.")
         if not file.is_file():
             raise UsageError(f"{path} keeps weights in {name!r}, which is missing.\nPut that file beside the model.")
-        offset = int(place.get("offset", 0))
-        whole = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        if offset + (length := int(place.get("length", whole))) > file.stat().st_size:
+        offset = int(entries.get("offset", 0))
+        byte_size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        if offset + (length := int(entries.get("length", byte_size))) > file.stat().st_size:
             raise UsageError(f"{file} is too short to hold `{tensor.name}`.\nFetch or export the model again.")
         with file.open("rb") as data:
             data.seek(offset)
@@ -163,4 +161,4 @@ def _load_external_data(model: ModelProto, path: Path) -> None:
 
 
 def _damaged(path: Path, cause: str) -> UsageError:
-    return UsageError(f"{path} is not a whole ONNX model: {cause.removesuffix('.')}.\nFetch or export it again.")
+    return UsageError(f"{path} is not a valid ONNX model: {cause.removesuffix('.')}.\nFetch or export it again.")

@@ -74,9 +74,7 @@ def _move(
         positions.append(len(items) + np.arange(array.size).reshape(array.shape))
         items += array.reshape(-1).tolist()
     results = _run(node, [*positions, *arrays[moved:]], opsets)
-    return [
-        OnnxValue.of_items([items[position] for position in result.flat], result.shape, dtype) for result in results
-    ]
+    return [OnnxValue.of_items([items[n] for n in result.flat], result.shape, dtype) for result in results]
 
 
 def _compute(node: NodeProto, arrays: Sequence[Array], dtype: torch.dtype) -> OnnxValue | None:

@@ -68,9 +68,9 @@ class ValueScope:
                 return folded
         attributes = {item.name: self._decode(item) for item in node.attribute}
         results = op.call(inputs, attributes, opset=self.opsets.get("", 0), outputs=len(node.output))
-        if op.folds and all(value.is_knowable for value in given) and not _tests_data(given, results):
-            reveal = functools.partial(_reveal, node, inputs, self.opsets)
-            return [replace(value, reveal=functools.partial(reveal, n)) for n, value in enumerate(results)]
+        if op.folds and all(value.is_knowable for value in given) and not _compares_floats(given, results):
+            resolve = functools.partial(_resolve, node, inputs, self.opsets)
+            return [replace(value, resolve=functools.partial(resolve, n)) for n, value in enumerate(results)]
         return results
 
     def _expand(self, node: NodeProto, inputs: list[OnnxValue | None]) -> list[OnnxValue]:
@@ -110,13 +110,13 @@ def describe(node: NodeProto) -> str:
     return f"{node.op_type} `{node.name}`" if node.name else node.op_type
 
 
-def _tests_data(inputs: Sequence[OnnxValue], results: Sequence[OnnxValue]) -> bool:
+def _compares_floats(inputs: Sequence[OnnxValue], results: Sequence[OnnxValue]) -> bool:
     """Floats that are compared are data and no setting, so a branch on them is no reason to fix an input."""
     reads_floats = any(value.literal is None and value.dtype.is_floating_point for value in inputs)
     return reads_floats and results[0].dtype == torch.bool
 
 
-def _reveal(node: NodeProto, inputs: Sequence[OnnxValue | None], opsets: Mapping[str, int], position: int) -> Array:
+def _resolve(node: NodeProto, inputs: Sequence[OnnxValue | None], opsets: Mapping[str, int], position: int) -> Array:
     if (results := fold(node, inputs, opsets)) is None:
         raise Untranslatable(f"it needs the result of {describe(node)} on a dynamic size")
     return results[position].known

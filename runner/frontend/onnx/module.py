@@ -21,7 +21,7 @@ from runner.frontend.onnx.values import MAX_LITERAL, OnnxValue, named_dtype, tor
 _TAKE_WEIGHTS = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
 
 
-class _Node(torch.nn.Module):
+class _NodeModule(torch.nn.Module):
     """A module for each node, so that a message about a traced op names the node that it came from."""
 
     def __init__(self, step: ScheduledNode) -> None:
@@ -53,7 +53,7 @@ class OnnxModule(torch.nn.Module):
             name = re.sub(r"\W+", "_", step.node.name or f"{step.node.op_type}_{step.node.output[0]}").strip("_")
             while not name or hasattr(self, name):
                 name += "_"
-            self.add_module(name, _Node(step))
+            self.add_module(name, _NodeModule(step))
 
         read = {name for step in steps for name in step.last_reads} | {*self._outputs}
         learned = {name for node in nodes if node.op_type in _TAKE_WEIGHTS for name in node.input}
@@ -70,11 +70,13 @@ class OnnxModule(torch.nn.Module):
     def forward(self, /, **inputs: Tensor) -> Any:
         values = {name: OnnxValue.of_array(array) for name, array in self._literals.items()}
         for position, (name, array) in enumerate(self._weights.items()):
-            reveal = array.copy if array.size <= MAX_LITERAL else None
-            values[name] = OnnxValue.of_tensor(getattr(self, f"_weight{position}"), reveal)
+            resolve = array.copy if array.size <= MAX_LITERAL else None
+            values[name] = OnnxValue.of_tensor(getattr(self, f"_weight{position}"), resolve)
         for name, array in self._example.items():
-            is_setting = array.ndim <= 1 and array.size <= MAX_LITERAL
-            values[name] = OnnxValue.of_tensor(inputs[name], functools.partial(self._fix, name) if is_setting else None)
+            may_be_fixed = array.ndim <= 1 and array.size <= MAX_LITERAL
+            values[name] = OnnxValue.of_tensor(
+                inputs[name], functools.partial(self._fix, name) if may_be_fixed else None
+            )
         scope = ValueScope(ChainMap(values), self._opsets)
         for node in self.children():
             node(scope)

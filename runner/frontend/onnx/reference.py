@@ -54,7 +54,7 @@ class OnnxReference:
             return ReferenceEvaluator(self.model)
         except Exception as error:
             raise ModelError(
-                f"ONNX Runtime cannot load {self.path}, so there is nothing to prove it against: {cause}\n"
+                f"ONNX Runtime cannot load {self.path}, so there is nothing to verify it against: {cause}\n"
                 "Export it again with standard ops."
             ) from error
 

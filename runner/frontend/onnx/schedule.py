@@ -10,7 +10,7 @@ from onnx import GraphProto, NodeProto, helper
 
 OWN_DOMAIN = "tankrun"
 
-_PAIRS = {("MatMul", "Add"), ("ReduceSum", "Log")}
+_FUSED_PAIRS = {("MatMul", "Add"), ("ReduceSum", "Log")}
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ScheduledNode:
 def schedule(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[ScheduledNode]:
     """Leaves out dead nodes, and dead optional outputs at the end of a node's list."""
     needed, steps = set(outputs), []
-    for node in reversed(_with_pairs_joined(nodes, outputs)):
+    for node in reversed(_with_pairs_fused(nodes, outputs)):
         if needed.isdisjoint(node.output):
             continue
         reads = set(names_read(node))
@@ -60,21 +60,20 @@ def _without_dead_outputs(node: NodeProto, needed: set[str]) -> NodeProto:
     return trimmed
 
 
-def _with_pairs_joined(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+def _with_pairs_fused(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
     """Pairs that translate better as one: a linear layer merges with its siblings, and a log-sum keeps its digits."""
     readers = collections.Counter([*outputs, *(name for node in nodes for name in names_read(node))])
-    makers = {name: node for node in nodes for name in node.output if readers[name] == 1 and not node.domain}
+    producers = {name: node for node in nodes for name in node.output if readers[name] == 1 and not node.domain}
 
-    def join(node: NodeProto) -> NodeProto:
+    def fuse(node: NodeProto) -> NodeProto:
         for position, name in enumerate(node.input):
-            first = makers.get(name)
-            if first and not node.domain and not node.attribute and (first.op_type, node.op_type) in _PAIRS:
+            first = producers.get(name)
+            if first and not node.domain and not node.attribute and (first.op_type, node.op_type) in _FUSED_PAIRS:
                 inputs = [*first.input, *node.input[:position], *node.input[position + 1 :]]
-                joined = helper.make_node(
-                    first.op_type + node.op_type, inputs, node.output, first.name, domain=OWN_DOMAIN
-                )
-                joined.attribute.extend(first.attribute)
-                return joined
+                op_type = first.op_type + node.op_type
+                fused = helper.make_node(op_type, inputs, node.output, first.name, domain=OWN_DOMAIN)
+                fused.attribute.extend(first.attribute)
+                return fused
         return node
 
-    return [join(node) for node in nodes]
+    return [fuse(node) for node in nodes]

@@ -35,12 +35,12 @@ class OnnxValue:
     traced: Tensor | None = None
     literal: Array | None = None
     """An array of objects if it holds symbolic sizes."""
-    reveal: Callable[[], Array] | None = None
+    resolve: Callable[[], Array] | None = None
     """Finds a traced tensor's numbers, at the cost of fixing the weights and inputs that they come from."""
 
     @classmethod
-    def of_tensor(cls, tensor: Tensor, reveal: Callable[[], Array] | None = None) -> OnnxValue:
-        return cls(tensor.dtype, traced=tensor, reveal=reveal)
+    def of_tensor(cls, tensor: Tensor, resolve: Callable[[], Array] | None = None) -> OnnxValue:
+        return cls(tensor.dtype, traced=tensor, resolve=resolve)
 
     @classmethod
     def of_array(cls, array: Array) -> OnnxValue:
@@ -60,7 +60,7 @@ class OnnxValue:
 
     @property
     def is_knowable(self) -> bool:
-        return self.literal is not None or self.reveal is not None
+        return self.literal is not None or self.resolve is not None
 
     @functools.cached_property
     def tensor(self) -> Tensor:
@@ -76,9 +76,9 @@ class OnnxValue:
     def known(self) -> Array:
         if self.literal is not None:
             return self.literal
-        if self.reveal is None:
+        if self.resolve is None:
             raise Untranslatable("a shape, an axis or a condition that depends on the data")
-        return self.reveal()
+        return self.resolve()
 
     def number(self, rank: int = 0) -> Any:
         """The value as a Python number, if it broadcasts like one against a tensor of that rank. Else None."""
@@ -97,9 +97,8 @@ def constant(array: Array, dtype: torch.dtype) -> Tensor:
 
 
 def torch_dtype(element_type: int) -> torch.dtype:
-    return named_dtype(
-        "string" if element_type == TensorProto.STRING else helper.tensor_dtype_to_np_dtype(element_type).name
-    )
+    is_string = element_type == TensorProto.STRING
+    return named_dtype("string" if is_string else helper.tensor_dtype_to_np_dtype(element_type).name)
 
 
 def element_type(dtype: torch.dtype) -> int:

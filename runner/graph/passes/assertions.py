@@ -18,7 +18,7 @@ from runner.graph.edit import cast, emit, emit_beside, replace, reshape
 from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import ASSERTION, aten, is_tensor, module_of, operand, value
 
-_ON_TENSORS: Mapping[Any, Any] = {
+_TENSOR_OPS: Mapping[Any, Any] = {
     operator.add: aten.add.Tensor,
     operator.sub: aten.sub.Tensor,
     operator.mul: aten.mul.Tensor,
@@ -64,7 +64,7 @@ def keep_in_tensors(graph: Graph) -> None:
             return _divided(number, operands[0])
         if dtype == torch.float64:
             operands = [item if value(item).dtype == torch.bool else cast(item, dtype) for item in operands]
-        return emit(_ON_TENSORS[number.target], *operands)
+        return emit(_TENSOR_OPS[number.target], *operands)
 
     def assert_on_tensors(check: Node) -> None:
         emit(ASSERTION, as_tensor(check.args[0], check), "the condition of a torch._check is false")
@@ -82,7 +82,7 @@ def keep_in_tensors(graph: Graph) -> None:
 def only_if(assertion: Node, is_reached: Node) -> None:
     """Makes an assertion in a branch of `torch.cond` pass whenever the branch is not taken."""
     skipped = emit(aten.logical_not.default, is_reached)
-    assertion.update_arg(0, emit(aten.logical_or.default, _holds(assertion), skipped))
+    assertion.update_arg(0, emit(aten.logical_or.default, _condition(assertion), skipped))
 
 
 def guard(graph: Graph) -> tuple[Guard, ...]:
@@ -90,7 +90,7 @@ def guard(graph: Graph) -> tuple[Guard, ...]:
     results: dict[Guard, Node] = {}
 
     def add_result(assertion: Node) -> None:
-        key, holds = Guard(module_of(assertion), None, str(assertion.args[1])), _holds(assertion)
+        key, holds = Guard(module_of(assertion), None, str(assertion.args[1])), _condition(assertion)
         results[key] = emit(aten.logical_and.default, results[key], holds) if key in results else holds
 
     for assertion in graph.find_nodes(op="call_function", target=ASSERTION):
@@ -102,7 +102,7 @@ def guard(graph: Graph) -> tuple[Guard, ...]:
     return tuple(results)
 
 
-def _holds(assertion: Node) -> Node:
+def _condition(assertion: Node) -> Node:
     """The condition may be any tensor of one element."""
     condition = reshape(operand(assertion), ())
     return condition if value(condition).dtype == torch.bool else emit(aten.ne.Scalar, condition, 0)
@@ -120,7 +120,7 @@ def _has_tensor_form(number: Node) -> bool:
         return True
     # Any other divisor would need a check of its own.
     is_division = number.target in (operator.mod, operator.floordiv) and isinstance(number.args[1], int)
-    return (is_division or number.target in _ON_TENSORS) and all(map(_has_tensor_form, number.all_input_nodes))
+    return (is_division or number.target in _TENSOR_OPS) and all(map(_has_tensor_form, number.all_input_nodes))
 
 
 def _divided(division: Node, dividend: Node) -> Node:

@@ -23,8 +23,8 @@ def inline(module: GraphModule) -> None:
             continue
         with graph.inserting_before(node):
             condition = emit(aten.ne.Scalar, reshape(condition, ()), 0)
-            sides = zip(branches, (condition, emit(aten.logical_not.default, condition)), strict=True)
-            taken, other = (_results(getattr(module, branch.target), operands, flag) for branch, flag in sides)
+            flagged = zip(branches, (condition, emit(aten.logical_not.default, condition)), strict=True)
+            taken, other = (_inline_branch(getattr(module, branch.target), operands, flag) for branch, flag in flagged)
             if list(map(shape, taken)) != list(map(shape, other)):
                 continue
             for user in list(node.users):
@@ -36,7 +36,7 @@ def inline(module: GraphModule) -> None:
             graph.erase_node(finished)
 
 
-def _results(branch: GraphModule, operands: list[Node], is_taken: Node) -> list[Node]:
+def _inline_branch(branch: GraphModule, operands: list[Node], is_taken: Node) -> list[Node]:
     """Copies a branch into the caller's graph. Its checks on values must not fail when it is not the one taken."""
     inline(branch)
     copies = dict(zip(branch.graph.find_nodes(op="placeholder"), operands, strict=True))

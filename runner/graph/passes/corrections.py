@@ -27,8 +27,8 @@ _Table = Mapping[Any, Decomposition]
 # int8 is here because IREE cannot combine it with a Python number.
 _SIGNED = {torch.int8: torch.int32, torch.uint8: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
 # IREE takes booleans rightly in these. In the others, true is -1 to it, and the sum of two is false.
-_CONNECTIVES = {aten.logical_and, aten.logical_or, aten.logical_xor}
-_LOGICAL = {*_CONNECTIVES, aten.logical_not, aten.bitwise_not, aten.where, aten.any}
+_BINARY_LOGICAL = {aten.logical_and, aten.logical_or, aten.logical_xor}
+_LOGICAL = {*_BINARY_LOGICAL, aten.logical_not, aten.bitwise_not, aten.where, aten.any}
 _BITWISE = {aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor}
 _ARITHMETIC = {torch.Tag.pointwise, torch.Tag.reduction}
 _UNTAGGED = {
@@ -58,26 +58,26 @@ _FILLS = {
 
 
 def correct(graph: Graph) -> None:
-    edit.apply(graph, _FILLS, _fill_with_truth)
-    for rule in (_with_an_axis, _widened, _promoted, _corrected, _broadcast):
+    edit.apply(graph, _FILLS, _normalize_bool_fill)
+    for rule in (_scalars_as_vectors, _widened, _promoted, _decomposed, _broadcast):
         edit.apply(graph, {node.target for node in graph.nodes}, rule)
     views.canonicalize(graph)
 
 
 def respell(graph: Graph, table: _Table) -> None:
     """Replaces each call on real numbers that has a decomposition in the table."""
-    edit.apply(graph, {*table, operator.getitem}, functools.partial(_corrected, real=table, complexes={}))
+    edit.apply(graph, {*table, operator.getitem}, functools.partial(_decomposed, real=table, complexes={}))
     views.canonicalize(graph)
 
 
-def _fill_with_truth(node: Node) -> None:
+def _normalize_bool_fill(node: Node) -> None:
     """IREE keeps the lowest bit of a number that fills booleans, so that 2 is false."""
     position = _FILLS[node.target]  # type: ignore[index]
     if value(node).dtype == torch.bool and position < len(node.args) and type(node.args[position]) in (int, float):
         node.update_arg(position, bool(node.args[position]))
 
 
-def _with_an_axis(node: Node) -> Node | None:
+def _scalars_as_vectors(node: Node) -> Node | None:
     """PyTorch lets an op work along axis 0 of a scalar, as if it were a vector of one element. IREE does not."""
     call, _ = _call_of(node)
     if not _is_left_to_iree(node) or call.target in _WITH_SCALAR_SLICES:
@@ -85,7 +85,7 @@ def _with_an_axis(node: Node) -> Node | None:
     scalars = [x for x in call.all_input_nodes if not shape(x)]
     if not scalars or not {"dim", "dims"} & arguments(call).keys():
         return None
-    return edit.reshape(_called_on(node, {x: edit.reshape(x, (1,)) for x in scalars}), shape(node))
+    return edit.reshape(_with_operands(node, {x: edit.reshape(x, (1,)) for x in scalars}), shape(node))
 
 
 def _widened(node: Node) -> Node | None:
@@ -94,31 +94,29 @@ def _widened(node: Node) -> Node | None:
     if not _is_left_to_iree(node) or not (_has_tag(call, *_ARITHMETIC) or call.target in _UNTAGGED):
         return None
     dtypes = {x: value(x).dtype for x in call.all_input_nodes}
-    is_logical = _family(call) in _LOGICAL or (call.target in _BITWISE and {*dtypes.values()} == {torch.bool})
+    is_logical = _overload_packet(call) in _LOGICAL or (call.target in _BITWISE and {*dtypes.values()} == {torch.bool})
     signed = _SIGNED if is_logical else _SIGNED | {torch.bool: torch.int32}
     wide = {x: edit.cast(x, signed[dtype]) for x, dtype in dtypes.items() if dtype in signed}
-    return edit.cast(_called_on(node, wide), value(node).dtype) if wide else None
+    return edit.cast(_with_operands(node, wide), value(node).dtype) if wide else None
 
 
 def _promoted(node: Node) -> Node | None:
     """Many of IREE's elementwise ops fail on an integer operand where the result is a float, as in `sqrt`."""
     if not _is_left_to_iree(node) or not _has_tag(node, torch.Tag.pointwise) or not value(node).is_floating_point():
         return None
-    dtypes = {x: value(x).dtype for x in node.all_input_nodes}
-    integers = [
-        x for x, dtype in dtypes.items() if dtype.is_signed and not (dtype.is_floating_point or dtype.is_complex)
-    ]
-    return _called_on(node, {x: edit.cast(x, value(node).dtype) for x in integers}) if integers else None
+    signed = [x for x in node.all_input_nodes if value(x).dtype.is_signed]
+    integers = [x for x in signed if not (value(x).is_floating_point() or value(x).is_complex())]
+    return _with_operands(node, {x: edit.cast(x, value(node).dtype) for x in integers}) if integers else None
 
 
 def _broadcast(node: Node) -> Node | None:
     """IREE gives the result of a logical op the shape of its first operand."""
-    if _family(node) not in _CONNECTIVES or all(shape(x) == shape(node) for x in node.all_input_nodes):
+    if _overload_packet(node) not in _BINARY_LOGICAL or all(shape(x) == shape(node) for x in node.all_input_nodes):
         return None
-    return _called_on(node, {x: edit.emit(aten.expand.default, x, list(shape(node))) for x in node.all_input_nodes})
+    return _with_operands(node, {x: edit.emit(aten.expand.default, x, list(shape(node))) for x in node.all_input_nodes})
 
 
-def _corrected(node: Node, real: _Table = LATE, complexes: _Table = COMPLEX) -> Node | None:
+def _decomposed(node: Node, real: _Table = LATE, complexes: _Table = COMPLEX) -> Node | None:
     """Each of an op's several results is respelled alone, and what they share is merged afterwards."""
     call, _ = _call_of(node)
     is_complex = any(is_tensor(x) and value(x).is_complex() for x in (node, *call.all_input_nodes))
@@ -131,7 +129,7 @@ def _corrected(node: Node, real: _Table = LATE, complexes: _Table = COMPLEX) -> 
 def traced(node: Node, function: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> Node | None:
     """Emits what plain PyTorch code computes from some nodes, as a replacement for `node`. The code may decline."""
     recorder, position = _Recorder(node), _call_of(node)[1]
-    args, kwargs = map_arg(for_fakes((args, kwargs or {})), functools.cache(recorder.stand_in))
+    args, kwargs = map_arg(for_fakes((args, kwargs or {})), functools.cache(recorder.fake_for))
     mode = detect_fake_mode(value(node))
     assert mode and mode.shape_env
     with mode, mode.shape_env.suppress_guards(), recorder:
@@ -147,7 +145,7 @@ def _call_of(node: Node) -> tuple[Node, int | None]:
     return (arguments[0], arguments[1]) if node.target is operator.getitem else (node, None)
 
 
-def _called_on(node: Node, substitutes: Mapping[Node, Node]) -> Node:
+def _with_operands(node: Node, substitutes: Mapping[Node, Node]) -> Node:
     """The same result of the same op, with some of its operands replaced."""
     call, position = _call_of(node)
     assert callable(call.target)
@@ -164,7 +162,7 @@ def _has_tag(call: Node, *tags: torch.Tag) -> bool:
     return any(tag in getattr(call.target, "tags", ()) for tag in tags)
 
 
-def _family(call: Node) -> Any:
+def _overload_packet(call: Node) -> Any:
     return getattr(call.target, "overloadpacket", None)
 
 
@@ -176,7 +174,7 @@ class _Recorder(TorchDispatchMode):
         self._neighbour = neighbour
         self._nodes: dict[int, tuple[Node, torch.Tensor]] = {}
 
-    def stand_in(self, node: Node) -> torch.Tensor:
+    def fake_for(self, node: Node) -> torch.Tensor:
         """A tensor of its own, because nodes may share theirs."""
         with value(node).fake_mode:  # type: ignore[attr-defined]
             tensor = value(node).new_empty(value(node).shape)
@@ -192,12 +190,11 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(op._schema.returns[0].type, torch.TensorType):
             return op(*args, **kwargs or {})
         if op is aten.detach.default:
-            return self.stand_in(self.node_of(args[0]))
+            return self.fake_for(self.node_of(args[0]))
         operands, keywords = map_aggregate((tuple(args), kwargs or {}), self.node_of)
         # The sizes that PyTorch goes by may make a view of what in our graph, which has no strides, is a reshape.
-        node = edit.emit_beside(
-            self._neighbour, aten.reshape.default if op is aten.view.default else op, *operands, **keywords
-        )
+        target = aten.reshape.default if op is aten.view.default else op
+        node = edit.emit_beside(self._neighbour, target, *operands, **keywords)
         if isinstance(node.meta["val"], torch.Tensor):
-            return self.stand_in(node)
-        return tuple(self.stand_in(edit.emit(operator.getitem, node, n)) for n in range(len(node.meta["val"])))
+            return self.fake_for(node)
+        return tuple(self.fake_for(edit.emit(operator.getitem, node, n)) for n in range(len(node.meta["val"])))

@@ -22,7 +22,7 @@ from runner.graph.passes import assertions, branches, decompositions, refusals
 from runner.graph.rounding import RandomRounding
 from runner.graph.running_time import seconds_to_verify
 
-_SMALL = 2**16
+_MAX_NUDGED_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,11 @@ class Decomposed:
         """
         bound = self.bind(inputs)
         for name, tensor in bound.items():
-            if nudge and tensor.is_floating_point() and (name not in self.weights or tensor.numel() <= _SMALL):
+            if (
+                nudge
+                and tensor.is_floating_point()
+                and (name not in self.weights or tensor.numel() <= _MAX_NUDGED_ELEMENTS)
+            ):
                 bound[name] = torch.where(tensor == tensor.round(), tensor, tensor * (1 - nudge))  # Masks stay whole.
         return self._arrays(evaluate(outputs_of(self.graph), bound, precision))
 
@@ -68,10 +72,10 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             exported = exported.run_decompositions(decompositions.table(also))
-            for part in exported.graph_module.modules():
-                for node in part.graph.nodes:
+            for submodule in exported.graph_module.modules():
+                for node in submodule.graph.nodes:
                     node.meta["constant"] = False  # For `emit`. What is truly constant is worked out below.
-                assertions.keep_in_tensors(part.graph)
+                assertions.keep_in_tensors(submodule.graph)
             branches.inline(exported.graph_module)
             require_matching_lengths(exported.graph)
             # `as_strided` reads memory as PyTorch laid it out, so it is resolved while the graph still says how.

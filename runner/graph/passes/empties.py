@@ -17,30 +17,26 @@ def remove(graph: Graph) -> None:
     empty = {node for node in graph.nodes if is_tensor(node) and not numel(node)}
     if not empty:
         return
-    apply(graph, SCATTERS, _without_writing_nothing)
-    apply(graph, _BIASES, _without_summing_nothing)
+    apply(graph, SCATTERS, _without_empty_scatter)
+    apply(graph, _BIASES, _without_empty_reduction)
     for node in [node for node in graph.nodes if node in empty]:
-        with graph.inserting_before(node if node.op != "placeholder" else _first_use(graph)):
+        first_op = next(item for item in graph.nodes if item.op != "placeholder")
+        with graph.inserting_before(first_op if node.op == "placeholder" else node):
             node.replace_all_uses_with(_zeros_like(node))
     for node in graph.nodes:
         if node.op == "call_function":
             mark_constancy(node)
 
 
-def _first_use(graph: Graph) -> Node:
-    first: Node = next(node for node in graph.nodes if node.op != "placeholder")
-    return first
-
-
 def _zeros_like(node: Node) -> Node:
     return emit_beside(node, aten.full.default, list(shape(node)), 0, dtype=value(node).dtype)
 
 
-def _without_writing_nothing(node: Node) -> Node | None:
+def _without_empty_scatter(node: Node) -> Node | None:
     return operand(node) if any(not numel(source) for source in node.all_input_nodes) else None
 
 
-def _without_summing_nothing(node: Node) -> Node | None:
+def _without_empty_reduction(node: Node) -> Node | None:
     named = arguments(node)
     if not numel(node) or all(map(numel, node.all_input_nodes)):
         return None

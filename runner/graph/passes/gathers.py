@@ -33,5 +33,5 @@ def _as_gather(node: Node) -> Node | None:
     x, dim, start, end, step = arguments(node).values()
     if step == 1 or is_constant(node):
         return None
-    places = emit(aten.slice.Tensor, emit_beside(node, aten.arange.default, shape(x)[dim]), 0, start, end, step)
-    return emit(aten.index.Tensor, x, [*[None] * (dim % len(shape(x))), places])
+    positions = emit(aten.slice.Tensor, emit_beside(node, aten.arange.default, shape(x)[dim]), 0, start, end, step)
+    return emit(aten.index.Tensor, x, [*[None] * (dim % len(shape(x))), positions])

@@ -16,9 +16,9 @@ from runner.core.interface.signature import Guard, IndexRange
 from runner.graph.edit import apply, cast, emit, permute, replace, reshape
 from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import arguments, aten, describe, is_constant, numel, shape, value
-from runner.graph.positions import counting
+from runner.graph.positions import iota_view
 from runner.graph.sizes import Size, formulas_in, product
-from runner.graph.views import view_sources
+from runner.graph.views import dense_source
 
 _ALONG_ONE_AXIS = {
     aten.gather.default,
@@ -45,9 +45,9 @@ def guard(graph: Graph) -> IndexChecks:
 
     def protect(node: Node) -> None:
         for index, start, stop in list(_indices_of(node)):
-            if is_constant(index) or not numel(index) or _counts_up_to(index, stop):
+            if is_constant(index) or not numel(index) or _is_arange(index, stop):
                 continue
-            source = _whole_source(index)
+            source = dense_source(index)
             valid = IndexRange(start, stop) if isinstance(start, int) and isinstance(stop, int) else None
             if valid and source in inputs:
                 ranges[inputs.index(source)] = valid.within(ranges.get(inputs.index(source), valid))
@@ -62,7 +62,7 @@ def guard(graph: Graph) -> IndexChecks:
         replace(node, protect)
     graph.output_node().args = ((*outputs_of(graph), *guards),)
     for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
-        replace(node, _count_from_start)
+        replace(node, _wrap_negative_indices)
     apply(graph, {aten.index.Tensor}, _with_one_index)
     return IndexChecks(ranges, tuple(guards.values()))
 
@@ -73,16 +73,16 @@ def only_if(node: Node, is_reached: Node) -> None:
         node.replace_input_with(index, emit(aten.mul.Tensor, index, cast(is_reached, value(index).dtype)))
 
 
-def _count_from_start(node: Node) -> None:
+def _wrap_negative_indices(node: Node) -> None:
     """IREE's `index_put` takes a negative index as an address before the tensor."""
     indices, sizes = list(arguments(node)["indices"]), (stop for *_, stop in _indices_of(node))
     for n, index in enumerate(indices):
         if index is not None and value(index).dtype != torch.bool:
-            indices[n] = _from_start(index, next(sizes))
+            indices[n] = _wrapped(index, next(sizes))
     node.update_arg(1, indices)
 
 
-def _from_start(index: Node, size: Size) -> Node:
+def _wrapped(index: Node, size: Size) -> Node:
     return emit(aten.where.self, emit(aten.lt.Scalar, index, 0), emit(aten.add.Tensor, index, size), index)
 
 
@@ -92,18 +92,17 @@ def _with_one_index(node: Node) -> Node | None:
     axes, sizes = [axis for axis, index in enumerate(indices) if index is not None], shape(x)
     if len(axes) < 2 or not formulas_in([shape(indices[axis]) for axis in axes]):
         return None
-    merged = _from_start(cast(indices[axes[0]], torch.int64), sizes[axes[0]])
+    merged = _wrapped(cast(indices[axes[0]], torch.int64), sizes[axes[0]])
     for axis in axes[1:]:
-        merged = emit(
-            aten.add.Tensor, emit(aten.mul.Tensor, merged, sizes[axis]), _from_start(indices[axis], sizes[axis])
-        )
+        scaled = emit(aten.mul.Tensor, merged, sizes[axis])
+        merged = emit(aten.add.Tensor, scaled, _wrapped(indices[axis], sizes[axis]))
     # The indices' own axes take the place of adjacent ones, and otherwise come first.
-    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    position = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     others = [axis for axis in range(len(sizes)) if axis not in axes]
-    before, after = [sizes[axis] for axis in others[:place]], [sizes[axis] for axis in others[place:]]
-    x = permute(x, [*others[:place], *axes, *others[place:]])
+    before, after = [sizes[axis] for axis in others[:position]], [sizes[axis] for axis in others[position:]]
+    x = permute(x, [*others[:position], *axes, *others[position:]])
     x = reshape(x, [*before, product([sizes[axis] for axis in axes]), *after])
-    return emit(aten.index.Tensor, x, [*[None] * place, merged])
+    return emit(aten.index.Tensor, x, [*[None] * position, merged])
 
 
 def _indices_of(node: Node) -> Iterator[tuple[Node, Size, Size]]:
@@ -125,13 +124,8 @@ def _indices_of(node: Node) -> Iterator[tuple[Node, Size, Size]]:
                 yield index, 0 - size, size
 
 
-def _counts_up_to(index: Node, stop: Size) -> bool:
-    view = counting(index)
+def _is_arange(index: Node, stop: Size) -> bool:
+    view = iota_view(index)
     if view is None or view.offset != 0:
         return False
     return [(size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if stride] == [(stop, 1)]
-
-
-def _whole_source(index: Node) -> Node:
-    """The furthest node that holds just the index's values."""
-    return next(source for source, view in reversed(view_sources(index)) if view.is_whole_buffer)

@@ -24,11 +24,8 @@ def check(exported: ExportedProgram, *, is_training: bool) -> None:
             "Pass them in as an input."
         )
     if changed:
-        what = (
-            "one of its inputs"
-            if changed[0].kind == OutputKind.USER_INPUT_MUTATION
-            else f"`{_name(changed[0].target)}`"
-        )
+        is_input = changed[0].kind == OutputKind.USER_INPUT_MUTATION
+        what = "one of its inputs" if is_input else f"`{_name(changed[0].target)}`"
         raise ModelError(
             f"The model changes {what} in place, and a compiled model keeps no state and changes no input.\n"
             "Return the new value instead, or work on a clone."
@@ -68,7 +65,7 @@ def _check_is_static(node: Node) -> None:
             remedy = "\nUse scaled_dot_product_attention with a mask." if "attention" in node.target.name() else ""
             raise ModelError(f"The model uses {describe(node)}, which tankrun cannot compile.{remedy}")
         raise ModelError(
-            f"The model loops on its data, or branches on a size or to unlike shapes ({describe(node)}).\n"
+            f"The model loops on its data, branches on a size, or has branches whose shapes differ ({describe(node)}).\n"
             "Use torch.where, or compile each branch as a model of its own."
         )
     if is_data_dependent(node):

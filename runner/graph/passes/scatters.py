@@ -23,11 +23,11 @@ SCATTERS = {
 
 
 def isolate(graph: Graph) -> None:
-    apply(graph, {aten.scatter_reduce.two}, _count_axis_from_start)
+    apply(graph, {aten.scatter_reduce.two}, _wrap_negative_axis)
     apply(graph, SCATTERS, _isolate)
 
 
-def _count_axis_from_start(node: Node) -> None:
+def _wrap_negative_axis(node: Node) -> None:
     """A negative axis crashes the compiler in `scatter_reduce`."""
     node.update_arg(1, arguments(node)["dim"] % max(len(shape(node)), 1))
 

@@ -20,7 +20,7 @@ from runner.graph.nodes import aten, is_constant, is_float32, operand, shape
 from runner.graph.passes.corrections import traced
 
 _LIMITS = torch.finfo(torch.float32)
-_LEAST_NORMAL, _LEAST_DENORMAL = math.log(_LIMITS.tiny), math.log(_LIMITS.tiny * _LIMITS.eps)
+_LOG_MIN_NORMAL, _LOG_MIN_DENORMAL = math.log(_LIMITS.tiny), math.log(_LIMITS.tiny * _LIMITS.eps)
 _BASES = {aten.log.default: math.e, aten.log2.default: 2, aten.log10.default: 10}
 
 
@@ -30,12 +30,9 @@ def fuse_logarithms(graph: Graph) -> None:
 
 def _fused(node: Node) -> Node | None:
     source = operand(node)
-    if (
-        source.target not in _LOGARITHMS
-        or is_constant(node)
-        or not is_float32(source, operand(source))
-        or not shape(node)
-    ):
+    if source.target not in _LOGARITHMS or is_constant(node):
+        return None
+    if not is_float32(source, operand(source)) or not shape(node):
         return None
     natural, base = _LOGARITHMS[source.target], _BASES[node.target]  # type: ignore[index]
     return traced(node, lambda *args: natural(*args) / math.log(base), source.args)
@@ -46,8 +43,8 @@ def _rounded(exponent: Tensor, divisor: Tensor) -> Tensor:
 
     A denormal number is a whole multiple of the least one.
     """
-    exact, multiple = exponent - divisor.log(), ((exponent - _LEAST_DENORMAL).exp().round() / divisor).round()
-    return torch.where(exact < _LEAST_NORMAL, multiple.log() + _LEAST_DENORMAL, exact)
+    exact, multiple = exponent - divisor.log(), ((exponent - _LOG_MIN_DENORMAL).exp().round() / divisor).round()
+    return torch.where(exact < _LOG_MIN_NORMAL, multiple.log() + _LOG_MIN_DENORMAL, exact)
 
 
 def _of_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:

@@ -22,9 +22,8 @@ def check(graph: Graph) -> None:
     for node in graph.nodes:
         if not isinstance(op := node.target, torch._ops.OpOverload) or not node.users or is_constant(node):
             continue
-        is_integer_volume = (
-            op is aten.convolution.default and len(shape(node)) == 5 and not value(node).is_floating_point()
-        )
+        is_conv3d = op is aten.convolution.default and len(shape(node)) == 5
+        is_integer_volume = is_conv3d and not value(node).is_floating_point()
         if is_integer_volume or op in _NEVER_LOWERED or not (_is_in_iree(op) or _has_decomposition(op)):
             raise ModelError(
                 f"tankrun cannot compile {describe(node)}{' on volumes of integers' * is_integer_volume}.\n"

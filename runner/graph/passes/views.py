@@ -10,7 +10,7 @@ from torch.fx.node import map_aggregate
 
 from runner.graph.edit import apply, cast, emit, narrow, prune, reshape
 from runner.graph.nodes import arguments, aten, numel, operand, shape, value
-from runner.graph.views import VIEW_OPS, view_sources
+from runner.graph.views import VIEW_OPS, dense_source
 
 _RESHAPES = {
     aten.view.default,
@@ -40,21 +40,18 @@ def simplify(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_function":
             # Compared as text, because 1, 1.0 and True are equal as numbers but not as arguments.
-            twin = seen.setdefault((node.target, repr(map_aggregate((node.args, node.kwargs), repr))), node)
-            if twin is not node:
-                node.replace_all_uses_with(twin)
+            first = seen.setdefault((node.target, repr(map_aggregate((node.args, node.kwargs), repr))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
     prune(graph)
 
 
 def _shortcut(node: Node) -> Node | None:
     if not numel(node):
         return None
-    source = next(source for source, view in reversed(view_sources(node)) if view.is_whole_buffer)
-    if source is node or (
-        node.target is aten.reshape.default and source is operand(node) and shape(source) != shape(node)
-    ):
-        return None
-    return reshape(source, shape(node))
+    source = dense_source(node)
+    is_shortest = node.target is aten.reshape.default and source is operand(node) and shape(source) != shape(node)
+    return None if source is node or is_shortest else reshape(source, shape(node))
 
 
 def _split_as_slice(node: Node) -> Node | None:

@@ -26,10 +26,10 @@ def branch(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> 
 def loop(limit: int | None, condition: bool | None, *carried: OnnxValue, body: Subgraph) -> list[OnnxValue | Tensor]:
     states = list(carried)
     rows: list[list[OnnxValue]] = []
-    goes_on = OnnxValue.of_array(np.array(condition is None or condition))
-    while (limit is None or len(rows) < limit) and (condition is None or goes_on.known.item()):
+    keep_going = OnnxValue.of_array(np.array(condition is None or condition))
+    while (limit is None or len(rows) < limit) and (condition is None or keep_going.known.item()):
         _check_count(len(rows) + 1)
-        goes_on, *results = body(OnnxValue.of_array(np.array(len(rows))), goes_on, *states)
+        keep_going, *results = body(OnnxValue.of_array(np.array(len(rows))), keep_going, *states)
         states = results[: len(carried)]
         rows.append(results[len(carried) :])
     return [*states, *(torch.stack(column) for column in _columns(rows))]

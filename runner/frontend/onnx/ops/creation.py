@@ -75,7 +75,7 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> T
 
 
 @op("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", folds=False)
-def draw(*inputs: OnnxValue, **attributes: Any) -> NoReturn:
+def refuse_random(*inputs: OnnxValue, **attributes: Any) -> NoReturn:
     raise ModelError(
         "The model draws random numbers, so it cannot be verified.\nExport it for inference, or pass them in."
     )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.frontend.onnx.ops.creation import draw
+from runner.frontend.onnx.ops.creation import refuse_random
 from runner.frontend.onnx.ops.table import Operand, op
 from runner.frontend.onnx.values import OnnxValue, torch_dtype
 
@@ -96,7 +96,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Tan": torch.tan,
     "Tanh": torch.tanh,
 }
-_OF_SEVERAL = {
+_N_ARY = {
     "Add": _binary(operator.add, commutes=True),
     "Sub": _binary(operator.sub),
     "Mul": _binary(operator.mul, commutes=True),
@@ -117,7 +117,7 @@ _OF_SEVERAL = {
     "Min": _variadic(torch.minimum),
     "Sum": _variadic(torch.add),
 }
-for _name, _function in ({name: _unary(function) for name, function in _UNARY.items()} | _OF_SEVERAL).items():
+for _name, _function in ({name: _unary(function) for name, function in _UNARY.items()} | _N_ARY).items():
     op(_name)(_function)
 
 
@@ -179,5 +179,5 @@ def dropout(
     x: Tensor, ratio: OnnxValue | float = 0.5, training_mode: bool = False, *, seed: int = 0
 ) -> tuple[Tensor, Tensor]:
     if training_mode and (ratio.known.item() if isinstance(ratio, OnnxValue) else ratio):
-        draw()
+        refuse_random()
     return x, torch.ones_like(x, dtype=torch.bool)

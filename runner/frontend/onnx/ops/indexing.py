@@ -26,20 +26,20 @@ def gather(x: Tensor, indices: OnnxValue, *, axis: int = 0) -> Tensor:
 
 @op("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.gather(axis, _from_start(indices, x.shape[axis]))
+    return x.gather(axis, _wrapped(indices, x.shape[axis]))
 
 
 @op("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     indexed = batch_dims + indices.shape[-1]
     matrix = x.reshape(math.prod(x.shape[:indexed]), math.prod(x.shape[indexed:]))
-    result = matrix.index_select(0, _rows(indices, x.shape[:indexed], batch_dims))
+    result = matrix.index_select(0, _flat_indices(indices, x.shape[:indexed], batch_dims))
     return result.reshape((*indices.shape[:-1], *x.shape[indexed:]))
 
 
 @op("ScatterElements", "Scatter")
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
-    indices = _from_start(indices, x.shape[axis])
+    indices = _wrapped(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
     if reduction not in _REDUCTIONS:
@@ -49,9 +49,9 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
 
 @op("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    depth = indices.shape[-1]
-    rows = _rows(indices, x.shape[:depth], 0)
-    matrix = x.reshape(-1, math.prod(x.shape[depth:]))
+    rank = indices.shape[-1]
+    rows = _flat_indices(indices, x.shape[:rank], 0)
+    matrix = x.reshape(-1, math.prod(x.shape[rank:]))
     updates = updates.reshape(-1, matrix.shape[1])
     return scatter_elements(matrix, rows.unsqueeze(1).expand_as(updates), updates, reduction=reduction).reshape(x.shape)
 
@@ -71,16 +71,16 @@ def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 
     return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
 
 
-def _from_start(indices: Tensor, size: int) -> Tensor:
+def _wrapped(indices: Tensor, size: int) -> Tensor:
     indices = indices.long()
     return torch.where(indices < 0, indices + size, indices)
 
 
-def _rows(indices: Tensor, sizes: Sequence[int], batch_dims: int) -> Tensor:
+def _flat_indices(indices: Tensor, sizes: Sequence[int], batch_dims: int) -> Tensor:
     """Each tuple of indices as one. IREE cannot take several at once where sizes are dynamic."""
-    batches, places = math.prod(sizes[:batch_dims]), math.prod(indices.shape[batch_dims:-1])
+    batches, count = math.prod(sizes[:batch_dims]), math.prod(indices.shape[batch_dims:-1])
     rows, is_valid = torch.arange(batches).unsqueeze(1), torch.ones((), dtype=torch.bool)
-    for index, size in zip(indices.reshape(batches, places, -1).unbind(2), sizes[batch_dims:], strict=True):
-        rows, is_valid = rows * size + _from_start(index, size), is_valid & (index >= -size) & (index < size)
+    for index, size in zip(indices.reshape(batches, count, -1).unbind(2), sizes[batch_dims:], strict=True):
+        rows, is_valid = rows * size + _wrapped(index, size), is_valid & (index >= -size) & (index < size)
     # An index beyond its own axis could still name a row. It must fail the range check instead.
     return torch.where(is_valid, rows, math.prod(sizes)).flatten()

@@ -13,7 +13,7 @@ from runner.frontend.onnx.ops.table import Operand, op
 from runner.frontend.onnx.values import OnnxValue
 
 # Exporters write "to the end" as the largest int32 or int64.
-_FAR = 2**31 - 1
+_TO_THE_END = 2**31 - 1
 
 
 @op("Identity", folds=False)
@@ -81,9 +81,8 @@ def split_up(
 def slice_of(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
-    for start, end, axis, step in zip(
-        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
-    ):
+    sliced_axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    for start, end, axis, step in zip(starts, ends, sliced_axes, steps, strict=True):
         x = _sliced(x, axis, start, end, step)
     return x
 
@@ -92,7 +91,7 @@ def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
     if step < 0:  # The same elements, counted from the other end of the flipped axis.
         size = x.shape[axis]
         return _sliced(x.flip(axis), axis, torch.sym_min(_mirrored(start, size), size - 1), _mirrored(end, size), -step)
-    return along(x, axis, slice(start, None if isinstance(end, int) and end >= _FAR else end, step))
+    return along(x, axis, slice(start, None if isinstance(end, int) and end >= _TO_THE_END else end, step))
 
 
 def along(x: Tensor, axis: int, index: slice | Tensor | int) -> Tensor:
@@ -102,7 +101,7 @@ def along(x: Tensor, axis: int, index: slice | Tensor | int) -> Tensor:
 def _mirrored(position: int, size: int) -> int:
     if position < 0:
         return -1 - position
-    return 0 if isinstance(position, int) and position >= _FAR else torch.sym_max(size - 1 - position, 0)
+    return 0 if isinstance(position, int) and position >= _TO_THE_END else torch.sym_max(size - 1 - position, 0)
 
 
 @op("Pad")
@@ -114,10 +113,8 @@ def pad(
         widths[axis] = pads[n], pads[n + len(pads) // 2]
     for axis, (before, after) in enumerate(widths):
         if before < 0 or after < 0:
-            wanted, x = (
-                before + x.shape[axis] + after,
-                along(x, axis, slice(max(-before, 0), after if after < 0 else None)),
-            )
+            wanted = before + x.shape[axis] + after
+            x = along(x, axis, slice(max(-before, 0), after if after < 0 else None))
             widths[axis] = min(max(before, 0), wanted), min(max(after, 0), wanted)
     if mode == "constant" and isinstance(value, Tensor):
         inside = padded(torch.ones_like(x, dtype=torch.float32), widths, 0) > 0
@@ -126,7 +123,7 @@ def pad(
         return padded(x, widths, value or 0)
     for axis, (before, after) in enumerate(widths):
         if before or after:
-            x = along(x, axis, _continued(torch.arange(-before, x.shape[axis] + after), x.shape[axis], mode))
+            x = along(x, axis, _source_positions(torch.arange(-before, x.shape[axis] + after), x.shape[axis], mode))
     return x
 
 
@@ -136,7 +133,7 @@ def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: Operand) -> Tenso
     return functional.pad(x, flat, value=fill) if any(flat) else x  # type: ignore[arg-type]
 
 
-def _continued(positions: Tensor, size: int, mode: str) -> Tensor:
+def _source_positions(positions: Tensor, size: int, mode: str) -> Tensor:
     if mode == "edge" or size == 1:
         return positions.clamp(0, size - 1)
     if mode == "wrap":

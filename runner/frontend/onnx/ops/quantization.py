@@ -16,67 +16,73 @@ from runner.frontend.onnx.values import torch_dtype
 def quantize(
     x: Tensor,
     scale: Tensor,
-    zero: Tensor | None = None,
+    zero_point: Tensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    if zero is None:
-        zero = torch.zeros((), dtype=torch_dtype(output_dtype) if output_dtype else torch.uint8)
-    return _saturated(x / _spread(scale, x, axis, block_size), _spread(zero, x, axis, block_size))
+    if zero_point is None:
+        zero_point = torch.zeros((), dtype=torch_dtype(output_dtype) if output_dtype else torch.uint8)
+    return _saturated(x / _broadcast(scale, x, axis, block_size), _broadcast(zero_point, x, axis, block_size))
 
 
 @op("DequantizeLinear")
 def dequantize(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Tensor:
-    result = _centred(x, zero, axis, block_size).to(scale.dtype) * _spread(scale, x, axis, block_size)
+    result = _centred(x, zero_point, axis, block_size).to(scale.dtype) * _broadcast(scale, x, axis, block_size)
     return result.to(torch_dtype(output_dtype)) if output_dtype else result
 
 
 @op("MatMulInteger")
-def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+def matmul_integer(a: Tensor, b: Tensor, a_zp: Tensor | None = None, b_zp: Tensor | None = None) -> Tensor:
+    return _centred(a, a_zp, -2) @ _centred(b, b_zp, -1)
 
 
 @op("ConvInteger")
 def conv_integer(
-    x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **geometry: Any
+    x: Tensor, weight: Tensor, x_zp: Tensor | None = None, weight_zp: Tensor | None = None, **geometry: Any
 ) -> Tensor:
     """PyTorch convolves integers only in some geometries, and float64 holds every such sum exactly."""
-    return conv(_centred(x, x_zero, 1).double(), _centred(weight, weight_zero, 0).double(), **geometry).int()
+    return conv(_centred(x, x_zp, 1).double(), _centred(weight, weight_zp, 0).double(), **geometry).int()
 
 
 @op("QLinearMatMul")
 def quantized_matmul(
-    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
+    a: Tensor, a_scale: Tensor, a_zp: Tensor, b: Tensor, b_scale: Tensor, b_zp: Tensor, y_scale: Tensor, y_zp: Tensor
 ) -> Tensor:
-    factor = _spread(a_scale, a, -2).float() * _spread(b_scale, b, -1).float() / scale.float()
-    return _saturated(matmul_integer(a, b, a_zero, b_zero).float() * factor, zero)
+    factor = _broadcast(a_scale, a, -2).float() * _broadcast(b_scale, b, -1).float() / y_scale.float()
+    return _saturated(matmul_integer(a, b, a_zp, b_zp).float() * factor, y_zp)
 
 
 @op("QLinearConv")
 def quantized_conv(
     x: Tensor,
     x_scale: Tensor,
-    x_zero: Tensor,
+    x_zp: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
-    weight_zero: Tensor,
+    weight_zp: Tensor,
     scale: Tensor,
-    zero: Tensor,
+    zero_point: Tensor,
     bias: Tensor | None = None,
     **geometry: Any,
 ) -> Tensor:
-    sums = conv_integer(x, weight, x_zero, weight_zero, **geometry)
+    accumulators = conv_integer(x, weight, x_zp, weight_zp, **geometry)
     if bias is not None:
-        sums = sums + _spread(bias, sums, 1)
-    return _saturated(sums.float() * _spread(x_scale * weight_scale / scale, sums, 1), zero)
+        accumulators = accumulators + _broadcast(bias, accumulators, 1)
+    return _saturated(accumulators.float() * _broadcast(x_scale * weight_scale / scale, accumulators, 1), zero_point)
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def _broadcast(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or a zero point, which is for the whole tensor, an axis or a block, made to broadcast against x."""
     if parameter.numel() == 1:
         return parameter.reshape(())
@@ -85,10 +91,10 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     return parameter.reshape(-1, *[1] * (x.dim() - 1 - axis % x.dim())) if parameter.dim() == 1 else parameter
 
 
-def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
-    return x.int() if zero is None else x.int() - _spread(zero, x, axis, block_size).int()
+def _centred(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+    return x.int() if zero_point is None else x.int() - _broadcast(zero_point, x, axis, block_size).int()
 
 
-def _saturated(x: Tensor, zero: Tensor) -> Tensor:
-    limits = torch.iinfo(zero.dtype)
-    return (x.round() + zero.to(x.dtype)).clamp(limits.min, limits.max).int().to(zero.dtype)
+def _saturated(x: Tensor, zero_point: Tensor) -> Tensor:
+    limits = torch.iinfo(zero_point.dtype)
+    return (x.round() + zero_point.to(x.dtype)).clamp(limits.min, limits.max).int().to(zero_point.dtype)

@@ -42,10 +42,10 @@ def rnn(*inputs: Tensor | None, **settings: Any) -> list[Tensor]:
 @op("GRU", folds=False)
 def gru(*inputs: Tensor | None, linear_before_reset: int = 0, **settings: Any) -> list[Tensor]:
     def cell(d: _Direction, projected: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
-        (gate, squash), gates, last = d.activations, slice(2 * hidden.shape[1]), slice(2 * hidden.shape[1], None)
-        keep, reset = gate(projected[:, gates] + d.recur(hidden, gates)).chunk(2, 1)
-        recalled = reset * d.recur(hidden, last) if linear_before_reset else d.recur(reset * hidden, last)
-        return ((1 - keep) * squash(projected[:, last] + recalled) + keep * hidden,)
+        (gate, activation), gates, last = d.activations, slice(2 * hidden.shape[1]), slice(2 * hidden.shape[1], None)
+        update, reset = gate(projected[:, gates] + d.recur(hidden, gates)).chunk(2, 1)
+        recurrent = reset * d.recur(hidden, last) if linear_before_reset else d.recur(reset * hidden, last)
+        return ((1 - update) * activation(projected[:, last] + recurrent) + update * hidden,)
 
     return _unroll(cell, ["sigmoid", "tanh"], 1, *inputs, **settings)
 
@@ -55,15 +55,15 @@ def lstm(*inputs: Tensor | None, input_forget: int = 0, **settings: Any) -> list
     peepholes = inputs[7] if len(inputs) > 7 else None
 
     def cell(d: _Direction, projected: Tensor, hidden: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
-        def gate(scores: Tensor, position: int, seen: Tensor) -> Tensor:
-            peeped = scores if peepholes is None else scores + peepholes[d.index].chunk(3)[position] * seen
-            return d.activations[0](peeped)
+        def gate(scores: Tensor, position: int, memory: Tensor) -> Tensor:
+            total = scores if peepholes is None else scores + peepholes[d.index].chunk(3)[position] * memory
+            return d.activations[0](total)
 
-        admit, emit, forget, candidate = (projected + d.recur(hidden)).chunk(4, 1)
-        admitted = gate(admit, 0, memory)
-        kept = 1 - admitted if input_forget else gate(forget, 2, memory)
-        memory = kept * memory + admitted * d.activations[1](candidate)
-        return gate(emit, 1, memory) * d.activations[2](memory), memory
+        i, o, f, candidate = (projected + d.recur(hidden)).chunk(4, 1)
+        input_gate = gate(i, 0, memory)
+        forget_gate = 1 - input_gate if input_forget else gate(f, 2, memory)
+        memory = forget_gate * memory + input_gate * d.activations[1](candidate)
+        return gate(o, 1, memory) * d.activations[2](memory), memory
 
     return _unroll(cell, ["sigmoid", "tanh", "tanh"], 2, *inputs[:7], **settings)
 

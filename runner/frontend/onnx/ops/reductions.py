@@ -40,9 +40,8 @@ def _extreme(x: Tensor, axes: list[int], largest: bool) -> Tensor:
     if x.dtype == torch.bool:
         return _extreme(x.int(), axes, largest) > 0
     if any(x.shape[axis] == 0 for axis in axes):
-        low, high = (
-            (-math.inf, math.inf) if x.is_floating_point() else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
-        )
+        limits = None if x.is_floating_point() else torch.iinfo(x.dtype)
+        low, high = (-math.inf, math.inf) if limits is None else (limits.min, limits.max)
         return x.new_full([1 if axis in axes else size for axis, size in enumerate(x.shape)], low if largest else high)
     return (x.amax if largest else x.amin)(axes, keepdim=True) if axes else x
 

@@ -28,11 +28,11 @@ class _Filter:
     mode: str
     cubic_coefficient: float = -0.75
 
-    def taps(self, at: Tensor, squeeze: float = 1) -> list[tuple[Tensor, Tensor]]:
+    def taps(self, at: Tensor, scale: float = 1) -> list[tuple[Tensor, Tensor]]:
         """The pixels that count at each coordinate, and their weights. A squeeze below 1 widens the filter."""
-        reach = math.ceil((2 if self.mode == "cubic" else 1) / squeeze)
+        reach = math.ceil((2 if self.mode == "cubic" else 1) / scale)
         pixels = [at.floor() + offset for offset in range(1 - reach, reach + 1)]
-        return [(pixel, self._weight((pixel - at).abs() * squeeze)) for pixel in pixels]
+        return [(pixel, self._weight((pixel - at).abs() * scale)) for pixel in pixels]
 
     def _weight(self, d: Tensor) -> Tensor:
         if self.mode != "cubic":
@@ -43,7 +43,7 @@ class _Filter:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _AxisResize:
     """What becomes of one axis."""
 
     axis: int
@@ -97,36 +97,36 @@ def resize(
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     region = roi.known.tolist() if roi and crops else None
     dtype, outside = x.dtype, []
-    for stretch in _stretches(x.shape, axes or range(x.dim()), scales, sizes, region, keep_aspect_ratio_policy):
-        at = stretch.coordinates(coordinate_transformation_mode)
-        column = (-1, *[1] * (x.dim() - 1 - stretch.axis))
-        outside.append(((at < 0) | (at > stretch.old - 1)).reshape(column))
+    for change in _axis_resizes(x.shape, axes or range(x.dim()), scales, sizes, region, keep_aspect_ratio_policy):
+        at = change.coordinates(coordinate_transformation_mode)
+        column = (-1, *[1] * (x.dim() - 1 - change.axis))
+        outside.append(((at < 0) | (at > change.old - 1)).reshape(column))
         if mode == "nearest":
-            rounding = nearest_mode if opset >= 11 else "ceil" if stretch.scale < 1 else "floor"
-            x = along(x, stretch.axis, _ROUNDINGS[rounding](at).long().clamp(0, stretch.old - 1))
+            rounding = nearest_mode if opset >= 11 else "ceil" if change.scale < 1 else "floor"
+            x = along(x, change.axis, _ROUNDINGS[rounding](at).long().clamp(0, change.old - 1))
             continue
-        taps = _Filter(mode, cubic_coeff_a).taps(at, min(stretch.scale, 1) if antialias else 1)
+        taps = _Filter(mode, cubic_coeff_a).taps(at, min(change.scale, 1) if antialias else 1)
         if exclude_outside:
-            taps = [(pixel, torch.where((pixel < 0) | (pixel >= stretch.old), 0, weight)) for pixel, weight in taps]
-        total = _sum([weight for _, weight in taps])
+            taps = [(pixel, torch.where((pixel < 0) | (pixel >= change.old), 0, weight)) for pixel, weight in taps]
+        total = functools.reduce(torch.add, [weight for _, weight in taps])
         terms = [
-            along(x, stretch.axis, pixel.long().clamp(0, stretch.old - 1)) * (weight / total).reshape(column)
+            along(x, change.axis, pixel.long().clamp(0, change.old - 1)) * (weight / total).reshape(column)
             for pixel, weight in taps
         ]
-        x = _sum(terms)
+        x = functools.reduce(torch.add, terms)
     if crops and outside:
         x = torch.where(functools.reduce(torch.logical_or, outside), extrapolation_value, x)
     return x.to(dtype)
 
 
-def _stretches(
+def _axis_resizes(
     shape: Sequence[int],
     axes: Sequence[int],
     scales: list[float] | None,
     sizes: list[int] | None,
     region: list[float] | None,
     policy: str,
-) -> list[_Stretch]:
+) -> list[_AxisResize]:
     old = [shape[axis] for axis in axes]
     regions = list(zip(region, region[len(old) :], strict=False)) if region else [(0.0, 1.0)] * len(old)
     if sizes:
@@ -137,8 +137,8 @@ def _stretches(
     else:
         assert scales
         sizes = [_scaled(size, scale) for size, scale in zip(old, scales, strict=True)]
-    stretches = map(_Stretch, [axis % len(shape) for axis in axes], old, sizes, scales, regions)
-    return [stretch for stretch in stretches if stretch.scale != 1 or stretch.region != (0, 1)]
+    changes = map(_AxisResize, [axis % len(shape) for axis in axes], old, sizes, scales, regions)
+    return [change for change in changes if change.scale != 1 or change.region != (0, 1)]
 
 
 def _scaled(size: int, scale: float) -> int:
@@ -163,12 +163,12 @@ def grid_sample(
         pixels, weights = (torch.stack(column, -1) for column in zip(*taps, strict=True))
         per_axis.append((pixels.clamp(0, size - 1).long().clamp(0, size - 1), weights))
 
-    places, weights = per_axis[0]
+    positions, weights = per_axis[0]
     for size, (pixels, factors) in zip(sizes[1:], per_axis[1:], strict=True):
-        places = (places.unsqueeze(-1) * size + pixels.unsqueeze(-2)).flatten(-2)
+        positions = (positions.unsqueeze(-1) * size + pixels.unsqueeze(-2)).flatten(-2)
         weights = (weights.unsqueeze(-1) * factors.unsqueeze(-2)).flatten(-2)
-    read = x.flatten(2).gather(2, places.flatten(1).unsqueeze(1).expand(-1, x.shape[1], -1))
-    result: Tensor = (read.unflatten(2, places.shape[1:]) * weights.unsqueeze(1)).sum(-1)
+    read = x.flatten(2).gather(2, positions.flatten(1).unsqueeze(1).expand(-1, x.shape[1], -1))
+    result: Tensor = (read.unflatten(2, positions.shape[1:]) * weights.unsqueeze(1)).sum(-1)
     return result.reshape(*x.shape[:2], *grid.shape[1:-1]).to(x.dtype)
 
 
@@ -176,7 +176,3 @@ def _reflected(at: Tensor, low: float, high: float) -> Tensor:
     period = 2 * (high - low)
     turns = ((at - low) / period).floor()
     return high - (at - low - turns * period - period / 2).abs()
-
-
-def _sum(terms: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(torch.add, terms)

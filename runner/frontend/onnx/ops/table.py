@@ -5,7 +5,7 @@ later opset. A parameter's annotation says what an input arrives as:
 
     Tensor                  a tensor of the traced program
     Operand                 a Python number if it is a literal scalar, else a tensor
-    Value                   as it is
+    OnnxValue               the value itself, unconverted
     int, float, list[...]   numbers, which must be known while tracing
 
 A function that names `opset` or `outputs` is given the graph's opset, or the node's number of outputs.

@@ -17,11 +17,11 @@ from runner.frontend.onnx.ops.movement import along, padded
 from runner.frontend.onnx.ops.table import op
 
 # A longer window is added up by `sum`, whose rounding error does not grow with its length.
-_MOST_ADDED_IN_TURN = 64
+_MAX_SERIAL_TAPS = 64
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _WindowAxis:
     """How the window moves along one axis."""
 
     taps: int
@@ -47,7 +47,7 @@ def _axes(
     dilations: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> list[_Axis]:
+) -> list[_WindowAxis]:
     rank, axes = len(kernel_shape), []
     for n, (size, taps) in enumerate(zip(x.shape[2:], kernel_shape, strict=True)):
         stride, dilation = strides[n] if strides else 1, dilations[n] if dilations else 1
@@ -60,7 +60,7 @@ def _axes(
         # A window that would start in the padding after the tensor is left out.
         if ceil_mode and room % stride and count * stride < before + size:
             count, overhang = count + 1, count * stride - room
-        axes.append(_Axis(taps, stride, dilation, before, after, count, overhang))
+        axes.append(_WindowAxis(taps, stride, dilation, before, after, count, overhang))
     return axes
 
 
@@ -69,16 +69,16 @@ def _halves(total: int, auto_pad: str) -> tuple[int, int]:
     return (small, large) if auto_pad == "SAME_UPPER" else (large, small)
 
 
-def _widths(axes: Sequence[_Axis]) -> list[tuple[int, int]]:
+def _widths(axes: Sequence[_WindowAxis]) -> list[tuple[int, int]]:
     return [(axis.before, axis.after + axis.overhang) for axis in axes]
 
 
-def _pool(x: Tensor, axes: Sequence[_Axis], combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def _pool(x: Tensor, axes: Sequence[_WindowAxis], combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Sums and maxima separate, so a padded tensor is pooled an axis at a time."""
     for n, axis in enumerate(axes):
-        if combine is torch.add and axis.taps > _MOST_ADDED_IN_TURN:
-            places = torch.arange(axis.count)[:, None] * axis.stride + torch.arange(axis.taps) * axis.dilation
-            x = x.movedim(2 + n, -1)[..., places].sum(-1).movedim(-1, 2 + n)
+        if combine is torch.add and axis.taps > _MAX_SERIAL_TAPS:
+            positions = torch.arange(axis.count)[:, None] * axis.stride + torch.arange(axis.taps) * axis.dilation
+            x = x.movedim(2 + n, -1)[..., positions].sum(-1).movedim(-1, 2 + n)
         else:
             x = functools.reduce(combine, axis.samples(x, 2 + n))
     return x
@@ -134,7 +134,7 @@ def max_pool(x: Tensor, *, storage_order: int = 0, outputs: int, **geometry: Any
     axes = _axes(x, **geometry)
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     if outputs > 1:
-        return _max_and_place(x, axes, lowest, storage_order)
+        return _max_with_indices(x, axes, lowest, storage_order)
     if len(axes) != 2 or not x.is_floating_point():
         return [_pool(padded(x, _widths(axes), lowest), axes, torch.maximum)]
     padding = [axis.before for axis in axes]
@@ -144,23 +144,23 @@ def max_pool(x: Tensor, *, storage_order: int = 0, outputs: int, **geometry: Any
     return [functional.max_pool2d(x, taps, strides, padding, dilations)]
 
 
-def _max_and_place(x: Tensor, axes: Sequence[_Axis], lowest: float, column_major: int) -> list[Tensor]:
+def _max_with_indices(x: Tensor, axes: Sequence[_WindowAxis], lowest: float, column_major: int) -> list[Tensor]:
     order = [0, 1, *(range(x.dim() - 1, 1, -1) if column_major else range(2, x.dim()))]
-    places = torch.arange(x.numel()).reshape([x.shape[axis] for axis in order]).permute(order)
-    x, places = padded(x, _widths(axes), lowest), padded(places, _widths(axes), -1)
+    positions = torch.arange(x.numel()).reshape([x.shape[axis] for axis in order]).permute(order)
+    x, positions = padded(x, _widths(axes), lowest), padded(positions, _widths(axes), -1)
     # From the last axis back, so that the first of several equal maxima wins.
     for n, axis in reversed(list(enumerate(axes))):
-        (x, places), *others = zip(axis.samples(x, 2 + n), axis.samples(places, 2 + n), strict=True)
-        for candidate, place in others:
-            wins = (candidate > x) | (places < 0)
-            x, places = torch.where(wins, candidate, x), torch.where(wins, place, places)
-    return [x, places]
+        (x, positions), *others = zip(axis.samples(x, 2 + n), axis.samples(positions, 2 + n), strict=True)
+        for candidate, position in others:
+            wins = (candidate > x) | (positions < 0)
+            x, positions = torch.where(wins, candidate, x), torch.where(wins, position, positions)
+    return [x, positions]
 
 
 @op("MaxUnpool", folds=False)
 def max_unpool(
     x: Tensor,
-    places: Tensor,
+    positions: Tensor,
     output_shape: list[int] | None = None,
     *,
     kernel_shape: list[int],
@@ -171,7 +171,7 @@ def max_unpool(
         rank, output_shape = len(kernel_shape), list(x.shape[:2])
         for n, (size, taps) in enumerate(zip(x.shape[2:], kernel_shape, strict=True)):
             output_shape.append((size - 1) * (strides[n] if strides else 1) + taps - sum(pads[n::rank] if pads else ()))
-    return x.new_zeros(math.prod(output_shape)).scatter(0, places.flatten(), x.flatten()).reshape(output_shape)
+    return x.new_zeros(math.prod(output_shape)).scatter(0, positions.flatten(), x.flatten()).reshape(output_shape)
 
 
 @op("AveragePool", folds=False)
@@ -197,11 +197,11 @@ def lp_pool(x: Tensor, *, p: float = 2, **geometry: Any) -> Tensor:
 def columns_to_image(x: Tensor, image_shape: list[int], block_shape: list[int], **geometry: Any) -> Tensor:
     """Adds each column's elements into the places that its window covers."""
     batch, size = x.shape[0], math.prod(image_shape)
-    places = torch.arange(size).reshape(1, 1, *image_shape)
-    axes = _axes(places, block_shape, **geometry)
-    places = padded(places, _widths(axes), size)  # The padding goes to one spare place.
+    positions = torch.arange(size).reshape(1, 1, *image_shape)
+    axes = _axes(positions, block_shape, **geometry)
+    positions = padded(positions, _widths(axes), size)  # The padding goes to one spare place.
     for n, axis in enumerate(axes):
-        places = torch.stack(list(axis.samples(places, 2 + n)), 2).flatten(1, 2)
-    x = x.reshape(batch, -1, places.numel())
-    image = x.new_zeros(batch, x.shape[1], size + 1).scatter_add(2, places.flatten().expand_as(x), x)
+        positions = torch.stack(list(axis.samples(positions, 2 + n)), 2).flatten(1, 2)
+    x = x.reshape(batch, -1, positions.numel())
+    image = x.new_zeros(batch, x.shape[1], size + 1).scatter_add(2, positions.flatten().expand_as(x), x)
     return image[..., :size].reshape(batch, -1, *image_shape)

@@ -39,8 +39,8 @@ from runner.graph.passes.decompositions.registry import (
     ALWAYS,
     AS_SUMS,
     COMPLEX,
+    FALLBACKS,
     FOREIGN,
-    IN_RESERVE,
     LATE,
     Decomposition,
 )
@@ -70,22 +70,22 @@ _ADDED = (
 
 def table(also: Sequence[str] = ()) -> dict[Any, Decomposition]:
     """`also` names more ops, such as `aten.sinc.default`."""
-    further = torch._decomp.get_decompositions(_ADDED) | ALWAYS
+    extra = torch._decomp.get_decompositions(_ADDED) | ALWAYS
     for name, decomposition in FOREIGN.items():
         with contextlib.suppress(AttributeError):
-            further[_named(name).default] = decomposition
-    further |= {op: in_reserve(op) for op in map(_named, also)}
+            extra[_named(name).default] = decomposition
+    extra |= {op: in_reserve(op) for op in map(_named, also)}
     default = {op: decomposition for op, decomposition in _defaults().items() if op not in _KEPT}
-    further |= _primitives() if also else {}
-    further |= preconditions.added_to(default | further)
-    return default | {op: _not_within_itself(item) for op, item in further.items()}
+    extra |= _primitives() if also else {}
+    extra |= preconditions.added_to(default | extra)
+    return default | {op: _non_recursive(item) for op, item in extra.items()}
 
 
 def in_reserve(op: Any) -> Any:
     """The decomposition to try once IREE has failed on an op, or None. A view has none that is simpler."""
     if getattr(op, "is_view", True):
         return None
-    return IN_RESERVE.get(op) or torch._decomp.decomposition_table.get(op) or _defaults().get(op)
+    return FALLBACKS.get(op) or torch._decomp.decomposition_table.get(op) or _defaults().get(op)
 
 
 def _named(name: str) -> Any:
@@ -102,7 +102,7 @@ def _primitives() -> dict[Any, Decomposition]:
     return {packet.default: packet.impl_aten for packet in packets if hasattr(packet, "impl_aten")}
 
 
-def _not_within_itself(decomposition: Decomposition) -> Decomposition:
+def _non_recursive(decomposition: Decomposition) -> Decomposition:
     """A decomposition may use the op that it replaces, or lead back to it, and that call is left whole."""
     is_running = False
 

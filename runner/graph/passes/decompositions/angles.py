@@ -12,25 +12,21 @@ import torch
 from torch import Tensor
 
 from runner.graph.nodes import aten
-from runner.graph.passes.decompositions.functions import is_negative, with_sign
-from runner.graph.passes.decompositions.operands import alike, floating
+from runner.graph.passes.decompositions.functions import copysign, signbit
+from runner.graph.passes.decompositions.operands import floating, promoted
 from runner.graph.passes.decompositions.registry import LATE, replaces
 
 # The turns in a radian, 1 / (2 pi), as a sum. All parts but the last have 29 bits, so that in float64 their products
 # with a float32 are exact.
-_TURNS_PER_RADIAN = tuple(
-    map(
-        float.fromhex,
-        ("0x1.45f306dp-3", "0x1.9391054p-32", "0x1.4fe13abp-61", "0x1.d1f534dp-90", "0x1.b81b6c52b3279p-119"),
-    )
-)
+_HEX_PARTS = ("0x1.45f306dp-3", "0x1.9391054p-32", "0x1.4fe13abp-61", "0x1.d1f534dp-90", "0x1.b81b6c52b3279p-119")
+_TURNS_PER_RADIAN = tuple(map(float.fromhex, _HEX_PARTS))
 
 
 @replaces(aten.sin.default, table=LATE)
 def sine(x: Tensor) -> Tensor:
     x = floating(x)
-    of_size = sine_of_turns(_turns(x.abs()), x.dtype)
-    return torch.where(x.abs() < 1e-9, x, torch.where(x < 0, -of_size, of_size))
+    of_abs = sine_of_turns(_turns(x.abs()), x.dtype)
+    return torch.where(x.abs() < 1e-9, x, torch.where(x < 0, -of_abs, of_abs))
 
 
 @replaces(aten.cos.default, table=LATE)
@@ -58,9 +54,8 @@ def _turns(angle: Tensor) -> Tensor:
 def sine_of_turns(turns: Tensor, dtype: torch.dtype) -> Tensor:
     """The turns are float64. They are folded into the quarter turn on either side of zero, for Taylor's series."""
     turns = turns - (turns + 0.5).floor()
-    angle = (torch.where(turns > 0.25, 0.5 - turns, torch.where(turns < -0.25, -0.5 - turns, turns)) * math.tau).to(
-        dtype
-    )
+    folded = torch.where(turns > 0.25, 0.5 - turns, torch.where(turns < -0.25, -0.5 - turns, turns))
+    angle = (folded * math.tau).to(dtype)
     square, total = angle * angle, torch.ones((), dtype=dtype)
     for n in range(11 if dtype == torch.float64 else 6, 0, -1):
         total = total * square * (-1 / (2 * n * (2 * n + 1))) + 1
@@ -77,11 +72,11 @@ def _arctangent(x: Tensor) -> Tensor:
 
 
 @replaces(aten.atan2.default, table=LATE)
-def angle_of(y: Tensor, x: Tensor) -> Tensor:
+def atan2(y: Tensor, x: Tensor) -> Tensor:
     """IREE's is NaN at the origin, which is the phase of every silent frame."""
-    y, x = map(floating, alike(y, x))
+    y, x = map(floating, promoted(y, x))
     acute = _arctangent(torch.where(y.abs() == x.abs(), (y != 0).to(y.dtype), y.abs() / x.abs()))
-    return with_sign(torch.where(is_negative(x), math.pi - acute, acute), y)
+    return copysign(torch.where(signbit(x), math.pi - acute, acute), y)
 
 
 @replaces(aten.angle.default, table=LATE)

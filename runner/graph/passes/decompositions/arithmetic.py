@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from runner.graph.nodes import aten
-from runner.graph.passes.decompositions.functions import is_negative
-from runner.graph.passes.decompositions.operands import alike
+from runner.graph.passes.decompositions.functions import signbit
+from runner.graph.passes.decompositions.operands import promoted
 from runner.graph.passes.decompositions.registry import LATE, replaces
 
 # With any base but 0, 1 and -1, an exponent of more bits than this overflows every integer type.
@@ -25,11 +25,11 @@ def _keeping_nan(op: Any, x: Tensor, *bounds: Any, **named: Any) -> Any:
 
 def _ignoring_nan(op: Any, a: Tensor, b: Tensor) -> Any:
     """IREE's `fmax` and `fmin` do not broadcast."""
-    a, b = alike(a, b)
+    a, b = promoted(a, b)
     return torch.where(a.isnan(), b, torch.where(b.isnan(), a, op(a, b))) if a.is_floating_point() else op(a, b)
 
 
-def _with_itself(op: Any, a: Tensor, b: Tensor) -> Any:
+def _self_comparison(op: Any, a: Tensor, b: Tensor) -> Any:
     """IREE folds `x == x` to true, which is how `isfinite` and many a model look for NaN."""
     if a is not b or not a.is_floating_point():
         return NotImplemented
@@ -38,11 +38,11 @@ def _with_itself(op: Any, a: Tensor, b: Tensor) -> Any:
 
 def _number_first(op: Any, a: Any, b: Any, **named: Any) -> Any:
     """Tracing leaves a dynamic size where the importer takes only a tensor."""
-    return NotImplemented if isinstance(a, Tensor) else op(*alike(a, b), **named)
+    return NotImplemented if isinstance(a, Tensor) else op(*promoted(a, b), **named)
 
 
 def _with_a_tensor(op: Any, a: Tensor, number: int) -> Any:
-    return op(*alike(a, number))
+    return op(*promoted(a, number))
 
 
 for _op in (aten.maximum.default, aten.minimum.default, aten.hardtanh.default):
@@ -50,13 +50,13 @@ for _op in (aten.maximum.default, aten.minimum.default, aten.hardtanh.default):
 for _op, _plain in ((aten.fmax.default, torch.maximum), (aten.fmin.default, torch.minimum)):
     LATE[_op] = functools.partial(_ignoring_nan, _plain)
 for _op in (aten.eq.Tensor, aten.ne.Tensor, aten.le.Tensor, aten.ge.Tensor):
-    LATE[_op] = functools.partial(_with_itself, _op)
+    LATE[_op] = functools.partial(_self_comparison, _op)
 for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
     LATE[_op] = functools.partial(_number_first, _op)
-for _family in (aten.bitwise_or, aten.bitwise_xor):
-    LATE[_family.Scalar] = functools.partial(_with_a_tensor, _family.Tensor)
-for _family in (aten.bitwise_left_shift, aten.bitwise_right_shift):
-    LATE[_family.Tensor_Scalar] = functools.partial(_with_a_tensor, _family.Tensor)
+for _packet in (aten.bitwise_or, aten.bitwise_xor):
+    LATE[_packet.Scalar] = functools.partial(_with_a_tensor, _packet.Tensor)
+for _packet in (aten.bitwise_left_shift, aten.bitwise_right_shift):
+    LATE[_packet.Tensor_Scalar] = functools.partial(_with_a_tensor, _packet.Tensor)
 
 
 @replaces(aten.clamp.default, aten.clamp.Tensor, table=LATE)
@@ -91,22 +91,22 @@ def _negative(x: Tensor) -> Any:
 @replaces(aten.fmod.Tensor, aten.fmod.Scalar, table=LATE)
 def _fmod(a: Tensor, b: Any) -> Tensor:
     """IREE subtracts a rounded multiple of the divisor, which can be one too many. Its `remainder` is exact."""
-    a, b = alike(a, b)
+    a, b = promoted(a, b)
     if not a.is_floating_point():
         return torch.fmod(a, b)
-    size, modulus = a.abs(), b.abs()
+    magnitude, modulus = a.abs(), b.abs()
     if a.dtype == torch.float64:
-        rest = torch.where(size < modulus, size, torch.fmod(size, modulus))
+        rest = torch.where(magnitude < modulus, magnitude, torch.fmod(magnitude, modulus))
         rest = torch.where(rest < 0, rest + modulus, rest)
     else:
-        rest = torch.remainder(size, modulus)
+        rest = torch.remainder(magnitude, modulus)
     return torch.where(a < 0, -rest, rest)
 
 
 @replaces(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, table=LATE)
 def _remainder(a: Any, b: Any) -> Tensor:
     """In float64, IREE's calls a function that its linker lacks. On Vulkan, it is wrong for the least integer."""
-    a, b = alike(a, b)
+    a, b = promoted(a, b)
     if a.dtype not in (torch.float64, torch.int32, torch.int64):
         return torch.remainder(a, b)
     rest = _fmod(a, b)
@@ -116,7 +116,7 @@ def _remainder(a: Any, b: Any) -> Tensor:
 @replaces(aten.div.Tensor_mode, aten.div.Scalar_mode, table=LATE)
 def _quotient(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
     """IREE floors a quotient that is already rounded, also for integers."""
-    a, b = alike(a, b)
+    a, b = promoted(a, b)
     if rounding_mode != "floor":
         return torch.div(a, b, rounding_mode=rounding_mode)
     rest = _fmod(a, b)
@@ -135,13 +135,13 @@ def _power(base: Any, exponent: Any) -> Any:
         # PyTorch takes an exponent of a half as a square root, which is NaN at minus infinity.
         is_plain = exponent % 1 == 0 or abs(exponent) == 0.5
         return (base if is_plain else torch.where(base == -math.inf, math.inf, base)) ** exponent
-    base, exponent = alike(base, exponent)
+    base, exponent = promoted(base, exponent)
     if not dtype.is_floating_point:
         return _integer_power(base, exponent)
     is_odd = exponent - 2 * (exponent / 2).floor() == 1
-    size = torch.where((exponent == 0) | (base.abs() == 1), 1, base.abs() ** exponent)
+    magnitude = torch.where((exponent == 0) | (base.abs() == 1), 1, base.abs() ** exponent)
     is_undefined = (base < 0) & (base > -math.inf) & (exponent != exponent.floor())
-    return torch.where(is_undefined, math.nan, torch.where(is_negative(base) & is_odd, -size, size))
+    return torch.where(is_undefined, math.nan, torch.where(signbit(base) & is_odd, -magnitude, magnitude))
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:

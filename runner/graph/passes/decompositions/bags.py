@@ -39,11 +39,11 @@ def _embedding_bag(
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
     count, length = offsets.shape[0] - include_last_offset, indices.shape[0]
     # A row's bag is the last that starts at or before it.
-    starts = _counts(offsets.long().clamp(0, length), length + 1)
+    starts = _bincount(offsets.long().clamp(0, length), length + 1)
     bags = starts.cumsum(0)[:length] - 1
     if padding_idx is not None:  # Padding goes to one more bag, as do the rows after a last offset.
         bags = torch.where(indices == padding_idx % table.shape[0], count, bags)
-    sizes = _counts(bags, count + 1)[:, None]
+    sizes = _bincount(bags, count + 1)[:, None]
     pooled = rows.new_full((count + 1, table.shape[1]), -math.inf if mode == _MAX else 0)
     if mode == _MAX:
         pooled = torch.where(sizes > 0, pooled.scatter_reduce(0, bags[:, None].expand(rows.shape), rows, "amax"), 0)
@@ -68,8 +68,8 @@ def _reduce_segments(
     if lengths is not None:
         offsets = functional.pad(lengths.cumsum(-1), (1, 0))
     assert offsets is not None
-    axis, places = axis % x.dim(), torch.arange(x.shape[axis])
-    is_member = (offsets[..., :-1, None] <= places) & (places < offsets[..., 1:, None])
+    axis, positions = axis % x.dim(), torch.arange(x.shape[axis])
+    is_member = (offsets[..., :-1, None] <= positions) & (positions < offsets[..., 1:, None])
     is_member = is_member.reshape(*is_member.shape, *[1] * (x.dim() - 1 - axis))
     reduction, neutral = _REDUCTIONS[reduce]
     members = torch.where(is_member, x.unsqueeze(axis), neutral)
@@ -81,14 +81,14 @@ def _reduce_segments(
     return result / (sizes if initial is None else sizes.clamp(min=1))
 
 
-def _counts(places: Tensor, size: int) -> Tensor:
+def _bincount(positions: Tensor, size: int) -> Tensor:
     """How often each place occurs."""
-    return places.new_zeros(size).scatter_add(0, places, torch.ones_like(places))
+    return positions.new_zeros(size).scatter_add(0, positions, torch.ones_like(positions))
 
 
 @replaces(aten.embedding_renorm.default)
-def _limited_in_norm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
+def _embedding_renorm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
     """Only the rows that are looked up are scaled."""
-    is_used = _counts(indices.reshape(-1).long() % table.shape[0], table.shape[0])[:, None] > 0
+    is_used = _bincount(indices.reshape(-1).long() % table.shape[0], table.shape[0])[:, None] > 0
     norms = torch.linalg.vector_norm(table, order, dim=1, keepdim=True)
     return torch.where(is_used & (norms > limit), table * (limit / (norms + 1e-7)), table)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.graph.nodes import aten
-from runner.graph.passes.decompositions.operands import alike
+from runner.graph.passes.decompositions.operands import promoted
 from runner.graph.passes.decompositions.registry import LATE, replaces
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -25,19 +25,19 @@ def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @replaces(aten.nextafter.default, table=LATE)
-def _next_after(x: Tensor, goal: Tensor) -> Any:
+def _next_after(x: Tensor, target: Tensor) -> Any:
     """Floats of one sign are in the order of their bits."""
-    x, goal = alike(x, goal)
-    own, other, sign = _bits(x), _bits(goal), torch.iinfo(_INTEGERS[x.itemsize]).min
-    size, goal_size = own & ~sign, other & ~sign
-    moved = torch.where((size < goal_size) & ((own ^ other) >= 0), own + 1, own - 1)
-    moved = torch.where(size == 0, (other & sign) + 1, moved)
-    moved = torch.where((own == other) | ((size | goal_size) == 0), other, moved)
-    return torch.where(x.isnan() | goal.isnan(), math.nan, _viewed(moved, x.dtype))
+    x, target = promoted(x, target)
+    own, other, sign = _bits(x), _bits(target), torch.iinfo(_INTEGERS[x.itemsize]).min
+    magnitude, target_magnitude = own & ~sign, other & ~sign
+    moved = torch.where((magnitude < target_magnitude) & ((own ^ other) >= 0), own + 1, own - 1)
+    moved = torch.where(magnitude == 0, (other & sign) + 1, moved)
+    moved = torch.where((own == other) | ((magnitude | target_magnitude) == 0), other, moved)
+    return torch.where(x.isnan() | target.isnan(), math.nan, _viewed(moved, x.dtype))
 
 
 @replaces(aten.frexp.Tensor, table=LATE)
-def _fraction_and_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
+def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     limits = torch.finfo(x.dtype)
     unit, half = round(1 / limits.eps), _bits(torch.full((), 0.5, dtype=x.dtype))
     field = _bits(x) & _bits(torch.full((), math.inf, dtype=x.dtype))

@@ -19,7 +19,7 @@ def _parts(z: Any) -> tuple[Any, Any]:
     return (z.real, z.imag) if isinstance(z, complex) else (z, 0.0)
 
 
-def _joined(real: Tensor, imaginary: Any) -> Tensor:
+def _complex(real: Tensor, imaginary: Any) -> Tensor:
     real = real if real.dtype == torch.float64 else real.float()
     return torch.complex(*torch.broadcast_tensors(real, torch.zeros_like(real) + imaginary))
 
@@ -31,46 +31,46 @@ def _converted(z: Tensor, *, dtype: torch.dtype) -> Any:
         return (real != 0) | (imaginary != 0)
     if not dtype.is_complex:
         return real.to(dtype)
-    return _joined(real.to(dtype.to_real()), imaginary.to(dtype.to_real()) if z.is_complex() else imaginary)
+    return _complex(real.to(dtype.to_real()), imaginary.to(dtype.to_real()) if z.is_complex() else imaginary)
 
 
 def _sum(sign: int, z: Any, w: Any, alpha: Any = 1) -> Tensor:
     (a, b), (c, d) = _parts(z), _parts(w if alpha == 1 else _product(w, alpha))
-    return _joined(a + sign * c, b + sign * d)
+    return _complex(a + sign * c, b + sign * d)
 
 
 @replaces(aten.mul.Tensor, aten.mul.Scalar, table=COMPLEX)
 def _product(z: Any, w: Any) -> Tensor:
     (a, b), (c, d) = _parts(z), _parts(w)
-    return _joined(a * c - b * d, a * d + b * c)
+    return _complex(a * c - b * d, a * d + b * c)
 
 
 @replaces(aten.div.Tensor, aten.div.Scalar, table=COMPLEX)
 def _quotient(z: Any, w: Any) -> Tensor:
     (a, b), (c, d) = _parts(z), _parts(w)
-    size = _size(w) if isinstance(w, Tensor) and w.is_complex() else abs(w)
-    c, d = c / size, d / size
-    return _joined((a * c + b * d) / size, (b * c - a * d) / size)
+    magnitude = _abs(w) if isinstance(w, Tensor) and w.is_complex() else abs(w)
+    c, d = c / magnitude, d / magnitude
+    return _complex((a * c + b * d) / magnitude, (b * c - a * d) / magnitude)
 
 
 @replaces(aten.abs.default, table=COMPLEX)
-def _size(z: Tensor) -> Tensor:
-    return functions.length_of(z.real, z.imag)
+def _abs(z: Tensor) -> Tensor:
+    return functions.hypot(z.real, z.imag)
 
 
 @replaces(aten.angle.default, table=COMPLEX)
 def _angle(z: Tensor) -> Tensor:
-    return angles.angle_of(z.imag, z.real)
+    return angles.atan2(z.imag, z.real)
 
 
 @replaces(aten._conj.default, aten._conj_physical.default, table=COMPLEX)
 def _conjugate(z: Tensor) -> Tensor:
-    return _joined(z.real, -z.imag)
+    return _complex(z.real, -z.imag)
 
 
 @replaces(aten.polar.default, table=COMPLEX)
-def _polar(size: Tensor, angle: Tensor) -> Tensor:
-    return _joined(size * angles.cosine(angle), size * angles.sine(angle))
+def _polar(magnitude: Tensor, angle: Tensor) -> Tensor:
+    return _complex(magnitude * angles.cosine(angle), magnitude * angles.sine(angle))
 
 
 @replaces(aten.exp.default, table=COMPLEX)
@@ -92,7 +92,7 @@ def _unequal(z: Tensor, w: Any) -> Any:
 def _on_each_part(op: Any, z: Tensor, *arguments: Any, **named: Any) -> Any:
     if not z.is_complex() or named.get("dtype"):
         return NotImplemented
-    return _joined(op(z.real, *arguments, **named), op(z.imag, *arguments, **named))
+    return _complex(op(z.real, *arguments, **named), op(z.imag, *arguments, **named))
 
 
 for _op, _sign in ((aten.add.Tensor, 1), (aten.add.Scalar, 1), (aten.sub.Tensor, -1), (aten.sub.Scalar, -1)):

@@ -11,18 +11,9 @@ from runner.graph.nodes import aten
 from runner.graph.passes.decompositions.registry import FOREIGN, replaces
 
 
-@replaces(aten.histc.default)
-def _histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
-    if low == high:  # The range is then the data's.
-        return NotImplemented
-    x = x.reshape(-1, 1)
-    places = ((x - low) * bins / (high - low)).floor().clamp(max=bins - 1)
-    return ((places == torch.arange(bins)) & (x <= high)).sum(0).to(x.dtype)
-
-
 @replaces("transformers.grouped_mm_fallback", table=FOREIGN)
 @replaces(aten._grouped_mm.default)
-def _grouped_product(x: Tensor, matrices: Tensor, ends: Tensor | None = None, *others: Any) -> Any:
+def _grouped_mm(x: Tensor, matrices: Tensor, ends: Tensor | None = None, *others: Any) -> Any:
     """Each matrix times its own run of rows. The runs depend on the data, so every matrix takes every row."""
     if (x.dim(), matrices.dim()) != (2, 3) or ends is None or any(other is not None for other in others):
         return NotImplemented

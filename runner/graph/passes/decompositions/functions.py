@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from runner.graph.nodes import aten
-from runner.graph.passes.decompositions.operands import alike, floating
+from runner.graph.passes.decompositions.operands import floating, promoted
 from runner.graph.passes.decompositions.registry import LATE, replaces
 
 
 @replaces(aten.signbit.default, table=LATE)
-def is_negative(x: Tensor) -> Tensor:
+def signbit(x: Tensor) -> Tensor:
     """Minus zero too."""
     return (x < 0) | (x.reciprocal() < 0)
 
 
 @replaces(aten.copysign.Tensor, aten.copysign.Scalar, table=LATE)
-def with_sign(x: Tensor, sign: Any) -> Tensor:
-    x, sign = map(floating, alike(x, sign))
-    return torch.where(is_negative(sign), -x.abs(), x.abs())
+def copysign(x: Tensor, sign: Any) -> Tensor:
+    x, sign = map(floating, promoted(x, sign))
+    return torch.where(signbit(sign), -x.abs(), x.abs())
 
 
 def series(x: Tensor, divisors: Sequence[float]) -> Tensor:
@@ -39,7 +39,7 @@ def _tanh(x: Tensor) -> Any:
     if x.dtype != torch.float64:
         return NotImplemented
     decay = (-2 * x.abs()).exp()
-    return torch.where(x.abs() < 1e-3, x - x * x * x / 3, with_sign((1 - decay) / (1 + decay), x))
+    return torch.where(x.abs() < 1e-3, x - x * x * x / 3, copysign((1 - decay) / (1 + decay), x))
 
 
 @replaces(aten.erf.default, table=LATE)
@@ -51,8 +51,8 @@ def _erf(x: Tensor) -> Tensor:
 
 
 @replaces(aten.hypot.default, table=LATE)
-def length_of(a: Tensor, b: Tensor) -> Tensor:
-    a, b = (x.abs() for x in alike(a, b))
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    a, b = (x.abs() for x in promoted(a, b))
     long, short = torch.where(a < b, b, a), torch.where(a < b, a, b)
     ratio = torch.where(short == long, 1, short / long)
     return torch.where((a == math.inf) | (b == math.inf), math.inf, long * (1 + ratio * ratio).sqrt())
@@ -61,9 +61,9 @@ def length_of(a: Tensor, b: Tensor) -> Tensor:
 @replaces(aten.asinh.default, table=LATE)
 def _asinh(x: Tensor) -> Tensor:
     """IREE's cancels far below zero, and overflows far above it."""
-    size = floating(x).abs()
-    near = (size + size * size / (1 + (1 + size * size).sqrt())).log1p()
-    return with_sign(torch.where(size > 1e9, size.log() + math.log(2), near), x)
+    magnitude = floating(x).abs()
+    near = (magnitude + magnitude * magnitude / (1 + (1 + magnitude * magnitude).sqrt())).log1p()
+    return copysign(torch.where(magnitude > 1e9, magnitude.log() + math.log(2), near), x)
 
 
 @replaces(aten.acosh.default, table=LATE)

@@ -27,7 +27,7 @@ def _put_under_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor,
     elif statically_known_true(values.shape[axis] == 0):
         return x.clone()
     else:  # The nth selected place takes the nth value.
-        aten._assert_async.msg(mask.sum() == values.shape[axis], "a mask does not select one place for each value")
+        aten._assert_async.msg(mask.sum() == values.shape[axis], "a mask does not select one element for each value")
         values = values.index_select(axis, (mask.flatten().cumsum(0) - 1).clamp(min=0)).unflatten(axis, mask.shape)
     return torch.where(mask.reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x)
 
@@ -43,8 +43,8 @@ def _index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     rows, source = torch.atleast_1d(x, source)
-    places = index.long().view(-1, *[1] * (rows.dim() - 1 - dim % rows.dim())).expand(source.shape)
-    reduced: Tensor = rows.scatter_reduce(dim, places, source, reduce, include_self=include_self)
+    positions = index.long().view(-1, *[1] * (rows.dim() - 1 - dim % rows.dim())).expand(source.shape)
+    reduced: Tensor = rows.scatter_reduce(dim, positions, source, reduce, include_self=include_self)
     return reduced.reshape(x.shape)
 
 
@@ -60,41 +60,41 @@ def _put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> 
 
 
 @replaces(aten.masked_scatter.default)
-def _fill_in_order(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+def _masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     if not values.numel():
         return x.clone()
-    places = (mask.reshape(-1).cumsum(0) - 1).clamp(0, values.numel() - 1)
-    return torch.where(mask, values.reshape(-1)[places].reshape(x.shape), x)
+    positions = (mask.reshape(-1).cumsum(0) - 1).clamp(0, values.numel() - 1)
+    return torch.where(mask, values.reshape(-1)[positions].reshape(x.shape), x)
 
 
 @replaces(aten.diagonal_scatter.default)
-def _scatter_on_diagonal(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    return _put(x, _places(x).diagonal(offset, dim1, dim2), values)
+def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    return _put(x, _flat_positions(x).diagonal(offset, dim1, dim2), values)
 
 
 @replaces(aten.as_strided_scatter.default)
-def _scatter_with_strides(x: Tensor, values: Tensor, *layout: Any) -> Any:
+def _as_strided_scatter(x: Tensor, values: Tensor, *layout: Any) -> Any:
     if not x.is_contiguous() or x.storage_offset():
         return NotImplemented
-    return _put(x, _places(x).as_strided(*layout), values)
+    return _put(x, _flat_positions(x).as_strided(*layout), values)
 
 
-def _places(x: Tensor) -> Tensor:
+def _flat_positions(x: Tensor) -> Tensor:
     """Each element's position in row-major order."""
     return torch.arange(x.numel()).view(x.shape)
 
 
 @replaces(aten.nonzero_static.default)
-def _first_nonzeros(x: Tensor, *, size: int, fill_value: int = -1) -> Any:
+def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Any:
     if not x.numel() or not x.dim():
         return torch.full((size, x.dim()), fill_value)
     is_set = x.reshape(-1) != 0
     # The zeros, and the nonzeros beyond the first `size`, all go to one more row, which is dropped.
     rows = torch.where(is_set, is_set.cumsum(0) - 1, size).clamp(max=size)
-    places = torch.full((size + 1,), -1).index_put((rows,), _places(is_set))[:size]
-    coordinates = [places // math.prod(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.dim())]
-    return torch.where(places[:, None] < 0, fill_value, torch.stack(coordinates, 1))
+    positions = torch.full((size + 1,), -1).index_put((rows,), _flat_positions(is_set))[:size]
+    coordinates = [positions // math.prod(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.dim())]
+    return torch.where(positions[:, None] < 0, fill_value, torch.stack(coordinates, 1))
 
 
 @replaces(aten.histc.default)
@@ -104,5 +104,5 @@ def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Te
     low, high = (x.amin(), x.amax()) if min == max and x.numel() else (x.new_full((), min), x.new_full((), max))
     low, high = torch.where(low == high, low - 1, low), torch.where(low == high, high + 1, high)
     is_within = (x >= low) & (x <= high)
-    places = torch.where(is_within, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
-    return torch.zeros(bins, dtype=torch.int64).index_put((places,), is_within.long(), accumulate=True).to(x.dtype)
+    positions = torch.where(is_within, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    return torch.zeros(bins, dtype=torch.int64).index_put((positions,), is_within.long(), accumulate=True).to(x.dtype)

@@ -13,15 +13,15 @@ from runner.graph.passes.decompositions.registry import LATE, replaces
 
 
 @replaces(aten.addmm.default, aten.addbmm.default, table=LATE)
-def _add_products(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
     if a.is_floating_point():
         return NotImplemented
-    product = a @ b if a.dim() == 2 else (a @ b).sum(0)
-    return bias * int(beta) + product * int(alpha)
+    matmul = a @ b if a.dim() == 2 else (a @ b).sum(0)
+    return bias * int(beta) + matmul * int(alpha)
 
 
 @replaces(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
-def _evenly_spaced(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **named: Any) -> Any:
+def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **named: Any) -> Any:
     """Integers are rounded from float64, counting from the nearer end, and any other way can be off by one."""
     if dtype is None or dtype.is_floating_point or dtype.is_complex or steps < 2:
         return torch._decomp.decomposition_table[aten.linspace.default](start, end, steps, dtype=dtype, **named)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def alike(a: Any, b: Any) -> tuple[Tensor, Tensor]:
+def promoted(a: Any, b: Any) -> tuple[Tensor, Tensor]:
     """Both as tensors of the dtype that PyTorch computes them in."""
     dtype = torch.result_type(a, b)
     first, second = (x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype) for x in (a, b))

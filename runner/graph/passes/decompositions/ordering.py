@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from runner.graph.nodes import aten
-from runner.graph.passes.decompositions.operands import alike
+from runner.graph.passes.decompositions.operands import promoted
 from runner.graph.passes.decompositions.registry import LATE, replaces
 
 # IREE's sort keeps a row's keys and places on a stack of 32 KiB.
-_LONGEST_ROW = 1024
+_MAX_SORT_LENGTH = 1024
 
 
 def _extreme(reduce: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
@@ -22,20 +22,20 @@ def _extreme(reduce: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
     if not x.dim() or x.dtype == torch.bool:
         return NotImplemented
     best, size = reduce(x, dim, keepdim=True), x.shape[dim]
-    places = torch.arange(size).view(size, *[1] * (x.dim() - 1 - dim % x.dim()))
+    positions = torch.arange(size).view(size, *[1] * (x.dim() - 1 - dim % x.dim()))
     is_best = (x == best) | x.isnan() if x.is_floating_point() else x == best
-    return best if keepdim else best.squeeze(dim), torch.where(is_best, places, 2**62).amin(dim, keepdim)
+    return best if keepdim else best.squeeze(dim), torch.where(is_best, positions, 2**62).amin(dim, keepdim)
 
 
-def _place_of_extreme(reduce: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def _arg_extreme(reduce: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
         return _extreme(reduce, x.reshape(-1), 0)[1].view([1] * x.dim() * keepdim)
     return _extreme(reduce, x, dim, keepdim)[1] if x.dim() else NotImplemented
 
 
-for _reduce, _both, _place in ((torch.amax, aten.max, aten.argmax), (torch.amin, aten.min, aten.argmin)):
+for _reduce, _both, _arg in ((torch.amax, aten.max, aten.argmax), (torch.amin, aten.min, aten.argmin)):
     LATE[_both.dim] = functools.partial(_extreme, _reduce)
-    LATE[_place.default] = functools.partial(_place_of_extreme, _reduce)
+    LATE[_arg.default] = functools.partial(_arg_extreme, _reduce)
 
 
 @replaces(aten.sort.default, table=LATE)
@@ -43,7 +43,7 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
     key = x
     if x.is_floating_point():
         key = torch.where(x.isnan(), math.inf, x.double().clamp(max=torch.finfo(torch.float64).max))
-    if all(isinstance(size, int) for size in x.shape) and x.shape[dim] <= _LONGEST_ROW:
+    if all(isinstance(size, int) for size in x.shape) and x.shape[dim] <= _MAX_SORT_LENGTH:
         order = aten.sort.default(key, dim, descending)[1]
     else:
         order = _order_by_counting(key.movedim(dim, -1), descending).movedim(-1, dim)
@@ -52,10 +52,10 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
 
 def _order_by_counting(key: Tensor, descending: bool) -> Tensor:
     """For rows that are too long for IREE's sort, or of a dynamic size. Both ways take quadratic time."""
-    places = torch.arange(key.shape[-1])
+    positions = torch.arange(key.shape[-1])
     own, other = key[..., :, None], key[..., None, :]
-    is_before = (other > own if descending else other < own) | ((other == own) & (places < places[:, None]))
-    return torch.where(is_before.sum(-1)[..., None, :] == places[:, None], places, 0).sum(-1)
+    is_before = (other > own if descending else other < own) | ((other == own) & (positions < positions[:, None]))
+    return torch.where(is_before.sum(-1)[..., None, :] == positions[:, None], positions, 0).sum(-1)
 
 
 @replaces(aten.sort.stable, table=LATE)
@@ -65,12 +65,12 @@ def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: b
 
 
 @replaces(aten.topk.default, table=LATE)
-def _top(x: Tensor, count: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
+def _topk(x: Tensor, count: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
     return tuple(result.narrow(dim, 0, count) for result in _sort(x, dim, largest)) if x.dim() else NotImplemented
 
 
 @replaces(aten.kthvalue.default, table=LATE)
-def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     return _picked(x, dim, _sort(x, dim)[1].narrow(dim, k - 1, 1), keepdim)
 
 
@@ -80,12 +80,12 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     values, order = _sort(x, dim)
     last, middle = x.shape[dim] - 1, (x.shape[dim] - 1) // 2
     has_nan = values.narrow(dim, last, 1).isnan() if x.is_floating_point() else torch.zeros((), dtype=torch.bool)
-    place = torch.where(has_nan, _extreme(torch.amax, x, dim, True)[1], order.narrow(dim, middle, 1))
-    return _picked(x, dim, place, keepdim)
+    index = torch.where(has_nan, _extreme(torch.amax, x, dim, True)[1], order.narrow(dim, middle, 1))
+    return _picked(x, dim, index, keepdim)
 
 
 @replaces(aten.nanmedian.dim, table=LATE)
-def _median_of_numbers(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+def _nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     """The median of the elements that are not NaN. A sort puts those first."""
     if not x.is_floating_point():
         return _median(x, dim, keepdim)
@@ -98,12 +98,12 @@ def _of_all(median: Any, x: Tensor) -> Any:
 
 
 LATE[aten.median.default] = functools.partial(_of_all, _median)
-LATE[aten.nanmedian.default] = functools.partial(_of_all, _median_of_numbers)
+LATE[aten.nanmedian.default] = functools.partial(_of_all, _nanmedian)
 
 
-def _picked(x: Tensor, dim: int, place: Tensor, keepdim: bool) -> tuple[Tensor, ...]:
+def _picked(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> tuple[Tensor, ...]:
     """The values at the given places along an axis, and those places."""
-    return tuple(result if keepdim else result.squeeze(dim) for result in (x.gather(dim, place), place))
+    return tuple(result if keepdim else result.squeeze(dim) for result in (x.gather(dim, index), index))
 
 
 @replaces(aten.bucketize.Tensor, aten.bucketize.Scalar)
@@ -114,7 +114,7 @@ def _bucketize(x: Tensor | float, boundaries: Tensor, **named: Any) -> Tensor:
 @replaces(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def _search_sorted_rows(rows: Tensor, x: Tensor | float, *, sorter: Tensor | None = None, **named: Any) -> Any:
     """The sorter is applied here, before the range of every index is checked."""
-    return aten.searchsorted.Tensor(*alike(rows if sorter is None else rows.gather(-1, sorter), x), **named)
+    return aten.searchsorted.Tensor(*promoted(rows if sorter is None else rows.gather(-1, sorter), x), **named)
 
 
 @replaces(aten.searchsorted.Tensor, table=LATE)

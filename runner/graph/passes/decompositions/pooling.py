@@ -14,12 +14,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from runner.graph.nodes import aten
 from runner.graph.passes.decompositions.convolution import is_one_short_window
-from runner.graph.passes.decompositions.reductions import SHORT
-from runner.graph.passes.decompositions.registry import ALWAYS, IN_RESERVE, LATE, replaces
+from runner.graph.passes.decompositions.reductions import SHORT, widened
+from runner.graph.passes.decompositions.registry import ALWAYS, FALLBACKS, LATE, replaces
 
 
 @dataclass(frozen=True)
-class _Slide:
+class _PoolAxis:
     """A window's way along one axis. Pooling is separable, so each axis is done alone."""
 
     axis: int
@@ -35,9 +35,8 @@ class _Slide:
         slack = self.size + 2 * self.padding - self.dilation * (self.taps - 1) - 1
         last = slack // self.stride
         if self.ceil_mode:  # But no window starts past the image.
-            last = torch.sym_min(
-                (slack + self.stride - 1) // self.stride, (self.size + self.padding - 1) // self.stride
-            )
+            last_inside = (self.size + self.padding - 1) // self.stride
+            last = torch.sym_min((slack + self.stride - 1) // self.stride, last_inside)
         return torch.arange(last + 1) * self.stride - self.padding
 
     @property
@@ -49,31 +48,31 @@ class _Slide:
         return is_one_short_window(self.size + 2 * self.padding, self.taps, self.stride, self.dilation)
 
     @property
-    def places(self) -> Tensor:
+    def positions(self) -> Tensor:
         return self.starts[:, None] + torch.arange(self.taps) * self.dilation
 
 
-def _windows(x: Tensor, axis: int, places: Tensor, fill: float) -> Tensor:
-    """Each window's elements, along a new last axis. `places` has a row for each window, and may reach outside."""
+def _windows(x: Tensor, axis: int, positions: Tensor, fill: float) -> Tensor:
+    """Each window's elements, along a new last axis. `positions` has a row for each window, and may reach outside."""
     size = x.shape[axis]
-    picked = x.movedim(axis, -1)[..., places.clamp(0, size - 1)]
-    return torch.where((places >= 0) & (places < size), picked, fill).movedim(-2, axis - 1)
+    picked = x.movedim(axis, -1)[..., positions.clamp(0, size - 1)]
+    return torch.where((positions >= 0) & (positions < size), picked, fill).movedim(-2, axis - 1)
 
 
-def _adaptive_places(size: int, count: int) -> Tensor:
+def _adaptive_positions(size: int, count: int) -> Tensor:
     """The places of `count` windows that cover an axis. The shorter windows are padded with -1."""
     numbers = torch.arange(count)[:, None]
     starts, stops = numbers * size // count, ((numbers + 1) * size + count - 1) // count
-    places = starts + torch.arange((size + count - 1) // count + 1)
-    return torch.where(places < stops, places, -1)
+    positions = starts + torch.arange((size + count - 1) // count + 1)
+    return torch.where(positions < stops, positions, -1)
 
 
-def _slides(x: Tensor, rank: int, ceil_mode: bool, *geometry: Sequence[int] | int) -> Iterator[_Slide]:
+def _pool_axes(x: Tensor, rank: int, ceil_mode: bool, *geometry: Sequence[int] | int) -> Iterator[_PoolAxis]:
     """The last axis first. `geometry` is the size, stride, padding and dilation, where one number may stand for all."""
     lists = [[values] if isinstance(values, int) else values for values in geometry]
     for axis in range(-1, -rank - 1, -1):
         taps, stride, padding, dilation = (values[axis % len(values)] for values in lists)
-        yield _Slide(axis, x.shape[axis], taps, stride, padding, dilation, ceil_mode)
+        yield _PoolAxis(axis, x.shape[axis], taps, stride, padding, dilation, ceil_mode)
 
 
 def _average(
@@ -86,21 +85,21 @@ def _average(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    slides = list(_slides(x, rank, ceil_mode, size, stride or size, padding, 1))
+    axes = list(_pool_axes(x, rank, ceil_mode, size, stride or size, padding, 1))
     if x.is_floating_point() and not divisor_override:
-        if all(slide.spans_all for slide in slides):
+        if all(item.spans_all for item in axes):
             return _mean(rank, x)
         is_plain = (rank, x.dim()) == (2, 4) and not ceil_mode and count_include_pad
-        is_small = statically_known_true(math.prod(slide.taps for slide in slides) <= SHORT)  # IREE adds serially.
-        if is_plain and is_small and not any(slide.stops_short for slide in slides):
+        is_small = statically_known_true(math.prod(item.taps for item in axes) <= SHORT)  # IREE adds serially.
+        if is_plain and is_small and not any(item.stops_short for item in axes):
             return NotImplemented
-    total = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
+    total = widened(x) if x.is_floating_point() else x
     divisor = torch.ones((), dtype=torch.int64)
-    for slide in slides:
-        total = _windows(total, slide.axis, slide.places, 0).sum(-1)
-        margin = slide.padding if count_include_pad else 0
-        counts = (slide.starts + slide.taps).clamp(max=slide.size + margin) - slide.starts.clamp(min=-margin)
-        divisor = divisor * counts.view(-1, *[1] * (-slide.axis - 1))
+    for item in axes:
+        total = _windows(total, item.axis, item.positions, 0).sum(-1)
+        margin = item.padding if count_include_pad else 0
+        counts = (item.starts + item.taps).clamp(max=item.size + margin) - item.starts.clamp(min=-margin)
+        divisor = divisor * counts.view(-1, *[1] * (-item.axis - 1))
     by = divisor_override or divisor
     return (total / by if x.is_floating_point() else total.div(by, rounding_mode="trunc")).to(x.dtype).contiguous()
 
@@ -111,13 +110,13 @@ def _adaptive_average(rank: int, x: Tensor, size: Sequence[int]) -> Any:
         return _mean(rank, x)
     if rank == 2 and statically_known_true(x.shape[-2] * x.shape[-1] <= SHORT * size[0] * size[1]):
         return aten._adaptive_avg_pool2d(x, size)
-    total = x.to(torch.promote_types(x.dtype, torch.float32))
+    total = widened(x)
     for axis in range(-rank, 0):
         if isinstance(x.shape[axis], int) and statically_known_true(x.shape[axis] % size[axis] == 0):
             total = total.unflatten(axis, (size[axis], -1)).mean(axis)
             continue
-        places = _adaptive_places(x.shape[axis], size[axis])
-        total = _windows(total, axis, places, 0).sum(-1) / (places >= 0).sum(1).view(-1, *[1] * (-axis - 1))
+        positions = _adaptive_positions(x.shape[axis], size[axis])
+        total = _windows(total, axis, positions, 0).sum(-1) / (positions >= 0).sum(1).view(-1, *[1] * (-axis - 1))
     return total.to(x.dtype).contiguous()
 
 
@@ -134,12 +133,12 @@ def _maximum(
     dilation: Sequence[int] | int = 1,
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    slides = _slides(x, rank, ceil_mode, size, stride or size, padding, dilation)
-    return _largest_in(x, [slide.places for slide in slides])
+    axes = _pool_axes(x, rank, ceil_mode, size, stride or size, padding, dilation)
+    return _max_with_indices(x, [item.positions for item in axes])
 
 
 @replaces(aten.max_pool2d_with_indices.default, table=LATE)
-def _maximum_in_image(
+def _max_pool2d(
     x: Tensor,
     size: Sequence[int],
     stride: Sequence[int] = (),
@@ -150,22 +149,22 @@ def _maximum_in_image(
     """IREE's own op is kept for the values of a plain pooling, where it is right and faster."""
     values, indices = _maximum(2, x, size, stride, padding, dilation, ceil_mode)
     is_plain = x.dim() == 4 and x.is_floating_point() and not ceil_mode and {*dilation} == {1}
-    if is_plain and not any(slide.stops_short for slide in _slides(x, 2, False, size, stride or size, padding, 1)):
+    if is_plain and not any(item.stops_short for item in _pool_axes(x, 2, False, size, stride or size, padding, 1)):
         pairs = ([*numbers] * (2 // len(numbers)) for numbers in (size, stride or size, padding))
         values = aten.max_pool2d_with_indices(x, *pairs)[0]
     return values, indices
 
 
 def _adaptive_maximum(rank: int, x: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
-    return _largest_in(x, [_adaptive_places(x.shape[axis], size[axis]) for axis in range(-1, -rank - 1, -1)])
+    return _max_with_indices(x, [_adaptive_positions(x.shape[axis], size[axis]) for axis in range(-1, -rank - 1, -1)])
 
 
-def _largest_in(x: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _max_with_indices(x: Tensor, positions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Each window's maximum and its index within the image, given the windows' places from the last axis back."""
-    image = x.shape[-len(places) :]
+    image = x.shape[-len(positions) :]
     pixels, lowest = math.prod(image), -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     indices = torch.arange(pixels).view(image).expand(x.shape)
-    for back, along in enumerate(places, start=1):
+    for back, along in enumerate(positions, start=1):
         windows = _windows(x, -back, along, lowest)
         x = windows.amax(-1)
         is_best = (windows == x[..., None]) | windows.isnan()
@@ -178,4 +177,4 @@ for _rank in (2, 3):
     ALWAYS[getattr(aten, f"adaptive_avg_pool{_rank}d").default] = functools.partial(_adaptive_average, _rank)
     ALWAYS[getattr(aten, f"adaptive_max_pool{_rank}d").default] = functools.partial(_adaptive_maximum, _rank)
 ALWAYS[aten.max_pool3d_with_indices.default] = functools.partial(_maximum, 3)
-IN_RESERVE[aten.max_pool2d_with_indices.default] = functools.partial(_maximum, 2)
+FALLBACKS[aten.max_pool2d_with_indices.default] = functools.partial(_maximum, 2)

@@ -5,16 +5,16 @@ Each is traced as `torch._assert_async`, which `graph.passes.assertions` turns i
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.graph.nodes import aten
-from runner.graph.passes.decompositions.operands import alike
+from runner.graph.passes.decompositions.operands import promoted
 from runner.graph.passes.decompositions.registry import Decomposition, replaces
 
 NO_MESSAGE = "the condition of torch._assert_async is false"
@@ -31,12 +31,10 @@ _DIVISIONS = {
 
 def added_to(table: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
     """Gives the entries that replace those of the table, for the ops that have preconditions."""
-    checked: dict[Any, Decomposition] = {
-        op: functools.partial(_checked, check, table.get(op)) for op, check in _CHECKS.items()
-    }
-    for op, twins in _DIVISIONS.items():
-        checked[op] = functools.partial(_divided_safely, op, table.get(op))
-        checked |= {twin: functools.partial(_through_tensors, op, table.get(twin)) for twin in twins}
+    checked: dict[Any, Decomposition] = {op: partial(_checked, check, table.get(op)) for op, check in _CHECKS.items()}
+    for op, overloads in _DIVISIONS.items():
+        checked[op] = partial(_divided_safely, op, table.get(op))
+        checked |= {overload: partial(_through_tensors, op, table.get(overload)) for overload in overloads}
     return checked
 
 
@@ -56,7 +54,7 @@ def _divided_safely(op: Any, decomposition: Decomposition | None, a: Any, b: Any
     """
     if not _may_trap(a, b, **mode):
         return decomposition(a, b, **mode) if decomposition else NotImplemented
-    a, b = alike(a, b)
+    a, b = promoted(a, b)
     dtype, traps = a.dtype, b == 0
     _require(~traps, "an integer is divided by zero")
     if dtype.is_signed:
@@ -71,7 +69,7 @@ def _divided_safely(op: Any, decomposition: Decomposition | None, a: Any, b: Any
 def _through_tensors(op: Any, decomposition: Decomposition | None, a: Any, b: Any, **mode: Any) -> Any:
     """Hands a division that may trap to `op`, which is the overload that takes two tensors."""
     if _may_trap(a, b, **mode):
-        return op(*alike(a, b), **mode)
+        return op(*promoted(a, b), **mode)
     return decomposition(a, b, **mode) if decomposition else NotImplemented
 
 
@@ -107,7 +105,7 @@ def _check_index_is_not_negative(x: Tensor, dim: int, index: Tensor, *rest: Any,
 
 
 @replaces(aten.max_unpool2d.default, aten.max_unpool3d.default, table=_CHECKS)
-def _check_unpooled_places(x: Tensor, indices: Tensor, output_size: Sequence[int], *rest: Any) -> None:
+def _check_unpool_indices(x: Tensor, indices: Tensor, output_size: Sequence[int], *rest: Any) -> None:
     _require((indices >= 0) & (indices < math.prod(output_size)), "an index of max_unpool is outside the output")
 
 

@@ -51,8 +51,8 @@ def _moments(x: Tensor, axes: list[int], correction: float = 0) -> tuple[Tensor,
     for axis in axes:
         first = first.narrow(axis, 0, 1)
     mean = first + (x - first).sum(axes, keepdim=True) / _count(x, axes)
-    freedom = (torch.full((), _count(x, axes), dtype=x.dtype) - correction).clamp(min=0)
-    return ((x - mean) * (x - mean)).sum(axes, keepdim=True) / freedom, mean
+    divisor = (torch.full((), _count(x, axes), dtype=x.dtype) - correction).clamp(min=0)
+    return ((x - mean) * (x - mean)).sum(axes, keepdim=True) / divisor, mean
 
 
 @replaces(aten.mean.default, aten.mean.dim, table=AS_SUMS)
@@ -139,12 +139,12 @@ def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if weight.dim() != 2 or statically_known_true(x.shape[-1] <= SHORT_PRODUCT):
         return NotImplemented
-    product = x.reshape(-1, x.shape[-1]).mm(weight.permute(1, 0))
-    return _affine(product.reshape(*x.shape[:-1], weight.shape[0]), None, bias)
+    result = x.reshape(-1, x.shape[-1]).mm(weight.permute(1, 0))
+    return _affine(result.reshape(*x.shape[:-1], weight.shape[0]), None, bias)
 
 
 @replaces(aten.addmm.default, table=AS_SUMS)
-def _added_product(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+def _addmm(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
     if statically_known_true(a.shape[-1] <= SHORT_PRODUCT):
         return NotImplemented
     return a.mm(b) * alpha + addend * beta if beta else a.mm(b) * alpha

@@ -18,7 +18,7 @@ COMPLEX: dict[Any, Decomposition] = {}
 """The same, for calls that take or give complex numbers."""
 AS_SUMS: dict[Any, Decomposition] = {}
 """Applied by `graph.passes.sums`, after `LATE`, to ops that hide a long sum."""
-IN_RESERVE: dict[Any, Decomposition] = {}
+FALLBACKS: dict[Any, Decomposition] = {}
 """Slower than the op itself, and so used only in a model where IREE has failed on it."""
 
 

@@ -22,11 +22,11 @@ def _sample_volume(x: Tensor, grid: Tensor, interpolation: int, padding: int, al
     taps = [_taps(points[..., 2 - axis], sizes[axis], interpolation, padding, align_corners) for axis in range(3)]
     total = x.new_zeros(())
     for corner in itertools.product(*taps):
-        places, weights = zip(*corner, strict=True)
+        positions, weights = zip(*corner, strict=True)
         index, is_inside = torch.zeros((), dtype=torch.int64), torch.ones((), dtype=torch.bool)
-        for place, size in zip(places, sizes, strict=True):
-            is_within = (place >= 0) & (place < size)
-            index, is_inside = index * size + torch.where(is_within, place, 0).long(), is_inside & is_within
+        for position, size in zip(positions, sizes, strict=True):
+            is_within = (position >= 0) & (position < size)
+            index, is_inside = index * size + torch.where(is_within, position, 0).long(), is_inside & is_within
         voxels = x.flatten(2).gather(2, index.expand(-1, x.shape[1], -1))
         total = total + torch.where(is_inside, voxels * math.prod(weights), 0)
     return total.reshape(*x.shape[:2], *grid.shape[1:4])
@@ -35,11 +35,11 @@ def _sample_volume(x: Tensor, grid: Tensor, interpolation: int, padding: int, al
 def _taps(point: Tensor, size: int, interpolation: int, padding: int, align_corners: bool) -> list[tuple[Tensor, ...]]:
     """The places along one axis that a coordinate between -1 and 1 reads, each with its weight."""
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
-    place = (point + 1) / 2 * span
+    position = (point + 1) / 2 * span
     if padding == _REFLECTION and span:
-        place = span - (place.abs() % (2 * span) - span).abs()
-    place = place + low if padding == _ZEROS else (place + low).clamp(0, size - 1)
+        position = span - (position.abs() % (2 * span) - span).abs()
+    position = position + low if padding == _ZEROS else (position + low).clamp(0, size - 1)
     if interpolation == _NEAREST:
-        return [(place.round(), place.new_ones(()))]
-    below = place.floor()
-    return [(below, below + 1 - place), (below + 1, place - below)]
+        return [(position.round(), position.new_ones(()))]
+    below = position.floor()
+    return [(below, below + 1 - position), (below + 1, position - below)]

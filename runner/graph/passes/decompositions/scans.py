@@ -26,13 +26,13 @@ def _scan(combine: Callable[[_State, _State], _State], state: _State, dim: int) 
 
 
 @replaces(aten.cumprod.default)
-def _product(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
     return _scan(lambda a, b: (a[0] * b[0],), (x.to(dtype),), dim)[0]
 
 
 @replaces(aten.logcumsumexp.default, aten._logcumsumexp.default)
-def _log_sum(x: Tensor, dim: int) -> Tensor:
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return _scan(lambda a, b: (torch.logaddexp(a[0], b[0]),), (x,), dim)[0]
 
 

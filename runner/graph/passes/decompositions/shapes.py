@@ -15,19 +15,19 @@ from runner.graph.passes.decompositions.registry import LATE, replaces
 
 
 @replaces(aten.constant_pad_nd.default)
-def _pad_or_crop(x: Tensor, margins: Sequence[int], value: float = 0) -> Any:
+def _pad_or_crop(x: Tensor, pads: Sequence[int], value: float = 0) -> Any:
     """IREE takes no negative margins."""
-    crops = [-margin if isinstance(margin, int) and margin < 0 else 0 for margin in margins]
+    crops = [-pad if isinstance(pad, int) and pad < 0 else 0 for pad in pads]
     if not any(crops):
         return NotImplemented
-    x = aten.constant_pad_nd(x, [margin + crop for margin, crop in zip(margins, crops, strict=True)], value)
+    x = aten.constant_pad_nd(x, [pad + crop for pad, crop in zip(pads, crops, strict=True)], value)
     for axis, (before, after) in enumerate(zip(crops[::2], crops[1::2], strict=True), start=1):
         x = x.narrow(-axis, before, x.shape[-axis] - before - after)
     return x.clone(memory_format=torch.contiguous_format)
 
 
 @replaces(aten.cat.default, table=LATE)
-def _join(parts: Sequence[Tensor], dim: int = 0) -> Any:
+def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
     """IREE's own conversion of the parts takes uint8 to be signed."""
     dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
     if all(part.dtype == dtype for part in parts):
@@ -36,12 +36,12 @@ def _join(parts: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 @replaces(aten._cdist_forward.default)
-def _distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> Any:
+def _cdist(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> Any:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, dim=-1)
 
 
 @replaces(aten._pdist_forward.default)
-def _distances_within(x: Tensor, order: float = 2) -> Any:
+def _pdist(x: Tensor, order: float = 2) -> Any:
     first, second = torch.triu_indices(len(x), len(x), 1)
     return torch.linalg.vector_norm(x[first] - x[second], order, dim=-1)
 

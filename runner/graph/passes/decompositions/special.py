@@ -46,9 +46,8 @@ def _polygamma(order: int, x: Tensor) -> Tensor:
     if not order:
         return _digamma(x)
     x = x.double()
-    return torch.where(
-        (x <= 0) & (x == x.floor()), math.inf if order % 2 else -math.inf, _derivative_of_digamma(order, x)
-    )
+    is_pole = (x <= 0) & (x == x.floor())
+    return torch.where(is_pole, math.inf if order % 2 else -math.inf, _derivative_of_digamma(order, x))
 
 
 def _derivative_of_digamma(order: int, x: Tensor) -> Tensor:
@@ -61,10 +60,8 @@ def _derivative_of_digamma(order: int, x: Tensor) -> Tensor:
     for n, number in _BERNOULLI.items():
         total = total + number * math.factorial(n + order - 1) / math.factorial(n) * inverse ** (n + order)
     # Each derivative of pi * cot(pi * x) is a polynomial in that cotangent.
-    polynomial, cotangent = (
-        Polynomial([0, math.pi]),
-        sine_of_turns(x / 2 + 0.25, x.dtype) / sine_of_turns(x / 2, x.dtype),
-    )
+    cotangent = sine_of_turns(x / 2 + 0.25, x.dtype) / sine_of_turns(x / 2, x.dtype)
+    polynomial = Polynomial([0, math.pi])
     for _ in range(order):
         polynomial = polynomial.deriv() * Polynomial([-math.pi, 0, -math.pi])
     leading, *others = map(float, reversed(polynomial.coef))
@@ -98,14 +95,14 @@ def _scaled_erfc(t: float) -> float:
 @replaces(aten.erfinv.default, table=LATE)
 def _erfinv(x: Tensor) -> Tensor:
     x = floating(x)
-    depth = (-((1 - x) * (1 + x)).log()).sqrt()
+    t = (-((1 - x) * (1 + x)).log()).sqrt()
     limit, degree = (6.1, 64) if x.dtype == torch.float64 else (4.1, 24)
-    return torch.where(x.abs() == 1, x * math.inf, x * _interpolated(_scaled_erfinv, 0, limit, degree, depth))
+    return torch.where(x.abs() == 1, x * math.inf, x * _interpolated(_scaled_erfinv, 0, limit, degree, t))
 
 
-def _scaled_erfinv(depth: float) -> float:
-    x = math.sqrt(-math.expm1(-depth * depth))
-    return -statistics.NormalDist().inv_cdf(math.exp(-depth * depth) / (1 + x) / 2) / math.sqrt(2) / x
+def _scaled_erfinv(t: float) -> float:
+    x = math.sqrt(-math.expm1(-t * t))
+    return -statistics.NormalDist().inv_cdf(math.exp(-t * t) / (1 + x) / 2) / math.sqrt(2) / x
 
 
 def _interpolated(function: Callable[[float], float], low: float, high: float, degree: int, x: Tensor) -> Tensor:

@@ -17,16 +17,16 @@ from runner.graph.nodes import aten
 from runner.graph.passes.decompositions.registry import ALWAYS, replaces
 
 # The matrix grows with the square of the length: this is 256 MB for a complex transform.
-_LONGEST = 4096
+_MAX_LENGTH = 4096
 
 
 def _along(x: Tensor, dim: int, transform: Callable[[Tensor], Tensor]) -> Tensor:
     """`transform` maps each row of a matrix. A complex number counts as two real ones."""
     rows = _as_reals(x.movedim(dim, -1))
     identity = torch.eye(rows.shape[-1], dtype=rows.dtype)
-    images = transform(_as_complex(identity) if x.is_complex() else identity)
-    result = torch.nn.functional.linear(rows, _as_reals(images).T)
-    return (_as_complex(result) if images.is_complex() else result).movedim(-1, dim)
+    matrix = transform(_as_complex(identity) if x.is_complex() else identity)
+    result = torch.nn.functional.linear(rows, _as_reals(matrix).T)
+    return (_as_complex(result) if matrix.is_complex() else result).movedim(-1, dim)
 
 
 def _as_reals(x: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def _as_complex(x: Tensor) -> Tensor:
 
 
 def _fits(x: Tensor, dims: Sequence[int]) -> bool:
-    return all(isinstance(x.shape[dim], int) and x.shape[dim] <= _LONGEST for dim in dims)
+    return all(isinstance(x.shape[dim], int) and x.shape[dim] <= _MAX_LENGTH for dim in dims)
 
 
 @replaces(aten._fft_c2c.default)

@@ -52,7 +52,7 @@ def kernels(path):
     return rewritten(program.flat, *map(torch.from_numpy, program.example)).kernels
 
 
-def test_external_weights_are_in_the_name_but_not_in_the_program(compiles, capfd):
+def test_external_weights_are_in_the_key_but_not_in_the_program(compiles, capfd):
     x = normal(1, 4)
     for seed in (0, 1):
         Path("w.bin").unlink(missing_ok=True)
@@ -151,7 +151,7 @@ def test_messages_name_the_node():
         ("g (string[2] x) => (string[2] y) { y = Identity(x) }", ModelError, "tensor of strings"),
         ("g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }", ModelError, "random numbers"),
         ("g (float[2] x) => (float[2] y) { y = own.Mystery(x) }", ModelError, "cannot load.*Mystery"),
-        ("g (float[2] x) => (float[2] y) { y = Add(x, z) }", UsageError, "nothing in it makes `z`"),
+        ("g (float[2] x) => (float[2] y) { y = Add(x, z) }", UsageError, "nothing in it produces `z`"),
         ("g (float[2] x) => (float[2] y) { y = Add(x, z) z = Neg(y) }", UsageError, "cycle"),
         ("g (float[] x) => (float[] y) { y = Neg(x) }", UsageError, "does not tell the shape of `x`"),
         ("g (float[n] x, float[m, 3] z) => (float[] y) { y = MatMul(z, x) }", UsageError, "fails in ONNX Runtime"),
@@ -182,7 +182,7 @@ def test_damaged_files_are_refused():
     short.graph.initializer[0].raw_data = bytes(8)
     for content in (b"", whole[: len(whole) // 2], b"version https://git-lfs", short.SerializeToString()):
         Path("model.onnx").write_bytes(content)
-        with pytest.raises(UsageError, match="not a whole ONNX model"):
+        with pytest.raises(UsageError, match="not a valid ONNX model"):
             runner.compile("model.onnx")
 
 
@@ -217,8 +217,8 @@ def test_external_data_is_found_wherever_the_hubs_cache_keeps_it(shared):
         size = Path(name).rename(blobs / digest).stat().st_size
         (snapshot / name).symlink_to(f"../../../blobs/{digest}")
         if name in shared:
-            place = {"blob_path": str(blobs / digest), "xet_hash": digest, "cache_dir": "hub"}
-            assert publish_blob_to_shared_store(**place, expected_size=size)
+            blob = {"blob_path": str(blobs / digest), "xet_hash": digest, "cache_dir": "hub"}
+            assert publish_blob_to_shared_store(**blob, expected_size=size)
     assert external.locate(snapshot / "model.onnx", "w.bin").read_bytes() == w.tobytes()
     if len(shared) == 2:
         assert runner.compile(snapshot / "model.onnx").verification.verified
@@ -239,5 +239,5 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_minilm_from_the_hub_reaches_the_fused_kernels():
     import huggingface_hub
 
-    found = kernels(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    assert found == ["LayerNorm", *["Linear", "Attention", "Linear", "LayerNorm", "Linear", "Linear", "LayerNorm"] * 6]
+    names = kernels(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    assert names == ["LayerNorm", *["Linear", "Attention", "Linear", "LayerNorm", "Linear", "Linear", "LayerNorm"] * 6]

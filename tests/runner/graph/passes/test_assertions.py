@@ -87,7 +87,7 @@ def test_an_onnx_division_never_traps(other):
     assert [result.tolist() for result in compiled(least, good, minus, x)[:2]] == [[-306783378, -2], [0, 0]]
 
 
-def checks(classes, plain, named, number, flag, every, added, places, mask, chosen, probability, q):
+def checks(classes, plain, named, number, flag, every, added, indices, mask, chosen, probability, q):
     torch._assert_async((plain > 0).all())
     torch._assert_async(named.sum(), "the sum is zero")
     torch._check(number.max().item() * 2 <= number.shape[0] + 0.5)
@@ -98,7 +98,7 @@ def checks(classes, plain, named, number, flag, every, added, places, mask, chos
     return (
         functional.one_hot(classes, 5),
         plain.index_add(0, added, named),
-        functional.max_unpool1d(plain.view(2, 1, 1), places.view(2, 1, 1), 2),
+        functional.max_unpool1d(plain.view(2, 1, 1), indices.view(2, 1, 1), 2),
         plain.masked_scatter(mask, named[:1]),
         torch.cat([plain, named]).index_put((chosen,), named),
         functional.binary_cross_entropy(probability, probability.new_ones(2)),
@@ -108,7 +108,7 @@ def checks(classes, plain, named, number, flag, every, added, places, mask, chos
 
 def test_the_checks_that_pytorch_makes_on_values_are_kept(tmp_path):
     good = {name: torch.ones(2) for name in ("plain", "named", "number", "every", "probability", "q")}
-    good |= {name: torch.tensor([0, 1]) for name in ("classes", "added", "places")}
+    good |= {name: torch.tensor([0, 1]) for name in ("classes", "added", "indices")}
     good |= {name: torch.tensor([True, False]) for name in ("flag", "mask")}
     good |= {"chosen": torch.tensor([True, False, True, False])}
     with pytest.MonkeyPatch.context() as patch:
@@ -125,9 +125,9 @@ def test_the_checks_that_pytorch_makes_on_values_are_kept(tmp_path):
         ({"every": [1, 5]}, "torch._check"),
         ({"added": [1, 0]}, "torch._check"),
         ({"added": [0, -1]}, "index_add"),
-        ({"places": [2, 0]}, "max_unpool"),
+        ({"indices": [2, 0]}, "max_unpool"),
         ({"mask": [True, True]}, "masked_scatter"),
-        ({"chosen": [True, False, False, False]}, "one place for each value"),
+        ({"chosen": [True, False, False, False]}, "one element for each value"),
         ({"probability": [0.5, 1.5]}, "binary_cross_entropy"),
         ({"q": [0.5, -0.1]}, "quantile"),
     ]

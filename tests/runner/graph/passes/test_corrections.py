@@ -70,7 +70,7 @@ def complexes(z, w):
     }
 
 
-def agree(function, example, inputs, rtol=1e-4, **options):
+def assert_agrees(function, example, inputs, rtol=1e-4, **options):
     compiled = runner.compile(function, example, **options)
     assert (compiled.recipe.name, compiled.recipe.decomposed) == ("fused", ())
     torch.testing.assert_close(compiled(*inputs), function(*inputs), rtol=rtol, atol=rtol / 500, equal_nan=True)
@@ -90,7 +90,7 @@ def test_every_pair_of_hard_values(function, values, dtype):
     values = torch.tensor(values, dtype=dtype)
     a, b = values.repeat_interleave(len(values)), values.repeat(len(values))
     example = torch.full_like(a, 3), torch.full_like(b, 2)
-    agree(function, example, (a, b), rtol=1e-9 if dtype == torch.float64 else 1e-4)
+    assert_agrees(function, example, (a, b), rtol=1e-9 if dtype == torch.float64 else 1e-4)
 
 
 def test_tiny_and_huge_values_keep_their_relative_accuracy():
@@ -127,20 +127,20 @@ def test_scalars_booleans_and_integers_where_iree_expects_vectors_of_floats():
         }
 
     inputs = torch.tensor(1.5), torch.tensor([[True], [False]]), torch.tensor([False, True]), torch.tensor([[3], [0]])
-    agree(function, inputs, inputs)
+    assert_agrees(function, inputs, inputs)
 
 
 def test_what_iree_gets_right_only_for_floats():
     def function(x, n):
         return {
             "conversions": (x.byte(), (x / 2).char(), torch.full((2,), 200, dtype=torch.uint8)),
-            "products": (torch.addmm(n, n, n, beta=2), torch.addbmm(n, n[None], n[None], alpha=3)),
+            "matmuls": (torch.addmm(n, n, n, beta=2), torch.addbmm(n, n[None], n[None], alpha=3)),
             "means": n.scatter_reduce(-1, n.abs() % 2, n - 2, "mean"),
             "steps": torch.linspace(n[0, 0], x[0], 50, dtype=torch.int64),
         }
 
     inputs = torch.tensor([1.5, 127.9, 200.0, 255.0]), torch.tensor([[50, -3], [-8, -5]])
-    agree(function, inputs, inputs)
+    assert_agrees(function, inputs, inputs)
 
 
 def test_nan_and_ties_are_ranked_as_in_pytorch():
@@ -150,7 +150,7 @@ def test_nan_and_ties_are_ranked_as_in_pytorch():
         return *extremes, *orders, x.median(1)[0], x[3:].median(), x.nanmedian(1)[0], x.kthvalue(4)[0]
 
     x = torch.tensor([[1, NAN, 3, 3, 0], [NAN, 2, 2, NAN, 1], [-INF] * 5, [2, 5, 5, 0, 5], [INF, 1, -INF, INF, NAN]])
-    agree(ranks, (torch.randn(5, 5),), (x,))
+    assert_agrees(ranks, (torch.randn(5, 5),), (x,))
 
 
 @pytest.mark.thorough
@@ -159,4 +159,4 @@ def test_what_iree_cannot_do_at_dynamic_sizes():
         orders = *x.round().sort(dim=0, stable=True), *x.topk(2, dim=0), *x.sort(stable=True, descending=True)
         return x.argmax(0), *x.min(0), *orders, torch.nn.functional.pad(x.T, (1, 1), "reflect")
 
-    agree(function, (torch.randn(4, 5),), (torch.randn(11, 5),), dynamic_shapes=({0: "rows"},))
+    assert_agrees(function, (torch.randn(4, 5),), (torch.randn(11, 5),), dynamic_shapes=({0: "rows"},))

@@ -36,10 +36,10 @@ def uneven_windows(x):
 
 
 def flat_indexing(x):
-    x, places = x[0, 0], torch.tensor([5, -1, 17])
+    x, indices = x[0, 0], torch.tensor([5, -1, 17])
     return [
-        x.take(places),
-        x.put(places, x[0, :3], accumulate=True),
+        x.take(indices),
+        x.put(indices, x[0, :3], accumulate=True),
         x.masked_scatter(x[0] > 0, x * 2),
         x.diagonal_scatter(x[0, :6], -1),
         torch.nonzero_static(x > 1, size=10),
@@ -86,13 +86,13 @@ def spectra(x):
 
 def indexing(x):
     x, rows = x[0, 0], torch.tensor([0, 3, 3, 1, 0, 6, 3])
-    every_other, places = torch.arange(9) % 2 == 0, x.abs().long() % 7
+    every_other, indices = torch.arange(9) % 2 == 0, x.abs().long() % 7
     return [
         x.index_put((x[:, 0] > 0,), x[0], accumulate=True),
         x.index_put((x > 0,), x[0, 0]),
         torch.ops.aten.index_put(x, [None, every_other], x[:, :5] * 2),
         x.index_put((rows,), x * 3, accumulate=True),
-        x.scatter(0, places, 2.0, reduce="multiply"),
+        x.scatter(0, indices, 2.0, reduce="multiply"),
         x.index_reduce(0, rows, x * 2, "amax"),
         torch.searchsorted(x.abs().cumsum(1), x[:, :3] + 2),
     ]
@@ -167,7 +167,7 @@ def test_a_norm_updates_the_running_statistics_that_it_is_given():
 
 
 @pytest.mark.thorough
-def test_an_op_in_reserve_and_one_by_way_of_primitives_are_found_by_the_build(monkeypatch):
+def test_the_build_falls_back_to_our_decomposition_and_to_one_that_uses_prims(monkeypatch):
     def model(x):
         return *functional.max_pool2d(x[0], 3, 2, 1, 2, True, True), torch.linalg.vector_norm(x, 0.9, dim=1)
 

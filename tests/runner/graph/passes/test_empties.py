@@ -1,7 +1,7 @@
 import torch
 from torch.nn import functional
 
-from tests.runner.graph.passes.test_corrections import agree
+from tests.runner.graph.passes.test_corrections import assert_agrees
 
 
 def test_ops_on_tensors_with_no_elements():
@@ -14,4 +14,4 @@ def test_ops_on_tensors_with_no_elements():
         }
 
     rest = torch.ones(3, 0), torch.ones(0, dtype=torch.int64)
-    agree(function, (torch.randn(3, 3), *rest), (torch.randn(3, 3), *rest))
+    assert_agrees(function, (torch.randn(3, 3), *rest), (torch.randn(3, 3), *rest))

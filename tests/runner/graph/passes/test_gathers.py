@@ -1,7 +1,7 @@
 import torch
 from torch.nn import functional
 
-from tests.runner.graph.passes.test_corrections import agree
+from tests.runner.graph.passes.test_corrections import assert_agrees
 
 
 def test_gathers_from_slices_with_a_step():
@@ -10,4 +10,4 @@ def test_gathers_from_slices_with_a_step():
         return pooled, (x[..., 1::3] * 2)[..., index], x[..., -7::2].flip(-1), x[:, ::2].index_select(3, index)
 
     index = torch.tensor([2, 0, 1, 1])
-    agree(function, (torch.randn(2, 4, 4, 10), index), (torch.randn(2, 4, 4, 10), index))
+    assert_agrees(function, (torch.randn(2, 4, 4, 10), index), (torch.randn(2, 4, 4, 10), index))

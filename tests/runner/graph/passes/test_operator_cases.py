@@ -23,9 +23,9 @@ def outcomes(*arguments):
 
 @pytest.mark.thorough
 def test_a_sample_is_right_or_refused():
-    judged = [outcome for outcome in outcomes("--sample", "15", "--calls", "3") if outcome != LEFT_OUT]
-    assert {*judged} <= {RIGHT, REFUSED, DATA_DEPENDENT}
-    assert judged.count(RIGHT) >= 0.85 * len(judged) > 0
+    tested = [outcome for outcome in outcomes("--sample", "15", "--calls", "3") if outcome != LEFT_OUT]
+    assert {*tested} <= {RIGHT, REFUSED, DATA_DEPENDENT}
+    assert tested.count(RIGHT) >= 0.85 * len(tested) > 0
 
 
 def test_a_second_run_resumes_the_log():
@@ -34,19 +34,19 @@ def test_a_second_run_resumes_the_log():
     assert outcomes("--dtype", "float32", "--name", "^(abs|neg|randn)$") == [REFUSED, RIGHT, LEFT_OUT]
 
 
-def judged(*functions):
+def outcome_of(*functions):
     samples = [Sample(function, *pytree.tree_flatten(((torch.rand(4),), {}))) for function in functions]
     return operator_cases.judge(samples, fall_back=False)[0]
 
 
 def test_each_way_to_fail_is_told_apart(monkeypatch):
-    assert judged(torch.nonzero) == DATA_DEPENDENT
-    assert judged(torch.special.bessel_y0) == REFUSED
-    assert judged(lambda x: torch.linalg.qr(x.view(2, 2))) == CRASHED
+    assert outcome_of(torch.nonzero) == DATA_DEPENDENT
+    assert outcome_of(torch.special.bessel_y0) == REFUSED
+    assert outcome_of(lambda x: torch.linalg.qr(x.view(2, 2))) == CRASHED
     monkeypatch.setitem(LATE, aten.exp.default, lambda x: x.exp() * 1.01)
-    assert judged(torch.nonzero, torch.exp) == WRONG
+    assert outcome_of(torch.nonzero, torch.exp) == WRONG
 
 
 def test_an_error_that_verification_lets_through_is_counted(monkeypatch):
     monkeypatch.setattr(operator_cases.runner, "compile", lambda model, *_, **__: lambda x: model(x * 1.01))
-    assert judged(torch.neg) == WRONG
+    assert outcome_of(torch.neg) == WRONG

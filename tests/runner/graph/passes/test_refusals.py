@@ -36,7 +36,7 @@ def counter():
         (counter(), "changes `calls` in place"),
         (lambda x: x[x > 0], "depends on its data"),
         (lambda x: x + 1 if x.sum() > 0 else x, "cannot trace the model at .*test_refusals.py"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, lambda x: x[:2].cos(), (x,)).sum(), "unlike shapes"),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, lambda x: x[:2].cos(), (x,)).sum(), "shapes differ"),
         (lambda x: x @ torch.ones(5, 2), r"fails in PyTorch on the inputs \(x: float32\[3\]\)"),
         (lambda x: x + KEPT.add_(1), "changes a tensor that it keeps"),
         (lambda x: 3, "must return torch tensors"),
