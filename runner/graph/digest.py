@@ -1,4 +1,4 @@
-"""A name for a graph that is the same in every process."""
+"""Computes a hash of a graph that is the same in every process."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from runner.graph.nodes import module_of
 
 
 def graph_digest(module: GraphModule) -> str:
-    """Covers every op, argument, shape, dtype and module path, in nested graphs too, and no weight's values."""
+    """Hashes every op, argument, shape, dtype and module path, including nested graphs, but no weight's values."""
     digest = hashlib.sha256()
     for path, submodule in module.named_modules():
         if isinstance(submodule, GraphModule):

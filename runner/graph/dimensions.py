@@ -1,4 +1,4 @@
-"""What tracing found out about a graph's dynamic sizes, in the form that a signature keeps."""
+"""Copies what tracing learned about a graph's dynamic sizes into the model's signature."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ _UNBOUNDED = 2**31
 
 
 def restated(signature: Signature, graph: Graph) -> Signature:
-    """The signature with the graph's sizes, bounds and conditions. A dimension keeps the name that it had first.
+    """Returns the signature with the graph's sizes, bounds and conditions. Each dimension keeps its original name.
 
-    Each tracing of a graph may tie more of its dimensions together, or fix them.
+    Each time a graph is traced, more of its dimensions may turn out to be equal, or fixed.
     """
     placeholders = graph.find_nodes(op="placeholder")
     inputs = list(zip(signature.inputs, placeholders[len(placeholders) - len(signature.inputs) :], strict=True))
@@ -65,7 +65,7 @@ def require_matching_lengths(graph: Graph) -> None:
 
 
 def tied(signature: Signature, ties: Mapping[str, str]) -> Signature:
-    """The signature in which each dimension that `ties` maps to another is replaced by that one."""
+    """Returns the signature with each dimension that is a key of `ties` replaced by the one that it maps to."""
     dimensions: dict[str, Dimension] = {}
     for item in signature.sizes.dimensions:
         first = dimensions.get(name := ties.get(item.name, item.name), item)
@@ -85,7 +85,7 @@ def _with_shape(spec: TensorSpec, sizes: Sequence[Size | str], names: Mapping[st
 def _sizes(graph: Graph, environment: Any, symbols: Mapping[Any, str], before: Sizes) -> Sizes:
     lows = {dimension.name: dimension.low for dimension in before.dimensions}
     ranges = {symbol: environment.var_to_range[symbol] for symbol in symbols}
-    # Tracing takes every size to be 2 or more. Whether 1 is right too is for verification to find out.
+    # Tracing assumes that every size is at least 2. Verification finds out whether 1 works too.
     dimensions = tuple(
         Dimension(
             name,
@@ -96,20 +96,15 @@ def _sizes(graph: Graph, environment: Any, symbols: Mapping[Any, str], before: S
     )
     asserted = (item for items in environment.deferred_runtime_asserts.values() for item in items)
     conditions = (environment.replace(item.expr) for item in (*environment.guards, *asserted))
-    undecided = (
-        text_of(condition)
-        for condition in conditions
-        if condition.free_symbols
-        and condition.free_symbols <= ranges.keys()
-        and not bound_sympy(condition, ranges).lower
-    )
+    on_inputs = (item for item in conditions if item.free_symbols and item.free_symbols <= ranges.keys())
+    undecided = (text_of(item) for item in on_inputs if not bound_sympy(item, ranges).lower)
     divisors = (f"{text_of(item)} != 0" for item in _divisors(graph) if item.free_symbols <= ranges.keys())
     names = {symbol.name: name for symbol, name in symbols.items()}
     return Sizes(dimensions, tuple(sorted({_renamed(text, names) for text in (*undecided, *divisors)})))
 
 
 def _divisors(graph: Graph) -> set[Any]:
-    """Finds the sizes that the program divides others by, and that may be 0. The processor would trap on that."""
+    """Returns the sizes that the program divides by and that may be 0, which would make the processor trap."""
     formulas = {formula for node in graph.nodes for formula in formulas_in((node.args, node.kwargs))}
     divisions = (item for formula in formulas for item in formula.symbolic.node.expr.atoms(FloorDiv, Mod, PythonMod))
     return {division.args[1] for division in divisions if not division.args[1].is_nonzero}

@@ -1,4 +1,4 @@
-"""Adding and replacing nodes, with their shapes and origins kept up to date."""
+"""Adds and replaces the nodes of a graph, and keeps their shapes and source locations up to date."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from runner.graph.nodes import ASSERTION, Shape, aten, mark_constancy, shape, va
 from runner.graph.sizes import SYMBOLIC, Size, for_fakes, size_of
 
 Rule = Callable[[Node], Node | None]
-"""Looks at one node and emits its replacement, or returns None to leave it."""
+"""A rule inspects one node and emits its replacement, or returns None to keep the node."""
 
 _ORIGIN = ("nn_module_stack", "stack_trace", "custom")
 
@@ -27,13 +27,13 @@ def emit(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
 
 
 def emit_beside(neighbour: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-    """The same for a call that may have no node among its arguments."""
+    """Adds a call at the insertion point of `neighbour`'s graph. The call need not have a node as an argument."""
     node = neighbour.graph.call_function(target, args, kwargs)
     fake_args, fake_kwargs = map_arg(for_fakes((args, kwargs)), lambda source: source.meta["val"])
     mode = detect_fake_mode(neighbour.meta["val"])
     assert mode and mode.shape_env
-    # Only the result's shape is wanted: what PyTorch assumes about its strides must not narrow the model's sizes.
-    # Without the Python dispatcher, some ops would put the example's sizes in place of dynamic ones.
+    # Only the result's shape is needed, so PyTorch's guards on its strides must not restrict the model's sizes. Without
+    # the Python dispatcher, some ops would replace dynamic sizes by the example's.
     with mode, mode.shape_env.suppress_guards(), enable_python_dispatcher():
         if target is aten.reshape.default and -1 not in args[1]:
             # PyTorch would work the shape out again, and may misplace an axis whose size is 1 in the example.
@@ -65,19 +65,19 @@ def cast(node: Node, dtype: Any) -> Node:
 
 
 def with_rank(node: Node, rank: int) -> Node:
-    """The node with the leading axes that broadcasting would give it."""
+    """Returns the node with leading axes of size 1 added, as broadcasting to that rank would add them."""
     sizes: Shape = shape(node)
     return reshape(node, (1,) * (rank - len(sizes)) + sizes)
 
 
 def credited(node: Node, origin: Node) -> Node:
-    """The node, with another's module and source line."""
+    """Copies the module path and the source line of `origin` to the node, and returns the node."""
     node.meta.update({key: origin.meta[key] for key in _ORIGIN if key in origin.meta})
     return node
 
 
 def replace(node: Node, rule: Rule, origin: Node | None = None) -> None:
-    """Runs the rule just before `node`. What it emits is credited to the same source line, or to `origin`'s."""
+    """Replaces `node` by what the rule emits just before it. New nodes get the source line of `origin` or `node`."""
     previous = node.prev
     with node.graph.inserting_before(node):
         replacement = rule(node)
@@ -90,7 +90,7 @@ def replace(node: Node, rule: Rule, origin: Node | None = None) -> None:
 
 
 def apply(graph: Graph, targets: Container[Any], rule: Rule) -> None:
-    """Offers the rule every live call of one of the targets, in execution order."""
+    """Runs the rule on every call of one of the targets that has users, in execution order."""
     for node in list(graph.nodes):
         if node.op == "call_function" and node.users and node.target in targets:
             replace(node, rule)
@@ -98,14 +98,14 @@ def apply(graph: Graph, targets: Container[Any], rule: Rule) -> None:
 
 
 def prune(graph: Graph) -> None:
-    """Drops unused calls. Captured graphs are functional, so only an assertion matters for its effect."""
+    """Removes unused calls. Captured graphs are functional, so only assertions have side effects and must stay."""
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and node.target is not ASSERTION:
             graph.erase_node(node)
 
 
 def inline_sizes(graph: Graph) -> None:
-    """Puts formulas in place of the nodes that compute sizes, so that every node left is a tensor's."""
+    """Replaces the nodes that compute sizes by formulas, so that all remaining nodes compute tensors."""
 
     def inlined(node: Node) -> Any:
         return size_of(node.meta["val"]) if isinstance(node.meta.get("val"), SYMBOLIC) else node
@@ -122,7 +122,7 @@ def copy(graph: Graph) -> Graph:
 
 
 def _erase_unused(node: Node) -> None:
-    """Erases a dead node and what only it used, so that later rules count users rightly."""
+    """Erases a dead node and the nodes that only it used, so that later rules see correct user counts."""
     pending = [node]
     while pending:
         node = pending.pop()

@@ -1,4 +1,4 @@
-"""Running a graph, or a part of one, in PyTorch."""
+"""Runs a graph, or a part of one, in PyTorch."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from runner.graph.nodes import describe, is_tensor, shape
 from runner.graph.sizes import at, substituted
 
 Caller = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
-"""Calls an op with its arguments and its keyword arguments."""
+"""A function of this type calls an op, given the op, its arguments and its keyword arguments."""
 
 
 def ancestors(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes and all that they are computed from, in execution order."""
+    """Returns the nodes and all the nodes that they are computed from, in execution order."""
     visited: set[Node] = set()
     pending = list(nodes)
     while pending:
@@ -53,7 +53,7 @@ def evaluate(
         if isinstance(argument, torch.dtype) and argument.is_floating_point and precision:
             return precision
         if isinstance(argument, float) and precision and torch.finfo(precision).max < abs(argument) < float("inf"):
-            return torch.finfo(precision).max * (1 if argument > 0 else -1)  # A mask's "most negative float".
+            return torch.finfo(precision).max * (1 if argument > 0 else -1)  # Masks use the lowest float.
         return argument
 
     order = ancestors(wanted)
@@ -65,7 +65,7 @@ def evaluate(
         if callable(node.target):
             args, kwargs = map_aggregate(map_arg(at(dimensions, (node.args, node.kwargs)), values.__getitem__), convert)
             values[node] = call(at(dimensions, node.target), args, kwargs)
-            # An op such as `squeeze` treats a size of 1 in a way of its own, which the program will not.
+            # Some ops, such as `squeeze`, treat a size of 1 specially, and the compiled program will not.
             if dimensions and is_tensor(node) and values[node].shape != at(dimensions, shape(node)):
                 raise RuntimeError(f"at these sizes, {describe(node)} is not what was traced")
         else:
@@ -77,7 +77,7 @@ def evaluate(
 
 
 def dimensions_in(graph: Graph, placeholders: Mapping[str, torch.Tensor | Array]) -> dict[str, int]:
-    """Under the graph's own names for them, which are not the signature's."""
+    """Returns each dynamic dimension's value, keyed by the graph's name for it and not by the signature's."""
     given = [node for node in graph.find_nodes(op="placeholder") if node.name in placeholders]
     declared: Any = {node.name: substituted(shape(node), repr) for node in given}
     return Sizes().bind(declared, [placeholders[node.name].shape for node in given])

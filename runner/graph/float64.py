@@ -1,4 +1,4 @@
-"""Runs PyTorch code in float64 as it is, with no copy of its model."""
+"""Runs unmodified PyTorch code in float64, without copying the model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def in_float64(function: Callable[..., T], *args: Any) -> T:
-    """Calls the function with the floating-point operands and results of every PyTorch op widened."""
+    """Calls the function with the floating-point operands and results of every PyTorch op cast to float64."""
     with _Widening():
         return function(*args)
 

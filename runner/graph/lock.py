@@ -1,4 +1,4 @@
-"""The lock that lets one thread at a time trace or build a model.
+"""Provides the lock that lets only one thread at a time trace or build a model.
 
 While PyTorch traces, it patches `nn.Module`, its operators' kernels and the model's own parameters for the whole
 process. Dynamo holds this lock for the same reason, so sharing it also keeps builds apart from torch.compile.

@@ -1,4 +1,4 @@
-"""What a node is: its shape, its arguments, and whether a call can change its value."""
+"""Reads the properties of an FX node: its shape, its arguments, its module and whether it is constant."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from runner.graph.sizes import Size, formulas_in, product, size_of
 aten = torch.ops.aten
 
 ASSERTION = aten._assert_async.msg
-"""The one op that stays in a graph for its effect. It takes a tensor that must be true, and a message."""
+"""Only this op stays in a graph for its side effect. It takes a tensor that must be true, and a message."""
 
 Shape = tuple[Size, ...]
 
@@ -23,7 +23,7 @@ _MODULE_KEY, _TENSORS_KEY = "tankrun.module", "tankrun.tensors"
 
 
 def value(node: Node) -> torch.Tensor:
-    """The fake tensor that stands for the node's result."""
+    """Returns the fake tensor that describes the node's result."""
     result: torch.Tensor = node.meta["val"]
     return result
 
@@ -41,12 +41,12 @@ def numel(node: Node) -> Size:
 
 
 def is_float32(*nodes: Node) -> bool:
-    """Whether the kernels can take these tensors: float32, and not empty."""
+    """Returns whether all of the tensors are float32 and not empty, as tankrun's kernels require."""
     return all(value(node).dtype == torch.float32 and 0 not in shape(node) for node in nodes)
 
 
 def is_constant(node: Node) -> bool:
-    """Whether the node is computed from weights and literals alone, and so at build time."""
+    """Returns whether the node depends only on weights and literals, so that it is computed at build time."""
     return bool(node.meta["constant"])
 
 
@@ -56,12 +56,12 @@ def mark_constancy(node: Node) -> None:
 
 
 def is_data_dependent(node: Node) -> bool:
-    """Whether a size or a Python number in the node's result comes from the values in a tensor."""
+    """Returns whether a size or a Python number in the node's result depends on the values in a tensor."""
     return has_free_unbacked_symbols(node.meta["val"]) if node.meta.get("val") is not None else False
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An ATen call's arguments by their names in the op's schema, defaults included."""
+    """Returns an ATen call's arguments by their names in the op's schema, including the defaults."""
     assert isinstance(node.target, torch._ops.OpOverload)
     parameters = node.target._schema.arguments
     named = {parameter.name: parameter.default_value for parameter in parameters}
@@ -79,12 +79,12 @@ def sole_user(node: Node) -> Node | None:
 
 
 def module_of(node: Node) -> str:
-    """The path of the module that called the op. Empty for the model's own `forward`."""
+    """Returns the path of the module that called the op, which is empty for the model's own `forward`."""
     return ["", *modules_of(node)][-1]
 
 
 def modules_of(node: Node) -> list[str]:
-    """The paths of all the modules that the op was called within, outermost first."""
+    """Returns the paths of all the modules that enclose the op, outermost first."""
     if annotated := node.meta.get("custom", {}).get(_MODULE_KEY):
         return [str(annotated)]
     paths = [str(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
@@ -92,25 +92,25 @@ def modules_of(node: Node) -> list[str]:
 
 
 def tensors_of(node: Node) -> tuple[list[str], list[str]]:
-    """The names of what the op's part of the model reads and of what it gives, where the model has such names."""
+    """Returns the names of the tensors that the op's original node reads and writes, if it has any, as in ONNX."""
     reads, writes = node.meta.get("custom", {}).get(_TENSORS_KEY, ((), ()))
     return list(reads), list(writes)
 
 
 @contextmanager
 def credited_to(module: str | None, reads: Sequence[str] = (), writes: Sequence[str] = ()) -> Iterator[None]:
-    """For a model that has no submodules, but knows names for its parts: the module of the ops traced within."""
+    """Labels the ops traced inside with a module and tensor names, for a model with named nodes but no submodules."""
     custom = ({_MODULE_KEY: module} if module else {}) | ({_TENSORS_KEY: [[*reads], [*writes]]} if writes else {})
     with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate(custom):
         yield
 
 
 def shared_modules(nodes: Sequence[Node]) -> dict[str, Any]:
-    """The modules that all of these ops were called within, as the stack of an op that stands for them."""
+    """Returns the modules that enclose all of these ops, as the `nn_module_stack` of an op that replaces them."""
     first, *others = (node.meta.get("nn_module_stack", {}) for node in nodes)
     return {key: module for key, module in first.items() if all(key in stack for stack in others)}
 
 
 def describe(node: Node) -> str:
-    """The op and the module that called it, for messages."""
+    """Names the op and the module that called it, for use in messages."""
     return f"{node.target} in {path}" if (path := module_of(node)) else str(node.target)

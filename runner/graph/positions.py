@@ -1,4 +1,4 @@
-"""Integer tensors that only count, as `arange` does. What they hold is known at every size."""
+"""Recognises integer tensors that are built from `arange`, whose values are known at every size."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SIGNS = {aten.add.Tensor: 1, aten.add.Scalar: 1, aten.sub.Tensor: -1, aten.sub.
 
 
 def iota_view(argument: Any) -> View | None:
-    """The tensor or number as a view of 0, 1, 2 and so on: each element's value is its own address."""
+    """Returns the tensor or number as a strided view of the sequence 0, 1, 2, ..., or None if it is not one."""
     if not isinstance(argument, Node):
         is_symbolic = isinstance(argument, Formula) and isinstance(argument.symbolic, torch.SymInt)
         return View((), (), argument, 0) if is_symbolic or type(argument) is int else None
@@ -35,7 +35,7 @@ def iota_view(argument: Any) -> View | None:
 
 
 def combined(a: Any, sign: int, b: Any, sizes: Shape) -> View | None:
-    """a + sign * b, broadcast to the sizes."""
+    """Returns a + sign * b, broadcast to the sizes, as a view of 0, 1, 2, ..., or None if either is not one."""
     if not (left := iota_view(a)) or not (right := iota_view(b)):
         return None
     pairs = zip(left.broadcast(sizes).strides, right.broadcast(sizes).strides, strict=True)

@@ -1,11 +1,11 @@
-"""Random rounding: a run of a graph that shows how far float32's rounding alone can move its results.
+"""Runs a graph with random rounding, to show how far float32 rounding alone can move its results.
 
 Each op is computed in float64, and each result that float32 cannot hold is moved at random by up to one ULP. Results
-that float32 can hold, such as whole numbers and copies of inputs, stay, since every implementation gets them right.
+that float32 can hold, such as whole numbers and copies of inputs, are kept, since every implementation gets them right.
 
-A chance error seldom crosses the step of a `round` or of a comparison, and yet among a million elements one usually
-does. So a rounded operand of such an op is pushed one way, further than a sum's error would take it. Two runs, which
-push up and down, then cross every step that another implementation might.
+A random error seldom changes the result of a `round` or a comparison, but among a million elements one usually does. So
+an inexact operand of such an op is biased in one direction, by more than a sum's rounding error. Two runs, one biased
+up and one down, then cross every threshold that another implementation might cross.
 """
 
 from __future__ import annotations
@@ -21,24 +21,24 @@ from runner.graph.nodes import aten
 
 _ULP = torch.finfo(torch.float32).eps
 _BIAS = 32 * _ULP
-# A rounded value is scaled by this, which is far too little to matter. It shows later ops that the value is not exact,
-# and keeps an op that only moves the value from rounding it again.
+# A rounded value is scaled by 1 plus this, which is far too little to matter. The mark tells later ops that the value
+# is inexact, and keeps an op that only moves the value from rounding it again.
 _MARK = 2.0**-45
 
 _DISCONTINUOUS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.floor_divide, aten.remainder, aten.fmod}
 _COMPARISONS = {aten.lt, aten.le, aten.gt, aten.ge}
 _RANKINGS = {aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.topk}
-# PyTorch leaves open the order of ties in these. Each has the position of its argument `dim`.
+# PyTorch does not specify the order of ties in these ops. Each maps to the position of its `dim` argument.
 _AXIS_OF_RANKING: dict[Any, int] = {aten.topk.default: 2, aten.sort.default: 1}
-# Libraries other than PyTorch often compute these with an error that is small beside 1, and not beside the result.
+# Other libraries often compute these with a small absolute error, which is large relative to a small result.
 _SATURATING = {aten.sigmoid, aten.tanh, aten.erf, aten.gelu, aten.elu, aten.expm1}
 
 
 class RandomRounding:
-    """Calls one op of a float64 run. Runs with an even number push up, and the others down."""
+    """Calls the ops of a float64 run with random rounding. An even `number` biases upwards, an odd one downwards."""
 
     def __init__(self, number: int, *, is_approximate: bool = False) -> None:
-        """With `is_approximate`, functions such as sigmoid are off by a ULP of 1, as they are in ONNX Runtime."""
+        """With `is_approximate`, functions such as sigmoid get an absolute error of a ULP of 1, like ONNX Runtime."""
         self._generator = torch.Generator().manual_seed(number)
         self._bias, self._is_approximate = _BIAS * (-1) ** number, is_approximate
 
@@ -90,6 +90,6 @@ def _is_rounded(x: Tensor) -> Tensor:
 
 
 def _magnitude(x: Tensor) -> Tensor:
-    """A sum's error follows the size of its terms, so an element that is small by chance is no more accurate."""
+    """Returns |x|, but at least its median, because a sum that is small by chance has the error of its terms."""
     sizes = x.abs().nan_to_num(0, 0)
     return sizes.maximum(sizes.median()) if x.numel() else sizes

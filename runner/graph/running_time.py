@@ -1,4 +1,4 @@
-"""A rough time for a graph, from its shapes alone, so that a choice which rests on it is the same on every machine."""
+"""Estimates a graph's running time from its shapes alone, so that decisions based on it are the same everywhere."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import aten, is_constant, is_tensor, operand, shape
 from runner.graph.sizes import at
 
-# Seconds on two cores, for PyTorch and the compiled program together.
+# These are the seconds per multiply-add and per element on two cores, for PyTorch and the compiled program together.
 _MULTIPLY_ADD, _ELEMENT = 4e-11, 1e-9
-# An input or an output is also drawn or compared in NumPy, and passes through a file.
+# An element of an input or an output is also generated or compared in NumPy, and passes through a file.
 _IO_ELEMENT = 3e-8
 
 
 def seconds_to_verify(graph: Graph, dimensions: Mapping[str, int]) -> float:
-    """Estimates the time to run one set of inputs through both the original and its build, and to compare them."""
+    """Estimates the time to run one test case through the original and the compiled model, and to compare them."""
 
     def sizes(node: Node) -> tuple[int, ...]:
         return tuple(map(int, at(dimensions, shape(node))))  # type: ignore[arg-type]
 
     def multiply_adds(node: Node) -> int:
-        """The multiply-adds for each element of the result."""
+        """Returns the number of multiply-adds for each element of the result."""
         if node.target in (aten.linear.default, aten.mm.default, aten.bmm.default):
             return sizes(operand(node))[-1]
         if node.target is aten.addmm.default:

@@ -1,7 +1,7 @@
-"""Sizes that are known only when the model is called.
+"""Represents dynamic sizes, which are known only when the model is called.
 
-Comparing PyTorch's own symbolic numbers answers for the example alone, and narrows the model to sizes
-that answer alike. A `Formula` equals only what it equals at every size, and has no order at all.
+Comparing two of PyTorch's `SymInt`s gives the answer for the example, and restricts the model to sizes with the same
+answer. Two `Formula`s are equal only if they are equal at every size, and they cannot be ordered.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 @dataclass(frozen=True)
 class Formula:
-    """A function of the inputs' dimensions, in a normal form."""
+    """Represents a size as a function of the inputs' dimensions, in a normal form."""
 
     text: str
     symbolic: Any = field(compare=False)
-    """The same for fake tensors."""
+    """Fake tensors take the size in this form, as one of PyTorch's symbolic numbers."""
 
     def __repr__(self) -> str:
         return self.text
@@ -67,7 +67,7 @@ class Formula:
 
 
 def size_of(number: Any) -> Size:
-    """For one of PyTorch's numbers, symbolic or not."""
+    """Converts a plain or symbolic PyTorch number to a plain number or a `Formula`."""
     if not isinstance(number, SYMBOLIC):
         plain: int = number
         return plain
@@ -77,7 +77,7 @@ def size_of(number: Any) -> Size:
 
 @functools.lru_cache(4096)
 def text_of(expression: Any) -> str:
-    """A SymPy expression in the notation of `runner.core.interface.sizes`."""
+    """Prints a SymPy expression in the notation of `runner.core.interface.sizes`."""
     return re.sub(r"\b(math\.|torch\._?sym_)", "", PythonPrinter().doprint(_expanded(expression)))
 
 
@@ -99,14 +99,14 @@ def larger(a: Size, b: Size) -> Size:
 
 
 def least(size: Size) -> int:
-    """The size when every dimension is 1, for choices that affect only speed."""
+    """Returns the size when every dimension is 1. Use it only for decisions that affect nothing but speed."""
     if isinstance(size, int):
         return size
     return max(1, sizes.evaluate(size.text, dict.fromkeys(sizes.names_in(size.text), 1)))
 
 
 def fixed(size: Size) -> int:
-    """For a size that cannot be dynamic, such as a weight's."""
+    """Asserts that a size is static, as a weight's always is, and returns it."""
     assert isinstance(size, int), size
     return size
 
@@ -131,7 +131,7 @@ def formulas_in(arguments: object) -> list[Formula]:
 
 
 def substituted(arguments: T, replacement: Callable[[Formula], Any]) -> T:
-    """Reaches into tuples, lists, dicts and dataclasses, such as fused ops."""
+    """Replaces each formula in the arguments, including those in tuples, lists, dicts and dataclasses (fused ops)."""
 
     def visit(item: Any) -> Any:
         if isinstance(item, Formula):
@@ -146,7 +146,7 @@ def substituted(arguments: T, replacement: Callable[[Formula], Any]) -> T:
 
 
 def _remainder(a: Size, b: Size) -> Size:
-    """Computed from the quotient, because SymPy's own remainder can be wrong.
+    """Computes the remainder from the quotient, because SymPy's own remainder can be wrong.
 
     SymPy before 1.15 takes a product of even numbers to be a multiple of 6, 10, 12 and so on, and gives 0 for
     `(2*h + 2) * (2*w + 2) % 6`. PyTorch guards its division against that, but not its remainder.

@@ -1,4 +1,4 @@
-"""Strided views: how a kernel reads through reshapes, transposes and slices without a copy."""
+"""Describes strided views, which let a kernel read through reshapes, transposes and slices without a copy."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ VIEW_OPS = frozenset(
 
 @dataclass(frozen=True)
 class View:
-    """A tensor's place in a dense buffer of `extent` elements. Axes of size 1 have stride 0."""
+    """Locates a tensor's elements in a dense buffer of `extent` elements. Axes of size 1 have stride 0."""
 
     shape: Shape
     strides: Shape
@@ -31,7 +31,7 @@ class View:
 
     @property
     def is_whole_buffer(self) -> bool:
-        """Whether the view holds every element of the buffer, in order."""
+        """Returns whether the view holds every element of the buffer, in order."""
         return self == View.dense(self.shape)
 
     def read(self, buffer: torch.Tensor) -> torch.Tensor:
@@ -45,8 +45,8 @@ class View:
         return self._with(sizes, (0,) * (len(sizes) - len(self.shape)) + self.strides)
 
     def reshape(self, sizes: Shape) -> View | None:
-        """None if no strides describe the result."""
-        runs: list[tuple[Size, Size]] = []  # Evenly spaced elements, innermost first: how many, and how far apart.
+        """Returns the reshaped view, or None if no strides can describe it."""
+        runs: list[tuple[Size, Size]] = []  # Each is the count and stride of evenly spaced elements, innermost first.
         for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
             if runs and stride == runs[-1][0] * runs[-1][1]:
                 runs[-1] = (runs[-1][0] * size, runs[-1][1])
@@ -62,7 +62,7 @@ class View:
         return self._with(sizes, strides) if not runs and covered == 1 else None
 
     def after(self, node: Node) -> View | None:
-        """What a call of one of `VIEW_OPS` makes of this view."""
+        """Returns this view with `node`, a call of one of `VIEW_OPS`, applied to it, or None if that is no view."""
         named, sizes = arguments(node), shape(node)
         if node.target is aten.reshape.default:
             return self.reshape(sizes)
@@ -86,7 +86,7 @@ class View:
 
 
 def view_sources(node: Node) -> list[tuple[Node, View]]:
-    """Every node that `node` is a view of, each with that view: itself first, the furthest last."""
+    """Returns every node that `node` is a view of, each with that view, from `node` itself back to the earliest."""
     sources = [(node, View.dense(shape(node)))]
     chain: list[Node] = []
     while node.target in VIEW_OPS:
@@ -101,7 +101,7 @@ def view_sources(node: Node) -> list[tuple[Node, View]]:
 
 
 def as_view(node: Node) -> tuple[Node, View]:
-    """The buffer that a kernel should bind to read `node` in place, and the view of it."""
+    """Returns the buffer that a kernel should bind to read `node` in place, and the view of that buffer."""
     return view_sources(node)[-1]
 
 

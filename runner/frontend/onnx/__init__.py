@@ -1,1 +1,1 @@
-"""ONNX models: translated into PyTorch ops, and proved against ONNX Runtime."""
+"""Translates ONNX models into PyTorch ops, and verifies them against ONNX Runtime."""

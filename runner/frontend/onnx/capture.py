@@ -1,4 +1,4 @@
-"""From an ONNX file to a program: our translation if there is one, else IREE's."""
+"""Captures an ONNX file as a program, with tankrun's translation if possible and otherwise with IREE's importer."""
 
 from __future__ import annotations
 
@@ -32,13 +32,12 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
         # A first run finds the inputs that must be fixed, and any op that has no translation.
         with torch.no_grad():
             module.forward(**{name: to_torch(array.copy()) for name, array in example.arrays.items()})
-    except Untranslatable as gap:
+    except Untranslatable as cause:
         if options.dynamic or arguments.dynamic_shapes:
             reference([*example.arrays.values()])
-            raise ModelError(
-                f"{_cannot_translate(failure)}\nWithout it, shapes cannot be dynamic. Compile for fixed ones."
-            ) from failure
-        return _through_iree(ports, example, reference, failure)
+            remedy = "Without it, shapes cannot be dynamic. Compile for fixed ones."
+            raise ModelError(f"{_cannot_translate(cause)}\n{remedy}") from cause
+        return _through_iree(ports, example, reference, cause)
     dynamic_shapes = arguments.dynamic_shapes
     if dynamic_shapes is None and options.dynamic:
         dynamic_shapes = _dynamic_axes(ports, module.fixed)
@@ -50,7 +49,7 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
 
 
 def _through_iree(
-    ports: Sequence[Port], example: Example, reference: OnnxReference, failure: Untranslatable
+    ports: Sequence[Port], example: Example, reference: OnnxReference, cause: Untranslatable
 ) -> MlirProgram:
     from runner.frontend.onnx.imported import imported
 
@@ -59,18 +58,18 @@ def _through_iree(
         result = imported(ports, example, reference, results)
     except Exception as error:
         raise ModelError(
-            f"{_cannot_translate(failure)}\nNor can IREE import the model: {summarize(error)}\nExport it without that op."
+            f"{_cannot_translate(cause)}\nNor can IREE import the model: {summarize(error)}\nExport it without that op."
         ) from error
-    warn(f"{_cannot_translate(failure)} The model goes through IREE's importer, without tankrun's kernels.")
+    warn(f"{_cannot_translate(cause)} The model goes through IREE's importer, without tankrun's kernels.")
     return result
 
 
-def _cannot_translate(failure: Untranslatable) -> str:
-    return f"tankrun cannot translate {str(failure).removesuffix('.')}."
+def _cannot_translate(cause: Untranslatable) -> str:
+    return f"tankrun cannot translate {str(cause).removesuffix('.')}."
 
 
 def _dynamic_axes(ports: Sequence[Port], fixed: set[str]) -> dict[str, dict[int, Any]]:
-    """As `dynamic_shapes`. Equal names are one dimension, and the tracer works out those with none."""
+    """Returns the `dynamic_shapes` of the inputs. Axes of one name are one dimension, and unnamed ones are inferred."""
     axes = {
         port.name: {
             axis: torch.export.Dim.AUTO if size == UNNAMED else size

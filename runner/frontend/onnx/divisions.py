@@ -1,4 +1,4 @@
-"""Integer divisions in a model that goes through IREE's importer, which would let a divisor of 0 kill the process."""
+"""Guards the integer divisions in a model that IREE imports, where a divisor of 0 would kill the process."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from runner.frontend.onnx.schedule import subgraphs
 
 
 def guard(graph: GraphProto) -> tuple[Guard, ...]:
-    """Makes each division that would trap divide by 1, and adds an output to the graph for each guard that it gives.
+    """Makes each division that would trap divide by 1. Returns the guards, and adds a graph output for each.
 
     Raises NotImplementedError for a division that cannot be made safe.
     """
@@ -32,7 +32,7 @@ def guard(graph: GraphProto) -> tuple[Guard, ...]:
 
 
 def _risky_divisions(graph: GraphProto, outer: dict[str, TensorProto]) -> Iterator[tuple[NodeProto, np.dtype[Any]]]:
-    """Gives the signed integer divisions, in subgraphs too, whose divisor is not known to be above zero."""
+    """Yields the signed integer divisions, in subgraphs too, whose divisor is not known to be positive."""
     types = {item.name: item.type.tensor_type.elem_type for item in (*graph.input, *graph.value_info, *graph.output)}
     constants = outer | {item.name: item for item in graph.initializer}
     for node in graph.node:
@@ -42,7 +42,7 @@ def _risky_divisions(graph: GraphProto, outer: dict[str, TensorProto]) -> Iterat
             yield from _risky_divisions(inner, constants)
         if node.op_type in ("Div", "Mod") and types.get(node.output[0]):
             dtype, divisor = helper.tensor_dtype_to_np_dtype(types[node.output[0]]), constants.get(node.input[1])
-            if dtype.kind == "u":  # IREE takes the top bit for a sign, and small numbers would not show it.
+            if dtype.kind == "u":  # IREE reads the top bit as a sign, which verifying on small numbers would miss.
                 raise NotImplementedError("it divides unsigned integers wrongly")
             if dtype.kind == "i" and (divisor is None or not (numpy_helper.to_array(divisor) > 0).all()):
                 yield node, dtype

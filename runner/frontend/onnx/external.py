@@ -1,4 +1,4 @@
-"""The files beside a model that hold its weights."""
+"""Finds the external data files that hold an ONNX model's weights."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import mmap
 import os
 from pathlib import Path
 
-# In protobuf: field 1 of an entry is the 8 bytes "location", and field 2 follows.
+# In the protobuf encoding, field 1 of an entry is the 8 bytes "location", and field 2 with the name follows.
 _LOCATION = b"\x0a\x08location\x12"
 
 
 def names_in(model: Path) -> set[str]:
-    """Found without parsing the model, so that a cache hit need not. Loading checks that none was missed."""
+    """Returns the files' names without parsing the model, which keeps cache hits fast. Loading checks the list."""
     names: set[str] = set()
     with model.open("rb") as file:
         if not os.fstat(file.fileno()).st_size:
@@ -20,7 +20,7 @@ def names_in(model: Path) -> set[str]:
             while (start := content.find(_LOCATION)) >= 0:
                 content.seek(start + len(_LOCATION))
                 length = int.from_bytes(content.read(1))
-                if length >= 0x80:  # A varint. Two bytes hold the length of any path.
+                if length >= 0x80:  # The length is a varint, and two bytes are enough for any path.
                     length += (int.from_bytes(content.read(1)) - 1) << 7
                 names.add(content.read(length).decode(errors="replace"))
     return names

@@ -1,4 +1,4 @@
-"""Reading a model: whole, with its weights, its own functions written out, and its nodes in order."""
+"""Reads an ONNX file, loads its external weights, inlines its local functions and sorts its nodes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from runner.frontend.onnx import external
 from runner.frontend.onnx.schedule import all_nodes, names_read, subgraphs
 from runner.frontend.ports import UNNAMED, Port
 
-# Before it, ops broadcast by attributes of their own.
+# Before this opset, broadcasting was controlled by attributes of each op.
 _OLDEST_OPSET = 7
 _INDEX_PRESERVING = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -51,7 +51,7 @@ def read(path: Path) -> ModelProto:
 
 
 def upgraded(model: ModelProto, opset: int) -> ModelProto:
-    """The model in at least that opset, if the onnx library can convert it."""
+    """Returns the model converted to at least that opset, or unchanged if the onnx library cannot convert it."""
     if any(not item.domain and item.version < opset for item in model.opset_import):
         with contextlib.suppress(RuntimeError, ValueError, onnx.version_converter.ConvertError):
             return onnx.version_converter.convert_version(model, opset)
@@ -59,7 +59,7 @@ def upgraded(model: ModelProto, opset: int) -> ModelProto:
 
 
 def ports_of(graph: GraphProto) -> list[Port]:
-    """Old files list their weights among their inputs. Those are left out."""
+    """Returns the graph's inputs, without the weights that old files list among them. Raises on unsupported types."""
     stored, rows = {item.name for item in graph.initializer}, _rows_indexed(graph)
     for output in graph.output:
         if output.type.WhichOneof("value"):
@@ -94,7 +94,7 @@ def _shape(value: ValueInfoProto) -> tuple[int | str, ...] | None:
 
 
 def _rows_indexed(graph: GraphProto) -> dict[str, int]:
-    """For each value whose elements index a stored table, the size of the smallest such table."""
+    """Maps each value whose elements index a stored table to the size of the smallest such table."""
     tables = {item.name: item.dims for item in graph.initializer}
     rows: dict[str, int] = {}
     for node in reversed(graph.node):
@@ -110,7 +110,7 @@ def _rows_indexed(graph: GraphProto) -> dict[str, int]:
 
 
 def _sort(graph: GraphProto, path: Path) -> None:
-    """The standard wants each node after those that it reads, but ONNX Runtime does not, so some files ignore it."""
+    """Sorts the nodes topologically. The standard requires that, but ONNX Runtime does not, so some files ignore it."""
     producers = {name: position for position, node in enumerate(graph.node) for name in node.output}
     given = {item.name for item in (*graph.input, *graph.initializer)}
     given |= {sparse.values.name for sparse in graph.sparse_initializer}

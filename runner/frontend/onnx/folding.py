@@ -1,4 +1,4 @@
-"""Shape arithmetic: running a node while tracing, over numbers or symbolic sizes."""
+"""Folds shape arithmetic, by evaluating a node during tracing on numbers or symbolic sizes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from runner.core.interface.arrays import Array
 from runner.core.interface.sizes import towards_zero
 from runner.frontend.onnx.values import OnnxValue, torch_dtype
 
-# These only move the elements of their first input, or for Concat of all.
+# These ops only move the elements of their first input, or of all inputs in the case of Concat.
 _MOVES = {"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 
 _ARITHMETIC: Mapping[str, Callable[..., Any]] = {
@@ -32,7 +32,7 @@ _ARITHMETIC: Mapping[str, Callable[..., Any]] = {
     "Sub": operator.sub,
     "Where": lambda condition, a, b: a if condition else b,
 }
-# Each answer becomes a condition on the dynamic sizes, which torch.export proves or refuses.
+# Each result becomes a condition on the dynamic sizes, which torch.export accepts or refuses.
 _COMPARISONS: Mapping[str, Callable[..., Any]] = {
     "Equal": operator.eq,
     "Greater": operator.gt,
@@ -43,7 +43,7 @@ _COMPARISONS: Mapping[str, Callable[..., Any]] = {
 
 
 def fold(node: NodeProto, inputs: Sequence[OnnxValue | None], opsets: Mapping[str, int]) -> list[OnnxValue] | None:
-    """The node's results from its inputs' numbers. None if they hold symbolic sizes that it cannot work on."""
+    """Evaluates a node on known inputs. Returns None if they hold symbolic sizes that the op cannot be folded on."""
     arrays = [value.known if value else None for value in inputs]
     symbolic = [n for n, array in enumerate(arrays) if array is not None and array.dtype == object]
     if not symbolic:
@@ -67,7 +67,7 @@ def _run(node: NodeProto, arrays: Sequence[Array | None], opsets: Mapping[str, i
 def _move(
     node: NodeProto, arrays: Sequence[Any], moved: int, dtype: torch.dtype, opsets: Mapping[str, int]
 ) -> list[OnnxValue]:
-    """Runs the node on the elements' positions, and looks up where each came from."""
+    """Runs a data-movement op on the elements' positions, and then looks up the element at each resulting position."""
     items: list[Any] = []
     positions = []
     for array in arrays[:moved]:

@@ -1,4 +1,4 @@
-"""Ops that the standard defines by other ops. The onnx library writes out each one's body."""
+"""Expands the ops that the ONNX standard defines in terms of other ops. The onnx library provides their bodies."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from runner.frontend.onnx.values import OnnxValue, element_type
 
 
 def body_of(node: NodeProto, inputs: Sequence[OnnxValue | None], opsets: Mapping[str, int]) -> FunctionProto | None:
-    """The function that the node calls, with the node's attributes written into it."""
+    """Returns the function that defines the node's op, with the node's attributes filled in, or None."""
     opset = opsets.get(node.domain, 0)
     if not onnx.defs.has(node.op_type, opset, node.domain):
         return None
     schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
-    # A body may be given only for a later opset than the op itself, and then it says which it is written in.
+    # A body may exist only for a later opset than the op's own, and then it names the opset that it is written in.
     if versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
         text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             _nearest(versions, opset), node.SerializeToString(), [_type_of(value) for value in inputs]

@@ -1,4 +1,4 @@
-"""A model that has no translation goes through IREE's own importer, for the example's shapes."""
+"""Imports a model that tankrun cannot translate with IREE's own ONNX importer, at the example's shapes."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _OLDEST_OPSET = 17
 def imported(
     ports: Sequence[Port], example: Example, reference: OnnxReference, results: Sequence[Array]
 ) -> MlirProgram:
-    """`results` are the reference's, for the example."""
+    """Returns the model as an MLIR program. `results` are the reference's outputs for the example."""
     model = _with_types(upgraded(reference.model, _OLDEST_OPSET), example, results)
     declared = [*model.graph.output]
     if guards := divisions.guard(model.graph):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     with ir.Context() as context:
-        context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
+        context.enable_multithreading(False)  # Its thread pool would outlive the build in the user's process.
         info = onnx_importer.ModelInfo(model)
         module = info.create_module(context=context).operation
         onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
@@ -47,12 +47,12 @@ def imported(
 
 
 def _with_types(original: ModelProto, example: Example, results: Sequence[Array]) -> ModelProto:
-    """Infers every shape afresh: IREE believes a declared size, even one that other input values would change."""
+    """Infers every shape afresh, because IREE trusts a declared size even if other input values would change it."""
     model = ModelProto()
     model.CopyFrom(original)
     graph = model.graph
     graph.name = "main"
-    model.ir_version = max(model.ir_version, 4)  # From then on, a weight need not be an input too.
+    model.ir_version = max(model.ir_version, 4)  # From version 4 on, a weight need not be an input too.
     del graph.input[:], graph.value_info[:]
     graph.input.extend(_described(name, array, array.shape) for name, array in example.arrays.items())
     for output, array in zip(graph.output, results, strict=True):

@@ -1,4 +1,4 @@
-"""Runs ONNX nodes with PyTorch ops. Traced by torch.export, that is the translation."""
+"""Runs ONNX nodes with PyTorch ops. Tracing this interpreter with torch.export translates the model."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from runner.graph.nodes import credited_to
 
 
 class NodeFailure(Untranslatable):
-    """Already names its node."""
+    """Reports a failure whose message already names the node."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ValueScope:
             self.values.maps[0].pop(name, None)
 
     def call(self, graph: GraphProto, *inputs: OnnxValue) -> list[OnnxValue]:
-        """Runs a subgraph, which sees the values around it."""
+        """Runs a subgraph, which can read the values of the enclosing scopes."""
         own = {item.name: OnnxValue.of_array(numpy_helper.to_array(item)) for item in graph.initializer}
         own |= {item.name: value for item, value in zip(graph.input, inputs, strict=False)}
         outputs = [item.name for item in graph.output]
@@ -111,7 +111,7 @@ def describe(node: NodeProto) -> str:
 
 
 def _compares_floats(inputs: Sequence[OnnxValue], results: Sequence[OnnxValue]) -> bool:
-    """Floats that are compared are data and no setting, so a branch on them is no reason to fix an input."""
+    """Returns whether a node makes booleans from traced floats. Those are data, so a branch must not fix them."""
     reads_floats = any(value.literal is None and value.dtype.is_floating_point for value in inputs)
     return reads_floats and results[0].dtype == torch.bool
 

@@ -1,4 +1,4 @@
-"""An ONNX graph as an nn.Module."""
+"""Wraps an ONNX graph in an `nn.Module` that torch.export can trace."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TAKE_WEIGHTS = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "
 
 
 class _NodeModule(torch.nn.Module):
-    """A module for each node, so that a message about a traced op names the node that it came from."""
+    """Runs one node. Each node is a module so that a message about a traced op can name the node that it came from."""
 
     def __init__(self, step: ScheduledNode) -> None:
         super().__init__()
@@ -33,13 +33,13 @@ class _NodeModule(torch.nn.Module):
 
 
 class OnnxModule(torch.nn.Module):
-    """Takes the graph's inputs by name. Its weights are buffers, so that other weights trace to the same graph."""
+    """Runs the graph on inputs given by name. Weights are buffers, so that new weights trace to the same graph."""
 
     def __init__(self, model: ModelProto, example: Mapping[str, Array]) -> None:
         super().__init__()
         self.training = False
         self.fixed: set[str] = set()
-        """The inputs whose values in the example have been built into the translation, by the calls so far."""
+        """Names the inputs whose example values the calls so far have built into the translation."""
 
         for array in example.values():
             named_dtype(array.dtype.name)
@@ -89,7 +89,7 @@ class OnnxModule(torch.nn.Module):
 
 
 def _separate_stored(graph: GraphProto) -> tuple[list[Any], dict[str, TensorProto]]:
-    """The nodes that compute, and the tensors in the file: initializers and Constant nodes alike."""
+    """Returns the nodes that compute, and the stored tensors, which are the initializers and the Constant nodes."""
     nodes, stored = [], {item.name: item for item in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant" and [item.name for item in node.attribute] == ["value"]:
@@ -100,7 +100,7 @@ def _separate_stored(graph: GraphProto) -> tuple[list[Any], dict[str, TensorProt
 
 
 def _is_literal(tensor: TensorProto, may_be_learned: bool) -> bool:
-    """Tells the numbers that were in the model's code from its weights. A wrong guess costs only a compile."""
+    """Guesses whether a tensor was a literal in the model's code and not a weight. A wrong guess costs a recompile."""
     size = math.prod(tensor.dims)
     if torch_dtype(tensor.data_type).is_floating_point:
         return not tensor.dims or not size or (size == 1 and not may_be_learned)

@@ -1,4 +1,4 @@
-"""What an ONNX model should give: ONNX Runtime's answer, or where that cannot load it, the onnx library's."""
+"""Computes an ONNX model's expected outputs with ONNX Runtime or, if that cannot load it, the onnx library."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class OnnxReference:
 
 
 def _cause(error: Exception) -> str:
-    """Without ONNX Runtime's status codes and C++ source paths."""
+    """Returns the error's message without ONNX Runtime's status codes and C++ source paths."""
     if "[ONNXRuntimeError]" not in str(error):
         return summarize(error)
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", str(error))

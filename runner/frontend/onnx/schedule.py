@@ -1,4 +1,4 @@
-"""The nodes of a graph that are worth running, in order."""
+"""Lists the nodes of an ONNX graph that need to run, in order."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _FUSED_PAIRS = {("MatMul", "Add"), ("ReduceSum", "Log")}
 class ScheduledNode:
     node: NodeProto
     last_reads: frozenset[str]
-    """The values that nothing needs after this node."""
+    """Names the values that nothing needs after this node."""
 
 
 def schedule(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[ScheduledNode]:
-    """Leaves out dead nodes, and dead optional outputs at the end of a node's list."""
+    """Returns the nodes that the outputs depend on, with some pairs fused and some unused optional outputs dropped."""
     needed, steps = set(outputs), []
     for node in reversed(_with_pairs_fused(nodes, outputs)):
         if needed.isdisjoint(node.output):
@@ -44,14 +44,14 @@ def all_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
 
 
 def names_read(node: NodeProto) -> Iterator[str]:
-    """A subgraph may read any value around it, without listing it as an input."""
+    """Yields the names that a node reads. That includes its subgraphs' reads, which it does not list as inputs."""
     for inner in all_nodes([node]):
         yield from filter(None, inner.input)
         yield from (output.name for graph in subgraphs(inner) for output in graph.output)
 
 
 def _without_dead_outputs(node: NodeProto, needed: set[str]) -> NodeProto:
-    """Only where the extra results cost a slower translation, and their number means nothing else."""
+    """Drops unused extra outputs, for the ops where they slow the translation and their number changes nothing else."""
     if node.op_type not in ("MaxPool", "LayerNormalization") or not needed.isdisjoint(node.output[1:]):
         return node
     trimmed = NodeProto()
@@ -61,7 +61,7 @@ def _without_dead_outputs(node: NodeProto, needed: set[str]) -> NodeProto:
 
 
 def _with_pairs_fused(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
-    """Pairs that translate better as one: a linear layer merges with its siblings, and a log-sum keeps its digits."""
+    """Fuses MatMul and Add, so that sibling linear layers can merge, and ReduceSum and Log, to keep their accuracy."""
     readers = collections.Counter([*outputs, *(name for node in nodes for name in names_read(node))])
     producers = {name: node for node in nodes for name in node.output if readers[name] == 1 and not node.domain}
 

@@ -1,4 +1,4 @@
-"""An .onnx file. Naming one imports neither onnx nor torch."""
+"""Represents an .onnx file as a model source. Computing its cache key imports neither onnx nor torch."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""What flows along an ONNX graph's edges while it is traced.
+"""Represents the values on the edges of an ONNX graph while it is traced.
 
-ONNX passes shapes, axes and pads as tensors, where PyTorch wants Python numbers. So a value is a tensor
-of the traced program, a literal that is known while tracing, or a tensor whose numbers can be found out.
+ONNX passes shapes, axes and pads as tensors, where PyTorch wants Python numbers. So a value is a tensor of the traced
+program, a literal that is known while tracing, or a traced tensor whose numbers can be resolved on demand.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from runner.core.interface.arrays import Array
 from runner.core.interface.dtypes import name_of, numpy_dtype
 
 MAX_LITERAL = 64
-"""The most elements in a value that is kept as Python numbers."""
+"""A value with more elements than this is never kept as Python numbers."""
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 class Untranslatable(Exception):
-    """The graph needs something that has no translation. The text names it."""
+    """Reports that the graph needs something that has no translation. The message names it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +34,9 @@ class OnnxValue:
     dtype: torch.dtype
     traced: Tensor | None = None
     literal: Array | None = None
-    """An array of objects if it holds symbolic sizes."""
+    """Holds the numbers if they are known while tracing. Its dtype is `object` if some are symbolic sizes."""
     resolve: Callable[[], Array] | None = None
-    """Finds a traced tensor's numbers, at the cost of fixing the weights and inputs that they come from."""
+    """Computes a traced tensor's numbers, at the cost of fixing the weights and inputs that they come from."""
 
     @classmethod
     def of_tensor(cls, tensor: Tensor, resolve: Callable[[], Array] | None = None) -> OnnxValue:
@@ -81,7 +81,7 @@ class OnnxValue:
         return self.resolve()
 
     def number(self, rank: int = 0) -> Any:
-        """The value as a Python number, if it broadcasts like one against a tensor of that rank. Else None."""
+        """Returns a literal as a Python number if it broadcasts like one against that rank, or else None."""
         array = self.literal
         if array is None or array.size != 1 or array.ndim > rank or array.dtype in (object, bool):
             return None
@@ -89,7 +89,7 @@ class OnnxValue:
 
 
 def constant(array: Array, dtype: torch.dtype) -> Tensor:
-    """A tensor of numbers that were worked out while tracing."""
+    """Returns a tensor of numbers that were computed while tracing."""
     numbers = array.astype(np.float32) if dtype == torch.bfloat16 else array
     if numbers.size <= 1:
         return torch.full(numbers.shape, numbers.item() if numbers.size else 0, dtype=dtype)
@@ -106,7 +106,7 @@ def element_type(dtype: torch.dtype) -> int:
 
 
 def named_dtype(name: str) -> torch.dtype:
-    """Refuses those that PyTorch has too few ops for."""
+    """Returns the PyTorch dtype of that name. Raises Untranslatable for those that PyTorch has too few ops for."""
     if name not in _DTYPES:
         raise Untranslatable(f"the dtype {name}")
     dtype: torch.dtype = getattr(torch, name)

@@ -1,1 +1,1 @@
-"""Graph to graph: from what PyTorch exported to what is lowered."""
+"""Rewrites the graph that PyTorch exported into the graph that is lowered. `pipeline.py` gives the passes' order."""

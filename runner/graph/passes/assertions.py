@@ -1,7 +1,7 @@
-"""A model's assertions on its data, which IREE's importer would drop.
+"""Preserves a model's assertions on its data, which IREE's importer would drop.
 
-They stay in the graph as calls of `aten._assert_async` until `guard` makes them extra results of the program, which
-the runtime reads after each call.
+They stay in the graph as calls of `aten._assert_async` until `guard` turns them into extra results of the program,
+which the runtime checks after each call.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _TENSOR_OPS: Mapping[Any, Any] = {
     torch.sym_max: aten.maximum.default,
     torch.sym_float: aten.clone.default,
 }
-# The types that Python computes in.
+# These dtypes match the types that Python computes in.
 _DTYPES: Mapping[type, torch.dtype] = {
     **dict.fromkeys((bool, torch.SymBool), torch.bool),
     **dict.fromkeys((int, torch.SymInt), torch.int64),
@@ -48,9 +48,9 @@ _DTYPES: Mapping[type, torch.dtype] = {
 
 
 def keep_in_tensors(graph: Graph) -> None:
-    """Computes the condition of each `torch._check(x.item() ...)` in tensors, so that no number has to leave them.
+    """Rewrites the condition of each `torch._check(x.item() ...)` with tensor ops, so that it needs no `item()`.
 
-    A number that the model also uses for something else stays in the graph, and is refused later.
+    An `item()` that the model also uses for something else stays in the graph, and is refused later.
     """
 
     def as_tensor(number: Any, check: Node) -> Node:
@@ -86,7 +86,7 @@ def only_if(assertion: Node, is_reached: Node) -> None:
 
 
 def guard(graph: Graph) -> tuple[Guard, ...]:
-    """Replaces the assertions by one result for each message, which is 1 if all that have that message hold."""
+    """Replaces the assertions by one result per module and message, which is 1 if all of those assertions hold."""
     results: dict[Guard, Node] = {}
 
     def add_result(assertion: Node) -> None:
@@ -103,13 +103,13 @@ def guard(graph: Graph) -> tuple[Guard, ...]:
 
 
 def _condition(assertion: Node) -> Node:
-    """The condition may be any tensor of one element."""
+    """Returns an assertion's condition, which may be any tensor of one element, as a boolean scalar."""
     condition = reshape(operand(assertion), ())
     return condition if value(condition).dtype == torch.bool else emit(aten.ne.Scalar, condition, 0)
 
 
 def _reads_data(number: Any) -> bool:
-    """Whether a Python number comes from `item()`. Its symbolic value cannot tell, since a check may have fixed it."""
+    """Returns whether a number comes from `item()`. Its symbolic value cannot tell, as a check may have fixed it."""
     if not isinstance(number, Node) or is_tensor(number) or number.target is aten._assert_scalar.default:
         return False
     return number.target is aten._local_scalar_dense.default or any(map(_reads_data, number.all_input_nodes))

@@ -1,4 +1,4 @@
-"""`torch.cond` as both of its branches, and a choice between their results. Neither has side effects."""
+"""Replaces `torch.cond` by both of its branches and a `where`. This is safe because neither has side effects."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from runner.graph.passes import assertions, indices
 
 
 def inline(module: GraphModule) -> None:
-    """A branch on sizes, or whose two sides differ in shape, is left to be refused."""
+    """Inlines each `torch.cond`. One on a size, or whose branches differ in shape, stays and is refused later."""
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
         arguments: Any = node.args
@@ -37,7 +37,7 @@ def inline(module: GraphModule) -> None:
 
 
 def _inline_branch(branch: GraphModule, operands: list[Node], is_taken: Node) -> list[Node]:
-    """Copies a branch into the caller's graph. Its checks on values must not fail when it is not the one taken."""
+    """Copies a branch into the caller's graph and returns its results. Its checks pass whenever it is not taken."""
     inline(branch)
     copies = dict(zip(branch.graph.find_nodes(op="placeholder"), operands, strict=True))
     results: Any = is_taken.graph.graph_copy(branch.graph, copies)

@@ -1,6 +1,6 @@
-"""Splits a graph into the program, and the tensors that are computed for it at build time.
+"""Splits a graph into the program and the constant tensors, which are computed at build time.
 
-Whatever derives from weights becomes a weight, so the program never depends on their values.
+Everything that is derived from weights becomes a weight itself, so the program never depends on their values.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from runner.errors import UsageError
 from runner.graph.evaluate import ancestors, evaluate
 from runner.graph.nodes import ASSERTION, aten, is_constant, is_tensor, numel, operand, value
 
-# Cheaper to run than to store.
+# These ops are cheaper to run than their results are to store.
 _GENERATED = {aten.expand.default, aten.full.default, aten.scalar_tensor.default}
 
 
 @dataclass(frozen=True)
 class Constant:
-    """A tensor of the weights file. It is computed on request, so that only one is ever in memory."""
+    """Describes a tensor of the weights file. It is computed on request, so that only one is in memory at a time."""
 
     node: Node
     weights: Mapping[str, torch.Tensor]
@@ -39,7 +39,7 @@ class Constant:
 
 
 def split(graph: Graph, weights: Mapping[str, torch.Tensor]) -> tuple[Graph, dict[str, Constant]]:
-    """The program reads each constant through a `get_attr` node of its name."""
+    """Returns the program and its constants by name. The program reads each one through a `get_attr` node."""
     program = Graph()
     constants: dict[str, Constant] = {}
 
@@ -63,10 +63,13 @@ def split(graph: Graph, weights: Mapping[str, torch.Tensor]) -> tuple[Graph, dic
 
 
 def _is_generated(node: Node) -> bool:
-    """IREE folds a `full` of bytes into a literal of signed ones, and then rejects it."""
+    """Returns whether the program computes this constant itself, instead of reading it from the weights file.
+
+    A `full` of uint8 is stored, because IREE folds it into a literal of signed bytes and then rejects that literal.
+    """
     return node.target in _GENERATED and (node.target is not aten.full.default or value(node).dtype != torch.uint8)
 
 
 def _is_second_view(node: Node) -> bool:
-    """Whether it is another shape of a tensor that the program reads anyway."""
+    """Returns whether the node is a reshape of a constant that the program reads anyway."""
     return node.target is aten.reshape.default and not all(map(is_constant, operand(node).users))

@@ -1,6 +1,7 @@
-"""Respells the ops that are left to IREE and that it lacks, or gets wrong on values that an example seldom holds.
+"""Rewrites the unfused ops that IREE lacks, or gets wrong on values that an example seldom holds.
 
-This comes after fusion, so that patterns and epilogues see the ops as the model wrote them.
+Verification would miss such errors, so these ops are always replaced. The pass runs after fusion, so that patterns and
+epilogues see the ops as the model wrote them.
 """
 
 from __future__ import annotations
@@ -24,9 +25,9 @@ from runner.graph.sizes import SYMBOLIC, for_fakes, size_of
 
 _Table = Mapping[Any, Decomposition]
 
-# int8 is here because IREE cannot combine it with a Python number.
+# int8 is widened too, because IREE cannot combine it with a Python number.
 _SIGNED = {torch.int8: torch.int32, torch.uint8: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
-# IREE takes booleans rightly in these. In the others, true is -1 to it, and the sum of two is false.
+# IREE handles booleans correctly in these ops. In the others it reads true as -1, and true plus true is false.
 _BINARY_LOGICAL = {aten.logical_and, aten.logical_or, aten.logical_xor}
 _LOGICAL = {*_BINARY_LOGICAL, aten.logical_not, aten.bitwise_not, aten.where, aten.any}
 _BITWISE = {aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor}
@@ -47,7 +48,7 @@ _UNTAGGED = {
     aten.scatter_reduce.two,
 }
 _WITH_SCALAR_SLICES = {aten.select_scatter.default, aten.diagonal_scatter.default}
-# These write a Python number, which is their argument at this position.
+# These ops write a Python number. Each maps to the position of that argument.
 _FILLS = {
     aten.scalar_tensor.default: 0,
     aten.full.default: 1,
@@ -71,14 +72,14 @@ def respell(graph: Graph, table: _Table) -> None:
 
 
 def _normalize_bool_fill(node: Node) -> None:
-    """IREE keeps the lowest bit of a number that fills booleans, so that 2 is false."""
+    """Converts a number that fills booleans to a bool. IREE would keep its lowest bit, which makes 2 false."""
     position = _FILLS[node.target]  # type: ignore[index]
     if value(node).dtype == torch.bool and position < len(node.args) and type(node.args[position]) in (int, float):
         node.update_arg(position, bool(node.args[position]))
 
 
 def _scalars_as_vectors(node: Node) -> Node | None:
-    """PyTorch lets an op work along axis 0 of a scalar, as if it were a vector of one element. IREE does not."""
+    """Reshapes the scalar operands of an op with a `dim` to vectors, because IREE rejects axis 0 of a scalar."""
     call, _ = _call_of(node)
     if not _is_left_to_iree(node) or call.target in _WITH_SCALAR_SLICES:
         return None
@@ -89,7 +90,7 @@ def _scalars_as_vectors(node: Node) -> Node | None:
 
 
 def _widened(node: Node) -> Node | None:
-    """In most ops IREE takes the top bit of an unsigned integer for a sign, so that 200 / 255 is negative."""
+    """Widens unsigned and boolean operands. IREE mostly reads their top bit as a sign, so 200 / 255 is negative."""
     call, _ = _call_of(node)
     if not _is_left_to_iree(node) or not (_has_tag(call, *_ARITHMETIC) or call.target in _UNTAGGED):
         return None
@@ -101,7 +102,7 @@ def _widened(node: Node) -> Node | None:
 
 
 def _promoted(node: Node) -> Node | None:
-    """Many of IREE's elementwise ops fail on an integer operand where the result is a float, as in `sqrt`."""
+    """Casts the integer operands of an elementwise op with a float result, such as `sqrt`. IREE often fails on them."""
     if not _is_left_to_iree(node) or not _has_tag(node, torch.Tag.pointwise) or not value(node).is_floating_point():
         return None
     signed = [x for x in node.all_input_nodes if value(x).dtype.is_signed]
@@ -110,14 +111,14 @@ def _promoted(node: Node) -> Node | None:
 
 
 def _broadcast(node: Node) -> Node | None:
-    """IREE gives the result of a logical op the shape of its first operand."""
+    """Broadcasts the operands of a logical op, because IREE gives its result the shape of the first operand."""
     if _overload_packet(node) not in _BINARY_LOGICAL or all(shape(x) == shape(node) for x in node.all_input_nodes):
         return None
     return _with_operands(node, {x: edit.emit(aten.expand.default, x, list(shape(node))) for x in node.all_input_nodes})
 
 
 def _decomposed(node: Node, real: _Table = LATE, complexes: _Table = COMPLEX) -> Node | None:
-    """Each of an op's several results is respelled alone, and what they share is merged afterwards."""
+    """Applies the op's decomposition. Each result is decomposed separately, and duplicates are merged afterwards."""
     call, _ = _call_of(node)
     is_complex = any(is_tensor(x) and value(x).is_complex() for x in (node, *call.all_input_nodes))
     decomposition = (complexes if is_complex else real).get(call.target)
@@ -127,7 +128,7 @@ def _decomposed(node: Node, real: _Table = LATE, complexes: _Table = COMPLEX) ->
 
 
 def traced(node: Node, function: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> Node | None:
-    """Emits what plain PyTorch code computes from some nodes, as a replacement for `node`. The code may decline."""
+    """Traces PyTorch code into nodes that can replace `node`. Returns None if the code returns NotImplemented."""
     recorder, position = _Recorder(node), _call_of(node)[1]
     args, kwargs = map_arg(for_fakes((args, kwargs or {})), functools.cache(recorder.fake_for))
     mode = detect_fake_mode(value(node))
@@ -140,13 +141,13 @@ def traced(node: Node, function: Callable[..., Any], args: Sequence[Any], kwargs
 
 
 def _call_of(node: Node) -> tuple[Node, int | None]:
-    """The call that computes a node, and which of its results that is if it has several."""
+    """Returns the call that computes a node and, if that call has several results, the node's index among them."""
     arguments: Any = node.args
     return (arguments[0], arguments[1]) if node.target is operator.getitem else (node, None)
 
 
 def _with_operands(node: Node, substitutes: Mapping[Node, Node]) -> Node:
-    """The same result of the same op, with some of its operands replaced."""
+    """Emits the node's op again with some of its operands replaced, and returns the corresponding result."""
     call, position = _call_of(node)
     assert callable(call.target)
     args, kwargs = map_arg((call.args, call.kwargs), lambda x: substitutes.get(x, x))
@@ -175,7 +176,7 @@ class _Recorder(TorchDispatchMode):
         self._nodes: dict[int, tuple[Node, torch.Tensor]] = {}
 
     def fake_for(self, node: Node) -> torch.Tensor:
-        """A tensor of its own, because nodes may share theirs."""
+        """Returns a new fake tensor for the node. Its own would not identify it, because nodes may share one."""
         with value(node).fake_mode:  # type: ignore[attr-defined]
             tensor = value(node).new_empty(value(node).shape)
         self._nodes[id(tensor)] = node, tensor
@@ -192,7 +193,7 @@ class _Recorder(TorchDispatchMode):
         if op is aten.detach.default:
             return self.fake_for(self.node_of(args[0]))
         operands, keywords = map_aggregate((tuple(args), kwargs or {}), self.node_of)
-        # The sizes that PyTorch goes by may make a view of what in our graph, which has no strides, is a reshape.
+        # Our graph has no strides, so what PyTorch dispatches as a view must be recorded as a reshape.
         target = aten.reshape.default if op is aten.view.default else op
         node = edit.emit_beside(self._neighbour, target, *operands, **keywords)
         if isinstance(node.meta["val"], torch.Tensor):

@@ -1,4 +1,4 @@
-"""From an exported program to a functional graph of the ops that the rewrites and IREE know."""
+"""Decomposes an exported program into a functional graph of the ops that the passes and IREE support."""
 
 from __future__ import annotations
 
@@ -29,17 +29,17 @@ _MAX_NUDGED_ELEMENTS = 2**16
 class Decomposed:
     graph: Graph
     weights: Mapping[str, torch.Tensor]
-    """By the name of the node that reads each. The other placeholders are the inputs, in order."""
+    """Each weight is keyed by the name of its node. The other placeholders are the inputs, in order."""
 
     def bind(self, inputs: Sequence[Array]) -> dict[str, torch.Tensor]:
-        """Every placeholder's value in a call."""
+        """Returns the value of every placeholder for a call with these inputs."""
         pairs = zip(self._inputs, inputs, strict=True)
         return {**self.weights, **{name: to_torch(array.copy()) for name, array in pairs}}
 
     def run(self, inputs: Sequence[Array], precision: torch.dtype | None = None, nudge: float = 0) -> list[Array]:
-        """In PyTorch. The results have the graph's own dtypes, whatever the precision of the arithmetic.
+        """Runs the graph in PyTorch. The results have the graph's own dtypes, whatever `precision` is.
 
-        A `nudge` shrinks the inputs and the small weights by that share, so that every rounding falls differently.
+        A `nudge` shrinks the inputs and the small weights by that fraction, so that every rounding error changes.
         """
         bound = self.bind(inputs)
         for name, tensor in bound.items():
@@ -48,7 +48,7 @@ class Decomposed:
                 and tensor.is_floating_point()
                 and (name not in self.weights or tensor.numel() <= _MAX_NUDGED_ELEMENTS)
             ):
-                bound[name] = torch.where(tensor == tensor.round(), tensor, tensor * (1 - nudge))  # Masks stay whole.
+                bound[name] = torch.where(tensor == tensor.round(), tensor, tensor * (1 - nudge))  # Masks stay exact.
         return self._arrays(evaluate(outputs_of(self.graph), bound, precision))
 
     def randomly_rounded(self, inputs: Sequence[Array], number: int, *, is_approximate: bool = False) -> list[Array]:
@@ -68,17 +68,17 @@ class Decomposed:
 
 
 def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[str] = ()) -> Decomposed:
-    """`also` names ops to decompose besides the usual ones."""
+    """Decomposes the program, or raises if it cannot be compiled. `also` names more ops to decompose."""
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             exported = exported.run_decompositions(decompositions.table(also))
             for submodule in exported.graph_module.modules():
                 for node in submodule.graph.nodes:
-                    node.meta["constant"] = False  # For `emit`. What is truly constant is worked out below.
+                    node.meta["constant"] = False  # `emit` needs this key. Its real value is set below.
                 assertions.keep_in_tensors(submodule.graph)
             branches.inline(exported.graph_module)
             require_matching_lengths(exported.graph)
-            # `as_strided` reads memory as PyTorch laid it out, so it is resolved while the graph still says how.
+            # `as_strided` depends on PyTorch's memory layout, so it is resolved while the graph still has strides.
             rewrite_as_strided(exported.graph)
     except Exception as error:
         raise refusals.undecomposable(error, is_training=is_training) from error
@@ -99,7 +99,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
 
 
 def weights_of(exported: ExportedProgram) -> dict[str, torch.Tensor]:
-    """Parameters, buffers and captured tensors, by placeholder name."""
+    """Returns the parameters, buffers and captured tensors, keyed by placeholder name."""
     stored: dict[str | None, Any] = {**exported.state_dict, **exported.constants}
     specs = exported.graph_signature.input_specs
     return {spec.arg.name: stored[spec.target].detach() for spec in specs if spec.kind != InputKind.USER_INPUT}

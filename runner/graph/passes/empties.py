@@ -1,4 +1,4 @@
-"""Removes the work on tensors that have no elements, on which IREE's compiler often divides by zero."""
+"""Removes the ops on empty tensors, because IREE's compiler often divides by zero on them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from runner.graph.edit import apply, emit, emit_beside
 from runner.graph.nodes import arguments, aten, is_tensor, mark_constancy, numel, operand, shape, value
 from runner.graph.passes.scatters import SCATTERS
 
-# Each of these adds a bias to a sum of products, and names the bias as given here.
+# Each of these ops adds a bias to a sum of products, and maps to the name of its bias argument.
 _BIASES = {aten.addmm.default: "self", aten.linear.default: "bias", aten.convolution.default: "bias"}
 
 
 def remove(graph: Graph) -> None:
-    """An empty tensor becomes a constant, so whatever is computed from it alone is computed at build time."""
+    """Replaces each empty tensor by a constant, so that whatever depends on it alone is computed at build time."""
     empty = {node for node in graph.nodes if is_tensor(node) and not numel(node)}
     if not empty:
         return

@@ -1,4 +1,4 @@
-"""Keeps slices that have a step away from gathers, because IREE fuses the two and then cannot compile them."""
+"""Keeps strided slices away from gathers, because IREE fuses the two and then cannot compile the result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _GATHERS = {
 
 
 def avoid_steps(graph: Graph) -> None:
-    """Such a slice becomes a gather too. IREE may fuse it through any views and elementwise ops between them."""
+    """Turns each strided slice that feeds a gather, even through views and elementwise ops, into a gather itself."""
     gathered: set[Node] = set()
     for node in reversed(graph.nodes):
         if node.target in _GATHERS:

@@ -1,7 +1,7 @@
-"""Range checks for indices, because IREE makes none: a bad one reads the wrong row, or crashes.
+"""Adds range checks for indices. IREE has none, so a bad index would read the wrong row or crash.
 
-An index that is a model input is checked before the call. One that the model computes is clamped,
-so that the access is safe, and its extremes leave the program as an extra result to check after it.
+An index that is a model input is checked before the call. One that the model computes is clamped, so that the access is
+safe, and its minimum and maximum become an extra result that is checked after the call.
 """
 
 from __future__ import annotations
@@ -33,9 +33,9 @@ _ALONG_ONE_AXIS = {
 @dataclass(frozen=True)
 class IndexChecks:
     inputs: dict[int, IndexRange]
-    """By the input's position."""
+    """Maps the position of each input that is used as an index to its valid range."""
     guards: tuple[Guard, ...]
-    """One for each result that was added after the model's own."""
+    """There is one guard for each result that was appended to the model's own."""
 
 
 def guard(graph: Graph) -> IndexChecks:
@@ -74,7 +74,7 @@ def only_if(node: Node, is_reached: Node) -> None:
 
 
 def _wrap_negative_indices(node: Node) -> None:
-    """IREE's `index_put` takes a negative index as an address before the tensor."""
+    """Wraps the negative indices of an `index_put`, which IREE would take as addresses before the tensor."""
     indices, sizes = list(arguments(node)["indices"]), (stop for *_, stop in _indices_of(node))
     for n, index in enumerate(indices):
         if index is not None and value(index).dtype != torch.bool:
@@ -87,7 +87,7 @@ def _wrapped(index: Node, size: Size) -> Node:
 
 
 def _with_one_index(node: Node) -> Node | None:
-    """IREE cannot broadcast indices of dynamic sizes against each other, so their axes are merged into one."""
+    """Merges several indices into one flat index, because IREE cannot broadcast them if their sizes are dynamic."""
     x, indices = arguments(node).values()
     axes, sizes = [axis for axis, index in enumerate(indices) if index is not None], shape(x)
     if len(axes) < 2 or not formulas_in([shape(indices[axis]) for axis in axes]):
@@ -96,7 +96,7 @@ def _with_one_index(node: Node) -> Node | None:
     for axis in axes[1:]:
         scaled = emit(aten.mul.Tensor, merged, sizes[axis])
         merged = emit(aten.add.Tensor, scaled, _wrapped(indices[axis], sizes[axis]))
-    # The indices' own axes take the place of adjacent ones, and otherwise come first.
+    # As in NumPy, the indices' axes replace the indexed axes if those are adjacent, and otherwise come first.
     position = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     others = [axis for axis in range(len(sizes)) if axis not in axes]
     before, after = [sizes[axis] for axis in others[:position]], [sizes[axis] for axis in others[position:]]
@@ -106,7 +106,7 @@ def _with_one_index(node: Node) -> Node | None:
 
 
 def _indices_of(node: Node) -> Iterator[tuple[Node, Size, Size]]:
-    """Each index that the op takes, and the start and stop of its valid range."""
+    """Yields each index that the op takes, with the start and the stop of its valid range."""
     if node.target is aten.embedding.default:
         named = arguments(node)
         yield named["indices"], 0, shape(named["weight"])[0]

@@ -1,4 +1,4 @@
-"""Models that cannot be compiled faithfully, each refused with its cause."""
+"""Refuses models that cannot be compiled faithfully, and explains why."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from runner.graph.nodes import arguments, describe, is_data_dependent
 
 
 def check(exported: ExportedProgram, *, is_training: bool) -> None:
-    """Training mode is refused only where it shows in the graph, as randomness or as statistics being updated."""
+    """Raises if the model is random, mutates a tensor, or has control flow or sizes that depend on its data.
+
+    Training mode is refused only if it shows in the graph, as randomness or as an update of running statistics.
+    """
     changed = [spec for spec in exported.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
     random = [node for node in exported.graph.nodes if _is_random(node)]
     if is_training and (random or any(spec.kind == OutputKind.BUFFER_MUTATION for spec in changed)):
@@ -35,7 +38,7 @@ def check(exported: ExportedProgram, *, is_training: bool) -> None:
 
 
 def undecomposable(error: Exception, *, is_training: bool) -> RunnerError:
-    """PyTorch fails by itself on a model that updates a tensor which is not one of its buffers."""
+    """Returns the error for a failed decomposition. PyTorch fails if a model mutates a tensor that is no buffer."""
     if "is mutated in the forward method" not in str(error):
         return ModelError(f"PyTorch could not decompose the model's graph: {summarize(error)}")
     if is_training:
@@ -65,7 +68,7 @@ def _check_is_static(node: Node) -> None:
             remedy = "\nUse scaled_dot_product_attention with a mask." if "attention" in node.target.name() else ""
             raise ModelError(f"The model uses {describe(node)}, which tankrun cannot compile.{remedy}")
         raise ModelError(
-            f"The model loops on its data, branches on a size, or has branches whose shapes differ ({describe(node)}).\n"
+            f"The model loops on its data, branches on a size, or its branches' shapes differ ({describe(node)}).\n"
             "Use torch.where, or compile each branch as a model of its own."
         )
     if is_data_dependent(node):

@@ -1,6 +1,6 @@
-"""Gives each scatter a destination of its own.
+"""Gives each scatter a private copy of its destination.
 
-IREE scatters in place even where the destination is the caller's input, or holds the values being scattered.
+IREE scatters in place even if the destination is the caller's input, or holds the values being scattered.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def isolate(graph: Graph) -> None:
 
 
 def _wrap_negative_axis(node: Node) -> None:
-    """A negative axis crashes the compiler in `scatter_reduce`."""
+    """Makes the axis of a `scatter_reduce` non-negative, because a negative one crashes IREE's compiler."""
     node.update_arg(1, arguments(node)["dim"] % max(len(shape(node)), 1))
 
 
@@ -36,7 +36,7 @@ def _isolate(node: Node) -> Node | None:
     destination = operand(node)
     if is_constant(destination) or (_is_private(destination) and node.args.count(destination) == 1):
         return None
-    # IREE drops a plain copy. This one's condition comes from the weights file, which it cannot see into.
+    # IREE would drop a plain copy. It cannot drop this `where`, whose condition comes from the weights file.
     always = emit(aten.logical_not.default, scalar(node, False, torch.bool))
     copy = emit(aten.where.self, always, destination, scalar(node, 0, value(destination).dtype))
     assert callable(node.target)
@@ -44,5 +44,5 @@ def _isolate(node: Node) -> Node | None:
 
 
 def _is_private(node: Node) -> bool:
-    """Only another scatter's result is certain to be. Any other op may fold to its operand, as x * 1 does."""
+    """Returns whether it is a scatter's result with one user. Other ops may fold to their operand, as x * 1 does."""
     return bool(sole_user(node)) and node.target in SCATTERS

@@ -1,8 +1,8 @@
-"""Logarithms of probabilities that are too small for a normal float32.
+"""Computes logarithms of probabilities that are too small for a normal float32.
 
-IREE's CPU code takes any number under 1.2e-38 for zero, which makes a logarithm minus infinity. PyTorch keeps such
-denormal numbers down to 1.4e-45. So a logarithm of a softmax, an exponential or a sigmoid is computed without forming
-that number, and rounded as the number would have been.
+IREE's CPU code flushes any number under 1.2e-38 to zero, so its logarithm is minus infinity. PyTorch keeps such
+denormal numbers down to 1.4e-45. So the logarithm of a softmax, an exponential or a sigmoid is computed without forming
+that number, and is rounded as the number would have been.
 """
 
 from __future__ import annotations
@@ -39,9 +39,9 @@ def _fused(node: Node) -> Node | None:
 
 
 def _rounded(exponent: Tensor, divisor: Tensor) -> Tensor:
-    """The logarithm of exp(exponent) / divisor, where the exponential and the quotient are each rounded to float32.
+    """Returns log(exp(exponent) / divisor), as if the exponential and the quotient were each rounded to float32.
 
-    A denormal number is a whole multiple of the least one.
+    The rounding uses the fact that every denormal number is a whole multiple of the smallest one.
     """
     exact, multiple = exponent - divisor.log(), ((exponent - _LOG_MIN_DENORMAL).exp().round() / divisor).round()
     return torch.where(exact < _LOG_MIN_NORMAL, multiple.log() + _LOG_MIN_DENORMAL, exact)
@@ -57,7 +57,7 @@ def _of_exponential(x: Tensor) -> Tensor:
 
 
 def _of_sigmoid(x: Tensor) -> Tensor:
-    """PyTorch's sigmoid is zero once exp(-x) overflows. Well before that, its logarithm is x itself."""
+    """Returns log(sigmoid(x)). That is x for very negative x, until exp(-x) overflows and PyTorch's sigmoid is 0."""
     return torch.where(x < -math.log(_LIMITS.max), -math.inf, torch.where(x < -80, x, x.sigmoid().log()))
 
 

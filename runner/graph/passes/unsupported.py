@@ -1,4 +1,4 @@
-"""Refuses an op that neither IREE nor a decomposition can compute, before any recipe is tried on it."""
+"""Refuses an op that neither IREE nor a decomposition can compute, before anything is compiled."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from runner.errors import ModelError
 from runner.graph.nodes import aten, describe, is_constant, shape, value
 from runner.graph.passes import decompositions
 
-# IREE's torch dialect has a name for these, and no code.
+# IREE's torch dialect declares these ops, but cannot lower them.
 _NEVER_LOWERED = {aten.lcm.default}
 
 
 def check(graph: Graph) -> None:
-    """An op on weights alone is always accepted, because PyTorch computes it at build time."""
+    """Raises on an unsupported op. Any op on weights alone is accepted, because PyTorch computes it at build time."""
     for node in graph.nodes:
         if not isinstance(op := node.target, torch._ops.OpOverload) or not node.users or is_constant(node):
             continue
@@ -36,7 +36,7 @@ def _is_in_iree(op: torch._ops.OpOverload) -> bool:
 
 
 def _has_decomposition(op: torch._ops.OpOverload) -> bool:
-    """PyTorch's reference for a function that has a primitive of its own only calls that primitive."""
+    """Returns whether the op has a decomposition that does more than call PyTorch's primitive of the same name."""
     name = op._opname.removeprefix("special_")
     return bool(decompositions.in_reserve(op)) and not hasattr(torch.ops.prims, name)
 
@@ -44,5 +44,5 @@ def _has_decomposition(op: torch._ops.OpOverload) -> bool:
 @functools.cache
 def _context() -> Any:
     context = ir.Context()
-    context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
+    context.enable_multithreading(False)  # Its thread pool would outlive the build in the user's process.
     return context

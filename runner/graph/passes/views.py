@@ -1,4 +1,4 @@
-"""One spelling for each way of viewing a tensor, and no view that leads back to where it began."""
+"""Puts the ops that view a tensor into a canonical form, and removes chains of views that cancel out."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _RESHAPES = {
 
 
 def canonicalize(graph: Graph) -> None:
-    """Leaves only the ops of `VIEW_OPS` to move data about. The graph is functional, so copies mean nothing."""
+    """Rewrites views as the ops of `VIEW_OPS`, and drops copies, which have no effect in a functional graph."""
     apply(graph, {aten.clone.default, aten.alias.default, aten.lift_fresh_copy.default}, operand)
     apply(graph, {aten._to_copy.default}, lambda node: cast(operand(node), value(node).dtype))
     apply(graph, _RESHAPES, lambda node: reshape(operand(node), shape(node)))
@@ -34,12 +34,12 @@ def canonicalize(graph: Graph) -> None:
 
 
 def simplify(graph: Graph) -> None:
-    """Shortens every chain of views that keeps the elements' order to one reshape, and merges twins."""
+    """Shortens each chain of views that keeps the elements' order to one reshape, and merges duplicate calls."""
     apply(graph, VIEW_OPS, _shortcut)
     seen: dict[Any, Node] = {}
     for node in graph.nodes:
         if node.op == "call_function":
-            # Compared as text, because 1, 1.0 and True are equal as numbers but not as arguments.
+            # The arguments are compared as text, because 1, 1.0 and True are equal as numbers but not as arguments.
             first = seen.setdefault((node.target, repr(map_aggregate((node.args, node.kwargs), repr))), node)
             if first is not node:
                 node.replace_all_uses_with(first)
@@ -64,12 +64,12 @@ def _split_as_slice(node: Node) -> Node | None:
 
 
 def _without_indices(node: Node) -> Node | None:
-    """`as_strided` of a scalar becomes an indexing with no index, which crashes IREE's compiler."""
+    """Replaces indexing with no index, which crashes IREE's compiler. `as_strided` of a scalar produces it."""
     return None if node.args[1] else emit(aten.expand.default, operand(node), list(shape(node)))
 
 
 def _without_empty_parts(node: Node) -> Node | None:
-    """An empty key-value cache is concatenated like a full one."""
+    """Drops the empty operands of a `cat`, such as an empty key-value cache."""
     tensors, dim = arguments(node).values()
     parts = [cast(part, value(node).dtype) for part in tensors if numel(part)]
     if len(parts) in (0, len(tensors)):

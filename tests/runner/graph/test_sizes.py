@@ -13,7 +13,7 @@ from tests.support import Lambda
 
 @pytest.fixture(scope="module")
 def image():
-    """A graph's input of dynamic height and width, which are 5 and 7 in the example."""
+    """Returns a graph's input of dynamic height and width, which are 5 and 7 in the example."""
     sides = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     exported = torch.export.export(Lambda(lambda _, x: -x), (torch.ones(5, 7),), dynamic_shapes=[(sides,)])
     return decompose(exported, is_training=False).graph.find_nodes(op="placeholder")[0]

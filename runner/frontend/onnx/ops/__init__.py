@@ -1,4 +1,4 @@
-"""The translation of each ONNX op into PyTorch ops, a file a family."""
+"""Translates each ONNX op into PyTorch ops, with one module for each family of ops."""
 
 from runner.frontend.onnx.ops import (  # noqa: F401
     control,

@@ -1,4 +1,4 @@
-"""Branches and loops, where tracing can tell which way they go. Loops are unrolled."""
+"""Translates the branches and loops whose conditions are known while tracing. Loops are unrolled."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ops that make a tensor from shapes and numbers."""
+"""Translates the ops that create a tensor from shapes and numbers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Arithmetic, logic and activations."""
+"""Translates arithmetic, logic and activations."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 
 
 def _binary(function: Callable[[Tensor, Any], Tensor], commutes: bool = False) -> Callable[..., Tensor]:
-    """A literal goes in as a Python number, which is what the rewrites look for."""
+    """Translates a binary op. A literal is passed as a Python number, which is the form that the passes match."""
 
     def translation(a: OnnxValue, b: OnnxValue) -> Tensor:
         if commutes and a.number(len(b.shape)) is not None:
@@ -48,7 +48,7 @@ def _divide(a: Tensor, b: Operand) -> Tensor:
 
 
 def _power(base: Tensor, exponent: Operand) -> Tensor:
-    """The result has the base's dtype, whatever the exponent's."""
+    """Computes a power in the base's dtype, whatever the exponent's dtype is."""
     if not base.is_floating_point():
         # A float64 power of whole numbers may fall just short of the whole number that it should be.
         exact = _power(base.double(), exponent)
@@ -58,7 +58,7 @@ def _power(base: Tensor, exponent: Operand) -> Tensor:
 
 
 def _sign(x: Tensor) -> Tensor:
-    """Zero and NaN give themselves, where torch.sign gives 0 for NaN."""
+    """Returns the sign, but keeps NaN as ONNX Runtime does. `torch.sign` would return 0 for it."""
     return torch.where(x > 0, 1, torch.where(x < 0, -1, x)) if x.dtype.is_signed else x.clamp(max=1)
 
 
@@ -144,7 +144,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 @op("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """The last two concern only float8, which has no translation."""
+    """Ignores `saturate` and `round_mode`, which only concern float8. That type has no translation."""
     return x.to(torch_dtype(to))
 
 

@@ -1,4 +1,4 @@
-"""Ops that read or write the places that a tensor of indices names. ONNX counts a negative index from the end."""
+"""Translates the ops that read or write at a tensor of indices. ONNX counts a negative index from the end."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
 
 @op("TopK")
 def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
-    """Among equals ONNX puts the first first, as both PyTorch's sort and IREE's do, and torch.topk does not."""
+    """Uses a sort, which in PyTorch and IREE keeps ties in order as ONNX requires. `torch.topk` does not."""
     values, indices = torch.sort(x, dim=axis, descending=bool(largest))
     return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
 
@@ -77,7 +77,7 @@ def _wrapped(indices: Tensor, size: int) -> Tensor:
 
 
 def _flat_indices(indices: Tensor, sizes: Sequence[int], batch_dims: int) -> Tensor:
-    """Each tuple of indices as one. IREE cannot take several at once where sizes are dynamic."""
+    """Flattens each tuple of indices into one index, because IREE cannot take several if sizes are dynamic."""
     batches, count = math.prod(sizes[:batch_dims]), math.prod(indices.shape[batch_dims:-1])
     rows, is_valid = torch.arange(batches).unsqueeze(1), torch.ones((), dtype=torch.bool)
     for index, size in zip(indices.reshape(batches, count, -1).unbind(2), sizes[batch_dims:], strict=True):

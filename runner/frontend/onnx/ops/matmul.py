@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Translates MatMul, Gemm and Einsum."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ops that rearrange a tensor in a way that its values do not decide."""
+"""Translates the ops that rearrange a tensor independently of its values."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def slice_of(
 
 
 def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
-    if step < 0:  # The same elements, counted from the other end of the flipped axis.
+    if step < 0:  # Take the same elements from the flipped axis, with a positive step.
         size = x.shape[axis]
         return _sliced(x.flip(axis), axis, torch.sym_min(_mirrored(start, size), size - 1), _mirrored(end, size), -step)
     return along(x, axis, slice(start, None if isinstance(end, int) and end >= _TO_THE_END else end, step))

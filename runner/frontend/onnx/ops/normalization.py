@@ -1,4 +1,4 @@
-"""Softmax and the normalisations."""
+"""Translates softmax and the normalisations."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def batch_norm(
     if training_mode:
         old, (mean, variance) = (mean, variance), map(torch.flatten, _moments(x, [0, *range(2, x.dim())]))
         running = [before * momentum + now * (1 - momentum) for before, now in zip(old, (mean, variance), strict=True)]
-    # One scale and one shift is the form that folds into a convolution.
+    # Use one scale and one shift, which can be folded into a convolution.
     factor = scale * (variance + epsilon).rsqrt()
     return [(x * _per_channel(factor, x) + _per_channel(shift - mean * factor, x)).to(x.dtype), *running]
 

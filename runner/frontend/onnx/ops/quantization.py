@@ -1,4 +1,4 @@
-"""Eight-bit tensors, and the integer products on them."""
+"""Translates 8-bit quantization and the integer matmuls and convolutions. The suffix `_zp` means zero point."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def matmul_integer(a: Tensor, b: Tensor, a_zp: Tensor | None = None, b_zp: Tenso
 def conv_integer(
     x: Tensor, weight: Tensor, x_zp: Tensor | None = None, weight_zp: Tensor | None = None, **geometry: Any
 ) -> Tensor:
-    """PyTorch convolves integers only in some geometries, and float64 holds every such sum exactly."""
+    """Convolves in float64, which holds every such sum exactly. PyTorch convolves integers only in some geometries."""
     return conv(_centred(x, x_zp, 1).double(), _centred(weight, weight_zp, 0).double(), **geometry).int()
 
 
@@ -83,7 +83,7 @@ def quantized_conv(
 
 
 def _broadcast(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or a zero point, which is for the whole tensor, an axis or a block, made to broadcast against x."""
+    """Reshapes a per-tensor, per-axis or per-block scale or zero point so that it broadcasts against x."""
     if parameter.numel() == 1:
         return parameter.reshape(())
     if block_size:

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled over time."""
+"""Translates RNN, GRU and LSTM by unrolling them over time."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class _Direction:
 
 
 Cell = Callable[..., tuple[Tensor, ...]]
-"""From a direction, the projected input of one step and the states, to the next states. The first is the output."""
+"""A cell maps a direction, one step's projected input and the states to the next states. The first is the output."""
 
 
 @op("RNN", folds=False)

@@ -1,4 +1,4 @@
-"""Ops that combine the elements along some axes."""
+"""Translates the ops that combine the elements along some axes."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.schedule import OWN_DOMAIN
 
 Reduction = Callable[[Tensor, list[int]], Tensor]
-"""Keeps the axes that it reduces, with size 1."""
+"""A reduction takes a tensor and axes, and keeps the reduced axes with size 1."""
 
 
 def widened(x: Tensor) -> Tensor:
-    """Sums and squares overflow 16 bits long before their results do."""
+    """Casts 16-bit floats to float32, because sums and squares overflow long before the final results would."""
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
@@ -47,7 +47,7 @@ def _extreme(x: Tensor, axes: list[int], largest: bool) -> Tensor:
 
 
 def log_of_sum(x: Tensor, axes: list[int]) -> Tensor:
-    """A softmax's largest term is 1. Adding the others to it would round away the whole logarithm of a sure class."""
+    """Returns log(sum(x)) with `log1p`. Adding tiny terms to a softmax's 1 would round a confident class's log to 0."""
     ones, others = _sum((x == 1).to(x.dtype), axes), _sum(torch.where(x == 1, 0, x), axes)
     return torch.where(ones > 0, (others + (ones - 1)).log1p(), others.log())
 

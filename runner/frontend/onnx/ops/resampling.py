@@ -1,4 +1,4 @@
-"""Resize and GridSample: each result is a weighted sum of the pixels near a coordinate."""
+"""Translates Resize and GridSample. Each result is a weighted sum of the pixels near a coordinate."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Filter:
     cubic_coefficient: float = -0.75
 
     def taps(self, at: Tensor, scale: float = 1) -> list[tuple[Tensor, Tensor]]:
-        """The pixels that count at each coordinate, and their weights. A squeeze below 1 widens the filter."""
+        """Returns the pixels that each coordinate reads, with their weights. A scale below 1 widens the filter."""
         reach = math.ceil((2 if self.mode == "cubic" else 1) / scale)
         pixels = [at.floor() + offset for offset in range(1 - reach, reach + 1)]
         return [(pixel, self._weight((pixel - at).abs() * scale)) for pixel in pixels]
@@ -44,7 +44,7 @@ class _Filter:
 
 @dataclass(frozen=True)
 class _AxisResize:
-    """What becomes of one axis."""
+    """Describes how one axis is resized."""
 
     axis: int
     old: int
@@ -53,7 +53,7 @@ class _AxisResize:
     region: tuple[float, float]
 
     def coordinates(self, mode: str) -> Tensor:
-        """Where each result lies in the input. In float32, so that ties round as they do in ONNX Runtime."""
+        """Returns where each result lies in the input, in float32 so that ties round as they do in ONNX Runtime."""
         at, last = torch.arange(self.new, dtype=torch.float32), self.old - 1
         match mode:
             case "asymmetric":
@@ -92,7 +92,7 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
     opset: int,
 ) -> Tensor:
-    if opset < 11:  # The second input was the scales, and there was one way to do it.
+    if opset < 11:  # The second input was then the scales, and there was only one coordinate mode.
         scales, coordinate_transformation_mode = roi.known.tolist() if roi else scales, "asymmetric"
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     region = roi.known.tolist() if roi and crops else None
@@ -142,7 +142,7 @@ def _axis_resizes(
 
 
 def _scaled(size: int, scale: float) -> int:
-    """A whole scale keeps a dynamic size dynamic. Any other is rounded in float32, where 10 times 0.7 is 7."""
+    """Scales a size. A whole scale keeps it dynamic, and any other is applied in float32, where 10 * 0.7 is 7."""
     return size * int(scale) if scale % 1 == 0 else int(np.float32(int(size)) * np.float32(scale))
 
 

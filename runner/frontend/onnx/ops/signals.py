@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a matrix. The last axis of a signal is (real) or (real, imaginary)."""
+"""Translates Fourier transforms into matmuls. The last axis of a signal is (real) or (real, imaginary)."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.values import Untranslatable
 
 MAX_LENGTH = 4096
-"""The matrix grows with the square of the length."""
+"""A transform's length is limited because its matrix grows with the square of the length."""
 
 
 @op("DFT", folds=False)
@@ -40,7 +40,7 @@ def _transform(x: Tensor, length: int | None, inverse: bool, onesided: bool) -> 
     x = x[..., : half if to_real else length, :]
     given, wanted = torch.arange(x.shape[-2]).unsqueeze(1), torch.arange(half if onesided and not inverse else length)
     angles = (given * wanted % length).double() * (math.tau / length * (1 if inverse else -1))
-    # Half a spectrum stands for its mirror image too, except at the frequencies that are their own.
+    # In a one-sided spectrum, each frequency also stands for its mirror image, unless it is its own mirror image.
     copies = torch.where(2 * given % length == 0, 1, 2) if to_real else 1
     cos, sin = ((wave * copies / (length if inverse else 1)).to(x.dtype) for wave in (angles.cos(), angles.sin()))
     real, imaginary = x[..., 0] @ cos, x[..., 0] @ sin

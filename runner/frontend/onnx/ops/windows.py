@@ -1,4 +1,4 @@
-"""Convolution and pooling: ops that slide a window over the axes after the batch and the channels."""
+"""Translates convolution and pooling, which slide a window over the axes after the batch and the channels."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MAX_SERIAL_TAPS = 64
 
 @dataclass(frozen=True)
 class _WindowAxis:
-    """How the window moves along one axis."""
+    """Describes how the window moves along one axis."""
 
     taps: int
     stride: int
@@ -31,10 +31,10 @@ class _WindowAxis:
     after: int
     count: int
     overhang: int
-    """How far the last window reaches beyond the padding, which `ceil_mode` allows."""
+    """The last window reaches this far beyond the padding, which `ceil_mode` allows."""
 
     def samples(self, x: Tensor, axis: int) -> Iterator[Tensor]:
-        """For each tap, what it reads of a padded tensor at every position."""
+        """Yields, for each tap, the elements of a padded tensor that it reads at all window positions."""
         for start in range(0, self.taps * self.dilation, self.dilation):
             yield along(x, axis, slice(start, start + (self.count - 1) * self.stride + 1, self.stride))
 
@@ -74,7 +74,7 @@ def _widths(axes: Sequence[_WindowAxis]) -> list[tuple[int, int]]:
 
 
 def _pool(x: Tensor, axes: Sequence[_WindowAxis], combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Sums and maxima separate, so a padded tensor is pooled an axis at a time."""
+    """Pools a padded tensor one axis at a time, which works because sums and maxima are separable."""
     for n, axis in enumerate(axes):
         if combine is torch.add and axis.taps > _MAX_SERIAL_TAPS:
             positions = torch.arange(axis.count)[:, None] * axis.stride + torch.arange(axis.taps) * axis.dilation
@@ -111,7 +111,7 @@ def conv_transpose(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    """A plain convolution of the input spread out with zeros. That has a kernel, and IREE's fails with groups."""
+    """Inserts zeros and convolves. That uses tankrun's kernel, and IREE's transposed convolution fails with groups."""
     rank = x.dim() - 2
     for n, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
         stride, margin = strides[n] if strides else 1, (taps - 1) * (dilations[n] if dilations else 1)
@@ -148,7 +148,7 @@ def _max_with_indices(x: Tensor, axes: Sequence[_WindowAxis], lowest: float, col
     order = [0, 1, *(range(x.dim() - 1, 1, -1) if column_major else range(2, x.dim()))]
     positions = torch.arange(x.numel()).reshape([x.shape[axis] for axis in order]).permute(order)
     x, positions = padded(x, _widths(axes), lowest), padded(positions, _widths(axes), -1)
-    # From the last axis back, so that the first of several equal maxima wins.
+    # Go from the last axis back, so that the first of several equal maxima wins.
     for n, axis in reversed(list(enumerate(axes))):
         (x, positions), *others = zip(axis.samples(x, 2 + n), axis.samples(positions, 2 + n), strict=True)
         for candidate, position in others:
@@ -195,11 +195,11 @@ def lp_pool(x: Tensor, *, p: float = 2, **geometry: Any) -> Tensor:
 
 @op("Col2Im")
 def columns_to_image(x: Tensor, image_shape: list[int], block_shape: list[int], **geometry: Any) -> Tensor:
-    """Adds each column's elements into the places that its window covers."""
+    """Adds each column's elements to the pixels that its window covers."""
     batch, size = x.shape[0], math.prod(image_shape)
     positions = torch.arange(size).reshape(1, 1, *image_shape)
     axes = _axes(positions, block_shape, **geometry)
-    positions = padded(positions, _widths(axes), size)  # The padding goes to one spare place.
+    positions = padded(positions, _widths(axes), size)  # The padding goes to one extra element.
     for n, axis in enumerate(axes):
         positions = torch.stack(list(axis.samples(positions, 2 + n)), 2).flatten(1, 2)
     x = x.reshape(batch, -1, positions.numel())

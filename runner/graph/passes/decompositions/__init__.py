@@ -1,7 +1,7 @@
-"""Which ops are spelled out in simpler ones, and how.
+"""Chooses which ops are decomposed into simpler ones, and how.
 
-PyTorch's default table stops at ops that IREE should have. Where IREE lacks one or is wrong on it,
-PyTorch often has a further decomposition. Where it has none, one of the modules here does.
+PyTorch's default table stops at ops that IREE should support. Where IREE lacks one or gets it wrong, PyTorch often has
+a further decomposition. Where it has none, one of the modules here provides it.
 """
 
 from __future__ import annotations
@@ -47,9 +47,9 @@ from runner.graph.passes.decompositions.registry import (
 
 __all__ = ["AS_SUMS", "COMPLEX", "LATE", "Decomposition", "in_reserve", "table"]
 
-# Whole, these become our kernels.
+# These ops are not decomposed, because they become tankrun's kernels.
 _KEPT = (aten.linear.default, aten.scaled_dot_product_attention.default)
-# PyTorch leaves these whole, and IREE cannot lower them. A build would find that out, but more slowly.
+# PyTorch does not decompose these by default, and IREE cannot lower them. A fallback would find that out, but slowly.
 _ADDED = (
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_functional,
@@ -69,7 +69,7 @@ _ADDED = (
 
 
 def table(also: Sequence[str] = ()) -> dict[Any, Decomposition]:
-    """`also` names more ops, such as `aten.sinc.default`."""
+    """Returns the table for `run_decompositions`. `also` names more ops to decompose, such as `aten.sinc.default`."""
     extra = torch._decomp.get_decompositions(_ADDED) | ALWAYS
     for name, decomposition in FOREIGN.items():
         with contextlib.suppress(AttributeError):
@@ -82,7 +82,7 @@ def table(also: Sequence[str] = ()) -> dict[Any, Decomposition]:
 
 
 def in_reserve(op: Any) -> Any:
-    """The decomposition to try once IREE has failed on an op, or None. A view has none that is simpler."""
+    """Returns the decomposition to fall back to once IREE has failed on an op, or None. A view never has one."""
     if getattr(op, "is_view", True):
         return None
     return FALLBACKS.get(op) or torch._decomp.decomposition_table.get(op) or _defaults().get(op)
@@ -97,13 +97,13 @@ def _defaults() -> dict[Any, Decomposition]:
 
 
 def _primitives() -> dict[Any, Decomposition]:
-    """PyTorch's references bottom out in `prims`, of which IREE has few. Each has a twin in ATen."""
+    """Maps each `prims` op to its ATen equivalent. PyTorch's decompositions end in them, and IREE supports few."""
     packets = (getattr(torch.ops.prims, name) for name in torch.ops.prims)
     return {packet.default: packet.impl_aten for packet in packets if hasattr(packet, "impl_aten")}
 
 
 def _non_recursive(decomposition: Decomposition) -> Decomposition:
-    """A decomposition may use the op that it replaces, or lead back to it, and that call is left whole."""
+    """Wraps a decomposition so that, if it leads back to the op that it replaces, that inner call is kept."""
     is_running = False
 
     def guarded(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Trigonometric functions.
+"""Decomposes the trigonometric functions.
 
 IREE reduces an angle in float32, which costs a rotary embedding three digits by position 10,000. Its sine also has no
 relative accuracy near a zero, and in float64 it has none of these functions.
@@ -16,8 +16,8 @@ from runner.graph.passes.decompositions.functions import copysign, signbit
 from runner.graph.passes.decompositions.operands import floating, promoted
 from runner.graph.passes.decompositions.registry import LATE, replaces
 
-# The turns in a radian, 1 / (2 pi), as a sum. All parts but the last have 29 bits, so that in float64 their products
-# with a float32 are exact.
+# These parts add up to 1 / (2 pi), the turns in a radian. All but the last have 29 bits, so that their products with a
+# float32 are exact in float64.
 _HEX_PARTS = ("0x1.45f306dp-3", "0x1.9391054p-32", "0x1.4fe13abp-61", "0x1.d1f534dp-90", "0x1.b81b6c52b3279p-119")
 _TURNS_PER_RADIAN = tuple(map(float.fromhex, _HEX_PARTS))
 
@@ -41,7 +41,7 @@ def _tangent(x: Tensor) -> Tensor:
 
 
 def _turns(angle: Tensor) -> Tensor:
-    """A positive angle in turns, as a float64, less most of its whole turns. This is Payne and Hanek's reduction."""
+    """Converts a positive angle to turns in float64, less most whole turns. This is Payne and Hanek's reduction."""
     pieces = [angle.float().double()]
     if angle.dtype == torch.float64:  # It is cut into three pieces that each fit a float32.
         rest = angle - pieces[0]
@@ -52,7 +52,7 @@ def _turns(angle: Tensor) -> Tensor:
 
 
 def sine_of_turns(turns: Tensor, dtype: torch.dtype) -> Tensor:
-    """The turns are float64. They are folded into the quarter turn on either side of zero, for Taylor's series."""
+    """Returns the sine of float64 turns, by Taylor's series after folding them to within a quarter turn of zero."""
     turns = turns - (turns + 0.5).floor()
     folded = torch.where(turns > 0.25, 0.5 - turns, torch.where(turns < -0.25, -0.5 - turns, turns))
     angle = (folded * math.tau).to(dtype)
@@ -73,7 +73,7 @@ def _arctangent(x: Tensor) -> Tensor:
 
 @replaces(aten.atan2.default, table=LATE)
 def atan2(y: Tensor, x: Tensor) -> Tensor:
-    """IREE's is NaN at the origin, which is the phase of every silent frame."""
+    """Computes atan2 from atan. IREE's own is NaN at the origin, where every silent audio frame has its phase."""
     y, x = map(floating, promoted(y, x))
     acute = _arctangent(torch.where(y.abs() == x.abs(), (y != 0).to(y.dtype), y.abs() / x.abs()))
     return copysign(torch.where(signbit(x), math.pi - acute, acute), y)

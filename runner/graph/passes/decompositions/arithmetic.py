@@ -1,4 +1,4 @@
-"""Comparisons, quotients and powers."""
+"""Decomposes the comparisons, conversions, divisions and powers that IREE gets wrong."""
 
 from __future__ import annotations
 
@@ -19,25 +19,25 @@ _EXPONENT_BITS = 6
 
 
 def _keeping_nan(op: Any, x: Tensor, *bounds: Any, **named: Any) -> Any:
-    """IREE drops a NaN in the first operand, and so turns a model's failure into a plausible number."""
+    """Propagates a NaN in the first operand. IREE drops it, which turns a model's failure into a plausible number."""
     return torch.where(x.isnan(), x, op(x, *bounds, **named)) if x.is_floating_point() else NotImplemented
 
 
 def _ignoring_nan(op: Any, a: Tensor, b: Tensor) -> Any:
-    """IREE's `fmax` and `fmin` do not broadcast."""
+    """Computes `fmax` or `fmin` with `where`, because IREE's own do not broadcast."""
     a, b = promoted(a, b)
     return torch.where(a.isnan(), b, torch.where(b.isnan(), a, op(a, b))) if a.is_floating_point() else op(a, b)
 
 
 def _self_comparison(op: Any, a: Tensor, b: Tensor) -> Any:
-    """IREE folds `x == x` to true, which is how `isfinite` and many a model look for NaN."""
+    """Keeps `x == x` a test for NaN, which `isfinite` and many models rely on. IREE would fold it to true."""
     if a is not b or not a.is_floating_point():
         return NotImplemented
     return a.isnan() if op is aten.ne.Tensor else a.isnan().logical_not()
 
 
 def _number_first(op: Any, a: Any, b: Any, **named: Any) -> Any:
-    """Tracing leaves a dynamic size where the importer takes only a tensor."""
+    """Converts a first operand that is a dynamic size to a tensor, because IREE's importer takes only a tensor."""
     return NotImplemented if isinstance(a, Tensor) else op(*promoted(a, b), **named)
 
 
@@ -61,7 +61,7 @@ for _packet in (aten.bitwise_left_shift, aten.bitwise_right_shift):
 
 @replaces(aten.clamp.default, aten.clamp.Tensor, table=LATE)
 def _clamped(x: Tensor, min: Any = None, max: Any = None) -> Any:
-    """IREE also fails to promote an integer to its bounds' type, and ranks true below false."""
+    """Clamps as PyTorch does. IREE drops NaN, does not promote an integer to its bounds' type, and has true < false."""
     for bound in (min, max):
         x = x if bound is None else x.to(torch.result_type(x, bound))
     if x.is_floating_point():
@@ -71,9 +71,10 @@ def _clamped(x: Tensor, min: Any = None, max: Any = None) -> Any:
 
 @replaces(aten._to_copy.default, table=LATE)
 def _converted(x: Tensor, *, dtype: torch.dtype) -> Any:
-    """IREE saturates a float at the signed limit, so 200.0 gives a byte of 127. PyTorch converts via a wide integer.
+    """Converts a float to a narrow integer through a wide one, as PyTorch does.
 
-    A conversion to uint16 or uint64 crashes the compiler. The signed type has the same bits.
+    IREE saturates at the signed limit, so that 200.0 gives a uint8 of 127. A conversion to uint16 or uint64 crashes its
+    compiler, so those go through the signed type, which has the same bits.
     """
     if x.is_floating_point() and dtype in (torch.uint8, torch.int8, torch.int16, torch.uint32):
         return (x.long() if dtype == torch.uint32 else x.int()).to(dtype)
@@ -84,13 +85,16 @@ def _converted(x: Tensor, *, dtype: torch.dtype) -> Any:
 
 @replaces(aten.neg.default, table=LATE)
 def _negative(x: Tensor) -> Any:
-    """IREE negates an integer as a float32."""
+    """Negates an integer by subtraction, because IREE would negate it as a float32."""
     return NotImplemented if x.is_floating_point() else torch.zeros((), dtype=x.dtype) - x
 
 
 @replaces(aten.fmod.Tensor, aten.fmod.Scalar, table=LATE)
 def _fmod(a: Tensor, b: Any) -> Tensor:
-    """IREE subtracts a rounded multiple of the divisor, which can be one too many. Its `remainder` is exact."""
+    """Computes `fmod` exactly. IREE subtracts a rounded multiple of the divisor, which can be one too many.
+
+    IREE's `remainder` of floats is exact, except on Vulkan, where it can be a whole divisor off near a multiple of it.
+    """
     a, b = promoted(a, b)
     if not a.is_floating_point():
         return torch.fmod(a, b)
@@ -105,7 +109,7 @@ def _fmod(a: Tensor, b: Any) -> Tensor:
 
 @replaces(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, table=LATE)
 def _remainder(a: Any, b: Any) -> Tensor:
-    """In float64, IREE's calls a function that its linker lacks. On Vulkan, it is wrong for the least integer."""
+    """Uses `fmod`. IREE's `remainder` fails to link in float64, and is wrong for the smallest integer on Vulkan."""
     a, b = promoted(a, b)
     if a.dtype not in (torch.float64, torch.int32, torch.int64):
         return torch.remainder(a, b)
@@ -115,7 +119,7 @@ def _remainder(a: Any, b: Any) -> Tensor:
 
 @replaces(aten.div.Tensor_mode, aten.div.Scalar_mode, table=LATE)
 def _quotient(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
-    """IREE floors a quotient that is already rounded, also for integers."""
+    """Floor-divides exactly. IREE floors a quotient that is already rounded, even for integers."""
     a, b = promoted(a, b)
     if rounding_mode != "floor":
         return torch.div(a, b, rounding_mode=rounding_mode)
@@ -128,7 +132,7 @@ def _quotient(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
 
 @replaces(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, table=LATE)
 def _power(base: Any, exponent: Any) -> Any:
-    """IREE goes by the logarithm of the base, which makes NaN of (-2) ** 3 and 0 ** 0. It has no integer powers."""
+    """Handles what IREE cannot: integer powers, and (-2) ** 3 or 0 ** 0, which its use of a logarithm makes NaN."""
     dtype = torch.result_type(base, exponent)
     if dtype.is_floating_point and isinstance(exponent, int | float) and math.isfinite(exponent):
         base = base.to(dtype)
@@ -145,7 +149,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """By repeated squaring."""
+    """Computes an integer power by repeated squaring."""
     result, square = torch.ones((), dtype=base.dtype), base
     for bit in range(_EXPONENT_BITS):
         result, square = torch.where(exponent & 2**bit != 0, result * square, result), square * square

@@ -1,4 +1,4 @@
-"""Reductions over runs of rows, as in `nn.EmbeddingBag`, and the limit on an embedding's norm."""
+"""Decomposes reductions over runs of rows, as in `nn.EmbeddingBag`, and the `max_norm` of an embedding."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
-    """The op's three other results serve only its gradient, and `functional.embedding_bag` drops them."""
+    """Looks up every row and scatters it into its bag. The last three results serve only gradients, and are empty."""
     rows = functional.embedding(indices, table)
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
     count, length = offsets.shape[0] - include_last_offset, indices.shape[0]
     # A row's bag is the last that starts at or before it.
     starts = _bincount(offsets.long().clamp(0, length), length + 1)
     bags = starts.cumsum(0)[:length] - 1
-    if padding_idx is not None:  # Padding goes to one more bag, as do the rows after a last offset.
+    if padding_idx is not None:  # Padding goes to an extra bag, as do the rows after the last offset.
         bags = torch.where(indices == padding_idx % table.shape[0], count, bags)
     sizes = _bincount(bags, count + 1)[:, None]
     pooled = rows.new_full((count + 1, table.shape[1]), -math.inf if mode == _MAX else 0)
@@ -64,7 +64,7 @@ def _reduce_segments(
     initial: float | None = None,
     **named: Any,
 ) -> Tensor:
-    """Every segment masks the whole axis, so the work grows with the product of their numbers."""
+    """Masks the whole axis for each segment, so the work is the number of segments times the axis's length."""
     if lengths is not None:
         offsets = functional.pad(lengths.cumsum(-1), (1, 0))
     assert offsets is not None
@@ -82,13 +82,13 @@ def _reduce_segments(
 
 
 def _bincount(positions: Tensor, size: int) -> Tensor:
-    """How often each place occurs."""
+    """Returns how often each position from 0 to size - 1 occurs."""
     return positions.new_zeros(size).scatter_add(0, positions, torch.ones_like(positions))
 
 
 @replaces(aten.embedding_renorm.default)
 def _embedding_renorm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
-    """Only the rows that are looked up are scaled."""
+    """Scales down the rows whose norm exceeds the limit, but only those that are looked up."""
     is_used = _bincount(indices.reshape(-1).long() % table.shape[0], table.shape[0])[:, None] > 0
     norms = torch.linalg.vector_norm(table, order, dim=1, keepdim=True)
     return torch.where(is_used & (norms > limit), table * (limit / (norms + 1e-7)), table)

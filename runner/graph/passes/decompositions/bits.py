@@ -1,4 +1,4 @@
-"""Functions of a float's bits. Unlike arithmetic, they see denormal numbers, which IREE's CPU code takes for zero."""
+"""Decomposes ops into integer ops on a float's bits, which see the denormals that IREE's CPU code flushes to zero."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ def _bits(x: Tensor) -> Tensor:
 
 
 def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """IREE's compiler crashes on viewing a scalar as another type."""
+    """Reinterprets the bits as another dtype. It flattens first, because IREE's compiler crashes on a scalar here."""
     return x.reshape(-1).view(dtype).reshape(x.shape)
 
 
 @replaces(aten.nextafter.default, table=LATE)
 def _next_after(x: Tensor, target: Tensor) -> Any:
-    """Floats of one sign are in the order of their bits."""
+    """Adds or subtracts 1 from the bits, since floats of one sign are ordered like their bit patterns."""
     x, target = promoted(x, target)
     own, other, sign = _bits(x), _bits(target), torch.iinfo(_INTEGERS[x.itemsize]).min
     magnitude, target_magnitude = own & ~sign, other & ~sign

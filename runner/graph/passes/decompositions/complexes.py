@@ -1,4 +1,4 @@
-"""Complex arithmetic by real and imaginary parts. IREE moves complex numbers and multiplies two, and little more."""
+"""Decomposes complex arithmetic into real and imaginary parts. IREE can do little but move and multiply them."""
 
 from __future__ import annotations
 

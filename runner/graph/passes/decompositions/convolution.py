@@ -1,4 +1,4 @@
-"""Convolutions and batch norm, in the forms that our kernels take."""
+"""Decomposes convolutions and batch norm into the forms that tankrun's kernels take."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runner.graph.passes.decompositions.registry import LATE, replaces
 def _batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, _: float, epsilon: float
 ) -> tuple[Tensor, ...]:
-    """One constant scale and one constant shift, the form that folds into a convolution."""
+    """Computes batch norm as one constant scale and one constant shift, which can be folded into a convolution."""
     wide = torch.promote_types(x.dtype, torch.float32)
     scale = torch.rsqrt(variance.to(wide) + epsilon) * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - mean * scale
@@ -38,9 +38,10 @@ def _transposed_convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Any:
-    """An ordinary convolution for each phase of the stride, and their results interleaved.
+    """Computes an ordinary convolution for each phase of the stride, and interleaves their results.
 
-    IREE cannot lower some grouped ones, and for the rest it multiplies by the zeros that it puts between the pixels.
+    IREE cannot lower some grouped transposed convolutions, and in the rest it multiplies by the zeros that it inserts
+    between the pixels.
     """
     if not transposed:
         return NotImplemented
@@ -56,7 +57,7 @@ def _transposed_convolution(
         weight = functional.pad(taps, (0, length + -length % step - span)).unflatten(-1, (-1, step)).flip(-2)
         kept.append(slice(margin, (x.shape[2 + axis] - 1) * step + span + extra - margin))
 
-    # From [group, channel, filter, tap, phase, ...] to [(group, filter, phases), channel, taps].
+    # This turns [group, channel, filter, tap, phase, ...] into [(group, filter, phases), channel, taps].
     weight = weight.permute(0, 2, *range(4, 4 + 2 * rank, 2), 1, *range(3, 3 + 2 * rank, 2)).flatten(0, 1 + rank)
     overlaps = [size - 1 for size in weight.shape[2:]]
     phases = aten.convolution(x, weight, None, [1] * rank, overlaps, [1] * rank, False, [0] * rank, groups)
@@ -67,7 +68,7 @@ def _transposed_convolution(
 
 
 def is_one_short_window(size: int, taps: int, stride: int, dilation: int) -> bool:
-    """Whether a padded axis holds only one window, which ends before the axis does. IREE cannot compile that."""
+    """Returns whether a padded axis holds just one window, which ends before the axis. IREE cannot compile that."""
     slack = size - dilation * (taps - 1) - 1
     return isinstance(slack, int) and 0 < slack < stride
 

@@ -1,4 +1,4 @@
-"""What a mixture of experts routes its tokens with."""
+"""Decomposes the grouped matmul of a mixture of experts."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from runner.graph.passes.decompositions.registry import FOREIGN, replaces
 @replaces("transformers.grouped_mm_fallback", table=FOREIGN)
 @replaces(aten._grouped_mm.default)
 def _grouped_mm(x: Tensor, matrices: Tensor, ends: Tensor | None = None, *others: Any) -> Any:
-    """Each matrix times its own run of rows. The runs depend on the data, so every matrix takes every row."""
+    """Multiplies each run of rows by its matrix. The runs depend on the data, so every matrix gets every row."""
     if (x.dim(), matrices.dim()) != (2, 3) or ends is None or any(other is not None for other in others):
         return NotImplemented
     rows, result = torch.arange(x.shape[0])[:, None], x.new_zeros(())

@@ -1,4 +1,4 @@
-"""Real functions of real numbers. In float64, IREE has little besides `exp`, `log` and `sqrt`."""
+"""Decomposes elementwise real functions. In float64, IREE has few besides `exp`, `log` and `sqrt`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from runner.graph.passes.decompositions.registry import LATE, replaces
 
 @replaces(aten.signbit.default, table=LATE)
 def signbit(x: Tensor) -> Tensor:
-    """Minus zero too."""
+    """Returns whether each element is negative or minus zero."""
     return (x < 0) | (x.reciprocal() < 0)
 
 
@@ -27,7 +27,7 @@ def copysign(x: Tensor, sign: Any) -> Tensor:
 
 
 def series(x: Tensor, divisors: Sequence[float]) -> Tensor:
-    """1 + x / a * (1 + x / b * (1 + ...))"""
+    """Returns 1 + x / a * (1 + x / b * (1 + ...)) for the divisors a, b and so on."""
     total = torch.ones((), dtype=x.dtype)
     for divisor in reversed(divisors):
         total = 1 + total * x / divisor
@@ -46,7 +46,7 @@ def _tanh(x: Tensor) -> Any:
 def _erf(x: Tensor) -> Tensor:
     if x.dtype != torch.float64:
         return x.erf()
-    near = torch.where(x.abs() > 5, 5 * x.sign(), x)  # Beyond, it is 1 to eleven digits.
+    near = torch.where(x.abs() > 5, 5 * x.sign(), x)  # Beyond 5, erf is 1 to eleven digits.
     return 2 / math.sqrt(math.pi) * near * (-near * near).exp() * series(near * near, [n + 0.5 for n in range(1, 70)])
 
 
@@ -60,7 +60,7 @@ def hypot(a: Tensor, b: Tensor) -> Tensor:
 
 @replaces(aten.asinh.default, table=LATE)
 def _asinh(x: Tensor) -> Tensor:
-    """IREE's cancels far below zero, and overflows far above it."""
+    """Computes asinh from |x|. IREE's own loses its digits far below zero, and overflows far above it."""
     magnitude = floating(x).abs()
     near = (magnitude + magnitude * magnitude / (1 + (1 + magnitude * magnitude).sqrt())).log1p()
     return copysign(torch.where(magnitude > 1e9, magnitude.log() + math.log(2), near), x)
@@ -74,13 +74,13 @@ def _acosh(x: Tensor) -> Tensor:
 
 @replaces(aten.elu.default, table=LATE)
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    """IREE's subtracts 1 from an exponential, which cancels near zero."""
+    """Computes ELU with `expm1`. IREE's own subtracts 1 from an exponential, which loses its digits near zero."""
     return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
 
 
 @replaces(aten.sinh.default, table=LATE)
 def _sinh(x: Tensor) -> Tensor:
-    """IREE's cancels near zero, as does its `atanh`."""
+    """Computes sinh with `expm1`. IREE's own loses its digits near zero, as does its `atanh`."""
     x = floating(x)
     return (x.expm1() - (-x).expm1()) / 2
 
@@ -93,5 +93,5 @@ def _atanh(x: Tensor) -> Tensor:
 
 @replaces(aten.log10.default, table=LATE)
 def _log10(x: Tensor) -> Tensor:
-    """IREE's calls a function that its linker lacks."""
+    """Computes log10 from `log`, because IREE's own calls a function that its linker lacks."""
     return floating(x).log() / math.log(10)

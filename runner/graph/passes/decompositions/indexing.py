@@ -1,4 +1,4 @@
-"""Writing through masks, and the spellings of gather and scatter that IREE lacks."""
+"""Decomposes writes through masks, and the forms of gather and scatter that IREE lacks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from runner.graph.passes.decompositions.registry import replaces
 
 @replaces(aten.index_put.default)
 def _put_under_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
-    """IREE can take a mask for a list of addresses, and write outside the tensor."""
+    """Writes through a mask with `where`. IREE can mistake a mask for indices, and write outside the tensor."""
     *skipped, mask = indices
     if mask is None or mask.dtype != torch.bool or any(index is not None for index in skipped):
         return NotImplemented
@@ -26,7 +26,7 @@ def _put_under_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor,
         values = values.unflatten(axis, (1,) * mask.dim())
     elif statically_known_true(values.shape[axis] == 0):
         return x.clone()
-    else:  # The nth selected place takes the nth value.
+    else:  # The nth selected element takes the nth value.
         aten._assert_async.msg(mask.sum() == values.shape[axis], "a mask does not select one element for each value")
         values = values.index_select(axis, (mask.flatten().cumsum(0) - 1).clamp(min=0)).unflatten(axis, mask.shape)
     return torch.where(mask.reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x)
@@ -50,7 +50,7 @@ def _index_reduce(
 
 @replaces(aten.take.default)
 def _take(x: Tensor, index: Tensor) -> Tensor:
-    """PyTorch's own decomposition turns an index of no axes into a Python number, which cannot be traced."""
+    """Indexes with a vector. PyTorch's decomposition turns a scalar index into a number, which cannot be traced."""
     return x.reshape(-1)[index.reshape(-1)].reshape(index.shape)
 
 
@@ -81,7 +81,7 @@ def _as_strided_scatter(x: Tensor, values: Tensor, *layout: Any) -> Any:
 
 
 def _flat_positions(x: Tensor) -> Tensor:
-    """Each element's position in row-major order."""
+    """Returns each element's position in row-major order."""
     return torch.arange(x.numel()).view(x.shape)
 
 
@@ -90,7 +90,7 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Any:
     if not x.numel() or not x.dim():
         return torch.full((size, x.dim()), fill_value)
     is_set = x.reshape(-1) != 0
-    # The zeros, and the nonzeros beyond the first `size`, all go to one more row, which is dropped.
+    # The zeros, and the nonzeros beyond the first `size`, all go to an extra row, which is dropped.
     rows = torch.where(is_set, is_set.cumsum(0) - 1, size).clamp(max=size)
     positions = torch.full((size + 1,), -1).index_put((rows,), _flat_positions(is_set))[:size]
     coordinates = [positions // math.prod(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.dim())]
@@ -99,7 +99,7 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Any:
 
 @replaces(aten.histc.default)
 def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Equal bounds stand for the data's own, which are moved apart if they are equal too."""
+    """Counts the elements in each bin. Equal bounds mean the data's range, which is widened if it is a point."""
     x = x.reshape(-1)
     low, high = (x.amin(), x.amax()) if min == max and x.numel() else (x.new_full((), min), x.new_full((), max))
     low, high = torch.where(low == high, low - 1, low), torch.where(low == high, high + 1, high)

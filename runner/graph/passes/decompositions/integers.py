@@ -1,4 +1,4 @@
-"""Ops that IREE or PyTorch's decompositions get right only for floats."""
+"""Decomposes the ops that IREE or PyTorch's decompositions get right only for floats."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float 
 
 @replaces(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
 def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **named: Any) -> Any:
-    """Integers are rounded from float64, counting from the nearer end, and any other way can be off by one."""
+    """Computes integers in float64 from the nearer end, as PyTorch does. Any other way can be off by one."""
     if dtype is None or dtype.is_floating_point or dtype.is_complex or steps < 2:
         return torch._decomp.decomposition_table[aten.linspace.default](start, end, steps, dtype=dtype, **named)
     start, end = (x.to(dtype).double() if isinstance(x, Tensor) else float(int(x)) for x in (start, end))
@@ -32,7 +32,7 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = N
 
 @replaces(aten.scatter_reduce.two, table=LATE)
 def _scatter_mean(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True) -> Any:
-    """PyTorch rounds a mean down, and IREE towards zero."""
+    """Rounds an integer mean down, as PyTorch does. IREE would round it towards zero."""
     if reduce != "mean" or x.is_floating_point():
         return NotImplemented
     total = x.scatter_reduce(dim, index, source, "sum", include_self=include_self)
@@ -42,7 +42,7 @@ def _scatter_mean(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: st
 
 @replaces(aten.index_put.default, table=LATE)
 def _put_booleans(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
-    """To IREE, the sum of two true values is false."""
+    """Accumulates booleans as integers, because in IREE true plus true is false."""
     if x.dtype != torch.bool or not accumulate:
         return NotImplemented
     return aten.index_put(x.int(), indices, values.int(), True)

@@ -1,4 +1,4 @@
-"""An op's operands, made alike."""
+"""Applies PyTorch's type promotion to the operands of an op."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def promoted(a: Any, b: Any) -> tuple[Tensor, Tensor]:
-    """Both as tensors of the dtype that PyTorch computes them in."""
+    """Returns both operands as tensors of the dtype that PyTorch computes them in."""
     dtype = torch.result_type(a, b)
     first, second = (x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype) for x in (a, b))
     return first, second

@@ -1,4 +1,4 @@
-"""Extremes and sorting. PyTorch ranks NaN above every number, and IREE leaves it wherever it happens to be."""
+"""Decomposes max, min and sorting. PyTorch ranks NaN above every number, while IREE leaves it wherever it is."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from runner.graph.nodes import aten
 from runner.graph.passes.decompositions.operands import promoted
 from runner.graph.passes.decompositions.registry import LATE, replaces
 
-# IREE's sort keeps a row's keys and places on a stack of 32 KiB.
+# IREE's sort keeps a row's keys and indices on a stack of 32 KiB.
 _MAX_SORT_LENGTH = 1024
 
 
 def _extreme(reduce: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
-    """The value, and the first place that holds it. IREE's search also fails to compile along a dynamic axis."""
+    """Returns the extreme value and its first index. IREE's argmax also fails to compile along a dynamic axis."""
     if not x.dim() or x.dtype == torch.bool:
         return NotImplemented
     best, size = reduce(x, dim, keepdim=True), x.shape[dim]
@@ -51,7 +51,7 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
 
 
 def _order_by_counting(key: Tensor, descending: bool) -> Tensor:
-    """For rows that are too long for IREE's sort, or of a dynamic size. Both ways take quadratic time."""
+    """Sorts by comparing all pairs, for rows too long or too dynamic for IREE's sort. That is quadratic too."""
     positions = torch.arange(key.shape[-1])
     own, other = key[..., :, None], key[..., None, :]
     is_before = (other > own if descending else other < own) | ((other == own) & (positions < positions[:, None]))
@@ -60,7 +60,7 @@ def _order_by_counting(key: Tensor, descending: bool) -> Tensor:
 
 @replaces(aten.sort.stable, table=LATE)
 def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
-    """IREE's only sort is stable, though it does not know this name for it."""
+    """Uses the plain sort. IREE's only sort is stable, but IREE does not know this overload."""
     return _sort(x, dim, descending)
 
 
@@ -76,7 +76,7 @@ def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
 
 @replaces(aten.median.dim, table=LATE)
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
-    """The lower of the middle two, or a NaN if there is one."""
+    """Returns the lower of the two middle elements, or a NaN if there is one."""
     values, order = _sort(x, dim)
     last, middle = x.shape[dim] - 1, (x.shape[dim] - 1) // 2
     has_nan = values.narrow(dim, last, 1).isnan() if x.is_floating_point() else torch.zeros((), dtype=torch.bool)
@@ -86,7 +86,7 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
 
 @replaces(aten.nanmedian.dim, table=LATE)
 def _nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> Any:
-    """The median of the elements that are not NaN. A sort puts those first."""
+    """Returns the median of the elements that are not NaN, which a sort puts first."""
     if not x.is_floating_point():
         return _median(x, dim, keepdim)
     middle = ((~x.isnan()).long().sum(dim, keepdim=True) - 1).clamp(min=0).div(2, rounding_mode="trunc")
@@ -102,7 +102,7 @@ LATE[aten.nanmedian.default] = functools.partial(_of_all, _nanmedian)
 
 
 def _picked(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> tuple[Tensor, ...]:
-    """The values at the given places along an axis, and those places."""
+    """Returns the values at the given indices along an axis, and those indices."""
     return tuple(result if keepdim else result.squeeze(dim) for result in (x.gather(dim, index), index))
 
 
@@ -113,18 +113,18 @@ def _bucketize(x: Tensor | float, boundaries: Tensor, **named: Any) -> Tensor:
 
 @replaces(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def _search_sorted_rows(rows: Tensor, x: Tensor | float, *, sorter: Tensor | None = None, **named: Any) -> Any:
-    """The sorter is applied here, before the range of every index is checked."""
+    """Applies the sorter early, so that its indices get a range check like all others."""
     return aten.searchsorted.Tensor(*promoted(rows if sorter is None else rows.gather(-1, sorter), x), **named)
 
 
 @replaces(aten.searchsorted.Tensor, table=LATE)
 def _search(rows: Tensor, x: Tensor, *, right: bool = False, side: str | None = None, **named: Any) -> Tensor:
-    """It bisects just as PyTorch does, and so agrees with it even on the unsorted rows that verification draws."""
+    """Bisects exactly as PyTorch does, and so agrees with it even on the unsorted rows that verification generates."""
     is_after = torch.gt if right or side == "right" else torch.ge
     wanted, length = x.reshape(-1) if rows.dim() == 1 else x, rows.shape[-1]
-    if not isinstance(length, int):  # The number of steps would be dynamic, so it counts the elements before each.
+    if not isinstance(length, int):  # A bisection would need a dynamic number of steps, so count instead.
         return (~is_after(rows.unsqueeze(-2), wanted.unsqueeze(-1))).long().sum(-1).reshape(x.shape)
-    # Every interval that the search can have reached is a constant. `path` is the number of the one that it has.
+    # The intervals that the search can reach are constants. `path` is the number of the one that it has reached.
     path, starts, stops = torch.zeros(wanted.shape, dtype=torch.int64), torch.full((1,), 0), torch.full((1,), length)
     for _ in range(length.bit_length()):
         middles = (starts + stops) // 2

@@ -1,4 +1,4 @@
-"""Pooling. IREE's own gets `ceil_mode`, 3-D windows and indices wrong, and pads an image out to any window's size."""
+"""Decomposes pooling. IREE's gets `ceil_mode`, 3-D windows and indices wrong, and pads an image to any window size."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from runner.graph.passes.decompositions.registry import ALWAYS, FALLBACKS, LATE,
 
 @dataclass(frozen=True)
 class _PoolAxis:
-    """A window's way along one axis. Pooling is separable, so each axis is done alone."""
+    """Describes how a window slides along one axis. Pooling is separable, so each axis is pooled on its own."""
 
     axis: int
     size: int
@@ -34,7 +34,7 @@ class _PoolAxis:
     def starts(self) -> Tensor:
         slack = self.size + 2 * self.padding - self.dilation * (self.taps - 1) - 1
         last = slack // self.stride
-        if self.ceil_mode:  # But no window starts past the image.
+        if self.ceil_mode:  # No window may start past the image.
             last_inside = (self.size + self.padding - 1) // self.stride
             last = torch.sym_min((slack + self.stride - 1) // self.stride, last_inside)
         return torch.arange(last + 1) * self.stride - self.padding
@@ -53,14 +53,14 @@ class _PoolAxis:
 
 
 def _windows(x: Tensor, axis: int, positions: Tensor, fill: float) -> Tensor:
-    """Each window's elements, along a new last axis. `positions` has a row for each window, and may reach outside."""
+    """Gathers each window along a new last axis. `positions` has a row per window, and may point outside `x`."""
     size = x.shape[axis]
     picked = x.movedim(axis, -1)[..., positions.clamp(0, size - 1)]
     return torch.where((positions >= 0) & (positions < size), picked, fill).movedim(-2, axis - 1)
 
 
 def _adaptive_positions(size: int, count: int) -> Tensor:
-    """The places of `count` windows that cover an axis. The shorter windows are padded with -1."""
+    """Returns the positions in each of `count` windows that cover an axis. Shorter windows are padded with -1."""
     numbers = torch.arange(count)[:, None]
     starts, stops = numbers * size // count, ((numbers + 1) * size + count - 1) // count
     positions = starts + torch.arange((size + count - 1) // count + 1)
@@ -68,7 +68,7 @@ def _adaptive_positions(size: int, count: int) -> Tensor:
 
 
 def _pool_axes(x: Tensor, rank: int, ceil_mode: bool, *geometry: Sequence[int] | int) -> Iterator[_PoolAxis]:
-    """The last axis first. `geometry` is the size, stride, padding and dilation, where one number may stand for all."""
+    """Yields the axes, last first. `geometry` is the size, stride, padding and dilation, each per axis or for all."""
     lists = [[values] if isinstance(values, int) else values for values in geometry]
     for axis in range(-1, -rank - 1, -1):
         taps, stride, padding, dilation = (values[axis % len(values)] for values in lists)
@@ -87,25 +87,25 @@ def _average(
 ) -> Any:
     axes = list(_pool_axes(x, rank, ceil_mode, size, stride or size, padding, 1))
     if x.is_floating_point() and not divisor_override:
-        if all(item.spans_all for item in axes):
+        if all(pool.spans_all for pool in axes):
             return _mean(rank, x)
         is_plain = (rank, x.dim()) == (2, 4) and not ceil_mode and count_include_pad
-        is_small = statically_known_true(math.prod(item.taps for item in axes) <= SHORT)  # IREE adds serially.
-        if is_plain and is_small and not any(item.stops_short for item in axes):
+        is_small = statically_known_true(math.prod(pool.taps for pool in axes) <= SHORT)  # IREE adds serially.
+        if is_plain and is_small and not any(pool.stops_short for pool in axes):
             return NotImplemented
     total = widened(x) if x.is_floating_point() else x
     divisor = torch.ones((), dtype=torch.int64)
-    for item in axes:
-        total = _windows(total, item.axis, item.positions, 0).sum(-1)
-        margin = item.padding if count_include_pad else 0
-        counts = (item.starts + item.taps).clamp(max=item.size + margin) - item.starts.clamp(min=-margin)
-        divisor = divisor * counts.view(-1, *[1] * (-item.axis - 1))
+    for pool in axes:
+        total = _windows(total, pool.axis, pool.positions, 0).sum(-1)
+        margin = pool.padding if count_include_pad else 0
+        counts = (pool.starts + pool.taps).clamp(max=pool.size + margin) - pool.starts.clamp(min=-margin)
+        divisor = divisor * counts.view(-1, *[1] * (-pool.axis - 1))
     by = divisor_override or divisor
     return (total / by if x.is_floating_point() else total.div(by, rounding_mode="trunc")).to(x.dtype).contiguous()
 
 
 def _adaptive_average(rank: int, x: Tensor, size: Sequence[int]) -> Any:
-    """PyTorch's own mean comes with an `as_strided`, which IREE cannot take at dynamic sizes."""
+    """Avoids PyTorch's own decomposition, whose `as_strided` IREE cannot compile at dynamic sizes."""
     if all(statically_known_true(length == 1) for length in size):
         return _mean(rank, x)
     if rank == 2 and statically_known_true(x.shape[-2] * x.shape[-1] <= SHORT * size[0] * size[1]):
@@ -134,7 +134,7 @@ def _maximum(
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
     axes = _pool_axes(x, rank, ceil_mode, size, stride or size, padding, dilation)
-    return _max_with_indices(x, [item.positions for item in axes])
+    return _max_with_indices(x, [pool.positions for pool in axes])
 
 
 @replaces(aten.max_pool2d_with_indices.default, table=LATE)
@@ -146,10 +146,10 @@ def _max_pool2d(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """IREE's own op is kept for the values of a plain pooling, where it is right and faster."""
+    """Decomposes a 2-D max pool, but keeps IREE's op for the values of a plain one, where it is right and faster."""
     values, indices = _maximum(2, x, size, stride, padding, dilation, ceil_mode)
     is_plain = x.dim() == 4 and x.is_floating_point() and not ceil_mode and {*dilation} == {1}
-    if is_plain and not any(item.stops_short for item in _pool_axes(x, 2, False, size, stride or size, padding, 1)):
+    if is_plain and not any(pool.stops_short for pool in _pool_axes(x, 2, False, size, stride or size, padding, 1)):
         pairs = ([*numbers] * (2 // len(numbers)) for numbers in (size, stride or size, padding))
         values = aten.max_pool2d_with_indices(x, *pairs)[0]
     return values, indices
@@ -160,7 +160,7 @@ def _adaptive_maximum(rank: int, x: Tensor, size: Sequence[int]) -> tuple[Tensor
 
 
 def _max_with_indices(x: Tensor, positions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each window's maximum and its index within the image, given the windows' places from the last axis back."""
+    """Returns each window's maximum and its index in the image. `positions` is given from the last axis back."""
     image = x.shape[-len(positions) :]
     pixels, lowest = math.prod(image), -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     indices = torch.arange(pixels).view(image).expand(x.shape)

@@ -1,4 +1,4 @@
-"""The checks that PyTorch's kernels make on their operands' values, and that its decompositions leave out.
+"""Restores the checks that PyTorch's kernels make on their operands' values, and that its decompositions leave out.
 
 Each is traced as `torch._assert_async`, which `graph.passes.assertions` turns into an error at the call.
 """
@@ -20,17 +20,17 @@ from runner.graph.passes.decompositions.registry import Decomposition, replaces
 NO_MESSAGE = "the condition of torch._assert_async is false"
 
 _CHECKS: dict[Any, Decomposition] = {}
-"""Each takes the arguments of its op."""
+"""Maps an op to its check, which takes the op's arguments."""
 _DIVISIONS = {
     aten.div.Tensor_mode: [aten.div.Scalar_mode],
     aten.fmod.Tensor: [aten.fmod.Scalar],
     aten.remainder.Tensor: [aten.remainder.Scalar, aten.remainder.Scalar_Tensor],
 }
-"""Each overload that takes two tensors, and its twins that take a number."""
+"""Maps each overload that takes two tensors to the overloads that take a number."""
 
 
 def added_to(table: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
-    """Gives the entries that replace those of the table, for the ops that have preconditions."""
+    """Returns replacements for the table's entries that also check the preconditions of the ops that have any."""
     checked: dict[Any, Decomposition] = {op: partial(_checked, check, table.get(op)) for op, check in _CHECKS.items()}
     for op, overloads in _DIVISIONS.items():
         checked[op] = partial(_divided_safely, op, table.get(op))
@@ -48,9 +48,10 @@ def _require(condition: Tensor, failure: str) -> None:
 
 
 def _divided_safely(op: Any, decomposition: Decomposition | None, a: Any, b: Any, **mode: Any) -> Any:
-    """A processor traps on an integer division by 0, and on that of the least integer by -1. Both divide by 1 instead.
+    """Divides by 1 where the processor would trap: on a divisor of 0, and on the smallest integer divided by -1.
 
-    For the second, that gives PyTorch's result, except when rounding towards zero, where PyTorch itself traps.
+    The first fails an assertion. The second gives PyTorch's result, except that it fails an assertion too when rounding
+    towards zero, where PyTorch itself traps.
     """
     if not _may_trap(a, b, **mode):
         return decomposition(a, b, **mode) if decomposition else NotImplemented
@@ -83,7 +84,7 @@ def _may_trap(a: Any, b: Any, rounding_mode: str | None = "floor") -> bool:
 
 @replaces(aten._assert_async.default)
 def _assert_with_message(condition: Tensor) -> None:
-    """PyTorch removes the overload that has no message, as dead code."""
+    """Adds a message to an assertion, because PyTorch removes the overload without one as dead code."""
     aten._assert_async.msg(condition, NO_MESSAGE)
 
 
@@ -100,7 +101,7 @@ def check_classes(classes: Tensor, num_classes: int = -1) -> None:
 
 @replaces(aten.index_add.default, aten.index_copy.default, table=_CHECKS)
 def _check_index_is_not_negative(x: Tensor, dim: int, index: Tensor, *rest: Any, **named: Any) -> None:
-    """They are decomposed into `index_put`, which would count it from the end."""
+    """Rejects a negative index. These ops are decomposed into `index_put`, which would count it from the end."""
     _require(index >= 0, "an index of index_add or index_copy is negative")
 
 

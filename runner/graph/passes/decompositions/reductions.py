@@ -1,6 +1,6 @@
-"""Ops that hide a long sum, spelled with `sum`, `mm` and `bmm`, which `graph.passes.sums` then makes accurate.
+"""Decomposes ops that contain a long sum into `sum`, `mm` and `bmm`, which `graph.passes.sums` then makes accurate.
 
-These apply after fusion, and so only to what our kernels have not taken. A call whose sums are short is left whole.
+This happens after fusion, and so only to ops that no kernel of tankrun's took. A call whose sums are short is kept.
 """
 
 from __future__ import annotations
@@ -20,21 +20,21 @@ from runner.graph.passes.decompositions.registry import AS_SUMS, replaces
 SHORT = 64
 """A serial sum of up to this many terms is off by less than 1e-6, even where they all round the same way."""
 SHORT_PRODUCT = 1024
-"""A matrix product may add this many terms serially, which is about what a BLAS does."""
+"""A matmul with K up to this may accumulate serially, which is about what a BLAS does."""
 
 
 def axes_of(x: Tensor, dim: Sequence[int] | None) -> list[int]:
-    """The axes that a reduction's `dim` names, in rising order."""
+    """Returns the axes that a reduction's `dim` names, in ascending order."""
     return sorted(axis % x.dim() for axis in dim or range(x.dim())) if x.dim() else []
 
 
 def is_short(x: Tensor, axes: Sequence[int]) -> bool:
-    """Whether a sum over those axes is short at every size, or has no results."""
+    """Returns whether a sum over those axes is short at every size, or the tensor is empty."""
     return statically_known_true(_count(x, axes) <= SHORT) or statically_known_true(x.numel() == 0)
 
 
 def widened(x: Tensor) -> Tensor:
-    """PyTorch adds 16-bit numbers in float32."""
+    """Casts a 16-bit tensor to float32, which is the type that PyTorch accumulates it in."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -43,7 +43,7 @@ def _count(x: Tensor, axes: Sequence[int]) -> int:
 
 
 def _moments(x: Tensor, axes: list[int], correction: float = 0) -> tuple[Tensor, Tensor]:
-    """The variance and the mean. The variance is taken about the mean, since E[x*x] - E[x]*E[x] would cancel.
+    """Returns the variance and the mean. The variance is taken about the mean, as E[x*x] - E[x]*E[x] would cancel.
 
     The mean is taken about the first element. That makes it exact for a constant, which a norm must turn into zeros.
     """
@@ -82,7 +82,7 @@ def _variance(*arguments: Any, **named: Any) -> Any:
 def _norm(
     x: Tensor, ord: float = 2, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    """A short norm is written out too if its order is unusual, because IREE cannot compile that."""
+    """Decomposes a long norm, and also a short one of a finite order other than 1 or 2, which IREE cannot compile."""
     if (is_short(x, axes := axes_of(x, dim)) and ord in (1, 2)) or math.isinf(ord):
         return NotImplemented
     x = widened(x.to(dtype or x.dtype))
@@ -162,9 +162,9 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """As in PyTorch, a boolean mask is added to the scores, and a query that may see no key gets zeros.
+    """Decomposes long or masked attention. IREE's own fails to compile with some masks of lower rank.
 
-    IREE's own attention fails to compile with some masks of lower rank, so a masked call is spelled out at any length.
+    As in PyTorch, a boolean mask is added to the scores, and a query that may see no key gets zeros.
     """
     if attn_mask is None and statically_known_true(k.shape[-2] <= SHORT_PRODUCT):
         return NotImplemented

@@ -1,4 +1,4 @@
-"""Our own decompositions. Each takes its op's arguments, and may return NotImplemented to leave the call whole."""
+"""Registers tankrun's decompositions. Each takes its op's arguments, and may return NotImplemented to keep the call."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ Decomposition = Callable[..., Any]
 D = TypeVar("D", bound=Decomposition)
 
 ALWAYS: dict[Any, Decomposition] = {}
-"""Applied as the graph is captured, so that the kernels can take what they give."""
+"""These are applied before fusion, so that tankrun's kernels can take the ops that they produce."""
 FOREIGN: dict[Any, Decomposition] = {}
-"""The same, by name, for ops that exist only once another library has been imported."""
+"""These are applied like `ALWAYS`, but are keyed by name: their ops exist only once another library is imported."""
 LATE: dict[Any, Decomposition] = {}
-"""Applied by `graph.passes.corrections`. What they give is not decomposed again."""
+"""These are applied after fusion, by `graph.passes.corrections`. Their results are not decomposed again."""
 COMPLEX: dict[Any, Decomposition] = {}
-"""The same, for calls that take or give complex numbers."""
+"""These take the place of `LATE` for calls that take or return complex numbers."""
 AS_SUMS: dict[Any, Decomposition] = {}
-"""Applied by `graph.passes.sums`, after `LATE`, to ops that hide a long sum."""
+"""These are applied after `LATE`, by `graph.passes.sums`, to ops that contain a long sum."""
 FALLBACKS: dict[Any, Decomposition] = {}
-"""Slower than the op itself, and so used only in a model where IREE has failed on it."""
+"""These are slower than the op itself, and so are used only in a model where IREE has failed on the op."""
 
 
 def replaces(*ops: Any, table: dict[Any, Decomposition] = ALWAYS) -> Callable[[D], D]:

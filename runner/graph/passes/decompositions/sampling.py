@@ -1,4 +1,4 @@
-"""`grid_sample` of a volume. PyTorch has a decomposition only for images."""
+"""Decomposes the 3-D `grid_sample`. PyTorch has a decomposition only for the 2-D one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 
 @replaces(aten.grid_sampler_3d.default)
 def _sample_volume(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Tensor:
-    """Each result is a weighted sum of the voxels around its point. The grid lists the last axis first."""
+    """Computes each result as a weighted sum of the voxels around its point. The grid lists the last axis first."""
     points, sizes = grid.flatten(1, 3)[:, None], x.shape[2:]
     taps = [_taps(points[..., 2 - axis], sizes[axis], interpolation, padding, align_corners) for axis in range(3)]
     total = x.new_zeros(())
@@ -33,7 +33,7 @@ def _sample_volume(x: Tensor, grid: Tensor, interpolation: int, padding: int, al
 
 
 def _taps(point: Tensor, size: int, interpolation: int, padding: int, align_corners: bool) -> list[tuple[Tensor, ...]]:
-    """The places along one axis that a coordinate between -1 and 1 reads, each with its weight."""
+    """Returns the positions along one axis that a coordinate between -1 and 1 reads, each with its weight."""
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
     position = (point + 1) / 2 * span
     if padding == _REFLECTION and span:

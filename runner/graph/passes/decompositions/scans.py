@@ -1,4 +1,4 @@
-"""Running products and extremes. IREE has only the running sum."""
+"""Decomposes `cumprod`, `cummax`, `cummin` and `logcumsumexp`. The only scan that IREE has is `cumsum`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _State = tuple[Tensor, ...]
 
 
 def _scan(combine: Callable[[_State, _State], _State], state: _State, dim: int) -> _State:
-    """Hillis and Steele's: each round combines every element with one twice as far back as in the last."""
+    """Runs a Hillis-Steele scan: each round combines every element with one twice as far back as in the last round."""
     size, distance = state[0].shape[dim] if state[0].dim() else 1, 1
     while distance < size:
         earlier, later = (tuple(x.narrow(dim, start, size - distance) for x in state) for start in (0, distance))

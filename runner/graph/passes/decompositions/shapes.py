@@ -1,4 +1,4 @@
-"""Padding, joining, resizing, and distances between rows."""
+"""Decomposes padding, concatenation, resizing and the distances between rows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from runner.graph.passes.decompositions.registry import LATE, replaces
 
 @replaces(aten.constant_pad_nd.default)
 def _pad_or_crop(x: Tensor, pads: Sequence[int], value: float = 0) -> Any:
-    """IREE takes no negative margins."""
+    """Turns negative padding, which IREE does not accept, into slices."""
     crops = [-pad if isinstance(pad, int) and pad < 0 else 0 for pad in pads]
     if not any(crops):
         return NotImplemented
@@ -28,7 +28,7 @@ def _pad_or_crop(x: Tensor, pads: Sequence[int], value: float = 0) -> Any:
 
 @replaces(aten.cat.default, table=LATE)
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
-    """IREE's own conversion of the parts takes uint8 to be signed."""
+    """Promotes the operands to one dtype first, because IREE's own conversion treats uint8 as signed."""
     dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
     if all(part.dtype == dtype for part in parts):
         return NotImplemented
@@ -48,7 +48,7 @@ def _pdist(x: Tensor, order: float = 2) -> Any:
 
 @replaces(aten.resize.default)
 def _resized(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
-    """PyTorch leaves any new elements undefined, and here they are zero."""
+    """Resizes a tensor and fills any new elements, which PyTorch leaves undefined, with zeros."""
     return aten.constant_pad_nd(x.reshape(-1), [0, math.prod(size) - x.numel()]).reshape(size)
 
 

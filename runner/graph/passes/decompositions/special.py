@@ -1,4 +1,4 @@
-"""The special functions that `torch` itself offers, and that IREE lacks."""
+"""Decomposes the special functions in the main `torch` namespace, which IREE lacks."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _FAR = 10
 
 @replaces(aten.lgamma.default, table=LATE)
 def _log_gamma(x: Tensor) -> Tensor:
-    """Stirling's series, after gamma(z) = gamma(z + 1) / z has moved a small argument up. Negatives are reflected."""
+    """Sums Stirling's series. Negative arguments are reflected, and small ones raised by gamma(z) = gamma(z+1) / z."""
     x = x.double()
     z = torch.where(x < 0, 1 - x, x)
     far = torch.where(z < _FAR, z + _FAR, z)
@@ -51,7 +51,7 @@ def _polygamma(order: int, x: Tensor) -> Tensor:
 
 
 def _derivative_of_digamma(order: int, x: Tensor) -> Tensor:
-    """The same three steps as for `lgamma`, each differentiated."""
+    """Computes a derivative of digamma by differentiating the reflection, recurrence and series of `_log_gamma`."""
     z, scale = torch.where(x < 0, 1 - x, x), float(math.factorial(order))
     inverse = (z + _FAR).reciprocal()
     total = scale / order * inverse**order if order else -(z + _FAR).log()
@@ -72,7 +72,7 @@ def _derivative_of_digamma(order: int, x: Tensor) -> Tensor:
 
 @replaces(aten.i0.default, table=LATE)
 def _bessel(x: Tensor) -> Tensor:
-    """The mean of exp(x * cos(t)) over half a turn. Such a mean of a periodic function converges very fast."""
+    """Computes I0 as the mean of exp(x * cos(t)) over half a turn, which converges fast because it is periodic."""
     count = 96 if x.dtype == torch.float64 else 32
     angles = (torch.arange(count, dtype=torch.float64) + 0.5) * (math.pi / count)
     return ((floating(x)[..., None] * angles.cos().to(floating(x).dtype)).exp() / count).sum(-1)
@@ -80,7 +80,7 @@ def _bessel(x: Tensor) -> Tensor:
 
 @replaces(aten.erfc.default, table=LATE)
 def _erfc(x: Tensor) -> Tensor:
-    """1 - erf(x) would have no digits left by x = 4."""
+    """Computes erfc from a polynomial, because 1 - erf(x) would have no digits left by x = 4."""
     x = floating(x)
     t = 2 / (2 + x.abs())
     tail = t * (-x * x).exp() * _interpolated(_scaled_erfc, 2 / 28, 1, 22 if x.dtype == torch.float64 else 10, t)
@@ -106,7 +106,7 @@ def _scaled_erfinv(t: float) -> float:
 
 
 def _interpolated(function: Callable[[float], float], low: float, high: float, degree: int, x: Tensor) -> Tensor:
-    """The Chebyshev polynomial through a smooth function between two bounds, by Clenshaw's recurrence."""
+    """Evaluates at x the Chebyshev interpolant of a smooth function between two bounds, by Clenshaw's recurrence."""
     first, *others = map(float, Chebyshev.interpolate(np.vectorize(function), degree, (low, high)).coef)
     twice = (x - (low + high) / 2) * (4 / (high - low))
     latest = before = torch.zeros((), dtype=x.dtype)

@@ -1,7 +1,7 @@
-"""Linear maps along an axis that IREE lacks: Fourier transforms and antialiased resizing.
+"""Decomposes the linear maps along an axis that IREE lacks: Fourier transforms and antialiased resizing.
 
-Each becomes a matrix product. The matrix is PyTorch's own op applied to the identity, which is
-a constant and so is computed at build time.
+Each becomes a matmul. The matrix is PyTorch's own op applied to the identity, which is a constant and so is computed at
+build time.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _MAX_LENGTH = 4096
 
 
 def _along(x: Tensor, dim: int, transform: Callable[[Tensor], Tensor]) -> Tensor:
-    """`transform` maps each row of a matrix. A complex number counts as two real ones."""
+    """Applies a linear map of a matrix's rows along an axis, as a matmul. A complex number counts as two reals."""
     rows = _as_reals(x.movedim(dim, -1))
     identity = torch.eye(rows.shape[-1], dtype=rows.dtype)
     matrix = transform(_as_complex(identity) if x.is_complex() else identity)

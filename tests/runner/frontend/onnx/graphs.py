@@ -1,4 +1,4 @@
-"""Small ONNX models for tests, in ONNX's own text format."""
+"""Builds small ONNX models for tests from ONNX's own text format."""
 
 import numpy as np
 import onnx

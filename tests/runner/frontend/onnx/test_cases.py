@@ -1,4 +1,4 @@
-"""A seeded sample of the ONNX project's node cases. scripts/onnx_cases.py runs them all."""
+"""Runs a seeded sample of the ONNX project's node cases. scripts/onnx_cases.py runs them all."""
 
 import dataclasses
 import random

@@ -1,4 +1,4 @@
-"""Where IREE's own lowering is wrong. Each model is compiled for mild numbers, so verification cannot help."""
+"""Tests values that IREE's own lowering gets wrong. Models are compiled for benign ones, so verification is no help."""
 
 import numpy as np
 import pytest

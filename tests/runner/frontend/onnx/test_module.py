@@ -1,4 +1,4 @@
-"""The translation, traced but not compiled, against ONNX Runtime. These are the forms that the node cases lack."""
+"""Compares the traced, uncompiled translation with ONNX Runtime, on the forms that ONNX's node cases lack."""
 
 from pathlib import Path
 

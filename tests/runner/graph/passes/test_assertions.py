@@ -19,7 +19,7 @@ LEAST = torch.iinfo(torch.int64).min
 
 
 def assert_rejected_as_in_pytorch(model, compiled, good, cases):
-    """Each case changes some of the good inputs, and has the words that its error must have."""
+    """Asserts that both models reject each case, which is a change to the good inputs and the expected message."""
     for changes, cause in cases:
         inputs = good | {name: torch.tensor(values, dtype=good[name].dtype) for name, values in changes.items()}
         with pytest.raises((RuntimeError, IndexError)):

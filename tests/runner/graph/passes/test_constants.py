@@ -19,7 +19,7 @@ def matrix():
 
 
 def folded():
-    """Each factor fits in float16, and their product does not."""
+    """Returns a model whose weights each fit in float16, but overflow it once the batch norm is folded in."""
     model = nn.Sequential(nn.Conv2d(16, 16, 1), with_statistics(nn.BatchNorm2d(16)))
     model[0].weight.data[3, 3], model[1].weight.data[3] = 900, 900
     return model, torch.zeros(1, 16, 4, 4)

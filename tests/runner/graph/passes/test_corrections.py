@@ -1,4 +1,4 @@
-"""Each function is compiled for mild numbers and then called on hard ones, so verification cannot help it."""
+"""Compiles each function for benign values and then calls it on edge cases, so that verification cannot help it."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A seeded sample of the operators in PyTorch's own tests. scripts/operator_cases.py runs them all."""
+"""Runs a seeded sample of the operators in PyTorch's own tests. scripts/operator_cases.py runs them all."""
 
 import json
 import subprocess
@@ -16,7 +16,7 @@ from scripts.operator_cases import CRASHED, DATA_DEPENDENT, LEFT_OUT, REFUSED, R
 
 
 def outcomes(*arguments):
-    """The script has a process of its own, because importing the database changes PyTorch's global settings."""
+    """Runs the script in its own process, because importing PyTorch's OpInfo database changes global settings."""
     subprocess.run([sys.executable, operator_cases.__file__, "--log", "log.jsonl", *arguments], check=True, timeout=900)
     return [json.loads(line)["outcome"] for line in Path("log.jsonl").read_text().splitlines()]
 
