@@ -9,7 +9,7 @@ from typing import Any
 from runner.api.loading import read_bundle
 from runner.api.modes import refuse_other_modes
 from runner.builder.catalogue.resolve import job_for
-from runner.builder.diagnosis import bundles, tensors
+from runner.builder.diagnosis import bundles
 from runner.core.options.table import Options
 from runner.errors import UsageError
 from runner.frontend import resolve
@@ -51,5 +51,7 @@ def diagnose(model: Any, arguments: Arguments, options: Options) -> Diagnosis:
         raise UsageError("A compiled model knows the answer only for its own example.\nCheck the original instead.")
     artifact = unwrap(model).artifact if isinstance(model, CompiledModel) else read_bundle(Path(model), options)
     if options.enable_tensor_debug:
+        from runner.builder.diagnosis import tensors
+
         tensors.dump_artifact(artifact, None, artifact.example(), options)
     return bundles.check(artifact, options)

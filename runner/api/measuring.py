@@ -1,4 +1,7 @@
-"""Defines `runner.benchmark` and `runner.profile`, and the HTML report of their results."""
+"""Defines `runner.benchmark` and `runner.profile`, and the HTML report of their results.
+
+Every command imports this module, so the code that measures is imported only when it is used.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.api.models import compile_or_load
 from runner.api.modes import AHEAD_OF_TIME, torch_program
@@ -16,13 +19,12 @@ from runner.core.options.table import Options
 from runner.errors import RunnerError, warn
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
-from runner.perf.bench import driver, peers, trace
-from runner.perf.bench.engines import Workload
-from runner.perf.bench.results import Benchmark
-from runner.perf.dispatches import profile as dispatch_profile
-from runner.perf.dispatches.results import Profile
-from runner.perf.report import page
-from runner.perf.report.page import Section
+from runner.perf.bench import trace
+
+if TYPE_CHECKING:
+    from runner.perf.bench.results import Benchmark
+    from runner.perf.dispatches.results import Profile
+    from runner.perf.report.page import Section
 
 
 def benchmark(
@@ -65,6 +67,9 @@ def profile(
 
 def benchmark_model(model: Any, arguments: Arguments, against: str | Sequence[str], options: Options) -> Section:
     """Benchmarks a model, and profiles it too if there is to be a report."""
+    from runner.perf.bench import peers
+    from runner.perf.report.page import Section
+
     names = peers.chosen(against, options)
     _check_report(options)
     result = compile_or_load(model, arguments, replace(options, compile_export_mode=AHEAD_OF_TIME))
@@ -79,6 +84,9 @@ def benchmark_model(model: Any, arguments: Arguments, against: str | Sequence[st
 
 
 def benchmark_of(result: CompileResult, against: Sequence[str], *, with_ours: bool = True) -> Benchmark:
+    from runner.perf.bench import driver
+    from runner.perf.bench.engines import Workload
+
     job = result.job
     tags, build_s = (job.tags, job.build_s) if job else ((), None)
     request = driver.BenchmarkRequest(result.name, result.verify(), build_s, against, tags, with_ours)
@@ -88,17 +96,23 @@ def benchmark_of(result: CompileResult, against: Sequence[str], *, with_ours: bo
 
 
 def profile_model(model: Any, arguments: Arguments, options: Options) -> Section:
+    from runner.perf.report.page import Section
+
     _check_report(options)
     return Section(None, _profile_of(compile_or_load(model, arguments, options)))
 
 
 def write_report(sections: Sequence[Section], options: Options) -> None:
     if options.report and sections:
+        from runner.perf.report import page
+
         output_files.write(output_files.checked(options.report, "--report"), page.render(sections), "--report")
 
 
 def _profile_of(result: CompileResult) -> Profile:
-    return dispatch_profile.run(result.name, result.model, result.inputs, result.verify(), result.options)
+    from runner.perf.dispatches.profile import run
+
+    return run(result.name, result.model, result.inputs, result.verify(), result.options)
 
 
 def _check_report(options: Options) -> None:

@@ -63,7 +63,7 @@ def _check(check: Check) -> tuple[str, ...]:
     pairs = ((check.relative_error, check.rtol), (check.worst_error, check.atol))
     errors = ("" if error is None else f"{error:.1e} of {bound:.1e}" for error, bound in pairs)
     problem = check.problem if check.relative_error is None else (check.problem or "").rpartition(": ")[2]
-    return check.output, check.draw, check.against, *errors, f"WRONG: {problem}" if problem else "agrees"
+    return check.output, check.case_name, check.against, *errors, f"WRONG: {problem}" if problem else "agrees"
 
 
 def verdict_of(verified: bool | None, reason: str | None, relative_error: float | None) -> str:

@@ -42,9 +42,11 @@ def test_a_bundle_needs_no_cache_no_torch_and_no_compiler(cache):
         import sys
         sys.modules["torch"] = sys.modules["iree.compiler"] = None
         import numpy as np, runner
+        from runner.cli.main import main
+        assert main(["run", "bundle"]) == main(["check", "bundle"]) == 0
         print(runner.load("bundle")(np.ones((5, 8), np.float32)).sum())
     """
-    assert float(python(code)) == pytest.approx(model(torch.ones(5, 8)).sum().item(), rel=1e-5)
+    assert float(python(code).splitlines()[-1]) == pytest.approx(model(torch.ones(5, 8)).sum().item(), rel=1e-5)
     assert not cache.exists()
 
 
