@@ -1,1 +1,1 @@
-"""Where models come from. Naming a source imports no torch; loading it does."""
+"""Captures each kind of model (a "source") as a graph. Resolving a source imports no torch, but loading it does."""

@@ -1,4 +1,4 @@
-"""The error for a model that runs in PyTorch and cannot be traced. It has a remedy only where the cause is known."""
+"""Explains why a model that runs in PyTorch cannot be traced, with a remedy where the cause is known."""
 
 from __future__ import annotations
 
@@ -39,20 +39,19 @@ def _remedy(error: Exception, line: str) -> str:
 
 
 def _in_torchscript(line: str, rest: str) -> ModelError:
-    """The interpreter keeps only the text of the exception, after its own traceback."""
+    """Explains a failure in TorchScript, whose interpreter keeps only the exception's text, after its traceback."""
     cause = rest.partition("RuntimeError:")[2].strip()
     if _NEEDS_MEMORY.search(cause):
-        cause = "It converts between a tensor and a list. Use torch.jit.trace, or the module's Python source."
+        cause = "It converts between a tensor and a list. Use torch.jit.trace, or the original Python module."
     elif not cause or re.search("data-dependent|expected int", cause):
         cause = "It reads a tensor's values as Python numbers. Keep them in tensors, and choose with torch.where."
     return ModelError(f"torch.export cannot trace this line of TorchScript: {line}\n{cause.splitlines()[0][:400]}")
 
 
 def _call_of(error: Exception) -> str:
-    """The function of PyTorch's that the model was calling, as the tracer's hook received it."""
-    hooks = (
-        frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "__torch_function__"
-    )
+    """Names the PyTorch function that the model was calling, as the tracer's hook received it."""
+    frames = traceback.walk_tb(error.__traceback__)
+    hooks = (frame for frame, _ in frames if frame.f_code.co_name == "__torch_function__")
     name = next((torch.overrides.resolve_name(frame.f_locals.get("func")) for frame in hooks), None)
     return f", in {name}" if name else ""
 

@@ -1,4 +1,4 @@
-"""The example call that a model is compiled for."""
+"""Holds the example call that a model is compiled for."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ class Arguments:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     fills: Mapping[str, int] = field(default_factory=dict)
-    """Keywords that later calls may leave out. See `Signature.fills`."""
+    """Later calls may leave out these keywords. See `Signature.fills`."""
     fixed: frozenset[str] = frozenset()
-    """The tensors whose values the model was made for. See `TensorSpec.fixed`."""
+    """The model is valid only for the example's values of these tensors. See `TensorSpec.fixed`."""
     dynamic_shapes: Any = None
-    """As torch.export takes them."""
+    """The dynamic axes are given in the form that torch.export takes."""
     is_one_of_many: bool = False
-    """Whether a build that was verified on other values will do."""
+    """If this is set, a build that was verified on other input values is accepted."""
 
     @classmethod
     def of(cls, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:
-        """From what a caller passed, where a lone argument needs no tuple."""
+        """Checks and normalises what a caller passed. A single argument needs no tuple."""
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise UsageError(
                 f"kwargs must be a dict, not {type(kwargs).__name__}.\nPass several arguments as one tuple: (x, y)."
@@ -42,7 +42,7 @@ class Arguments:
         return not self.args and not self.kwargs
 
     def give_inputs(self, options: Options) -> bool:
-        """Whether there are any. The options must then name none."""
+        """Returns whether there are any arguments. Raises if the options also specify inputs."""
         if not self.is_empty and (options.inputs or options.input_shape):
             raise UsageError(
                 "The inputs are given twice: as arguments, and by inputs or input_shape.\nGive only one of them."

@@ -1,4 +1,4 @@
-"""The size of the inputs that we make up, and the batches that inputs are cut into."""
+"""Limits the size of generated inputs, and cuts or repeats inputs to a batch size."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def batch_size_of(arrays: Iterable[Array]) -> int:
 
 
 def batched(arrays: Sequence[Array], size: int | None) -> list[Array]:
-    """Cuts or repeats those whose first axis is as long as that of the first."""
+    """Cuts or repeats the arrays to `size` rows. Those whose first axis is not the batch are left as they are."""
     if size in (None, own := batch_size_of(arrays)):
         return list(arrays)
     if not any(array.ndim for array in arrays):
@@ -40,7 +40,7 @@ def batched(arrays: Sequence[Array], size: int | None) -> list[Array]:
 
 
 def for_calibration(signature: Signature, example: Sequence[Array], options: Options) -> Iterator[list[Array]]:
-    """Gives all of --inputs in batches of the example's size, or else the example alone."""
+    """Yields all of --inputs in batches of the example's size, or else the example alone."""
     if not (options.inputs and options.batch_size):
         yield list(example)
         return

@@ -1,4 +1,4 @@
-"""Which axes of the inputs may change from call to call: those of `dynamic_shapes`, or of --dynamic."""
+"""Decides which axes of the inputs may change from call to call, from `dynamic_shapes` or --dynamic."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runner.core.interface.tree import Tree, join
 from runner.errors import UsageError, warn
 from runner.runtime.verify.cases import resized
 
-# PyTorch would fix a size of 1 for good, so it traces this one instead.
+# PyTorch specialises a size of 1 as a constant, so such an axis is traced at this size instead.
 _TRACED_IN_PLACE_OF_ONE = 3
 _UNBOUNDED = 2**31
 
@@ -29,9 +29,9 @@ class Axis:
     axis: int
     dimension: Dimension
     is_required: bool = True
-    """Whether it is an error if the model fixes it."""
+    """If this is set, it is an error for the model to fix the size of the axis."""
     derivation: tuple[str, Any] | None = None
-    """For a Dim such as 2 * length: the other dimension's name, and the function of it."""
+    """A derived Dim such as `2 * length` has the name of its root dimension, and the function to apply to it."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class DynamicAxes:
         return cls(tuple(_requested(dynamic_shapes, signature)))
 
     def for_export(self, example: Sequence[Array]) -> tuple[list[Array], Any]:
-        """The inputs to trace with, and torch.export's `dynamic_shapes` for them.
+        """Returns the inputs to trace with, and torch.export's `dynamic_shapes` for them.
 
-        Every axis is left for PyTorch to work out, which then records what it would otherwise refuse.
+        Every axis is `Dim.AUTO`, so PyTorch records the model's constraints on it instead of raising on them.
         """
         shapes, hints = [list(array.shape) for array in example], [dict[int, Any]() for _ in example]
         for item in self.axes:
@@ -57,7 +57,7 @@ class DynamicAxes:
         return list(map(resized, example, shapes)), {"tensors": tuple(hints)} if self.axes else None
 
     def constrain(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Tells the tracer the bounds, and which sizes go together."""
+        """Tells the tracer each axis's bounds, and which sizes are equal or derived from others."""
         firsts: dict[str, Any] = {}
         for item in sorted(self.axes, key=lambda item: item.derivation is not None):
             size, dimension = tensors[item.input].shape[item.axis], item.dimension
@@ -69,7 +69,7 @@ class DynamicAxes:
                 torch._check(size == item.derivation[1](firsts[item.derivation[0]]))
 
     def name_in(self, signature: Signature) -> Signature:
-        """The signature as it is asked for, after checking that the example fits it."""
+        """Returns the signature with the dynamic axes named. Raises if the example does not fit it."""
         example, shapes = [spec.shape_at({}) for spec in signature.inputs], [[*spec.shape] for spec in signature.inputs]
         for item in self.axes:
             shapes[item.input][item.axis] = item.dimension.name
@@ -91,7 +91,7 @@ class DynamicAxes:
 
 
 def _automatic(inputs: Sequence[TensorSpec]) -> Iterator[Axis]:
-    """The batch, and whatever may be a length. An image's or a volume's sides stay as they are."""
+    """Yields the batch axis and any axis that may be a length. The sides of an image or a volume stay fixed."""
     specs = [(position, spec) for position, spec in enumerate(inputs) if spec.shape and not spec.fixed]
     for position, spec in specs:
         owner = _owner(spec, inputs)
@@ -102,7 +102,7 @@ def _automatic(inputs: Sequence[TensorSpec]) -> Iterator[Axis]:
 
 
 def _owner(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpec:
-    """A padding mask has the sizes of the input that it pads, though a model may only ever index it."""
+    """Returns the input that an attention mask pads, since they share sizes even if the model only indexes it."""
     if not spec.name.endswith("attention_mask"):
         return spec
     side = [other for other in inputs if ("decoder" in other.name) == ("decoder" in spec.name)]

@@ -1,4 +1,4 @@
-"""Example inputs for a model that came without any: from a file, from --input-shape, or from the model."""
+"""Makes example inputs for a model that came without any, from a file, --input-shape or the model's config."""
 
 from __future__ import annotations
 
@@ -34,17 +34,17 @@ class _Input:
     dtype: str
     vocabulary: int = 2
     fill: int | None = None
-    """For a tensor that goes with the token ids and has their shape: the value that means nothing special."""
+    """A tensor that accompanies the token ids, such as a mask, has their shape and is full of this neutral value."""
 
 
 def arguments_for(model: Callable[..., Any], options: Options) -> Arguments:
-    told = _transformers_inputs(model) or _timm_inputs(model)
+    declared = _transformers_inputs(model) or _timm_inputs(model)
     if options.inputs:
-        return _from_file(model, Path(options.inputs), told)
+        return _from_file(model, Path(options.inputs), declared)
     if options.input_shape:
-        inputs = _from_shapes(model, options.input_shape, told)
-    elif told:
-        inputs = list(told.values())
+        inputs = _from_shapes(model, options.input_shape, declared)
+    elif declared:
+        inputs = list(declared.values())
     elif any(parameter.default is parameter.empty for parameter in _parameters(model)):
         raise UsageError(
             "The model does not tell what inputs it takes.\n"
@@ -55,19 +55,17 @@ def arguments_for(model: Callable[..., Any], options: Options) -> Arguments:
     check_size([item.shape for item in inputs], "--input-shape")
     generator = np.random.default_rng(options.seed)
     arrays = {item.name: _generate(item, generator) for item in inputs}
-    return replace(
-        _as_arguments(model, arrays), fills={item.name: item.fill for item in inputs if item.fill is not None}
-    )
+    fills = {item.name: item.fill for item in inputs if item.fill is not None}
+    return replace(_as_arguments(model, arrays), fills=fills)
 
 
 def positional_names(model: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(
-        item.name for item in _parameters(model) if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)
-    )
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return tuple(item.name for item in _parameters(model) if item.kind in kinds)
 
 
 def extra_keywords(model: Callable[..., Any], given: Iterable[str]) -> tuple[str, ...]:
-    """Gives those of the keywords that the model has no parameter for, and so takes through `**kwargs`."""
+    """Returns the keywords that the model has no parameter for, and so takes through `**kwargs`."""
     named = {item.name for item in _parameters(model) if item.kind != item.VAR_KEYWORD}
     return tuple(name for name in given if name not in named)
 
@@ -78,9 +76,8 @@ def default_values(model: Callable[..., Any]) -> dict[str, Any]:
 
 def _parameters(model: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        return list(
-            inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters.values()
-        )
+        function = model.forward if isinstance(model, torch.nn.Module) else model
+        return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # A built-in function, such as torch.relu.
         return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
 
@@ -103,39 +100,43 @@ def _as_arguments(model: Callable[..., Any], arrays: dict[str, Array]) -> Argume
     return Arguments(tuple(args), arrays)
 
 
-def _from_file(model: Callable[..., Any], path: Path, told: dict[str, _Input]) -> Arguments:
+def _from_file(model: Callable[..., Any], path: Path, declared: dict[str, _Input]) -> Arguments:
     unnamed, named = userfiles.read(path)
-    order = [*told][: len(unnamed)] if len(unnamed) <= len(told) else [_name_at(model, n) for n in range(len(unnamed))]
+    order = (
+        [*declared][: len(unnamed)]
+        if len(unnamed) <= len(declared)
+        else [_name_at(model, n) for n in range(len(unnamed))]
+    )
     arrays = dict(zip(order, unnamed, strict=True)) | named
     for name, array in arrays.items():
-        if name in told:
-            arrays[name] = userfiles.conform(array, told[name].dtype, name)
+        if name in declared:
+            arrays[name] = userfiles.conform(array, declared[name].dtype, name)
         elif array.dtype.kind == "f":
             arrays[name] = userfiles.conform(array, _float_dtype(model), name)
     return _as_arguments(model, arrays)
 
 
-def _from_shapes(model: Callable[..., Any], shapes: Sequence[InputShape], told: dict[str, _Input]) -> list[_Input]:
-    leading = [item.name for item in told.values() if item.fill is None]
+def _from_shapes(model: Callable[..., Any], shapes: Sequence[InputShape], declared: dict[str, _Input]) -> list[_Input]:
+    leading = [item.name for item in declared.values() if item.fill is None]
     inputs: dict[str, _Input] = {}
     for position, given in enumerate(shapes):
         name = given.name or (leading[position] if position < len(leading) else _name_at(model, position))
         if name in inputs:
             raise UsageError(f"--input-shape gives `{name}` twice.\nGive each input once.")
-        known = told.get(name) or _guess(model, name, given.shape)
+        known = declared.get(name) or _guess(model, name, given.shape)
         inputs[name] = replace(known, shape=given.shape, dtype=given.dtype or known.dtype)
     batch = next(iter(inputs.values())).shape[0]
-    for name, item in told.items():
+    for name, item in declared.items():
         follows_ids = item.fill is not None and "input_ids" in inputs
-        inputs.setdefault(
-            name, replace(item, shape=inputs["input_ids"].shape if follows_ids else (batch, *item.shape[1:]))
-        )
+        shape = inputs["input_ids"].shape if follows_ids else (batch, *item.shape[1:])
+        inputs.setdefault(name, replace(item, shape=shape))
     return list(inputs.values())
 
 
 def _guess(model: Callable[..., Any], name: str, shape: tuple[int, ...]) -> _Input:
-    """An input is token ids if its name says so, or if it is the first and the model's first layer is a table."""
-    layers = [m for m in _modules(model) if next(m.parameters(recurse=False), None) is not None]
+    """Guesses an input's dtype. It holds token ids if its name says so, or if it is first and meets an embedding."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    layers = [m for m in modules if next(m.parameters(recurse=False), None) is not None]
     table = next((layer for layer in layers if isinstance(layer, torch.nn.Embedding)), None)
     is_first = name == _name_at(model, 0) and len(shape) <= 2 and bool(layers) and layers[0] is table
     if "mask" in name:
@@ -174,10 +175,6 @@ def _timm_inputs(model: Any) -> dict[str, _Input]:
     return {name: _Input(name, (1, *size), _float_dtype(model))} if size else {}
 
 
-def _modules(model: Callable[..., Any]) -> list[torch.nn.Module]:
-    return list(model.modules()) if isinstance(model, torch.nn.Module) else []
-
-
 def _float_dtype(model: Callable[..., Any]) -> str:
     weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
     return next((name_of(weight.dtype) for weight in weights if weight.is_floating_point()), "float32")
@@ -189,6 +186,5 @@ def _generate(item: _Input, generator: np.random.Generator) -> Array:
         return np.full(item.shape, 1 if item.fill is None else item.fill, dtype)
     if is_float(item.dtype):
         return generator.standard_normal(item.shape, np.float32).astype(dtype, copy=False)
-    return generator.integers(
-        0, 2 if item.dtype == "bool" else min(item.vocabulary, np.iinfo(dtype).max), item.shape, dtype
-    )
+    stop = 2 if item.dtype == "bool" else min(item.vocabulary, np.iinfo(dtype).max)
+    return generator.integers(0, stop, item.shape, dtype)

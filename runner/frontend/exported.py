@@ -1,4 +1,4 @@
-"""What torch.export made: an ExportedProgram, or a .pt2 file of one."""
+"""Captures the output of torch.export, either as an ExportedProgram or as a .pt2 file."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ class ExportedSource:
     is_live = True
 
     def identity(self, store: Store) -> None:
-        """Its weights may have been changed in place."""
+        """Returns None, because the weights may have been changed in place."""
 
     def capture(self, arguments: Arguments, options: Options) -> Program:
-        """The example and the dynamic sizes are the export's own, unless the caller gives others."""
+        """Captures the program with the export's own example and dynamic sizes, unless the caller gives others."""
         from runner.frontend.program import capture
 
         if arguments.is_empty and not (options.inputs or options.input_shape) and self.exported.example_inputs:

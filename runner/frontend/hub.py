@@ -1,4 +1,4 @@
-"""A transformers or timm model, by its hub id or from a local folder."""
+"""Loads a transformers or timm model by its Hugging Face hub id or from a local folder."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 class HubSource(TorchSource):
     name: str
     class_name: str | None
-    """A class of transformers'. Without one, the architecture that the checkpoint names."""
+    """This transformers class is built. The default is the architecture that the checkpoint names."""
     random_weights: bool
     offline: bool
     runs_own_code: bool = False
     configuration: Mapping[str, Any] | None = None
-    """With random weights, what to build from in place of the hub's config.json."""
+    """With random weights, the model is built from these settings instead of the hub's config.json."""
     is_live = False
 
     def identity(self, store: Store) -> dict[str, Any] | None:
-        """A hub model is the commit that was last downloaded. No one is asked whether there is a newer one."""
+        """Identifies a hub model by the commit last downloaded, without asking the hub for a newer one."""
         if self.runs_own_code:
             return None  # Python code can import or read anything.
         content: object
@@ -68,12 +68,10 @@ class HubSource(TorchSource):
             cls = self._model_class(transformers, config)
             if hasattr(config, "use_cache"):
                 config.use_cache = False
-            if self.random_weights:
-                model = (
-                    cls.from_config(config, trust_remote_code=self.runs_own_code)
-                    if hasattr(cls, "from_config")
-                    else cls(config)
-                )
+            if self.random_weights and hasattr(cls, "from_config"):
+                model = cls.from_config(config, trust_remote_code=self.runs_own_code)
+            elif self.random_weights:
+                model = cls(config)
             else:
                 model, report = cls.from_pretrained(self.name, config=config, output_loading_info=True, **options)
                 if missing := sorted(report["missing_keys"]):
@@ -88,23 +86,21 @@ class HubSource(TorchSource):
         return Path(hub.hf_hub_download(self.name, name, local_files_only=self.offline))
 
     def _is_read(self, path: Path) -> bool:
-        return (
-            path.suffix in ((".json",) if self.random_weights else (".json", ".safetensors", ".bin")) and path.is_file()
-        )
+        suffixes = (".json",) if self.random_weights else (".json", ".safetensors", ".bin")
+        return path.suffix in suffixes and path.is_file()
 
     def _model_class(self, transformers: Any, config: Any) -> Any:
         if self.class_name is None:
             declared = (getattr(transformers, name, None) for name in config.architectures or ())
             own = getattr(config, "auto_map", {}) if self.runs_own_code else {}
             loaders = [name for name, target in own.items() if target.endswith(tuple(config.architectures or ()))]
-            return (
-                getattr(transformers, loaders[0]) if loaders else next(filter(None, declared), transformers.AutoModel)
-            )
+            if loaders:
+                return getattr(transformers, loaders[0])
+            return next(filter(None, declared), transformers.AutoModel)
         if not hasattr(transformers, self.class_name):
             nearest = difflib.get_close_matches(self.class_name, dir(transformers), n=1)
-            raise UsageError(
-                f"transformers has no class {self.class_name!r}." + "".join(f" Did you mean {n}?" for n in nearest)
-            )
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise UsageError(f"transformers has no class {self.class_name!r}.{hint}")
         return getattr(transformers, self.class_name)
 
     @contextlib.contextmanager
@@ -134,7 +130,7 @@ class HubSource(TorchSource):
 
 @contextlib.contextmanager
 def quiet(library: Any) -> Iterator[None]:
-    """Silences the load report, of which only missing weights matter, and draws bars only on a terminal."""
+    """Silences the library's load report, where only missing weights matter. Progress bars need a terminal."""
     logging = library.logging
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""A portable program as a PyTorch module again, so that it can be rewritten for this machine's kernels.
+"""Turns a portable program back into a PyTorch module, so that it can be rewritten for this machine's kernels.
 
 Its MLIR has one op for each node of the graph that it came from, and each is run as the ATen op that it names.
 """
@@ -27,6 +27,7 @@ _SYMBOLIC: Mapping[str, Callable[..., Any]] = {
     "sqrt": torch.sym_sqrt,
     "pow": pow,
 }
+_IDENTITIES = ("arith.index_cast", "torch.prim.NumToTensor.Scalar", "torch.aten.Bool.Tensor")
 _ENUMERATIONS: Mapping[str, Mapping[Any, int]] = {
     "ScalarType": fx_importer.TORCH_DTYPE_TO_INT,
     "Layout": fx_importer.TORCH_LAYOUT_TO_INT,
@@ -35,7 +36,7 @@ _ENUMERATIONS: Mapping[str, Mapping[Any, int]] = {
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Instruction:
     function: Callable[..., Any]
     operands: tuple[int, ...]
     results: tuple[int, ...]
@@ -57,7 +58,7 @@ class Lifted(torch.nn.Module):
             raise ValueError(str(error).strip().splitlines()[-1]) from error
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        # The branches that the original took on its sizes are gone, and their conditions must not go with them.
+        # The graph has only the branches that the original took on its sizes, so their conditions must still hold.
         pairs = zip(self._signature.inputs, tensors, strict=True)
         sizes = {
             size: x.shape[axis] for spec, x in pairs for axis, size in enumerate(spec.shape) if isinstance(size, str)
@@ -76,7 +77,7 @@ class Lifted(torch.nn.Module):
                     del values[operand]
         return tuple(values[result] for result in self._results)
 
-    def _read(self, module: Any, lines: Sequence[str]) -> tuple[list[_Step], tuple[int, ...]]:
+    def _read(self, module: Any, lines: Sequence[str]) -> tuple[list[_Instruction], tuple[int, ...]]:
         symbols = ir.SymbolTable(module.operation)
         block = symbols["main"].regions[0].blocks[0]
         numbers = {argument: n for n, argument in enumerate(block.arguments)}
@@ -87,7 +88,7 @@ class Lifted(torch.nn.Module):
                 break
             results = tuple(numbers.setdefault(result, len(numbers)) for result in op.results)
             line = lines[op.location.start_line - 1] if isinstance(op.location, ir.FileLineColLoc) else ""
-            steps.append(_Step(self._function(op, symbols), operands, results, mlir_attributes.split(line)[1]))
+            steps.append(_Instruction(self._function(op, symbols), operands, results, mlir_attributes.split(line)[1]))
         return steps, operands
 
     def _function(self, op: Any, symbols: Any) -> Callable[..., Any]:
@@ -95,15 +96,13 @@ class Lifted(torch.nn.Module):
         if name.startswith("torch.constant."):
             constant = None if name.endswith(".none") else op.attributes["value"].value
             return lambda: torch.device(constant or "") if name.endswith(".device") else constant
-        if name.startswith("torch_c.") or name == "arith.index_cast":
+        if name.startswith("torch_c.") or name in _IDENTITIES:
             return lambda value: value
         match name:
             case "torch.prim.ListConstruct":
                 return lambda *items: list(items)
             case "torch.prim.ListUnpack":
                 return (lambda items: items[0]) if len(op.results) == 1 else tuple
-            case "torch.prim.NumToTensor.Scalar" | "torch.aten.Bool.Tensor":
-                return lambda value: value
             case "torch.runtime.assert":
                 message = op.attributes["message"].value
                 return lambda condition: ASSERTION(condition, message) or ()
@@ -120,13 +119,12 @@ class Lifted(torch.nn.Module):
         dialect, namespace, packet, *overload = name.split(".")
         if dialect != "torch" or namespace not in ("aten", "prims"):
             raise LookupError(f"it has the op {name}")
-        return functools.partial(
-            _call, getattr(getattr(getattr(torch.ops, namespace), packet), [*overload, "default"][0])
-        )
+        overloads = getattr(getattr(torch.ops, namespace), packet)
+        return functools.partial(_call, getattr(overloads, overload[0] if overload else "default"))
 
 
 def _reshape(sizes: Sequence[int], x: torch.Tensor, *dynamic: int) -> torch.Tensor:
-    """The result's dynamic sizes are the last ones."""
+    """Reshapes `x` to `sizes`, taking the dynamic (negative) ones from the end of `dynamic`."""
     rest = list(dynamic)
     return x.reshape([size if size >= 0 else rest.pop() for size in reversed(sizes)][::-1])
 

@@ -1,4 +1,4 @@
-"""A module, a function or an exported program that the caller holds."""
+"""Wraps a module or a function that the caller passed as a Python object."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class LiveSource(TorchSource):
         return getattr(self.model, "__name__", type(self.model).__name__)
 
     def identity(self, store: Store) -> None:
-        """Python code can read anything, so it is exported every time."""
+        """Returns None, because Python code can read anything and so must be exported every time."""
 
     def load(self) -> Callable[..., Any]:
         return self.model

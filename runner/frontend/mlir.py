@@ -1,4 +1,4 @@
-"""An MLIR module, as text or bytecode, in any dialect that IREE takes as input."""
+"""Reads an MLIR module, as text or bytecode, in any dialect that IREE takes as input."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class MlirSource:
         return MlirProgram(text, signature, [*example.arrays.values()], None, self._weights(text))
 
     def _read(self) -> tuple[str, list[tuple[tuple[Size, ...], str]], list[tuple[tuple[Size, ...], str]]]:
-        """The module's text with its function renamed, and the shapes and dtypes that this takes and gives."""
+        """Returns the module's text with its entry point renamed `main`, and that function's input and output types."""
         from iree.compiler import ir
 
         try:
@@ -106,7 +106,7 @@ class MlirSource:
         return public[_ENTRY_POINT]
 
     def _weights(self, text: str) -> dict[str, Array]:
-        """IREE checks neither a parameter's shape nor its dtype."""
+        """Loads the module's parameters and checks their shapes and dtypes, which IREE does not."""
         wanted = {name: _tensor_type(kind) for _, name, kind in _PARAMETER.findall(text)}
         if not wanted:
             return {}
@@ -150,14 +150,14 @@ def _tensor_type(text: str) -> tuple[tuple[Size, ...], str]:
 
 
 def _require_guessable(ports: Sequence[Port]) -> None:
-    """With no reference, sizes that do not fit together would go unnoticed. Only a batch is safe to guess."""
+    """Raises if any size but the batch is unknown. With no reference to run, a wrong guess would go unnoticed."""
     for port in ports:
         if "?" in (port.shape or ())[1:]:
             raise UsageError(f"The module does not tell the shape of `{port.name}`.\nGive --input-shape or --inputs.")
 
 
 def _inputs(ports: Sequence[Port], example: Example) -> tuple[list[TensorSpec], Sizes]:
-    """A module does not say which `?` must agree, and IREE does not check. Those equal in the example must stay so."""
+    """Names the `?` sizes. MLIR does not say which must agree, so those that are equal in the example must stay so."""
     names: dict[int, str] = {}
     specs = []
     for port, array in zip(ports, example.arrays.values(), strict=True):

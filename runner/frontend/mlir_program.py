@@ -1,4 +1,4 @@
-"""A program that is MLIR already. It goes to IREE as it is, and has none of our kernels."""
+"""Holds a program that is already MLIR. It goes to IREE unchanged, and uses none of our kernels."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from runner.core.interface.signature import Signature
 @dataclass(frozen=True)
 class MlirProgram:
     text: str
-    """A module whose function `main` takes and returns the signature's tensors."""
+    """The module's function `main` takes and returns the signature's tensors."""
     signature: Signature
     example: list[Array]
     reference: Run | None = None
     weights: Mapping[str, Array] = field(default_factory=dict)
-    """The parameters that it names in the scope `model`."""
+    """The module loads these parameters by name from the scope `model`."""
     tracing_s: float = 0.0

@@ -1,6 +1,6 @@
-"""Whether a model depends on the order of the items in a dict argument, or on that of its extra keywords.
+"""Finds out whether a model depends on the order of the items in a dict argument, or of its extra keywords.
 
-A graph holds what the model did for the example's order. So it is traced again in other orders, and compared.
+A graph records only what the model did for the example's order. So we trace other orders too, and compare the graphs.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ Permutation = Callable[[list[Any]], list[Any]]
 
 
 def order_of(tracer: Tracer, exported: ExportedProgram, example: Sequence[Array], signature: Signature) -> Order:
-    """`exported` is what the tracer gave for the example."""
+    """Returns how the model depends on order. `exported` is the tracer's result for the example."""
     dicts = list(_dicts_in((tracer.arguments.args, list(tracer.arguments.kwargs.values()))))
     counts = [count for count in (*map(len, dicts), len(signature.extra_keywords)) if count > 1]
     if not counts:
@@ -33,7 +33,7 @@ def order_of(tracer: Tracer, exported: ExportedProgram, example: Sequence[Array]
     expected = _fingerprint(tracer, exported)
 
     def is_unchanged(permutation: Permutation, *, moves_values: bool) -> bool:
-        other = _Reordering(tracer, permutation, moves_values=moves_values)
+        other = _ReorderingTracer(tracer, permutation, moves_values=moves_values)
         try:
             return _fingerprint(other, other.trace(example, signature.inputs)) == expected
         except RunnerError:
@@ -46,7 +46,7 @@ def order_of(tracer: Tracer, exported: ExportedProgram, example: Sequence[Array]
     return "fixed"
 
 
-class _Reordering(Tracer):
+class _ReorderingTracer(Tracer):
     """Calls the model with the keys of each dict permuted. The values go with their keys, or stay where they are."""
 
     def __init__(self, tracer: Tracer, permutation: Permutation, *, moves_values: bool) -> None:
@@ -77,7 +77,7 @@ def _rotated(keys: list[Any]) -> list[Any]:
 
 
 def _fingerprint(tracer: Tracer, exported: ExportedProgram) -> object:
-    """A graph names its parameters, but only numbers the tensors that the model's code creates or closes over."""
+    """Identifies a trace. Constants are hashed, since a graph only numbers the tensors that are not parameters."""
     constants = [hash(as_bytes(to_numpy(tensor.contiguous())).tobytes()) for tensor in exported.constants.values()]
     return graph_digest(exported.graph_module), tracer.notes.result, constants
 
@@ -90,7 +90,7 @@ def _dicts_in(value: Any) -> Iterator[Mapping[Any, Any]]:
 
 
 def _has_alike_values(items: Mapping[Any, Any]) -> bool:
-    """Whether any of the values could take another's place in a call."""
+    """Returns whether all values have the same structure, shapes and dtypes, and so could swap places."""
 
     def form(value: Any) -> object:
         leaves: dict[str, Any] = {}

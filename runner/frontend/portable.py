@@ -1,6 +1,6 @@
-"""A portable program: MLIR for no target in particular, with its weights, an example, and the original's answer.
+"""Loads a portable program: target-independent MLIR with its weights, an example, and the original's outputs.
 
-Ours starts with a comment that holds its signature, and is lifted back into a graph. SHARK's goes to IREE as it is.
+Ours begins with a comment that holds its signature, and is lifted back to a graph. SHARK's goes to IREE unchanged.
 """
 
 from __future__ import annotations
@@ -30,18 +30,18 @@ from tank.store import Store
 if TYPE_CHECKING:
     from runner.frontend.program import Program
 
-_MARK = "// tankrun portable program: "
-# Tells another function from rounding on another processor, in 16 bits too.
-_SAME_FUNCTION = 0.03
+_HEADER_PREFIX = "// tankrun portable program: "
+# This relative error allows for another processor's rounding, even in 16 bits, but not for a different function.
+_LIFTED_RTOL = 0.03
 
 
 def header(signature: Signature) -> str:
-    return f"{_MARK}{msgspec.json.encode(signature).decode()}\n"
+    return f"{_HEADER_PREFIX}{msgspec.json.encode(signature).decode()}\n"
 
 
 def is_portable(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(len(_MARK)) == _MARK.encode()
+        return file.read(len(_HEADER_PREFIX)) == _HEADER_PREFIX.encode()
     return False
 
 
@@ -50,7 +50,7 @@ class PortableSource:
     name: str
     files: Mapping[str, Path]
     digest: str | None = None
-    """Of its entry. Without one it is a file like any MLIR, and so takes its inputs in order."""
+    """A program from the tank has its entry's digest. A loose file has none, and takes its inputs like any MLIR."""
     is_live = False
 
     @classmethod
@@ -65,7 +65,7 @@ class PortableSource:
         files = self.files
         inputs, goldens = (userfiles.read(files[n])[0] if n in files else [] for n in (names.INPUTS, names.GOLDENS))
         if is_portable(files[names.PROGRAM]):
-            return self._lift(files, inputs, goldens, arguments, options)
+            return self._lift(inputs, goldens, arguments, options)
         from runner.frontend.mlir import MlirSource
 
         is_own = arguments.is_empty and not (options.inputs or options.input_shape)
@@ -76,26 +76,19 @@ class PortableSource:
         is_split = len(outputs) == 1 and len({golden.shape for golden in goldens}) == 1
         if is_split and [golden.ndim for golden in goldens] != [len(outputs[0].shape)]:
             goldens = [np.stack(goldens)]  # SHARK saved a lone output split along its first axis.
-        return replace(program, reference=_answering(program.example, _conformed(goldens, outputs), _unknown))
+        return replace(program, reference=_stored_reference(program.example, _conformed(goldens, outputs), _unknown))
 
-    def _lift(
-        self,
-        files: Mapping[str, Path],
-        inputs: list[Array],
-        goldens: list[Array],
-        arguments: Arguments,
-        options: Options,
-    ) -> Program:
+    def _lift(self, inputs: list[Array], goldens: list[Array], arguments: Arguments, options: Options) -> Program:
         from runner.frontend import ports
         from runner.frontend.lifted import Lifted
         from runner.frontend.program import capture
 
         try:
-            first_line, _, text = files[names.PROGRAM].read_text("utf-8").partition("\n")
-            stored = msgspec.json.decode(first_line.removeprefix(_MARK), type=Signature)
-            if names.WEIGHTS not in files:
+            first_line, _, text = self.files[names.PROGRAM].read_text("utf-8").partition("\n")
+            stored = msgspec.json.decode(first_line.removeprefix(_HEADER_PREFIX), type=Signature)
+            if names.WEIGHTS not in self.files:
                 raise ValueError(f"there is no {names.WEIGHTS} beside it")
-            model = Lifted(text, tensorfile.load(files[names.WEIGHTS]), stored)
+            model = Lifted(text, tensorfile.load(self.files[names.WEIGHTS]), stored)
         except ValueError as error:
             raise UsageError(f"Cannot read {self.name} as a portable program: {error}.\nFetch it again.") from error
         wanted = stored if self.digest else ports.signature_of(stored.inputs, stored.outputs, stored.fills)
@@ -125,25 +118,19 @@ class PortableSource:
             return replace(program, reference=None).run_original(arrays)
 
         flat = Arguments(tuple(example), dynamic_shapes=_dynamic_shapes(stored))
-        program = capture(model, flat, options, _answering(inputs, goldens, run))
-        # With another example the lifted graph is its own reference, so it is first held to the original's answer.
+        program = capture(model, flat, options, _stored_reference(inputs, goldens, run))
+        # On another example the lifted graph is its own reference, so first verify it against the stored outputs.
         if goldens and not all(map(np.array_equal, example, inputs)):
             pairs = zip(run(inputs), goldens, strict=True)
-            if not all(compare("", ours, golden, _SAME_FUNCTION).passed for ours, golden in pairs):
+            if not all(compare("", ours, golden, _LIFTED_RTOL).passed for ours, golden in pairs):
                 raise ModelError(f"The program of {self.name} does not give its stored outputs.\nFetch it again.")
         traced = program.signature
-        signature = replace(
-            wanted,
-            inputs=tuple(
-                replace(own, shape=spec.shape) for own, spec in zip(stored.inputs, traced.inputs, strict=True)
-            ),
-            outputs=tuple(
-                replace(own, shape=spec.shape) for own, spec in zip(stored.outputs, traced.outputs, strict=True)
-            ),
-            sizes=traced.sizes,
-            guards=(),
-        )
-        return replace(program, signature=signature)
+        takes, gives = _with_shapes(stored.inputs, traced.inputs), _with_shapes(stored.outputs, traced.outputs)
+        return replace(program, signature=replace(wanted, inputs=takes, outputs=gives, sizes=traced.sizes, guards=()))
+
+
+def _with_shapes(specs: Sequence[TensorSpec], traced: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+    return tuple(replace(spec, shape=other.shape) for spec, other in zip(specs, traced, strict=True))
 
 
 def _dynamic_shapes(signature: Signature) -> Any:
@@ -159,8 +146,8 @@ def _conformed(arrays: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Arr
     return [userfiles.conform(array, spec.dtype, spec.name) for array, spec in zip(arrays, specs, strict=False)]
 
 
-def _answering(example: Sequence[Array], goldens: list[Array], otherwise: Run) -> Run:
-    """For the stored example, the answer is the one that the true original gave."""
+def _stored_reference(example: Sequence[Array], goldens: list[Array], otherwise: Run) -> Run:
+    """Returns a reference that gives the original's stored outputs for the example, and else calls `otherwise`."""
 
     def reference(inputs: Sequence[Array]) -> list[Array]:
         is_example = goldens and len(inputs) == len(example) and all(map(np.array_equal, inputs, example))

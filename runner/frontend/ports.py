@@ -1,4 +1,4 @@
-"""Models that declare their own inputs, as ONNX and MLIR do: an example for them, and their signature."""
+"""Makes the example and the signature for models that declare their own inputs (ports), as ONNX and MLIR do."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from runner.frontend.arguments import Arguments
 from runner.frontend.batches import batched, check_size
 
 UNNAMED = "?"
-"""An axis of any size, which the model ties to no other."""
+"""This marks an axis of any size that the model ties to no other axis."""
 
 _TOKENS = 128
 _PIXELS = 224
@@ -34,26 +34,26 @@ class Port:
     name: str
     dtype: str
     shape: tuple[Size, ...] | None
-    """None if not even the rank is declared."""
+    """The shape is None if the model does not even declare the rank."""
     rows: int | None = None
-    """Those of the smallest table that it indexes."""
+    """If the input indexes tables, the smallest of them has this many rows."""
 
     @property
     def fill(self) -> int | None:
-        """For a tensor that goes with token ids: the value that means nothing special."""
+        """Returns the neutral value of a tensor that accompanies token ids, or None for any other input."""
         return {"attention_mask": 1, "token_type_ids": 0}.get(self.name)
 
 
 @dataclass(frozen=True)
 class Example:
     arrays: dict[str, Array]
-    """In the order of the ports."""
+    """The arrays are in the order of the ports."""
     fills: dict[str, int]
-    """See `Signature.fills`."""
+    """Later calls may leave out these inputs. See `Signature.fills`."""
 
 
 def example_for(ports: Sequence[Port], arguments: Arguments, options: Options) -> Example:
-    """From the caller's arguments or --inputs. Without either it is generated, for --input-shape or the ports."""
+    """Returns the caller's arguments or --inputs, or else generates inputs for --input-shape or the declared shapes."""
     if arguments.give_inputs(options):
         given = _named(ports, arguments.args, arguments.kwargs)
         arrays = {port.name: _as_array(port, given[port.name]) for port in ports if port.name in given}
@@ -72,20 +72,18 @@ def example_for(ports: Sequence[Port], arguments: Arguments, options: Options) -
     generator = np.random.default_rng(options.seed)
     arrays |= {port.name: _generate(port, shapes[port.name], generator) for port in missing}
     fills = {port.name: port.fill for port in missing if port.fill is not None}
-    ordered = dict(
-        zip([p.name for p in ports], batched([arrays[p.name] for p in ports], options.batch_size), strict=True)
-    )
+    names = [port.name for port in ports]
+    ordered = dict(zip(names, batched([arrays[name] for name in names], options.batch_size), strict=True))
     _completed(ports, {name: array.shape for name, array in ordered.items()})
     return Example(ordered, fills)
 
 
 def signature_of(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], fills: Mapping[str, int]) -> Signature:
-    """Takes the tensors in order or by name, and gives one tensor or a tuple of several."""
+    """Returns a signature that takes tensors by position or name, and returns one tensor or a tuple of several."""
     names, tensor = tuple(spec.name for spec in inputs), Tree("tensor")
     result = tensor if len(outputs) == 1 else Tree("tuple", tuple(range(len(outputs))), (tensor,) * len(outputs))
-    return Signature(
-        names, tuple((name, tensor) for name in names), tuple(inputs), result, tuple(outputs), {}, {**fills}
-    )
+    arguments = tuple((name, tensor) for name in names)
+    return Signature(names, arguments, tuple(inputs), result, tuple(outputs), {}, {**fills})
 
 
 def _named(ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,18 +138,20 @@ def _completed(ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]]) -> 
         if port.shape is None:
             raise UsageError(f"The model does not tell the shape of `{port.name}`.\nGive --input-shape or --inputs.")
         completed[port.name] = tuple(
-            size if isinstance(size, int) else sizes.setdefault(_key(size, axis), _usual(size, axis, len(port.shape)))
+            size
+            if isinstance(size, int)
+            else sizes.setdefault(_key(size, axis), _default_size(size, axis, len(port.shape)))
             for axis, size in enumerate(port.shape)
         )
     return completed
 
 
 def _key(size: Size, axis: int) -> Size:
-    """Unnamed axes in the same place are most likely the same batch or length."""
+    """Returns a size's key. Unnamed axes in the same position share one, as they are likely one batch or length."""
     return f"{UNNAMED}{axis}" if size == UNNAMED else size
 
 
-def _usual(name: str, axis: int, rank: int) -> int:
+def _default_size(name: str, axis: int, rank: int) -> int:
     if re.search("batch", name, re.IGNORECASE) or (axis == 0 and not re.search("seq|len", name, re.IGNORECASE)):
         return 1
     if rank == 4 and not re.search("seq|len", name, re.IGNORECASE):
@@ -165,5 +165,5 @@ def _generate(port: Port, shape: tuple[int, ...], generator: np.random.Generator
         return np.full(shape, 1 if port.fill is None else port.fill, dtype)
     if is_float(port.dtype):
         return np.asarray(generator.standard_normal(shape, np.float32)).astype(dtype, copy=False)
-    top = 2 if port.dtype == "bool" else min(port.rows or (256 if port.dtype == "uint8" else 2), np.iinfo(dtype).max)
-    return np.asarray(generator.integers(0, top, shape, dtype))
+    stop = 2 if port.dtype == "bool" else min(port.rows or (256 if port.dtype == "uint8" else 2), np.iinfo(dtype).max)
+    return np.asarray(generator.integers(0, stop, shape, dtype))

@@ -1,4 +1,4 @@
-"""A Program: a model and an example call, captured as a graph from tensors to tensors."""
+"""Captures a model and an example call as a `Program`, a graph from tensors to tensors."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Program:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The model's own precision: that of most of its weights, or with none, of its inputs."""
+        """Returns the model's own precision: the dtype of most of its weights, or if it has none, of its inputs."""
         weights = [*self.exported.state_dict.values(), *self.exported.constants.values()]
         for tensors in (weights, map(to_torch, self.example)):
             sizes: collections.Counter[torch.dtype] = collections.Counter()
@@ -70,22 +70,20 @@ class Program:
 
 
 def capture(model: Callable[..., Any], arguments: Arguments, options: Options, reference: Run | None = None) -> Program:
-    """`reference` is the original, where `model` is only its translation. The caller has then found the inputs."""
+    """Traces the model. If it is only a translation, `reference` runs the original and `arguments` are complete."""
     model = _on_cpu(scripted.as_traceable(model))
     if not reference and not arguments.give_inputs(options):
         arguments = replace(examples.arguments_for(model, options), dynamic_shapes=arguments.dynamic_shapes)
 
     positional = examples.positional_names(model)
     leaves: dict[str, Any] = {}
-    trees = {
-        name: flatten(value, name, leaves, {})
-        for name, value in by_name(positional, arguments.args, arguments.kwargs).items()
-    }
+    named = by_name(positional, arguments.args, arguments.kwargs)
+    trees = {name: flatten(value, name, leaves, {}) for name, value in named.items()}
     inputs = tuple(TensorSpec.of(name, tensor) for name, tensor in leaves.items())
     if options.batch_size and not reference:
         leaves = dict(zip(leaves, batched([*map(to_numpy, leaves.values())], options.batch_size), strict=True))
         inputs = tuple(TensorSpec.of(name, array) for name, array in leaves.items())
-    # Dense copies: the graph must not depend on the example's strides, nor on one tensor being passed twice.
+    # Make dense copies, so that the graph depends neither on the example's strides nor on aliasing between inputs.
     example = [
         array.astype(array.dtype.name if array.dtype.kind != "V" else array.dtype, order="C")
         for array in map(to_numpy, leaves.values())
@@ -118,12 +116,12 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
 
 
 def _on_cpu(model: Callable[..., Any]) -> Callable[..., Any]:
-    """A model is traced and proved there, whatever it is built for. One that is on a GPU is copied."""
+    """Returns the model, or a CPU copy if it is on a GPU. Tracing and reference runs use the CPU for every target."""
     tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
-    moved = {id(tensor): _cpu_twin(tensor) for tensor in tensors if tensor.is_cuda}
+    moved = {id(tensor): _cpu_copy(tensor) for tensor in tensors if tensor.is_cuda}
     return copy.deepcopy(model, moved) if moved else model
 
 
-def _cpu_twin(tensor: torch.Tensor) -> torch.Tensor:
-    twin = tensor.detach().cpu()
-    return torch.nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else twin
+def _cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
+    on_cpu = tensor.detach().cpu()
+    return torch.nn.Parameter(on_cpu, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else on_cpu

@@ -1,4 +1,4 @@
-"""A class or a factory function from a Python file or an installed module."""
+"""Builds a model from a class or a factory function in a Python file or an installed module."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class PythonSource(TorchSource):
         return ":".join(filter(None, (str(self.file or self.module), self.class_name)))
 
     def identity(self, store: Store) -> None:
-        """Python code can import or read anything, so it is exported every time."""
+        """Returns None, because Python code can import or read anything and so must be exported every time."""
 
     def load(self) -> Callable[..., Any]:
         import torch
@@ -90,7 +90,7 @@ class PythonSource(TorchSource):
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under a name of its own, since the file may be called runner.py or torch.py."""
+    """Imports a file under a unique module name, since the file may be called runner.py or torch.py."""
     name = f"tankrun_model_{hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path.absolute())
@@ -100,13 +100,13 @@ def _import_file(path: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def _importable(folder: Path) -> Iterator[None]:
-    """Lets a model import its neighbours, as they are now rather than as Python last saw them."""
+    """Lets a model import the modules beside it, freshly read from disk and not from Python's caches."""
     for name in _imported_for_models:
         sys.modules.pop(name, None)
     _imported_for_models.clear()
     importlib.invalidate_caches()
     before, wrote_bytecode = set(sys.modules), not sys.dont_write_bytecode
-    # Cached bytecode is trusted by size and whole seconds, which a quick edit leaves as they were.
+    # Python validates cached bytecode by file size and time in whole seconds, which a quick edit may not change.
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(folder))
     try:
@@ -115,7 +115,7 @@ def _importable(folder: Path) -> Iterator[None]:
         sys.dont_write_bytecode = not wrote_bytecode
         sys.path.remove(str(folder))
         if str(folder) not in sys.path:
-            sys.path.append(str(folder))  # For imports inside forward().
+            sys.path.append(str(folder))  # The model may import more inside forward().
         _imported_for_models.update(name for name in set(sys.modules) - before if _is_in(name, folder))
 
 

@@ -1,4 +1,4 @@
-"""From what the user called the model to the source that it is."""
+"""Turns the user's MODEL argument and flags into the `Source` for that kind of model."""
 
 from __future__ import annotations
 
@@ -100,9 +100,8 @@ def _from_flags(file: str | None, options: Options) -> Source:
         raise UsageError("Name a model: a hub id, a folder, a bundle, --model FILE.py or --module PKG.")
     if file and not os.path.isfile(file):
         raise UsageError(f"There is no file {file!r}.\nGive the path of a Python file that defines the model.")
-    return PythonSource(
-        Path(file) if file else None, options.module, options.class_name, options.pretrained, options.random_weights
-    )
+    path = Path(file) if file else None
+    return PythonSource(path, options.module, options.class_name, options.pretrained, options.random_weights)
 
 
 def _hub(name: str, options: Options) -> Source:

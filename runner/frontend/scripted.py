@@ -1,4 +1,4 @@
-"""TorchScript: what torch.jit.script, torch.jit.trace and torch.jit.load give.
+"""Makes TorchScript traceable, whether it came from torch.jit.script, torch.jit.trace or torch.jit.load.
 
 Its interpreter calls each op through PyTorch's dispatcher, so torch.export can trace it as it runs. But torch.export
 cannot replace its parameters, so it is given a plain function, whose weights it finds as they are used.
@@ -24,7 +24,7 @@ _REFUSED = {
 
 
 def as_traceable(model: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives a model that has no TorchScript in it as it is."""
+    """Wraps a model that contains TorchScript in a plain function, and returns any other model unchanged."""
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     entries = [model, *(getattr(module, "forward", None) for module in modules)]
     if not (methods := [entry for entry in entries if isinstance(entry, _METHODS)]):
@@ -35,8 +35,8 @@ def as_traceable(model: Callable[..., Any]) -> Callable[..., Any]:
                 raise ModelError(f"The TorchScript of `{method.name}` {reason}.\nRemove that, and script it again.")
 
     if isinstance(model, torch.nn.Module):
-        # While it is exported, a module that torch.jit.script made calls its Python source with the wrong arguments.
-        # Its copy knows nothing of that source.
+        # While it is exported, a module that torch.jit.script made calls its Python code with the wrong arguments.
+        # A copy has no link to that code.
         with torch.no_grad():
             model = copy.deepcopy(model).cpu()
 
@@ -55,9 +55,5 @@ def _signature_of(model: Any) -> inspect.Signature:
         return inspect.signature(entry)
     empty, kind = inspect.Parameter.empty, inspect.Parameter.POSITIONAL_OR_KEYWORD
     arguments = entry.schema.arguments[isinstance(entry, torch.ScriptMethod) :]
-    return inspect.Signature(
-        [
-            inspect.Parameter(item.name, kind, default=item.default_value if item.has_default_value() else empty)
-            for item in arguments
-        ]
-    )
+    defaults = {item.name: item.default_value if item.has_default_value() else empty for item in arguments}
+    return inspect.Signature([inspect.Parameter(name, kind, default=value) for name, value in defaults.items()])

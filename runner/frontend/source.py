@@ -1,4 +1,4 @@
-"""The contract between a kind of model and the build."""
+"""Defines `Source`, the interface through which the builder sees each kind of model."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ if TYPE_CHECKING:
 class Source(Protocol):
     @property
     def name(self) -> str:
-        """For messages and reports."""
+        """Returns what messages and reports call the model."""
 
     @property
     def is_live(self) -> bool:
-        """Whether the caller holds the model, and so expects results of the model's own classes."""
+        """Returns whether the caller holds the model object, and so expects results of the model's own classes."""
 
     def identity(self, store: Store) -> dict[str, Any] | None:
-        """All that decides the model, if that can be known for certain without torch or the network."""
+        """Returns all that determines the model, or None if that cannot be known without torch or the network."""
 
     def capture(self, arguments: Arguments, options: Options) -> Program | MlirProgram:
-        """Loads the model. Where the arguments are empty, it finds an example of its own."""
+        """Loads and captures the model. If the arguments are empty, it makes an example of its own."""
 
 
 class TorchSource(ABC):
-    """A source of a PyTorch model."""
+    """Captures any kind of model that loads as a PyTorch module or function."""
 
     @abstractmethod
     def load(self) -> Callable[..., Any]:
-        """The model, ready to be called."""
+        """Returns the model, ready to be called."""
 
     def capture(self, arguments: Arguments, options: Options) -> Program:
         import torch

@@ -34,7 +34,7 @@ def in_cudnn(is_allowed: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_cublas(is_allowed: bool) -> Iterator[None]:
-    """Allows or forbids TF32 in matrix products on a GPU."""
+    """Allows or forbids TF32 in matmuls on a GPU."""
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, _precision(is_allowed)
     try:

@@ -1,4 +1,4 @@
-"""A timm model, by its hub id or from a folder in the hub's layout."""
+"""Loads a timm model by its hub id or from a folder in the hub's layout."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from runner.errors import UsageError, import_extra
 
 
 def is_timm(configuration: Path) -> bool:
-    """Any publisher may have saved the model, so its config.json decides and not its name."""
+    """Returns whether a config.json is timm's. The model's name cannot tell, since anyone may publish one."""
     fields = json.loads(configuration.read_bytes())
     return "architecture" in fields and "model_type" not in fields
 
 
 def load(name: str, configuration: Path, weights: Callable[[], Path] | None) -> Callable[..., Any]:
-    """Without `weights`, they are random. timm is given only local files, so that --offline holds."""
+    """Builds the model, with random weights if `weights` is None. timm sees only local files, so --offline holds."""
     timm = import_extra("timm", "timm", f"Loading {name}")
     model = timm.create_model(f"local-dir:{configuration.parent}", pretrained=False)
     if weights:

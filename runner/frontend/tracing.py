@@ -1,4 +1,4 @@
-"""Tracing a model with torch.export, whatever the structure of its arguments and results."""
+"""Traces a model with torch.export, whatever the structure of its arguments and results."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ from runner.graph import nodes
 
 
 class FlatModel(torch.nn.Module):
-    """The model with its arguments and results flattened, so that PyTorch need not know their classes.
+    """Wraps a model to take and return flat tensors, so that PyTorch need not know its argument and result classes.
 
-    The inputs that it changes in place are cloned, and follow its results.
+    Inputs that the model changes in place are cloned, and are returned after its results.
     """
 
     def __init__(self, model: Callable[..., Any], arguments: Arguments, updates: tuple[int, ...] = ()) -> None:
@@ -45,7 +45,7 @@ class FlatModel(torch.nn.Module):
         return self.model if self.method is None else self.method
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:
-        """The model's own call, with these tensors in the example's places."""
+        """Returns the example call with these tensors in place of the example's, ready to be made."""
         args, kwargs = replace_tensors((self.arguments.args, dict(self.arguments.kwargs)), iter(tensors))
         return functools.partial(self.original, *args, **kwargs)
 
@@ -62,7 +62,7 @@ class Tracer(FlatModel):
 
     def __init__(self, model: Callable[..., Any], arguments: Arguments, axes: DynamicAxes) -> None:
         super().__init__(model, arguments)
-        self.axes, self.notes = axes, _Notes()
+        self.axes, self.notes = axes, _TraceNotes()
 
     def trace(self, example: Sequence[Array], inputs: Sequence[TensorSpec]) -> ExportedProgram:
         arrays, dynamic_shapes = self.axes.for_export(example)
@@ -95,8 +95,8 @@ class Tracer(FlatModel):
 
 
 @dataclass
-class _Notes:
-    """An object apart, because torch.export restores the attributes of the module that it traces."""
+class _TraceNotes:
+    """Holds what a trace finds out. It is separate because torch.export restores the traced module's attributes."""
 
     result: Tree = field(default_factory=lambda: Tree("tensor"))
     outputs: tuple[TensorSpec, ...] = ()
@@ -105,7 +105,7 @@ class _Notes:
 
 
 def _updated_statistics(exported: ExportedProgram) -> Iterator[int]:
-    """The inputs that a batch or instance norm updates as running statistics, which does not raise their version."""
+    """Yields the inputs that a batch or instance norm updates as running statistics, which `_version` misses."""
     positions = {name: position for position, name in enumerate(exported.graph_signature.user_inputs)}
     for node in exported.graph.nodes:
         if not isinstance(op := node.target, torch._ops.OpOverload):
@@ -124,7 +124,7 @@ def flatten_result(result: Any, constructors: Constructors) -> tuple[Tree, dict[
 def _explain_failure(
     error: Exception, flat: FlatModel, example: Sequence[Array], inputs: Sequence[TensorSpec]
 ) -> RunnerError:
-    """Tells inputs that the model itself rejects from a model that cannot be traced, by running it."""
+    """Runs the model eagerly, to tell inputs that it rejects from a model that cannot be traced."""
     buffers: Mapping[str, torch.Tensor] = {name: buffer.clone() for name, buffer in flat.named_buffers()}
     try:
         with torch.no_grad():
@@ -143,7 +143,7 @@ def rejected(error: Exception, inputs: Sequence[TensorSpec]) -> UsageError:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """When tracing fails, PyTorch prints the graph so far and logs a traceback. The error that we raise says enough."""
+    """Hides the partial graph and the traceback that PyTorch prints when tracing fails. Our own error says enough."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

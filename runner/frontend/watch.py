@@ -1,7 +1,7 @@
-"""Noticing that weights have changed since they were compiled.
+"""Detects that weights have changed since they were compiled.
 
 PyTorch counts most in-place writes to a tensor, but not those of a fused optimizer, those through `.data` or a NumPy
-view, or those to a tensor that was made under `inference_mode`. Only the bytes can tell of these.
+view, or those to a tensor that was made under `inference_mode`. Only reading the bytes reveals these.
 """
 
 from __future__ import annotations
@@ -31,7 +31,9 @@ class Watch:
     def __init__(self, weights: Sequence[torch.Tensor], *, frozen: bool, tables: Collection[int] = ()) -> None:
         self._headers = _headers(weights)
         self._tables = {
-            n: _Table(weights[n]) for n in tables if not frozen and weights[n].is_cpu and weights[n].is_contiguous()
+            n: _TableChecksums(weights[n])
+            for n in tables
+            if not frozen and weights[n].is_cpu and weights[n].is_contiguous()
         }
         memories = [_memory_of(weight) for n, weight in enumerate(weights) if weight.is_cpu and n not in self._tables]
         self._regions = [sample for memory in memories for sample in _samples(memory)] if frozen else memories
@@ -42,7 +44,7 @@ class Watch:
     def has_changed(
         self, weights: Sequence[torch.Tensor], indices: Mapping[int, Iterable[torch.Tensor]] | None = None
     ) -> bool:
-        """`indices` has the tensors that each table is about to be indexed with. Without it, every row is checked."""
+        """Returns whether a weight changed. With `indices`, only those rows of each embedding table are checked."""
         return (
             _headers(weights) != self._headers  # This comes first, because the memory may have been freed otherwise.
             or list(map(_checksum, self._regions)) != self._checksums
@@ -51,8 +53,8 @@ class Watch:
         )
 
 
-class _Table:
-    """An embedding table, with a checksum for each block of a few rows."""
+class _TableChecksums:
+    """Keeps a checksum for each block of a few rows of an embedding table."""
 
     def __init__(self, weight: torch.Tensor) -> None:
         row_bytes = max(1, weight.shape[1] * weight.element_size())
@@ -81,7 +83,7 @@ def _samples(memory: Array) -> list[Array]:
 
 
 def _memory_of(weight: torch.Tensor) -> Array:
-    """Gives the bytes of a weight on the CPU. The array does not own them, and is valid only while the weight is."""
+    """Returns the bytes of a CPU weight. The array does not own them, and is valid only while the weight is."""
     return np.frombuffer(memoryview((ctypes.c_char * _span(weight)).from_address(weight.data_ptr())), np.uint8)
 
 

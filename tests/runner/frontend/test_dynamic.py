@@ -67,7 +67,7 @@ def test_a_size_of_one_is_refused_where_the_model_treats_it_otherwise():
         compiled(torch.ones(1, 4))
 
 
-def test_a_size_of_one_is_tried_where_the_other_sizes_allow_it():
+def test_a_size_of_one_is_tested_where_the_other_sizes_allow_it():
     def model(x):
         return x.reshape(-1, 4) * (2 if x.shape[0] == 1 else 1)
 

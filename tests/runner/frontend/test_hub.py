@@ -10,7 +10,7 @@ from tests.support import assert_close, python
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def test_a_folder_tells_its_inputs_and_the_companions_may_be_left_out(tiny_bert):
+def test_a_folder_declares_its_inputs_and_the_mask_and_token_types_may_be_left_out(tiny_bert):
     model, folder = tiny_bert
     compiled = runner.compile(folder, input_shape="2x7")
     assert [str(spec) for spec in compiled.signature.inputs] == [

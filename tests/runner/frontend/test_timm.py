@@ -24,7 +24,7 @@ def test_without_timm_the_install_command_is_given(folder, monkeypatch):
         runner.compile(folder)
 
 
-def test_a_folder_tells_its_input_and_needs_weights_unless_they_are_random(folder):
+def test_a_folder_declares_its_input_and_needs_weights_unless_they_are_random(folder):
     pytest.importorskip("timm")
     with pytest.raises(runner.RunnerError, match=r"no model\.safetensors"):
         runner.compile(folder)
