@@ -1,4 +1,4 @@
-"""The errors and warnings that a user can cause."""
+"""Defines the errors and warnings that a user can cause."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from types import ModuleType
 
 
 class RunnerError(Exception):
-    """The base of every error that a user can cause. Its text names the cause and the remedy."""
+    """Every error that a user can cause derives from this one. Its text names the cause and the remedy."""
 
     exit_status = 1
 
@@ -22,7 +22,7 @@ class UsageError(RunnerError):
 
 
 class ModelError(RunnerError):
-    """The model is well named but cannot be captured as a graph."""
+    """The model was found, but cannot be captured as a graph."""
 
 
 class DeviceError(RunnerError):
@@ -30,7 +30,7 @@ class DeviceError(RunnerError):
 
 
 class DeviceBusyError(DeviceError):
-    """A GPU admits no further process, as in the compute mode EXCLUSIVE_PROCESS."""
+    """A GPU accepts no further process, as in the compute mode EXCLUSIVE_PROCESS."""
 
 
 class OutOfDeviceMemoryError(DeviceError):
@@ -42,16 +42,16 @@ class BuildError(RunnerError):
 
     @property
     def headline(self) -> str:
-        """The cause without the remedy, to go inside another sentence."""
+        """Returns the cause without the remedy, for use inside another sentence."""
         return str(self).partition("\n")[0].removesuffix(".")
 
 
 class CompileTimeoutError(BuildError):
-    """The compiler was ended because it ran past its time limit."""
+    """The compiler was killed because it ran past its time limit."""
 
 
 class TrialError(BuildError):
-    """The program compiled, and then failed on one of the sets of inputs that it was tried with."""
+    """The program compiled, and then failed on one of its test cases. `draw` names that test case."""
 
     def __init__(self, message: str, draw: str = "example") -> None:
         super().__init__(message)
@@ -63,7 +63,7 @@ class VerificationError(TrialError):
 
 
 class RunnerWarning(UserWarning):
-    """The work goes on, but not as it was asked for or not as fast as it could."""
+    """The work continues, but not as it was asked for or not as fast as it could."""
 
 
 class NoiseWarning(RunnerWarning):
@@ -75,7 +75,7 @@ def warn(message: str, category: type[RunnerWarning] = RunnerWarning) -> None:
 
 
 def summarize(error: BaseException) -> str:
-    """One line for an exception from another library, whose messages can fill a screen."""
+    """Returns one line for an exception from another library, whose messages can fill a screen."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:400]}"
 
@@ -91,10 +91,10 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def install_command(extra: str) -> str:
-    """This interpreter's pip already has tankrun, wherever that came from, and so adds only what the extra needs."""
+    """Returns the pip command for an extra. It adds to this interpreter's tankrun, wherever that came from."""
     return shlex.join([sys.executable, "-m", "pip", "install", f"tankrun[{extra}]"])
 
 
 def exit_status_of(error: Exception) -> int:
-    """The tank's errors have none of their own, and are all of bad input."""
+    """Returns the exit status for an error. The tank's errors have none of their own, and count as bad usage."""
     return error.exit_status if isinstance(error, RunnerError) else UsageError.exit_status

@@ -1,7 +1,7 @@
-"""The global namespace, and how keywords, flags, variables and defaults become `Options`.
+"""Holds the global namespace, and turns keywords, flags, environment variables and defaults into `Options`.
 
-`args` and `unknown` are read from the host program's command line on first use. Nothing here ever
-exits the host, or takes a flag that is not SHARK's own.
+`args` and `unknown` are read from the host program's command line on first use. Nothing here ever exits the host
+program, and the only flags taken from it are those that AMD SHARK defined.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _first_use = threading.Lock()
 
 
 class Namespace(argparse.Namespace):
-    """Holds the flags that were given or assigned. Any other reads as its variable, or its default."""
+    """Holds the flags that were given or assigned. Any other reads as its environment variable or its default."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in _SHARED:
@@ -54,7 +54,7 @@ def __getattr__(name: str) -> Any:
 
 
 def options_from_keywords(keywords: Mapping[str, Any], *, with_namespace: bool = True) -> Options:
-    """For the Python API: keywords, over the global namespace, over variables."""
+    """Returns the options for a Python call. Keywords override the global namespace, which overrides variables."""
     namespace = sys.modules[__name__].args if with_namespace else Namespace()
     with _as_usage_error():
         given = by_flag(keywords, FLAGS.values())
@@ -62,7 +62,7 @@ def options_from_keywords(keywords: Mapping[str, Any], *, with_namespace: bool =
 
 
 def resolve(keywords: Mapping[str, Occurrences], command_line: Mapping[str, Any], device: str = "cpu") -> Options:
-    """`device` is the default."""
+    """Returns checked options from keywords, the command line and the environment. `device` is the default device."""
     with _as_usage_error():
         settings = settings_of(FLAGS.values(), keywords, command_line)
     if "quick_select" in keywords and settings["quick_select"] and "tuning_level" not in keywords:

@@ -1,4 +1,4 @@
-"""Prints the flag reference, from the flag table.
+"""Prints the flag reference, which is generated from the flag table.
 
 .venv/bin/python scripts/flags.py > docs/flags.md
 """
@@ -16,7 +16,7 @@ _HEAD = """# Flags
 <!-- Made by scripts/flags.py from runner/core/options/table.py and tank/options.py. -->
 
 [Commands](commands.md) says how flags are spelled and where else a setting may come from. One marked * is also in
-[the global namespace](commands.md#where-a-setting-comes-from), and one marked † has no variable.
+[the global namespace](commands.md#where-a-setting-comes-from), and one marked † has no environment variable.
 """
 
 
@@ -24,7 +24,7 @@ def row(flag: Flag) -> str:
     spelling = f"`--{flag.name}{'' if flag.is_switch else f' {flag.metavar}'}`"
     marks = "\\*" * flag.shared + "†" * (not flag.variables)
     notes = [flag.help, *["May be repeated"] * (flag.repeats != "no")]
-    notes += [f"Its variable is `{flag.variable}`"] * bool(flag.variable)
+    notes += [f"Its environment variable is `{flag.variable}`"] * bool(flag.variable)
     aliases = "".join(f", `--{alias}`" for alias in flag.aliases)
     return f"| {spelling}{aliases}{f' {marks}'.rstrip()} | {default_of(flag)} | {'. '.join(notes)} |"
 

@@ -1,4 +1,4 @@
-"""The tank's group of flags."""
+"""Declares the tank's flags."""
 
 from __future__ import annotations
 
@@ -42,31 +42,38 @@ def _prefix(value: Any) -> str:
 class TankOptions:
     # fmt: off
     local_tank_cache: str | None = flag(
-        None, text, "the cache's root", TANK,
-        metavar="DIR", aliases=("cache_dir",), variable="TANKRUN_CACHE", shared=True)
-    offline: bool = flag(False, boolean, "never use the network, or any remote", TANK)
-    use_cached_model: bool = flag(False, boolean, "never build: a miss is an error that says why", TANK)
-    # Its variable is read apart, because --trust_remote does not cover that.
+        None, text, "the folder of the local tank, which caches compiled models", TANK, metavar="DIR",
+        aliases=("cache_dir",), variable="TANKRUN_CACHE", shared=True)
+    offline: bool = flag(False, boolean, "never use the network or any remote tank", TANK)
+    use_cached_model: bool = flag(False, boolean, "never compile; if the model is not cached, fail and say why", TANK)
+    # `Config` reads TANKRUN_TANK_URL separately, because --trust_remote must not apply to remotes from there.
     tank_url: tuple[str, ...] = flag(
-        (), text, "a remote tank: gs://, http(s):// or a folder", TANK, metavar="URL", repeats="append", variable="")
+        (), text, "a remote tank to share compiled models through: gs://, http(s):// or a folder", TANK, metavar="URL",
+        repeats="append", variable="")
     amdshark_prefix: str | None = flag(
-        None, _prefix, "a folder under the remote's root", TANK,
-        metavar="FOLDER", aliases=("tank_prefix",), shared=True)
-    update_tank: bool = flag(True, boolean, "refresh a named entry whose remote digest differs", TANK, shared=True)
-    force_update_tank: bool = flag(False, boolean, "fetch again, whatever is local", TANK, shared=True)
-    trust_remote: bool = flag(False, boolean, "trust the remotes on this command line", TANK, variable="")
+        None, _prefix, "use the tank in this subfolder of each remote", TANK, metavar="FOLDER",
+        aliases=("tank_prefix",), shared=True)
+    update_tank: bool = flag(
+        True, boolean, "fetch a named model again if the remote has a different version", TANK, shared=True)
+    force_update_tank: bool = flag(
+        False, boolean, "fetch from the remote even if there is a local copy", TANK, shared=True)
+    trust_remote: bool = flag(
+        False, boolean, "run code from the remotes given with --tank_url, even without a trusted signature", TANK,
+        variable="")
     trusted_key: tuple[str, ...] = flag(
-        (), text, "a public key, or its file, whose signatures are trusted", TANK,
-        metavar="KEY", repeats="append", variable="")
-    signing_key: str | None = flag(None, text, "the private key that a push signs with", TANK, metavar="FILE")
+        (), text, "accept remote entries signed with this public key, given as text or as a file", TANK, metavar="KEY",
+        repeats="append", variable="")
+    signing_key: str | None = flag(None, text, "the private key that signs pushed entries", TANK, metavar="FILE")
     tank_credentials: str | None = flag(
-        None, text, "for GCS: default, or a service account's key (default: anonymous)", TANK, metavar="FILE")
+        None, text, "for Google Cloud Storage: default, or a service account's key file (default: anonymous)", TANK,
+        metavar="FILE")
     max_tank_size: int | None = flag(
         None, byte_count, "evict the least recently used entries beyond this size", TANK, metavar="SIZE")
     catalogue: tuple[str, ...] = flag(
-        (), text, "a catalogue of your own named models", TANK, metavar="FILE", repeats="append")
+        (), text, "a TOML file that gives names to your own models", TANK, metavar="FILE", repeats="append")
     tank_config: str | None = flag(
-        None, text, "the TOML file of remotes and keys", TANK, metavar="FILE", variable="TANKRUN_CONFIG")
+        None, text, "the TOML file that lists remote tanks and trusted keys", TANK, metavar="FILE",
+        variable="TANKRUN_CONFIG")
     # fmt: on
 
     @property
@@ -78,7 +85,7 @@ class TankOptions:
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> TankOptions:
-    """Keywords, over the host program's command line, over variables."""
+    """Returns the options. Keywords override the host program's command line, which overrides the environment."""
     flags = flags_of(TankOptions)
     # `runner.parser.args` may have been assigned to. Without it, the command line is all that there is.
     namespace = vars(sys.modules.get("runner.parser", sys)).get("args")

@@ -1,1 +1,1 @@
-"""The options, targets, recipes, signatures and tensor files that all stages share. None of it imports torch."""
+"""Holds the options, targets, recipes, signatures and tensor files that all stages share, without importing torch."""

@@ -1,4 +1,4 @@
-"""Digests of tankrun's own source, which make cached programs and tuning records stale when that source changes.
+"""Hashes tankrun's own code, so that cached programs and tuning records go stale when that code changes.
 
 Each digest names the packages that it leaves out. A package that is added or renamed is therefore covered at once.
 """

@@ -1,4 +1,4 @@
-"""Running a child process that may hang or crash."""
+"""Runs child processes that may hang or crash."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-# The write ends of the pipes that the watchers of running process groups read from.
+# Each running process group has a watcher that reads from a pipe. These are the write ends of those pipes.
 _watched_pipes: set[IO[bytes]] = set()
 
 
@@ -27,7 +27,7 @@ class ProcessResult:
 
     @property
     def crash(self) -> str | None:
-        """The signal that ended the child, if one did."""
+        """Returns the name of the signal that killed the child, if one did."""
         return signal.Signals(-self.status).name if self.status < 0 else None
 
     def raise_passed_on(self) -> None:
@@ -47,14 +47,14 @@ def passing_on(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def python(module: str) -> list[str]:
-    """The command that calls a module's `main`. It has our import path, less any user's runner.py or tank.py."""
+    """Returns the command that calls a module's `main`, with our import path minus a user's runner.py or tank.py."""
     path = [folder for folder in sys.path if not any(Path(folder, name).exists() for name in ("runner.py", "tank.py"))]
     code = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {module}; {module}.main()"
     return [sys.executable, "-P", "-c", code, json.dumps(path)]
 
 
 def make_room() -> None:
-    """Gives what this process has freed back to the system."""
+    """Returns the memory that this process has freed to the system."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
@@ -66,8 +66,9 @@ def run(
     folder: Path | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> ProcessResult:
-    """Runs a command. It ends with all that it started on a time-out (subprocess.TimeoutExpired), on an interrupt,
-    and when this process dies in any way.
+    """Runs a command, and raises subprocess.TimeoutExpired on a time-out.
+
+    The child and all that it started are killed on a time-out, on an interrupt, and when this process dies in any way.
     """
     with (
         _process_group() as group,
@@ -107,7 +108,7 @@ def _process_group() -> Iterator[int]:
 
 
 def _close_watched_pipes() -> None:
-    """A fork, such as a DataLoader's worker, would keep the pipes open after our death."""
+    """Closes the pipes in a fork, such as a DataLoader's worker, which would keep them open after we die."""
     while _watched_pipes:
         _watched_pipes.pop().close()
 

@@ -1,4 +1,4 @@
-"""Recipes: the choices for one build, and the order in which they are tried."""
+"""Defines recipes, which are the settings for one attempt at a build, and the order in which a build tries them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from runner.core import toolchain
 from runner.core.options.table import Options
 from runner.core.schedules import KernelConfig, SiteConfig, site_of
 
-_ALWAYS = (
+_BASE_FLAGS = (
     "--iree-input-demote-f64-to-f32=false",  # IREE would otherwise compute a float64 model in float32.
     "--iree-torch-emit-async-entry-points=false",
 )
@@ -21,21 +21,24 @@ _NO_OPTIONAL_FUSION = tuple(
 )
 _CHANNELS_LAST = "iree-preprocessing-convert-conv-to-channels-last"
 _WINOGRAD = "util.func(iree-linalg-ext-convert-conv2d-to-winograd{replace-all-convs=true})"
-_PLAIN_ATTENTION = "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
-# IREE's cuda code shares a reduction among threads. It fails to on many, and is wrong on a strided 1x1 convolution.
+_DECOMPOSE_ATTENTION = "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
+# IREE 3.14 shares a reduction among a warp's threads on cuda. It fails to compile many, such as a masked mean over a
+# dynamic length. It also treats a strided 1x1 convolution as one, and gets it wrong (ResNet-50 in the PTX emulator):
+# each thread fills only its part of a private buffer, and then sums all of it. This flag gives each result one thread.
 _SERIAL_REDUCTIONS = "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"
-_REMEDIES = {"failed to distribute": _SERIAL_REDUCTIONS}
-# On tensor cores, it misplaces half of the sums of a float16 product whose result is transposed, as a convolution's is.
+_WORKAROUNDS = {"failed to distribute": _SERIAL_REDUCTIONS}
+# If a float16 GEMM's result is transposed, as a channels-first convolution's is, IREE does not transpose each thread's
+# 2x2 accumulators from the tensor cores. Half land in the wrong place, as ResNet-50 shows in the PTX emulator.
 _NO_TENSOR_CORES = tuple(
     f"--iree-codegen-llvmgpu-use-{name}=false" for name in ("tile-and-fuse-matmul", "vector-distribution")
 )
-_ON_ANY = {"no-fusion": _NO_OPTIONAL_FUSION, "usual": (), "O3": (_O3,)}
+_COMMON_FLAG_SETS = {"no-fusion": _NO_OPTIONAL_FUSION, "usual": (), "O3": (_O3,)}
 EXTRA_FLAGS: Mapping[str, Mapping[str, tuple[str, ...]]] = {
-    "cpu": _ON_ANY | {"data-tiling": ("--iree-opt-data-tiling",)},
-    "cuda": _ON_ANY,
-    "vulkan": _ON_ANY,
+    "cpu": _COMMON_FLAG_SETS | {"data-tiling": ("--iree-opt-data-tiling",)},
+    "cuda": _COMMON_FLAG_SETS,
+    "vulkan": _COMMON_FLAG_SETS,
 }
-"""What the tuner may add to a recipe's flags. A record holds only the name."""
+"""The tuner may add one of these sets to a recipe's compiler flags. A tuning record stores only the set's name."""
 
 Optimization = Literal[
     "matmul",
@@ -48,35 +51,35 @@ Optimization = Literal[
     "epilogues",
     "winograd",
 ]
-"""In the order that an ablation turns them on."""
+"""The optimisations are listed in the order in which --ablate turns them on."""
 
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
     own_kernels: bool = True
-    """Without them the graph is only tidied, and every op is IREE's."""
+    """If this is False, the graph is only cleaned up, and IREE generates the code for every op."""
     winograd: Literal["never", "where_faster", "always"] = "never"
     winograd_block: int | None = None
-    """None leaves it to the cost model."""
+    """With None, the cost model chooses the size of Winograd's output tile."""
     convolutions_as_products: bool = False
-    """Whether depthwise convolutions too go through the matrix product."""
-    compiler_flags: tuple[str, ...] = _ALWAYS
+    """If this is set, depthwise convolutions also run as GEMMs."""
+    compiler_flags: tuple[str, ...] = _BASE_FLAGS
     decomposed: tuple[str, ...] = ()
-    """The ops that IREE failed on in this model, which PyTorch's decompositions replace."""
+    """IREE failed on these ops in this model, so PyTorch's decompositions replace them."""
     without: tuple[Optimization, ...] = ()
     pads_first: bool = True
-    """Whether an image is padded before its convolution, which then needs no bounds checks. It costs a dispatch."""
+    """If this is set, a separate dispatch pads each image, so that its convolution needs no bounds checks."""
     tensor_cores: Literal["never", "16-bit", "tf32"] = "never"
-    """When products round their operands: to a 16-bit --dtype, and with "tf32" in float32 too."""
+    """With "16-bit", GEMMs round their operands to a 16-bit --dtype. With "tf32", float32 ones are rounded too."""
     needs: str | None = None
-    """A package that is not always installed."""
+    """The recipe needs this package, which is not always installed."""
     tuning: tuple[SiteConfig, ...] = ()
-    """The choices of tuning records, where they are not the defaults."""
+    """These configs come from tuning records, and differ from the defaults."""
     steering: tuple[tuple[str, str], ...] = ()
-    """Those of them that are for IREE's own dispatches. See `codegen.tile_overrides`."""
+    """These tuned configs override tile sizes in IREE's own dispatches. See `codegen.tile_overrides`."""
     long_sums: Literal["serial", "blocks", "float64", "kernels"] = "serial"
-    """How long sums are taken, outside the fused ops. IREE's own way is "serial". See `graph.passes.sums`."""
+    """This says how long sums outside the fused ops accumulate. "serial" is IREE's way. See `graph.passes.sums`."""
 
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
@@ -85,7 +88,7 @@ class Recipe:
         return next((tuned.choice for tuned in self.tuning if tuned.site == site_of(op)), ())
 
     def gemm_dtype(self, dtype: str) -> str:
-        """What our matrix products round their operands to, in a build of that precision."""
+        """Returns the dtype that our GEMMs round their operands to, in a build of the given precision."""
         if self.tensor_cores != "never" and dtype in ("float16", "bfloat16"):
             return dtype
         return "tf32" if self.tensor_cores == "tf32" else "float32"
@@ -98,37 +101,36 @@ class Recipe:
         return replace(self, decomposed=(*self.decomposed, op))
 
     def with_workarounds(self, failure: str) -> Recipe:
-        """With the flags that are known to get round that failure of the compiler. They cost speed."""
-        flags = (flag for sign, flag in _REMEDIES.items() if sign in failure and flag not in self.compiler_flags)
+        """Adds the compiler flags that are known to avoid the given failure. They cost speed."""
+        flags = (flag for text, flag in _WORKAROUNDS.items() if text in failure and flag not in self.compiler_flags)
         return replace(self, compiler_flags=(*self.compiler_flags, *flags))
 
-    def comes_from(self, rung: Recipe) -> bool:
-        """Whether it is that rung of the ladder, with any ways round failures."""
-        flags = tuple(
-            flag for flag in self.compiler_flags if flag in rung.compiler_flags or flag not in _REMEDIES.values()
-        )
-        return replace(self, decomposed=(), compiler_flags=flags) == rung
+    def comes_from(self, base: Recipe) -> bool:
+        """Returns whether this recipe is `base`, apart from any decompositions and workaround flags."""
+        workarounds = set(_WORKAROUNDS.values()) - set(base.compiler_flags)
+        flags = tuple(flag for flag in self.compiler_flags if flag not in workarounds)
+        return replace(self, decomposed=(), compiler_flags=flags) == base
 
 
 @dataclass(frozen=True)
 class Rejection:
-    """Why a build stepped down from a recipe."""
+    """Records why a build gave up on a recipe and fell back to the next."""
 
     recipe: str
     reason: str
     timeout_s: float | None = None
-    """The time limit, if that was the reason. A build with a longer one tries the recipe again."""
+    """If the recipe timed out, this was the limit. A build with a longer one tries the recipe again."""
     missing: str | None = None
-    """The package that it needs, if that was the reason."""
+    """If the recipe needs a package that was not installed, this is its name."""
 
 
 def fallback_order(options: Options) -> list[Recipe]:
-    """Fastest first. A choice that the user forces holds on every rung."""
+    """Returns the recipes to try, fastest first. A choice that the user forces applies to all of them."""
     return [_with_accurate_sums(recipe, options.backend) for recipe in _recipes_for(options)]
 
 
 def _with_accurate_sums(recipe: Recipe, backend: str) -> Recipe:
-    """A Vulkan device may lack float64, and only the CPU has kernels of ours for plain sums."""
+    """Chooses how long sums accumulate. A Vulkan device may lack float64, and only the CPU has our sum kernels."""
     if backend == "vulkan":
         return replace(recipe, long_sums="blocks")
     return replace(recipe, long_sums="kernels" if backend == "cpu" and recipe.own_kernels else "float64")
@@ -136,12 +138,14 @@ def _with_accurate_sums(recipe: Recipe, backend: str) -> Recipe:
 
 def _recipes_for(options: Options) -> list[Recipe]:
     fused = Recipe("fused", convolutions_as_products=options.enable_img2col_transform, without=_disabled(options))
-    always = (*_ALWAYS, *_NO_OPTIONAL_FUSION) if options.disable_graph_fusion else _ALWAYS
+    base_flags = (*_BASE_FLAGS, *_NO_OPTIONAL_FUSION) if options.disable_graph_fusion else _BASE_FLAGS
     if options.backend != "cpu":
-        return _gpu_recipes(fused, always, options)
-    passes = [] if fused.has("attention") else [_PLAIN_ATTENTION]
-    plain = (*always, *_forced_convolution_flags(options, *passes))
-    fused = replace(fused, compiler_flags=(*always, *_preprocessing(*passes)) if fused.has("convolution") else plain)
+        return _gpu_recipes(fused, base_flags, options)
+    passes = [] if fused.has("attention") else [_DECOMPOSE_ATTENTION]
+    plain = (*base_flags, *_forced_convolution_flags(options, *passes))
+    fused = replace(
+        fused, compiler_flags=(*base_flags, *_preprocessing(*passes)) if fused.has("convolution") else plain
+    )
     if options.dtype == "int8":
         return [fused]
     if options.use_winograd or options.wg_level > 1:
@@ -155,15 +159,15 @@ def _recipes_for(options: Options) -> list[Recipe]:
 
 
 def stock(backend: str) -> list[Recipe]:
-    """IREE as a peer: each set of flags that is the fastest on some model, and last its defaults."""
+    """Returns the recipes for benchmarking plain IREE: each flag set that wins on some model, then its defaults."""
     if backend == "cpu":
-        prepared = _preprocessing(_CHANNELS_LAST, _PLAIN_ATTENTION)
+        prepared = _preprocessing(_CHANNELS_LAST, _DECOMPOSE_ATTENTION)
         tiled = (*prepared, "--iree-opt-data-tiling", "--iree-opt-experimental-early-data-tiling")
         choices = [tiled, (*tiled, _IM2COL), prepared, ()]
     else:
-        plain = _preprocessing(_PLAIN_ATTENTION)
+        plain = _preprocessing(_DECOMPOSE_ATTENTION)
         choices = [(*plain, _O3, _IM2COL), (*plain, _O3), plain, ()]
-    return [Recipe("iree", False, compiler_flags=(*_ALWAYS, *flags)) for flags in choices]
+    return [Recipe("iree", False, compiler_flags=(*_BASE_FLAGS, *flags)) for flags in choices]
 
 
 def _disabled(options: Options) -> tuple[Optimization, ...]:
@@ -179,20 +183,24 @@ def _disabled(options: Options) -> tuple[Optimization, ...]:
     return tuple(name for name, is_off in switches.items() if is_off)
 
 
-def _gpu_recipes(fused: Recipe, always: tuple[str, ...], options: Options) -> list[Recipe]:
-    """IREE's direct convolutions come last: on Vulkan they are wrong on an H100. There it has no attention either."""
-    flags = (*always, *_preprocessing(*[_CHANNELS_LAST] * options.enable_conv_transform, _PLAIN_ATTENTION))
+def _gpu_recipes(fused: Recipe, base_flags: tuple[str, ...], options: Options) -> list[Recipe]:
+    """Returns the recipes for a GPU. IREE's Vulkan back end has no attention op, so attention is decomposed.
+
+    IREE's direct convolutions come last, because on Vulkan they get ResNet-50 wrong on an H100. The cause is not known:
+    the same SPIR-V is right on llvmpipe, and has its barriers. `scripts/test-gpu stock-vulkan` investigates it.
+    """
+    flags = (*base_flags, *_preprocessing(*[_CHANNELS_LAST] * options.enable_conv_transform, _DECOMPOSE_ATTENTION))
     fused = replace(fused, pads_first=False, compiler_flags=flags)
     direct = (_IM2COL,) * options.enable_img2col_transform
     if options.backend == "cuda":
-        # Our constants are folded already. One that IREE computes on loading would keep the program from being played.
+        # Our constants are already folded. One that IREE computed at load time would rule out replay as a CUDA graph.
         fused = replace(fused, compiler_flags=(*flags, "--iree-opt-const-expr-hoisting=false"))
         fused = replace(fused, tensor_cores="tf32" if options.enable_tf32 else "16-bit", needs="triton")
         flags, direct = (*flags, *_NO_TENSOR_CORES), (*direct, _SERIAL_REDUCTIONS)
     if options.dtype == "float8":
         return [fused]
-    as_products = Recipe("iree-im2col", False, compiler_flags=(*flags, _O3, _IM2COL))
-    return [fused, as_products, Recipe("iree", False, compiler_flags=(*flags, *direct))]
+    im2col = Recipe("iree-im2col", False, compiler_flags=(*flags, _O3, _IM2COL))
+    return [fused, im2col, Recipe("iree", False, compiler_flags=(*flags, *direct))]
 
 
 def _forced_convolution_flags(options: Options, *other_passes: str) -> tuple[str, ...]:
@@ -202,5 +210,5 @@ def _forced_convolution_flags(options: Options, *other_passes: str) -> tuple[str
 
 
 def _preprocessing(*passes: str) -> tuple[str, ...]:
-    """The option takes one pipeline: a second use of it would replace the first."""
+    """Returns the flag that runs these passes. They share one flag, since a second would replace the first."""
     return (f"--iree-preprocessing-pass-pipeline=builtin.module({','.join(passes)})",) if passes else ()

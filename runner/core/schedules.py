@@ -1,4 +1,4 @@
-"""What the tuner may choose. A site is one thing to tune: a kernel, a convolution's algorithm, or a whole program."""
+"""Describes what the tuner may choose. A site is one thing to tune: a kernel, a convolution algorithm or a program."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar
 
 Setting: TypeAlias = int | str
 KernelConfig: TypeAlias = tuple[tuple[str, Setting], ...]
-"""The knobs that are not at their usual settings, in the order of their names. The default is the empty one."""
+"""A config lists the knobs that differ from their defaults, sorted by name. The default config is empty."""
 
 S = TypeVar("S", int, str)
 
@@ -18,12 +18,12 @@ S = TypeVar("S", int, str)
 @dataclass(frozen=True)
 class SiteConfig:
     site: str
-    """See `site_of`."""
+    """`site_of` makes this id."""
     choice: KernelConfig
 
 
 def site_of(op: str) -> str:
-    """A short name for the text that describes a site."""
+    """Returns a short id for a site, hashed from the text that describes it."""
     return hashlib.sha256(op.encode()).hexdigest()[:32]
 
 
@@ -36,9 +36,9 @@ def describe_config(choice: KernelConfig) -> str:
 
 
 class Knobs:
-    """A generator asks this for each thing that it could do in several ways, and so also tells what there is to tune.
+    """Gives a kernel generator the setting of each knob that it asks for, and so learns what there is to tune.
 
-    It is given only settings that it has offered, whatever a record says.
+    A generator only ever gets a setting that it has offered, whatever a tuning record says.
     """
 
     def __init__(self, choice: KernelConfig = ()) -> None:
@@ -46,10 +46,10 @@ class Knobs:
         self.default: dict[str, Setting] = {}
         self.offered: dict[str, list[Setting]] = {}
         self.cost: Callable[[Mapping[str, Setting]], float] = lambda settings: 1.0
-        """The generator's estimate of the time with these settings, in any unit."""
+        """The generator may replace this with a cost model, which estimates the time of settings in any unit."""
 
     def __call__(self, name: str, default: S, others: Iterable[S]) -> S:
-        """`others` should be in an order where neighbours are alike. Numbers are sorted."""
+        """Declares a knob and returns its setting. List similar `others` next to each other. Numbers are sorted."""
         offered: list[S] = list(dict.fromkeys(itertools.chain(others, [default])))
         if isinstance(default, int):
             offered.sort()
@@ -72,10 +72,10 @@ class Knobs:
 
 
 def tile(knobs: Knobs, default: tuple[int, int], others: Iterable[tuple[int, int]]) -> tuple[int, int]:
-    """A knob for two sizes that go together."""
-    return sides(knobs("tile", "{}x{}".format(*default), [f"{down}x{across}" for down, across in others]))
+    """Declares a knob for a tile's rows and columns, which are tuned together, and returns its setting."""
+    return sides(knobs("tile", "{}x{}".format(*default), [f"{rows}x{columns}" for rows, columns in others]))
 
 
 def sides(setting: Setting) -> tuple[int, int]:
-    down, across = map(int, str(setting).split("x"))
-    return down, across
+    rows, columns = map(int, str(setting).split("x"))
+    return rows, columns

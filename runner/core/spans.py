@@ -1,4 +1,4 @@
-"""Named stretches of time, for whoever is listening. With no listener, nothing is recorded."""
+"""Reports named spans of time to listeners such as the profiler. With no listener, nothing is recorded."""
 
 from __future__ import annotations
 
@@ -28,43 +28,43 @@ class Span:
     name: str
     category: str
     start_ns: int
-    """On the monotonic clock, which IREE's profiler reads too."""
+    """The start is on the monotonic clock, which IREE's profiler reads too."""
     duration_ns: int = 0
     track: str = ""
-    """The thread that it ran on, or what stands for one."""
+    """This names the thread that the span ran on, or whatever a trace shows in place of one."""
     details: dict[str, Any] = field(default_factory=dict)
 
 
 Listener = Callable[[Span, Any], None]
-"""Takes each span as it ends, and for a model's call the `Call`, whose arrays it must not keep."""
+"""A listener gets each span as it ends. For a model's call it also gets the `Call`, whose arrays it must not keep."""
 
 listeners: list[Listener] = []
 
 
 @contextlib.contextmanager
-def span(name: str, category: str = STEP, subject: Any = None, **details: Any) -> Iterator[None]:
+def span(name: str, category: str = STEP, call: Any = None, **details: Any) -> Iterator[None]:
     start = time.monotonic_ns()
     try:
         yield
     finally:
         if listeners:
             track = threading.current_thread().name
-            report([Span(name, category, start, time.monotonic_ns() - start, track, details)], subject)
+            report([Span(name, category, start, time.monotonic_ns() - start, track, details)], call)
 
 
-def report(ended: Iterable[Span], subject: Any = None) -> None:
+def report(ended: Iterable[Span], call: Any = None) -> None:
     for item, listener in itertools.product(ended, listeners):
-        listener(item, subject)
+        listener(item, call)
 
 
 def step(message: str) -> contextlib.AbstractContextManager[None]:
-    """A part of our own work, which is also shown as progress."""
+    """Logs a step of tankrun's own work as progress, and returns a span for it."""
     _log.info("%s", message)
     return span(message)
 
 
 def annotate(function: F, title: str) -> F:
-    """The function, with each of its calls a named span in tankrun's traces and in torch.profiler's."""
+    """Wraps a function so that each call is a named span in tankrun's traces and in torch.profiler's."""
     if not callable(function) or not isinstance(title, str):
         raise UsageError("annotate takes a function and then its title.\nWrite annotate(function, 'title').")
     if inspect.iscoroutinefunction(function):

@@ -1,4 +1,4 @@
-"""Where IREE's programs are, and which versions are installed. Nothing here imports them."""
+"""Locates IREE's command-line tools and reads installed versions, without importing those packages."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from runner.errors import UsageError
 
 PACKAGE_FOLDER = Path(__file__).parents[1]
-"""The folder of the package `runner`."""
+"""The package `runner` is installed in this folder."""
 
 
 def runtime_tool(name: str) -> Path:
@@ -30,7 +30,7 @@ def version(distribution: str) -> str | None:
 
 
 def iree_version() -> str:
-    """The runtime's version. The compiler is pinned to the same one, and may be absent from a host that only runs."""
+    """Returns the runtime's version. The compiler is pinned to the same one, but a host that only runs may lack it."""
     return version("iree-base-runtime") or "unknown"
 
 

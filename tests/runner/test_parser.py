@@ -74,7 +74,7 @@ def test_a_bad_flag_never_exits_and_raises_only_when_it_is_used(bad):
         options(bad)
 
 
-def test_the_namespace_steers_a_compile_and_can_be_assigned(tmp_path):
+def test_the_namespace_configures_a_compile_and_can_be_assigned(tmp_path):
     options(["--local_tank_cache", str(tmp_path / "theirs"), "--their-flag"])
     parser.args.task_topology_max_group_count = 3
     assert runner.compile(torch.relu, (torch.ones(2),))._loaded.settings.threads == 3

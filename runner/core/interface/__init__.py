@@ -1,1 +1,1 @@
-"""What goes into and out of a model: dtypes, arrays, nesting and files. Nothing here imports torch."""
+"""Describes a model's inputs and outputs: their dtypes, arrays, nesting and files. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Passing between torch tensors and NumPy arrays without a copy, and without importing torch."""
+"""Converts between torch tensors and NumPy arrays without a copy, and without importing torch."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from runner.core.interface.dtypes import numpy_dtype
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
-"""A model, from its signature's inputs to its outputs. Raises UsageError for inputs that it rejects."""
+"""A run maps a signature's inputs to its outputs, and raises UsageError for inputs that the model rejects."""
 
 ALIGNMENT = 64
-"""What IREE requires of any memory that it is to use in place."""
+"""IREE can use memory in place only if its address is a multiple of this many bytes."""
 
 
 def is_torch(value: object) -> bool:
@@ -36,13 +36,13 @@ def to_numpy(tensor: Any) -> Array:
         return to_numpy(tensor.detach().view(torch.int16)).view(numpy_dtype("bfloat16"))
     try:
         array: Array = tensor.numpy()
-    except (RuntimeError, TypeError):  # Forcing costs microseconds, and few tensors need it.
+    except (RuntimeError, TypeError):  # `force` costs microseconds, and few tensors need it.
         array = tensor.numpy(force=True)
     return array
 
 
 def to_torch(array: Array) -> Any:
-    """Shares the array's memory, which must be writable."""
+    """Returns a tensor that shares the array's memory, which must be writable."""
     torch = sys.modules["torch"]
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -54,12 +54,12 @@ def address(array: Array) -> int:
 
 
 def is_aligned(array: Array) -> bool:
-    """And dense and writable, as IREE requires."""
+    """Returns whether IREE can use the array in place: it must be aligned, contiguous and writable."""
     return array.flags.carray and address(array) % ALIGNMENT == 0
 
 
 def aligned(array: Array) -> Array:
-    """The array itself if IREE can use it in place, else a copy that it can."""
+    """Returns the array itself if IREE can use it in place, and else a copy that it can."""
     if is_aligned(array):
         return array
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
@@ -69,5 +69,5 @@ def aligned(array: Array) -> Array:
 
 
 def as_bytes(array: Array) -> Array:
-    """A dense array's memory. The buffer protocol refuses some dtypes, and never this one."""
+    """Views a contiguous array as uint8, because the buffer protocol refuses some other dtypes."""
     return array.reshape(-1).view(np.uint8)

@@ -1,4 +1,4 @@
-"""The element types that can cross a model's boundary, under torch's and NumPy's names."""
+"""Lists the dtypes that a model's inputs and outputs may have, under the names that torch and NumPy use."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def is_float(name: str) -> bool:
 
 
 def name_of(dtype: object) -> str:
-    """A torch or NumPy dtype's name."""
+    """Returns the name of a torch or NumPy dtype."""
     return getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
 
 
@@ -48,7 +48,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     import numpy as np
 
     if name == "bfloat16":
-        import ml_dtypes  # Takes most of a second, so only those who need it pay.
+        import ml_dtypes  # This import takes most of a second, so it waits until bfloat16 is needed.
 
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16

@@ -1,6 +1,6 @@
-"""What our MLIR tells a reader beyond the program, so that an artifact can be profiled without its original.
+"""Writes and reads the annotations in our MLIR, which let an artifact be profiled without the original model.
 
-An op's module is a comment, because an attribute would keep equal ops from being merged.
+The PyTorch module that an op came from goes in a comment, because an attribute would stop equal ops being merged.
 """
 
 from __future__ import annotations
@@ -12,37 +12,36 @@ from collections.abc import Mapping, Sequence
 from runner.core.interface.sizes import evaluate, names_in
 
 FLOPS_ATTRIBUTE = "tankrun.flops"
-"""On each of our executables: the arithmetic in one call, as a formula of its workload."""
+"""Each of our kernels has this attribute. It gives the FLOPs of one call as a formula of the call's dynamic sizes."""
 FORMULA_ATTRIBUTE = "tankrun.formula"
-"""On a function that computes a size. Its arguments are the formula's dimensions, in the order of their names."""
+"""A function that computes a size has its formula here. Its arguments are the formula's dimensions, sorted by name."""
 
-_REMARK = re.compile(r'  // in ("(?:[^"\\]|\\.)*")$')
+_MODULE_COMMENT = re.compile(r'  // in ("(?:[^"\\]|\\.)*")$')
 _ALIAS = re.compile(r'(#loc\d*) = loc\("(\w+)"\)')
-_COMPUTING = re.compile(r" = (?:flow\.dispatch|torch\.(?!constant|prim\.))[^\n]* loc\((#loc\d*)\)$")
+_COMPUTE_OP = re.compile(r" = (?:flow\.dispatch|torch\.(?!constant|prim\.))[^\n]* loc\((#loc\d*)\)$")
 
 
 def with_modules(text: str, located: str, modules: Mapping[str, str]) -> str:
-    """`located` is the same text with locations, whose names are the keys of `modules`."""
+    """Comments each op with its module. `located` is `text` with MLIR locations, which are the keys of `modules`."""
     by_alias = {alias: modules.get(name) for alias, name in _ALIAS.findall(located)}
-    twins = (line for line in located.split("\n") if not line.startswith("#loc"))
+    located_lines = (line for line in located.split("\n") if not line.startswith("#loc"))
     lines = []
-    for line, twin in zip(text.split("\n"), twins, strict=True):
-        module = by_alias.get(found[1]) if (found := _COMPUTING.search(twin)) else None
+    for line, located_line in zip(text.split("\n"), located_lines, strict=True):
+        module = by_alias.get(found[1]) if (found := _COMPUTE_OP.search(located_line)) else None
         lines.append(f"{line}  // in {json.dumps(module)}" if module else line)
     return "\n".join(lines)
 
 
 def split(line: str) -> tuple[str, str | None]:
-    """A line's code, and its module."""
-    found = _REMARK.search(line)
+    """Splits a line of MLIR into its code and the module that its comment names, if any."""
+    found = _MODULE_COMMENT.search(line)
     return (line[: found.start()], json.loads(found[1])) if found else (line, None)
 
 
 def over_workload(formula: str, dimensions: Sequence[str]) -> str:
-    """Names each of a kernel's dimensions by its position."""
-    return re.sub(
-        r"\w+", lambda word: f"size{dimensions.index(word[0])}" if word[0] in dimensions else word[0], formula
-    )
+    """Rewrites a formula to name a kernel's dimensions by position, as `size0`, `size1` and so on."""
+    names = {name: f"size{dimensions.index(name)}" for name in dimensions}
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), formula)
 
 
 def at_workload(formula: str, workload: Sequence[int | None]) -> int | None:

@@ -1,4 +1,4 @@
-"""Files that a flag asks us to write."""
+"""Checks and writes the files that flags such as --report ask for."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LONGEST_NAME = 120
 
 
 def checked(name: str | os.PathLike[str], flag: str) -> Path:
-    """A mistake in the path should not wait for the end of a long run."""
+    """Returns the path, or raises if it cannot be written, so that a mistake shows before a long run."""
     path = Path(name).expanduser()
     if not os.fspath(name) or os.path.isdir(path):
         raise UsageError(f"{flag} needs a file, not {os.fspath(name)!r}.")
@@ -30,7 +30,7 @@ def checked(name: str | os.PathLike[str], flag: str) -> Path:
 
 def write(path: Path, content: bytes, flag: str) -> None:
     with writing_to(path, f"give {flag} another path"):
-        if path.exists() and not path.is_file():  # A pipe or a device, which a rename would replace.
+        if path.exists() and not path.is_file():  # A rename would replace a pipe or a device.
             path.write_bytes(content)
         else:
             leftovers.clear(path.resolve().parent)
@@ -38,13 +38,13 @@ def write(path: Path, content: bytes, flag: str) -> None:
 
 
 def folder_name(words: str, identity: str) -> str:
-    """Readable, safe, and yet different for things whose words differ only in their punctuation."""
+    """Returns a safe, readable folder name. A hash of `identity` separates names that differ only in punctuation."""
     readable = re.sub(r"[^\w.]+", "-", words, flags=re.ASCII).strip("-.")[:_LONGEST_NAME]
     return f"{readable}-{hashlib.sha256(identity.encode(errors='replace')).hexdigest()[:6]}"
 
 
 def refuse_clashes(paths: Mapping[str, str | os.PathLike[str] | None]) -> None:
-    """`paths` has each flag's file."""
+    """Raises if two flags would write the same file. `paths` maps each flag to its file."""
     seen: dict[str, str] = {}
     for flag, path in paths.items():
         if path not in (None, "-", os.devnull) and (other := seen.setdefault(_real(path), flag)) != flag:

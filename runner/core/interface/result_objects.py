@@ -1,6 +1,6 @@
-"""The objects in a loaded model's results, whose classes the bundle knows only by name.
+"""Rebuilds the objects in a loaded model's results, whose classes the bundle knows only by name.
 
-Nothing is imported on a bundle's word. Where a class is not already in the process, something else stands in for it.
+A bundle can never cause an import. If a class is not already loaded in this process, a stand-in replaces it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from runner.core.interface import dtypes
 
 
 class NamedOutputs(tuple[Any, ...]):
-    """Stands in for a named tuple. It unpacks as one does, and also answers names as attributes and as keys."""
+    """Stands in for a named tuple. It unpacks like one, and its items can be read as attributes or by key."""
 
     _by_name: dict[str, Any]
 
@@ -41,12 +41,12 @@ class NamedOutputs(tuple[Any, ...]):
 
 
 def member_of(value: enum.Enum) -> str:
-    """Gives the name and the value of an Enum's member as JSON. Only a number or text is kept as the value."""
+    """Returns an Enum member's name and value as JSON. A value that is no number or string is replaced by the name."""
     return json.dumps([value.name, value.value if isinstance(value.value, int | float | str) else value.name])
 
 
 def revived(origin: str, text: str, member: str) -> Any:
-    """Gives a constant as an object of its class again. See `Tree` for the arguments."""
+    """Rebuilds a constant as an object of its own class. `Tree` describes the arguments."""
     plain, torch = json.loads(text), sys.modules.get("torch")
     if member:
         name, value = json.loads(member)

@@ -1,4 +1,4 @@
-"""What a compiled model takes and gives, and the checks that IREE leaves to its caller."""
+"""Describes what a compiled model takes and returns, and makes the checks that IREE leaves to its caller."""
 
 from __future__ import annotations
 
@@ -32,17 +32,17 @@ class IndexRange:
 
 @dataclass(frozen=True)
 class Guard:
-    """A check on values that the model computes, for which the program returns an extra tensor of integers.
+    """Checks values that the model computes, for which the program returns an extra tensor of integers.
 
-    For an index, those are its least and greatest value. For an assertion, there is one, which is 0 if it fails.
+    For an index, the tensor holds its minimum and maximum. For an assertion, it holds one value, which is 0 on failure.
     """
 
     op: str
-    """The op that takes the index, or the module that makes the assertion."""
+    """This names the op that takes the index, or the module that makes the assertion."""
     valid: IndexRange | None
-    """None if that depends on a dynamic size. The program then returns its start and stop too."""
+    """The range is None if it depends on a dynamic size. The program then returns its start and stop too."""
     failure: str | None = None
-    """For an assertion, what has gone wrong if it fails."""
+    """For an assertion, this says what has gone wrong if it fails."""
 
     def check(self, *values: int) -> None:
         if self.failure is None:
@@ -58,9 +58,9 @@ class TensorSpec:
     shape: tuple[Size, ...]
     dtype: str
     indexes: IndexRange | None = None
-    """The values that it may hold, if the model uses it as an index."""
+    """If the model uses the tensor as an index, its values must lie in this range."""
     fixed: str | None = None
-    """Its values as a list, if the program is right for no others."""
+    """If the program is valid for only one value of the tensor, this is that value, written as a list."""
 
     @classmethod
     def of(cls, name: str, tensor: Any) -> TensorSpec:
@@ -79,27 +79,27 @@ class TensorSpec:
 @dataclass(frozen=True)
 class Signature:
     positional: tuple[str, ...]
-    """The names of the parameters that may be given by position."""
+    """These parameters may be given by position."""
     arguments: tuple[tuple[str, Tree], ...]
-    """The arguments that the model was compiled with, by name, in the order of `inputs`."""
+    """The model was compiled with these named arguments, whose tensors are in the order of `inputs`."""
     inputs: tuple[TensorSpec, ...]
     result: Tree
     outputs: tuple[TensorSpec, ...]
     defaults: dict[str, str] = field(default_factory=dict)
-    """The parameters' defaults, where they are constants. Passing one is the same as leaving it out."""
+    """These parameters have constant defaults. Passing the default is the same as leaving the argument out."""
     fills: dict[str, int] = field(default_factory=dict)
-    """Tensors that a call may leave out, and the value that they are then full of."""
+    """A call may leave out these tensors, which are then filled with the given value."""
     guards: tuple[Guard, ...] = ()
     sizes: Sizes = Sizes()
     updates: tuple[int, ...] = ()
-    """The inputs that the model changes in place. Their new values are its last outputs."""
+    """The model changes the inputs at these positions in place. Their new values are its last outputs."""
     order: Order = "any"
-    """What the order of the items in its dict arguments, and of its extra keywords, means to the model."""
+    """This says how the model depends on the order of its dict arguments' items and of its extra keywords."""
     extra_keywords: tuple[str, ...] = ()
-    """The arguments that the model takes through `**kwargs`, in the example's order."""
+    """The model takes these arguments through `**kwargs`. They are in the example's order."""
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """A call's tensors, in the order of `inputs`."""
+        """Checks a call's arguments, and returns its tensors in the order of `inputs`."""
         given = by_name(self.positional, args, kwargs)
         leaves: list[Any] = []
         for name, tree in self.arguments:
@@ -119,7 +119,7 @@ class Signature:
         return self.filled(leaves) if self.fills else leaves
 
     def filled(self, tensors: Sequence[Any]) -> list[Any]:
-        """With arrays in place of the Nones, which stand for tensors that were left out."""
+        """Replaces each None, which marks a tensor that was left out, with an array of its fill value."""
         pairs = list(zip(self.inputs, tensors, strict=True))
         given = [(spec, tensor.shape) for spec, tensor in pairs if tensor is not None]
         if len(given) == len(pairs):
@@ -131,7 +131,7 @@ class Signature:
         ]
 
     def dimensions_of(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-        """Checks the inputs' shapes, and gives the value of each dynamic dimension."""
+        """Checks the inputs' shapes, and returns the value of each dynamic dimension."""
         return self.sizes.bind({spec.name: spec.shape for spec in self.inputs}, shapes)
 
     def _takes(self) -> str:
@@ -142,7 +142,7 @@ class Signature:
 
 
 def by_name(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Names a call's arguments. Those beyond the named parameters are arg0, arg1 and so on by their position."""
+    """Returns a call's arguments by name. One beyond the named parameters is `argN`, where N is its position."""
     given = {positional[n] if n < len(positional) else f"arg{n}": value for n, value in enumerate(args)}
     for name, value in kwargs.items():
         if name in given:

@@ -1,6 +1,6 @@
-"""Dynamic sizes, as a signature states them and as each call is checked against them.
+"""Describes the dynamic sizes in a signature, and checks each call against them.
 
-IREE checks none of this: sizes that should agree and do not are a crash, or a wrong answer.
+IREE checks none of this. If sizes that should agree do not, it crashes or gives a wrong answer.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 from runner.errors import UsageError
 
 Size: TypeAlias = int | str
-"""A number, a dimension's name, or a formula of dimensions in Python's notation."""
+"""A size is a number, a dimension's name, or a formula of dimensions in Python's notation."""
 
 _OPERATORS: Mapping[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -57,28 +57,27 @@ class Dimension:
 
 @dataclass(frozen=True)
 class Sizes:
-    """What the inputs' dynamic sizes must satisfy, besides being equal where their names are."""
+    """Holds the constraints on the inputs' dynamic sizes. Axes with the same name must also be equal."""
 
     dimensions: tuple[Dimension, ...] = ()
     conditions: tuple[str, ...] = ()
-    """What the model took for granted when it was traced, such as `length % 4 == 0`."""
+    """The model assumed these conditions when it was traced, such as `length % 4 == 0`."""
 
     def bind(self, stated: Mapping[str, Sequence[Size]], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-        """The dimensions' values in a call. `stated` has each input's shape as the signature gives it."""
+        """Checks a call's shapes against the signature's (`stated`), and returns the value of each dimension."""
         values: dict[str, int] = {}
         origins: dict[str, str] = {}
         axes = []
         for (name, sizes), shape in zip(stated.items(), shapes, strict=True):
-            if len(shape) != len(sizes) or any(
-                isinstance(a, int) and a != b for a, b in zip(sizes, shape, strict=True)
-            ):
+            pairs = list(zip(sizes, shape, strict=False))
+            if len(shape) != len(sizes) or any(isinstance(size, int) and size != actual for size, actual in pairs):
                 raise UsageError(
                     f"`{name}` has the shape {list(shape)}, and the model was compiled for {spelled(sizes)}.\n"
                     "Pad it to that shape, or compile the model again for this one."
                 )
             axes += [
                 (size, actual, f"axis {axis} of `{name}` is {actual}")
-                for axis, (size, actual) in enumerate(zip(sizes, shape, strict=True))
+                for axis, (size, actual) in enumerate(pairs)
                 if isinstance(size, str)
             ]
         for formula, actual, origin in sorted(axes, key=lambda axis: not axis[0].isidentifier()):
@@ -110,7 +109,7 @@ class Sizes:
 
 
 def towards_zero(a: int, b: int) -> int:
-    """Division as MLIR and ONNX do it. While tracing, a sign that is not certain becomes a condition on the sizes."""
+    """Divides as MLIR and ONNX do. While tracing, an uncertain sign becomes a condition on the sizes."""
     return a // b if bool(a >= 0) == bool(b >= 0) else -(-a // b)
 
 
@@ -119,7 +118,7 @@ def spelled(shape: Sequence[Size]) -> str:
 
 
 def evaluate(formula: Size, values: Mapping[str, int], own: Mapping[str, Callable[..., Any]] | None = None) -> Any:
-    """Formulas come from files, so they are interpreted and never run as Python. `own` replaces functions by name."""
+    """Interprets a formula. It may come from a file, so it is never run as Python. `own` overrides functions."""
 
     def walk(node: ast.expr) -> Any:
         match node:

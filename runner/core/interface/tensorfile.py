@@ -1,7 +1,7 @@
-"""Safetensors files that IREE can use in place, written one tensor at a time.
+"""Reads and writes safetensors files that IREE can use in place.
 
-The safetensors library needs every tensor in memory at once, and aligns to 8 bytes where IREE needs
-64. The format allows no gaps, so padding is stored as tensors of its own; any reader opens the result.
+The safetensors library needs every tensor in memory at once, and aligns to 8 bytes where IREE needs 64. The format
+allows no gaps, so padding is stored as tensors of its own, and any reader can open the result.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _NAMES = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
 
 def write(path: Path, specs: Sequence[TensorSpec], arrays: Iterable[Array], *, padded: bool = True) -> None:
-    """`arrays` may be lazy: each is dropped before the next is asked for."""
+    """Writes one tensor at a time. `arrays` may be lazy, so that they need not all be in memory at once."""
     header: dict[str, Any] = {}
     gaps = [-_nbytes(spec) % ALIGNMENT if padded else 0 for spec in specs]
     end = 0
@@ -50,7 +50,7 @@ def save(path: Path, arrays: Mapping[str, Array], *, padded: bool = True) -> Non
 
 
 def regions(content: Array) -> dict[TensorSpec, Array]:
-    """Each tensor's bytes, as a view of the file's."""
+    """Returns each tensor's bytes as a view of the file's content."""
     data_start = 8 + int.from_bytes(content[:8].tobytes(), "little")
     header, data = json.loads(content[8:data_start].tobytes()), content[data_start:]
     return {

@@ -1,4 +1,4 @@
-"""Text files as people's editors, shells and spreadsheets save them."""
+"""Reads text files in the encodings that editors, shells and spreadsheets save them in."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import Any
 
 from runner.errors import UsageError
 
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_BYTE_ORDER_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 def marked_encoding(content: bytes) -> str | None:
-    return next((encoding for mark, encoding in _MARKS.items() if content.startswith(mark)), None)
+    return next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), None)
 
 
 def read(path: Path, what: str, max_bytes: int) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark."""
+    """Returns the text of a file that is UTF-8, or UTF-16 with a byte-order mark."""
     try:
         with path.open("rb") as file:
             content = file.read(max_bytes + 1)
@@ -32,7 +32,7 @@ def read(path: Path, what: str, max_bytes: int) -> str:
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError."""
+    """Parses JSON, and raises ValueError if it is invalid, too deeply nested or repeats a key."""
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except RecursionError:
@@ -40,7 +40,7 @@ def parse_json(text: str) -> Any:
 
 
 def without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Parsers let the last of two equal keys win without a word."""
+    """Builds a dict, and raises ValueError on a repeated key, where parsers would silently keep the last."""
     result = {}
     for key, value in pairs:
         if key in result:

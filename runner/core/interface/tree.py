@@ -1,4 +1,4 @@
-"""The nesting of a model's arguments and results, kept as data so that a bundle needs no classes."""
+"""Describes the nesting of a model's arguments and results as plain data, so that a bundle needs no classes."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from runner.core.interface.result_objects import NamedOutputs, member_of, origin
 from runner.errors import UsageError
 
 Constructors = dict[str, Callable[[dict[Any, Any]], Any]]
-"""For each class of result object, by name, how to make one from its fields."""
+"""Constructors map the name of each result class to a function that makes an instance from its fields."""
 
 Order = Literal["any", "positional", "fixed"]
-"""What the order of a dict's items means to a model: nothing, all (it ignores the keys), or something in between."""
+"""A model ignores a dict's order ("any"), ignores its keys ("positional"), or may depend on both ("fixed")."""
 
 _PLAIN = (type(None), bool, int, float, str)
 
 
 class Outputs(Mapping[Any, Any]):
-    """Stands in for a model's own result class: a mapping that also answers attributes and positions."""
+    """Stands in for a model's own result class. It is a mapping that can also be read by attribute or position."""
 
     def __init__(self, fields: Mapping[Any, Any]) -> None:
         self._fields = dict(fields)
@@ -65,14 +65,14 @@ class Tree:
     keys: tuple[str | int, ...] = ()
     children: tuple[Tree, ...] = ()
     text: str = ""
-    """A constant's value as JSON, or the name of a container's class if that is not a built-in one."""
+    """This is a constant's value as JSON, or the name of a container's class if that is not built in."""
     origin: str = ""
-    """The name of a constant's class, if JSON has no such type."""
+    """This names a constant's class, if JSON has no such type."""
     member: str = ""
-    """For a member of an Enum, its name and its value as JSON."""
+    """For an Enum member, this holds its name and its value as JSON."""
 
     def build(self, leaves: Iterator[Any], constructors: Constructors) -> Any:
-        """A value of this shape around the given tensors."""
+        """Builds a value of this structure around the given tensors."""
         if self.kind == "tensor":
             return next(leaves)
         if self.kind == "constant":
@@ -87,7 +87,7 @@ class Tree:
         return items if self.kind == "list" else tuple(items)
 
     def collect(self, value: Any, path: str, leaves: list[Any], order: Order = "any") -> None:
-        """Appends the tensors of a value that must have this shape and these constants."""
+        """Appends a value's tensors to `leaves`. Raises unless the value has this structure and these constants."""
         if self.kind == "tensor":
             if not is_tensor(value):
                 raise UsageError(f"`{path}` must be a tensor or a NumPy array, not {type(value).__name__}.")
@@ -124,15 +124,15 @@ class Tree:
         )
 
 
-def out_of_order(subject: str, keys: Sequence[str | int]) -> UsageError:
+def out_of_order(what: str, keys: Sequence[str | int]) -> UsageError:
     return UsageError(
-        f"The model depends on the order of {subject}, and was compiled for {list(keys)}.\n"
+        f"The model depends on the order of {what}, and was compiled for {list(keys)}.\n"
         "Pass them in that order, or compile the model again for this one."
     )
 
 
 def flatten(value: Any, path: str, leaves: dict[str, Any], constructors: Constructors) -> Tree:
-    """Describes a value. Its tensors go into `leaves` by path, and its classes into `constructors`."""
+    """Returns a value's structure. Its tensors go into `leaves` by path, and its classes into `constructors`."""
     if is_tensor(value):
         name = path or "output"
         while name in leaves:
@@ -163,7 +163,7 @@ def flatten(value: Any, path: str, leaves: dict[str, Any], constructors: Constru
 
 
 def replace_tensors(value: Any, leaves: Iterator[Any]) -> Any:
-    """A copy of a value that `flatten` accepts, with other tensors in it."""
+    """Copies a value that `flatten` accepts, replacing its tensors with the next ones from `leaves`."""
     if is_tensor(value):
         return next(leaves)
     if literal(value) is not None or (fields := fields_of(value)) is None:
@@ -177,7 +177,7 @@ def rebuilt(container: Any, fields: dict[Any, Any]) -> Any:
 
 
 def literal(value: Any) -> str | None:
-    """A constant as text that is equal just when the values are, or None if it is no constant."""
+    """Returns a constant as text that is equal exactly when the values are, or None for any other value."""
     if isinstance(value, np.generic):
         value = value.item()
     if type(value) in _PLAIN:
@@ -187,13 +187,13 @@ def literal(value: Any) -> str | None:
 
 
 def join(path: str, key: str | int) -> str:
-    if isinstance(key, int):
-        return f"{path}.{key}" if path else f"output{key}"
-    return f"{path}.{key}" if path else key
+    if path:
+        return f"{path}.{key}"
+    return f"output{key}" if isinstance(key, int) else key
 
 
 def fields_of(value: Any) -> dict[Any, Any] | None:
-    """Gives a container's contents by name or by position, and None for anything else."""
+    """Returns a container's contents by name or by position, and None for anything else."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple | list):
@@ -209,7 +209,7 @@ def _is_key(key: object) -> bool:
 
 
 def _constructor(like: Any) -> Callable[[dict[Any, Any]], Any]:
-    """The result keeps no reference to the container, whose tensors may be large."""
+    """Returns a function that makes such a container. It does not keep `like`, whose tensors may be large."""
     cls: Any = type(like)
     if dataclasses.is_dataclass(like) and not isinstance(like, Mapping):
         return functools.partial(_dataclass_of, cls)
@@ -223,7 +223,7 @@ def _constructor(like: Any) -> Callable[[dict[Any, Any]], Any]:
 
 
 def _dataclass_of(cls: Any, fields: dict[str, Any]) -> Any:
-    """The fields have been through `__post_init__` once already, so what it does to them now is undone."""
+    """Builds a dataclass and then resets its fields, because they have already been through `__post_init__` once."""
     made = cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.init})
     for name, item in fields.items():
         object.__setattr__(made, name, item)
@@ -231,7 +231,7 @@ def _dataclass_of(cls: Any, fields: dict[str, Any]) -> Any:
 
 
 def _cache_as_tensors(cache: Any) -> tuple[Any, ...]:
-    """A key-value cache leaves a compiled model as each layer's (keys, values)."""
+    """Converts a key-value cache to each layer's (keys, values), which is how a compiled model returns it."""
     if hasattr(cache, "self_attention_cache"):
         return _cache_as_tensors(cache.self_attention_cache), _cache_as_tensors(cache.cross_attention_cache)
     return tuple((layer.keys, layer.values) for layer in cache.layers)

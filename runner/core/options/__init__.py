@@ -1,1 +1,1 @@
-"""The table of flags, the parsers of their values, and the rules for combining them."""
+"""Declares the flags, parses their values, and checks how they combine."""

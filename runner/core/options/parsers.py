@@ -1,4 +1,4 @@
-"""Parsers for the flags whose values have a grammar of their own."""
+"""Parses the flags whose values have a grammar of their own."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def allocators(value: Any) -> list[str]:
 
 
 def dispatch_selection(value: Any) -> str | None:
-    """`all`, None, or indices in order with commas between."""
+    """Returns `all`, None, or the sorted indices joined by commas."""
     words = [word.lower() for word in _words(value)]
     if words in (["all"], ["none"]):
         return "all" if words == ["all"] else None

@@ -1,4 +1,4 @@
-"""Settings that are each valid, but imply or contradict one another, or cannot apply."""
+"""Handles settings that are each valid, but imply or contradict one another, or do not apply to the device."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from runner.errors import UsageError, warn
 
 VULKAN_SWITCHES = ("vulkan_debug_utils", "vulkan_validation_layers")
 
-# The flags that only some back ends take. IREE's Vulkan driver works only with its own pools.
+# Each of these flags applies only to the back ends listed. IREE's Vulkan driver works only with its own allocator.
 _BUILD_FLAGS = {"enable_tf32": ("cuda",)}
 _BUILD_FLAGS |= dict.fromkeys(("use_winograd", "wg_level", "disable_avx512", "disable_avx_fma3"), ("cpu",))
 _RUNTIME_FLAGS = {"numa_node_id": ("cpu",), "device_id": ("cuda", "vulkan"), "device_allocator": ("cpu", "cuda")}
 _RUNTIME_FLAGS |= dict.fromkeys(VULKAN_SWITCHES, ("vulkan",))
-_HOMES = {"int8": "cpu", "float8": "cuda"}
+_BACKEND_OF_DTYPE = {"int8": "cpu", "float8": "cuda"}
 
 
 def settled(options: Options) -> Options:
-    """With the device that the other flags imply, and without those that cannot apply to it."""
+    """Returns the options with the device that other flags imply, and without the flags that do not apply to it."""
     options = _with_device(options)
     _refuse_contradictions(options)
-    if (home := _HOMES.get(options.dtype or "", options.backend)) != options.backend:
+    if (backend := _BACKEND_OF_DTYPE.get(options.dtype or "", options.backend)) != options.backend:
         raise UsageError(
-            f"There are no {options.dtype} kernels for {options.backend}.\nUse --dtype float16, or --device {home}."
+            f"There are no {options.dtype} kernels for {options.backend}.\nUse --dtype float16, or --device {backend}."
         )
     for name in ("activation_ranges", "quant_file"):
         if getattr(options, name) and options.dtype != "int8":
@@ -37,21 +37,21 @@ def settled(options: Options) -> Options:
 
 
 def warn_of_runtime_flags(options: Options) -> None:
-    """For when a model is loaded, because a bundle brings its own device."""
+    """Warns of runtime flags that do not apply. It runs at load time, because a bundle brings its own device."""
     _unused(options, _RUNTIME_FLAGS)
 
 
-def _unused(options: Options, homes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-    """Warns of each, and gives its default."""
-    defaults = {name: FLAGS[name].default for name, where in homes.items() if options.backend not in where}
+def _unused(options: Options, backends_of: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Warns of each given flag that the back end does not take, and returns the defaults of those flags."""
+    defaults = {name: FLAGS[name].default for name, where in backends_of.items() if options.backend not in where}
     unused = {name: default for name, default in defaults.items() if _asks_for_something(options, name)}
     for name in unused:
-        warn(f"--{name} has no effect on {options.backend}: it applies only to {' and '.join(homes[name])}.")
+        warn(f"--{name} has no effect on {options.backend}: it applies only to {' and '.join(backends_of[name])}.")
     return unused
 
 
 def _asks_for_something(options: Options, name: str) -> bool:
-    """A list that the user gave does even if it is the default one, and an empty one never does."""
+    """Returns whether a flag differs from its default. A list counts if the user gave it and it is not empty."""
     value = getattr(options, name)
     return bool(value and name in options.given if isinstance(value, tuple) else value != FLAGS[name].default)
 
@@ -75,7 +75,7 @@ def _with_device(options: Options) -> Options:
 
 
 def _with_processor(options: Options) -> Options:
-    """Spells ppl.nn's choices of architecture and instruction set as a target."""
+    """Turns ppl.nn's flags for the architecture and instruction set, such as --use-arm, into a target."""
     limits: dict[str, Callable[[cpu.CpuTarget], bool]] = {
         "use_x86": lambda level: level.architecture == "x86_64",
         "use_arm": lambda level: level.architecture == "aarch64",
@@ -97,31 +97,30 @@ def _with_processor(options: Options) -> Options:
 
 
 def _refuse_contradictions(options: Options) -> None:
+    forces_winograd = options.use_winograd or options.wg_level > 1
+    forces_channels_last = options.enable_conv_transform or forces_winograd
+    is_eight_bit, is_sync = options.dtype in EIGHT_BIT, options.device == "cpu-sync"
+    named_index = parsers.index_of(options.device)
     contradictions = {
         **options.contradictions,
         ("--use-x86", "--use-arm"): options.use_x86 and options.use_arm,
         ("--use_winograd", "--wg-level 0"): options.use_winograd and options.wg_level == 0,
         ("--disable_channels_last", "forcing channels-last or Winograd"): options.disable_channels_last
-        and (options.enable_conv_transform or options.use_winograd or options.wg_level > 1),
+        and forces_channels_last,
         ("--dtype int8", "--disable_channels_last"): options.dtype == "int8" and options.disable_channels_last,
-        ("--dtype int8", "forcing Winograd"): options.dtype == "int8"
-        and (options.use_winograd or options.wg_level > 1),
+        ("--dtype int8", "forcing Winograd"): options.dtype == "int8" and forces_winograd,
         ("--disable_bf16", "--dtype bfloat16"): options.disable_bf16 and options.dtype == "bfloat16",
-        ("--disable_quant", f"--dtype {options.dtype}"): options.disable_quant and options.dtype in EIGHT_BIT,
-        ("--compile_export_mode disabled", "8 bits"): options.compile_export_mode == "disabled"
-        and options.dtype in EIGHT_BIT,
-        ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and options.device == "cpu-sync",
+        ("--disable_quant", f"--dtype {options.dtype}"): options.disable_quant and is_eight_bit,
+        ("--compile_export_mode disabled", "8 bits"): options.compile_export_mode == "disabled" and is_eight_bit,
+        ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and is_sync,
         ("--quick-select", "--tuning-level 1"): options.quick_select and options.tuning_level,
         ("--disable_inductor_tuning_flags", "searching or a tuning file"): options.disable_inductor_tuning_flags
         and any((options.tuning_level, options.model_config_path, options.import_algo_file, options.export_algo_file)),
         ("--model", "--module"): options.model and options.module,
         ("--inputs", "--input-shape"): options.inputs and options.input_shape,
         ("--no-verify", "--rtol or --atol"): not options.verify and (options.rtol, options.atol) != (None, None),
-        ("--device cpu-sync", "--threads above 1"): (
-            options.device == "cpu-sync" and (options.task_topology_max_group_count or 1) > 1
-        ),
-        (f"--device {options.device}", "--device-id"): parsers.index_of(options.device)
-        not in (None, options.device_index),
+        ("--device cpu-sync", "--threads above 1"): is_sync and (options.task_topology_max_group_count or 1) > 1,
+        (f"--device {options.device}", "--device-id"): named_index not in (None, options.device_index),
     }
     for (one, other), is_given in contradictions.items():
         if is_given:

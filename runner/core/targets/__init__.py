@@ -1,1 +1,1 @@
-"""The devices that a model can be compiled for."""
+"""Describes the devices that a model can be compiled for."""

@@ -1,4 +1,4 @@
-"""From a device's or a target's name to the back end that knows it."""
+"""Finds the back end that knows a device's or a target's name."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def gpu_target(name: str) -> Target | None:
 
 
 def decode(kind: type[Any], stored: Any) -> Target:
-    """msgspec's hook for a `Target`."""
+    """Decodes a stored `Target`. It is a hook for msgspec."""
     architecture = stored.get("architecture") if isinstance(stored, dict) else None
     target: Target = msgspec.convert(stored, _STORED.get(str(architecture), cpu.CpuTarget))
     return target

@@ -22,7 +22,7 @@ _NEVER_EMITTED = re.compile(
     r"|reserve-x18|rme|sb|sel2|sha2|spe|spe-eef|specres.*|ssbs|sve-aes|sve-sm4|tracev8\.4|trbe|vh|wfxt|v[\d.]+a"
 )
 
-# What /proc/cpuinfo calls a feature, where that differs from LLVM's name by more than punctuation.
+# This maps LLVM's name for a feature to that in /proc/cpuinfo, where they differ by more than punctuation.
 # fmt: off
 _LINUX_NAMES = {
     "bmi": "bmi1", "lzcnt": "abm", "pclmul": "pclmulqdq", "prfchw": "3dnowprefetch", "sahf": "lahf_lm", "x87": "fpu",
@@ -34,7 +34,7 @@ _LINUX_NAMES = {
 
 
 def is_missing(feature: str, detected: Mapping[str, bool]) -> bool:
-    """`detected` is IREE's report. A feature that neither IREE nor Linux reports counts as missing."""
+    """Returns whether the processor lacks a feature. It does if neither IREE (`detected`) nor Linux reports it."""
     if feature in detected:
         return not detected[feature]
     return not _NEVER_EMITTED.fullmatch(feature) and _bare(_LINUX_NAMES.get(feature, feature)) not in _linux_flags()

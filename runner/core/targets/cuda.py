@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, as their driver describes them."""
+"""Finds NVIDIA's GPUs through the CUDA driver, and defines their targets."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from runner.errors import DeviceError
 DEVICE_FLAG = "--iree-hal-target-device=cuda"
 
 _HOPPER, _AMPERE, _PASCAL = 90, 80, 60
-_MAJOR, _MINOR = 75, 76  # Of CUdevice_attribute.
-# IREE's cuda runtime gains nothing from command buffers that are kept, and plain ones can be read as a list.
+_MAJOR, _MINOR = 75, 76  # These CUdevice_attribute values ask for the compute capability.
+# IREE's cuda runtime gains nothing from reusable command buffers, and we can read one-shot ones as a list of launches.
 _ONE_SHOT = "--iree-hal-indirect-command-buffers=false", "--iree-hal-memoization=false"
-_ELSE = "or use --target sm_80 to build for another machine"
+_OTHER_REMEDY = "or use --target sm_80 to build for another machine"
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,12 @@ class CudaTarget(Target):
 
     @property
     def shared_bytes(self) -> int:
-        """The most that a block may have on any chip that runs this target."""
+        """Returns the most shared memory that a thread block may use on every chip that runs this target."""
         return (227 if self.is_hopper else 99 if self.capability == _AMPERE else 48) * 1024
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
-        # IREE's own code stops at sm_80. Ours for Hopper sits beside it.
+        # IREE generates code for sm_80 at most. Our own kernels for Hopper go into the same program.
         return DEVICE_FLAG, f"--iree-cuda-target=sm_{min(self.capability, _AMPERE)}", *_ONE_SHOT
 
     def why_not_here(self, index: int | None = None) -> str | None:
@@ -77,13 +77,13 @@ def gpus() -> tuple[Gpu, ...]:
     _call("cuInit", 0)
     _call("cuDeviceGetCount", ctypes.byref(count))
     if not count.value:
-        raise NoDeviceError(f"The CUDA driver finds no device.\nCheck CUDA_VISIBLE_DEVICES, {_ELSE}.")
+        raise NoDeviceError(f"The CUDA driver finds no device.\nCheck CUDA_VISIBLE_DEVICES, {_OTHER_REMEDY}.")
     return tuple(map(_describe, range(count.value)))
 
 
 @contextlib.contextmanager
 def current(index: int) -> Iterator[None]:
-    """Gives this thread the device's context for a moment. IREE allocates in whichever its caller has."""
+    """Makes the device's context current in this thread, because IREE allocates in its caller's context."""
     _call("cuCtxPushCurrent_v2", _context(index))
     try:
         yield
@@ -92,7 +92,7 @@ def current(index: int) -> Iterator[None]:
 
 
 def used_bytes(index: int) -> int:
-    """By all processes together."""
+    """Returns the device memory that all processes together are using."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     with current(index):
         _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
@@ -100,20 +100,20 @@ def used_bytes(index: int) -> int:
 
 
 def is_usable(index: int) -> bool:
-    """After a kernel has faulted, the driver fails every call in that process."""
+    """Returns whether the device still works. After a kernel faults, the driver fails every call in that process."""
     with current(index):
         return not driver().cuCtxSynchronize()
 
 
 def driver_version() -> tuple[int, int]:
-    """The newest version of CUDA that the driver supports."""
+    """Returns the newest version of CUDA that the driver supports."""
     _call("cuDriverGetVersion", ctypes.byref(version := ctypes.c_int()))
     return version.value // 1000, version.value % 1000 // 10
 
 
 @functools.cache
 def _context(index: int) -> ctypes.c_void_p:
-    """The primary one, which torch and IREE use too."""
+    """Returns the device's primary context, which torch and IREE use too."""
     gpu = str(pick(gpus(), index))
     if status := driver().cuDevicePrimaryCtxRetain(ctypes.byref(context := ctypes.c_void_p()), _handle(index)):
         name = name_of_error(status)
@@ -122,7 +122,7 @@ def _context(index: int) -> ctypes.c_void_p:
 
 
 def _level(capability: int) -> CudaTarget:
-    """The driver compiles PTX for any later chip, except that which uses Hopper's own instructions."""
+    """Returns the target for a compute capability. PTX runs on any later chip, unless it has Hopper's instructions."""
     level = _HOPPER if capability == _HOPPER else _AMPERE if capability >= _AMPERE else _PASCAL
     return CudaTarget(f"sm_{level}")
 
@@ -142,9 +142,8 @@ def _handle(index: int) -> ctypes.c_int:
 
 def _call(function: str, *arguments: object) -> None:
     if status := getattr(driver(), function)(*arguments):
-        raise NoDeviceError(
-            f"The CUDA driver fails in {function}: {name_of_error(status)}.\nCheck nvidia-smi, {_ELSE}."
-        )
+        error = name_of_error(status)
+        raise NoDeviceError(f"The CUDA driver fails in {function}: {error}.\nCheck nvidia-smi, {_OTHER_REMEDY}.")
 
 
 def name_of_error(status: int) -> str:
@@ -157,4 +156,4 @@ def driver() -> ctypes.CDLL:
     for name in ("libcuda.so.1", "libcuda.so"):
         with contextlib.suppress(OSError):
             return ctypes.CDLL(name)
-    raise NoDeviceError(f"There is no CUDA driver (libcuda.so).\nInstall NVIDIA's, {_ELSE}.")
+    raise NoDeviceError(f"There is no CUDA driver (libcuda.so).\nInstall NVIDIA's, {_OTHER_REMEDY}.")

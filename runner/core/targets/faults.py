@@ -1,6 +1,6 @@
 """Tells a fault of a GPU or of its driver from a fault of the program that was running on it.
 
-No other recipe would get round the first kind, and it may be gone tomorrow, so it ends a build and is never stored.
+No other recipe would avoid a device's fault, and it may be temporary, so it ends a build and is never cached.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import re
 
 from runner.errors import DeviceBusyError, DeviceError, OutOfDeviceMemoryError
 
-# By a pattern of the error's name in cuda.h or vulkan_core.h: the class to raise, and its cause and remedy.
+# Each pattern matches error names from cuda.h or vulkan_core.h, and maps to the class to raise and its message.
 _FAULTS: dict[str, tuple[type[DeviceError], str]] = {
     r"OUT_OF_\w*MEMORY": (
         OutOfDeviceMemoryError,
@@ -37,7 +37,7 @@ _FAULTS: dict[str, tuple[type[DeviceError], str]] = {
 
 
 def device_error(failure: str, device: str) -> DeviceError | None:
-    """Gives the error to raise if the text of a failure names a fault of the device or of its driver."""
+    """Returns the error to raise if the text of a failure names a fault of the device or of its driver."""
     for pattern, (kind, message) in _FAULTS.items():
         if found := re.search(rf"\b(CUDA|VK)_ERROR_({pattern})\b", failure):
             return kind(message.format(device=device, error=found[0]))

@@ -1,4 +1,4 @@
-"""A GPU of this machine, and the target that suits it."""
+"""Describes a GPU of this machine, with the target that suits it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from runner.errors import UsageError
 
 
 class NoDeviceError(UsageError):
-    """Its first line says what is missing, and its second what to do."""
+    """A device or its driver is missing. The message's first line says which, and its second says what to do."""
 
     @property
     def reason(self) -> str:
@@ -24,16 +24,16 @@ class Gpu:
     name: str
     target: Target
     path: str
-    """What follows :// in IREE's name for it."""
+    """This follows the :// in IREE's URI for the device."""
     is_emulated: bool = False
-    """Whether it is the processor in disguise, as Mesa's llvmpipe is."""
+    """An emulated device, such as Mesa's llvmpipe, really runs on the CPU."""
 
     def __str__(self) -> str:
         return f"{self.name} ({self.target.backend}, {self.target.name})"
 
 
 def pick(gpus: Sequence[Gpu], index: int | None) -> Gpu:
-    """With no index, the first that is real."""
+    """Returns the GPU at that index. With no index, it prefers the first that is not emulated."""
     if index is None:
         return min(gpus, key=lambda gpu: gpu.is_emulated)
     if index >= len(gpus):

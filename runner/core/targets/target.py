@@ -1,4 +1,4 @@
-"""What every target is."""
+"""Defines the base class of the CPU, CUDA and Vulkan targets."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ from abc import ABC, abstractmethod
 
 
 class Target(ABC):
-    """What a program is compiled for. Many devices share one."""
+    """A target is the kind of hardware that a program is compiled for. Many devices share one."""
 
     @property
     @abstractmethod
     def backend(self) -> str:
-        """cpu, cuda or vulkan."""
+        """Returns "cpu", "cuda" or "vulkan"."""
 
     @property
     @abstractmethod
     def name(self) -> str:
-        """As --target spells it."""
+        """Returns the name as --target spells it."""
 
     @property
     @abstractmethod
     def rank(self) -> int:
-        """Of two targets that a device can run, the higher is the faster."""
+        """Returns a number that is higher for the faster of two targets that one device can run."""
 
     @property
     @abstractmethod
@@ -29,4 +29,4 @@ class Target(ABC):
 
     @abstractmethod
     def why_not_here(self, index: int | None = None) -> str | None:
-        """What stops this machine's device of that index, or its default one, from running the target's code."""
+        """Returns why this machine's device (the default one, with no index) cannot run this target, or None."""

@@ -40,7 +40,7 @@ def files_that_run_to_generate(model, inputs, options):
 
 @pytest.fixture
 def copy(tmp_path, monkeypatch):
-    """Has the digests read a copy of the package, which a test may edit."""
+    """Makes the digests read a copy of the package, which a test may edit."""
     folder = shutil.copytree(PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setattr(toolchain, "PACKAGE_FOLDER", folder)
     yield folder
