@@ -1,4 +1,4 @@
-"""The tank: a content-addressed, hash-checked store of compiled models, shared through GCS, HTTP or a folder."""
+"""The tank is a content-addressed, hash-checked store of compiled models, shared through GCS, HTTP or a folder."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ __all__ = ["Tank", "TankError", "TankWarning", "download_model"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that importing the package does no work."""
+    """Imports the public names on first use, so that importing the package does no work."""
     if name not in __all__:
         raise AttributeError(f"module 'tank' has no attribute {name!r}")
     return getattr(importlib.import_module("tank.api"), name)

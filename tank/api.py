@@ -1,4 +1,4 @@
-"""The public face of the tank: all that needs no compiler."""
+"""Defines the tank's public API, none of which needs a compiler."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Location = str | os.PathLike[str]
 
 
 class Tank:
-    """A local tank and its remotes. The options are the command line's flags, with underscores."""
+    """Manages a local tank and its remotes. The options are the command line's flags, with underscores."""
 
     def __init__(self, root: Location | None = None, remotes: Location | Sequence[Location] = (), **options: Any):
         self._options = from_keywords({"local_tank_cache": root, "tank_url": remotes or None} | options)
@@ -45,7 +45,7 @@ class Tank:
         return Store(self._options.local_tank_cache)
 
     def ls(self, *selectors: str) -> Listing:
-        """The entries, most recently used first. A selector is what a model was called, or an entry's id."""
+        """Lists the entries, most recently used first. A selector is a model's name or an entry's id."""
         store = self._store
         manifests = select(store, selectors, with_links=False)
         entries = sorted((upkeep.summary(store, item) for item in manifests), key=lambda item: item.last_used or "")
@@ -81,9 +81,7 @@ class Tank:
         settings, store = self._config_for(url), self._store
         remote = Remote(settings.remotes[0], self._options.amdshark_prefix)
         if Path(remote.name).resolve() == store.root.resolve() or Store(remote.name).manifest_paths():
-            raise TankError(
-                f"{remote.name} is a local tank, and a remote is laid out otherwise.\nPush to another folder."
-            )
+            raise TankError(f"{remote.name} is a local tank, and a remote has another layout.\nPush to another folder.")
         key = settings.signing_key or (None if is_absent(own := config.default_signing_key()) else own)
         manifests, signer = select(store, selectors, with_links=True), Signer.read(key) if key else None
         _log.info("Pushing to %s", remote.name)
@@ -94,7 +92,7 @@ class Tank:
         return replace(sent, failures=(*sent.failures, *_not_sent(store, manifests if selectors else None)))
 
     def pull(self, url: Location | None = None, *named: str) -> Transfer:
-        """Brings the named entries with all that they link to, or with no name, every entry."""
+        """Fetches the named entries and all that they link to. With no names, it fetches every entry."""
         settings, store = self._config_for(url), self._store
         remotes = Remotes(store, settings, self._options, is_insistent=True)
 
@@ -117,9 +115,8 @@ class Tank:
         failures, kept, is_forced = list[str](), list[str](), self._options.force_update_tank
         for name in named:
             keys = [names.key_of(name, dynamic=d, random_weights=r) for d in (False, True) for r in (False, True)]
-            if not [manifest for key in keys for manifest in remotes.fetch(key, choose)] and name.lower() not in map(
-                str.lower, kept
-            ):
+            fetched = [manifest for key in keys for manifest in remotes.fetch(key, choose)]
+            if not fetched and name.lower() not in map(str.lower, kept):
                 failures.append(f"No remote could give {name!r}. To make it: tankrun tank build {name}")
         for address in [] if named else remotes.addresses():
             remotes.fetch(address, choose)
@@ -131,7 +128,7 @@ class Tank:
         return Transfer(entries, len(remotes.moved), size, (*remotes.problems, *failures))
 
     def import_(self, folder: Location | None = None) -> Transfer:
-        """Takes in a SHARK tank, or one model's folder of it. Each model is named as its folder is."""
+        """Imports a SHARK tank, or one model's folder in it. Each model is named after its folder."""
         from tank import legacy
 
         store, manifests, failures = self._store, list[Manifest](), []
@@ -142,9 +139,8 @@ class Tank:
                 failures.append(str(error))
         linked = (variant for manifest in manifests for key in manifest.links for variant in store.variants(key))
         blobs = {blob for manifest in linked for blob in manifest.files.values()}
-        return Transfer(
-            tuple(map(Summary.of, manifests)), len(blobs), sum(blob.size for blob in blobs), tuple(failures)
-        )
+        size = sum(blob.size for blob in blobs)
+        return Transfer(tuple(map(Summary.of, manifests)), len(blobs), size, tuple(failures))
 
     def keygen(self, path: Location | None = None) -> KeyPair:
         """Makes the key that pushes are signed with."""
@@ -173,9 +169,10 @@ def download_model(
     random_weights: bool = False,
     **options: Any,
 ) -> tuple[str, str, tuple[Any, ...], tuple[Any, ...]]:
-    """A named entry's portable MLIR, with its weights beside it; its function's name; its inputs; and their outputs.
+    """Returns the path of a named model's portable MLIR, its function's name, its inputs and its expected outputs.
 
-    `frontend` and the `batch_size` of `import_args` choose among entries that were imported from SHARK.
+    The weights are beside the MLIR. `frontend` and `import_args["batch_size"]` choose among entries imported from
+    SHARK.
     """
     from tank.legacy import arrays_in
 
@@ -206,7 +203,7 @@ def download_model(
 
 
 def _not_sent(store: Store, selected: Sequence[Manifest] | None) -> list[str]:
-    """Names the manifests that a push of these entries, or of all, could not read."""
+    """Returns a failure for each manifest that a push of these entries (or of all, with None) could not read."""
     keys = {key.address: None for manifest in selected or () for key in (manifest.key, *manifest.links)}
     failures = []
     for survey in map(store.survey, [""] if selected is None else keys):
@@ -216,7 +213,7 @@ def _not_sent(store: Store, selected: Sequence[Manifest] | None) -> list[str]:
 
 
 def _checkout(store: Store, entry: Entry) -> Path:
-    """A copy under its files' own names, so that whatever the caller does to it leaves the blobs whole."""
+    """Copies an entry's files to a folder under their own names, so that the caller cannot damage the blobs."""
     folder = store.root / "checkouts" / entry.manifest.key.digest
     with contextlib.suppress(OSError):
         if all(store.hash(folder / name) == blob for name, blob in entry.manifest.files.items()):

@@ -1,4 +1,4 @@
-"""Teaching argparse a table of flags."""
+"""Parses a table of flags with argparse."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def declare(parser: argparse._ActionsContainer, flag: Flag, *, hidden: bool = Fa
 
 
 def split(argv: Sequence[str], flags: Sequence[Flag]) -> tuple[dict[str, Any], list[str]]:
-    """A command line as these flags' values, and the rest. A bad value stays as it was written."""
+    """Splits a command line into these flags' values and the other words. A bad value is kept as it was written."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in flags:
         declare(parser, flag)

@@ -1,4 +1,4 @@
-"""A bundle: one entry as a folder of its own, with its files under their names."""
+"""Reads and writes bundles. A bundle is one entry in a folder of its own, with its files under their names."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from tank.files import hash_file, is_absent, publish, temporary_name, write_atom
 from tank.manifest import Blob, Entry, Manifest
 
 MANIFEST = "manifest.json"
-# While files take their names, this lists them. After a kill it tells the next save which files it may replace.
+# This file lists the others while they are renamed. After a kill, it tells the next save which ones it may replace.
 _UNFINISHED = ".unfinished"
 
 
 def is_bundle(folder: Path) -> bool:
-    """A folder that may not be looked into counts, so that reading it reports why."""
+    """Returns whether the folder has a manifest. One without read permission counts, so that reading it says why."""
     return not is_absent(folder / MANIFEST)
 
 
@@ -44,7 +44,7 @@ def write(entry: Entry, folder: Path) -> None:
 
 
 def copy_files(entry: Entry, folder: Path) -> None:
-    """None takes its name until all have been copied and checked."""
+    """Copies an entry's files into a folder. None gets its final name until all have been copied and checked."""
     with _checked_copies(entry, folder) as copies:
         for name, copy in copies.items():
             publish(copy, folder / name)
@@ -67,7 +67,7 @@ def _checked_copies(entry: Entry, folder: Path) -> Iterator[dict[str, Path]]:
 
 
 def read(folder: Path) -> Entry:
-    """Hashes every file."""
+    """Opens a bundle, and checks the hash of every file."""
     if not is_bundle(folder):
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise TankError(f"{folder} is not a bundle: it {problem}.\nMake one with: tankrun compile MODEL -o FOLDER")

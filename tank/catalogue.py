@@ -1,4 +1,4 @@
-"""The catalogue: models by name, each with all that it takes to build it."""
+"""Reads catalogues, which give names to models and hold all that is needed to build each."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ BUILT_IN = Path(__file__).with_name("catalogue.toml")
 _Cases = Annotated[str, msgspec.Meta(pattern=r"^(static|dynamic|((static|dynamic) )?(cpu|cuda|vulkan))$")]
 
 
-class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class CatalogueEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     source: Annotated[str, msgspec.Meta(min_length=1)]
-    """Whatever MODEL may be. A path is relative to the catalogue."""
+    """This is anything that MODEL may be. A path is relative to the catalogue."""
     tags: tuple[str, ...] = ()
     class_name: str | None = None
     inputs: tuple[str, ...] = ()
-    """As --input-shape takes them."""
+    """The shapes are written as --input-shape takes them."""
     rtol: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     configuration: dict[str, Any] = {}
-    """How its config.json differs from transformers' defaults, so that --random-weights needs no download."""
+    """These settings of its config.json differ from transformers' defaults, so --random-weights needs no download."""
     expected_failures: dict[_Cases, Annotated[str, msgspec.Meta(min_length=1)]] = {}
-    """For the pytest suite: why it fails, by the words that a case must have."""
+    """The pytest suite expects a failure, for the given reason, in each test that has all the words of a key."""
 
     def expected_failure(self, *case: str) -> str | None:
         return next((why for words, why in self.expected_failures.items() if {*words.split()} <= {*case}), None)
@@ -39,27 +39,27 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 @dataclass(frozen=True)
 class Listed:
     name: str
-    """As the catalogue spells it."""
-    listing: Listing
+    """The name is spelled as in the catalogue."""
+    listing: CatalogueEntry
     path: str | None
-    """Where its source would be on this machine, if that is a path."""
+    """If the model is a file or a folder, this is where it would be on this machine."""
 
     @property
     def digest(self) -> str:
-        """Of all that decides the model and its example, and the same on every machine."""
+        """Returns a hash of all that determines the model and its example. It is the same on every machine."""
         item = self.listing
         return digest_of_json([item.source, item.class_name, item.inputs, item.configuration])
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
+class _CatalogueFile(msgspec.Struct, forbid_unknown_fields=True):
     model: dict[str, Any] = {}
 
 
 def read(own: Sequence[Path] = ()) -> dict[str, Listed]:
-    """By name in lower case. A later catalogue's model replaces an earlier one's."""
+    """Returns the built-in and the user's models by lower-case name. A later catalogue overrides an earlier one."""
     listings = {}
     for path in (BUILT_IN, *own):
-        for name, fields in documents.read_toml(path, _File, "catalogue").model.items():
+        for name, fields in documents.read_toml(path, _CatalogueFile, "catalogue").model.items():
             listings[name.lower()] = _listing(name, fields, path)
     return listings
 
@@ -68,7 +68,7 @@ def _listing(name: str, fields: object, path: Path) -> Listed:
     if not names.PATTERN.fullmatch(name):
         raise TankError(f"The catalogue {path} names a model {name!r}.\nUse letters, digits and . _ + - only.")
     try:
-        listing = msgspec.convert(fields, Listing)
+        listing = msgspec.convert(fields, CatalogueEntry)
     except msgspec.ValidationError as error:
         hint = '\nA name with a dot needs quotes: [model."v1.5"].' if "unknown field" in str(error) else ""
         raise TankError(f"The model {name!r} in the catalogue {path} is not valid: {error}.{hint}") from error

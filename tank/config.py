@@ -1,4 +1,4 @@
-"""The remotes, whom to trust and how much to keep: from the options, the environment and a TOML file."""
+"""Reads the remotes, the trusted keys and the size limit from the options, the environment and a TOML file."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class RemoteSettings:
     is_trusted: bool = False
     token: str | None = field(default=None, repr=False)
     credentials: str | None = None
-    """For GCS: `default`, or the path of a service account's key. None is anonymous."""
+    """For GCS, this is `default` or the path of a service account's key. None means anonymous access."""
 
     @property
     def shown(self) -> str:
-        """For messages and manifests: without a password or a signed query."""
+        """Returns the URL without any password or signed query, for messages and manifests."""
         return re.sub(r"(?<=://)[^/]*@|[?#].*", "", self.url) if "://" in self.url else self.url
 
 
@@ -36,17 +36,17 @@ class RemoteSettings:
 class Config:
     remotes: tuple[RemoteSettings, ...]
     trusted_keys: tuple[str, ...]
-    """Keys, or the paths of files that hold one."""
+    """Each item is a public key, or the path of a file that holds one."""
     signing_key: Path | None
     max_bytes: int | None
     catalogues: tuple[Path, ...]
 
     @classmethod
     def of(cls, options: TankOptions, *, only_given: bool = False) -> Config:
-        """With `only_given`, the file's other remotes are left out."""
+        """Reads the configuration. With `only_given`, remotes that only the file names are left out."""
         path = Path(options.tank_config).expanduser() if options.tank_config else folder() / "tank.toml"
         is_wanted = options.tank_config or not is_absent(path)
-        file = documents.read_toml(path, _File, "configuration") if is_wanted else _File()
+        file = documents.read_toml(path, _ConfigFile, "configuration") if is_wanted else _ConfigFile()
         listed = {remote.url: remote for remote in (item.settings(path.parent) for item in file.remote)}
         given = {}
         for url in map(_normalized, options.tank_url or filter(None, os.environ.get(URL_VARIABLE, "").split(","))):
@@ -76,7 +76,7 @@ class Config:
 
 
 def folder() -> Path:
-    """Never the working folder: what is configured here grants trust."""
+    """Returns the user's configuration folder. It is never the working folder, because its files grant trust."""
     import platformdirs
 
     return platformdirs.user_config_path("tankrun", appauthor=False)
@@ -86,7 +86,7 @@ def default_signing_key() -> Path:
     return folder() / "signing.key"
 
 
-class _Remote(msgspec.Struct, forbid_unknown_fields=True):
+class _RemoteTable(msgspec.Struct, forbid_unknown_fields=True):
     url: str
     trusted: bool = False
     token_variable: str | None = None
@@ -99,8 +99,8 @@ class _Remote(msgspec.Struct, forbid_unknown_fields=True):
         return RemoteSettings(_normalized(self.url, base), self.trusted, token, credentials)
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
-    remote: tuple[_Remote, ...] = ()
+class _ConfigFile(msgspec.Struct, forbid_unknown_fields=True):
+    remote: tuple[_RemoteTable, ...] = ()
     trusted_keys: tuple[str, ...] = ()
     signing_key: str | None = None
     max_size: str | int | None = None
@@ -112,7 +112,7 @@ def _beside(base: Path, name: str) -> Path:
 
 
 def _normalized(url: str, base: Path = Path()) -> str:
-    """One spelling for each remote, so that trust in a URL does not hang on a slash."""
+    """Returns the canonical spelling of a remote, so that trust in a URL does not depend on a trailing slash."""
     scheme, is_url, rest = url.strip().partition("://")
     if not url.strip() or "\0" in url:
         raise TankError(f"{url!r} is not a remote.\nGive a gs:// or http(s):// URL, or a folder.")

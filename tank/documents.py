@@ -1,4 +1,4 @@
-"""Reading JSON and TOML that anyone may have written: bounded in size and depth, and checked against a type."""
+"""Reads untrusted JSON and TOML, with limits on size and depth, and checks it against a type."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tank.errors import NewerFormatError, TankError
 T = TypeVar("T")
 
 FORMAT = 1
-"""The version of manifests, records, indexes and catalogues."""
+"""Manifests, records, indexes and catalogues are written in this version of the format."""
 MAX_JSON_BYTES = 16 * 2**20
 MAX_TOML_BYTES = 2**20
 MAX_DEPTH = 128
@@ -24,12 +24,12 @@ def encode(document: object) -> bytes:
 
 
 def plain(value: object) -> Any:
-    """Dataclasses as dicts and lists. NaN and infinities, which JSON lacks, become None."""
+    """Converts dataclasses to dicts and lists. NaN and infinities, which JSON lacks, become None."""
     return msgspec.json.decode(msgspec.json.encode(value))
 
 
 def decode(content: bytes, kind: type[T], place: object) -> T:
-    """Raises ValueError for a document that is not of this kind."""
+    """Parses JSON as the given type, and raises ValueError if it is not of that type."""
     if len(content) > MAX_JSON_BYTES:
         raise ValueError(f"it is larger than {MAX_JSON_BYTES // 2**20} MiB")
     try:

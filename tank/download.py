@@ -1,4 +1,4 @@
-"""The one way by which a remote's bytes become blobs: into a private file, hashed as they come, and then renamed."""
+"""Downloads blobs from a remote. Each goes into a private file, is hashed as it arrives, and is then renamed."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ from tank.transport import (
 )
 from tank.watchdog import STALL_S
 
-_AT_ONCE = 4
-# Writing to disk starts this often, so that the sync at the end finds little left to do.
+_PARALLEL_TRANSFERS = 4
+# Start writing to disk at intervals of this many bytes, so that the final fsync has little left to do.
 _FLUSH_BYTES = 32 * 2**20
 
 
 def download(store: Store, transport: Transport, files: Mapping[str, Blob], *, force: bool = False) -> list[Blob]:
-    """Fetches the files that the store lacks, and gives them. Raises TransportError for the remote's faults."""
+    """Fetches the files that the store lacks, and returns their blobs. Raises TransportError for a remote's fault."""
     wanted = {blob: name for name, blob in files.items() if force or not store.has(blob)}
     if not wanted:
         return []
@@ -51,7 +51,7 @@ def download(store: Store, transport: Transport, files: Mapping[str, Blob], *, f
             _Download(store, blob, wanted[blob], bar, cancelled).run(transport)
             return True
 
-    with progress.bars() as add, ThreadPoolExecutor(_AT_ONCE) as pool:
+    with progress.bars() as add, ThreadPoolExecutor(_PARALLEL_TRANSFERS) as pool:
         try:
             fetched = list(pool.map(fetch, wanted, [add(name, blob.size) for blob, name in wanted.items()]))
         finally:
@@ -60,11 +60,11 @@ def download(store: Store, transport: Transport, files: Mapping[str, Blob], *, f
 
 
 class _WrongBytesError(TransientError, BadEntryError):
-    """The way or the file may be at fault."""
+    """The bytes do not match the manifest. Either the connection or the remote's file may be at fault."""
 
 
 class _Download:
-    """A sink whose file outlives a failure or a kill, for the next download to start from."""
+    """Receives one blob into a file that survives a failure or a kill, so that the next download can resume."""
 
     def __init__(self, store: Store, blob: Blob, name: str, bar: progress.Bar, cancelled: threading.Event) -> None:
         self._store, self._blob, self._name, self._bar, self._cancelled = store, blob, name, bar, cancelled
@@ -125,7 +125,7 @@ class _Download:
             raise _WrongBytesError(f"the SHA-256 of {self._name} is {found}, and its manifest says {self._blob.sha256}")
 
     def _resume(self) -> None:
-        """Copies the longest earlier try rather than append to it, since its writer may still be alive."""
+        """Copies the longest earlier partial file. It is not appended to, since its writer may still be alive."""
         earlier = [path for path in self._path.parent.glob(f"{self._blob.sha256}.*") if path != self._path]
         with (
             contextlib.suppress(ValueError, FileNotFoundError, PermissionError, TransientError),

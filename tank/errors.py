@@ -1,4 +1,4 @@
-"""The tank's errors."""
+"""Defines the tank's errors and warnings."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from pathlib import Path
 
 
 class TankError(Exception):
-    """The base of every tank error that a user can cause. Its text names the cause and the remedy."""
+    """Every tank error that a user can cause derives from this one. Its text names the cause and the remedy."""
 
 
 class NewerFormatError(TankError):
-    """A later version of tankrun wrote it. It is neither read nor treated as damaged."""
+    """A later version of tankrun wrote the file, so it is neither read nor treated as damaged."""
 
 
 class UnreadableError(TankError):
-    """A file or folder is there, and cannot be read. It may be whole, so it is neither absent nor damaged."""
+    """A file or folder exists but cannot be read. It may be intact, so it counts as neither absent nor damaged."""
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(path, cause)
@@ -30,17 +30,17 @@ class UnreadableError(TankError):
 
     @classmethod
     def of(cls, path: str | Path, error: OSError) -> UnreadableError:
-        """Where a folder above the path is what denies access, the error names that folder."""
+        """Builds the error for a path, naming a parent folder instead if that is what denies access."""
         candidates = (Path(path), *Path(path).parents) if isinstance(error, PermissionError) else ()
         return cls(next(filter(os.path.lexists, candidates), Path(path)), error.strerror or str(error))
 
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
-"""The only failures that show a file not to be there. Any other leaves that open."""
+"""Only these errors show that a file does not exist. After any other, it may still be there."""
 
 
 class TankWarning(UserWarning):
-    """The work goes on, but without a remote or one of its entries."""
+    """The work continues, but without a remote or one of its entries."""
 
 
 def warn(message: str) -> None:
@@ -48,7 +48,7 @@ def warn(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A user's or a remote's text may hold a line break or a terminal's escape code."""
+    """Escapes line breaks and terminal escape codes, which text from a user or a remote may hold."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

@@ -1,7 +1,8 @@
-"""Finding and hashing files, and writing them so that a crash leaves the old one or the new one."""
+"""Finds and hashes files, and writes them atomically, so that a crash leaves either the old file or the new one."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from tank.manifest import Blob
 
 
 def is_absent(path: Path) -> bool:
-    """Unlike `not path.exists()`, it is False for a broken link and for a path that may not be looked at."""
+    """Returns whether nothing is at the path. A broken link or a path without permission is not absent."""
     try:
         path.lstat()
     except OSError as error:
@@ -22,7 +23,7 @@ def is_absent(path: Path) -> bool:
 
 
 def files_under(folder: Path, on_error: Callable[[OSError], object]) -> Iterator[Path]:
-    """Yields the files at every depth. A glob would pass over a folder that cannot be listed, and this reports it."""
+    """Yields the files at every depth. Unlike a glob, it reports a folder that cannot be listed, to `on_error`."""
     for parent, _, names in os.walk(folder, onerror=lambda e: isinstance(e, ABSENT) or on_error(e), followlinks=True):
         yield from (Path(parent, name) for name in names)
 
@@ -33,12 +34,12 @@ def hash_file(path: Path) -> Blob:
 
 
 def temporary_name(path: Path) -> Path:
-    """A private name beside `path`, and so on the same file system."""
+    """Returns a unique name beside `path`, and so on the same file system."""
     return path.with_name(f".{leftovers.unique_name()}.partial")
 
 
 def publish(finished: Path, destination: Path) -> None:
-    """Moves a file into place, durably. Whoever has the old file open or mapped keeps it whole."""
+    """Moves a file into place durably. A process that has the old file open or mapped still sees it intact."""
     _sync(finished)
     destination.parent.mkdir(parents=True, exist_ok=True)
     os.replace(finished, destination)
@@ -46,14 +47,21 @@ def publish(finished: Path, destination: Path) -> None:
         _sync(destination.parent)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary file to write, which atomically replaces `path` if the body succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_name(path)
     try:
-        temporary.write_bytes(content)
+        yield temporary
         publish(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def _sync(path: Path) -> None:

@@ -1,6 +1,6 @@
-"""Declaring a flag once, as a field of a frozen dataclass, and reading its value from any source.
+"""Declares each flag once, as a field of a frozen dataclass, and reads it from keywords, argv or the environment.
 
-This lives in `tank` because the tank owns a group of flags and imports nothing from `runner`.
+This module lives in `tank` because the tank owns a group of flags and imports nothing from `runner`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any, Literal, TypeVar
 T = TypeVar("T")
 
 Parse = Callable[[Any], Any]
-"""Takes text or a value of the right type, and gives the value. Raises ValueError with what it expects."""
+"""A parser takes text or a typed value, and returns the value. It raises a ValueError that says what it expects."""
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,17 @@ class Flag:
     metavar: str = "VALUE"
     aliases: tuple[str, ...] = ()
     synonyms: tuple[str, ...] = ()
-    """What other tools call it. These are refused, with this flag as the suggestion."""
+    """Other tools use these names for the flag. They are refused, with this flag as the suggestion."""
     variable: str | None = None
-    """Its environment variable, where that is not TANKRUN_ and the name. Empty for none."""
+    """The flag reads this environment variable, before TANKRUN_<NAME>. An empty string means that it reads none."""
     words: str | None = None
-    """For a flag that takes any number of values, a pattern that tells them from the arguments that follow."""
+    """For a flag that takes any number of values, this pattern tells them from the arguments that follow."""
     repeats: Literal["no", "append", "extend"] = "no"
-    """Whether it may be given again, and then whether each time gives one item or several."""
+    """A flag that may be repeated adds one item each time ("append") or several ("extend")."""
     shared: bool = False
-    """Whether the global namespace holds it."""
+    """A shared flag is also in the global namespace, `runner.parser.args`."""
     keyed: bool = False
-    """Whether it changes the compiled program."""
+    """A keyed flag changes the compiled program, and so is part of its cache key."""
 
     @property
     def is_switch(self) -> bool:
@@ -56,7 +56,7 @@ class Flag:
         return tuple(filter(None, (self.variable, *names)))
 
     def convert(self, value: Any) -> Any:
-        """The value of a keyword or a variable."""
+        """Parses one occurrence of the flag, such as a keyword's or an environment variable's value."""
         if self.repeats == "no":
             return self.parse(value)
         if self.repeats == "extend":
@@ -65,7 +65,7 @@ class Flag:
         return tuple(map(self.parse, value if is_several else [value]))
 
     def combine(self, occurrences: Sequence[Any]) -> Any:
-        """The value of a flag that was given these times."""
+        """Parses and merges all occurrences of the flag. Raises ValueError if they conflict."""
         values = [self.convert(occurrence) for occurrence in occurrences]
         if self.repeats != "no":
             return tuple(item for value in values for item in value)
@@ -75,7 +75,7 @@ class Flag:
 
 
 def flag(default: T, parse: Parse, help: str, group: str, **details: Any) -> T:
-    """A dataclass field that is also a flag."""
+    """Returns a dataclass field that is also a flag."""
     field: T = dataclasses.field(default=default, metadata={"flag": Flag(parse, help, group, **details)})
     return field
 
@@ -89,7 +89,7 @@ def flags_of(options: type[Any]) -> dict[str, Flag]:
 
 
 class Occurrences(list[Any]):
-    """A flag's values as the user wrote them, not yet checked."""
+    """Holds a flag's values as the user wrote them, not yet checked."""
 
 
 def nearest_flag(spelling: str, flags: Iterable[str]) -> str | None:
@@ -106,7 +106,7 @@ def suggested_flag(spelling: str, flags: Iterable[Flag], others: Iterable[str] =
 
 
 def by_flag(keywords: Mapping[str, Any], flags: Iterable[Flag]) -> dict[str, Occurrences]:
-    """Keywords under their flags' own names. Raises ValueError with a whole message."""
+    """Groups keywords under their flags' own names. Raises ValueError, with a message for the user, on unknown ones."""
     spellings = {spelling: flag for flag in flags for spelling in (flag.name, *flag.aliases)}
     result: dict[str, Occurrences] = {}
     for spelling, value in keywords.items():
@@ -124,7 +124,7 @@ def by_flag(keywords: Mapping[str, Any], flags: Iterable[Flag]) -> dict[str, Occ
 def settings_of(
     flags: Iterable[Flag], keywords: Mapping[str, Occurrences], command_line: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Takes each flag from the first source that has it, and checks only that value. Raises as `by_flag` does."""
+    """Parses each flag from the keywords, else the command line, else the environment. Raises as `by_flag` does."""
     settings = {}
     for flag in flags:
         variable = next((name for name in flag.variables if os.environ.get(name)), None)
@@ -179,7 +179,7 @@ def number(*, allow_zero: bool) -> Parse:
 
 
 def shell_words(value: Any) -> list[str]:
-    """Text is split as a shell would split it. A list is taken as split already."""
+    """Splits text as a shell would. A list is taken to be split already."""
     if isinstance(value, list | tuple):
         return [text(item) for item in value]
     try:

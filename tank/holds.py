@@ -1,4 +1,4 @@
-"""Holds: shared locks that say "in use" to garbage collection, and end with their process however it ends.
+"""Provides holds: file locks that mark something as in use for garbage collection, and end with their process.
 
 Taking one writes nothing, so it works in a read-only tank. Where the file system has no locks, nothing is held.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 
 class Hold:
-    """Lasts until it is released or dropped."""
+    """Locks a file until it is released or this object is dropped. The lock is shared unless `alone` is set."""
 
     def __init__(self, path: Path, *, alone: bool = False, wait: bool = True) -> None:
         """Raises FileNotFoundError if the file is gone, and without `wait`, BlockingIOError if it is held."""

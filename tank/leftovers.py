@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 ABANDONED_AFTER_S = 24 * 3600
-"""A folder's date stays the same while the files in it are written, so another machine's gets this long."""
+"""Another machine's folder counts as abandoned only at this age, since writing its files does not change its mtime."""
 
 _FILE_ABANDONED_AFTER_S = 3600
 _PARTIAL = re.compile(r"\.([0-9a-f]{32})\.partial")
@@ -25,7 +25,7 @@ def unique_name() -> str:
 
 
 def is_abandoned(path: Path, name: str, after_s: float) -> bool:
-    """Tells whether the process that chose the `unique_name` has ended, or else whether the path is that old."""
+    """Returns whether the process that chose the `unique_name` has ended, or the path is older than `after_s`."""
     if name.startswith(_machine()):
         try:
             os.kill(int(name[10:16], 16), 0)  # This sends no signal, and only asks whether the process exists.
@@ -49,7 +49,7 @@ def clear(folder: Path) -> None:
 
 
 def clear_under(*folders: Path) -> None:
-    """Does what `clear` does, at every depth."""
+    """Removes abandoned `.partial` files and folders at every depth."""
     for folder in folders:
         for parent, _, _ in os.walk(folder):
             clear(Path(parent))

@@ -1,4 +1,4 @@
-"""Folders of AMD SHARK's tank, taken in as named entries."""
+"""Imports the folders of AMD SHARK's tank as named entries."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ DEFAULT_FOLDER = Path("~/.local/amdshark_tank")
 
 
 def entries_in(folder: Path) -> list[Path]:
-    """The folder itself if it is one model's, else those in it that are."""
+    """Returns the model folders among this folder and those directly in it."""
     try:
         inside = sorted(folder.iterdir())
     except ABSENT:
@@ -39,7 +39,7 @@ def entries_in(folder: Path) -> list[Path]:
 
 
 def _may_hold_mlir(folder: Path) -> bool:
-    """A folder that cannot be listed counts, so that taking it in reports why."""
+    """Returns whether a folder has a .mlir file. One that cannot be listed counts, so that importing it says why."""
     try:
         return any(name.endswith(".mlir") for name in os.listdir(folder))
     except OSError as error:
@@ -85,7 +85,7 @@ def take_in(store: Store, folder: Path) -> Iterator[Manifest]:
 
 
 def arrays_in(path: Path) -> tuple[np.ndarray[Any, Any], ...]:
-    """Those of an .npz, in the order in which they were saved."""
+    """Returns the arrays of an .npz file, in the order in which they were saved."""
     return tuple(_load(path, lambda archive: [archive[name] for name in archive.files]))
 
 

@@ -1,4 +1,4 @@
-"""Keys and manifests: what an entry is called, and what it holds."""
+"""Defines keys, which identify the tank's entries, and manifests, which list what an entry holds."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from tank.errors import ABSENT, TankError, UnreadableError
 
 MAX_FILES = 64
 
-# One path component that means the same on POSIX and Windows.
+# A file's name must be one path component that means the same on POSIX and Windows.
 _FILE_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)|manifest\.json$)[a-z0-9][a-z0-9_.-]{0,98}[a-z0-9]")
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
 def digest_of_json(value: object) -> str:
-    """The SHA-256 of a value's canonical JSON."""
+    """Returns the SHA-256 of a value's canonical JSON."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
 @dataclass(frozen=True)
 class Key:
-    """Everything that went into an entry, as named parts, so that a miss can be explained."""
+    """Holds everything that went into an entry as named parts, so that a cache miss can be explained."""
 
     kind: Annotated[str, msgspec.Meta(pattern=r"\A[a-z]{1,32}\Z")]
     parts: dict[str, Any]
@@ -39,7 +39,7 @@ class Key:
 
     @property
     def address(self) -> str:
-        """Its place among the entries, here and on a remote."""
+        """Returns the key's path among the entries, which is the same locally and on a remote."""
         return f"{self.kind}/{self.digest}"
 
     @property
@@ -47,7 +47,7 @@ class Key:
         return _flattened(self.parts)
 
     def differences(self, other: Key) -> dict[str, tuple[Any, Any]]:
-        """The parts that differ, by dotted name: this key's value, and the other's."""
+        """Returns this key's value and the other's for each part that differs, by dotted name."""
         ours, theirs = self.flattened, other.flattened
         pairs = {name: (ours.get(name), theirs.get(name)) for name in sorted(ours.keys() | theirs.keys())}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
@@ -64,24 +64,24 @@ class Blob:
 
 
 @dataclass(frozen=True)
-class Signature:
+class ManifestSignature:
     public_key: str
     value: str
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an entry came from, or one that it was made from. A push vouches for no one else's code."""
+    """Records the remote that an entry, or one it was made from, came from, so a push never signs others' code."""
 
     url: str
-    signature: Signature | None = None
+    signature: ManifestSignature | None = None
     is_derived: bool = False
-    """Whether it was made here, from what came from there."""
+    """A derived entry was built here from entries that came from the remote."""
     signer: str | None = None
-    """For a derived entry: the key that signed all that it was made from, if one did."""
+    """For a derived entry, this is the key that signed all that it was made from, if one did."""
 
     def passed_on(self, earlier: Origin | None) -> Origin:
-        """For what is made of this entry, and of any that gave the `earlier` origin."""
+        """Returns the origin of something built from this entry and from those whose origin is `earlier`."""
         signer = self.signature.public_key if self.signature else self.signer
         return Origin(self.url, None, True, signer if earlier is None or earlier.signer == signer else None)
 
@@ -89,22 +89,22 @@ class Origin:
 @dataclass(frozen=True)
 class Provenance:
     model: str = ""
-    """What the model was called."""
+    """The user called the model by this name."""
     created: Annotated[float, msgspec.Meta(ge=0, le=2**33)] = 0
-    """Seconds since 1970."""
+    """The time is in seconds since 1970."""
     versions: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """One outcome of a key. A key has a manifest for each `variant`, such as each target built for."""
+    """Describes one entry. A key has a manifest for each `variant`, such as each target that it was built for."""
 
     key: Key
     variant: dict[str, Any]
     files: Annotated[dict[str, Blob], msgspec.Meta(max_length=MAX_FILES)]
     metadata: dict[str, Any]
     links: Annotated[tuple[Key, ...], msgspec.Meta(max_length=MAX_FILES)] = ()
-    """The entries that it stands for, and that travel with it."""
+    """The entry refers to these other entries, which are pushed and pulled with it."""
     provenance: Provenance = field(default_factory=Provenance)
     origin: Origin | None = None
 
@@ -115,7 +115,7 @@ class Manifest:
 
     @property
     def digest(self) -> str:
-        """Of all but its origin, and so the same on every machine that has it."""
+        """Returns a hash of all but the origin, so it is the same on every machine that has the entry."""
         return digest_of_json(replace(self, origin=None))
 
     def encode(self) -> bytes:
@@ -123,7 +123,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
-        """Raises TankError for a manifest that is absent, damaged, unreadable or of a newer format."""
+        """Reads a manifest, and raises TankError if it is absent, damaged, unreadable or of a newer format."""
         try:
             with path.open("rb") as file:
                 fields = documents.decode(file.read(documents.MAX_JSON_BYTES + 1), dict[str, Any], path)
@@ -139,12 +139,12 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Entry:
-    """A manifest whose files have been checked, and where they are."""
+    """Holds a manifest whose files have been checked, and the paths of those files."""
 
     manifest: Manifest
     paths: dict[str, Path]
     hold: object = field(default=None, compare=False)
-    """Keeps garbage collection away for as long as the entry is referred to."""
+    """This lock keeps the entry from being garbage-collected for as long as it is referenced."""
 
 
 def _flattened(parts: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""Named entries. A name links to a portable program, and usually to a model that has been built from it.
+"""Resolves named entries. A name links to a portable program, and usually to a model that was built from it.
 
-A portable program is MLIR for no target in particular, with its weights, an example and the right answer for that.
+A portable program is target-independent MLIR with its weights, an example, and the expected outputs for that example.
 """
 
 from __future__ import annotations
@@ -44,10 +44,10 @@ def stored(store: Store, key: Key) -> Manifest | None:
 def resolve(
     store: Store, remotes: Remotes | None, key: Key, options: TankOptions, bring: Callable[[Manifest], object]
 ) -> Manifest | None:
-    """The name's manifest, refreshed if the options ask for that.
+    """Returns the name's manifest, after refreshing it from the remotes if the options ask for that.
 
-    `bring` fetches what the caller needs of a remote's manifest, and says whether it could. Until it has, the
-    local name stays as it is.
+    `bring` fetches what the caller needs of a remote's manifest, and returns whether it could. The local name changes
+    only after it has.
     """
     local = stored(store, key)
 
@@ -76,8 +76,7 @@ class _UpToDateError(Exception):
 
 
 def is_outdated(local: Manifest, offer: Manifest) -> bool:
-    """A build that was made here since is kept: it may not have been pushed yet."""
-    is_newer_here = (
-        local.origin is None or local.origin.is_derived
-    ) and local.provenance.created > offer.provenance.created
+    """Returns whether the remote's manifest should replace the local one. A newer local build may be unpushed."""
+    is_built_here = local.origin is None or local.origin.is_derived
+    is_newer_here = is_built_here and local.provenance.created > offer.provenance.created
     return local.digest != offer.digest and not is_newer_here

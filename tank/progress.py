@@ -1,4 +1,4 @@
-"""Progress bars, on standard error, and only on a terminal."""
+"""Draws progress bars on standard error, if that is a terminal."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 Bar = Callable[[int], None]
-"""Takes the number of bytes that are done."""
+"""A bar is called with the number of bytes that are done."""
 
 
 @functools.cache
 def console() -> Console:
-    """One for the process, so that displays which overlap in time share the screen."""
+    """Returns the process's one console, so that displays which overlap in time share the screen."""
     from rich.console import Console
 
     return Console(stderr=True)
@@ -25,7 +25,7 @@ def console() -> Console:
 
 @contextlib.contextmanager
 def bars() -> Iterator[Callable[[str, int], Bar]]:
-    """Gives what adds a bar, from its label and its total."""
+    """Yields a function that adds a bar, given its label and its total."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda label, total: lambda done: None
         return

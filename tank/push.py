@@ -1,4 +1,4 @@
-"""Sending entries to a remote: blobs first, then the records that name them, then the names that link to those."""
+"""Sends entries to a remote: first the blobs, then the records that list them, then the names that link to those."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from pathlib import Path
 
 from tank import progress
 from tank.errors import warn
-from tank.manifest import Blob, Entry, Manifest, Signature
+from tank.manifest import Blob, Entry, Manifest, ManifestSignature
 from tank.remote import Record, Remote
 from tank.results import Summary, Transfer
 from tank.signing import Signer
 from tank.store import Store
 
-_AT_ONCE = 4
+_PARALLEL_TRANSFERS = 4
 
 
 def push(
     store: Store, remote: Remote, manifests: Sequence[Manifest], signer: Signer | None, *, force: bool
 ) -> Transfer:
-    """With `force`, blobs that the remote has are sent again, which mends damaged ones."""
+    """Sends the entries. With `force`, blobs that the remote has are sent again, which repairs damaged ones."""
     remote.prepare()
     moved: dict[Blob, bool] = {}
     sent, failures, unsigned = [], [], 0
@@ -43,8 +43,8 @@ def push(
     return Transfer(tuple(sent), len(blobs), sum(blob.size for blob in blobs), tuple(failures))
 
 
-def _signature(manifest: Manifest, signer: Signer | None) -> Signature | None:
-    """Signing another machine's entry would vouch for code that was never seen here. It keeps the signature it had."""
+def _signature(manifest: Manifest, signer: Signer | None) -> ManifestSignature | None:
+    """Signs an entry, unless it has another's code. That was never seen here, so it keeps the signature it had."""
     if manifest.origin and not (signer and manifest.origin.signer == signer.public_key):
         return manifest.origin.signature
     return signer.sign(manifest) if signer else None
@@ -58,6 +58,6 @@ def _upload(remote: Remote, entry: Entry, done: dict[Blob, bool], force: bool) -
         bar(blob.size)
         return is_new
 
-    with progress.bars() as add, ThreadPoolExecutor(_AT_ONCE) as pool:
+    with progress.bars() as add, ThreadPoolExecutor(_PARALLEL_TRANSFERS) as pool:
         bars = [add(name, blob.size) for blob, name in names.items()]
         return dict(zip(names, pool.map(send, names, map(entry.paths.get, names.values()), bars), strict=True))

@@ -1,4 +1,4 @@
-"""One remote tank.
+"""Reads and writes a remote tank, which has this layout.
 
     tank.json                        marks the root, and gives the format
     blobs/ab/abcdef...               as in the local tank
@@ -7,7 +7,7 @@
     entries.json                     every key
 
 The last two are made from a listing of the records, and made again until the listing stays the same.
-So pushes need no lock: whichever writes last has seen the records of all.
+So pushes need no lock: whichever push writes last has seen the records of all the others.
 """
 
 from __future__ import annotations
@@ -29,14 +29,14 @@ import msgspec
 from tank import documents, retries, watchdog
 from tank.config import RemoteSettings
 from tank.errors import warn
-from tank.manifest import Blob, Manifest, Signature, digest_of_json
+from tank.manifest import Blob, Manifest, ManifestSignature, digest_of_json
 from tank.transport import BadEntryError, DeniedError, MissingError, Sink, Transport, TransportError
 from tank.transports import transport_for
 
 T = TypeVar("T")
 
 DEADLINE_S = 4.0
-"""For a small file, with all retries, or for each part of a large index. An unreachable remote costs this once."""
+"""A small file with all retries, or each part of a large index, may take this long. A dead remote costs this once."""
 
 _MARKER, _EVERY_KEY = "tank.json", "entries.json"
 _KEY = r"[a-z]{1,32}/[0-9a-f]{64}"
@@ -46,7 +46,7 @@ _RECORD_FILE = re.compile(rf"records/{_KEY}/[0-9a-f]{{64}}\.json")
 @dataclass(frozen=True)
 class Record:
     manifest: Manifest
-    signature: Signature | None
+    signature: ManifestSignature | None
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _Keys:
 
 
 class Remote:
-    """Every method raises TransportError for the remote's faults."""
+    """Reads and writes one remote tank. Every method raises TransportError for the remote's faults."""
 
     def __init__(self, settings: RemoteSettings, prefix: str | None) -> None:
         self.settings, self._prefix = settings, f"{prefix}/" if prefix else ""
@@ -68,12 +68,10 @@ class Remote:
 
     @functools.cached_property
     def transport(self) -> Transport:
-        url, is_signed, query = (
-            self.settings.url.partition("?") if "://" in self.settings.url else (self.settings.url, "", "")
-        )
-        return transport_for(
-            replace(self.settings, url=f"{url.rstrip('/')}/{self._prefix}".rstrip("/") + is_signed + query)
-        )
+        given = self.settings.url
+        base, separator, query = given.partition("?") if "://" in given else (given, "", "")
+        url = f"{base.rstrip('/')}/{self._prefix}".rstrip("/") + separator + query
+        return transport_for(replace(self.settings, url=url))
 
     def is_tank(self) -> bool:
         if os.path.isdir(self.settings.url) and not os.path.isdir(self.name):
@@ -81,7 +79,7 @@ class Remote:
         return self._document(_MARKER, dict) is not None
 
     def records(self, address: str) -> list[Record]:
-        """Of the key at that address, newest first. Nothing is known yet of whether they are genuine."""
+        """Returns the records of the key at that address, newest first. Their signatures are not checked yet."""
         records = (self._document(f"entries/{address}.json", _Records) or _Records(())).records
         if any(record.manifest.key.address != address for record in records):
             raise BadEntryError("it serves an entry under another key than its own")
@@ -94,7 +92,7 @@ class Remote:
         return index.keys
 
     def prepare(self) -> None:
-        """Before a push: marks an empty remote as a tank, and refuses one of a newer format."""
+        """Prepares for a push by marking an empty remote as a tank. Raises for one of a newer format."""
         if self._size_of(_MARKER, deadline=time.monotonic() + DEADLINE_S) is None:
             self._write(_MARKER, documents.encode({}), replace=False)
         if not self.is_tank():
@@ -102,7 +100,7 @@ class Remote:
         self.transport.clear_leftovers()
 
     def upload(self, blob: Blob, path: Path, *, force: bool) -> bool:
-        """Whether it had to be sent."""
+        """Uploads a blob unless the remote has it, and returns whether it was sent."""
         size = self._size_of(blob.address)
         if size == blob.size and not force:
             return False
@@ -110,7 +108,7 @@ class Remote:
         return True
 
     def publish(self, record: Record) -> None:
-        """After its blobs."""
+        """Writes a record and updates its key's index. Its blobs must have been uploaded already."""
         content, address = documents.encode(record), record.manifest.key.address
         file = f"records/{address}/{hashlib.sha256(content).hexdigest()}.json"
         if (found := self._content(file)) != content:
@@ -174,7 +172,7 @@ class Remote:
         retries.persist(lambda: self.transport.write(address, source, replace=replace))
 
     def _document(self, address: str, kind: type[T]) -> T | None:
-        """Returns None for a file that is missing, for which a bucket that may not be listed answers 403."""
+        """Parses a JSON file, or returns None if it is missing. A bucket that may not be listed answers 403 then."""
         try:
             content = self._content(address)
             return None if content is None else documents.decode(content, kind, f"{self.name}/{address}")

@@ -1,4 +1,4 @@
-"""The remotes in their order, and the rule for what may come from them."""
+"""Fetches entries from the remotes in order, and decides which of them to trust."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ from tank.transport import BadEntryError, TransportError
 _log = logging.getLogger("tankrun")
 
 # A remote that has failed is left alone for this long, so that a process with many builds waits for it once.
-_REST_S = 300
+_COOLDOWN_S = 300
 _failed_at: dict[str, float] = {}
 
-Choice = Callable[[Sequence[Manifest]], Sequence[Manifest]]
-"""Of a key's manifests on one remote, newest first: those that are wanted."""
+Chooser = Callable[[Sequence[Manifest]], Sequence[Manifest]]
+"""A chooser takes a key's manifests on one remote, newest first, and returns those to fetch."""
 
 
 class Remotes:
-    """A remote's fault is a warning and a miss. Only the local tank's faults, and the user's, are errors."""
+    """Searches the remotes. A remote's fault is a warning and a miss, and only local faults are errors."""
 
     def __init__(self, store: Store, config: Config, options: TankOptions, *, is_insistent: bool = False) -> None:
-        """An insistent one tries remotes that failed a moment ago, and leaves the reporting to its caller.
+        """With `is_insistent`, it also tries remotes that failed recently, and leaves the reporting to its caller.
 
-        It also checks each miss against the remote's index of keys, so that a lost entry is not taken for none.
+        It then also checks each miss against the remote's index of keys, so that a lost entry is reported as lost.
         """
         self._store, self._config, self._options, self._is_insistent = store, config, options, is_insistent
         self._remotes = [] if options.offline else [Remote(item, options.amdshark_prefix) for item in config.remotes]
@@ -48,8 +48,8 @@ class Remotes:
     def are_any(self) -> bool:
         return bool(self._remotes)
 
-    def fetch(self, key: Key | str, choose: Choice = lambda manifests: manifests[:1]) -> list[Manifest]:
-        """Brings the chosen entries of a key, or of its address, from the first remote that can give any."""
+    def fetch(self, key: Key | str, choose: Chooser = lambda manifests: manifests[:1]) -> list[Manifest]:
+        """Fetches the chosen entries of a key, or of its address, from the first remote that can supply any."""
         address = key if isinstance(key, str) else key.address
         for remote in self._usable():
             try:
@@ -57,15 +57,14 @@ class Remotes:
                     return [self._take(remote, manifest) for manifest in chosen]
             except (BadEntryError, NewerFormatError) as error:
                 cause = printable(str(error).replace("\n", " ").removesuffix("."))
-                self._report(
-                    f"The entry {address[: address.index('/') + 13]} at {remote.name} cannot be used: {cause}."
-                )
+                entry_id = address[: address.index("/") + 13]
+                self._report(f"The entry {entry_id} at {remote.name} cannot be used: {cause}.")
             except TransportError as error:
                 self._give_up(remote, error)
         return []
 
     def offers(self, key: Key) -> list[Manifest]:
-        """The trusted manifests that the remotes have for it. Nothing is fetched."""
+        """Returns the trusted manifests that the remotes have for a key, without fetching their files."""
         offered: list[Manifest] = []
 
         def note(offers: Sequence[Manifest]) -> Sequence[Manifest]:
@@ -76,7 +75,7 @@ class Remotes:
         return offered
 
     def addresses(self) -> list[str]:
-        """Of every key on any remote."""
+        """Returns the address of every key on any remote."""
         found: list[str] = []
         for remote in self._usable():
             try:
@@ -102,12 +101,14 @@ class Remotes:
             self._is_prefix_checked = True
             self._check_prefix()
         for remote in self._remotes:
-            is_resting = time.monotonic() - _failed_at.get(remote.name, -_REST_S) < _REST_S and not self._is_insistent
-            if remote.name not in self._broken and not is_resting:
+            is_cooling_down = (
+                time.monotonic() - _failed_at.get(remote.name, -_COOLDOWN_S) < _COOLDOWN_S and not self._is_insistent
+            )
+            if remote.name not in self._broken and not is_cooling_down:
                 yield remote
 
     def _check_prefix(self) -> None:
-        """A mistyped prefix would otherwise look like a remote that happens to have nothing."""
+        """Raises if no remote has a tank under the prefix, since a typo would otherwise look like an empty remote."""
         lacking = []
         for remote in self._usable():
             try:
@@ -120,21 +121,21 @@ class Remotes:
             raise TankError(f"There is no tank at {' or '.join(lacking)}.\nCheck --amdshark_prefix.")
 
     def _offers(self, remote: Remote, address: str) -> list[Manifest]:
-        """Its trusted manifests, each with its origin."""
-        judged = [(record, self._objection(remote, record)) for record in remote.records(address)]
-        if not judged and self._is_insistent and address in self._index_of(remote):
+        """Returns a remote's trusted manifests for an address, each with its origin."""
+        checked = [(record, self._why_untrusted(remote, record)) for record in remote.records(address)]
+        if not checked and self._is_insistent and address in self._index_of(remote):
             raise BadEntryError(
                 f"entries.json lists it, but entries/{address}.json is missing or private. Push it again"
             )
-        trusted = [record for record, objection in judged if not objection]
-        if judged and judged[0][1]:  # The newest: an older one may serve, and the user should know.
+        trusted = [record for record, objection in checked if not objection]
+        if checked and checked[0][1]:  # An older record may still be used, but the user should know why.
             self._report(
-                f"Entries at {remote.name} are skipped, because {judged[0][1]}. They hold code that would run here.\n"
+                f"Entries at {remote.name} are skipped, because {checked[0][1]}. They hold code that would run here.\n"
                 "If you trust their source, give --trusted_key, or --tank_url with --trust_remote."
             )
         return [replace(record.manifest, origin=Origin(remote.name, record.signature)) for record in trusted]
 
-    def _objection(self, remote: Remote, record: Record) -> str | None:
+    def _why_untrusted(self, remote: Remote, record: Record) -> str | None:
         if record.signature is None:
             return None if remote.settings.is_trusted else "they are not signed"
         from tank import signing
@@ -156,7 +157,7 @@ class Remotes:
             _log.info("Fetching %s from %s", printable(manifest.provenance.model) or "an entry", remote.name)
         self.moved += download(store, remote.transport, manifest.files, force=force)
         with store.writing(), store.adding():
-            self.moved += download(store, remote.transport, manifest.files)  # Whatever was collected meanwhile.
+            self.moved += download(store, remote.transport, manifest.files)  # Some may have been evicted meanwhile.
             if all(own.digest != manifest.digest for own in store.variants(manifest.key)):
                 store.record(manifest)
         self.fetched.append(manifest)

@@ -1,4 +1,4 @@
-"""What the tank's verbs give back, and the base that every public result shares."""
+"""Defines the results of the tank's commands, and the base class of every public result."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ ID_LENGTH = 12
 
 class Result:
     def to_json(self) -> dict[str, Any]:
-        """The result as plain data: what the matching command writes with --json."""
+        """Returns the result as plain data, which is what the matching command writes with --json."""
         return {"schema_version": SCHEMA_VERSION, **plain(self)}
 
 
 @dataclass(frozen=True)
 class Summary:
     id: str
-    """The start of its key's digest."""
+    """The id is the start of the key's digest."""
     kind: str
     model: str
     target: str | None
@@ -30,7 +30,7 @@ class Summary:
     created: str
     last_used: str | None
     origin: str | None
-    """The remote that it came from, or None if it was built here."""
+    """The entry came from this remote. It is None for an entry that was built here."""
 
     @classmethod
     def of(cls, manifest: Manifest, last_use: float | None = None) -> Summary:
@@ -53,7 +53,7 @@ class Listing(Result):
     root: str
     entries: tuple[Summary, ...]
     size_bytes: int
-    """Entries share files, so this is less than the sum of theirs."""
+    """Entries share files, so the total can be less than the sum of their sizes."""
 
 
 @dataclass(frozen=True)
@@ -67,31 +67,31 @@ class Audit(Result):
     entries: int
     blobs: int
     damaged: dict[str, str]
-    """The problem of each file, by its path in the tank."""
+    """This maps the path of each damaged file in the tank to its problem."""
     set_aside_in: str | None
     unreadable: dict[str, str] = field(default_factory=dict)
-    """The cause for each file or folder that could not be checked. These stay where they are."""
+    """This maps each file or folder that could not be checked to the cause. These stay where they are."""
 
 
 @dataclass(frozen=True)
 class Removal(Result):
     removed: tuple[Summary, ...]
     in_use: tuple[Summary, ...]
-    """Those that would have gone, had no process been using them."""
+    """These entries would have been removed, but a process is using them."""
     freed_bytes: int
     remaining_bytes: int
     dry_run: bool
     unreadable: dict[str, str] = field(default_factory=dict)
-    """The cause for each manifest, or folder of them, that cannot be read. While there is one, every blob stays."""
+    """This maps each unreadable manifest or folder to the cause. While there is one, no blob is removed."""
     damaged: dict[str, str] = field(default_factory=dict)
-    """The problem of each damaged manifest. While there is one, the blobs that no other manifest names stay."""
+    """This maps each damaged manifest to its problem. While there is one, unreferenced blobs are kept."""
 
 
 @dataclass(frozen=True)
 class Transfer(Result):
     entries: tuple[Summary, ...]
     blobs: int
-    """Those that had to move."""
+    """This counts the blobs that had to be transferred."""
     moved_bytes: int
     failures: tuple[str, ...] = ()
 
@@ -99,7 +99,7 @@ class Transfer(Result):
 @dataclass(frozen=True)
 class KeyPair(Result):
     path: str
-    """The private key's."""
+    """The private key is in this file."""
     public_key: str
 
 

@@ -1,4 +1,4 @@
-"""Trying again, with growing pauses."""
+"""Retries transient failures with exponential backoff."""
 
 from __future__ import annotations
 
@@ -32,9 +32,8 @@ def persist(attempt: Callable[[], T], *, deadline: float = math.inf, progress: C
         except TransientError as error:
             failures, furthest = 0 if progress() >= furthest + LEAST_BYTES else failures + 1, max(furthest, progress())
             attempts = _SLOW_ATTEMPTS if isinstance(error, SlowError) else ATTEMPTS
-            pause = min(
-                max(error.wait_s, FIRST_PAUSE_S * 2 ** (failures - 1) * random.uniform(1, 1.5)), _LONGEST_PAUSE_S
-            )
+            backoff = FIRST_PAUSE_S * 2 ** (failures - 1) * random.uniform(1, 1.5)
+            pause = min(max(error.wait_s, backoff), _LONGEST_PAUSE_S)
             if failures >= attempts or time.monotonic() + pause > deadline:
                 raise
         time.sleep(pause)

@@ -1,4 +1,4 @@
-"""From what a user calls some entries to their manifests."""
+"""Finds the manifests of the entries that a user names."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tank.store import Store
 
 
 def select(store: Store, selectors: Sequence[str], *, with_links: bool) -> list[Manifest]:
-    """A selector is what a model was called, or at least 6 digits of an id. With none, all entries are selected."""
+    """Returns the entries that match, or all with no selectors. Each is a model's name or 6 or more digits of an id."""
     manifests = store.manifests()
     chosen = [manifest for selector in selectors for manifest in _matching(store, manifests, selector)]
     if with_links:
@@ -29,7 +29,7 @@ def _matching(store: Store, manifests: Sequence[Manifest], selector: str) -> lis
     if len({manifest.key.digest for manifest in found}) > 1:
         raise TankError(f"Several entries' ids start with {selector}.\nGive more digits.")
     if not found:
-        if unreadable := store.survey().unreadable:  # It may be the very one.
+        if unreadable := store.survey().unreadable:  # It may be the entry that was meant.
             raise unreadable[0]
         nearest = difflib.get_close_matches(selector, {manifest.provenance.model for manifest in manifests}, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""Ed25519 signatures. A hash from the same remote catches only accidents, and a compiled model is native code."""
+"""Signs and checks manifests with Ed25519. A compiled model is native code, and a hash catches only accidents."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from tank.errors import TankError, writing_to
-from tank.manifest import Manifest, Signature
+from tank.manifest import Manifest, ManifestSignature
 
 _PREFIX = "ed25519:"
 _PUBLIC_KEY = re.compile(rf"{_PREFIX}[0-9a-f]{{64}}")
@@ -53,12 +53,12 @@ class Signer:
     def public_key(self) -> str:
         return _PREFIX + self.key.public_key().public_bytes_raw().hex()
 
-    def sign(self, manifest: Manifest) -> Signature:
-        return Signature(self.public_key, self.key.sign(_message(manifest)).hex())
+    def sign(self, manifest: Manifest) -> ManifestSignature:
+        return ManifestSignature(self.public_key, self.key.sign(_message(manifest)).hex())
 
 
 def public_key(given: str) -> str:
-    """From the key itself, or the path of a file that holds it."""
+    """Returns a public key, given either the key itself or the path of a file that holds it."""
     text = given
     try:
         with contextlib.suppress(ValueError), Path(given).expanduser().open("rb") as file:
@@ -72,7 +72,7 @@ def public_key(given: str) -> str:
     return text.strip().lower()
 
 
-def is_genuine(manifest: Manifest, signature: Signature) -> bool:
+def is_genuine(manifest: Manifest, signature: ManifestSignature) -> bool:
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(signature.public_key.removeprefix(_PREFIX)))
         key.verify(bytes.fromhex(signature.value), _message(manifest))
@@ -82,5 +82,5 @@ def is_genuine(manifest: Manifest, signature: Signature) -> bool:
 
 
 def _message(manifest: Manifest) -> bytes:
-    """The manifest holds its key, and a name's key holds the name."""
+    """Returns the bytes to sign. They cover the manifest's key, and so a named entry's name too."""
     return f"tankrun manifest {manifest.digest}".encode()

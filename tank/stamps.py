@@ -1,4 +1,4 @@
-"""Remembers a file's hash for as long as the file provably has not changed."""
+"""Remembers a file's hash for as long as the file's size, times and inode show that it has not changed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import msgspec
 from tank.files import hash_file, write_atomically
 from tank.manifest import Blob
 
-# File times are coarse. A file this young could be written again without its times moving.
+# File times are coarse, so a file younger than this could be written again without its times changing.
 SETTLING_NS = 2 * 10**9
 
 _Identity = tuple[int, int, int, int]
@@ -24,7 +24,7 @@ class Stamps:
         self._folder = folder
 
     def hash(self, path: Path) -> Blob:
-        """Reads the file unless its size, times and inode are as they were when it was last read."""
+        """Returns the file's hash, and reads the file only if it has changed since it was last read."""
         path.open("rb").close()  # A stamp may be another user's, and says nothing of whether we can read the file.
         before = _identity(path)
         with contextlib.suppress(OSError, msgspec.MsgspecError):
@@ -37,7 +37,7 @@ class Stamps:
         return blob
 
     def remember(self, path: Path, blob: Blob) -> None:
-        """Best effort: a read-only cache only hashes more often."""
+        """Records a file's hash if it can. In a read-only cache, files are just hashed more often."""
         with contextlib.suppress(OSError):
             if path.stat().st_mtime_ns <= time.time_ns() - SETTLING_NS:
                 write_atomically(self._stamp(path), msgspec.json.encode((_identity(path), blob)))

@@ -1,8 +1,8 @@
-"""The local tank.
+"""Stores entries in the local tank, which has this layout.
 
     blobs/ab/abcdef...                    a file, named by its SHA-256
-    entries/KIND/KEY/VARIANT.json         a manifest, written after all of its blobs; its date is its last use
-    stamps/, locks/, staging/             nothing that cannot be deleted while no build runs
+    entries/KIND/KEY/VARIANT.json         a manifest, written after all of its blobs; its mtime is its last use
+    stamps/, locks/, staging/             working files, which may be deleted while no build runs
 
 Correctness comes from private temporary files and renames alone. Locks only save repeated work.
 """
@@ -41,7 +41,7 @@ def default_root() -> Path:
 
 @dataclass
 class Survey:
-    """The manifests of a part of the tank, and the files there that might have been manifests too."""
+    """Holds the manifests in a part of the tank, and the files there that are damaged or unreadable."""
 
     manifests: list[Manifest] = field(default_factory=list)
     damaged: dict[Path, str] = field(default_factory=dict)
@@ -49,9 +49,9 @@ class Survey:
 
 
 class Store:
-    """Making one touches nothing. Reading needs no write access.
+    """Reads and writes a local tank. Creating a store touches no file, and reading needs no write access.
 
-    What it has opened or put is not collected while it lives, so it should serve one piece of work.
+    Entries that it has opened or put are not garbage-collected while it lives, so use one store for one piece of work.
     """
 
     def __init__(self, root: str | os.PathLike[str] | None = None, provenance: Provenance | None = None) -> None:
@@ -62,7 +62,7 @@ class Store:
         self._holds: list[object] = []
 
     def variants(self, key: Key) -> list[Manifest]:
-        """The key's manifests. One that is damaged is a miss, and the next build replaces it."""
+        """Returns the key's manifests. A damaged one is a miss, and the next build replaces it."""
         return self.manifests(key.address)
 
     def manifests(self, part: str = "") -> list[Manifest]:
@@ -97,7 +97,7 @@ class Store:
         return self._paths("blobs", _BLOB, on_error)
 
     def open(self, manifest: Manifest, *, is_use: bool = True) -> Entry | None:
-        """The entry, if every one of its blobs is there and has the right hash."""
+        """Returns the entry if all its blobs are present with the right hashes, and else None."""
         try:
             hold = Hold(self.path_of(manifest))
         except OSError as error:
@@ -109,13 +109,13 @@ class Store:
             self._holds.append(hold)
             with contextlib.suppress(OSError):
                 os.utime(self.path_of(manifest))
-            # What this store is then given may be made of that entry's code.
+            # Whatever is put into this store from now on may contain that entry's code.
             if manifest.origin:
                 self._borrowed_from = manifest.origin.passed_on(self._borrowed_from)
         return self._entry(manifest, hold)
 
     def get(self, key: Key) -> Entry | None:
-        """The entry of a key that has only one variant."""
+        """Opens the entry of a key that has only one variant."""
         return next(filter(None, map(self.open, self.variants(key))), None)
 
     def put(
@@ -131,21 +131,21 @@ class Store:
         return entry
 
     def record(self, manifest: Manifest) -> Entry:
-        """Writes the manifest of blobs that are already here, while `adding`."""
+        """Writes the manifest of blobs that are already here. The caller must hold `adding`."""
         with self.writing():
             write_atomically(self.path_of(manifest), manifest.encode())
             return self._entry(manifest, Hold(self.path_of(manifest)))
 
     def receive(self, finished: Path, blob: Blob) -> None:
-        """Moves in a private file whose hash has just been taken."""
-        # Dated back, so that even a write in this same instant changes what the stamp records.
+        """Moves a private file, whose hash has just been computed, into the tank as a blob."""
+        # Backdate the file, so that even a write in this same instant changes what the stamp records.
         settled = time.time_ns() - SETTLING_NS
         os.utime(finished, ns=(settled, settled))
         publish(finished, self.root / blob.address)
         self.stamps.remember(self.root / blob.address, blob)
 
     def has(self, blob: Blob) -> bool:
-        """Tells whether the blob is here and whole. One that cannot be read is a miss with a warning."""
+        """Returns whether the blob is here and intact. One that cannot be read is a miss with a warning."""
         try:
             return self.stamps.hash(self.root / blob.address) == blob
         except OSError as error:
@@ -153,20 +153,20 @@ class Store:
             return False
 
     def hash(self, path: Path) -> Blob:
-        """The hash of any file, such as a checkpoint, without reading it again while it is unchanged."""
+        """Returns the hash of any file, such as a checkpoint, without reading it again while it is unchanged."""
         return self.stamps.hash(path)
 
     def path_of(self, manifest: Manifest) -> Path:
         return self.root / "entries" / manifest.key.address / f"{digest_of_json(manifest.variant)}.json"
 
     def adding(self) -> Hold:
-        """Held from finding that a blob is here to writing its manifest. Nothing is collected meanwhile."""
+        """Returns a lock that blocks garbage collection. Hold it from finding a blob to writing its manifest."""
         (self.root / "blobs").mkdir(parents=True, exist_ok=True)
         return Hold(self.root / "blobs")
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
-        """A private folder on the tank's file system, removed afterwards."""
+        """Yields a private folder on the tank's file system, and removes it afterwards."""
         folder = self.root / "staging" / leftovers.unique_name()
         with self.writing():
             folder.mkdir(parents=True)
@@ -197,7 +197,7 @@ class Store:
             yield
 
     def writing(self) -> AbstractContextManager[None]:
-        """Explains any failure to write in its body as the cache's."""
+        """Turns any failure to write in its body into a TankError that names the cache."""
         return writing_to(self.root, "choose another cache with --local_tank_cache or TANKRUN_CACHE")
 
     def _paths(

@@ -1,4 +1,4 @@
-"""The contract between a remote and the code that moves its bytes, and the errors of that code."""
+"""Defines the interface of the transports, which move bytes to and from a remote, and their errors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ CHUNK_BYTES = 2**20
 
 
 class TransportError(Exception):
-    """Its text is a clause that names no credential."""
+    """A remote failed. The message is a clause for use in a sentence, and never holds a credential."""
 
 
 class MissingError(TransportError):
@@ -22,7 +22,7 @@ class DeniedError(TransportError):
 
 
 class BadEntryError(TransportError):
-    """One entry is damaged. The remote's others may be whole."""
+    """One entry is damaged. The remote's others may be intact."""
 
 
 class TransientError(TransportError):
@@ -40,40 +40,39 @@ class SlowError(TransientError):
 class Sink(Protocol):
     @property
     def size(self) -> int:
-        """How much of the file it has already."""
+        """Returns how many bytes of the file the sink already has."""
 
     def write(self, chunk: bytes, /) -> object:
-        """Raises once it has been given too much."""
+        """Appends a chunk, and raises if the file grows larger than expected."""
 
     def restart(self) -> None:
-        """Forgets what it has, because the whole file is coming."""
+        """Discards what has been written, because the whole file is about to be sent."""
 
 
 class Transport(Protocol):
-    """An address is a path under the remote's root, with slashes."""
+    """Moves files to and from one remote. An address is a path under the remote's root, with forward slashes."""
 
     def read(self, address: str, sink: Sink, timeout_s: float) -> None: ...
 
     def size_of(self, address: str) -> int | None:
-        """None if it is not there."""
+        """Returns a file's size, or None if it does not exist."""
 
     def write(self, address: str, source: Path | bytes, *, replace: bool) -> None:
-        """All or nothing. Without `replace`, a file that is there already counts as written."""
+        """Writes a file atomically. Without `replace`, a file that already exists counts as written."""
 
     def list(self, folder: str) -> Iterator[str]:
-        """The address of every file under the folder."""
+        """Yields the address of every file under the folder."""
 
     def clear_leftovers(self) -> None:
         """Removes what killed writes have left."""
 
 
 def error_for(status: int, retry_after: str | None, remedy: str) -> TransportError:
-    """For an HTTP status. `remedy` is for one that asks for credentials."""
+    """Returns the error for an HTTP status. `remedy` is added if the status asks for credentials."""
     if status in (404, 410):
         return MissingError(f"it answered {status}")
     if status in (408, 429) or status >= 500:
         is_seconds = retry_after is not None and retry_after.isascii() and retry_after.isdigit()
         return TransientError(f"it answered {status}", float(retry_after or 0) if is_seconds else 0)
-    return (DeniedError if status == 403 else TransportError)(
-        f"it answered {status}" + (f" ({remedy})" if status in (401, 403) else "")
-    )
+    hint = f" ({remedy})" if status in (401, 403) else ""
+    return (DeniedError if status == 403 else TransportError)(f"it answered {status}{hint}")

@@ -1,4 +1,4 @@
-"""Keeping the local tank small and whole. Only files that are named as the tank names its own are ever touched."""
+"""Garbage-collects and checks the local tank. It touches only files whose names follow the tank's own patterns."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ P = ParamSpec("P")
 
 
 def _exclusive(work: Callable[Concatenate[Store, P], Removal]) -> Callable[Concatenate[Store, P], Removal]:
-    """Runs it while no entry is being added."""
+    """Makes a function run under a lock, so that no entry is added meanwhile."""
 
     @functools.wraps(work)
     def alone(store: Store, /, *args: P.args, **kwargs: P.kwargs) -> Removal:
@@ -55,33 +55,30 @@ def collect(
     # An entry that cannot be read may need any blob, so evicting the others would free nothing.
     manifests = [] if survey.unreadable else survey.manifests
     own_use = [_last_use(store, manifest) for manifest in manifests]
-    blob_use, holders = collections.defaultdict[Blob, float](float), collections.Counter[Blob]()
+    blob_use, references = collections.defaultdict[Blob, float](float), collections.Counter[Blob]()
     for manifest, used in zip(manifests, own_use, strict=True):
         for blob in set(manifest.files.values()):
-            blob_use[blob], holders[blob] = max(blob_use[blob], used), holders[blob] + 1
-    # A program that a recent model is made of is as recent, and removing it alone would free nothing.
+            blob_use[blob], references[blob] = max(blob_use[blob], used), references[blob] + 1
+    # An entry whose blobs a recent model shares counts as equally recent, since removing it alone would free nothing.
     uses = [
         min((blob_use[blob] for blob in manifest.files.values()), default=used)
         for manifest, used in zip(manifests, own_use, strict=True)
     ]
-    size, removal = sum(blob.size for blob in holders), _Removal(store, dry_run)
+    size, removal = sum(blob.size for blob in references), _Removal(store, dry_run)
     evicted_until, kept = 0.0, set(map(store.path_of, spared))
     for used, manifest in sorted(zip(uses, manifests, strict=True), key=lambda pair: pair[0]):
         is_old = max_age_s is not None and used < time.time() - max_age_s
         is_over = max_bytes is not None and (size > max_bytes or max_bytes == 0)
-        if (
-            (is_old or is_over or used == evicted_until)
-            and store.path_of(manifest) not in kept
-            and removal.take(manifest)
-        ):
+        is_due = is_old or is_over or used == evicted_until
+        if is_due and store.path_of(manifest) not in kept and removal.take(manifest):
             evicted_until = used
-            holders.subtract(blobs := set(manifest.files.values()))
-            size -= sum(blob.size for blob in blobs if not holders[blob])
+            references.subtract(blobs := set(manifest.files.values()))
+            size -= sum(blob.size for blob in blobs if not references[blob])
     return removal.finish()
 
 
 def keep_within(store: Store, max_bytes: int | None, spared: Iterable[Manifest] = ()) -> None:
-    """After something has been added. What this process is using is held, and so stays."""
+    """Evicts entries down to the size limit after an addition. Those that this process is using stay."""
     if max_bytes is not None:
         with contextlib.suppress(TankError):
             removal = collect(store, max_bytes=max_bytes, max_age_s=None, dry_run=False, spared=spared)
@@ -100,12 +97,12 @@ def remove(store: Store, manifests: Iterable[Manifest], *, dry_run: bool) -> Rem
 
 def audit(store: Store) -> Audit:
     """Hashes every blob afresh, and moves what is damaged into a folder of its own. What cannot be read stays."""
-    survey, whole = store.survey(), 0
+    survey, intact = store.survey(), 0
     entries, damaged, unreadable = len(survey.manifests) + len(survey.damaged), survey.damaged, survey.unreadable
     for path in store.blob_paths(unreadable.append):
         try:
             if (found := hash_file(path).sha256) == path.name:
-                whole += 1
+                intact += 1
             else:
                 damaged[path] = f"its SHA-256 is {found}"
         except ABSENT:
@@ -123,11 +120,11 @@ def audit(store: Store) -> Audit:
         for path in damaged:
             (destination := aside / path.relative_to(store.root)).parent.mkdir(parents=True, exist_ok=True)
             path.rename(destination)
-    return Audit(entries, whole, _shown(store, damaged), str(aside) if damaged else None, _causes(store, unreadable))
+    return Audit(entries, intact, _shown(store, damaged), str(aside) if damaged else None, _causes(store, unreadable))
 
 
 def _problem_of(store: Store, manifest: Manifest, damaged: Container[Path]) -> str | None:
-    """Raises OSError for a blob that may not be looked at."""
+    """Returns what is wrong with an entry's blobs, or None. Raises OSError for a blob that cannot be accessed."""
     for name, blob in manifest.files.items():
         path, whose = store.root / blob.address, f"{name} of {manifest.provenance.model or 'the entry'}"
         try:

@@ -21,7 +21,7 @@ LEAST_BYTES = 16 * 2**10
 
 
 def within(seconds: float, work: Callable[[], T], has_advanced: Callable[[], bool] = lambda: False) -> T:
-    """Returns what `work` does. It raises SlowError after any stretch of `seconds` in which that did not advance."""
+    """Returns the result of `work`, or raises SlowError if it makes no progress for `seconds`."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -41,7 +41,7 @@ def read(transport: Transport, address: str, sink: Sink, seconds: float) -> None
     """Reads a file, of which `LEAST_BYTES` must come every `seconds`. Nothing writes to the sink after this returns."""
     meter = _Meter(sink)
     try:
-        # The socket's own limit only ends a thread that has been left behind.
+        # The socket's own time limit only serves to end a thread that has been abandoned.
         within(seconds, lambda: transport.read(address, meter, 2 * seconds), meter.has_advanced)
     except SlowError:
         if meter.recent_bytes:
@@ -64,7 +64,7 @@ def listing(transport: Transport, folder: str) -> list[str]:
 
 
 class _Meter:
-    """Stands before a sink, counts what passes, and shuts out a reader that has been given up on."""
+    """Wraps a sink to count the bytes written, and to reject writes from a reader that has been abandoned."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink, self._lock, self._is_closed = sink, threading.Lock(), False
@@ -84,7 +84,7 @@ class _Meter:
             self._open_sink().restart()
 
     def has_advanced(self) -> bool:
-        """It waits for a write in progress, so that a slow local disk is not blamed on the remote."""
+        """Returns whether enough arrived. It waits out a write, so that a slow disk is not blamed on the remote."""
         with self._lock:
             if self.recent_bytes < LEAST_BYTES:
                 return False

@@ -1,4 +1,4 @@
-"""Transports only move bytes. Whether they are the right ones is for `tank.download` and `tank.remote` to say."""
+"""Transports only move bytes. `tank.download` and `tank.remote` check that they are the right ones."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A folder, perhaps on a network file system. Any static web server can serve it."""
+"""Uses a folder as a remote, perhaps on a network file system. Any static web server can serve that folder."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from tank import leftovers
 from tank.errors import ABSENT
-from tank.files import files_under, publish, temporary_name
+from tank.files import files_under, replacing
 from tank.transport import CHUNK_BYTES, BadEntryError, MissingError, Sink, TransportError
 
 
@@ -29,19 +29,12 @@ class FolderTransport:
         return None
 
     def write(self, address: str, source: Path | bytes, *, replace: bool) -> None:
-        """Replacing costs nothing here: a file that is not meant to be replaced is named by its content."""
-        destination = self.root / address
-        with _explained():
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            temporary = temporary_name(destination)
-            try:
-                if isinstance(source, bytes):
-                    temporary.write_bytes(source)
-                else:
-                    shutil.copyfile(source, temporary)
-                publish(temporary, destination)
-            finally:
-                temporary.unlink(missing_ok=True)
+        """Writes a file, and ignores `replace`: a file that must not change is named by its content anyway."""
+        with _explained(), replacing(self.root / address) as temporary:
+            if isinstance(source, bytes):
+                temporary.write_bytes(source)
+            else:
+                shutil.copyfile(source, temporary)
 
     def list(self, folder: str) -> Iterator[str]:
         def refuse(error: OSError) -> NoReturn:
@@ -54,7 +47,7 @@ class FolderTransport:
         leftovers.clear_under(*(self.root / name for name in ("blobs", "entries", "records")))
 
     def _chunks(self, address: str, start: int) -> Iterator[bytes]:
-        """A generator, so that a failure to write what it reads is not taken for the remote's."""
+        """Yields a file's chunks. As a generator, it never blames the remote for the caller's failure to write them."""
         with _explained():
             if not self.root.is_dir():
                 raise TransportError("there is no such folder")

@@ -1,7 +1,7 @@
-"""Google Cloud Storage.
+"""Uses a Google Cloud Storage bucket as a remote.
 
-The client's own retries are off. They last minutes, and a download that they resume can end with wrong bytes.
-An upload has ours in their place, for each of its requests, so a failure costs one chunk and not the whole file.
+The client's own retries are off. They last minutes, and a download that they resume can end with wrong bytes. We retry
+each request of an upload ourselves, so a failure costs one chunk and not the whole file.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class GcsTransport:
         self._folder, self._credentials = folder and f"{folder}/", credentials
 
     def read(self, address: str, sink: Sink, timeout_s: float) -> None:
-        """The client does not tell whether a range was honoured. If not, the hash fails and the download restarts."""
+        """Downloads a file. The client hides whether a range was honoured, but if not, the hash check restarts it."""
         options = {"raw_download": True, "checksum": None, "retry": None, "timeout": timeout_s}
         with self._explained():
             self._blob(address).download_to_file(sink, start=sink.size or None, **options)
@@ -53,12 +53,10 @@ class GcsTransport:
         precondition = None if replace else 0
         file = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
         seconds = watchdog.STALL_S + min(size, _UPLOAD_CHUNK_BYTES) / _LEAST_UPLOAD_BYTES_PER_S
-        options = {"if_generation_match": precondition, "timeout": 2 * seconds}
+        options = {"size": size, "if_generation_match": precondition, "timeout": 2 * seconds}
         with file, self._explained(is_write=True), contextlib.suppress(_AlreadyThereError):
             try:
-                blob.upload_from_file(
-                    file, size=size, retry=lambda send: lambda: self._persist(send, seconds), **options
-                )
+                blob.upload_from_file(file, retry=lambda send: lambda: self._persist(send, seconds), **options)
             except ValueError:  # The client cannot go on when the server has kept only a part of a chunk.
                 raise TransientError("it lost a part of an upload") from None
 
@@ -68,10 +66,10 @@ class GcsTransport:
             yield from (blob.name.removeprefix(self._folder) for blob in blobs)
 
     def clear_leftovers(self) -> None:
-        """There is nothing to do, because an unfinished upload is no object."""
+        """Does nothing, because an unfinished upload leaves no object."""
 
     def _persist(self, send: Callable[[], object], seconds: float) -> object:
-        """Sends one request of an upload, and sends it again after a passing fault."""
+        """Sends one request of an upload, and retries it after a transient fault."""
 
         def attempt() -> object:
             with self._explained(is_write=True):
@@ -109,7 +107,7 @@ class GcsTransport:
 
     @functools.cached_property
     def _bucket(self) -> Any:
-        """Any client but the anonymous one looks for credentials, and asks the cloud's metadata server."""
+        """Returns the bucket, anonymously by default, because other clients query the cloud's metadata server."""
         try:
             if self._credentials is None:
                 client = storage.Client.create_anonymous_client()

@@ -1,4 +1,4 @@
-"""Any static web server. It is only read, and never asked for a listing."""
+"""Uses any static web server as a remote. It is only read, and never asked for a listing."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from tank.transport import CHUNK_BYTES, Sink, SlowError, TransientError, Transpo
 
 
 def keep_authorization(request: requests.PreparedRequest) -> requests.PreparedRequest:
-    """A session's `auth` that changes nothing. With none, requests replaces the Authorization header from ~/.netrc."""
+    """Serves as a session's `auth` and changes nothing. Without one, requests would authorise from ~/.netrc."""
     return request
 
 
 class _Session(requests.Session):
     def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
-        """After a redirect, requests reads ~/.netrc even for a session that has an `auth`, so this does not."""
+        """Keeps requests from reading ~/.netrc after a redirect, which it does even if the session has an `auth`."""
         if not self.auth:
             super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
         elif self.should_strip_auth(response.request.url, prepared_request.url):  # type: ignore[no-untyped-call]
@@ -77,7 +77,7 @@ class HttpTransport:
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """The libraries' own messages quote URLs and headers, which may hold credentials."""
+    """Replaces the libraries' errors with our own, because theirs quote URLs and headers that may hold credentials."""
     try:
         yield
     except (requests.exceptions.SSLError, urllib3.exceptions.SSLError):

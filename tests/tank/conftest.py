@@ -26,7 +26,7 @@ def no_credentials_and_short_waits(monkeypatch):
 
 @pytest.fixture
 def forbid():
-    """A function that takes away all permissions of a path until the test ends.
+    """Returns a function that takes away all permissions of a path until the test ends.
 
     Root ignores permissions through two capabilities, so the test's thread and those that it starts go without them.
     """

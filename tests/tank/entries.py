@@ -1,4 +1,4 @@
-"""Entries that need no compiler."""
+"""Makes tank entries for tests, without a compiler."""
 
 import io
 import random
@@ -32,7 +32,7 @@ def put_named(root, name="net", program=b"module {}", **request):
 
 
 def stored(root):
-    """Each whole entry's files, by what it is called. Fails on an entry that is listed and not whole."""
+    """Returns each entry's files by its model's name. Fails on an entry that is listed but not intact."""
     store = Store(root)
     entries = [store.open(manifest) for manifest in store.manifests()]
     assert all(entries)

@@ -1,4 +1,4 @@
-"""A loopback server that speaks enough HTTP and GCS for the real clients, and misbehaves on request."""
+"""Provides a loopback server that speaks enough HTTP and GCS for the real clients, and misbehaves on request."""
 
 import base64
 import contextlib
@@ -36,7 +36,7 @@ class Server(ThreadingHTTPServer):
         return next((next(faults, None) for pattern, faults in self._faults if re.search(pattern, request)), None)
 
     def handle_error(self, *_):
-        """Clients hang up on it, as they should."""
+        """Ignores the error, because clients are expected to hang up on a misbehaving server."""
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ def test_a_folder_of_other_files_is_never_written_to(entry, tmp_path):
     assert (tmp_path / "manifest.json").read_text() == "{}"
 
 
-def test_a_failed_save_leaves_the_earlier_bundle_and_no_litter(entry, tmp_path):
+def test_a_failed_save_leaves_the_earlier_bundle_and_no_temporary_files(entry, tmp_path):
     bundle.write(entry(one="1"), tmp_path / "old")
     damaged = entry(one="2", two="3")
     damaged.paths["two"].write_text("4")

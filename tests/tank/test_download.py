@@ -1,4 +1,4 @@
-"""Faults on the way down, through both real clients. A pull ends with the right bytes or with none."""
+"""Injects faults into downloads through both real clients. A pull must end with the right bytes or with none."""
 
 import os
 import random
@@ -20,7 +20,7 @@ EXPECTED = {"model": {"big.bin": BIG, "small.bin": b"small"}}
 
 @pytest.fixture
 def blob(server):
-    """The big file's name on the remote."""
+    """Returns the big file's name on the remote."""
     manifest = put("source", big_bin=BIG, small_bin=b"small")
     Tank("source").keygen()
     Tank("source").push(server.folder)
@@ -40,7 +40,7 @@ def ranges(server, blob):
     [["flip"], ["endless"], ["stall"], [429, 503, 500], ["cut", "no range"], ["cut", "wrong range"], ["cut", "flip"]],
     ids=str,
 )
-def test_a_passing_fault_is_outlasted(faults, url, server, blob):
+def test_a_transient_fault_is_retried(faults, url, server, blob):
     server.fail(blob, *faults)
     assert pull(url).failures == ()
     assert stored("local") == EXPECTED
@@ -68,7 +68,7 @@ def test_a_download_that_keeps_breaking_resumes_each_time(url, server, blob):
         (503, "answered 503"),
     ],
 )
-def test_a_lasting_fault_is_named_and_leaves_no_entry(fault, cause, url, server, blob):
+def test_a_permanent_fault_is_named_and_leaves_no_entry(fault, cause, url, server, blob):
     server.fail(blob, repeat(fault))
     (failure,) = pull(url).failures
     assert any(part in failure for part in cause.split("|"))
@@ -115,7 +115,7 @@ def test_eight_processes_agree_where_locks_do_nothing(server, blob):
     assert stored("local") == EXPECTED
 
 
-# Counts the events that touch a file or a socket, and dies at the chosen one. Forks spare each try its imports.
+# This counts the events that touch a file or a socket, and dies at the chosen one. Each try is a fork, to save imports.
 KILLED = """
 import os, signal, sys, tank.api, tank.signing, tank.transports.http, filelock
 from tests.tank.entries import content, put, stored

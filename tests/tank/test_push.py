@@ -39,7 +39,7 @@ def test_a_round_trip_through_the_gcs_emulator(key, monkeypatch):
     assert stored("local") == stored("source")
 
 
-def test_a_push_outlasts_lost_races_refusals_and_paging(server, key):
+def test_a_push_survives_lost_races_refusals_and_paging(server, key):
     for n in range(5):
         put("source", f"model {n}", data_bin=bytes([n]))
     server.fail("POST blobs/", "raced", 429, 503)
@@ -116,7 +116,7 @@ def test_a_pushed_folder_is_never_collected_as_a_local_tank():
         Tank("remote").gc(max_size=0)
 
 
-def test_a_damaged_entry_is_not_sent_and_force_mends_a_damaged_remote(key):
+def test_a_damaged_entry_is_not_sent_and_force_repairs_a_damaged_remote(key):
     blob = put("source", data_bin=b"data").files["data.bin"].address
     Tank("source").push("remote")
     flip_a_byte(Path("remote", blob))
@@ -128,7 +128,7 @@ def test_a_damaged_entry_is_not_sent_and_force_mends_a_damaged_remote(key):
 
 
 @pytest.mark.parametrize("to_folder", [False, True])
-def test_a_damaged_record_stays_in_the_index_and_its_own_push_mends_it(to_folder, server, key):
+def test_a_damaged_record_stays_in_the_index_and_its_own_push_repairs_it(to_folder, server, key):
     place = server.folder if to_folder else GCS
     for n in (1, 2):
         put(f"source{n}", variant={"cpu": n}, data_bin=bytes([n]))

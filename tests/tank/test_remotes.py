@@ -1,4 +1,4 @@
-"""What may come from a remote, and what its absence costs."""
+"""Tests which entries are accepted from a remote, and what happens when a remote is unreachable."""
 
 import json
 import shutil

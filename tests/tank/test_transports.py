@@ -1,4 +1,4 @@
-"""What the HTTP and GCS clients do with credentials and with broken uploads."""
+"""Tests what the HTTP and GCS clients do with credentials and with broken uploads."""
 
 import base64
 import socket
@@ -33,7 +33,7 @@ def netrc(monkeypatch):
 
 @pytest.fixture
 def account(server, monkeypatch):
-    """Options for an account whose tokens come from the test's server, or from another URL."""
+    """Makes options for an account whose tokens come from the test's server, or from another URL."""
 
     def options(token_url=server.url):
         def client(_):
@@ -84,7 +84,7 @@ def test_a_token_service_that_is_down_is_not_taken_for_a_refusal(server, account
     assert "credentials were refused" in failure
 
 
-def test_a_push_outlasts_a_token_service_that_is_busy(server, account, monkeypatch):
+def test_a_push_survives_a_token_service_that_is_busy(server, account, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
     server.fail("POST token", *[503] * 3)  # The client itself tries three times.
     assert Tank("source", **account()).push(GCS).failures == ()

@@ -16,7 +16,7 @@ from tests.tank.servers import BUCKET
 
 @pytest.fixture
 def entries(cache):
-    """Two entries that share a blob, and whose blobs are all old. Gives the first one's manifest."""
+    """Stores two entries that share a blob, and whose blobs are all old. Returns the first one's manifest."""
     first = put(cache, "first", own_bin=b"first", shared_bin=b"shared")
     put(cache, "second", shared_bin=b"shared")
     for path in Store(cache).blob_paths():

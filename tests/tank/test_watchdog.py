@@ -1,4 +1,4 @@
-"""Servers that never fall silent for long, and so defeat every socket's time limit."""
+"""Tests against servers that send a trickle of bytes, and so never trigger a socket's time limit."""
 
 import threading
 from itertools import repeat

@@ -1,4 +1,4 @@
-"""Tensors in the files that users bring and take away: .npy, .npz and .safetensors. Nothing is unpickled."""
+"""Reads and writes users' tensor files: .npy, .npz and .safetensors. Nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from runner.core.interface.signature import Signature
 from runner.errors import UsageError, warn
 from tank import leftovers
 from tank.errors import writing_to
-from tank.files import publish, temporary_name
+from tank.files import replacing
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 
+_MALFORMED = (ValueError, EOFError, LookupError, TypeError, AttributeError, MemoryError, zipfile.BadZipFile, zlib.error)
+
 
 def read(path: Path) -> tuple[list[Array], dict[str, Array]]:
-    """The tensors without names (a .npy's, or a .npz's arr_0, arr_1 and so on), and those with."""
+    """Returns a file's unnamed tensors (a .npy's, or a .npz's arr_0, arr_1 and so on), and its named ones."""
     check_suffix(path)
     try:
         if path.suffix.lower() == ".safetensors":
@@ -34,16 +36,7 @@ def read(path: Path) -> tuple[list[Array], dict[str, Array]]:
                 named = dict(content)
     except OSError as error:
         raise UsageError(f"Cannot read the inputs from {path}: {error.strerror or error}.") from error
-    except (
-        ValueError,
-        EOFError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except _MALFORMED as error:
         cause = "it is not that kind of file, or holds pickled objects" if "pickle" in str(error) else error
         raise UsageError(
             f"Cannot read {path} as {path.suffix}: {cause}.\nSave plain numeric arrays, as np.savez does."
@@ -61,7 +54,7 @@ def read(path: Path) -> tuple[list[Array], dict[str, Array]]:
 
 
 def read_for(signature: Signature, path: Path) -> list[Array]:
-    """A file's tensors as a compiled model's inputs: by name, or in order."""
+    """Returns a file's tensors as a compiled model's inputs, matched by name or else by order."""
     unnamed, named = read(path)
     names = [spec.name for spec in signature.inputs]
     given = dict(zip(names, unnamed, strict=False)) | named
@@ -76,7 +69,7 @@ def read_for(signature: Signature, path: Path) -> list[Array]:
 
 
 def conform(array: Array, dtype: str, name: str) -> Array:
-    """A file's array in the dtype that the model takes. Rounding is a warning, and any other change an error."""
+    """Casts a file's array to the model's dtype. Rounding gives a warning, and any other change is an error."""
     if array.dtype.name == dtype:
         return array
     with np.errstate(all="ignore"):
@@ -101,18 +94,11 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
             f"A .npy file holds one array, and the model gives {len(arrays)}.\nSave to a .npz or .safetensors file."
         )
     leftovers.clear(path.parent)
-    temporary = temporary_name(path)
-    with writing_to(path, "choose another file"):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if suffix == ".safetensors":
-                tensorfile.save(temporary, arrays, padded=False)
-            else:
-                _write_numpy(temporary, arrays, is_archive=suffix == ".npz")
-            publish(temporary, path)
-        finally:
-            if temporary.exists():
-                temporary.unlink()
+    with writing_to(path, "choose another file"), replacing(path) as temporary:
+        if suffix == ".safetensors":
+            tensorfile.save(temporary, arrays, padded=False)
+        else:
+            _write_numpy(temporary, arrays, is_archive=suffix == ".npz")
 
 
 def check_suffix(path: Path) -> None:
@@ -121,7 +107,7 @@ def check_suffix(path: Path) -> None:
 
 
 def _write_numpy(path: Path, arrays: Mapping[str, Array], *, is_archive: bool) -> None:
-    """NumPy's formats have no bfloat16, so it is widened to float32, which loses nothing."""
+    """Writes a .npy or .npz file. They have no bfloat16, so that is widened to float32, which loses nothing."""
     arrays = {name: array.astype(np.float32) if array.dtype.kind == "V" else array for name, array in arrays.items()}
     if not is_archive:
         with path.open("wb") as file:
