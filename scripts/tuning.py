@@ -1,10 +1,10 @@
-"""What the tuner finds, and how quickly. Each part starts with an empty tank.
+"""Measures how much the tuner gains, and how quickly its search converges. Each part starts with an empty tank.
 
     .venv/bin/python scripts/tuning.py [gains] [search] [--budget SECONDS]
 
-`gains` tunes five workloads that the heuristics were not written against, each within the budget. It times each anew
-beside its untuned build, and has a second tank pull the result. `search` times every schedule of each one's hottest
-kernel, and then searches them from the slowest in a quarter of the trials. Exits 1 if a figure misses its target.
+`gains` tunes five workloads that the heuristics were not written for, times each against its untuned build, and has a
+second tank pull the result. `search` times every config of each workload's hottest kernel, and then searches from the
+slowest with a quarter as many trials. The exit status is 1 if a figure misses its target.
 """
 
 from __future__ import annotations
@@ -15,9 +15,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
@@ -41,10 +40,10 @@ from runner.tuning import tasks
 from runner.tuning.search import Search
 from runner.tuning.tasks import TuningTask
 from runner.tuning.trial_builder import TrialBuilder
-from runner.tuning.trials import Local
+from runner.tuning.trials import LocalRunner
 
-_HEAT_S, _RUN_OFF_S = 0.25, 2.0
-_IN_A_RUN_OFF = 2
+_MEASURE_S, _REMEASURE_S = 0.25, 2.0
+_REMEASURED_CONFIGS = 2
 
 Workload = tuple[nn.Module, torch.Tensor]
 
@@ -86,13 +85,13 @@ def gains(folder: Path, budget_s: float) -> bool:
         default = runner.compile(model, x, cache_dir=first, disable_inductor_tuning_flags=True)
         calls = {
             "tuned": engines.public_call(unwrap(tuned), [x.numpy()]),
-            "usual": engines.public_call(unwrap(default), [x.numpy()]),
+            "default": engines.public_call(unwrap(default), [x.numpy()]),
         }
         gain = Speedup.of(*timer.time_interleaved(calls, timer.TimingPlan(5, 400, budget_s=20)).values())
         pulled, compiles = on_a_second_machine(model, x, first)
-        shared = f"{compiles} compiles" + ", and other schedules" * (pulled.recipe != tuned.recipe)
+        shared = f"{compiles} compiles" + ", and other configs" * (pulled.recipe != tuned.recipe)
         rows.append([make.__name__, str(gain), str(len(tuned.recipe.tuning)), f"{spent_s:.0f}", shared])
-        print(*rows[-1], *(f"\n  {describe_config(own.choice)}" for own in tuned.recipe.tuning), file=sys.stderr)
+        print(*rows[-1], *(f"\n  {describe_config(site.choice)}" for site in tuned.recipe.tuning), file=sys.stderr)
         ratios.append(gain.ratio)
         is_met &= (gain.ratio >= 1 or gain.is_even) and spent_s <= 1.1 * budget_s and shared == "0 compiles"
     print(f"{table(rows)}\ngeometric mean: {statistics.geometric_mean(ratios):.3f}x (target 1.05)\n", flush=True)
@@ -109,14 +108,13 @@ def on_a_second_machine(model: nn.Module, x: torch.Tensor, first: Path) -> tuple
 
 
 def search(folder: Path, budget_s: float) -> bool:
-    rows, is_met = [["workload", "kernel", "share", "schedules", "slowest", "best", "trials", "found"]], True
+    rows, is_met = [["workload", "kernel", "share", "configs", "slowest", "best", "trials", "found"]], True
     for make in WORKLOADS:
         torch.manual_seed(0)
         model, x = make()
         job = job_for(model.eval(), Arguments((x,)), options_from_keywords({"cache_dir": folder}))
-        hottest = next(
-            spot for spot in tasks.of(TrialBuilder(job, compile_model(job), folder)) if spot.kind == "kernel"
-        )
+        builder = TrialBuilder(job, compile_model(job), folder)
+        hottest = next(task for task in tasks.extract(builder) if task.kind == "kernel")
         cells, is_near = sweep(hottest)
         rows.append([make.__name__, hottest.name, f"{hottest.share:.0%}", *cells])
         print(*rows[-1], file=sys.stderr)
@@ -125,50 +123,50 @@ def search(folder: Path, budget_s: float) -> bool:
     return is_met
 
 
-def sweep(spot: TuningTask) -> tuple[list[str], bool]:
-    """Figures over the default, and whether a search from the slowest schedule comes within 3% of the best."""
-    distinct = [choice for choice in spot.search.choices if spot.twin_of(choice) == choice]
-    swept = timed(spot, distinct, _HEAT_S)
-    ranked = sorted(swept, key=lambda choice: -swept[choice])
-    trials = len(distinct) // 4 - _IN_A_RUN_OFF
-    leaders = searched(spot, ranked[-1], swept[ranked[-1]], trials)[:_IN_A_RUN_OFF] or ranked[-1:]
-    # The best of many timings is too good to be true. So one run-off chooses each side's, and another compares them.
+def sweep(task: TuningTask) -> tuple[list[str], bool]:
+    """Returns the task's table cells, and whether a search from the slowest config comes within 3% of the best."""
+    distinct = [config for config in task.search.configs if task.canonical(config) == config]
+    swept = measure(task, distinct, _MEASURE_S)
+    ranked = sorted(swept, key=lambda config: -swept[config])
+    trials = len(distinct) // 4 - _REMEASURED_CONFIGS
+    top = search_from(task, ranked[-1], swept[ranked[-1]], trials)[:_REMEASURED_CONFIGS] or ranked[-1:]
+    # The best of many noisy timings is optimistic. A second timing picks each side's best, and a third compares them.
     best, found = (
-        max(timed(spot, side, _RUN_OFF_S).items(), key=lambda pair: pair[1])[0] for side in (ranked[:6], leaders)
+        max(measure(task, side, _REMEASURE_S).items(), key=lambda pair: pair[1])[0] for side in (ranked[:6], top)
     )
-    final = timed(spot, [*{best, found}], 3 * _RUN_OFF_S)
+    final = measure(task, [*{best, found}], 3 * _REMEASURE_S)
     print(f"best: {describe_config(best)}\nfound: {describe_config(found)}", file=sys.stderr)
-    slowest, top, own = (f"{gain:.2f}x" for gain in (swept[ranked[-1]], final[best], final[found]))
-    return [str(len(distinct)), slowest, top, str(len(distinct) // 4), own], final[found] >= 0.97 * max(1, final[best])
+    slowest, best_gain, found_gain = (f"{gain:.2f}x" for gain in (swept[ranked[-1]], final[best], final[found]))
+    cells = [str(len(distinct)), slowest, best_gain, str(len(distinct) // 4), found_gain]
+    return cells, final[found] >= 0.97 * max(1, final[best])
 
 
-def searched(spot: TuningTask, start: KernelConfig, start_gain: float, trials: int) -> list[KernelConfig]:
-    """The leaders of a search that takes `start` for the default, and knows nothing of the real one's time."""
-    own, poor, known = spot.search.knobs, Knobs(), dict[KernelConfig, float | None]()
-    for name, setting in own.settings(start).items():
-        poor(name, setting, own.offered[name])  # type: ignore[type-var]
-    poor.cost = own.cost
-    searcher = Search(poor)
-    real = functools.cache(lambda choice: spot.twin_of(own.choice(poor.settings(choice))))
-    times = {start: start_gain}
-    while len(times) <= trials and (proposals := searcher.proposals(known, 1)):
-        if real(choice := proposals[0][0]) not in times:
-            times |= timed(spot, [real(choice)], _HEAT_S)
-        known[choice] = times[real(choice)] / start_gain
-    return list(dict.fromkeys(map(real, searcher.leaders(known))))
+def search_from(task: TuningTask, start: KernelConfig, start_gain: float, trials: int) -> list[KernelConfig]:
+    """Returns the best configs of a search that treats `start` as the default, and is not told the real one's time."""
+    knobs, slow_knobs, known = task.search.knobs, Knobs(), dict[KernelConfig, float | None]()
+    for name, setting in knobs.settings(start).items():
+        slow_knobs(name, setting, knobs.offered[name])  # type: ignore[type-var]
+    slow_knobs.cost = knobs.cost
+    searcher, measured = Search(slow_knobs), {start: start_gain}
+    real = functools.cache(lambda config: task.canonical(knobs.choice(slow_knobs.settings(config))))
+    while len(measured) <= trials and (proposals := searcher.proposals(known, 1)):
+        if real(config := proposals[0][0]) not in measured:
+            measured |= measure(task, [real(config)], _MEASURE_S)
+        known[config] = measured[real(config)] / start_gain
+    return list(dict.fromkeys(map(real, searcher.ranking(known))))
 
 
-def timed(spot: TuningTask, choices: Sequence[KernelConfig], seconds: float) -> dict[KernelConfig, float]:
-    found = {}
-    for position, outcome in Local().run([spot.trial(choice, seconds) for choice in choices]):
+def measure(task: TuningTask, configs: Sequence[KernelConfig], seconds: float) -> dict[KernelConfig, float]:
+    speedups = {}
+    for position, outcome in LocalRunner().run([task.trial(config, seconds) for config in configs]):
         if not outcome.gain:
-            sys.exit(f"{describe_config(choices[position])}: {outcome.kind}, {outcome.detail}")
-        found[choices[position]] = outcome.gain.ratio
-    return found
+            sys.exit(f"{describe_config(configs[position])}: {outcome.kind}, {outcome.detail}")
+        speedups[configs[position]] = outcome.gain.ratio
+    return speedups
 
 
 def main() -> int:
-    parts: dict[str, Callable[[Path, float], Any]] = {part.__name__: part for part in (gains, search)}
+    parts = {"gains": gains, "search": search}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--budget", type=float, default=300)

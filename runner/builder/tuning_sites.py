@@ -11,7 +11,7 @@ from runner.codegen import tile_overrides
 from runner.codegen.kernels import generation
 from runner.codegen.kernels.executable import KernelKey
 from runner.core.recipes import EXTRA_FLAGS, Recipe
-from runner.core.schedules import KernelConfig, Knobs, SiteConfig, describe_config, site_of
+from runner.core.schedules import Knobs, SiteConfig, describe_config, site_of
 from runner.core.targets.target import Target
 from runner.errors import warn
 from runner.graph.passes.convolutions import Algorithm
@@ -24,10 +24,10 @@ FLAGS = "flags"
 
 @dataclass(frozen=True)
 class TuningSites:
-    """Holds the things in a program that can be tuned. Each is under the name that `site_of` gives its text."""
+    """Holds the things in a program that can be tuned, each under the name that `site_of` derives from its text."""
 
     program: str
-    """This is the text of the whole program's site, whose knobs are the compiler's flags and IREE's own dispatches."""
+    """This text names the whole program. Its knobs are compiler flags and the tile sizes of IREE's own kernels."""
     algorithms: Mapping[str, Algorithm]
     kernels: Mapping[str, KernelKey]
 
@@ -36,8 +36,8 @@ class TuningSites:
         return site_of(self.program), *self.algorithms, *self.kernels
 
     def allow(self, tuned: SiteConfig, target: Target) -> bool:
-        if use := self.kernels.get(tuned.site):
-            return generation.knobs_of(use, target).allow(tuned.choice)
+        if key := self.kernels.get(tuned.site):
+            return generation.knobs_of(key, target).allow(tuned.choice)
         if algorithm := self.algorithms.get(tuned.site):
             return algorithm.knobs.allow(tuned.choice)
         return program_knobs(target, (name for name, _ in tuned.choice if name != FLAGS)).allow(tuned.choice)
@@ -45,21 +45,20 @@ class TuningSites:
 
 @dataclass(frozen=True)
 class TunedUnit:
-    """A rewritten unit with its tuning sites. Its recipe has the configurations that were chosen for them."""
+    """Pairs a rewritten unit with its tuning sites. The unit's recipe has the configs that were chosen for them."""
 
     rewritten: RewrittenUnit
     sites: TuningSites
     site_names: tuple[str, ...]
-    """These also include the kernels that the default has and that a change of algorithm has replaced."""
+    """The names cover `sites`, and also the default's kernels that a change of algorithm has replaced."""
     applied: AppliedTuning | None = None
 
     @classmethod
     def default(cls, rewritten: RewrittenUnit, program: Key, target: Target) -> TunedUnit:
         parts = {name: program.parts[name] for name in ("graph", "signature", "options")}
         text = f"program {Key('program', parts).digest} by {rewritten.recipe.name}"
-        sites = TuningSites(
-            text, {site_of(item.text): item for item in rewritten.algorithms}, _kernels(rewritten, target)
-        )
+        algorithms = {site_of(algorithm.text): algorithm for algorithm in rewritten.algorithms}
+        sites = TuningSites(text, algorithms, _kernels(rewritten, target))
         return cls(rewritten, sites, sites.names)
 
     @property
@@ -102,19 +101,19 @@ def with_configs(
     """Applies what `look_up` gives for each site. Algorithms come first, since they decide the kernels."""
 
     def allowed(sites: TuningSites, names: Iterable[str]) -> list[SiteConfig]:
-        found = look_up(list(names))
-        for refused in (tuned for tuned in found if not sites.allow(tuned, target)):
+        configs = look_up(list(names))
+        for refused in (tuned for tuned in configs if not sites.allow(tuned, target)):
             config = printable(describe_config(refused.choice))
-            warn(f"A tuning record is ignored. Its op has no such schedule: {config}.")
-        return [tuned for tuned in found if sites.allow(tuned, target)]
+            warn(f"A tuning record is ignored. Its op has no such config: {config}.")
+        return [tuned for tuned in configs if sites.allow(tuned, target)]
 
     rewritten, sites = default.rewritten, default.sites
     if algorithms := allowed(sites, sites.algorithms):
         rewritten = unit.rewrite(replace(default.recipe, tuning=tuple(algorithms)))
         sites = replace(sites, kernels=_kernels(rewritten, target))
     tuning = (*algorithms, *allowed(sites, [site_of(sites.program), *sites.kernels]))
-    whole: KernelConfig = next((tuned.choice for tuned in tuning if tuned.site == site_of(sites.program)), ())
-    settings = {name: str(setting) for name, setting in whole}
+    program_config = next((tuned.choice for tuned in tuning if tuned.site == site_of(sites.program)), ())
+    settings = {name: str(setting) for name, setting in program_config}
     flags = EXTRA_FLAGS[target.backend][settings.pop(FLAGS, "usual")]
     recipe = replace(
         default.recipe,
@@ -122,9 +121,8 @@ def with_configs(
         compiler_flags=(*default.recipe.compiler_flags, *flags),
         steering=tuple(settings.items()),
     )
-    return TunedUnit(
-        replace(rewritten, recipe=recipe), sites, tuple(dict.fromkeys((*default.site_names, *sites.names)))
-    )
+    site_names = tuple(dict.fromkeys((*default.site_names, *sites.names)))
+    return TunedUnit(replace(rewritten, recipe=recipe), sites, site_names)
 
 
 def _kernels(rewritten: RewrittenUnit, target: Target) -> dict[str, KernelKey]:

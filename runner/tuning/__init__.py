@@ -1,1 +1,1 @@
-"""Finding faster schedules: where the time is, which to try next, and a fair race for each."""
+"""The autotuner finds a model's hotspots, proposes configs for them, and times each against the default."""

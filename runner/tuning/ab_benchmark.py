@@ -1,4 +1,7 @@
-"""The child process in which a candidate is checked, and then timed in turns with the program that it would replace."""
+"""Checks a candidate program's outputs, and then times it against the baseline, which is the untuned program.
+
+It runs as a child process, so a candidate that crashes or hangs does not take the tuner with it.
+"""
 
 from __future__ import annotations
 
@@ -22,67 +25,60 @@ from runner.perf.bench.results import Speedup
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.session import Session
 from runner.runtime.verify.compare import compare
+from runner.tuning.results import TrialOutcome
 
-# Each side is a program and its weights.
-HOLDER, CANDIDATE = ("holder.vmfb", "holder.safetensors"), ("candidate.vmfb", "candidate.safetensors")
+BASELINE_PROGRAM, BASELINE_WEIGHTS = "baseline.vmfb", "baseline.safetensors"
+CANDIDATE_PROGRAM, CANDIDATE_WEIGHTS = "candidate.vmfb", "candidate.safetensors"
 INPUTS, EXPECTED = "inputs.safetensors", "expected.safetensors"
 
-_FEWEST_PAIRS = 8
-_CLEAR_LOSS = 0.93
-_LEEWAY = 2
+_MIN_PAIRS = 8
+_EARLY_STOP_SPEEDUP = 0.93
+_ERROR_MARGIN = 2
 
 
 @dataclass(frozen=True)
-class Rules:
+class ABSettings:
     signature: Signature
-    settings: DeviceSettings
+    device: DeviceSettings
     seconds: float
-    """Of timing, unless the candidate clearly loses."""
-    sweep_bytes: int = 0
-    """Read before each call, to push out of the caches what the rest of the model would."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    wrong: str | None = None
-    gain: Speedup | None = None
+    """Timing goes on for this long, unless the first pairs of calls show that the candidate is clearly slower."""
+    flush_bytes: int = 0
+    """This many bytes are read before each call, to evict from the caches what the rest of the model would evict."""
 
 
 def main() -> None:
     try:
         with process.passing_on(DeviceError):
-            verdict = judge(msgspec.convert(json.load(sys.stdin), Rules), Path())
-        print(f"\n{msgspec.json.encode(verdict).decode()}", end="")
+            outcome = run(msgspec.convert(json.load(sys.stdin), ABSettings), Path())
+        print(f"\n{msgspec.json.encode(outcome).decode()}", end="")
     except RunnerError as error:
         sys.exit(str(error).replace("\n", " "))
 
 
-def judge(rules: Rules, folder: Path) -> Verdict:
-    """Checks the candidate whose files are in the folder, and times it if it is right."""
-    inputs, expected = ([*map(aligned, tensorfile.load(folder / name).values())] for name in (INPUTS, EXPECTED))
-    holder, candidate = (
-        Session(folder / program, folder / weights, rules.signature, rules.settings)
-        for program, weights in (HOLDER, CANDIDATE)
-    )
-    for golden, own, actual in zip(expected, holder.run(inputs), candidate.run(inputs), strict=True):
-        if problem := _problem(actual, own, golden):
-            return Verdict(wrong=problem)
-    return Verdict(gain=_race(_call(holder, inputs), _call(candidate, inputs), rules))
+def run(settings: ABSettings, folder: Path) -> TrialOutcome:
+    """Checks the candidate whose files are in the folder, and times it if its outputs are correct."""
+    inputs, goldens = ([*map(aligned, tensorfile.load(folder / name).values())] for name in (INPUTS, EXPECTED))
+    baseline = Session(folder / BASELINE_PROGRAM, folder / BASELINE_WEIGHTS, settings.signature, settings.device)
+    candidate = Session(folder / CANDIDATE_PROGRAM, folder / CANDIDATE_WEIGHTS, settings.signature, settings.device)
+    for golden, baseline_output, actual in zip(goldens, baseline.run(inputs), candidate.run(inputs), strict=True):
+        if mismatch := _mismatch(actual, baseline_output, golden):
+            return TrialOutcome("wrong answer", None, mismatch)
+    return TrialOutcome("timed", _speedup(_call(baseline, inputs), _call(candidate, inputs), settings))
 
 
-def _problem(actual: Array, holders: Array, golden: Array) -> str | None:
-    """The holder has been verified. Where its rounding exceeds the usual bounds, a candidate's may too."""
-    own = compare("", holders, golden)
-    if own.relative_error is None or own.worst_error is None or own.rtol is None or own.atol is None:
-        return compare("", actual, golden if own.passed else holders).problem
-    bounds = max(own.rtol, _LEEWAY * own.relative_error), max(own.atol, _LEEWAY * own.worst_error)
+def _mismatch(actual: Array, baseline: Array, golden: Array) -> str | None:
+    """Says what is wrong with an output. The baseline is verified, so the tolerances widen to cover its own error."""
+    check = compare("", baseline, golden)
+    if check.relative_error is None or check.worst_error is None or check.rtol is None or check.atol is None:
+        return compare("", actual, golden if check.passed else baseline).problem
+    bounds = max(check.rtol, _ERROR_MARGIN * check.relative_error), max(check.atol, _ERROR_MARGIN * check.worst_error)
     return compare("", actual, golden, *bounds).problem
 
 
 def _call(session: Session, inputs: Sequence[Array]) -> Callable[[], object]:
     if session.settings.driver != "cuda":
         return functools.partial(session.run, inputs)
-    import torch  # noqa: F401  With it, the inputs and the results stay on the device.
+    import torch  # noqa: F401  Once torch is imported, the inputs and the results stay on the GPU.
 
     from runner.perf.bench import engines, torch_gpu
 
@@ -90,19 +86,20 @@ def _call(session: Session, inputs: Sequence[Array]) -> Callable[[], object]:
     return torch_gpu.to_its_end(call, torch_gpu.device_of(session.settings))
 
 
-def _race(holder: Callable[[], object], candidate: Callable[[], object], rules: Rules) -> Speedup:
-    """Both run on the same workers, so they can alternate call by call, and each pair meets one mood of the machine."""
-    ballast, times = np.ones(rules.sweep_bytes // 8), {holder: list[list[float]](), candidate: list[list[float]]()}
-    for call in (holder, candidate) * 2:
-        call()
-    end, pairs = time.monotonic() + rules.seconds, 0
-    while pairs < _FEWEST_PAIRS or time.monotonic() < end:
-        for call in (holder, candidate)[:: 1 if pairs % 2 else -1]:
-            ballast[::8].sum()
+def _speedup(baseline: Callable[[], object], candidate: Callable[[], object], settings: ABSettings) -> Speedup:
+    """Times the two programs alternately on one thread pool, so that changes in machine load affect both alike."""
+    flush_buffer = np.ones(settings.flush_bytes // 8)
+    times: dict[object, list[list[float]]] = {baseline: [], candidate: []}
+    for warm_up in (baseline, candidate) * 2:
+        warm_up()
+    end, pairs = time.monotonic() + settings.seconds, 0
+    while pairs < _MIN_PAIRS or time.monotonic() < end:
+        for call in (baseline, candidate) if pairs % 2 else (candidate, baseline):
+            flush_buffer[::8].sum()  # This reads one number from each 64-byte cache line.
             start = time.perf_counter()
             call()
             times[call].append([time.perf_counter() - start])
         pairs += 1
-        if pairs == _FEWEST_PAIRS and (Speedup.of(times[candidate], times[holder]).high or 1) < _CLEAR_LOSS:
+        if pairs == _MIN_PAIRS and (Speedup.of(times[candidate], times[baseline]).high or 1) < _EARLY_STOP_SPEEDUP:
             break
-    return Speedup.of(times[candidate], times[holder])
+    return Speedup.of(times[candidate], times[baseline])

@@ -1,4 +1,4 @@
-"""Trials on a Dask cluster."""
+"""Runs trials on those workers of a Dask cluster that have the same device as this machine."""
 
 from __future__ import annotations
 
@@ -15,55 +15,52 @@ from runner.core.options.table import Options
 from runner.errors import RunnerError, UsageError
 from runner.runtime.artifact import Description
 from runner.runtime.devices import DeviceSettings
-from runner.tuning.trials import Executor, Trial, TrialOutcome
+from runner.tuning.results import TrialOutcome
+from runner.tuning.trials import Trial, TrialRunner
 from tank.holds import Hold
 
 
 @contextlib.contextmanager
-def for_trials(options: Options, description: Description, scope: TuningScope) -> Iterator[Executor]:
+def connect(options: Options, description: Description, scope: TuningScope) -> Iterator[TrialRunner]:
     with Cluster.at(options) as cluster:
-        scopes = cluster.ask(_scope_here, options, description)
-        if not (fit := [worker for worker, own in scopes.items() if own == scope]):
-            others = ", ".join(sorted({own.machine if own else "no such device" for own in scopes.values()}))
+        scopes = cluster.ask(_worker_scope, options, description)
+        if not (matching := [worker for worker in scopes if scopes[worker] == scope]):
+            others = ", ".join(sorted({other.machine if other else "no such device" for other in scopes.values()}))
             raise UsageError(
                 f"No worker has {scope.machine}, which this machine has. They have: {others}.\n"
                 "Tune from a machine like theirs, or give --threads."
             )
-        yield _Workers(cluster, fit)
+        yield _ClusterRunner(cluster, matching)
 
 
-class _Workers:
+class _ClusterRunner:
     def __init__(self, cluster: Cluster, workers: Sequence[str]) -> None:
-        self._cluster, self._workers = cluster, workers
-
-    @property
-    def width(self) -> int:
-        return len(self._workers)
+        self._cluster, self._workers, self.batch_size = cluster, workers, len(workers)
 
     def run(self, trials: Sequence[Trial]) -> Iterator[tuple[int, TrialOutcome]]:
-        for position, outcome in self._cluster.map(_run_here, map(_with_contents, trials), self._workers):
+        for position, outcome in self._cluster.map(_run_on_worker, map(_with_contents, trials), self._workers):
             yield position, outcome or TrialOutcome("lost")
 
 
 def _with_contents(trial: Trial) -> Trial:
+    """Replaces each path by the file's bytes, since a worker may not share this machine's disk."""
     contents = {path: path.read_bytes() for path in trial.files.values() if isinstance(path, Path)}
-    return replace(
-        trial, files={name: contents[own] if isinstance(own, Path) else own for name, own in trial.files.items()}
-    )
+    files = {name: contents[file] if isinstance(file, Path) else file for name, file in trial.files.items()}
+    return replace(trial, files=files)
 
 
-def _scope_here(options: Options, description: Description) -> TuningScope | None:
+def _worker_scope(options: Options, description: Description) -> TuningScope | None:
     with contextlib.suppress(RunnerError):
         if not description.target.why_not_here(options.device_index):
             return TuningScope.of(description.target, DeviceSettings.choose(options, description.work))
     return None
 
 
-def _run_here(trial: Trial) -> TrialOutcome:
-    """Workers that share a host may compile together, and each times alone."""
-    (turns := Path(tempfile.gettempdir(), f"tankrun-timing-{os.getuid()}")).mkdir(exist_ok=True)
+def _run_on_worker(trial: Trial) -> TrialOutcome:
+    """Compiles and times a trial. Workers on one host may compile at once, but each has the host to itself to time."""
+    (lock := Path(tempfile.gettempdir(), f"tankrun-timing-{os.getuid()}")).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        with Hold(turns):
+        with Hold(lock):
             failure = trial.compile(Path(folder))
-        with Hold(turns, alone=True):
+        with Hold(lock, alone=True):
             return failure or trial.run(Path(folder))

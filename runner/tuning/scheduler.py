@@ -1,4 +1,8 @@
-"""The search for one model, within its time: heats for each site, and a final in the whole model."""
+"""Divides a model's time budget among its tuning tasks.
+
+It measures candidates briefly, and then measures each task's best ones again for longer. It leaves enough time for an
+end-to-end check, which times the winners together in the whole model.
+"""
 
 from __future__ import annotations
 
@@ -9,134 +13,118 @@ from dataclasses import dataclass
 
 from runner.core.schedules import KernelConfig, SiteConfig
 from runner.errors import BuildError
+from runner.tuning.results import TrialOutcome
 from runner.tuning.tasks import TuningTask
 from runner.tuning.trial_builder import TrialBuilder
-from runner.tuning.trials import Executor, Trial, TrialOutcome
+from runner.tuning.trials import LocalRunner, Trial, TrialRunner
 
 _log = logging.getLogger("tankrun")
 
-_HEAT_S, _RUN_OFF_S, _FINAL_S = 0.25, 1.0, 4.0
-_CALLS_IN_A_HEAT, _CALLS_IN_A_FINAL = 40, 200
-_IN_A_RUN_OFF = 2
-_LEAST_HOPE = 0.002
-"""A site's search ends when no trial is expected to save this share of its time."""
-_LEAST_GAIN = 1.01
+_MEASURE_S, _REMEASURE_S, _MAX_MODEL_S = 0.25, 1.0, 4.0
+_MEASURE_CALLS, _END_TO_END_CALLS = 40, 200
+_REMEASURED_CONFIGS = 2
+_MIN_IMPROVEMENT = 0.002
+"""A task's search ends when no trial is expected to save this fraction of the task's time."""
+_MIN_GAIN = 1.01
 _TRIAL_S = 1.0
 _REPORT_S = 10
 
 
 @dataclass(frozen=True)
-class Finalist:
-    spot: TuningTask
-    choice: KernelConfig
+class Winner:
+    task: TuningTask
+    config: KernelConfig
     gain: float
-
-    @property
-    def tuned(self) -> SiteConfig:
-        return SiteConfig(self.spot.site, self.choice)
-
-    @property
-    def saving(self) -> float:
-        return self.spot.saving(self.gain)
 
 
 class Scheduler:
-    def __init__(self, shop: TrialBuilder, spots: Sequence[TuningTask], executor: Executor, build_s: float) -> None:
-        """`build_s` is about how long the whole model takes to build."""
-        self._shop, self._spots, self._executor, self._build_s = shop, spots, executor, build_s
-        self._costs = {spot.site: _TRIAL_S + (0 if spot.kind == "kernel" else build_s) for spot in spots}
-        self._reported = 0.0
+    def __init__(self, builder: TrialBuilder, tasks: Sequence[TuningTask], runner: TrialRunner, build_s: float) -> None:
+        """Takes in `build_s` an estimate of how long the whole model takes to build."""
+        self._builder, self.tasks, self._runner = builder, tasks, runner
+        self._trial_s = {task.site: _TRIAL_S + (0 if task.kind == "kernel" else build_s) for task in tasks}
+        self._model_measure_s = min(_MAX_MODEL_S, max(_MEASURE_S, _MEASURE_CALLS * builder.call_s))
+        self._end_to_end_s = min(_MAX_MODEL_S, max(_REMEASURE_S, _END_TO_END_CALLS * builder.call_s))
+        self._finish_s = 2 * build_s + self._end_to_end_s  # The end-to-end check and the tuned model each need a build.
+        self._reported_at = 0.0
 
-    def search(self, deadline: float) -> list[Finalist]:
-        """It leaves the time for a final and a build before the deadline. Gives the greatest savers first."""
-        while heat := self._next(deadline - self._reserve()):
-            (spot, choices), start = heat, time.monotonic()
-            seconds = _HEAT_S if spot.kind == "kernel" else self._whole_s(_CALLS_IN_A_HEAT, _HEAT_S)
-            if timed := self._run(spot, choices, seconds):
-                self._costs[spot.site] = (time.monotonic() - start) / len(timed)
-            self._report()
-        finalists: list[Finalist] = []
-        for spot in sorted(self._spots, key=lambda spot: -self._saving_so_far(spot)):
-            # The best of many timings is too good to be true, so a new one decides.
-            if not finalists or time.monotonic() < deadline - self._final_s:
-                outcomes = self._run(spot, self._leaders(spot), _RUN_OFF_S if spot.kind == "kernel" else self._race_s)
-                wins = [Finalist(spot, choice, o.gain.ratio) for choice, o in outcomes.items() if o.is_win and o.gain]
-                finalists += sorted(wins, key=lambda win: -win.gain)[:1]
-        return sorted(finalists, key=lambda finalist: -finalist.saving)
+    def search(self, deadline: float) -> list[Winner]:
+        """Returns the best config of each task that beat its default, ordered by the time saved, largest first."""
+        while batch := self._next_batch(deadline - self._reserved_s()):
+            (task, configs), start = batch, time.monotonic()
+            if outcomes := self._measure(task, configs, _MEASURE_S if task.kind == "kernel" else self._model_measure_s):
+                self._trial_s[task.site] = (time.monotonic() - start) / len(outcomes)
+            self._report_progress()
+        winners: list[Winner] = []
+        for task in sorted(self.tasks, key=lambda task: -self._saving_so_far(task)):
+            # The best of many noisy timings is optimistic, so a fresh measurement decides.
+            if not winners or time.monotonic() < deadline - self._finish_s:
+                seconds = _REMEASURE_S if task.kind == "kernel" else self._end_to_end_s
+                outcomes = self._measure(task, self._top_configs(task), seconds)
+                wins = [Winner(task, config, o.gain.ratio) for config, o in outcomes.items() if o.is_win and o.gain]
+                winners += sorted(wins, key=lambda win: -win.gain)[:1]
+        return sorted(winners, key=lambda winner: -winner.task.saving(winner.gain))
 
     @property
     def next_trial_s(self) -> float | None:
-        """The time that the cheapest promising trial would need, with the timing of the whole model after it.
+        """Returns the time needed to run one more trial and then finish, or None if no config is worth a trial."""
+        costs = [self._trial_s[task.site] for task in self.tasks if self._promising(task, 1)]
+        return min(costs) + self._reserved_s() if costs else None
 
-        It is None when no schedule is left that is worth a trial.
-        """
-        costs = [self._costs[spot.site] for spot in self._spots if self._promising(spot, 1)]
-        return min(costs) + self._reserve() if costs else None
-
-    def final(self, tuning: Sequence[SiteConfig], executor: Executor) -> TrialOutcome:
-        _log.info("Timing the whole model with %d tuned sites", len(tuning))
-        ((_, outcome),) = executor.run([self._shop.whole(tuning, self._race_s)])
+    def check_end_to_end(self, configs: Sequence[SiteConfig]) -> TrialOutcome:
+        """Times the whole model with these configs against the untuned model, on this machine."""
+        _log.info("Timing the whole model with %d tuned sites", len(configs))
+        ((_, outcome),) = LocalRunner().run([self._builder.model_trial(configs, self._end_to_end_s)])
         return outcome
 
-    def _next(self, deadline: float) -> tuple[TuningTask, list[KernelConfig]] | None:
-        """From the site where a second of search is expected to save the most."""
-        best, heat = 0.0, None
-        for spot in self._spots:
-            count = min(self._executor.width, int((deadline - time.monotonic()) / self._costs[spot.site]))
-            proposals = self._promising(spot, count)
-            if proposals and (worth := proposals[0][1] * spot.share / self._costs[spot.site]) > best:
-                best, heat = worth, (spot, [choice for choice, _ in proposals])
-        return heat
+    def _next_batch(self, deadline: float) -> tuple[TuningTask, list[KernelConfig]] | None:
+        """Picks the task where a second of search is expected to save the most, and the configs to try for it."""
+        best, batch = 0.0, None
+        for task in self.tasks:
+            count = min(self._runner.batch_size, int((deadline - time.monotonic()) / self._trial_s[task.site]))
+            proposals = self._promising(task, count)
+            if proposals and (priority := proposals[0][1] * task.share / self._trial_s[task.site]) > best:
+                best, batch = priority, (task, [config for config, _ in proposals])
+        return batch
 
-    def _promising(self, spot: TuningTask, count: int) -> list[tuple[KernelConfig, float]]:
-        return [pair for pair in spot.search.proposals(spot.journal.gains, count) if pair[1] >= _LEAST_HOPE]
+    def _promising(self, task: TuningTask, count: int) -> list[tuple[KernelConfig, float]]:
+        return [pair for pair in task.search.proposals(task.log.gains, count) if pair[1] >= _MIN_IMPROVEMENT]
 
-    def _run(
-        self, spot: TuningTask, choices: Sequence[KernelConfig], seconds: float
+    def _measure(
+        self, task: TuningTask, configs: list[KernelConfig], seconds: float
     ) -> dict[KernelConfig, TrialOutcome]:
-        """Notes what comes of each, and gives that for those that needed a trial."""
-        trials, twins, outcomes = dict[KernelConfig, Trial](), dict[KernelConfig, KernelConfig](), {}
-        for choice in choices:
+        """Logs an outcome for every config, and returns the outcomes of those that needed a trial."""
+        trials, duplicates, outcomes = dict[KernelConfig, Trial](), dict[KernelConfig, KernelConfig](), {}
+        for config in configs:
             try:
-                if (twin := spot.twin_of(choice)) == choice:
-                    trials[choice] = spot.trial(choice, seconds)
+                if (canonical := task.canonical(config)) == config:
+                    trials[config] = task.trial(config, seconds)
                 else:
-                    twins[choice] = twin
+                    duplicates[config] = canonical
             except BuildError as error:
-                spot.journal.note(choice, TrialOutcome("compile error", None, error.headline))
-        for position, outcome in self._executor.run([*trials.values()]):
-            outcomes[choice := [*trials][position]] = outcome
-            spot.journal.note(choice, outcome)
-        for choice, twin in twins.items():
-            spot.journal.note_duplicate(choice, twin)
+                task.log.add(config, TrialOutcome("compile error", None, error.headline))
+        for position, outcome in self._runner.run([*trials.values()]):
+            outcomes[config := [*trials][position]] = outcome
+            task.log.add(config, outcome)
+        for config, canonical in duplicates.items():
+            task.log.add_duplicate(config, canonical)
         return outcomes
 
-    def _leaders(self, spot: TuningTask) -> list[KernelConfig]:
-        gains, outcomes = spot.journal.gains, spot.journal.outcomes
-        timed = (choice for choice in spot.search.leaders(gains) if outcomes[choice].kind == "timed")
-        faster = [choice for choice in timed if (gains[choice] or 0) >= _LEAST_GAIN]
-        return faster[: _IN_A_RUN_OFF if spot.kind == "kernel" else 1]
+    def _top_configs(self, task: TuningTask) -> list[KernelConfig]:
+        gains, outcomes = task.log.gains, task.log.outcomes
+        timed = (config for config in task.search.ranking(gains) if outcomes[config].kind == "timed")
+        faster = [config for config in timed if (gains[config] or 0) >= _MIN_GAIN]
+        return faster[: _REMEASURED_CONFIGS if task.kind == "kernel" else 1]
 
-    def _whole_s(self, calls: int, least_s: float) -> float:
-        return min(_FINAL_S, max(least_s, calls * self._shop.call_s))
+    def _saving_so_far(self, task: TuningTask) -> float:
+        return next((task.saving(task.log.gains[config] or 1) for config in self._top_configs(task)), 0.0)
 
-    def _saving_so_far(self, spot: TuningTask) -> float:
-        return next((spot.saving(spot.journal.gains[choice] or 1) for choice in self._leaders(spot)), 0.0)
+    def _reserved_s(self) -> float:
+        """Returns the time to set aside for measuring the top configs again, the end-to-end check and the build."""
+        remeasuring = (len(self._top_configs(task)) * (self._trial_s[task.site] + _REMEASURE_S) for task in self.tasks)
+        return sum(remeasuring) + self._finish_s
 
-    @property
-    def _race_s(self) -> float:
-        return self._whole_s(_CALLS_IN_A_FINAL, _RUN_OFF_S)
-
-    @property
-    def _final_s(self) -> float:
-        return 2 * self._build_s + self._race_s
-
-    def _reserve(self) -> float:
-        run_offs = sum(len(self._leaders(spot)) * (self._costs[spot.site] + _RUN_OFF_S) for spot in self._spots)
-        return run_offs + self._final_s
-
-    def _report(self) -> None:
-        if (now := time.monotonic()) > self._reported + _REPORT_S:
-            trials, self._reported = sum(len(spot.journal.own.trials) for spot in self._spots), now
-            saving = sum(map(self._saving_so_far, self._spots))
-            _log.info("Tuning %s: %d trials, and about %.1f%% saved so far", self._shop.job.name, trials, 100 * saving)
+    def _report_progress(self) -> None:
+        if (now := time.monotonic()) > self._reported_at + _REPORT_S:
+            trials, self._reported_at = sum(len(task.log.this_run.trials) for task in self.tasks), now
+            percent = 100 * sum(map(self._saving_so_far, self.tasks))
+            _log.info("Tuning %s: %d trials, and about %.1f%% saved so far", self._builder.job.name, trials, percent)

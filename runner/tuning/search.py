@@ -1,7 +1,7 @@
-"""Which of a site's schedules to try next: the generator's cost model, corrected by the timings so far.
+"""Chooses which config of a tuning task to try next, by Bayesian optimization.
 
-The correction is a Gaussian process over the logarithm of the gain, in which schedules are alike as far as their
-knobs are near each other. The next to try is the one with the greatest expected improvement on the best.
+A Gaussian process models the logarithm of the speed-up. Its prior mean is the kernel generator's cost model, and it
+correlates configs whose knobs have nearby settings. The config with the greatest expected improvement is tried next.
 """
 
 from __future__ import annotations
@@ -14,57 +14,57 @@ import numpy as np
 from runner.core.interface.arrays import Array
 from runner.core.schedules import KernelConfig, Knobs
 
-_SPREAD, _NOISE = 0.08, 0.025
-_REACH = 2.5
-"""How many settings apart two schedules are when their errors have a third in common."""
-_WORST = math.log(0.75)
-"""A failure counts as this, as does any greater loss, which would else drown the differences that matter."""
+_PRIOR_STD, _NOISE_STD = 0.08, 0.025
+_LENGTH_SCALE = 2.5
+"""At this distance between two configs, the correlation of the cost model's errors for them has fallen to 1/e."""
+_MAX_LOSS = math.log(0.75)
+"""Failures and greater losses to the best config are clamped to this, or they would drown the small differences."""
 
 
 class Search:
     def __init__(self, knobs: Knobs) -> None:
-        self.knobs, self.choices = knobs, knobs.choices()
-        settings = [knobs.settings(choice) for choice in self.choices]
-        self._positions = {choice: position for position, choice in enumerate(self.choices)}
-        self._places = np.array([[own.index(item[name]) for name, own in knobs.offered.items()] for item in settings])
+        self.knobs, self.configs = knobs, knobs.choices()
+        settings = [knobs.settings(config) for config in self.configs]
+        self._indices = {config: index for index, config in enumerate(self.configs)}
+        self._points = np.array([[axis.index(item[name]) for name, axis in knobs.offered.items()] for item in settings])
         self._prior = np.log(knobs.cost(knobs.default) / np.array([knobs.cost(item) for item in settings]))
 
     def proposals(self, gains: Mapping[KernelConfig, float | None], count: int) -> list[tuple[KernelConfig, float]]:
-        """Untried schedules, each with the share of the site's time that trying it is expected to save."""
-        seen, proposed = self._seen(gains), list[tuple[KernelConfig, float]]()
-        while len(proposed) < count and len(seen) < len(self.choices):
-            mean, deviation = self._belief(seen)
-            hopes = _expected_excess(mean - mean[[*seen]].max(), deviation)
-            hopes[[*seen]] = -1
-            best = int(hopes.argmax())
-            proposed.append((self.choices[best], float(hopes[best])))
-            seen[best] = mean[best]  # As if it had done just as believed, so that the next is unlike it.
+        """Returns untried configs, each with the fraction of the task's time that trying it is expected to save."""
+        observed, proposed = self._observations(gains), list[tuple[KernelConfig, float]]()
+        while len(proposed) < count and len(observed) < len(self.configs):
+            mean, std = self._posterior(observed)
+            improvements = _expected_improvement(mean - mean[[*observed]].max(), std)
+            improvements[[*observed]] = -1
+            best = int(improvements.argmax())
+            proposed.append((self.configs[best], float(improvements[best])))
+            observed[best] = mean[best]  # Assume that it does as predicted, so that the next proposal is unlike it.
         return proposed
 
-    def leaders(self, gains: Mapping[KernelConfig, float | None]) -> list[KernelConfig]:
-        """Those that were faster than the default, best first. A lucky timing counts less if its like were slow."""
-        mean, _ = self._belief(self._seen(gains))
-        faster = [choice for choice, gain in gains.items() if choice in self._positions and gain and gain > 1]
-        return sorted(faster, key=lambda choice: -mean[self._positions[choice]])
+    def ranking(self, gains: Mapping[KernelConfig, float | None]) -> list[KernelConfig]:
+        """Returns the configs that beat the default, best first by posterior mean, which discounts lucky timings."""
+        mean, _ = self._posterior(self._observations(gains))
+        faster = [config for config, gain in gains.items() if config in self._indices and gain and gain > 1]
+        return sorted(faster, key=lambda config: -mean[self._indices[config]])
 
-    def _seen(self, gains: Mapping[KernelConfig, float | None]) -> dict[int, float]:
-        known = {choice: gain for choice, gain in {**gains, (): 1.0}.items() if choice in self._positions}
-        best = max(math.log(gain) for gain in known.values() if gain)
-        return {self._positions[choice]: max(math.log(gain or 1e-9), best + _WORST) for choice, gain in known.items()}
+    def _observations(self, gains: Mapping[KernelConfig, float | None]) -> dict[int, float]:
+        known = {config: gain for config, gain in {**gains, (): 1.0}.items() if config in self._indices}
+        floor = max(math.log(gain) for gain in known.values() if gain) + _MAX_LOSS
+        return {self._indices[config]: max(math.log(gain or 1e-9), floor) for config, gain in known.items()}
 
-    def _belief(self, seen: Mapping[int, float]) -> tuple[Array, Array]:
-        tried = [*seen]
-        steps = np.abs(self._places[:, None] - self._places[None, tried])
-        # All share one error besides, which is the cost model's about the default.
-        shared = _SPREAD**2 * (1 + np.exp(-np.sqrt(steps).sum(2) / _REACH))
-        weights = np.linalg.solve(shared[tried] + _NOISE**2 * np.eye(len(tried)), shared.T).T
-        mean = self._prior + weights @ (np.array([*seen.values()]) - self._prior[tried])
-        return mean, np.sqrt(np.maximum(2 * _SPREAD**2 - (weights * shared).sum(1), 1e-12))
+    def _posterior(self, observed: Mapping[int, float]) -> tuple[Array, Array]:
+        tried = [*observed]
+        distances = np.sqrt(np.abs(self._points[:, None] - self._points[None, tried])).sum(2)
+        # The constant term is the cost model's error for the default, which all speed-ups share.
+        covariance = _PRIOR_STD**2 * (1 + np.exp(-distances / _LENGTH_SCALE))
+        weights = np.linalg.solve(covariance[tried] + _NOISE_STD**2 * np.eye(len(tried)), covariance.T).T
+        mean = self._prior + weights @ (np.array([*observed.values()]) - self._prior[tried])
+        return mean, np.sqrt(np.maximum(2 * _PRIOR_STD**2 - (weights * covariance).sum(1), 1e-12))
 
 
-def _expected_excess(mean: Array, deviation: Array) -> Array:
-    """Of normal variables over zero."""
-    z = mean / deviation
-    below = 0.5 + 0.5 * np.vectorize(math.erf)(z / math.sqrt(2))
-    excess: Array = mean * below + deviation * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-    return excess
+def _expected_improvement(mean: Array, std: Array) -> Array:
+    """Returns the expectation of max(x, 0) for normally distributed x."""
+    z = mean / std
+    cdf = 0.5 + 0.5 * np.vectorize(math.erf)(z / math.sqrt(2))
+    improvement: Array = mean * cdf + std * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    return improvement

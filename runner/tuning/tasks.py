@@ -1,4 +1,4 @@
-"""Where a model's time goes, as sites with their shares of it."""
+"""Profiles a model, and makes a tuning task of each site that takes enough of its time."""
 
 from __future__ import annotations
 
@@ -27,107 +27,107 @@ from runner.tuning.trial_builder import TrialBuilder
 from runner.tuning.trial_log import TrialLog
 from runner.tuning.trials import Trial
 
-_CALLS = 7
-# A whole model's timing cannot tell the gain of a smaller part.
-_LEAST_SHARE_OF_WHOLE = 0.04
-_LEAST_SHARE = 0.005
-_MOST_DISPATCHES = 3
+_PROFILED_CALLS = 7
+_MIN_KERNEL_SHARE = 0.005
+# Other sites are timed in the whole model, where noise would hide the gain of a smaller part.
+_MIN_END_TO_END_SHARE = 0.04
+_MAX_DISPATCHES = 3
 
 Kind = Literal["kernel", "algorithm", "program"]
 
 
 @dataclass
 class TuningTask:
-    """A site that is worth a search. A kernel's gains are its own, and the others' are the whole model's."""
+    """A task searches one site. A kernel's gains are measured on the kernel alone, and others' on the whole model."""
 
     name: str
     kind: Kind
     op: str
     share: float
     search: Search
-    journal: TrialLog
+    log: TrialLog
     trial: Callable[[KernelConfig, float], Trial]
-    """Takes the seconds to time it for."""
-    identity: Callable[[KernelConfig], Hashable] = tuple
-    """Equal for schedules that come to the same code."""
-    _firsts: dict[Hashable, KernelConfig] = field(default_factory=dict)
+    """This builds the trial that times a config for a number of seconds."""
+    code_key: Callable[[KernelConfig], Hashable] = tuple
+    """This returns equal values for configs that generate the same code."""
+    _canonical: dict[Hashable, KernelConfig] = field(default_factory=dict)
 
     @property
     def site(self) -> str:
         return site_of(self.op)
 
-    def twin_of(self, choice: KernelConfig) -> KernelConfig:
-        """The first schedule to be asked about that has the same code."""
-        self._firsts = self._firsts or {self.identity(()): ()}
-        twin = self._firsts.setdefault(self.identity(choice), choice)
-        is_lost = twin in dict(self.journal.own.trials) and twin not in self.journal.outcomes
-        return choice if is_lost else twin
+    def canonical(self, config: KernelConfig) -> KernelConfig:
+        """Returns the first config seen that generates the same code, unless its trial was lost with a worker."""
+        self._canonical = self._canonical or {self.code_key(()): ()}
+        first = self._canonical.setdefault(self.code_key(config), config)
+        is_lost = first in dict(self.log.this_run.trials) and first not in self.log.outcomes
+        return config if is_lost else first
 
     def saving(self, gain: float) -> float:
-        """As a share of the model's time."""
+        """Returns the fraction of the model's time that this speed-up of the task would save."""
         return (1 - 1 / gain) * (self.share if self.kind == "kernel" else 1)
 
 
-def of(shop: TrialBuilder) -> list[TuningTask]:
-    """The hottest first."""
+def extract(builder: TrialBuilder) -> list[TuningTask]:
+    """Returns the model's tasks, with the one that takes the most time first. It also sets `builder.call_s`."""
     with spans.step("Profiling"):
-        seconds = _seconds_by_dispatch(shop)
-    shop.call_s, plan = sum(seconds.values()), shop.default.rewritten
-    if not shop.call_s:
+        seconds = _seconds_by_dispatch(builder)
+    builder.call_s, rewritten = sum(seconds.values()), builder.default.rewritten
+    if not builder.call_s:
         return []
-    uses = generation.keys_in(plan.graph, shop.target, plan.gemm_dtype) if plan.graph else {}
-    ours = generation.names_of(uses.values()).values()
-    irees = {name: time / shop.call_s for name, time in seconds.items() if name not in ours}
-    found = (*_kernels(shop, uses, seconds), *_algorithms(shop, uses), *_program(shop, irees))
-    return sorted((spot for spot in found if len(spot.search.choices) > 1), key=lambda spot: -spot.share)
+    keys = generation.keys_in(rewritten.graph, builder.target, rewritten.gemm_dtype) if rewritten.graph else {}
+    our_kernels = generation.names_of(keys.values()).values()
+    iree_shares = {name: time / builder.call_s for name, time in seconds.items() if name not in our_kernels}
+    tasks = (*_kernels(builder, keys, seconds), *_algorithms(builder, keys), *_program(builder, iree_shares))
+    return sorted((task for task in tasks if len(task.search.configs) > 1), key=lambda task: -task.share)
 
 
-def _kernels(shop: TrialBuilder, uses: Mapping[str, KernelKey], seconds: Mapping[str, float]) -> Iterator[TuningTask]:
-    names, calls = generation.names_of(uses.values()), collections.Counter(uses.values())
-    by_site = collections.defaultdict[str, list[tuple[float, Node]]](list)
-    for node in shop.default.rewritten.graph.nodes if shop.default.rewritten.graph else ():
-        if use := uses.get(node.name):
-            by_site[use.text].append((seconds.get(names[use], 0) / calls[use], node))
-    for op, own in by_site.items():
-        if (share := sum(time for time, _ in own) / shop.call_s) >= _LEAST_SHARE:
-            time, node = max(own, key=lambda pair: pair[0])
-            use = uses[node.name]
-            chain, search = Microbenchmark(shop, node, use, time), Search(generation.knobs_of(use, shop.target))
-            name, identity = f"{names[use]} {'x'.join(map(str, shape(node)))}", partial(_code, use, shop.target)
-            yield TuningTask(name, "kernel", op, share, search, shop.journal(op), chain.trial, identity)
+def _kernels(builder: TrialBuilder, keys: dict[str, KernelKey], seconds: dict[str, float]) -> Iterator[TuningTask]:
+    names, calls = generation.names_of(keys.values()), collections.Counter(keys.values())
+    by_op = collections.defaultdict[str, list[tuple[float, Node]]](list)
+    for node in builder.default.rewritten.graph.nodes if builder.default.rewritten.graph else ():
+        if key := keys.get(node.name):
+            by_op[key.text].append((seconds.get(names[key], 0) / calls[key], node))
+    for op, timed_nodes in by_op.items():
+        if (share := sum(time for time, _ in timed_nodes) / builder.call_s) >= _MIN_KERNEL_SHARE:
+            time, node = max(timed_nodes, key=lambda pair: pair[0])
+            key = keys[node.name]
+            benchmark, knobs = Microbenchmark(builder, node, key, time), generation.knobs_of(key, builder.target)
+            name, code_key = f"{names[key]} {'x'.join(map(str, shape(node)))}", partial(_code_key, key, builder.target)
+            yield TuningTask(name, "kernel", op, share, Search(knobs), builder.trial_log(op), benchmark.trial, code_key)
 
 
-def _algorithms(shop: TrialBuilder, uses: Mapping[str, KernelKey]) -> Iterator[TuningTask]:
-    flops = sum(least(use.op.flops) for use in uses.values())
-    repeats = collections.Counter(algorithm.text for algorithm in shop.default.rewritten.algorithms)
-    for item in shop.default.sites.algorithms.values():
-        if (share := min(1, repeats[item.text] * least(item.flops) / flops)) >= _LEAST_SHARE_OF_WHOLE:
-            yield _in_whole(shop, item.label, "algorithm", item.text, share, item.knobs)
+def _algorithms(builder: TrialBuilder, keys: Mapping[str, KernelKey]) -> Iterator[TuningTask]:
+    flops = sum(least(key.op.flops) for key in keys.values())
+    repeats = collections.Counter(algorithm.text for algorithm in builder.default.rewritten.algorithms)
+    for item in builder.default.sites.algorithms.values():
+        if (share := min(1, repeats[item.text] * least(item.flops) / flops)) >= _MIN_END_TO_END_SHARE:
+            yield _in_model(builder, item.label, "algorithm", item.text, share, item.knobs)
 
 
-def _program(shop: TrialBuilder, shares: Mapping[str, float]) -> Iterator[TuningTask]:
-    if (share := sum(shares.values())) >= _LEAST_SHARE_OF_WHOLE:
-        hottest = sorted(shares, key=lambda name: -shares[name])[:_MOST_DISPATCHES]
-        knobs = program_knobs(shop.target, sorted(name for name in hottest if shares[name] >= _LEAST_SHARE_OF_WHOLE))
-        yield _in_whole(shop, "IREE's flags and dispatches", "program", shop.default.sites.program, share, knobs)
+def _program(builder: TrialBuilder, shares: Mapping[str, float]) -> Iterator[TuningTask]:
+    if (share := sum(shares.values())) >= _MIN_END_TO_END_SHARE:
+        hottest = sorted(shares, key=lambda name: -shares[name])[:_MAX_DISPATCHES]
+        knobs = program_knobs(builder.target, sorted(name for name in hottest if shares[name] >= _MIN_END_TO_END_SHARE))
+        yield _in_model(builder, "IREE's flags and dispatches", "program", builder.default.sites.program, share, knobs)
 
 
-def _in_whole(shop: TrialBuilder, name: str, kind: Kind, op: str, share: float, knobs: Knobs) -> TuningTask:
-    def trial(choice: KernelConfig, seconds: float) -> Trial:
-        return shop.whole([SiteConfig(site_of(op), choice)], seconds)
+def _in_model(builder: TrialBuilder, name: str, kind: Kind, op: str, share: float, knobs: Knobs) -> TuningTask:
+    def trial(config: KernelConfig, seconds: float) -> Trial:
+        return builder.model_trial([SiteConfig(site_of(op), config)], seconds)
 
-    return TuningTask(name, kind, op, share, Search(knobs), shop.journal(op), trial)
-
-
-def _code(use: KernelKey, target: Target, choice: KernelConfig) -> Hashable:
-    return site_of(generation.outline(use, target, Knobs(choice)))
+    return TuningTask(name, kind, op, share, Search(knobs), builder.trial_log(op), trial)
 
 
-def _seconds_by_dispatch(shop: TrialBuilder) -> Mapping[str, float]:
-    with recorder(shop.loaded.artifact, shop.inputs, shop.loaded.settings) as again:
-        calls = again.record(_CALLS, warmup=2)
-    totals = collections.defaultdict[str, list[float]](lambda: [0.0] * _CALLS)
+def _code_key(key: KernelKey, target: Target, config: KernelConfig) -> Hashable:
+    return site_of(generation.outline(key, target, Knobs(config)))
+
+
+def _seconds_by_dispatch(builder: TrialBuilder) -> dict[str, float]:
+    with recorder(builder.baseline.artifact, builder.inputs, builder.baseline.settings) as profiler:
+        calls = profiler.record(_PROFILED_CALLS, warmup=2)
+    totals = collections.defaultdict[str, list[float]](lambda: [0.0] * _PROFILED_CALLS)
     for number, call in enumerate(calls):
         for event, nanoseconds in exclusive_times(dispatches(call)):
             totals[event.name][number] += nanoseconds / 1e9
-    return {name: statistics.median(own) for name, own in totals.items()}
+    return {name: statistics.median(times) for name, times in totals.items()}

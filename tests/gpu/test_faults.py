@@ -1,4 +1,4 @@
-"""Faults of a cuda device or of its driver, which the mock driver can be set to have."""
+"""These tests make the mock driver simulate faults of a cuda device or of its driver."""
 
 import fcntl
 import os
@@ -19,7 +19,7 @@ pytestmark = [
 LAYER, X = torch.nn.Linear(1024, 1024), torch.ones(1, 1024)
 
 
-@pytest.mark.parametrize("runtime", [{}, {"device_allocator": "caching"}], ids=["played", "iree"])
+@pytest.mark.parametrize("runtime", [{}, {"device_allocator": "caching"}], ids=["cuda-graph", "iree"])
 @pytest.mark.parametrize(
     ("variable", "value", "kind", "message"),
     [
@@ -59,13 +59,13 @@ def test_a_device_that_another_process_holds_is_busy(monkeypatch, cache):
 
 
 def test_builds_and_tuning_work_on_a_device_that_admits_one_process():
-    """The first build is tried in a child. Its model then holds the device, and so the rest run in this process."""
+    """Only the first isolated run can use a child process, since the first model then holds the device."""
     code = """
         import ctypes, pathlib, torch, runner
         from runner.builder import isolated_run
         from runner.errors import DeviceError
         from runner.core.targets import cuda
-        from runner.tuning import ab_benchmark, trials
+        from runner.tuning import ab_benchmark as ab, trials
 
         here, original = [], isolated_run._run_unprotected
         isolated_run._run_unprotected = lambda request: here.append(request) or original(request)
@@ -75,11 +75,12 @@ def test_builds_and_tuning_work_on_a_device_that_admits_one_process():
 
         compiled.save("net.tankrun")
         folder = pathlib.Path("net.tankrun").absolute()
-        files = dict(zip((*ab_benchmark.HOLDER, *ab_benchmark.CANDIDATE), ["model.vmfb", "weights.safetensors"] * 2))
-        files |= {ab_benchmark.INPUTS: "inputs.safetensors", ab_benchmark.EXPECTED: "goldens.safetensors"}
+        files = dict.fromkeys((ab.BASELINE_PROGRAM, ab.CANDIDATE_PROGRAM), "model.vmfb")
+        files |= dict.fromkeys((ab.BASELINE_WEIGHTS, ab.CANDIDATE_WEIGHTS), "weights.safetensors")
+        files |= {ab.INPUTS: "inputs.safetensors", ab.EXPECTED: "goldens.safetensors"}
         files = {name: folder / source for name, source in files.items()}
-        rules = ab_benchmark.Rules(compiled.signature, compiled._loaded.settings, 0)
-        print(trials.Trial("", (), (), files, rules, 60, 60).run(folder.parent).kind)
+        settings = ab.ABSettings(compiled.signature, compiled._loaded.settings, 0)
+        print(trials.Trial("", (), (), files, settings, 60, 60).run(folder.parent).kind)
 
         ctypes.c_int.in_dll(cuda.driver(), "fault").value = 719
         try:

@@ -20,8 +20,8 @@ def file_with(**changes):
     return json.dumps({"format": "tankrun-tuning", "version": 1, "records": [RECORD, RECORD | changes]})
 
 
-def best(book):
-    return {record.op: record.choice for record in book.best(HERE, map(site_of, "ab")).values()}
+def best(database):
+    return {record.op: record.choice for record in database.best(HERE, map(site_of, "ab")).values()}
 
 
 @pytest.mark.parametrize(
@@ -38,18 +38,18 @@ def best(book):
 def test_a_bad_file_is_refused_with_the_place_and_is_never_overwritten(text, message):
     Path("algo.json").write_text(text)
     for flag in ("import_algo_file", "export_algo_file", "model_config_path"):
-        with pytest.raises(UsageError, match=f"algo.json is no tuning file.*{message}"):
+        with pytest.raises(UsageError, match=f"algo.json is not a tuning file.*{message}"):
             TuningDatabase(Store("cache"), Options(**{flag: "algo.json"}))
     assert Path("algo.json").read_text() == text
 
 
 def test_two_machines_records_are_merged_by_a_remote_and_by_a_file():
-    found = {"one": [("a", 1, 1.3), ("b", 1, 1.1)], "two": [("a", 2, 1.2), ("b", 2, 1.4)]}
-    for machine, own in found.items():
-        book = TuningDatabase(Store(machine), Options(import_algo_file="algo.json", export_algo_file="algo.json"))
-        for op, setting, gain in own:
-            book.keep(HERE.record(op, (("rounds", setting),), gain))
-        book.export(HERE, map(site_of, "ab"))
+    results = {"one": [("a", 1, 1.3), ("b", 1, 1.1)], "two": [("a", 2, 1.2), ("b", 2, 1.4)]}
+    for machine, records in results.items():
+        database = TuningDatabase(Store(machine), Options(import_algo_file="algo.json", export_algo_file="algo.json"))
+        for op, setting, gain in records:
+            database.add(HERE.record(op, (("rounds", setting),), gain))
+        database.export(HERE, map(site_of, "ab"))
         Tank(machine).keygen(f"{machine}.key")
         Tank(machine, signing_key=f"{machine}.key").push("remote")
     Tank("three", "remote", trust_remote=True).pull()
@@ -57,7 +57,9 @@ def test_two_machines_records_are_merged_by_a_remote_and_by_a_file():
     assert {record.op for record in tuning_records.read(Path("algo.json"))} == {"a", "b"}
 
 
-def test_steering_changes_one_tile_of_one_dispatch():
+def test_a_tile_override_changes_one_tile_of_one_dispatch():
     module = "func.func @one() {distribution = [0, 64, 32]}\nfunc.func @two() {distribution = [0, 64, 32]}"
-    steered = tile_overrides.apply(module, [("one", "tile.first/4"), ("two", "tile.last*2"), ("gone", "tile.last/2")])
-    assert steered == module.replace("[0, 64, 32]", "[0, 16, 32]", 1).replace("[0, 64, 32]", "[0, 64, 64]")
+    overridden = tile_overrides.apply(
+        module, [("one", "tile.first/4"), ("two", "tile.last*2"), ("gone", "tile.last/2")]
+    )
+    assert overridden == module.replace("[0, 64, 32]", "[0, 16, 32]", 1).replace("[0, 64, 32]", "[0, 64, 64]")

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,43 +11,41 @@ from runner.tuning.trials import Trial
 
 
 @pytest.fixture(autouse=True)
-def leave_no_schedule_untried(monkeypatch):
-    monkeypatch.setattr("runner.tuning.scheduler._LEAST_HOPE", 0)
+def leave_no_config_untried(monkeypatch):
+    monkeypatch.setattr("runner.tuning.scheduler._MIN_IMPROVEMENT", 0)
 
 
 @pytest.fixture
 def norm():
-    """One kernel, whose one knob has three settings."""
+    """Returns a model and its input. The model is one kernel, whose only knob has three settings."""
     return torch.nn.LayerNorm(256).eval(), torch.randn(2048, 256)
 
 
 @pytest.fixture
-def stopwatch(monkeypatch):
-    """Trials are compiled and checked as ever, but their gains are the test's to say: `gain(settings, is_whole)`."""
+def fake_timer(monkeypatch):
+    """Lets the test set each trial's speed-up with `gain(settings, is_end_to_end)`. Trials still compile and run."""
+    timer = SimpleNamespace(gain=None, log=[], built={})
+    real_run, real_kernel_trial, real_model_trial = Trial.run, Microbenchmark.trial, TrialBuilder.model_trial
 
-    class Stopwatch:
-        def __init__(self):
-            self.gain, self.log, self.about = None, [], {}
+    def remember(trial, settings, is_end_to_end):
+        timer.built[trial.mlir, trial.flags, trial.tile_overrides] = settings, is_end_to_end
+        return replace(trial, settings=replace(trial.settings, seconds=0, flush_bytes=0))
 
-    watch, run, alone, whole = Stopwatch(), Trial.run, Microbenchmark.trial, TrialBuilder.whole
+    def kernel_trial(benchmark, config, seconds):
+        return remember(real_kernel_trial(benchmark, config, seconds), dict(config), False)
 
-    def noted(trial, settings, is_whole):
-        watch.about[trial.mlir, trial.flags, trial.steering] = settings, is_whole
-        return replace(trial, rules=replace(trial.rules, seconds=0, sweep_bytes=0))
+    def model_trial(builder, configs, seconds):
+        settings = dict(pair for config in configs for pair in config.choice)
+        return remember(real_model_trial(builder, configs, seconds), settings, True)
 
-    def scripted(trial, folder):
-        about = watch.about[trial.mlir, trial.flags, trial.steering]
-        gain, outcome = watch.gain(*about), run(trial, folder)
+    def run(trial, folder):
+        candidate = timer.built[trial.mlir, trial.flags, trial.tile_overrides]
+        gain, outcome = timer.gain(*candidate), real_run(trial, folder)
         assert outcome.kind == "timed", outcome
-        watch.log.append(about)
+        timer.log.append(candidate)
         return replace(outcome, gain=Speedup(gain, gain - 0.02, gain + 0.02))
 
-    def all_settings(tuning):
-        return dict(pair for tuned in tuning for pair in tuned.choice)
-
-    monkeypatch.setattr(
-        Microbenchmark, "trial", lambda chain, choice, s: noted(alone(chain, choice, s), dict(choice), False)
-    )
-    monkeypatch.setattr(TrialBuilder, "whole", lambda shop, own, s: noted(whole(shop, own, s), all_settings(own), True))
-    monkeypatch.setattr(Trial, "run", scripted)
-    return watch
+    monkeypatch.setattr(Microbenchmark, "trial", kernel_trial)
+    monkeypatch.setattr(TrialBuilder, "model_trial", model_trial)
+    monkeypatch.setattr(Trial, "run", run)
+    return timer

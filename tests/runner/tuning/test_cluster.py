@@ -1,4 +1,4 @@
-"""On a real cluster of worker processes, on loopback."""
+"""These tests use a real cluster of worker processes on the loopback interface."""
 
 import os
 import signal
@@ -22,8 +22,8 @@ def cluster():
     settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(
         n_workers=2, threads_per_worker=1, processes=True, silence_logs=50, **settings
-    ) as own:
-        yield own
+    ) as local_cluster:
+        yield local_cluster
 
 
 def kill_the_first_to_work(cluster, killed):
@@ -50,7 +50,7 @@ def test_a_killed_worker_costs_its_trial_and_the_rest_build_named_models(cluster
     assert tank.download_model("net")[3][0].shape == (2, 3)
 
 
-def test_a_scheduler_that_is_not_there_is_said(norm, monkeypatch):
+def test_a_missing_scheduler_or_one_without_workers_is_reported(norm, monkeypatch):
     monkeypatch.setattr("runner.builder.cluster._CONNECT_S", 0.2)
     with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as empty:
         address = empty.scheduler_address

@@ -9,8 +9,8 @@ from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.interface.tree import Tree
 from runner.core.targets.cpu import host_level
 from runner.runtime.devices import DeviceSettings
-from runner.tuning import ab_benchmark
-from runner.tuning.trials import Local, Trial
+from runner.tuning import ab_benchmark as ab
+from runner.tuning.trials import LocalRunner, Trial
 
 SUM = "func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {{ {} \n return %y : tensor<4xf32> }}".format
 DOUBLE = SUM("%y = arith.addf %x, %x : tensor<4xf32>")
@@ -18,24 +18,22 @@ DOUBLE = SUM("%y = arith.addf %x, %x : tensor<4xf32>")
 
 def test_every_way_to_fail_is_an_outcome_and_only_a_right_answer_is_timed():
     x, flags = np.arange(4, dtype="float32"), host_level().compiler_flags
-    files = {
-        name: Path(name).absolute()
-        for name in (*ab_benchmark.HOLDER, ab_benchmark.CANDIDATE[1], ab_benchmark.INPUTS, ab_benchmark.EXPECTED)
-    }
-    for name, arrays in zip([*files][1:], ({}, {}, {"x": x}, {"y": 2 * x}), strict=True):
+    names = ab.BASELINE_PROGRAM, ab.BASELINE_WEIGHTS, ab.CANDIDATE_WEIGHTS, ab.INPUTS, ab.EXPECTED
+    files = {name: Path(name).absolute() for name in names}
+    for name, arrays in zip(names[1:], ({}, {}, {"x": x}, {"y": 2 * x}), strict=True):
         tensorfile.save(files[name], arrays)
-    iree_compile.compile_program(DOUBLE, flags, files[ab_benchmark.HOLDER[0]], 60)
+    iree_compile.compile_program(DOUBLE, flags, files[ab.BASELINE_PROGRAM], 60)
     signature = Signature((), (), (TensorSpec.of("x", x),), Tree("tensor"), (TensorSpec.of("y", x),))
-    rules = ab_benchmark.Rules(signature, DeviceSettings("local-sync", 1, (), ()), 0)
-    right = Trial(DOUBLE, flags, (), files, rules, 60, 60)
+    settings = ab.ABSettings(signature, DeviceSettings("local-sync", 1, (), ()), 0)
+    correct = Trial(DOUBLE, flags, (), files, settings, 60, 60)
     trials = [
-        ("timed", right),
-        ("wrong answer", replace(right, mlir=SUM("%y = arith.mulf %x, %x : tensor<4xf32>"))),
-        ("compile error", replace(right, mlir=SUM(""))),
-        ("time-out", replace(right, mlir=f"{DOUBLE} ", compile_timeout_s=1e-3)),
-        ("time-out", replace(right, rules=replace(rules, seconds=600), timeout_s=0.05)),
-        ("crash", replace(right, mlir=DOUBLE.replace("@main", "@other"))),
+        ("timed", correct),
+        ("wrong answer", replace(correct, mlir=SUM("%y = arith.mulf %x, %x : tensor<4xf32>"))),
+        ("compile error", replace(correct, mlir=SUM(""))),
+        ("time-out", replace(correct, mlir=f"{DOUBLE} ", compile_timeout_s=1e-3)),
+        ("time-out", replace(correct, settings=replace(settings, seconds=600), timeout_s=0.05)),
+        ("crash", replace(correct, mlir=DOUBLE.replace("@main", "@other"))),
     ]
-    outcomes = [outcome for _, outcome in Local().run([trial for _, trial in trials])]
+    outcomes = [outcome for _, outcome in LocalRunner().run([trial for _, trial in trials])]
     assert [outcome.kind for outcome in outcomes] == [kind for kind, _ in trials]
     assert [(bool(outcome.gain), bool(outcome.detail)) for outcome in outcomes] == [(True, False)] + [(False, True)] * 5
