@@ -1,4 +1,4 @@
-"""Attention whose masked keys and values hold NaN or huge numbers, as the padding of a buffer may."""
+"""Checks attention whose masked keys and values hold NaN or huge numbers, as the padding of a buffer may."""
 
 import itertools
 import math
@@ -32,7 +32,7 @@ FORMS = {
 
 
 def check(recipe="fused", keys=300, **settings):
-    """The first keys are masked, and fill more than a block. So are the last ones."""
+    """Compares each form with PyTorch. More than a block of the first keys is masked, and so are the last keys."""
     keep = ((torch.arange(keys) >= keys - 35) & (torch.arange(keys) < keys - 5))[None]
 
     def inputs(queries):

@@ -39,12 +39,12 @@ def poison(monkeypatch):
         return buffer
 
     def shared_of_nan(k, vectors):
-        board = shared(k, vectors)
+        memory = shared(k, vectors)
         k.barrier()
         with k.loop(0, vectors) as n:
-            board[n] = k.vector(math.nan)
+            memory[n] = k.vector(math.nan)
         k.barrier()
-        return board
+        return memory
 
     monkeypatch.setattr(lowering._Importer, "_dispatch", into_nan)
     monkeypatch.setattr(Kernel, "scratch", scratch_of_nan)

@@ -1,4 +1,4 @@
-"""Long sums of nearly constant numbers, which all round the same way, for every device to be tested on."""
+"""Checks long sums of nearly constant numbers, which all round the same way, on any device."""
 
 import torch
 from torch import nn
@@ -8,14 +8,14 @@ from tests.support import build, together
 
 
 def plain(*shape):
-    """Like a scanned page: 0.7 everywhere, and every 50th row 0.1."""
+    """Returns a tensor like a scanned page: 0.7 everywhere, and 0.1 in every 50th row."""
     x = torch.full(shape, 0.7)
     x.view(-1, shape[-1] if len(shape) > 1 else 1)[::50] = 0.1
     return x
 
 
 def tent(*shape):
-    """Scores with one peak in each row, and all the others equal."""
+    """Returns scores that have one peak in each row, and are otherwise equal."""
     return plain(*shape).index_fill(-1, torch.tensor(0), 1.3)
 
 
@@ -25,7 +25,7 @@ def constant(layer):
 
 
 def reductions(n):
-    """Functions and their inputs. `n` is about the terms in each sum."""
+    """Returns functions with their inputs. Each sum has about `n` terms."""
     side = int(n**0.5)
     return {
         "sum": (torch.sum, plain(n // 4, 4)),
@@ -41,12 +41,12 @@ def reductions(n):
         "group norm": (nn.GroupNorm(1, 2), plain(1, 2, 4 * side, side)),
         "global pool": (nn.AdaptiveAvgPool2d(1), plain(1, 2, side, side)),
         "adaptive pool": (nn.AdaptiveAvgPool2d((2, 3)), plain(1, 1, 2 * side, 3 * side + 1)),
-        "product": (lambda a, b: a @ b, plain(2, 3, n + 1), plain(2, n + 1, 4)),
+        "gemm": (lambda a, b: a @ b, plain(2, 3, n + 1), plain(2, n + 1, 4)),
     }
 
 
 def attentions(n):
-    """All the keys but one have the same weight."""
+    """Returns cases of attention in which all the keys but one have the same weight."""
     keys, values = tent(1, 1, 4, n).mT, plain(1, 1, n, 4)
     return {
         "attention": (F.scaled_dot_product_attention, plain(1, 1, 3, 4), keys, values),
@@ -55,27 +55,27 @@ def attentions(n):
 
 
 def layers(n):
-    """Those whose sums have a fixed length."""
+    """Returns the cases whose sums have a fixed length."""
     return {
         "wide pool": (nn.AvgPool1d(n // 2, n // 3, 5), plain(1, 2, n)),
         "layer norm": (nn.LayerNorm((100, n // 4), elementwise_affine=False), plain(1, 100, n // 4)),
         "norm of constant rows": (lambda x: F.layer_norm(x, [777], eps=1e-12) + 1, plain(3, 777)),
         "linear of a row": (constant(nn.Linear(n, 5)), plain(2, n)[1:]),
         "linear": (constant(nn.Linear(n, 5)), plain(15, n)),
-        "linear of prime depth": (constant(nn.Linear(10_007, 3)), plain(15, 10_007)),
+        "linear of prime K": (constant(nn.Linear(10_007, 3)), plain(15, 10_007)),
     }
 
 
 @torch.no_grad()
 def errors(compiled, model, inputs):
-    """For each case, the largest error against float64, relative to the largest result."""
+    """Returns each case's largest error against float64, relative to its largest result."""
     results, exact = compiled(*inputs), model.double()(*(x.double() for x in inputs))
     model.float()
     return {name: float((results[name] - exact[name]).abs().max() / exact[name].abs().max()) for name in exact}
 
 
 def check(n, recipe="fused", *, is_dynamic=False, **settings):
-    """A dynamic build has a short example. It is called at that size, at one that fits a block, and at `n`."""
+    """Checks every case. A dynamic build has a short example, and is called at that size, a tiny one and `n`."""
 
     def cases(n):
         return together(reductions(n) | attentions(n) | ({} if is_dynamic else layers(n)))
@@ -86,7 +86,7 @@ def check(n, recipe="fused", *, is_dynamic=False, **settings):
         settings["dynamic_shapes"] = [{a: auto for a, size in enumerate(x.shape) if size > 15} for x in example]
     compiled = build(model, example, recipe, **settings)
     for inputs in [example, *(cases(size)[1] for size in (36, n) if is_dynamic)]:
-        # A matrix product adds some hundreds of terms serially, as a BLAS does, and so it has a wider bound.
-        found = errors(compiled, model, inputs)
-        bounds = {name: 1.5e-5 if name.startswith(("product", "linear", "attention")) else 4e-6 for name in found}
-        assert all(found[name] < bounds[name] for name in found), found
+        # A GEMM adds some hundreds of terms serially, as a BLAS does, and so it has a wider bound.
+        measured = errors(compiled, model, inputs)
+        bounds = {name: 1.5e-5 if name.startswith(("gemm", "linear", "attention")) else 4e-6 for name in measured}
+        assert all(measured[name] < bounds[name] for name in measured), measured

@@ -1,4 +1,4 @@
-"""A graph that is built in 8 bits."""
+"""Defines the compilation units for models that are built in 8 bits, as int8 or as float8."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from runner.runtime.verify.reference import Reference
 
 
 class Float8Unit(GraphUnit):
-    """All but its linear layers stay at the model's own precision."""
+    """Builds a model's linear layers in float8. Everything else stays at the model's own precision."""
 
     def __init__(self, program: Program, options: Options) -> None:
         super().__init__(program, name_of(program.dtype))
@@ -45,7 +45,7 @@ class Float8Unit(GraphUnit):
             import_extra("triton", "cuda", "float8")
         if not scheme.float8_layers_of(scheme.prepared(self._decomposed(())).graph):
             raise UsageError(
-                f"The model has no linear layer whose inputs are a multiple of {float8.GRANULE} wide, for float8.\n"
+                f"The model has no linear layer whose inputs are a multiple of {float8.K_MULTIPLE} wide, for float8.\n"
                 "Use bfloat16, which --disable_quant gives a pipeline."
             )
 
@@ -63,9 +63,9 @@ class Int8Unit(GraphUnit):
         self.dtype, self._options = "int8", options
 
     def digests(self) -> tuple[str, str]:
-        """Which layers have a grid or steps is part of the program. Their values are weights."""
+        """Returns the two digests. Which layers have fixed scales is part of the program. The scales are weights."""
         (graph, weights), chosen = super().digests(), self._scheme
-        numbers = keys.digest_of_arrays(map(to_numpy, [*chosen.grids.values(), *chosen.steps.values()]))
+        numbers = keys.digest_of_arrays(map(to_numpy, [*chosen.input_qparams.values(), *chosen.weight_scales.values()]))
         marked = scheme.marked(self._decomposed(()), chosen).graph
         layout = [(node.name, [source.name for source in node.all_input_nodes]) for node in marked.nodes]
         return _digest(graph, layout), _digest(weights, numbers)
@@ -73,9 +73,9 @@ class Int8Unit(GraphUnit):
     def check(self) -> None:
         super().check()
         layers = scheme.layers_of(scheme.prepared(self._decomposed(())).graph)
-        if all(scheme.name_of(layer) in self._scheme.in_float for layer in layers):
+        if all(scheme.name_of(layer) in self._scheme.float_layers for layer in layers):
             warn("--dtype int8 changes nothing: the model has no linear layer or convolution to quantize.")
-        missing = [layer for layer in layers if scheme.name_of(layer) not in self._scheme.grids]
+        missing = [layer for layer in layers if scheme.name_of(layer) not in self._scheme.input_qparams]
         if missing and self._options.calibrates:
             warn(f"`{module_of(missing[0])}` is given NaN or an infinity, so its range is found in each call.")
 

@@ -1,19 +1,20 @@
-"""Reads a cuda program's commands off IREE's HAL dialect, where its memory has been planned and its work ordered."""
+"""Extracts a cuda program's list of commands from IREE's HAL dialect, where its memory and its order are planned."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from flatbuffers.number_types import Uint32Flags
+from flatbuffers.table import Table
 from iree.compiler import ir
 
-from runner.codegen.flatbuffer import Table
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.runtime.cuda import commands as c
 
-# On one stream, in the program's order, there is nothing left for these to do. The signature checks the inputs.
+# These ops have nothing to do when commands run in order on one stream, and the signature checks the inputs.
 # fmt: off
-_SETTLED = frozenset((
+_IGNORED_OPS = frozenset((
     "hal.buffer.assert", "hal.buffer_usage", "hal.buffer_view.assert", "hal.command_buffer.execution_barrier",
     "hal.command_buffer.finalize", "hal.device.allocator", "hal.device.queue.barrier", "hal.device.queue.dealloca",
     "hal.element_type", "hal.encoding_type", "hal.executable.lookup.function", "hal.fence.await", "hal.fence.create",
@@ -22,32 +23,35 @@ _SETTLED = frozenset((
 # fmt: on
 _COMPARISONS = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _INDEX_BITS = 64
+# The slots of the fields in IREE's ExecutableDef, ModuleDef and ExportDef. A table's nth field has slot 4 + 2 * n.
+_EXPORTS, _MODULES = 4, 6
+_PTX_IMAGE = 4
+_MODULE, _KERNEL_NAME, _BLOCK_DIMS, _SHARED_BYTES = 4, 6, 8, 10
 
 
-class _NoPlainListError(Exception):
-    """The program branches, keeps state, reads the device's memory, or has an op that is not known here."""
+class _NotStraightLineError(Exception):
+    """Raised when the program branches, keeps state, reads device memory, or has an op that is not known here."""
 
 
 def with_commands(hal: str) -> str:
-    """The module, with its commands as an attribute of its entry point if they are a plain list."""
+    """Returns the module with its commands as an attribute of its entry point, if they form a straight-line list."""
     with ir.Context() as context:
         context.enable_multithreading(False)
         module = ir.Module.parse(hal)
-        symbols = {_symbol(op): op for op in module.body.operations if "sym_name" in op.attributes}
+        symbols = {op.attributes["sym_name"].value: op for op in module.body.operations if "sym_name" in op.attributes}
         try:
-            commands = _Reader(module, symbols).read(symbols[ENTRY_POINT])
-        except (_NoPlainListError, KeyError):
+            commands = _CommandReader(module, symbols).read(symbols[ENTRY_POINT])
+        except (_NotStraightLineError, KeyError):
             return hal
         attributes = symbols[ENTRY_POINT].attributes
         reflection = {item.name: item.attr for item in attributes["iree.reflection"]}
-        attributes["iree.reflection"] = ir.DictAttr.get(
-            reflection | {c.ATTRIBUTE: ir.StringAttr.get(commands.encode())}
-        )
+        reflection[c.ATTRIBUTE] = ir.StringAttr.get(commands.encode())
+        attributes["iree.reflection"] = ir.DictAttr.get(reflection)
         return str(module.operation.get_asm())
 
 
-class _Reader:
-    """A value that it has not read is a KeyError."""
+class _CommandReader:
+    """Translates a function's HAL ops into commands. Using a value that it could not translate raises KeyError."""
 
     def __init__(self, module: Any, symbols: dict[str, Any]) -> None:
         self._symbols, self._out = symbols, c.Commands()
@@ -60,7 +64,7 @@ class _Reader:
 
     def read(self, function: Any) -> c.Commands:
         if len(blocks := function.regions[0].blocks) > 1:
-            raise _NoPlainListError
+            raise _NotStraightLineError
         self._arguments = list(blocks[0].arguments)
         for op in blocks[0].operations:
             self._read(op.operation)
@@ -102,21 +106,21 @@ class _Reader:
                 self._out.conditions[self._numbers[operands[0]]] = op.attributes["msg"].value
             case "util.return":
                 self._out.results = [self._result(value) for value in operands]
-            case "util.status.check_ok" if _maker(operands[0]).name == "hal.fence.await":
+            case "util.status.check_ok" if _defining_op(operands[0]).name == "hal.fence.await":
                 pass
-            case name if name not in _SETTLED:
+            case name if name not in _IGNORED_OPS:
                 self._numbers[op.result] = self._arithmetic(op, operands)
 
     def _arithmetic(self, op: Any, operands: Sequence[Any]) -> c.Number:
         name = op.name.partition(".")[2]
         name = _COMPARISONS[op.attributes["predicate"].value] if name == "cmpi" else name
         if name not in c.OPERATIONS:
-            raise _NoPlainListError
+            raise _NotStraightLineError
         return self._number(c.Operation(name, self._all(operands), _bits(operands[-1]), _bits(op.result)))
 
     def _dispatch(self, op: Any) -> c.KernelLaunch:
-        _, _, (function,), x, y, z, constants, buffers, offsets, _ = _grouped(op)
-        executable, _, name = _maker(function).attributes["entry_point"].value
+        _, _, (function,), x, y, z, constants, buffers, offsets, _ = _operand_groups(op)
+        executable, _, name = _defining_op(function).attributes["entry_point"].value
         if (executable, name) not in self._kernels:
             self._read_executable(executable)
         places = tuple(map(self._place, buffers, offsets))
@@ -130,7 +134,7 @@ class _Reader:
         return c.Fill((self._place(*operands[:2]),), size, pattern, _bits(operands[3]))
 
     def _result(self, value: Any) -> c.ResultTensor:
-        """One that is an input or a weight gets a copy, since the caller may write to it."""
+        """Returns a result's location. An input or a weight is first copied, since the caller may write to a result."""
         out, zero = self._out, self._number(0)
         result = self._views[value] if value in self._views else self._whole_input(self._input(value))
         if (buffer := out.buffers[result.place.buffer]).kind in ("scratch", "results"):
@@ -141,34 +145,32 @@ class _Reader:
         return c.ResultTensor(place, result.size, result.shape)
 
     def _whole_input(self, position: int) -> c.ResultTensor:
-        """IREE knows its type only in the check that it makes of it, and makes none of an input that it never reads."""
+        """Describes an input as a result. Its type comes from IREE's check of it, which an unread input lacks."""
         users = (use.owner.operation for use in self._arguments[position].uses)
         if not (check := next((op for op in users if op.name == "hal.buffer_view.assert"), None)):
-            raise _NoPlainListError
+            raise _NotStraightLineError
         _, element, _, *shape = check.operands
-        size = self._number(max(1, _element_bits(_maker(element).attributes["type"].value) // 8))
+        size = self._number(max(1, _element_bits(_defining_op(element).attributes["type"].value) // 8))
         for length in self._all(shape):
             size = self._number(c.Operation("muli", (size, length), _INDEX_BITS, _INDEX_BITS))
-        return c.ResultTensor(
-            c.BufferOffset(self._buffer(c.DeviceBuffer("input", position)), self._number(0)), size, self._all(shape)
-        )
+        place = c.BufferOffset(self._buffer(c.DeviceBuffer("input", position)), self._number(0))
+        return c.ResultTensor(place, size, self._all(shape))
 
     def _read_executable(self, symbol: str) -> None:
-        """By IREE's cuda_executable_def.fbs, after a header of 64 bytes."""
+        """Reads kernels and PTX from a FlatBuffer of IREE's cuda_executable_def.fbs, which follows a 64-byte header."""
         (binary,) = (op for op in self._symbols[symbol].regions[0].blocks[0].operations if "data" in op.attributes)
-        root = Table.root(bytes(memoryview(binary.attributes["data"]))[64:])
-        for export in root.tables(0):
-            (module,), (shared_bytes,) = export.numbers(0, 1), export.numbers(3, 1)
-            x, y, z = export.numbers(2, 3)
-            self._kernels[symbol, export.text(1)] = len(self._out.kernels)
-            self._out.kernels.append(
-                c.CudaKernel(len(self._out.modules) + module, export.text(1), (x, y, z), shared_bytes)
-            )
-        self._out.modules += [module.text(0) for module in root.tables(1)]
+        data, out = bytes(memoryview(binary.attributes["data"]))[64:], self._out
+        root = Table(data, Table(data, 0).Indirect(0))
+        for export in _tables(root, _EXPORTS):
+            name, module = _string(export, _KERNEL_NAME), len(out.modules) + export.GetSlot(_MODULE, 0, Uint32Flags)
+            x, y, z = export.GetArrayAsNumpy(Uint32Flags, export.Pos + export.Offset(_BLOCK_DIMS), 3).tolist()
+            self._kernels[symbol, name] = len(out.kernels)
+            out.kernels.append(c.CudaKernel(module, name, (x, y, z), export.GetSlot(_SHARED_BYTES, 0, Uint32Flags)))
+        out.modules += [_string(module, _PTX_IMAGE) for module in _tables(root, _MODULES)]
 
     def _input(self, value: Any) -> int:
         if value not in self._arguments:
-            raise _NoPlainListError
+            raise _NotStraightLineError
         return self._arguments.index(value)
 
     def _number(self, step: int | c.InputDimension | c.Operation) -> c.Number:
@@ -187,30 +189,36 @@ class _Reader:
 
 
 def _weights(module: Any) -> Iterator[tuple[str, str]]:
-    """The globals that hold a whole weight, with its name. Any other that a call reads makes it no plain list."""
+    """Yields each global that holds a whole weight, with the weight's name. Commands cannot use other globals."""
     for initializer in (op for op in module.body.operations if op.operation.name == "util.initializer"):
         for op in (op.operation for block in initializer.regions[0].blocks for op in block.operations):
-            if op.name == "util.global.store" and _maker(stored := op.operands[0]).name == "io_parameters.load":
-                load, n = _maker(stored), stored.result_number
-                scope, keys, offsets = _grouped(load)[4:7]
-                scope_name, key, offset = (
-                    _maker(value).attributes["value"].value for value in (*scope, keys[n], offsets[n])
-                )
-                if (scope_name, offset) == (WEIGHTS_SCOPE, 0):
-                    yield op.attributes["global"].value, key
+            if op.name == "util.global.store" and _defining_op(stored := op.operands[0]).name == "io_parameters.load":
+                load, n = _defining_op(stored), stored.result_number
+                scope, keys, offsets = _operand_groups(load)[4:7]
+                if (_literal(*scope), _literal(offsets[n])) == (WEIGHTS_SCOPE, 0):
+                    yield op.attributes["global"].value, _literal(keys[n])
 
 
-def _grouped(op: Any) -> list[list[Any]]:
+def _tables(table: Table, slot: int) -> list[Table]:
+    start, length = table.Vector(table.Offset(slot)), table.VectorLen(table.Offset(slot))
+    return [Table(table.Bytes, table.Indirect(start + 4 * n)) for n in range(length)]
+
+
+def _string(table: Table, slot: int) -> str:
+    return str(table.String(table.Pos + table.Offset(slot)), "utf-8")
+
+
+def _operand_groups(op: Any) -> list[list[Any]]:
     operands = iter(op.operands)
     return [[next(operands) for _ in range(count)] for count in op.attributes["operandSegmentSizes"]]
 
 
-def _maker(value: Any) -> Any:
+def _defining_op(value: Any) -> Any:
     return (value.owner if isinstance(value, ir.OpResult) else value.owner.owner).operation
 
 
-def _symbol(op: Any) -> str:
-    return str(op.attributes["sym_name"].value)
+def _literal(value: Any) -> Any:
+    return _defining_op(value).attributes["value"].value
 
 
 def _bits(value: Any) -> int:

@@ -1,4 +1,4 @@
-"""`iree-compile`, in a child process with a time limit."""
+"""Runs `iree-compile` in a child process with a time limit, and resolves the target to compile for."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PROBE_TIMEOUT_S = 60
 def compile_program(
     mlir: str, flags: Sequence[str], output: Path, timeout_s: float, changes: Sequence[tuple[str, str]] = ()
 ) -> None:
-    """A model's program. The compiler stops on the way for `steering`'s changes, and for a cuda program's commands."""
+    """Compiles a model, stopping midway to apply the tile overrides in `changes` and to extract cuda commands."""
     start: list[str] = []
 
     def up_to(stage: str, *printing: str) -> str:
@@ -55,16 +55,16 @@ def compile_module(mlir: str, flags: Sequence[str], output: Path, timeout_s: flo
 def target_for(options: Options) -> Target:
     if options.backend == "cpu":
         return resolve_target(options.target, options.additional_compile_args, for_int8=options.dtype == "int8")
-    target = (
-        backends.gpu_target(options.target or "") or backends.find_gpu(options.backend, options.device_index).target
-    )
-    if options.additional_compile_args and (problem := _problem(_on_nothing(target, options.additional_compile_args))):
+    named = backends.gpu_target(options.target or "")
+    target = named or backends.find_gpu(options.backend, options.device_index).target
+    user_flags = options.additional_compile_args
+    if user_flags and (problem := _problem(_compile_empty(target, user_flags))):
         raise _rejected(problem)
     return target
 
 
 def resolve_target(name: str | None, user_flags: Sequence[str], *, for_int8: bool = False) -> cpu.CpuTarget:
-    """The processor to build for. Where a CPU name or the user's flags may change it, the compiler is asked."""
+    """Returns the CPU to build for. The compiler is asked about an LLVM CPU name, and about the user's flags."""
     target = cpu.LEVELS.get(name) if name else cpu.host_level(for_int8=for_int8)
     if name is None and target is None:
         raise UsageError(
@@ -76,22 +76,22 @@ def resolve_target(name: str | None, user_flags: Sequence[str], *, for_int8: boo
         )
     if target is None:
         candidates = (_probe(cpu.CpuTarget(architecture, name or ""), ()) for architecture in ("x86_64", "aarch64"))
-        target = next((found for found in candidates if isinstance(found, cpu.CpuTarget)), None)
+        target = next((probed for probed in candidates if isinstance(probed, cpu.CpuTarget)), None)
     if target is None:
         raise UsageError(
             f"There is no target {name!r}.\nUse {', '.join(cpu.LEVELS)}, an LLVM CPU name, sm_80, sm_90, "
             f"or for Vulkan {', '.join(vulkan.NAMES)}."
         )
     if user_flags:
-        found = _probe(target, user_flags)
-        if isinstance(found, str):
-            raise _rejected(found)
-        return found
+        probed = _probe(target, user_flags)
+        if isinstance(probed, str):
+            raise _rejected(probed)
+        return probed
     return target
 
 
 def with_absolute_paths(flags: Sequence[str]) -> list[str]:
-    """The compiler runs in a folder of its own, so the files that the user's flags name must be absolute."""
+    """Makes the paths in the user's flags absolute, because the compiler runs in a folder of its own."""
     result = []
     for flag in flags:
         name, _, value = flag.partition("=")
@@ -101,7 +101,7 @@ def with_absolute_paths(flags: Sequence[str]) -> list[str]:
 
 
 def is_dump(flag_name: str) -> bool:
-    """Whether the flag's value is a place that the compiler writes to."""
+    """Returns whether the flag's value is a path that the compiler writes to."""
     return re.search(r"dump.*-(to|file|filename)$|-tree-dir$|-output-(path|file)$", flag_name) is not None
 
 
@@ -111,20 +111,20 @@ def _rejected(problem: str) -> UsageError:
     )
 
 
-def _on_nothing(target: Target, user_flags: Sequence[str]) -> process.ProcessResult:
+def _compile_empty(target: Target, user_flags: Sequence[str]) -> process.ProcessResult:
     with tempfile.TemporaryDirectory() as folder:
         flags = [*target.compiler_flags, *with_absolute_paths(user_flags), "--compile-to=preprocessing"]
         return _run("module {}", flags, Path(folder), _PROBE_TIMEOUT_S)
 
 
 def _probe(target: cpu.CpuTarget, user_flags: Sequence[str]) -> cpu.CpuTarget | str:
-    """Compiles nothing, and reads off the target that the flags come to. Gives the problem if there is one."""
-    outcome = _on_nothing(target, user_flags)
-    found = re.search(r'"embedded-elf-(\w+)", \{cpu = "([^"]*)", cpu_features = "([^"]*)"', outcome.stdout)
-    if (problem := _problem(outcome)) or not found or "not a recognized processor" in outcome.stderr:
+    """Compiles an empty module, and returns the target that the flags select, or else a description of the problem."""
+    outcome = _compile_empty(target, user_flags)
+    match = re.search(r'"embedded-elf-(\w+)", \{cpu = "([^"]*)", cpu_features = "([^"]*)"', outcome.stdout)
+    if (problem := _problem(outcome)) or not match or "not a recognized processor" in outcome.stderr:
         return problem or "they do not select a CPU that tankrun can load code for"
-    features = tuple(feature[1:] for feature in found[3].split(",") if feature.startswith("+"))
-    return cpu.CpuTarget({"arm_64": "aarch64"}.get(found[1], found[1]), found[2], features)
+    features = tuple(feature[1:] for feature in match[3].split(",") if feature.startswith("+"))
+    return cpu.CpuTarget({"arm_64": "aarch64"}.get(match[1], match[1]), match[2], features)
 
 
 def _run(mlir: str, flags: Sequence[str], folder: Path, timeout_s: float) -> process.ProcessResult:
@@ -133,17 +133,13 @@ def _run(mlir: str, flags: Sequence[str], folder: Path, timeout_s: float) -> pro
     linker = folder / "iree-lld"
     if not linker.is_symlink():
         linker.symlink_to(toolchain.compiler_tool("iree-lld"))
-    command = [
-        str(toolchain.compiler_tool("iree-compile")),
-        "-",
-        "--iree-llvmcpu-embedded-linker-path=./iree-lld",
-        *flags,
-    ]
+    compiler = str(toolchain.compiler_tool("iree-compile"))
+    command = [compiler, "-", "--iree-llvmcpu-embedded-linker-path=./iree-lld", *flags]
     return process.run(command, mlir.encode(), timeout_s, folder, {"TMPDIR": "."})
 
 
 def _problem(outcome: process.ProcessResult) -> str | None:
-    """An unknown pass in a preprocessing pipeline is reported, and then the compiler exits with 0."""
+    """Returns the compiler's first error, if any. Its status is not enough: it exits with 0 on an unknown pass."""
     lines = outcome.stderr.strip().splitlines()
     errors = [line for line in lines if re.search(r"(^|: )error: |does not refer to a registered pass", line)]
     if outcome.status == 0 and not errors:

@@ -1,4 +1,4 @@
-"""From a rewritten graph to MLIR: fused ops become our dispatches, and the rest the torch dialect."""
+"""Lowers a rewritten graph to MLIR. Fused ops become dispatches of our kernels, and the rest becomes torch ops."""
 
 from __future__ import annotations
 
@@ -39,22 +39,22 @@ for _dtype, _bits, _code in ((torch.uint16, 16, 27), (torch.uint64, 64, 29)):
 def lower(
     graph: Graph, target: Target, tuning: Sequence[SiteConfig] = (), *, gemm_dtype: str = "float32", named: bool = False
 ) -> str:
-    """The module's text. Its ops have their nodes' names as locations if `named`, and else their modules as remarks."""
-    choices, default = {tuned.site: tuned.choice for tuned in tuning}, generation.keys_in(graph, target, gemm_dtype)
-    uses = {name: replace(use, choice=choices.get(site_of(use.text), ())) for name, use in default.items()}
-    kernels = generation.generate(generation.names_of(uses.values()), target)
+    """Returns the MLIR text. With `named`, an op's location is its node's name, and else a comment names its module."""
+    configs, default = {tuned.site: tuned.choice for tuned in tuning}, generation.keys_in(graph, target, gemm_dtype)
+    keys = {name: replace(key, choice=configs.get(site_of(key.text), ())) for name, key in default.items()}
+    kernels = generation.generate(generation.names_of(keys.values()), target)
     declarations = [kernel.text for kernel in kernels.values()]
     declarations += [_declare_weight(node) for node in graph.nodes if node.op == "get_attr"]
 
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
         module = ir.Module.parse("\n".join(declarations))
-        for (use, kernel), declared in zip(kernels.items(), module.body.operations, strict=False):
-            flops = mlir_attributes.over_workload(str(use.op.flops), kernel.dimensions)
+        for (key, kernel), declared in zip(kernels.items(), module.body.operations, strict=False):
+            flops = mlir_attributes.over_workload(str(key.op.flops), kernel.dimensions)
             declared.attributes[mlir_attributes.FLOPS_ATTRIBUTE] = ir.StringAttr.get(flops)
 
         class Importer(_Importer):
-            executables, body = {name: kernels[use] for name, use in uses.items()}, module.body
+            executables, body = {name: kernels[key] for name, key in keys.items()}, module.body
 
         # The importer's check of its configuration logs through the root logger, which would configure the host's.
         importer = FxImporter(module=module, config_check=False, graph_node_importer_cls=Importer)
@@ -73,7 +73,7 @@ def tensor_type(sizes: Sequence[Size], dtype: torch.dtype) -> str:
 
 
 def _formula() -> None:
-    """The target of a node whose value is a formula, since the importer takes numbers only from nodes."""
+    """Serves as the target of a node whose value is a formula, since the importer takes numbers only from nodes."""
 
 
 def _with_formulas_as_nodes(graph: Graph) -> Graph:
@@ -93,7 +93,7 @@ def _with_formulas_as_nodes(graph: Graph) -> Graph:
 
 
 def _is_dynamic_reshape(node: Node) -> bool:
-    """IREE's own lowering gives the wrong shape where it merges two dynamic axes."""
+    """Returns whether we lower this reshape ourselves. IREE gives the wrong shape when it merges two dynamic axes."""
     return node.target is aten.reshape.default and bool(formulas_in((shape(node), shape(operand(node)))))
 
 
@@ -114,7 +114,7 @@ class _Types(ContextCache):  # type: ignore[misc]
     __slots__ = ()
 
     def format_asm_shape(self, sizes: torch.Size) -> str:
-        """A size that tracing went on to fix is still a SymInt, which the importer would take as dynamic."""
+        """Spells a shape. A size that tracing later fixed is still a SymInt, which the importer would call dynamic."""
         return ",".join(_spelled(size_of(size)) for size in sizes)
 
     def get_node_location(self, node: Node) -> Any:
@@ -123,7 +123,7 @@ class _Types(ContextCache):  # type: ignore[misc]
 
 class _Importer(GraphNodeImporter):  # type: ignore[misc]
     executables: Mapping[str, Executable]
-    """By the name of each node that calls one."""
+    """This maps the name of each node that calls a kernel to that kernel's executable."""
     body: Any
 
     def import_nodes(self, nodes: Iterable[Node], **options: Any) -> None:
@@ -155,10 +155,9 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
         elif isinstance(node.target, FusedOp):
             result = self._dispatch(node, self.executables[node.name])
         elif _is_dynamic_reshape(node):
-            source, result_type = operand(node), ir.Type.parse(_tensor_type(node))
-            result = flow.TensorReshapeOp(
-                result_type, self._as_builtin(source), self._dynamic_sizes([source]), self._dynamic_sizes([node])
-            ).result
+            source, result_type = self._as_builtin(operand(node)), ir.Type.parse(_tensor_type(node))
+            before, after = self._dynamic_sizes([operand(node)]), self._dynamic_sizes([node])
+            result = flow.TensorReshapeOp(result_type, source, before, after).result
         else:
             return False
         converted = ir.Operation.create("torch_c.from_builtin_tensor", [self._cc.node_val_to_type(node)], [result])

@@ -1,4 +1,4 @@
-"""The SPIR-V modules inside a compiled Vulkan program."""
+"""Finds and corrects the SPIR-V modules inside a compiled Vulkan program."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-# The magic number, a version, MLIR as the generator, a bound, the schema, and the first word of an OpCapability.
+# This matches the magic number, a version, MLIR as the generator, a bound, the schema and the start of an OpCapability.
 _HEADER = re.compile(rb"\x03\x02\x23\x07\x00.\x01\x00..\x16\x00....\x00{4}(?=\x11\x00\x02\x00)", re.DOTALL)
 _VERSION = struct.pack("<I", 0x00010400)
 _SUBGROUP_CAPABILITY = struct.pack("<2I", 0x20011, 61)  # OpCapability GroupNonUniform
@@ -17,8 +17,9 @@ def correct_versions(program: Path) -> None:
     """Labels every shader as SPIR-V 1.4, in place of IREE's choice. A file that has no shaders is left as it is.
 
     IREE mostly writes 1.0 or 1.3. That is invalid, since its shaders list every variable in their entry points and have
-    the decoration NoSignedWrap, which both came with 1.4. For an integer dot product it writes 1.6, although it also
-    declares the extension. From that version on, a driver may use another subgroup size than the one that it reports.
+    the decoration NoSignedWrap, which both came with 1.4, and `spirv-val` rejects them. For an integer dot product it
+    writes 1.6, although it also declares the extension. From that version on, a driver may use another subgroup size
+    than the one that it reports. A program that is compiled by hand from a bundle's MLIR lacks this correction.
     """
     content, count = _HEADER.subn(lambda header: header[0][:4] + _VERSION + header[0][8:], program.read_bytes())
     if count:
@@ -26,7 +27,7 @@ def correct_versions(program: Path) -> None:
 
 
 def shaders(program: Path) -> Iterator[bytes]:
-    """Each module is a vector in a FlatBuffer, so its number of words comes just before it."""
+    """Yields each SPIR-V module. It is a vector in a FlatBuffer, so its number of words comes just before it."""
     content = program.read_bytes()
     for start in (header.start() for header in _HEADER.finditer(content)):
         (words,) = struct.unpack_from("<I", content, start - 4)

@@ -1,4 +1,4 @@
-"""Other tiles for IREE's own dispatches, by changing the compilation info that it has chosen for them."""
+"""Overrides the tile sizes of IREE's own dispatches, by editing the compilation info that it has chosen for them."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ CHANGES = (
     "tile.first/4", "tile.first/2", "tile.last/2", "vector.first/2", "usual",
     "vector.first*2", "tile.last*2", "tile.first*2", "tile.first*4",
 )
-"""A workgroup's tile or a thread's, along the first or last axis that is cut."""
+"""Each change scales a workgroup's tile or a thread's vector, along the first or last axis that is tiled."""
 # fmt: on
 
 
 def apply(module: str, changes: Sequence[tuple[str, str]]) -> str:
-    """The module is at STAGE, with its attributes written in place. Each change comes after its function's name."""
+    """Applies (function name, change) pairs to a module that is at STAGE and has its attributes printed inline."""
     wanted, parts = dict(changes), re.split(r"(?=\bfunc\.func @)", module)
     for position, part in enumerate(parts):
         if (name := re.match(r"func\.func @([\w$.]+)", part)) and wanted.get(name[1], "usual") != "usual":
@@ -32,8 +32,8 @@ def apply(module: str, changes: Sequence[tuple[str, str]]) -> str:
     return "".join(parts)
 
 
-def _scaled(end: int, scale: float, found: re.Match[str]) -> str:
-    sizes = [int(size) for size in found[2].split(",")]
-    if cut := [axis for axis, size in enumerate(sizes) if size]:
-        sizes[cut[end]] = max(1, int(sizes[cut[end]] * scale))
-    return found[1] + ", ".join(map(str, sizes))
+def _scaled(end: int, scale: float, match: re.Match[str]) -> str:
+    sizes = [int(size) for size in match[2].split(",")]
+    if tiled := [axis for axis, size in enumerate(sizes) if size]:
+        sizes[tiled[end]] = max(1, int(sizes[tiled[end]] * scale))
+    return match[1] + ", ".join(map(str, sizes))

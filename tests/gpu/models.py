@@ -1,4 +1,4 @@
-"""Models that between them reach every branch of the GPU kernels. Each is made only of those kernels.
+"""Defines models that between them reach every branch of the GPU kernels. Each is made only of those kernels.
 
 A build costs seconds and a kernel in it little, so each model has many, side by side.
 """
@@ -11,7 +11,7 @@ from tests.support import Lambda, with_statistics
 
 
 def side_by_side(*parts):
-    """Each part is a module and the shapes of its inputs."""
+    """Returns one model that runs all the parts, and its inputs. Each part is a module and its inputs' shapes."""
     counts = [len(shapes) for _, *shapes in parts]
 
     def forward(m, *inputs):
@@ -26,8 +26,8 @@ def channels_last(*layers):
     return Lambda(lambda m, x: m.layers(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1), layers=nn.Sequential(*layers))
 
 
-def linear(rows, depth, columns, activation=None):
-    return nn.Sequential(nn.Linear(depth, columns), activation or nn.Identity()), (rows, depth)
+def linear(M, K, N, activation=None):
+    return nn.Sequential(nn.Linear(K, N), activation or nn.Identity()), (M, K)
 
 
 def layer_norm(rows, columns):
@@ -38,7 +38,7 @@ def layer_norm(rows, columns):
 
 
 def attention(batch, key_heads, group, queries, keys, features, outputs, *, causal=False, mask=None):
-    """Its mask is in the order that the kernels read, and has whole queries hidden."""
+    """Returns a part whose mask is in the order that the kernels read."""
 
     def attend(_, q, k, v, *masks):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -49,7 +49,7 @@ def attention(batch, key_heads, group, queries, keys, features, outputs, *, caus
     return Lambda(attend), *((batch, *shape) for shape in shapes), *([mask] if mask else [])
 
 
-def products():
+def gemms():
     scaled = Lambda(lambda m, x, skip, scale: (m.layer(x) + skip) * scale / 3, layer=nn.Linear(12, 20))
     mixed = Lambda(lambda _, x: (x.erf() - x.tanh()) * F.leaky_relu(x, 0.1).sigmoid())
     return side_by_side(
@@ -90,7 +90,7 @@ def attentions():
 
 
 class Block(nn.Module):
-    """A convolution and a transformer layer over its pixels."""
+    """Runs convolutions, and then a transformer layer over their pixels."""
 
     def __init__(self):
         super().__init__()
@@ -109,7 +109,7 @@ class Block(nn.Module):
 
 
 class Upsampler(nn.Module):
-    """Its kernels' sizes are formulas of the image's: each side is halved and doubled, and so is known to be even."""
+    """Halves and doubles each side of an image, so that its kernels' sizes are formulas that are known to be even."""
 
     def __init__(self):
         super().__init__()
@@ -138,7 +138,7 @@ class Upsampler(nn.Module):
 
 
 def misaligned():
-    """IREE passes these slices as pointers that are no multiple of 16."""
+    """Returns a model with slices that IREE passes as pointers which are not multiples of 16."""
 
     def forward(m, x):
         y = m.second(m.first(x[1:33].view(4, 8)).flatten()[3:19].view(1, 16))

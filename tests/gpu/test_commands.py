@@ -1,4 +1,4 @@
-"""The commands that a cuda program carries. None of this needs a driver."""
+"""Tests the commands that a cuda program carries. None of this needs a driver."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The cuda runtime. These run on the mock driver as well as on a GPU, except those marked `hardware`."""
+"""Tests the cuda runtime, on the mock driver as well as on a GPU. Tests marked `hardware` need a real GPU."""
 
 import ctypes
 import os

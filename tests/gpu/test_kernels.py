@@ -1,4 +1,4 @@
-"""Each kernel against PyTorch, without verification's help."""
+"""Compares each GPU kernel with PyTorch directly, with verification switched off."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ from tests.support import assert_close, build, each_gpu, thorough
 
 
 def results_of(compiled, inputs, device):
-    """On the mock driver, there are those of Triton's interpreter too."""
+    """Returns the model's results, and on the mock driver also those of Triton's interpreter."""
     results = [compiled(*inputs)]
     if device == "cuda" and "MOCK_CUDA_DEVICE" in os.environ:
         switch = ctypes.c_long.in_dll(cuda.driver(), "interprets")
@@ -30,7 +30,7 @@ def results_of(compiled, inputs, device):
 
 @each_gpu
 @pytest.mark.usefixtures("poisoned")
-@pytest.mark.parametrize("make", [models.products, models.windows, models.attentions, models.misaligned])
+@pytest.mark.parametrize("make", [models.gemms, models.windows, models.attentions, models.misaligned])
 def test_kernels(make, device):
     model, inputs = make()
     compiled = runner.compile(model, inputs, device=device, verify=False)
@@ -69,7 +69,7 @@ def test_a_result_that_no_thread_writes_is_nan(device, monkeypatch):
     generate = generation.generate
 
     def short(names, target):
-        shorter = {replace(use, op=replace(use.op, rows=use.op.rows - 1)): name for use, name in names.items()}
+        shorter = {replace(key, op=replace(key.op, rows=key.op.rows - 1)): name for key, name in names.items()}
         return dict(zip(names, generate(shorter, target).values(), strict=True))
 
     monkeypatch.setattr(generation, "generate", short)

@@ -1,4 +1,4 @@
-"""What is particular to Vulkan: valid SPIR-V, the validation layer, and the size of a subgroup."""
+"""Tests what is particular to Vulkan: valid SPIR-V, the validation layer, and the size of a subgroup."""
 
 import itertools
 import json
@@ -29,7 +29,7 @@ SIXTEEN_LANES = {"LP_NATIVE_VECTOR_WIDTH": "512", "MESA_SHADER_CACHE_DISABLE": "
 
 
 def varied(has_narrow_types):
-    """Gives a model that has our kernels and IREE's reductions, and its inputs."""
+    """Returns a model that has our kernels and IREE's reductions, and its inputs."""
 
     def forward(m, image, x, half, byte):
         pixels = F.max_pool2d(m.conv(image), 2).flatten(2)

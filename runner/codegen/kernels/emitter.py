@@ -1,4 +1,4 @@
-"""Writes a kernel as MLIR text while reading like the loop nest that it describes.
+"""Writes a kernel as MLIR text, through Python code that reads like the kernel's loop nest.
 
 Sizes and offsets are Python ints wherever they are known, so what is static is folded here.
 A dynamic size is a formula, which the kernel computes once, from the dimensions that it is passed.
@@ -28,12 +28,12 @@ Number = TypeVar("Number", int, Size, Offset)
 ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 SCRATCH_LIMIT = 32 * 1024
-"""Floats of scratch that a task may use. IREE gives a worker as much as its L2 cache holds."""
+"""A task may use this many floats of scratch memory. IREE gives a worker as much as its L2 cache holds."""
 
 WORKERS = "__workers"
-"""In a grid's formulas, the number of threads that the device has when the program is loaded."""
+"""In a grid's formulas, this name stands for the number of threads that the device has when the program is loaded."""
 
-_ASKING_FOR_WORKERS = (
+_WORKERS_QUERY = (
     "%first = arith.constant 0 : index",
     "%device = hal.devices.get %first : !hal.device",
     '%known, %count = hal.device.query<%device : !hal.device> key("hal.dispatch" :: "concurrency") : i1, i64 = 1 : i64',
@@ -51,11 +51,11 @@ class Value:
 
 
 class Condition(Value):
-    """A scalar truth value."""
+    """Holds a scalar truth value that is known only when the kernel runs."""
 
 
 class Index(Value):
-    """An integer that is known only when the kernel runs. Division is for those that are not negative."""
+    """Holds an integer that is known only when the kernel runs. Its division is unsigned."""
 
     def _apply(self, op: str, a: Offset, b: Offset) -> Index:
         k = self.kernel
@@ -90,7 +90,7 @@ class Index(Value):
 
 
 class Vector(Value):
-    """One register of float32. A Python float in an expression fills every lane."""
+    """Holds one register of float32 values. A Python float in an expression fills every lane."""
 
     def _apply(self, op: str, a: Vector | float, b: Vector | float) -> Vector:
         k = self.kernel
@@ -120,7 +120,7 @@ class Vector(Value):
 
 @dataclass(frozen=True)
 class Buffer:
-    """Flat memory. Loads give float32 whatever the `element` type; `count` is how many lanes exist."""
+    """Addresses flat memory. Loads give float32 whatever the `element` type, and `count` limits the lanes accessed."""
 
     kernel: Kernel
     name: str
@@ -131,7 +131,7 @@ class Buffer:
         return f"{self.name}[{self.kernel.index(offset)}]"
 
     def load(self, offset: Offset, count: Offset | None = None) -> Vector:
-        """Lanes past `count` read as zero."""
+        """Loads a vector, in which the lanes past `count` are zero."""
         k = self.kernel
         stored = f"vector<{k.lanes}x{self.element}>"
         if count in (None, k.lanes):
@@ -150,7 +150,7 @@ class Buffer:
             k.line(f"vector.maskedstore {operands} : {self.type}, {k.mask_type}, {k.vector_type}")
 
     def store_low_bytes(self, offset: Offset, vector: Vector, count: int) -> None:
-        """Four lanes make an element, and `count` elements are stored."""
+        """Packs the low byte of each lane, four to an element, and stores `count` elements."""
         k, words = self.kernel, f"vector<{count}xf32>"
         wide, narrow = (f"vector<{k.lanes}xi{bits}>" for bits in (32, 8))
         low = k.op(f"arith.trunci {k.op(f'vector.bitcast {vector} : {k.vector_type} to {wide}')} : {wide} to {narrow}")
@@ -160,14 +160,14 @@ class Buffer:
         k.line(f"vector.store {packed}, {self._at(offset)} : {self.type}, {words}")
 
     def broadcast(self, offset: Offset) -> Vector:
-        """One element in every lane."""
+        """Loads one element into every lane."""
         return self.kernel.splat(self._element(offset))
 
     def copy_element(self, offset: Offset, source: Buffer, source_offset: Offset) -> None:
         self.kernel.line(f"memref.store {source._element(source_offset)}, {self._at(offset)} : {self.type}")
 
     def prefetch(self, offset: Offset, *, is_near: bool = False) -> None:
-        """Asks for a line in the L2 cache, or if it is near in L1. The offset may lie outside the buffer."""
+        """Prefetches a line into L2, or with `is_near` into L1. The offset may lie outside the buffer."""
         self.kernel.line(f"memref.prefetch {self._at(offset)}, read, locality<{2 + is_near}>, data : {self.type}")
 
     def _element(self, offset: Offset) -> str:
@@ -175,7 +175,7 @@ class Buffer:
 
 
 class Kernel:
-    """One dispatch. Its buffers are bound in the order of the op's operands, with the result last."""
+    """Builds one dispatch. Its buffers must be bound in the order of the op's operands, with the result last."""
 
     def __init__(self, lanes: int, knobs: Knobs | None = None) -> None:
         self.lanes, self.knobs = lanes, knobs or Knobs()
@@ -188,7 +188,7 @@ class Kernel:
         self._ids = itertools.count()
         self._constants: dict[str, str] = {}
         self._lines: list[str] = []
-        self._depth = 0
+        self._indent = 0
 
     # Memory and tasks
 
@@ -200,14 +200,14 @@ class Kernel:
         return Buffer(self, name, memref, element)
 
     def scratch(self, size: int) -> Buffer:
-        """Memory of the worker's own, with undefined contents when a task starts."""
+        """Allocates memory that is private to the worker. Its contents are undefined when a task starts."""
         self._scratch += size
         assert self._scratch <= SCRATCH_LIMIT
         memref = f"memref<{size}xf32, #iree_codegen.workgroup_local>"
         return Buffer(self, self.op(f"memref.alloc() alignment = 64 : {memref}"), memref)
 
     def tasks(self, *counts: Size) -> list[Offset]:
-        """Makes the dispatch a grid of parallel tasks, and gives this task's place in it."""
+        """Makes the dispatch a grid of parallel tasks, and returns this task's coordinates in it."""
         self.grid = (product(counts), 1)
         return unravel(self.in_grid("id", 0), counts)
 
@@ -218,7 +218,7 @@ class Kernel:
 
     @contextmanager
     def loop(self, start: Offset, stop: Offset, step: int = 1, carry: list[Vector] | None = None) -> Iterator[Offset]:
-        """A counted loop. The body may assign to the items of `carry`, which then hold the last values."""
+        """Emits a counted loop. The body may assign to the items of `carry`, which afterwards hold the last values."""
         if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
             yield start
             return
@@ -241,7 +241,7 @@ class Kernel:
         then: Callable[[], list[Vector] | None],
         otherwise: Callable[[], list[Vector] | None] = lambda: None,
     ) -> list[Vector]:
-        """Runs one of two bodies, and gives the vectors that it returns."""
+        """Emits an if and its else, and returns the vectors of whichever body runs."""
         if isinstance(condition, bool):
             return (then if condition else otherwise)() or []
         head = len(self._lines)
@@ -285,11 +285,11 @@ class Kernel:
         return Vector(self, self.constant(f"dense<0x{_float32_bits(value):08X}>", self.vector_type))
 
     def fma(self, a: Vector | float, b: Vector | float, c: Vector | float) -> Vector:
-        """a * b + c: one instruction where the processor has it, and two where not."""
+        """Returns a * b + c, which is one instruction where the processor has FMA, and else two."""
         return self.vector_op(f"vector.fma {self.vector(a)}, {self.vector(b)}, {self.vector(c)}")
 
     def where_less(self, a: Vector | float, b: Vector | float, yes: Vector | float, no: Vector | float) -> Vector:
-        """`yes` in the lanes where a < b. A NaN on either side selects `no`."""
+        """Returns `yes` in the lanes where a < b, and else `no`. A NaN on either side selects `no`."""
         return self.where(self.op(f"arith.cmpf olt, {self.vector(a)}, {self.vector(b)} : {self.vector_type}"), yes, no)
 
     def where(self, mask: str, yes: Vector | float, no: Vector | float) -> Vector:
@@ -297,28 +297,28 @@ class Kernel:
         return Vector(self, self.op(choice))
 
     def first_lanes(self, count: Offset) -> str:
-        """A mask of the first `count` lanes, which may be none or more than there are."""
+        """Returns a mask of the first `count` lanes. The count may be below one or above the number of lanes."""
         return self.op(f"vector.create_mask {self.index(count)} : {self.mask_type}")
 
     def sum_lanes(self, vector: Vector) -> Vector:
         return self.fold_lanes(vector, Vector.__add__)
 
     def fold_lanes(self, vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-        """All the lanes combined, in every lane."""
+        """Combines all the lanes, and returns the result in every lane."""
         for level in range(self.lanes.bit_length() - 1):
             vector = combine(vector, self.shuffle(vector, vector, [lane ^ (1 << level) for lane in range(self.lanes)]))
         return vector
 
     def transpose(self, rows: Sequence[Vector]) -> Sequence[Vector]:
-        """Of as many vectors as there are lanes, by riffling the first half of them with the second."""
+        """Transposes a square of vectors, by repeatedly interleaving the first half of them with the second."""
         half = self.lanes // 2
-        riffles = [[start + n // 2 + n % 2 * self.lanes for n in range(self.lanes)] for start in (0, half)]
+        interleavings = [[start + n // 2 + n % 2 * self.lanes for n in range(self.lanes)] for start in (0, half)]
         for _ in range(half.bit_length()):
-            rows = [self.shuffle(rows[n], rows[half + n], riffle) for n in range(half) for riffle in riffles]
+            rows = [self.shuffle(rows[n], rows[half + n], lanes) for n in range(half) for lanes in interleavings]
         return rows
 
     def shuffle(self, a: Vector, b: Vector, lanes: list[int]) -> Vector:
-        """Those of `b` are numbered on from those of `a`."""
+        """Returns the given lanes of two vectors. The lanes of `b` are numbered after those of `a`."""
         return self.vector_op(f"vector.shuffle {a}, {b} {lanes}", f", {self.vector_type}")
 
     def splat(self, scalar: str) -> Vector:
@@ -335,7 +335,7 @@ class Kernel:
         return Vector(self, self.op(f"arith.bitcast {shifted} : {integers} to {self.vector_type}"))
 
     def exp(self, x: Vector) -> Vector | None:
-        """Where the hardware has its own. See `functions.exp`."""
+        """Returns the hardware's own exponential, or None if it has none. See `functions.exp`."""
         return None
 
     def vector_op(self, text: str, more_types: str = "") -> Vector:
@@ -351,11 +351,11 @@ class Kernel:
         return name
 
     def line(self, text: str) -> None:
-        self._lines.append("  " * self._depth + text)
+        self._lines.append("  " * self._indent + text)
 
     @property
     def translation(self) -> str:
-        """`no_pipeline` tells IREE to lower the kernel as it is written."""
+        """Returns the function's translation info. `no_pipeline` has IREE lower the kernel as it is written."""
         return "pipeline = #iree_codegen.no_pipeline"
 
     def executable(self, name: str) -> Executable:
@@ -365,7 +365,7 @@ class Kernel:
         workload = [f"%{dimension}: index" for dimension in dimensions]
         bindings = ", ".join([*workload, *(f"%binding{n}: !stream.binding" for n in range(self._bindings))])
         constants = [f"{symbol} = arith.constant {text}" for text, symbol in self._constants.items()]
-        count = "\n".join(f"    {line}" for line in [*_ASKING_FOR_WORKERS * (WORKERS in grid.dimensions), *grid.lines])
+        count = "\n".join(f"    {line}" for line in [*_WORKERS_QUERY * (WORKERS in grid.dimensions), *grid.lines])
         body = "\n".join(f"      {line}" for line in [*constants, *self._formulas.lines, *self._lines])
         text = f"""stream.executable private @{name} {{
   stream.executable.export public @{name} workgroups({", ".join(workload)}) -> (index, index, index) {{
@@ -396,9 +396,9 @@ class Kernel:
     @contextmanager
     def _region(self, head: str) -> Iterator[None]:
         self.line(head + " {")
-        self._depth += 1
+        self._indent += 1
         yield
-        self._depth -= 1
+        self._indent -= 1
         self.line("}")
 
 
@@ -407,7 +407,7 @@ def ceil_div(a: Number, b: Offset) -> Number:
 
 
 def unravel(position: Offset, counts: Sequence[Size]) -> list[Offset]:
-    """A row-major position's coordinates."""
+    """Returns the coordinates of a row-major position in a grid of these sizes."""
     coordinates: list[Offset] = []
     for count in reversed(counts[1:]):
         coordinates.insert(0, position % count)

@@ -1,4 +1,4 @@
-"""What a kernel is generated for, and what comes of it."""
+"""Defines the key that a kernel is generated for, and the executable that results."""
 
 from __future__ import annotations
 
@@ -15,27 +15,27 @@ from runner.graph.ops.fused import FusedOp
 from runner.graph.sizes import Size
 from runner.graph.views import VIEW_OPS, view_sources
 
-# The elements in a GPU's widest load, which is 16 bytes, at the narrowest type.
-_GRANULE = 8
+# A GPU's widest load, of 16 bytes, holds this many elements of a 16-bit type.
+_ALIGNMENT = 8
 _JOINS = (aten.cat.default, aten.constant_pad_nd.default, aten.slice_scatter.default, aten.select_scatter.default)
 
 
 @dataclass(frozen=True)
 class KernelKey:
-    """All that a kernel depends on. Equal uses share one."""
+    """Holds everything that a kernel depends on. Nodes with equal keys share one kernel."""
 
     op: FusedOp
     dtypes: tuple[torch.dtype, ...]
-    """Of the operands, and last of the result."""
+    """These are the operands' dtypes, followed by the result's."""
     gemm_dtype: str
-    """See `Recipe.products`."""
+    """A GEMM rounds its operands to this type. See `Recipe.gemm_dtype`."""
     is_aligned: bool
-    """Whether every buffer is sure to start at a multiple of 16 bytes. The CPU does not ask."""
+    """This is true if every buffer is sure to start at a multiple of 16 bytes. It is always false on the CPU."""
     choice: KernelConfig = ()
 
     @property
     def text(self) -> str:
-        """Names its site. Uses that differ only in their epilogues are tuned as one."""
+        """Returns the text that names the tuning site. Keys that differ only in their epilogues are tuned as one."""
         fields = ", ".join(f"{name}={field!r}" for name, field in vars(self.op).items() if name != "epilogue")
         types = " to ".join(name_of(dtype) for dtype in (self.dtypes[0], self.dtypes[-1]))
         return f"{self.op.__name__}({fields}), {types}, {self.gemm_dtype} products{', aligned' * self.is_aligned}"
@@ -53,26 +53,26 @@ class Executable:
     name: str
     text: str
     dimensions: tuple[str, ...]
-    """The dynamic dimensions that are its workload."""
+    """These dynamic dimensions are passed as the dispatch's workload, from which it computes its grid."""
     constants: tuple[str, ...] | None = None
-    """The formulas that it takes as 32-bit operands before its buffers. With None, it takes its dimensions there."""
+    """These formulas are passed as 32-bit operands before the buffers. With None, the dimensions are passed there."""
 
 
 def _starts_aligned(node: Node) -> bool:
-    """IREE passes a dense slice as a pointer into its source."""
+    """Returns whether an operand is sure to be aligned. IREE passes a dense slice as a pointer into its source."""
     if node.target not in VIEW_OPS:
         return True
     if node.target in (aten.slice.Tensor, aten.select.int):
         views = [view for source, view in view_sources(node) if source is operand(node)]
-        if not views or views[0].offset % _GRANULE != 0:
+        if not views or views[0].offset % _ALIGNMENT != 0:
             return False
     return _starts_aligned(operand(node))
 
 
 def _lands_aligned(node: Node) -> bool:
-    """IREE has a result written straight into the tensor that it is joined to."""
+    """Returns whether a result is aligned. IREE writes it straight into any tensor that it is concatenated into."""
     for user in node.users:
-        if user.target in _JOINS and any(size % _GRANULE != 0 for size in _last_sizes(user)):
+        if user.target in _JOINS and any(size % _ALIGNMENT != 0 for size in _last_sizes(user)):
             return False
         if (user.target in _JOINS or user.target is aten.reshape.default) and not _lands_aligned(user):
             return False
@@ -80,7 +80,7 @@ def _lands_aligned(node: Node) -> bool:
 
 
 def _last_sizes(join: Node) -> list[Size]:
-    """Every offset in a join is a sum of multiples of these."""
+    """Returns sizes such that every offset in a concatenation, pad or scatter is a sum of their multiples."""
     named, sizes = arguments(join), [(shape(item) or (1,))[-1] for item in (join, *join.all_input_nodes)]
     is_along_last = named.get("dim") in (-1, len(shape(join)) - 1)
     return [*sizes, *named.get("pad", ())[:1], (named.get("start") or 0) if is_along_last else 0]

@@ -1,4 +1,4 @@
-"""A formula of dynamic sizes as MLIR, for the host and for kernels alike."""
+"""Emits MLIR that computes a formula of dynamic sizes, for the host and for kernels alike."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from runner.errors import BuildError
 INDEX, FLOAT = "index", "f64"
 
 Typed = tuple[str, str]
-"""An SSA value's name and type."""
+"""Pairs an SSA value's name with its type."""
 
 _ON_INDICES = {
     "Add": "arith.addi",
@@ -42,7 +42,7 @@ _TO_INTEGERS = ("floor", "ceil", "round", "trunc")
 
 
 class Formulas:
-    """Straight-line code in which the dimension `d` is the value `%d`. Nothing is computed twice."""
+    """Builds straight-line code in which the dimension `d` is the value `%d`. Nothing is computed twice."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []

@@ -1,4 +1,4 @@
-"""Elementary functions on vectors, from additions, multiplications and one division.
+"""Builds elementary functions on vectors from additions, multiplications and one division.
 
 MLIR's own approximations are slower, and call out to scalar code on processors without FMA.
 The coefficients are minimax fits of the relative error, which is under 4e-7 in float32.
@@ -35,7 +35,7 @@ _TANH = (
 
 
 def at_least(x: Vector, bound: Vector | float) -> Vector:
-    """Written as a comparison because that is one instruction, and keeps a NaN in x."""
+    """Returns max(x, bound), as a comparison because that is one instruction and keeps a NaN in x."""
     return x.kernel.where_less(x, bound, bound, x)
 
 
@@ -44,7 +44,7 @@ def at_most(x: Vector, bound: Vector | float) -> Vector:
 
 
 def maximum(a: Vector, b: Vector) -> Vector:
-    """Keeps a NaN in either argument."""
+    """Returns max(a, b), and keeps a NaN in either argument."""
     return a.kernel.vector_op(f"arith.maximumf {a}, {b}")
 
 
@@ -53,7 +53,7 @@ def sqrt(x: Vector) -> Vector:
 
 
 def exp(x: Vector) -> Vector:
-    """For x up to 88. Below -87.7 it gives exactly zero."""
+    """Returns exp(x) for x up to 88. Below -87.7 the result is exactly zero."""
     k = x.kernel
     if native := k.exp(x):
         return native
@@ -97,7 +97,7 @@ VECTOR_FUNCTIONS: Mapping[str, Callable[..., Vector]] = {
     "div": operator.truediv,
     **{f.__name__: f for f in (at_least, at_most, leaky_relu, erf, tanh, sigmoid, gelu, gelu_tanh)},
 }
-"""The emitter's versions of `runner.graph.ops.epilogue.TORCH_FUNCTIONS`."""
+"""These are the emitter's versions of `runner.graph.ops.epilogue.TORCH_FUNCTIONS`."""
 
 
 def _polynomial(coefficients: Sequence[float], x: Vector) -> Vector:
@@ -108,7 +108,7 @@ def _polynomial(coefficients: Sequence[float], x: Vector) -> Vector:
 
 
 def _saturating(x: Vector, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Vector:
-    """An odd function that is 1 from `limit` on."""
+    """Evaluates an odd rational function that is taken to be 1 from `limit` on."""
     k, square = x.kernel, x * x
     ratio = x * _polynomial(numerator, square) / _polynomial(denominator, square)
     return k.where_less(limit * limit, square, k.vector_op(f"math.copysign {k.vector(1.0)}, {x}"), ratio)

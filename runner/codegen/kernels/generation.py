@@ -1,4 +1,4 @@
-"""From fused ops to executables, by the generators of the target's back end."""
+"""Turns fused ops into executables, with the generators of the target's back end."""
 
 from __future__ import annotations
 
@@ -18,35 +18,35 @@ from runner.graph.ops.fused import FusedOp
 
 
 def keys_in(graph: Graph, target: Target, gemm_dtype: str) -> dict[str, KernelKey]:
-    """By the name of each node that calls a kernel."""
+    """Returns the key of each node that calls a kernel, by the node's name."""
     return {
         node.name: KernelKey.of(node, target, gemm_dtype) for node in graph.nodes if isinstance(node.target, FusedOp)
     }
 
 
-def names_of(uses: Iterable[KernelKey]) -> dict[KernelKey, str]:
-    return {use: f"{use.op.__name__}_{number}" for number, use in enumerate(dict.fromkeys(uses))}
+def names_of(keys: Iterable[KernelKey]) -> dict[KernelKey, str]:
+    return {key: f"{key.op.__name__}_{number}" for number, key in enumerate(dict.fromkeys(keys))}
 
 
 def generate(names: Mapping[KernelKey, str], target: Target) -> dict[KernelKey, Executable]:
     if isinstance(target, CudaTarget):
         return cuda.generate(names, target)
-    return {use: _emit(use, name, target, Knobs(use.choice)) for use, name in names.items()}
+    return {key: _emit(key, name, target, Knobs(key.choice)) for key, name in names.items()}
 
 
-def knobs_of(use: KernelKey, target: Target) -> Knobs:
-    outline(use, target, knobs := Knobs())
+def knobs_of(key: KernelKey, target: Target) -> Knobs:
+    outline(key, target, knobs := Knobs())
     return knobs
 
 
-def outline(use: KernelKey, target: Target, knobs: Knobs) -> str:
-    """Text that settles the kernel, and takes no compiler to make."""
+def outline(key: KernelKey, target: Target, knobs: Knobs) -> str:
+    """Returns text that determines the kernel, without running a compiler."""
     if isinstance(target, CudaTarget):
-        return repr(launches.of(use, target, knobs))
-    return _emit(use, "outline", target, knobs).text
+        return repr(launches.of(key, target, knobs))
+    return _emit(key, "outline", target, knobs).text
 
 
-def _emit(use: KernelKey, name: str, target: Target, knobs: Knobs) -> Executable:
+def _emit(key: KernelKey, name: str, target: Target, knobs: Knobs) -> Executable:
     if isinstance(target, CpuTarget):
-        return cpu.generate(use.op, name, target.vector_unit, knobs)
-    return vulkan.generate(use, name, knobs)
+        return cpu.generate(key.op, name, target.vector_unit, knobs)
+    return vulkan.generate(key, name, knobs)

@@ -1,4 +1,4 @@
-"""The way out of a kernel: through the epilogue and into the result buffer."""
+"""Applies a kernel's epilogue and stores its results."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from runner.graph.ops.epilogue import EpilogueOp
 
 
 class Results:
-    """Binds the epilogue's operands and the result, so a kernel makes it after binding its own operands."""
+    """Binds the epilogue's operands and the result, so a kernel must create it after binding its own operands."""
 
     def __init__(self, k: Kernel, op: EpilogueOp) -> None:
         self._epilogue = op.epilogue
@@ -24,18 +24,18 @@ class Results:
             else buffer.broadcast(row * operand.row_stride)
             for operand, buffer in self._operands
         ]
-        self.park(row, column, self._epilogue.run(VECTOR_FUNCTIONS, vector, operands), count)
+        self.store_partial(row, column, self._epilogue.run(VECTOR_FUNCTIONS, vector, operands), count)
 
     def prefetch(self, row: Offset, column: Offset) -> None:
-        """Asks for the lines that finishing there will touch, and that no other row shares."""
+        """Prefetches the cache lines that `finish` will touch at this position and that no other row shares."""
         self._buffer.prefetch(row * self._columns + column)
         for operand, buffer in self._operands:
             if operand.per_column and operand.row_stride != 0:
                 buffer.prefetch(row * operand.row_stride + column)
 
-    def park(self, row: Offset, column: Offset, vector: Vector, count: Offset) -> None:
-        """Keeps unfinished sums where their results will go."""
+    def store_partial(self, row: Offset, column: Offset, vector: Vector, count: Offset) -> None:
+        """Stores accumulators without the epilogue, at the position where their results will go."""
         self._buffer.store(row * self._columns + column, vector, count)
 
-    def resume(self, row: Offset, column: Offset, count: Offset) -> Vector:
+    def load_partial(self, row: Offset, column: Offset, count: Offset) -> Vector:
         return self._buffer.load(row * self._columns + column, count)

@@ -1,4 +1,4 @@
-"""The steps of an online softmax that the CPU's and Vulkan's attention kernels share."""
+"""Holds the steps of an online softmax that the CPU's and Vulkan's attention kernels share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from runner.codegen.kernels.summation import Accumulation
 from runner.graph.ops.attention import FILL, Attention
 
 LOWEST = torch.finfo(torch.float32).min
-"""The first running maximum. It is finite, so that a block of masked keys gives exp(-inf) and not exp(NaN)."""
+"""The running maximum starts here. It is finite, so that a block of masked keys gives exp(-inf) and not exp(NaN)."""
 
 
 def with_mask(op: Attention, score: Vector, mask: Vector) -> Vector:
@@ -40,7 +40,7 @@ def normalized(op: Attention, total: Vector, weight: Vector) -> Vector:
 
 
 def accumulation(op: Attention) -> Accumulation:
-    """For a loop that carries the greatest score so far, and then sums of terms that are scaled by it."""
+    """Returns the blocking rule for a loop that carries the maximum score, and then sums that are relative to it."""
 
     def restart(state: Sequence[Vector]) -> list[Vector]:
         return [state[0], *[state[0].kernel.vector(0.0)] * (len(state) - 1)]

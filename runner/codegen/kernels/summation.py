@@ -1,4 +1,4 @@
-"""Loops that add many terms, in blocks, so that their rounding error does not grow with their length."""
+"""Emits loops that add many terms in blocks, so that the rounding error does not grow with their length."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from runner.codegen.kernels.emitter import Kernel, Offset, Vector
 
 # A loop whose length is dynamic has the levels of blocks that this length would have.
-_USUAL_LONGEST = 2**21
-# How many blocks' sums are added into one sum of the next level.
+_ASSUMED_LENGTH = 2**21
+# The sums of this many blocks are added into one sum of the next level.
 _FAN_IN = 16
 
 
 @dataclass(frozen=True)
 class Accumulation:
-    """How a loop's carried vectors start afresh for a block, and how the block's then join the earlier ones."""
+    """Says how a loop's accumulators restart for a block, and how they are then merged with the earlier ones."""
 
     restart: Callable[[Sequence[Vector]], list[Vector]]
     merge: Callable[[Sequence[Vector], Sequence[Vector]], list[Vector]]
@@ -44,8 +44,8 @@ def summing_loop(
     block_steps: int = _FAN_IN,
     accumulation: Accumulation = SUMS,
 ) -> Iterator[Offset]:
-    """The same as `Kernel.loop`, for a body that adds to `carry`. No running total takes more than `block_steps`."""
-    length = stop if isinstance(stop, int) else _USUAL_LONGEST
+    """Emits a `Kernel.loop` whose body adds to `carry`. No accumulator takes more than `block_steps` iterations."""
+    length = stop if isinstance(stop, int) else _ASSUMED_LENGTH
     spans = itertools.takewhile(length.__gt__, (step * block_steps * _FAN_IN**level for level in itertools.count()))
 
     @contextmanager

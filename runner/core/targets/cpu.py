@@ -1,4 +1,4 @@
-"""CPU targets: what this processor can run, and what a kernel may assume of its target."""
+"""Describes CPU targets: what this processor can run, and what a kernel may assume of its target."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ HOST_ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine
 @dataclass(frozen=True)
 class VectorUnit:
     lanes: int
-    """float32 values in one register."""
+    """One register holds this many float32 values."""
     tile: tuple[int, int]
-    """A matrix product's accumulators, as rows and vectors. The registers left over hold its operands."""
-    integers: Literal["bytes", "pairs", "words"] = "words"
-    """The narrowest that it multiplies and adds exactly: with VNNI, with x86's `pmaddwd`, or with neither."""
+    """A GEMM's accumulators are this many rows (mr) by this many vectors. The other registers hold its operands."""
+    int8_dot: Literal["vnni", "pmaddwd", "none"] = "none"
+    """The int8 GEMM uses this x86 instruction for exact dot products. With none, it multiplies 32-bit integers."""
 
 
 @dataclass(frozen=True)
 class CpuTarget(Target):
-    """An LLVM processor, and the features that code compiled for it may use."""
+    """Names an LLVM processor, and the features that code compiled for it may use."""
 
     architecture: str
     cpu: str
@@ -51,14 +51,13 @@ class CpuTarget(Target):
         if self.architecture == "aarch64":
             return VectorUnit(4, (5, 4))
         if "avx512f" in self.features:
-            has_pairs = "avx512bw" in self.features
-            return VectorUnit(
-                16, (12, 2), "bytes" if "avx512vnni" in self.features else "pairs" if has_pairs else "words"
-            )
+            return VectorUnit(16, (12, 2), self._int8_dot("avx512vnni", "avx512bw"))
         if "avx" in self.features:
-            tile, has_pairs = (6, 2) if "fma" in self.features else (5, 2), "avx2" in self.features
-            return VectorUnit(8, tile, "bytes" if "avxvnni" in self.features else "pairs" if has_pairs else "words")
-        return VectorUnit(4, (5, 2), "pairs")
+            return VectorUnit(8, (6, 2) if "fma" in self.features else (5, 2), self._int8_dot("avxvnni", "avx2"))
+        return VectorUnit(4, (5, 2), "pmaddwd")
+
+    def _int8_dot(self, vnni_feature: str, pmaddwd_feature: str) -> Literal["vnni", "pmaddwd", "none"]:
+        return "vnni" if vnni_feature in self.features else "pmaddwd" if pmaddwd_feature in self.features else "none"
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
@@ -70,7 +69,7 @@ class CpuTarget(Target):
         )
 
     def why_not_here(self, index: int | None = None) -> str | None:
-        """A vmfb checks none of this itself."""
+        """Returns why this machine cannot run the target's code, if it cannot. A vmfb checks none of this itself."""
         if self.architecture != HOST_ARCHITECTURE:
             return f"it is built for {self.architecture}, and this machine is {HOST_ARCHITECTURE}"
         missing = [feature for feature in self.features if cpu_features.is_missing(feature, host_features())]
@@ -88,18 +87,18 @@ LEVELS: Mapping[str, CpuTarget] = {
     "x86-64": CpuTarget("x86_64", "x86-64"),
     "aarch64": CpuTarget("aarch64", "generic"),
 }
-"""The targets that a host is sorted into, best first. Many machines share a level, and so an artifact."""
+"""A host gets the first of these targets that it can run. Many machines share a level, and so an artifact."""
 
 WITH_VNNI = (
     CpuTarget("x86_64", "cascadelake", (*_V4, "avx512vnni")),
     CpuTarget("x86_64", "alderlake", (*_V3, "avxvnni")),
 )
-"""Come before the levels for a build in int8."""
+"""An int8 build tries these targets before the levels."""
 
 
 @functools.cache
 def host_features() -> Mapping[str, bool]:
-    """The features that IREE can detect, under LLVM's names, and whether this processor has each."""
+    """Returns whether this processor has each feature that IREE can detect, under LLVM's names."""
     report = subprocess.run([toolchain.runtime_tool("iree-cpuinfo")], capture_output=True, text=True, check=True)
     return {name: present == "1" for name, present in map(str.split, report.stdout.splitlines())}
 
@@ -111,6 +110,6 @@ def host_level(*, for_int8: bool = False) -> CpuTarget | None:
 
 @functools.cache
 def host_name() -> str:
-    """The processor, as a verification records it."""
+    """Returns this processor's name, as a verification records it."""
     model, level = cpu_features.cpuinfo("model name") or platform.machine(), host_level()
     return f"{model} ({level.name})" if level else model

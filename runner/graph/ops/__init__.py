@@ -1,1 +1,1 @@
-"""The fused ops, a file each: what it computes, what it costs, and the pattern that it replaces."""
+"""Defines the fused ops. Each file says what an op computes, what it costs, and which pattern it replaces."""

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, with masks, causality and grouped heads."""
+"""Defines scaled dot-product attention, with masks, causality and grouped heads."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from runner.graph.sizes import Size, fixed, formulas_in, product
 from runner.graph.views import View, as_view
 
 MAX_FEATURES = 1792
-"""The most that a key's and a value's features may number together, so that a tile of queries stays in cache."""
+"""A key and a value may have this many features together at most, so that a tile of queries stays in cache."""
 FILL = -1e30
 """Adding this or less to a finite score leaves nothing of the score."""
 
@@ -38,9 +38,9 @@ class Attention(FusedOp):
     scale: float
     causal: bool
     fills: bool = False
-    """Whether a mask value of `FILL` or less takes the place of its score, as in `masked_fill`, and so hides a NaN."""
+    """If true, a mask value of `FILL` or less replaces its score, as in `masked_fill`, and so hides a NaN."""
     is_guarded: bool = False
-    """Whether a query whose softmax is NaN gets zeros."""
+    """If true, a query whose softmax is NaN gets zeros."""
 
     @property
     def shape(self) -> Shape:
@@ -53,9 +53,7 @@ class Attention(FusedOp):
         return 2 * scores * (self.key.shape[-1] + self.value.shape[-1])
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
-        q, k, v = (
-            view.read(buffer) for view, buffer in zip((self.query, self.key, self.value), operands, strict=False)
-        )
+        q, k, v = self.query.read(operands[0]), self.key.read(operands[1]), self.value.read(operands[2])
         mask = self.mask.read(operands[3]).transpose(2, 3) if self.mask else q.new_zeros(q.shape[2], k.shape[2])
         if self.causal:
             mask = mask + torch.full_like(mask, -math.inf).triu(1)
@@ -72,7 +70,7 @@ def written_out(
     fills: bool,
     is_guarded: bool,
 ) -> torch.Tensor:
-    """The target of a node that stands for attention which a model wrote op by op, until `fuse` takes it.
+    """Computes attention that a model wrote op by op. It is the target of that node until `fuse` replaces it.
 
     It differs from PyTorch's own function only where a score is not finite. See `Attention` for the two flags.
     """

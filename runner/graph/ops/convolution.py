@@ -1,4 +1,4 @@
-"""Channels-last convolution as a matrix product whose rows are read in place from the image."""
+"""Defines channels-last convolution as an implicit GEMM, whose rows are read in place from the image."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runner.graph.sizes import Size, fixed
 
 @dataclass(frozen=True)
 class Convolution(EpilogueOp):
-    """On the CPU, the window has no padding. Each group's weight is packed with its depth as [tap][channel]."""
+    """Convolves by a packed weight whose K axis is ordered as [tap][channel]. On the CPU, the window has no padding."""
 
     window: Window
     channels: int

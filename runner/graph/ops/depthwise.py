@@ -1,4 +1,4 @@
-"""Convolution with one filter for each channel, which is too thin to be a matrix product."""
+"""Defines convolution with one filter for each channel, which has too little arithmetic to be a GEMM."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from runner.graph.sizes import Size, fixed
 
 @dataclass(frozen=True)
 class Depthwise(EpilogueOp):
-    """Channels last; the weight is [tap][channel]."""
+    """Convolves a channels-last image with a weight that is laid out as [tap][channel]."""
 
     window: Window
     channels: int

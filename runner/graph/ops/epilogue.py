@@ -1,4 +1,4 @@
-"""Epilogues: the elementwise work that a kernel does on its results before it stores them."""
+"""Defines epilogues, which are the elementwise work that a kernel does on its results before it stores them."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ TORCH_FUNCTIONS: Mapping[str, Callable[..., torch.Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
 }
-"""The functions that a step may name. Each target implements the same ones."""
+"""An epilogue's step may name any of these functions. Every back end implements the same ones."""
 
 
 @dataclass(frozen=True)
 class EpilogueStep:
-    """One function call. An argument is a literal, or names the result, an operand or an earlier step."""
+    """Calls one function. An argument is a literal, or the name of the result, an operand or an earlier step."""
 
     function: str
     arguments: tuple[str | float, ...]
@@ -43,7 +43,7 @@ class EpilogueStep:
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor of `size` elements, broadcast over the results when they are seen as rows and columns."""
+    """Describes a tensor of `size` elements that is broadcast over the results, seen as rows and columns."""
 
     size: Size
     row_stride: Size
@@ -52,14 +52,14 @@ class Operand:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """A straight-line program whose last step gives the value to store."""
+    """Holds a straight-line program whose last step gives the value to store."""
 
     operands: tuple[Operand, ...] = ()
     steps: tuple[EpilogueStep, ...] = ()
 
     @property
     def last(self) -> str:
-        """The name of the value that the epilogue gives so far."""
+        """Returns the name of the value that the epilogue computes so far."""
         return f"step{len(self.steps) - 1}" if self.steps else RESULT
 
     def with_step(self, function: str, *arguments: str | float) -> Epilogue:
@@ -87,6 +87,6 @@ class Epilogue:
 
 @dataclass(frozen=True, kw_only=True)
 class EpilogueOp(FusedOp):
-    """A fused op with an epilogue. Its last axis is the columns; the epilogue's operands follow its own."""
+    """Adds an epilogue to a fused op. The result's last axis is its columns, and its operands follow the op's own."""
 
     epilogue: Epilogue = Epilogue()

@@ -1,4 +1,4 @@
-"""What every fused op is."""
+"""Defines the base class of the fused ops."""
 
 from __future__ import annotations
 
@@ -16,28 +16,28 @@ from runner.graph.sizes import Size, fixed, for_fakes, product
 
 @dataclass(frozen=True)
 class FusedOp(ABC):
-    """A float32 op that becomes one dispatch of our own.
+    """Describes an op that becomes one dispatch of our own kernels, and computes in float32 unless it is quantized.
 
     An instance is the target of its graph node. Its fields are all that a kernel depends on,
     so equal instances share one kernel.
     """
 
     dtype: ClassVar[torch.dtype | None] = None
-    """The result's, where that is not the first operand's."""
+    """The result has this dtype. With None, it has the first operand's."""
 
     @property
     @abstractmethod
     def shape(self) -> Shape:
-        """The result's shape."""
+        """Returns the result's shape."""
 
     @property
     @abstractmethod
     def flops(self) -> Size:
-        """The arithmetic in one call, counting a multiply-add as two."""
+        """Returns the number of arithmetic operations in one call, counting a multiply-add as two."""
 
     @abstractmethod
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
-        """The same computation in PyTorch, on the same packed operands as the kernel."""
+        """Computes the op in PyTorch, on the same packed operands as the kernel."""
 
     @property
     def size(self) -> Size:

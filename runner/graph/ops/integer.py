@@ -1,7 +1,8 @@
-"""Linear layers and convolutions in 8-bit integers.
+"""Defines linear layers and convolutions in 8-bit integers.
 
-Activations are rounded to a grid of 256 values that has zero among them, and each output channel's weights to 255
-values about zero. Four of either, adjacent in depth, make a word, and words are laid out as float32 values would be.
+An activation is (code - zero_point) * scale, with a code from 0 to 255. Weights are symmetric, with codes from -127 to
+127 and a scale for each output channel. Four codes that are adjacent along K make a 32-bit word, and words are laid out
+as float32 values would be. "qparams" are the quantization parameters: a scale and a zero point.
 """
 
 from __future__ import annotations
@@ -20,54 +21,55 @@ from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.window import CHANNELS_FIRST, Pair, Window
 from runner.graph.sizes import Size, fixed
 
-WORD = 4
-HIGHEST = 255
-HIGHEST_WEIGHT = 127
-FINEST_STEP = 1e-30
-GRID = 2
-"""The words that follow an image's: its grid's step and zero, in float32."""
-DEEPEST = 2**31 // (HIGHEST * HIGHEST_WEIGHT)
-"""A longer sum could overflow."""
+CODES_PER_WORD = 4
+MAX_CODE = 255
+MAX_WEIGHT_CODE = 127
+MIN_SCALE = 1e-30
+QPARAM_WORDS = 2
+"""This many words follow an image's codes. They hold its scale and its zero point, in float32."""
+MAX_K = 2**31 // (MAX_CODE * MAX_WEIGHT_CODE)
+"""With a larger K, an int32 accumulator could overflow."""
 
 
-def rounded(x: torch.Tensor, axes: list[int], grid: torch.Tensor | None = None) -> torch.Tensor:
-    """Simulates the rounding of a layer's input. Unless it is given, a grid spans the values along the axes."""
-    levels, step, zero = _on_grid(x, axes, grid)
-    return (levels - zero) * step
+def fake_quantize(x: torch.Tensor, axes: list[int], qparams: torch.Tensor | None = None) -> torch.Tensor:
+    """Quantizes and dequantizes a layer's input. Without `qparams`, they come from its range along the axes."""
+    codes, scale, zero_point = _quantize(x, axes, qparams)
+    return (codes - zero_point) * scale
 
 
-def rounded_weight(weight: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
-    """Simulates the rounding of a weight, with a step for each output channel."""
-    steps = steps.reshape(-1, *[1] * (weight.dim() - 1))
-    return _levels_of_weight(weight, steps) * steps
+def fake_quantize_weight(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Quantizes and dequantizes a weight, with a scale for each output channel."""
+    scales = scales.reshape(-1, *[1] * (weight.dim() - 1))
+    return _weight_codes(weight, scales) * scales
 
 
-def steps_of(weight: torch.Tensor) -> torch.Tensor:
-    return weight.flatten(1).abs().amax(1) / HIGHEST_WEIGHT
+def weight_scales(weight: torch.Tensor) -> torch.Tensor:
+    return weight.flatten(1).abs().amax(1) / MAX_WEIGHT_CODE
 
 
-def grid_between(low: torch.Tensor, high: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def qparams_for_range(low: torch.Tensor, high: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     low = low.clamp_max(0)
-    step = ((high.clamp_min(0) - low) / HIGHEST).clamp_min(FINEST_STEP)
-    return step, (low.double() * -(1 / step)).round().to(step.dtype)
+    scale = ((high.clamp_min(0) - low) / MAX_CODE).clamp_min(MIN_SCALE)
+    return scale, (low.double() * -(1 / scale)).round().to(scale.dtype)
 
 
 def words_in(channels: int) -> int:
-    return -(-channels // WORD)
+    return -(-channels // CODES_PER_WORD)
 
 
 @dataclass(frozen=True)
 class Quantize(FusedOp):
-    """Rounds and pads channels-last images, each to its own grid or all to a given one. A row is an image of a pixel.
+    """Quantizes and pads channels-last images, each with its own qparams or all with given ones.
 
-    An image that is not all finite gets a step of NaN, which so reaches all that is computed from it.
+    A linear layer's row counts as an image of one pixel. An image that is not all finite gets a scale of NaN, so that
+    everything computed from it is NaN.
     """
 
     batch: Size
     image: tuple[Size, Size]
     channels: int
     padding: Pair
-    has_grid: bool
+    has_qparams: bool
 
     @property
     def padded(self) -> tuple[Size, Size]:
@@ -75,7 +77,7 @@ class Quantize(FusedOp):
 
     @property
     def shape(self) -> Shape:
-        return self.batch, self.padded[0] * self.padded[1] * words_in(self.channels) + GRID
+        return self.batch, self.padded[0] * self.padded[1] * words_in(self.channels) + QPARAM_WORDS
 
     @property
     def flops(self) -> Size:
@@ -83,16 +85,16 @@ class Quantize(FusedOp):
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, (vertical, horizontal) = operands[0].reshape(-1, *map(fixed, self.image), self.channels), self.padding
-        x = functional.pad(x, (0, -self.channels % WORD, horizontal, horizontal, vertical, vertical))
-        levels, step, zero = _on_grid(x.flatten(1), [1], *operands[1:])
-        return torch.cat([levels.to(torch.uint8).view(torch.float32), step, zero.expand_as(step)], 1)
+        x = functional.pad(x, (0, -self.channels % CODES_PER_WORD, horizontal, horizontal, vertical, vertical))
+        codes, scale, zero_point = _quantize(x.flatten(1), [1], *operands[1:])
+        return torch.cat([codes.to(torch.uint8).view(torch.float32), scale, zero_point.expand_as(scale)], 1)
 
 
 @dataclass(frozen=True)
 class IntegerProduct(EpilogueOp):
-    """A convolution of what `Quantize` gives, with sums in 32 bits. Its window has no padding.
+    """Convolves the result of `Quantize`, as a GEMM with int32 accumulators. Its window has no padding.
 
-    After the packed weight it takes, for each filter, its step, and then minus the sum of its levels.
+    The operand after the packed weight has two rows: each filter's scale, and minus the sum of its codes.
     """
 
     window: Window
@@ -109,61 +111,59 @@ class IntegerProduct(EpilogueOp):
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         words, packed, factors, *extra = operands
-        step, zero = words[:, -GRID:].T.reshape(GRID, -1, 1, 1, 1)
-        x = words[:, :-GRID].contiguous().view(torch.uint8).reshape(len(words), *map(fixed, self.window.image), -1)
+        scale, zero_point = words[:, -QPARAM_WORDS:].T.reshape(QPARAM_WORDS, -1, 1, 1, 1)
+        codes = words[:, :-QPARAM_WORDS].contiguous().view(torch.uint8)
+        x = codes.reshape(len(words), *map(fixed, self.window.image), -1)
         weight = panels.unpack(packed, self.filters).contiguous().view(torch.int8)
         weight = weight.reshape(self.filters, *self.window.size, -1).permute(CHANNELS_FIRST)
-        sums = self.window.convolve(x.double(), weight.double(), 1) + zero * factors[1].double()
-        return self.epilogue.reference(sums.float() * step * factors[0], extra)
-
-
-def is_rounded(x: Node) -> bool:
-    return x.target is rounded
+        acc = self.window.convolve(x.double(), weight.double(), 1) + zero_point * factors[1].double()
+        return self.epilogue.reference(acc.float() * scale * factors[0], extra)
 
 
 def multiply(marker: Node, x: Node, weight: Node, taps: Node, window: Window) -> Node:
-    """Emits a layer whose input is `marker`. `x` is that before rounding and `taps` is `weight`, both channels-last."""
-    (filters, *_, channels), grid = map(fixed, shape(taps)), marker.args[2:]
+    """Emits the ops of an int8 layer. `marker` is the `fake_quantize` node that is the layer's input.
+
+    `x` is the input before quantization, and `taps` is `weight`. Both are channels-last.
+    """
+    (filters, *_, channels), qparams = map(fixed, shape(taps)), marker.args[2:]
     result = (window.batch, *window.result, filters)
     if window.is_pointwise:
         window = Window(window.pixels, (1, 1), (1, 1), (1, 1))
-    quantize = Quantize(window.batch, window.image, channels, window.padding, bool(grid))
+    quantize = Quantize(window.batch, window.image, channels, window.padding, bool(qparams))
     op = IntegerProduct(replace(window, image=quantize.padded, padding=(0, 0)), channels, filters)
-    words = emit(quantize, reshape(x, (window.batch, *window.image, channels)), *grid)
-    steps = _steps_in(weight)
-    levels = emit(_levels_of_weight, reshape(taps, (filters, window.taps, channels)), reshape(steps, (filters, 1, 1)))
-    return reshape(emit(op, words, emit(_pack, levels), emit(_factors, levels, steps)), result)
+    words = emit(quantize, reshape(x, (window.batch, *window.image, channels)), *qparams)
+    scales = _scales_of(weight)
+    codes = emit(_weight_codes, reshape(taps, (filters, window.taps, channels)), reshape(scales, (filters, 1, 1)))
+    return reshape(emit(op, words, emit(_pack, codes), emit(_factors, codes, scales)), result)
 
 
-def _steps_in(weight: Node) -> Node:
-    """Since it was rounded, a weight may have been joined to others, or have had a batch norm folded into it."""
-    if weight.target is rounded_weight:
+def _scales_of(weight: Node) -> Node:
+    """Returns a quantized weight's scales, through any concatenation or batch norm that was applied to it since."""
+    if weight.target is fake_quantize_weight:
         return operand(weight, 1)
     if weight.target is aten.cat.default:
-        return emit(aten.cat.default, [_steps_in(part) for part in weight.args[0]])  # type: ignore[union-attr, arg-type]
-    steps = _steps_in(operand(weight))
-    return (
-        emit(aten.mul.Tensor, steps, reshape(operand(weight, 1), shape(steps)))
-        if weight.target is aten.mul.Tensor
-        else steps
-    )
+        return emit(aten.cat.default, [_scales_of(part) for part in weight.args[0]])  # type: ignore[union-attr, arg-type]
+    scales = _scales_of(operand(weight))
+    if weight.target is aten.mul.Tensor:
+        return emit(aten.mul.Tensor, scales, reshape(operand(weight, 1), shape(scales)))
+    return scales
 
 
-def _on_grid(x: torch.Tensor, axes: list[int], grid: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
-    step, zero = grid_between(x.amin(axes, True), x.amax(axes, True)) if grid is None else grid.unbind()
+def _quantize(x: torch.Tensor, axes: list[int], qparams: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
+    scale, zero_point = qparams_for_range(x.amin(axes, True), x.amax(axes, True)) if qparams is None else qparams
     # In float64 the product is exact, as it is within a fused multiply-add.
-    levels = (x.double() * (1 / step) + zero).round().clamp(0, HIGHEST).to(x.dtype)
-    return levels, step + (x * 0).sum(axes, True), zero
+    codes = (x.double() * (1 / scale) + zero_point).round().clamp(0, MAX_CODE).to(x.dtype)
+    return codes, scale + (x * 0).sum(axes, True), zero_point
 
 
-def _levels_of_weight(weight: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
-    return (weight / torch.where(steps == 0, 1, steps)).round().clamp(-HIGHEST_WEIGHT, HIGHEST_WEIGHT)
+def _weight_codes(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return (weight / torch.where(scales == 0, 1, scales)).round().clamp(-MAX_WEIGHT_CODE, MAX_WEIGHT_CODE)
 
 
-def _pack(levels: torch.Tensor) -> torch.Tensor:
-    padded = functional.pad(levels, (0, -levels.shape[2] % WORD)).to(torch.int8).reshape(-1).view(torch.int32)
-    return panels.pack(padded.reshape(1, len(levels), -1), panels.Packing(torch.int32))
+def _pack(codes: torch.Tensor) -> torch.Tensor:
+    padded = functional.pad(codes, (0, -codes.shape[2] % CODES_PER_WORD)).to(torch.int8).reshape(-1).view(torch.int32)
+    return panels.pack(padded.reshape(1, len(codes), -1), panels.Packing(torch.int32))
 
 
-def _factors(levels: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
-    return torch.stack([steps, -levels.sum((1, 2))])
+def _factors(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return torch.stack([scales, -codes.sum((1, 2))])

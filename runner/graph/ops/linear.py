@@ -1,4 +1,4 @@
-"""A matrix product with a constant weight."""
+"""Defines the linear layer, which is a GEMM with a constant weight."""
 
 from __future__ import annotations
 
@@ -20,31 +20,31 @@ from runner.graph.views import View, as_view
 
 @dataclass(frozen=True)
 class Linear(EpilogueOp):
-    """epilogue(x @ weight.T), with x as [rows, depth] and the weight packed in panels."""
+    """Computes epilogue(x @ weight.T), where x is [M, K] and the weight is [N, K], packed in panels."""
 
-    rows: Size
-    columns: int
-    depth: int
+    M: Size
+    N: int
+    K: int
     packing: Packing = Packing()
 
     @property
     def shape(self) -> Shape:
-        return self.rows, self.columns
+        return self.M, self.N
 
     @property
     def flops(self) -> Size:
-        return 2 * self.rows * self.columns * self.depth
+        return 2 * self.M * self.N * self.K
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, packed, *extra = operands
-        weight = panels.unpack(packed, self.columns)[0].to(x.dtype)
+        weight = panels.unpack(packed, self.N)[0].to(x.dtype)
         return self.epilogue.reference(x @ weight.T, extra)
 
 
 def recognize(graph: Graph) -> None:
-    """Spells every product with a constant matrix as `aten.linear`."""
-    apply(graph, {aten.mm.default, aten.addmm.default}, _from_matrix_product)
-    apply(graph, {aten.bmm.default}, _from_batched_product)
+    """Rewrites every matrix multiplication by a constant matrix as `aten.linear`."""
+    apply(graph, {aten.mm.default, aten.addmm.default}, _from_mm)
+    apply(graph, {aten.bmm.default}, _from_bmm)
 
 
 def fuse(graph: Graph, packing: Packing) -> None:
@@ -56,15 +56,11 @@ def is_supported(node: Node) -> bool:
     return is_float32(x, weight) and is_constant(weight) and not is_constant(x) and len(shape(weight)) == 2
 
 
-def _from_matrix_product(node: Node) -> Node | None:
+def _from_mm(node: Node) -> Node | None:
     *addend, x, matrix = node.args
     assert isinstance(x, Node) and isinstance(matrix, Node)
-    scales = arguments(node)
-    if (
-        not is_constant(matrix)
-        or not is_float32(x, matrix)
-        or (scales.get("alpha", 1), scales.get("beta", 1)) != (1, 1)
-    ):
+    is_scaled = any(arguments(node).get(name, 1) != 1 for name in ("alpha", "beta"))
+    if not is_constant(matrix) or not is_float32(x, matrix) or is_scaled:
         return None
     weight = permute(matrix, (1, 0))
     if addend and shape(operand(node)) != shape(weight)[:1]:
@@ -72,17 +68,17 @@ def _from_matrix_product(node: Node) -> Node | None:
     return emit(aten.linear.default, x, weight, *addend)
 
 
-def _from_batched_product(node: Node) -> Node | None:
+def _from_bmm(node: Node) -> Node | None:
     x, matrices = operand(node, 0), operand(node, 1)
     source, view = as_view(matrices)
     if not is_constant(source) or not is_float32(x, matrices) or view.strides[0] or formulas_in(view.shape[1:]):
         return None
-    depth, columns = view.shape[1:]
+    K, N = view.shape[1:]
     matrix = View(view.shape[1:], view.strides[1:], view.offset, view.extent)
     if matrix.is_whole_buffer:
-        return emit(aten.linear.default, x, permute(reshape(source, (depth, columns)), (1, 0)))
+        return emit(aten.linear.default, x, permute(reshape(source, (K, N)), (1, 0)))
     if matrix.permute((1, 0)).is_whole_buffer:
-        return emit(aten.linear.default, x, reshape(source, (columns, depth)))
+        return emit(aten.linear.default, x, reshape(source, (N, K)))
     return emit(aten.linear.default, x, permute(emit(aten.select.int, matrices, 0, 0), (1, 0)))
 
 
@@ -90,15 +86,13 @@ def _fuse(node: Node, packing: Packing) -> Node | None:
     if not is_supported(node):
         return None
     x, weight, bias = arguments(node).values()
-    columns, depth = map(fixed, shape(weight))
-    op = Linear(product(shape(x)[:-1]), columns, depth, packing)
-    if integer.is_rounded(x):
-        result = integer.multiply(x, operand(x), weight, weight, Window(op.rows, (1, 1), (1, 1), (1, 1)))
-    elif float8.is_rounded(x):
+    N, K = map(fixed, shape(weight))
+    op = Linear(product(shape(x)[:-1]), N, K, packing)
+    if x.target is integer.fake_quantize:
+        result = integer.multiply(x, operand(x), weight, weight, Window(op.M, (1, 1), (1, 1), (1, 1)))
+    elif x.target is float8.fake_quantize:
         result = float8.multiply(x, weight)
     else:
-        result = emit(
-            op, reshape(x, (op.rows, depth)), emit(panels.pack, reshape(weight, (1, columns, depth)), packing)
-        )
+        result = emit(op, reshape(x, (op.M, K)), emit(panels.pack, reshape(weight, (1, N, K)), packing))
     result = reshape(result, shape(node))
     return result if bias is None else emit(aten.add.Tensor, result, bias)

@@ -1,7 +1,7 @@
-"""Attention masks, in the form that the kernels read and less the parts known at build time.
+"""Converts attention masks to the form that the kernels read, and removes the parts that are known at build time.
 
-A model spells causality, and even the absence of a mask, as booleans computed from positions.
-Recognised, they cost no memory, and a causal kernel skips half of its work.
+A model spells causality, and even the absence of a mask, as booleans computed from positions. Once they are recognised
+they cost no memory, and a causal kernel skips half of its work.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from runner.graph.sizes import Size
 from runner.graph.views import View, as_view
 
 _CONJUNCTIONS = (aten.bitwise_and.Tensor, aten.logical_and.default)
-# Which argument is the greater and which the lesser, and by how much at least.
+# For each comparison, this gives the positions of its greater and lesser arguments, and their least difference.
 _COMPARISONS = {
     overload: (order, margin)
     for op, order, margin in ((aten.ge, (0, 1), 0), (aten.gt, (0, 1), 1), (aten.le, (1, 0), 0), (aten.lt, (1, 0), 1))
@@ -44,7 +44,7 @@ def separate(mask: Node, queries: Size, keys: Size) -> tuple[Node | None, bool]:
 
 
 def additive(mask: Node) -> Node:
-    """The mask as floats to add, in [batch, head, key, query] order. Axes that only repeat get size 1."""
+    """Returns the mask as floats to add, in [batch, head, key, query] order. Axes that only repeat get size 1."""
     mask = with_rank(mask, 4)
     for axis, stride in enumerate(as_view(mask)[1].strides):
         if stride == 0 and shape(mask)[axis] != 1:
@@ -81,7 +81,7 @@ def _is_causal(term: Node, queries: Size, keys: Size) -> bool:
 
 
 def _slack(term: Node) -> View | None:
-    """For a comparison of positions, the tensor that is 0 or more just where it holds."""
+    """For a comparison of positions, returns a linear function of them that is at least 0 exactly where it holds."""
     if term.target not in _COMPARISONS:
         return None
     (greater, lesser), margin = _COMPARISONS[term.target]
@@ -90,7 +90,7 @@ def _slack(term: Node) -> View | None:
 
 
 def _literal_value(node: Node) -> torch.Tensor | None:
-    """The node's value if no weight goes into it: the program must stay right for any weights."""
+    """Returns the node's value if it depends on no weight or input. The program must stay right for any weights."""
     if not is_constant(node) or any(source.op == "placeholder" for source in ancestors([node])):
         return None
     return evaluate([node], {})[0]

@@ -1,4 +1,4 @@
-"""Layer and RMS normalisation over the last axes, and group normalisation as a case of the first."""
+"""Defines layer and RMS normalisation over the last axes, and group normalisation as a case of the first."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runner.graph.sizes import Size, fixed, formulas_in, product
 
 @dataclass(frozen=True)
 class LayerNorm(EpilogueOp):
-    """Gives each row mean 0 and variance 1. The learned scale and shift are the epilogue's."""
+    """Gives each row mean 0 and variance 1. The epilogue applies the learned scale and shift."""
 
     rows: Size
     columns: int
@@ -40,7 +40,7 @@ class LayerNorm(EpilogueOp):
 
 @dataclass(frozen=True)
 class RmsNorm(LayerNorm):
-    """The same about zero, in place of the row's mean."""
+    """Divides each row by its root mean square, without subtracting its mean."""
 
     is_centred = False
 
@@ -50,7 +50,7 @@ class RmsNorm(LayerNorm):
 
 
 def normalize(kind: type[LayerNorm], x: Node, axes: int, epsilon: float) -> Node:
-    """Emits it over that many of the last axes."""
+    """Emits a normalisation of this kind over that many of the last axes."""
     op = kind(product(shape(x)[:-axes]), fixed(product(shape(x)[-axes:])), epsilon)
     return reshape(emit(op, reshape(x, op.shape)), shape(x))
 

@@ -1,8 +1,8 @@
-"""The packed layout of the weights that matrix products read.
+"""Packs weights into the layout that the GEMM kernels read.
 
-A weight of [columns, depth] is stored as [columns / width][depth][width], with the last panel padded by zeros, so
-that a kernel streams through it in order. The width is PANEL for every instruction set and schedule, so neither
-changes the weights file: a panel row of float32 is one cache line. Tensor cores read along the depth, and have 1.
+A weight of [N, K] is stored as [N / width][K][width], with the last panel padded by zeros, so that a kernel streams
+through it in order. The width is PANEL for every instruction set and schedule, so neither changes the weights file. A
+panel's row of float32 is then one cache line. Tensor cores read along K, and have a width of 1.
 """
 
 from __future__ import annotations
@@ -25,27 +25,27 @@ class Packing:
     storage: torch.dtype = torch.float32
     width: int = PANEL
     is_tf32: bool = False
-    """Tensor cores cut off a float32's last bits, which would shrink every layer's result. This rounds them."""
+    """If true, weights are rounded to TF32. Tensor cores would truncate them, which shrinks every layer's result."""
 
 
-def panel_count(columns: int) -> int:
-    return -(-columns // PANEL)
+def panel_count(N: int) -> int:
+    return -(-N // PANEL)
 
 
 def pack(weight: torch.Tensor, packing: Packing) -> torch.Tensor:
-    """[groups, columns, depth] to [groups, panels, depth, width]."""
-    groups, columns, depth = weight.shape
+    """Packs a weight of [groups, N, K] as [groups, panels, K, width]."""
+    groups, N, K = weight.shape
     if packing.is_tf32:
         rounded = (weight.view(torch.int32) + _UNUSED_IN_TF32 // 2) & -_UNUSED_IN_TF32
         weight = torch.where(weight.isfinite(), rounded.view(torch.float32), weight)
-    if columns % packing.width:
-        weight = functional.pad(weight, (0, 0, 0, -columns % packing.width))
-    panels = weight.reshape(groups, -1, packing.width, depth).transpose(2, 3)
+    if N % packing.width:
+        weight = functional.pad(weight, (0, 0, 0, -N % packing.width))
+    panels = weight.reshape(groups, -1, packing.width, K).transpose(2, 3)
     return narrowed(panels, packing.storage)
 
 
 def narrowed(weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
-    """Gives a dense copy of the weight in the type that it is stored in.
+    """Returns a dense copy of the weight in the type that it is stored in.
 
     Raises OverflowError if that makes a finite value infinite.
     """
@@ -58,6 +58,6 @@ def narrowed(weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
     return stored
 
 
-def unpack(packed: torch.Tensor, columns: int) -> torch.Tensor:
-    groups, _, depth, _ = packed.shape
-    return packed.transpose(2, 3).reshape(groups, -1, depth)[:, :columns]
+def unpack(packed: torch.Tensor, N: int) -> torch.Tensor:
+    groups, _, K, _ = packed.shape
+    return packed.transpose(2, 3).reshape(groups, -1, K)[:, :N]

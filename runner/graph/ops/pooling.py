@@ -1,4 +1,4 @@
-"""Channels-last max pooling, which lets a network keep that layout from end to end."""
+"""Defines channels-last max pooling, which lets a network keep that layout from end to end."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runner.graph.sizes import Size, fixed, formulas_in
 
 @dataclass(frozen=True)
 class MaxPool(FusedOp):
-    """A window may hang over the image's far edges, as PyTorch's does with `ceil_mode`."""
+    """Takes the maximum of each window. One may hang over the image's far edges, as with PyTorch's `ceil_mode`."""
 
     window: Window
     channels: int

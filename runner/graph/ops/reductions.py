@@ -1,4 +1,4 @@
-"""Long sums, softmaxes and products of two computed matrices, which the CPU's kernels add up in blocks."""
+"""Defines long sums, softmaxes and GEMMs of two computed matrices, which the CPU's kernels add up in blocks."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class RunningSum(Sum):
 
 @dataclass(frozen=True)
 class Softmax(FusedOp):
-    """The softmax of each row, or its logarithm."""
+    """Computes the softmax of each row, or its logarithm."""
 
     rows: Size
     length: Size
@@ -69,7 +69,7 @@ class Softmax(FusedOp):
 
 @dataclass(frozen=True)
 class BatchedProduct(FusedOp):
-    """Multiplies a view of [batch, rows, depth] by one of [batch, depth, columns], whose columns are adjacent."""
+    """Multiplies a view of [batch, M, K] by a view of [batch, K, N], which must be contiguous along N."""
 
     left: View
     right: View
@@ -102,7 +102,7 @@ def along(kind: type[Sum], x: Node, axes: list[int]) -> Node:
 
 
 def multiply(a: Node, b: Node) -> Node:
-    """Emits the product of two batches of matrices."""
+    """Emits the GEMM of two batches of matrices."""
     (left, left_view), (right, right_view) = as_view(a), as_view(b)
     if right_view.strides[2] != 1:
         right, right_view = b, View.dense(shape(b))

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, as decoders write them: x * cos + cat(-x[half:], x[:half]) * sin."""
+"""Defines rotary position embeddings, as decoders write them: x * cos + cat(-x[half:], x[:half]) * sin."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runner.graph.views import View, as_view
 
 @dataclass(frozen=True)
 class Rotary(FusedOp):
-    """Reads views that are dense along their last axis, and so a fused projection in place."""
+    """Rotates x. Its operands are views that are dense along the last axis, so it reads a fused projection in place."""
 
     x: View
     cos: View
@@ -45,8 +45,8 @@ def fuse(graph: Graph) -> None:
 def _fuse(node: Node) -> Node | None:
     if arguments(node)["alpha"] != 1 or is_constant(node) or not numel(node):
         return None
-    for plain, turned in itertools.permutations(node.args):
-        for (x, cos), (swapped, sin) in itertools.product(_factors(plain), _factors(turned)):
+    for plain, rotated in itertools.permutations(node.args):
+        for (x, cos), (swapped, sin) in itertools.product(_factors(plain), _factors(rotated)):
             if _is_swapped(swapped, x) and shape(x) == shape(node) and is_float32(x, cos, sin):
                 buffers, views = zip(*map(as_view, (x, cos, sin)), strict=True)
                 spread = [view.broadcast(shape(x)) for view in views]
@@ -55,7 +55,7 @@ def _fuse(node: Node) -> Node | None:
 
 
 def _factors(term: Any) -> list[tuple[Node, ...]]:
-    """In either order."""
+    """Returns the two factors of an elementwise product in both orders, or nothing if the term is not one."""
     is_product = isinstance(term, Node) and term.target is aten.mul.Tensor and len(term.all_input_nodes) == 2
     return list(itertools.permutations(term.all_input_nodes)) if is_product else []
 

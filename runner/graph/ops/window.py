@@ -1,4 +1,4 @@
-"""The geometry that convolution and pooling share, and their channels-last layout."""
+"""Defines the geometry that convolution and pooling share, and their channels-last layout."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ CHANNELS_FIRST = (0, 3, 1, 2)
 
 
 def pair(values: Sequence[T]) -> tuple[T, T]:
-    """ATen lets one number stand for both axes."""
+    """Returns a value for each of two axes. ATen lets one value stand for both."""
     return values[0], values[-1]
 
 
 @dataclass(frozen=True)
 class Window:
-    """A window that slides over `batch` images. Each pair is (vertical, horizontal)."""
+    """Describes a window that slides over `batch` images. Each pair is (vertical, horizontal)."""
 
     batch: Size
     image: tuple[Size, Size]
@@ -34,12 +34,16 @@ class Window:
     size: Pair
     stride: Pair = (1, 1)
     padding: Pair = (0, 0)
-    """Before the image. What comes after it follows from the result's size."""
+    """This is the padding before the image. The padding after it follows from the result's size."""
     dilation: Pair = (1, 1)
 
     @property
+    def input_pixels(self) -> Size:
+        return self.batch * self.image[0] * self.image[1]
+
+    @property
     def pixels(self) -> Size:
-        """How many result pixels there are in all."""
+        """Returns the number of result pixels in the whole batch."""
         return self.batch * self.result[0] * self.result[1]
 
     @property
@@ -51,12 +55,12 @@ class Window:
         return (self.size, self.stride, self.padding) == ((1, 1), (1, 1), (0, 0))
 
     def overhang(self, axis: int) -> Size:
-        """How far the last window reaches past the image. It is negative if that leaves some of it unread."""
+        """Returns how far the last window reaches past the image, which is negative if part of the image is unread."""
         reach = (self.result[axis] - 1) * self.stride[axis] + (self.size[axis] - 1) * self.dilation[axis] + 1
         return reach - self.padding[axis] - self.image[axis]
 
     def convolve(self, x: torch.Tensor, weight: torch.Tensor, groups: int) -> torch.Tensor:
-        """PyTorch's convolution, from and to channels-last images."""
+        """Runs PyTorch's convolution on channels-last images, and returns channels-last images."""
         (top, bottom), (left, right) = ((self.padding[axis], fixed(self.overhang(axis))) for axis in (0, 1))
         padded = torch.constant_pad_nd(x.permute(CHANNELS_FIRST), (left, right, top, bottom))
         result = torch.conv2d(padded, weight, None, self.stride, 0, self.dilation, groups)
@@ -68,5 +72,5 @@ def channels_last(node: Node) -> Node:
 
 
 def channels_first(node: Node) -> Node:
-    """Back to PyTorch's layout. `graph.passes.layout` moves this down the graph until it meets its inverse."""
+    """Permutes back to PyTorch's layout. `graph.passes.layout` moves this down the graph until it meets its inverse."""
     return permute(node, CHANNELS_FIRST)

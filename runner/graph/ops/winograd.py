@@ -1,4 +1,4 @@
-"""Winograd's 3x3 convolution: m*m results from (m+2)*(m+2) multiplications instead of 9*m*m.
+"""Defines Winograd's 3x3 convolution, which gets m*m results from (m+2)*(m+2) multiplications instead of 9*m*m.
 
 It takes three dispatches. Each patch of the image is transformed; each of a patch's (m+2)*(m+2)
 positions is multiplied by a matrix of its own, which is a grouped 1x1 convolution; and the products
@@ -34,7 +34,7 @@ class Transforms:
     result: Matrix
 
 
-# Toom-Cook interpolation at 0, 1, -1 and infinity for blocks of 2, and also at 2 and -2 for blocks of 4.
+# These interpolate (Toom-Cook) at 0, 1, -1 and infinity for blocks of 2, and also at 2 and -2 for blocks of 4.
 TRANSFORMS = {
     2: Transforms(
         image=((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
@@ -62,14 +62,14 @@ TRANSFORMS = {
     ),
 }
 
-# The cost model, in multiply-adds: what it costs to fetch one weight from memory, and to transform one value.
+# Fetching one weight from memory, and transforming one value, each cost as much as this many multiply-adds.
 _WEIGHT_COST = 14
 _TRANSFORM_COST = 20
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A convolution's results, cut into squares of `block` pixels."""
+    """Splits a convolution's results into squares that are `block` pixels on a side."""
 
     window: Window
     block: int
@@ -90,7 +90,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class WinogradInput(FusedOp):
-    """A channels-last image to its transformed patches, as [tile][position][channel]."""
+    """Transforms the patches of a channels-last image, and lays them out as [tile][position][channel]."""
 
     tiling: Tiling
     channels: int
@@ -114,7 +114,7 @@ class WinogradInput(FusedOp):
 
 @dataclass(frozen=True)
 class WinogradOutput(EpilogueOp):
-    """Products, as [tile][position][filter], to a channels-last image."""
+    """Transforms the GEMMs' results, laid out as [tile][position][filter], into a channels-last image."""
 
     tiling: Tiling
     filters: int
@@ -138,16 +138,12 @@ class WinogradOutput(EpilogueOp):
 
 
 def applies(x: Node, weight: Node, window: Window) -> bool:
-    is_dense = shape(weight)[1] == shape(x)[-1]
-    return (
-        is_dense
-        and not formulas_in(window.image)
-        and (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-    )
+    is_plain_3x3 = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+    return is_plain_3x3 and shape(weight)[1] == shape(x)[-1] and not formulas_in(window.image)
 
 
 def cheapest_block(weight: Node, window: Window, *, forced: bool) -> int | None:
-    """The block size that should be fastest, or None where the direct convolution should be.
+    """Returns the block size that should be fastest, or None if the direct convolution should be.
 
     Larger blocks multiply less, but their weights are larger, and a small image cannot hide fetching them.
     """
@@ -165,19 +161,18 @@ def cheapest_block(weight: Node, window: Window, *, forced: bool) -> int | None:
 
 
 def transform_weight(weight: torch.Tensor, block: int) -> torch.Tensor:
-    """[filter, channel, 3, 3] to the weight of a 1x1 convolution with a group for each position."""
+    """Transforms a weight of [filter, channel, 3, 3] into that of a 1x1 convolution with a group for each position."""
     matrix = weight.new_tensor(TRANSFORMS[block].weight, dtype=torch.float64)
     transformed = torch.einsum("ai,fcij,bj->abfc", matrix, weight.double(), matrix)
     return transformed.to(weight.dtype).reshape(-1, weight.shape[1], 1, 1)
 
 
 def convolve(x: Node, weight: Node, tiling: Tiling, packing: Packing) -> Node:
-    """Blocks of 4 would magnify the rounding of 16-bit weights tenfold, and so keep float32."""
+    """Emits the three dispatches. Blocks of 4 keep float32 weights, as they would magnify 16-bit rounding tenfold."""
     packing = packing if tiling.block == 2 else Packing()
     filters, channels, *_ = map(fixed, shape(weight))
     patches = emit(WinogradInput(tiling, channels), x)
     pointwise = Window(tiling.window.batch, image=tiling.grid, result=tiling.grid, size=(1, 1))
-    products = convolution.convolve(
-        patches, emit(transform_weight, weight, tiling.block), pointwise, packing, pads_first=False
-    )
+    transformed = emit(transform_weight, weight, tiling.block)
+    products = convolution.convolve(patches, transformed, pointwise, packing, pads_first=False)
     return emit(WinogradOutput(tiling, filters), products)

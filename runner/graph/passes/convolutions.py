@@ -19,29 +19,29 @@ from runner.graph.sizes import Size, fixed, formulas_in
 
 @dataclass(frozen=True)
 class Algorithm:
-    """The site where a convolution is direct or Winograd's."""
+    """Describes the tuning site that chooses between a direct convolution and Winograd's."""
 
     label: str
     text: str
     knobs: Knobs
     flops: Size
-    """Of the direct one."""
+    """This counts the direct convolution's arithmetic."""
 
 
 def fold_batch_norm(graph: Graph) -> None:
-    """Takes a constant scale or shift for each channel into the weight and the bias."""
+    """Folds a constant scale or shift for each channel into a convolution's weight and bias."""
     apply(graph, {aten.mul.Tensor, aten.add.Tensor}, _fold)
 
 
 def fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[Algorithm]:
-    """Gives the convolutions whose algorithm was open."""
-    open_ones: list[Algorithm] = []
-    apply(graph, {aten.convolution.default}, partial(_fuse, recipe=recipe, packing=packing, open_ones=open_ones))
-    return open_ones
+    """Replaces convolutions with fused ops, and returns a tuning site for each whose algorithm may be chosen."""
+    sites: list[Algorithm] = []
+    apply(graph, {aten.convolution.default}, partial(_fuse, recipe=recipe, packing=packing, sites=sites))
+    return sites
 
 
 def separate_biases(graph: Graph) -> None:
-    """IREE's own Winograd convolution drops the bias."""
+    """Moves each bias into an addition of its own, because IREE's Winograd convolution silently drops the bias."""
     apply(graph, {aten.convolution.default}, _separate_bias)
 
 
@@ -69,11 +69,9 @@ def _fold(node: Node) -> Node | None:
     assert isinstance(factor, Node)
     x, weight, bias, *geometry = arguments(conv).values()
     filters, ones = shape(weight)[0], (1,) * (len(shape(x)) - 2)
-    if (
-        not is_constant(factor)
-        or not is_float32(factor)
-        or shape(with_rank(factor, len(shape(x)))) != (1, filters, *ones)
-    ):
+    if not is_constant(factor) or not is_float32(factor):
+        return None
+    if shape(with_rank(factor, len(shape(x)))) != (1, filters, *ones):
         return None
     factor = reshape(factor, (filters,))
     if node.target is aten.mul.Tensor:
@@ -84,11 +82,11 @@ def _fold(node: Node) -> Node | None:
     return credited(emit(aten.convolution.default, x, weight, bias, *geometry), conv)
 
 
-def _fuse(node: Node, recipe: Recipe, packing: Packing, open_ones: list[Algorithm]) -> Node | None:
+def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) -> Node | None:
     if not is_supported(node):
         return None
     x, weight, bias, stride, padding, dilation, *_ = arguments(node).values()
-    result_size, marker = shape(node)[2:], x if integer.is_rounded(x) else None
+    result_size, marker = shape(node)[2:], x if x.target is integer.fake_quantize else None
     x = operand(marker) if marker else x
     if len(shape(x)) == 3:  # A sequence is an image of one row.
         x, weight = (reshape(item, (*shape(item)[:2], 1, shape(item)[2])) for item in (x, weight))
@@ -104,7 +102,7 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, open_ones: list[Algorith
             knobs = Knobs(recipe.choice_for(text))
             block = knobs("winograd", block or 0, [0, *winograd.TRANSFORMS])
             label = f"the algorithm for {'x'.join(map(str, shape(node)))}"
-            open_ones.append(Algorithm(label, text, knobs, 2 * window.pixels * numel(weight)))
+            sites.append(Algorithm(label, text, knobs, 2 * window.pixels * numel(weight)))
     if marker:
         result = integer.multiply(marker, x, weight, channels_last(weight), window)
     elif block:
@@ -120,7 +118,7 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, open_ones: list[Algorith
 
 
 def _before_padding(x: Node, window: Window) -> tuple[Node, Window]:
-    """Takes a channels-last image's padding into the window, where the model pads for itself as TensorFlow's do."""
+    """Moves a channels-last image's explicit padding, as models from TensorFlow have it, into the window."""
     if (pad := operand(x)).target is not aten.constant_pad_nd.default:
         return x, window
     image, sides, fill = arguments(pad).values()

@@ -1,4 +1,4 @@
-"""Tables of embeddings are stored as the matrices are. One that is a layer's weight too is kept only packed."""
+"""Stores embedding tables in the weights' dtype. A table that is tied to a linear layer is stored only packed."""
 
 from __future__ import annotations
 
@@ -26,18 +26,17 @@ def _stored(node: Node, packing: Packing) -> Node | None:
         return cast(_from_panels(node, packing), torch.float32)
     if packing.storage == torch.float32:
         return None
-    return cast(
-        emit(aten.embedding.default, emit(panels.narrowed, table, packing.storage), operand(node, 1)), torch.float32
-    )
+    stored = emit(panels.narrowed, table, packing.storage)
+    return cast(emit(aten.embedding.default, stored, operand(node, 1)), torch.float32)
 
 
 def _from_panels(node: Node, packing: Packing) -> Node:
     table, ids, width = operand(node, 0), operand(node, 1), packing.width
-    packed = emit(panels.pack, reshape(table, (1, *shape(table))), packing)  # Merged with its twin later.
+    packed = emit(panels.pack, reshape(table, (1, *shape(table))), packing)  # It is later merged with the layer's.
     if width == 1:
         return emit(aten.embedding.default, reshape(packed, shape(table)), ids)
-    ids, depth = reshape(cast(ids, torch.int64), (numel(ids), 1)), shape(table)[1]
+    ids, K = reshape(cast(ids, torch.int64), (numel(ids), 1)), shape(table)[1]
     panel = emit(aten.div.Tensor_mode, ids, width, rounding_mode="trunc")
-    starts = emit(aten.add.Tensor, ids, emit(aten.mul.Tensor, panel, (depth - 1) * width))
-    addresses = emit(aten.add.Tensor, starts, emit_beside(node, aten.arange.start_step, 0, depth * width, width))
+    starts = emit(aten.add.Tensor, ids, emit(aten.mul.Tensor, panel, (K - 1) * width))
+    addresses = emit(aten.add.Tensor, starts, emit_beside(node, aten.arange.start_step, 0, K * width, width))
     return reshape(emit(aten.index.Tensor, reshape(packed, (numel(packed),)), [addresses]), shape(node))

@@ -1,7 +1,7 @@
-"""Takes the elementwise ops that follow a kernel into its epilogue.
+"""Fuses the elementwise ops that follow a kernel into its epilogue.
 
-No activation is matched by name: any run of the ops below is taken, in whatever shape the model
-spells it, as far as the last point where only one of its values is still needed.
+No activation is matched by name. Any run of the ops below is fused, however the model spells it, up to the last point
+where only one of its values is still needed.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _MAX_OPERANDS = 6
 
 
 def fuse(graph: Graph) -> None:
-    # From the last kernel back, so that one that adds two kernels' results goes to the one that runs later.
+    # Kernels are visited last first, so that an op which adds two kernels' results is fused into the later one.
     for node in reversed(list(graph.nodes)):
         if isinstance(node.target, EpilogueOp):
             _extend(node, node.target)
@@ -45,27 +45,27 @@ def fuse(graph: Graph) -> None:
 
 
 def _extend(kernel: Node, op: EpilogueOp) -> None:
-    chain, best = _Chain(kernel, op), None
+    builder, best = _EpilogueBuilder(kernel, op), None
     pending = sorted(kernel.users)
     while pending:
         node = heapq.heappop(pending)
-        if node in chain.names:
+        if node in builder.names:
             continue
-        if not chain.take(node):
+        if not builder.take(node):
             break
         for user in node.users:
             heapq.heappush(pending, user)
-        others = (member for member in chain.names if member is not node)
-        if all(user in chain.names for member in others for user in member.users) and chain.epilogue.steps:
-            best = node, chain.epilogue, list(chain.operands)
+        others = (member for member in builder.names if member is not node)
+        if all(user in builder.names for member in others for user in member.users) and builder.epilogue.steps:
+            best = node, builder.epilogue, list(builder.operands)
     if best:
         last, epilogue, operands = best
         fused = dataclasses.replace(op, epilogue=epilogue)
         replace(last, lambda _: reshape(emit(fused, *kernel.args, *operands), shape(last)), origin=kernel)
 
 
-class _Chain:
-    """An epilogue as it grows, and the name that each node taken has in it."""
+class _EpilogueBuilder:
+    """Builds up an epilogue, and records the name that each fused node has in it."""
 
     def __init__(self, kernel: Node, op: EpilogueOp) -> None:
         self.matrix = (product(op.shape[:-1]), op.shape[-1])
@@ -102,7 +102,7 @@ class _Chain:
 
 
 def _as_calls(node: Node) -> list[tuple[Any, ...]]:
-    """An ATen op as calls of epilogue functions, where None stands for the previous call. Empty if it has none."""
+    """Returns an ATen op as calls of epilogue functions, or no calls. An argument of None means the previous call."""
     if node.target in _FUNCTIONS:
         return [(_FUNCTIONS[node.target], *node.args[:2])] if arguments(node).get("alpha", 1) == 1 else []
     x = node.args[0]

@@ -1,7 +1,7 @@
 """Keeps images channels-last between convolutions.
 
 Each fused convolution ends by permuting back to PyTorch's layout. This pass moves those permutes
-down through the ops that do not care, until they meet the next convolution's and cancel.
+down through the ops that work in any layout, until they meet the next convolution's and cancel.
 """
 
 from __future__ import annotations

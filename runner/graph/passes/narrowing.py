@@ -1,4 +1,4 @@
-"""Keeps what cuda kernels read and write in 16 bits. They take whatever type each of their buffers has."""
+"""Keeps the tensors that cuda kernels read and write in 16 bits. Those kernels accept any float type in a buffer."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _kernels(graph: Graph) -> list[Node]:
 
 
 def _read_narrow(node: Node, dtype: torch.dtype) -> None:
-    """What was widened for a kernel is read as it was. What IREE computes for a product is rounded as it is made."""
+    """Has a kernel read a tensor from before it was widened, and has IREE narrow a GEMM's input as it computes it."""
     for position in range(len(node.args)):
         given = operand(node, position)
         source = _before_reshapes(given)
@@ -42,7 +42,7 @@ def _read_narrow(node: Node, dtype: torch.dtype) -> None:
 
 
 def _write_narrow(node: Node, dtype: torch.dtype) -> None:
-    """Halves the traffic of a result that only kernels read, or that is rounded anyway."""
+    """Stores a result in 16 bits if only kernels read it or it is narrowed anyway, which halves its traffic."""
     views = [node]
     for view in views:
         views += [user for user in view.users if user.target is aten.reshape.default]

@@ -1,4 +1,4 @@
-"""The rewrites, in order."""
+"""Runs the graph passes in order."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Rewritten:
     constants: dict[str, constants.Constant]
     checks: indices.IndexChecks
     gemm_dtype: str = "float32"
-    """See `Recipe.products`."""
+    """A GEMM rounds its operands to this type. See `Recipe.gemm_dtype`."""
     algorithms: Sequence[convolutions.Algorithm] = ()
 
 
@@ -76,7 +76,7 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
 
 
 def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Constant]]:
-    """The graph with its own weights, and with nothing fused or folded that a target might want otherwise."""
+    """Returns the graph and its original weights, with nothing fused or folded, so that it suits any target."""
     graph = edit.copy(source.graph)
     views.canonicalize(graph)
     for node in graph.nodes:

@@ -1,4 +1,4 @@
-"""A 16-bit model is computed in float32, with its results rounded."""
+"""Rewrites a 16-bit model to compute in float32, and to round only its outputs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Queries, keys and values from one matrix product instead of three."""
+"""Merges the linear layers for queries, keys and values into one GEMM."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def merge(graph: Graph) -> None:
 
 
 def _is_projection(node: Node) -> bool:
-    """A linear layer that is only split into heads. Any other might lose an epilogue by being merged."""
+    """Returns whether this is a linear layer that is only split into heads. Merging another might lose its epilogue."""
     if node.target is not aten.linear.default or not node.users or not linear.is_supported(node):
         return False
     bias = arguments(node)["bias"]

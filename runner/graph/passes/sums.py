@@ -28,12 +28,12 @@ from runner.graph.passes.decompositions import AS_SUMS, Decomposition
 from runner.graph.passes.decompositions.reductions import SHORT, SHORT_PRODUCT, axes_of, is_short, widened
 from runner.graph.sizes import product
 
-# The most terms in a block at each level. A dynamic length goes through all of them, and the rest is added serially.
+# A block at each level has at most this many terms. A dynamic length goes through all levels, and the rest is serial.
 _BLOCKS = (SHORT, SHORT, 4 * SHORT)
 
 
 def split(graph: Graph, method: Literal["blocks", "float64", "kernels"]) -> None:
-    """With "kernels", a sum that none of our kernels takes is left to IREE in float64."""
+    """Rewrites long sums by this method. With "kernels", a sum that no kernel takes is left to IREE in float64."""
     has_float64 = method != "blocks"
     rules: dict[Any, Decomposition] = dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum)
     rules[aten.cumsum.default] = _running_sum
@@ -45,7 +45,7 @@ def split(graph: Graph, method: Literal["blocks", "float64", "kernels"]) -> None
         if method == "kernels":
             layout.sink_permutes(graph)
             edit.apply(graph, {*rules, aten.mm.default, aten.bmm.default}, _as_kernel)
-        respell(graph, {aten.mm.default: _product, aten.bmm.default: _product})
+        respell(graph, {aten.mm.default: _split_k, aten.bmm.default: _split_k})
         respell(graph, {op: partial(rule, has_float64) for op, rule in rules.items()})
 
 
@@ -75,7 +75,7 @@ def _as_kernel(node: Node) -> Node | None:
 
 
 def _is_broadcast(node: Node) -> bool:
-    """Whether it is made of smaller tensors, as pairwise distances are. IREE sums such a one without storing it."""
+    """Returns whether a tensor is computed from smaller ones, as pairwise distances are. IREE sums those unstored."""
     if node.target is aten.expand.default:
         return True
     if len(node.users) > 1 or torch.Tag.pointwise not in getattr(node.target, "tags", ()):
@@ -101,7 +101,7 @@ def _sum(
 
 
 def _in_blocks(x: Tensor, axis: int) -> Tensor:
-    """The terms of a block lie far apart, so that neighbouring lanes or threads read neighbouring elements."""
+    """Sums an axis in blocks. A block's terms lie far apart, so that adjacent lanes read adjacent elements."""
     for most in _BLOCKS:
         if not statically_known_true(x.shape[axis] <= most):
             blocks, terms = _cut(x.shape[axis], most)
@@ -119,7 +119,7 @@ def _running_sum(has_float64: bool, x: Tensor, dim: int, *, dtype: Any = None) -
 
 
 def _running_in_blocks(x: Tensor, axis: int, levels: Sequence[int]) -> Tensor:
-    """Each block is scanned alone, and then gets the total of the blocks before it."""
+    """Computes a cumulative sum by scanning each block alone, and then adding the total of the blocks before it."""
     length = x.shape[axis]
     if not levels or statically_known_true(length <= levels[0]):
         return x.cumsum(axis)
@@ -130,21 +130,21 @@ def _running_in_blocks(x: Tensor, axis: int, levels: Sequence[int]) -> Tensor:
     return _merged(within + before.unsqueeze(axis + 1), axis, axis + 2).narrow(axis, 0, length)
 
 
-def _product(a: Tensor, b: Tensor) -> Any:
-    """Multiplies each block of the inner axis alone. Their results take no more memory than an operand does."""
-    depth, sides = a.shape[-1], [side for side in (a.shape[-2], b.shape[-1]) if isinstance(side, int)]
+def _split_k(a: Tensor, b: Tensor) -> Any:
+    """Splits a GEMM along K, and sums the blocks' results. Those take no more memory than an operand does."""
+    K, sides = a.shape[-1], [side for side in (a.shape[-2], b.shape[-1]) if isinstance(side, int)]
     most = max(SHORT_PRODUCT // 2, min(sides, default=0))
-    if not a.is_floating_point() or statically_known_true(depth <= 2 * most):
+    if not a.is_floating_point() or statically_known_true(2 * most >= K):
         return NotImplemented
-    blocks, terms = _cut(depth, most)
+    blocks, terms = _cut(K, most)
     left = _as_matrix(widened(a), a.dim() - 1, blocks, terms).transpose(-2, -3)
     right = _as_matrix(widened(b), b.dim() - 2, blocks, terms)
-    products = torch.bmm(_merged(left, 0, left.dim() - 2), _merged(right, 0, right.dim() - 2))
-    return products.reshape(*left.shape[:-1], b.shape[-1]).sum(-3)
+    partials = torch.bmm(_merged(left, 0, left.dim() - 2), _merged(right, 0, right.dim() - 2))
+    return partials.reshape(*left.shape[:-1], b.shape[-1]).sum(-3)
 
 
 def _cut(length: int, most: int) -> tuple[int, int]:
-    """How many blocks of how many terms hold that length. They hold it exactly if it has a divisor near `most`."""
+    """Returns how many blocks of how many terms cover a length. They fit exactly if it has a divisor near `most`."""
     if isinstance(length, int):
         for terms in range(most, most // 4, -1):
             if length % terms == 0:

@@ -1,4 +1,4 @@
-"""Recognises attention written out op by op: a product, scales, masks, a softmax and a second product."""
+"""Recognises attention that is written out op by op, as a matmul, scales, masks, a softmax and a second matmul."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SCALINGS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.d
 
 @dataclass(frozen=True)
 class _Masking:
-    """scores + bias, or where(condition, scores, fill), or with `hides` where(condition, fill, scores)."""
+    """Stands for scores + term, or where(term, scores, fill), or with `hides` for where(term, fill, scores)."""
 
     shape: Shape
     term: Node
@@ -30,7 +30,7 @@ class _Masking:
 
 @dataclass(frozen=True)
 class _Scores:
-    product: Node
+    matmul: Node
     scale: float = 1.0
     maskings: list[_Masking] = field(default_factory=list)
 
@@ -43,12 +43,12 @@ def recognize(graph: Graph) -> None:
 def _recognize(node: Node) -> Node | None:
     softmax, is_guarded = _softmax_behind(node)
     scores = _scores(operand(softmax)) if softmax else None
-    if scores is None or not is_float32(*node.all_input_nodes, *scores.product.all_input_nodes):
+    if scores is None or not is_float32(*node.all_input_nodes, *scores.matmul.all_input_nodes):
         return None
-    q, q_scale = _unscaled(operand(scores.product))
-    k, k_scale = _keys(operand(scores.product, 1))
+    q, q_scale = _unscaled(operand(scores.matmul))
+    k, k_scale = _keys(operand(scores.matmul, 1))
     v, scale = operand(node, 1), scores.scale * q_scale * k_scale
-    (_, queries, keys), features = shape(scores.product), shape(operand(scores.product))[2]
+    (_, queries, keys), features = shape(scores.matmul), shape(operand(scores.matmul))[2]
     widths = features + shape(v)[2]
     if not isinstance(widths, int) or widths > MAX_FEATURES or not 0 < scale < math.inf:
         return None
@@ -71,9 +71,9 @@ def _recognize(node: Node) -> Node | None:
     return reshape(result, shape(node))
 
 
-def _softmax_behind(product: Node) -> tuple[Node | None, bool]:
-    """The softmax that only this product uses, and whether its NaNs are made zeros on the way."""
-    node, users = operand(product), {product}
+def _softmax_behind(matmul: Node) -> tuple[Node | None, bool]:
+    """Returns the softmax that only this matmul uses, if any, and whether its NaNs are replaced by zeros."""
+    node, users = operand(matmul), {matmul}
     while sole_user(node) and _keeps_matrices(node):
         node, users = operand(node), {node}
     is_guarded = node.target is aten.where.self and bool(sole_user(node)) and _number(node.args[1]) == 0
@@ -82,12 +82,12 @@ def _softmax_behind(product: Node) -> tuple[Node | None, bool]:
         if test.target is not aten.isnan.default or operand(test) is not node:
             return None, False
     is_softmax = node.target is aten._softmax.default and node.args[1] in (-1, len(shape(node)) - 1)
-    is_private = node.users.keys() == users and operand(product, 1) is not node
-    return node if is_softmax and is_private and shape(node)[-2:] == shape(operand(product))[1:] else None, is_guarded
+    is_private = node.users.keys() == users and operand(matmul, 1) is not node
+    return node if is_softmax and is_private and shape(node)[-2:] == shape(operand(matmul))[1:] else None, is_guarded
 
 
 def _scores(node: Node) -> _Scores | None:
-    """Follows the softmax's operand back to a product, through ops whose results nothing else needs."""
+    """Follows the softmax's operand back to a matmul, through ops whose results nothing else needs."""
     if not sole_user(node):
         return None
     if node.target is aten.bmm.default:
@@ -96,15 +96,15 @@ def _scores(node: Node) -> _Scores | None:
         return _scores(operand(node))
     if (factor := _factor(node)) is not None:
         before = _scores(operand(node))
-        return _Scores(before.product, before.scale * factor) if before and not before.maskings else None
+        return _Scores(before.matmul, before.scale * factor) if before and not before.maskings else None
     for source, masking in _as_maskings(node):
         if shape(source) == shape(node) and source is not masking.term and (before := _scores(source)):
-            return _Scores(before.product, before.scale, [*before.maskings, masking])
+            return _Scores(before.matmul, before.scale, [*before.maskings, masking])
     return None
 
 
 def _as_maskings(node: Node) -> list[tuple[Node, _Masking]]:
-    """Each way to read the node as masking one of its operands."""
+    """Returns each way to read the node as masking one of its operands."""
     if node.target is aten.add.Tensor and arguments(node)["alpha"] == 1 and is_tensor(node.args[1]):
         a, b = operand(node, 0), operand(node, 1)
         return [(a, _Masking(shape(node), b)), (b, _Masking(shape(node), a))] if is_float32(a, b) else []
@@ -118,7 +118,11 @@ def _as_maskings(node: Node) -> list[tuple[Node, _Masking]]:
 
 
 def _mask(maskings: list[_Masking], is_guarded: bool) -> Node:
-    """A query that sees no key gets zeros from the fused op. Written out it gets NaN, unless that is guarded."""
+    """Combines the maskings into one mask.
+
+    The fused op gives zeros for a query that sees no key. Written-out attention gives NaN unless it is guarded, so the
+    mask is then NaN for such a query.
+    """
     queries, keys = maskings[0].shape[-2:]
     visible = _as_booleans(maskings[0]) if len(maskings) == 1 else None
     if visible and (is_guarded or masks.separate(visible, queries, keys)[0] is None):
@@ -128,10 +132,8 @@ def _mask(maskings: list[_Masking], is_guarded: bool) -> Node:
         if masking.fill is None:
             mask = masking.term if mask is None else emit(aten.add.Tensor, mask, masking.term)
         else:
-            sides = [
-                mask or scalar(masking.term, 0.0, torch.float32),
-                scalar(masking.term, masking.fill, torch.float32),
-            ]
+            kept = mask or scalar(masking.term, 0.0, torch.float32)
+            sides = [kept, scalar(masking.term, masking.fill, torch.float32)]
             mask = emit(aten.where.self, masking.term, *sides[:: -1 if masking.hides else 1])
     assert mask is not None
     mask = reshape(mask, (1, 1, *shape(mask))[-max(2, len(shape(mask))) :])
@@ -142,7 +144,7 @@ def _mask(maskings: list[_Masking], is_guarded: bool) -> Node:
 
 
 def _as_booleans(masking: _Masking) -> Node | None:
-    """What each query may see, if that is all the masking says. Booleans can be found causal, or to hide nothing."""
+    """Returns which keys are visible, if the masking says no more. Booleans can then be found causal or all true."""
     term = masking.term
     if len(shape(term)) < 2:
         return None
@@ -154,7 +156,7 @@ def _as_booleans(masking: _Masking) -> Node | None:
 
 
 def _keys(transposed: Node) -> tuple[Node, float]:
-    """The keys with their features last, and the factor that was taken out of them."""
+    """Returns the keys with their features last, and the constant factor that was taken out of them."""
     node, scale = _unscaled(transposed)
     if len(shape(node)) < 2 or shape(node)[-2:] != shape(transposed)[1:]:
         node, scale = transposed, 1.0
@@ -167,7 +169,7 @@ def _keys(transposed: Node) -> tuple[Node, float]:
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
-    """A tensor with the same elements in the same order but for a factor, and that factor."""
+    """Strips reshapes and constant factors from a tensor, and returns what remains with the factors' product."""
     node = _unshaped(node)
     if (factor := _factor(node)) is None or value(operand(node)).dtype != value(node).dtype:
         return node, 1.0
@@ -191,7 +193,7 @@ def _factor(node: Node) -> float | None:
 
 
 def _number(argument: Any) -> float | None:
-    """The one literal that the argument is, or is full of."""
+    """Returns the literal that the argument is or is filled with, or else None."""
     if isinstance(argument, Node) and argument.target in (aten.full.default, aten.full_like.default):
         argument = argument.args[1] if value(argument).is_floating_point() else None
     elif isinstance(argument, Node) and argument.target is aten.scalar_tensor.default:

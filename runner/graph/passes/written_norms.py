@@ -48,7 +48,7 @@ def _is(argument: Any, target: Any) -> bool:
 
 
 def _under_root(node: Any, inverted: bool) -> Any:
-    """What the node is the square root of, or one over that. None if it is neither."""
+    """Returns x if the node is sqrt(x), or with `inverted` if it is 1 / sqrt(x). Otherwise it returns None."""
     if inverted and _is(node, aten.reciprocal.default):
         return _under_root(node.args[0], inverted=False)
     is_power = _is(node, aten.pow.Tensor_Scalar) and node.args[1] == (-0.5 if inverted else 0.5)
@@ -64,7 +64,7 @@ def _is_mean_square(node: Any, values: Node) -> bool:
 
 
 def _last_axes(reduction: Node) -> int:
-    """How many axes it reduces, if they are the last ones, of fixed size, and kept. Else 0."""
+    """Returns how many axes are reduced, if they are the last ones, are of fixed size and are kept, and else 0."""
     named, sizes = arguments(reduction), shape(operand(reduction))
     if not named["keepdim"] or not named["dim"] or not sizes:
         return 0

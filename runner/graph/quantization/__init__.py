@@ -1,1 +1,1 @@
-"""--dtype int8: which layers round their operands, and to what."""
+"""Decides which layers of an int8 or float8 build are quantized, and with which scales and zero points."""

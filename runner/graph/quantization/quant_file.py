@@ -1,4 +1,4 @@
-"""--quant-file: ppl.nn's JSON of ranges for tensors and precisions for nodes."""
+"""Reads --quant-file, which is ppl.nn's JSON of ranges for tensors and precisions for nodes."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from runner.graph.quantization.scheme import Scheme, layers_of, name_of, prepare
 from runner.graph.sizes import fixed
 from runner.graph.views import VIEW_OPS
 
-_MOST_BYTES = 2**26
+_MAX_BYTES = 2**26
 _LISTED = 3
 
 Float = Annotated[float, msgspec.Meta(ge=-1e38, le=1e38)]
-Scale = Annotated[float, msgspec.Meta(ge=integer.FINEST_STEP, le=1e35)]
+Scale = Annotated[float, msgspec.Meta(ge=integer.MIN_SCALE, le=1e35)]
 
 
 class _Tensor(msgspec.Struct):
@@ -46,30 +46,30 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read(path: Path, source: Decomposed, input_names: list[str], base: Scheme) -> Scheme:
-    """What the file settles, in place of the same in `base`. Such files describe every tensor: few are layers' own."""
+    """Returns `base` with the file's entries applied. Entries for tensors that no layer reads are ignored."""
     try:
-        file = _checked(textfiles.parse_json(textfiles.read(path, "quantization file", _MOST_BYTES)), _File, path, "It")
+        file = _checked(textfiles.parse_json(textfiles.read(path, "quantization file", _MAX_BYTES)), _File, path, "It")
     except ValueError as error:
         raise UsageError(f"The quantization file {path} is not JSON: {error}.") from error
     tensors = {name: _checked(entry, _Tensor, path, f"`{name}`") for name, entry in file.quant_info.items()}
     ops = {name: _checked(entry, _Op, path, f"`{name}`") for name, entry in file.op_info.items()}
     graph = prepared(source).graph
-    inputs = dict(
-        zip((node for node in graph.find_nodes(op="placeholder") if not is_constant(node)), input_names, strict=True)
-    )
-    grids, steps, in_float, used = dict(base.grids), dict(base.steps), set(base.in_float), set[str]()
+    placeholders = [node for node in graph.find_nodes(op="placeholder") if not is_constant(node)]
+    inputs = dict(zip(placeholders, input_names, strict=True))
+    input_qparams, weight_scales = dict(base.input_qparams), dict(base.weight_scales)
+    float_layers, used = set(base.float_layers), set[str]()
     for layer in layers_of(graph):
         given, weight = _first(_names_of_input(layer, inputs), tensors), _first(_names_of_weight(layer), tensors)
-        op, columns = _first(reversed(modules_of(layer)), ops), fixed(shape(operand(layer, 1))[0])
+        op, channels = _first(reversed(modules_of(layer)), ops), fixed(shape(operand(layer, 1))[0])
         try:
             if (name := given) is not None:
-                grids[name_of(layer)] = _grid(tensors[name])
+                input_qparams[name_of(layer)] = _qparams(tensors[name])
             if (name := weight) is not None:
-                steps[name_of(layer)] = _steps(tensors[name], columns)
+                weight_scales[name_of(layer)] = _scales(tensors[name], channels)
         except ValueError as error:
             raise UsageError(f"`{name}` in {path} {error}.") from error
         if op is not None and ops[op].data_type == "FLOAT32":
-            in_float.add(name_of(layer))
+            float_layers.add(name_of(layer))
         used |= {name for name in (given, weight, op) if name is not None}
     if not used:
         examples = ", ".join(f"`{module_of(layer)}`" for layer in layers_of(graph)[:_LISTED]) or "none"
@@ -78,7 +78,7 @@ def read(path: Path, source: Decomposed, input_names: list[str], base: Scheme) -
         )
     if unknown := sorted(ops.keys() - {name for node in source.graph.nodes for name in modules_of(node)}):
         warn(f"The model has no `{'`, `'.join(unknown[:_LISTED])}`, which `op_info` in {path} names.")
-    return Scheme(grids, steps, frozenset(in_float))
+    return Scheme(input_qparams, weight_scales, frozenset(float_layers))
 
 
 def _checked(value: Any, kind: Any, path: Path, what: str) -> Any:
@@ -93,7 +93,7 @@ def _first(names: Any, entries: Mapping[str, object]) -> str | None:
 
 
 def _names_of_input(layer: Node, inputs: Mapping[Node, str]) -> Iterator[str]:
-    """A tensor is a module's output if it is made within the module and read outside."""
+    """Yields the names that a file may give a layer's input. A module names a tensor that it makes and others read."""
     reader, node = layer, operand(layer)
     while True:
         yield from [inputs[node]] if node in inputs else tensors_of(node)[1]
@@ -107,27 +107,27 @@ def _names_of_weight(layer: Node) -> list[str]:
     return [*tensors_of(layer)[0][1:2], f"{module_of(layer)}.weight".removeprefix(".")]
 
 
-def _grid(entry: _Tensor) -> torch.Tensor:
-    """A symmetric grid has its zero in the middle."""
+def _qparams(entry: _Tensor) -> torch.Tensor:
+    """Returns the scale and the zero point of a layer's input. A symmetric range has its zero point at 128."""
     numbers = (entry.scale, entry.zero_point, entry.tensor_min, entry.tensor_max)
     if entry.per_channel or any(isinstance(number, list) for number in numbers):
         raise ValueError("is a layer's input, which must have one range and not one for each channel")
     if entry.sym:
-        return torch.tensor([float(_steps(entry, 1)), integer.HIGHEST_WEIGHT + 1])
+        return torch.tensor([float(_scales(entry, 1)), integer.MAX_WEIGHT_CODE + 1])
     if entry.scale is None:
-        return torch.stack(integer.grid_between(*_range(entry)))
-    if entry.zero_point not in range(integer.HIGHEST + 1):
-        raise ValueError(f"must have a whole zero_point from 0 to {integer.HIGHEST}")
+        return torch.stack(integer.qparams_for_range(*_range(entry)))
+    if entry.zero_point not in range(integer.MAX_CODE + 1):
+        raise ValueError(f"must have a whole zero_point from 0 to {integer.MAX_CODE}")
     return torch.tensor([entry.scale, entry.zero_point], dtype=torch.float32)
 
 
-def _steps(entry: _Tensor, columns: int) -> torch.Tensor:
+def _scales(entry: _Tensor, channels: int) -> torch.Tensor:
     if torch.tensor(entry.zero_point).any():
         raise ValueError("must be symmetric, with a zero_point of 0")
-    steps = _range(entry).abs().amax(0) / integer.HIGHEST_WEIGHT if entry.scale is None else torch.tensor(entry.scale)
-    if steps.numel() not in (1, columns):
-        raise ValueError(f"has {steps.numel()} ranges, and the layer has {columns} output channels")
-    return steps.clamp_min(integer.FINEST_STEP).expand(columns).clone()
+    scales = _range(entry).abs().amax(0) / integer.MAX_WEIGHT_CODE if entry.scale is None else torch.tensor(entry.scale)
+    if scales.numel() not in (1, channels):
+        raise ValueError(f"has {scales.numel()} ranges, and the layer has {channels} output channels")
+    return scales.clamp_min(integer.MIN_SCALE).expand(channels).clone()
 
 
 def _range(entry: _Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Marks the layers of a graph that round their operands. Run in PyTorch, the marked graph is the simulation."""
+"""Marks a graph's quantized layers with fake-quantize nodes. Running the marked graph in PyTorch simulates them."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ from runner.graph.sizes import fixed
 
 @dataclass(frozen=True)
 class Scheme:
-    """What is settled beforehand, by `name_of` each layer. An input with no grid here gets its own in every call."""
+    """Holds what is fixed at build time, under `name_of` each layer. Other inputs are quantized dynamically."""
 
-    grids: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """The step and the zero of the layer's input."""
-    steps: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """Of the layer's weight, for each output channel."""
-    in_float: frozenset[str] = frozenset()
+    input_qparams: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Each tensor holds the scale and the zero point of a layer's input."""
+    weight_scales: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Each tensor holds the scales of a layer's weight, one for each output channel."""
+    float_layers: frozenset[str] = frozenset()
 
 
 def prepared(source: Decomposed) -> Decomposed:
-    """A copy in float32, where each layer is one op."""
+    """Returns a copy of the graph in float32, in which each layer is one op."""
     graph = edit.copy(source.graph)
     precision.widen(graph)
     views.canonicalize(graph)
@@ -42,7 +42,7 @@ def prepared(source: Decomposed) -> Decomposed:
 
 
 def layers_of(graph: Graph) -> list[Node]:
-    """Those that there are integer kernels for. A grouped convolution has too little arithmetic to gain."""
+    """Returns the layers that have int8 kernels. A grouped convolution has too little arithmetic to gain."""
 
     def is_layer(node: Node) -> bool:
         if node.target is aten.linear.default:
@@ -50,16 +50,16 @@ def layers_of(graph: Graph) -> list[Node]:
         return convolutions.is_supported(node) and arguments(node)["groups"] == 1
 
     layers = filter(is_layer, graph.nodes)
-    return [node for node in layers if math.prod(map(fixed, shape(operand(node, 1))[1:])) <= integer.DEEPEST]
+    return [node for node in layers if math.prod(map(fixed, shape(operand(node, 1))[1:])) <= integer.MAX_K]
 
 
 def name_of(layer: Node) -> str:
-    """By its weights, which keep their names in any excerpt of the graph."""
+    """Names a layer after its weights, which keep their names in any subgraph."""
     return " ".join(node.name for node in ancestors([operand(layer, 1)]) if not callable(node.target))
 
 
 def calibrated(source: Decomposed, batches: Iterable[Sequence[Array]]) -> dict[str, torch.Tensor]:
-    """Grids that span all that each layer is given in these calls. One that is given NaN or an infinity has none."""
+    """Returns qparams that cover each layer's inputs in these calls. A layer that sees NaN or an infinity gets none."""
     source = prepared(source)
     if not (layers := layers_of(source.graph)):
         return {}
@@ -69,13 +69,13 @@ def calibrated(source: Decomposed, batches: Iterable[Sequence[Array]]) -> dict[s
     for inputs in batches:
         for layer, extremes in zip(layers, evaluate(probes, source.bind(inputs)), strict=True):
             seen[name_of(layer)].append(extremes)
-    grids = {name: torch.stack(integer.grid_between(*_extremes(torch.cat(own)))) for name, own in seen.items()}
-    return {name: grid for name, grid in grids.items() if grid.isfinite().all()}
+    by_layer = {name: torch.stack(integer.qparams_for_range(*_extremes(torch.cat(own)))) for name, own in seen.items()}
+    return {name: qparams for name, qparams in by_layer.items() if qparams.isfinite().all()}
 
 
 def marked(source: Decomposed, scheme: Scheme) -> Decomposed:
     graph, weights = prepared(source).graph, dict(source.weights)
-    # Layers that have one input and one grid share its rounding, and so can still be merged.
+    # Layers with the same input and the same qparams share one fake-quantize node, and so can still be merged.
     shared: dict[tuple[Node, str], Node] = {}
 
     def as_weight(tensor: torch.Tensor, beside: Node) -> Node:
@@ -87,13 +87,17 @@ def marked(source: Decomposed, scheme: Scheme) -> Decomposed:
 
     def mark(layer: Node) -> None:
         x, weight, name = operand(layer, 0), operand(layer, 1), name_of(layer)
-        if name in scheme.in_float:
+        if name in scheme.float_layers:
             return
-        if (grid := scheme.grids.get(name)) is not None and (key := (x, str(grid.tolist()))) not in shared:
-            shared[key] = as_weight(grid, x)
-        steps = as_weight(scheme.steps[name], x) if name in scheme.steps else emit(integer.steps_of, weight)
-        layer.update_arg(0, emit(integer.rounded, x, _axes_of_a_grid(layer), *([] if grid is None else [shared[key]])))
-        layer.update_arg(1, emit(integer.rounded_weight, weight, steps))
+        fixed_qparams = []
+        if (qparams := scheme.input_qparams.get(name)) is not None:
+            if (key := (x, str(qparams.tolist()))) not in shared:
+                shared[key] = as_weight(qparams, x)
+            fixed_qparams = [shared[key]]
+        given_scales = scheme.weight_scales.get(name)
+        scales = emit(integer.weight_scales, weight) if given_scales is None else as_weight(given_scales, x)
+        layer.update_arg(0, emit(integer.fake_quantize, x, _qparam_axes(layer), *fixed_qparams))
+        layer.update_arg(1, emit(integer.fake_quantize_weight, weight, scales))
 
     for layer in layers_of(graph):
         edit.replace(layer, mark)
@@ -103,13 +107,13 @@ def marked(source: Decomposed, scheme: Scheme) -> Decomposed:
 
 def float8_layers_of(graph: Graph) -> list[Node]:
     layers = (node for node in graph.nodes if node.target is aten.linear.default and linear.is_supported(node))
-    return [node for node in layers if fixed(shape(operand(node, 1))[1]) % float8.GRANULE == 0]
+    return [node for node in layers if fixed(shape(operand(node, 1))[1]) % float8.K_MULTIPLE == 0]
 
 
 def marked_for_float8(source: Decomposed) -> Decomposed:
     def mark(layer: Node) -> None:
         for position in (0, 1):
-            layer.update_arg(position, emit(float8.rounded, operand(layer, position)))
+            layer.update_arg(position, emit(float8.fake_quantize, operand(layer, position)))
 
     for layer in float8_layers_of(graph := prepared(source).graph):
         edit.replace(layer, mark)
@@ -117,8 +121,8 @@ def marked_for_float8(source: Decomposed) -> Decomposed:
     return Decomposed(graph, source.weights)
 
 
-def _axes_of_a_grid(layer: Node) -> list[int]:
-    """A row or a pixel has its own where the layer takes it alone. Else an image has."""
+def _qparam_axes(layer: Node) -> list[int]:
+    """Returns the axes that share dynamic qparams: a row or a pixel if the layer reads it alone, and else an image."""
     rank = len(shape(operand(layer)))
     if layer.target is aten.linear.default:
         return [rank - 1]

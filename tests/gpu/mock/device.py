@@ -1,4 +1,4 @@
-"""The mock driver's GPU: a process that shares its memory, and runs each launch that it is sent."""
+"""Acts as the mock driver's GPU. This process shares the driver's memory, and runs each launch that it is sent."""
 
 import bisect
 import functools
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.codegen.kernels.cuda.launch import REMARK
+from runner.codegen.kernels.cuda.launch import LAUNCH_COMMENT
 from tests.gpu.mock import emulator
 from tests.gpu.mock.threads import Fault
 
@@ -18,7 +18,7 @@ _HEADER = 256
 
 
 @dataclass(frozen=True)
-class Launch:
+class DriverLaunch:
     module: str
     name: str
     grid: list[int]
@@ -28,15 +28,15 @@ class Launch:
 
 
 class Heap:
-    """The driver's memory, which it has at `base`. A block's header has its size, or 0 once freed, and its room."""
+    """Maps the driver's memory, which it has at `base`. A block's header has its size (0 if freed) and capacity."""
 
     def __init__(self, file, base):
         self._map, self.base, self._starts = mmap.mmap(file, 0), base, [_HEADER]
         self.memory = np.frombuffer(self._map, np.uint8)
 
     def allocation_at(self, address):
-        while room := self._header(self._starts[-1])[1]:
-            self._starts.append(self._starts[-1] + room)
+        while capacity := self._header(self._starts[-1])[1]:
+            self._starts.append(self._starts[-1] + capacity)
         start = self._starts[bisect.bisect(self._starts, address - self.base) - 1]
         if not 0 <= address - self.base - start < (size := self._header(start)[0]):
             raise Fault(f"{address:#x} is in none of the device's allocations")
@@ -56,10 +56,10 @@ def main(file, base):
     for line in sys.stdin:
         interprets, function, *numbers = map(int, line.split())
         module, entry = (text_at(int(address)) for address in heap.memory[function - base :][:16].view(np.uint64))
-        launch = Launch(
+        launch = DriverLaunch(
             module, re.match(r"\.entry (\w+)", entry)[1], numbers[:3], numbers[3:6], numbers[6], numbers[7:]
         )
-        if interprets and REMARK in module:
+        if interprets and LAUNCH_COMMENT in module:
             from tests.gpu.mock import interpreter
 
             interpreter.run(launch, heap)

@@ -25,7 +25,7 @@ def run(launch, heap):
 
 
 def _finish(kernel, t):
-    """The threads that are furthest behind go first. Those that wait for their warp come next, then for their block."""
+    """Runs the threads that are furthest behind first, then those that wait for their warp, then for their block."""
     code, joins, groups = kernel.instructions, {*kernel.labels.values()}, {0: t.live}
 
     def patience(place):

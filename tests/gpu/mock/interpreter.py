@@ -12,11 +12,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from runner.codegen.kernels.cuda import programs
-from runner.codegen.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer
+from runner.codegen.kernels.cuda.launch import LAUNCH_COMMENT, Dynamic, Launch, Pointer
 
 
 def mend_loops():
-    """It cannot loop to a tensor under NumPy 2.4."""
+    """Patches the interpreter, which cannot use a tensor as a loop's bound under NumPy 2.4."""
     patch_tensor = interpreter._patch_lang_tensor
 
     def with_index(tensor, scope):
@@ -27,7 +27,7 @@ def mend_loops():
 
 
 def mend_narrowing():
-    """Where a significand rounds up to a power of two, it can lose the carry."""
+    """Patches the interpreter's cast to float8, which can lose the carry when a significand rounds up."""
     convert = interpreter._convert_float
 
     def to_nearest(array, source, target, rounding):
@@ -39,7 +39,7 @@ def mend_narrowing():
 
 
 def patch_language_once():
-    """It would patch all of triton.language anew for each call of a function, which is most of its time."""
+    """Stops the interpreter from patching all of triton.language for every call, which is most of its time."""
     patch, patched = interpreter._patch_lang, set()
 
     def once(function):
@@ -56,7 +56,7 @@ def scalar(number, stored_as, kind):
 
 
 def run(call, heap):
-    launch = msgspec.convert(json.loads(call.module.partition(REMARK)[2]), Launch)
+    launch = msgspec.convert(json.loads(call.module.partition(LAUNCH_COMMENT)[2]), Launch)
     assert call.block == [32 * launch.warps, 1, 1]
     passed = iter(call.parameters)
 
@@ -70,7 +70,7 @@ def run(call, heap):
             return scalar(here, np.uint64, tl.pointer_type(tl.dtype(argument.element)))
         if isinstance(argument, Dynamic):
             size = next(passed) & 0xFFFFFFFF
-            assert not argument.is_round or size % 16 == 0
+            assert not argument.is_multiple_of_16 or size % 16 == 0
             return scalar(size, np.int32, tl.int32)
         return argument
 

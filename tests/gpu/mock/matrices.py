@@ -1,4 +1,4 @@
-"""The tensor cores' instructions.
+"""Emulates the tensor cores' instructions.
 
 In an 8-row fragment of a matrix, lane 4 * g + t of a warp holds the t-th 32 bits of row g.
 """
@@ -60,14 +60,14 @@ def multiply_in_four_warps(t, i):
 
 
 def _in_shared(t, descriptor, kind, rows, is_turned):
-    """The rows by 32 bytes of depth that each warpgroup's descriptor stands for."""
+    """Returns the rows, each 32 bytes along K, that each warpgroup's descriptor stands for."""
     words, size = t.each_of(descriptor, "s64")[::_WARPGROUP], TYPES[kind].itemsize
     if t.active is not None:
         words = np.where(is_active := t.active[::_WARPGROUP], words, words[is_active.argmax()])
     start = (words & 0x3FFF)[:, None, None] * _UNIT
     leading, stride = ((int(words[0]) >> shift & 0x3FFF) * _UNIT for shift in (16, 32))
     width = _SWIZZLE_BYTES[int(words[0]) >> 62 & 3]
-    # Eight lines of `width` bytes lie together. A line runs along the depth, or if turned, along the rows.
+    # Eight lines of `width` bytes lie together. A line runs along K, or if turned, along the rows.
     lines, length = (32 // size, rows * size) if is_turned else (rows, 32)
     line, byte = np.ogrid[:lines, :length:_UNIT]
     if is_turned and width == _UNIT:
@@ -79,7 +79,7 @@ def _in_shared(t, descriptor, kind, rows, is_turned):
 
 
 def _operand(t, registers, kind, rows):
-    """Each warp's matrix, from fragments that go down it and then across."""
+    """Returns each warp's matrix, from fragments that go down it and then across."""
     words = np.stack([t.each_of(register, "b32") for register in registers]).reshape(
         -1, rows // 8, t.count // WARP, 8, 4
     )

@@ -1,4 +1,4 @@
-"""Reading PTX: as much of it as Triton and IREE write."""
+"""Parses as much of PTX as Triton and IREE write."""
 
 import functools
 import re
@@ -29,14 +29,14 @@ class Instruction:
     name: str
     modifiers: tuple[str, ...]
     operands: tuple[str | tuple[str, ...], ...]
-    """A vector is a tuple."""
+    """An operand that is a vector is a tuple."""
 
     @functools.cached_property
     def types(self):
         return [word for word in self.modifiers if word in TYPES]
 
     def has(self, *words):
-        """The first of these that it has, or None."""
+        """Returns the first of these that the instruction has, or None."""
         return next((word for word in words if word in self.modifiers), None)
 
 

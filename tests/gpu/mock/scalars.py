@@ -1,4 +1,4 @@
-"""What each instruction does, except the tensor cores'. Those that a GPU approximates are exact here."""
+"""Emulates every instruction except the tensor cores'. Those that a GPU approximates are exact here."""
 
 import functools
 import operator

@@ -1,4 +1,4 @@
-"""The threads of some blocks: each register is an array with an element for each thread, or one for all of them."""
+"""Holds the threads of some blocks. A register is an array with an element for each thread, or one for them all."""
 
 import math
 
@@ -10,13 +10,13 @@ WARP = 32
 _FRESH = 0xFF
 """Memory and registers that were never written read as NaN."""
 _MODULES_OWN = 2**60
-"""Where its global arrays lie."""
+"""A kernel's global arrays lie from this address on."""
 WINDOWS = {"local": 2**62, "shared": 2**61}
-"""Where these spaces begin for an instruction that names none."""
+"""For an instruction that names no address space, the spaces begin at these addresses."""
 
 
 class Fault(Exception):
-    """What would end a kernel on a GPU, or read what it does not own."""
+    """Raised for what would end a kernel on a GPU, or would read what it does not own."""
 
 
 class Threads:
@@ -27,7 +27,7 @@ class Threads:
         self.block, thread = np.divmod(np.arange(self.count), self.each)
         self.live = thread < size
         self.active = None
-        """Those that the current instruction is for. None means all."""
+        """The current instruction runs in these threads. None means all."""
         self.parameters = dict(zip(kernel.parameters, launch.parameters, strict=True))
         self._values = {"%laneid": thread % WARP}
         for name, index, sizes in (("tid", thread, launch.block), ("ctaid", np.array(blocks)[self.block], launch.grid)):
@@ -77,14 +77,14 @@ class Threads:
         self._values[register] = value
 
     def address(self, operand):
-        """Of `[base+offset]`."""
+        """Returns the address that `[base+offset]` stands for."""
         base, _, offset = operand[1:-1].partition("+")
         value = self._values.get(base, self.read(base, "b64"))
         address = value.view(f"i{value.itemsize}").astype(np.int64, copy=False) + int(offset or 0)
         return np.broadcast_to(address, self.count)
 
     def load(self, space, address, size, where=None):
-        """A row of bytes for each thread, which is arbitrary for one that is not active."""
+        """Returns a row of bytes for each thread, which is arbitrary for one that is not active."""
         active = self.active if where is None else where if self.active is None else where & self.active
         if active is not None:
             if not active.any():
@@ -99,7 +99,7 @@ class Threads:
         cells[places] = np.ascontiguousarray(rows).view(_cell(size)).reshape(-1)[threads]
 
     def gather_shared(self, address, size, threads):
-        """For the tensor cores, which read many places for each of these threads."""
+        """Reads many places for each of these threads, as the tensor cores do."""
         cells, places = self._locate("shared", address, size, threads)
         return cells.take(places)
 

@@ -1,4 +1,4 @@
-"""CPU kernels, generated as MLIR for any shape and vector width."""
+"""Generates the CPU's kernels as MLIR, for any shape and vector width."""
 
 from __future__ import annotations
 
@@ -24,26 +24,26 @@ from runner.graph.ops.winograd import WinogradInput, WinogradOutput
 
 GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = {
     Attention: attention.attention,
-    BatchedProduct: reductions.batched_product,
+    BatchedProduct: reductions.batched_gemm,
     Convolution: gemm.convolution,
     Depthwise: window.depthwise,
-    IntegerProduct: integer.product,
+    IntegerProduct: integer.gemm,
     LayerNorm: normalization.layer_norm,
     Linear: gemm.linear,
     MaxPool: window.max_pool,
     Quantize: integer.quantize,
     RmsNorm: normalization.layer_norm,
     Rotary: rotary.rotary,
-    RunningSum: reductions.running_total,
+    RunningSum: reductions.cumsum,
     Softmax: reductions.softmax,
-    Sum: reductions.total,
+    Sum: reductions.reduce_sum,
     WinogradInput: winograd.transform_input,
     WinogradOutput: winograd.transform_output,
 }
 
 
 def generate(op: FusedOp, name: str, unit: VectorUnit, knobs: Knobs | None = None) -> Executable:
-    """A `stream.executable` that computes the op, with one export of the same name."""
+    """Returns a `stream.executable` that computes the op. It has one export, with the same name as itself."""
     kernel = Kernel(unit.lanes, knobs)
     GENERATORS[type(op)](kernel, op, unit)
     return kernel.executable(name)

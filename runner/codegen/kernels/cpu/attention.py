@@ -1,9 +1,8 @@
-"""Flash attention, with queries along the vector lanes.
+"""Generates flash attention, with queries along the vector lanes.
 
-A task takes one tile of queries from one head. Scores and results are held transposed, a key or a
-feature to a row, so the softmax never reduces across lanes, and keys and values are only ever
-broadcast: they are read in place, whatever their strides. Keys come in blocks, under a running
-maximum and total, so memory does not grow with their number.
+A task takes one tile of queries from one head. Scores and results are held transposed, with a row for each key or
+feature. So the softmax never reduces across lanes, and keys and values are only ever broadcast, which reads them in
+place whatever their strides. Keys come in blocks under an online softmax, so memory does not grow with their number.
 """
 
 from __future__ import annotations
@@ -31,7 +30,8 @@ _UNROLL = 4
 
 def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
     if decoding.applies(op):
-        return decoding.attention(k, op)
+        decoding.attention(k, op)
+        return
     batches, queries, heads, _ = op.shape
     q, key, value = (k.bind(view.extent) for view in (op.query, op.key, op.value))
     mask = k.bind(op.mask.extent) if op.mask else None
@@ -42,7 +42,7 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
     width = min(vectors, SCRATCH_LIMIT // scratch_rows // k.lanes) * k.lanes
     if isinstance(queries, int):
         width = min(width, ceil_div(queries, k.lanes) * k.lanes)
-    task, counts = _Task(k, op, (height, width), key_block), (batches, heads, ceil_div(queries, width))
+    task, counts = _AttentionTask(k, op, (height, width), key_block), (batches, heads, ceil_div(queries, width))
     with k.loop(*portion(k, product(counts), product(counts))) as number:
         task.batch, task.head, tile = unravel(number, counts)
         # The last tile overlaps the one before it rather than hang over the edge, and stores only its own queries.
@@ -50,25 +50,24 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
         task.load_queries(q)
         task.attend(key, value, mask)
         task.store_results(result, 0 if queries % width == 0 else tile * width - task.first)
-    return None
 
 
-class _Task:
+class _AttentionTask:
     batch: Offset
     head: Offset
     first: Offset
 
     def __init__(self, k: Kernel, op: Attention, tile: tuple[int, int], key_block: int) -> None:
-        self.k, self.op, (self.tile_rows, self.width), self.key_block = k, op, tile, key_block
+        self.k, self.op, (self.mr, self.width), self.key_block = k, op, tile, key_block
         self.queries, self.keys = k.min(self.width, op.query.shape[2]), op.key.shape[2]
         self.counts = [k.min(k.lanes, self.queries - lane) for lane in range(0, self.width, k.lanes)]
         self.features, self.value_features = fixed(op.key.shape[3]), fixed(op.value.shape[3])
         self.q = k.scratch(self.features * self.width)
         self.scores = k.scratch((min(self.keys, key_block) if isinstance(self.keys, int) else key_block) * self.width)
-        self.sums, self.peaks = k.scratch(self.value_features * self.width), k.scratch(self.width)
+        self.out, self.maxima = k.scratch(self.value_features * self.width), k.scratch(self.width)
 
     def start(self, view: View) -> Offset:
-        """Where this task's head begins. Grouped query heads share a key head."""
+        """Returns the offset of this task's head in the view. Grouped query heads share a key head."""
         group_size = self.op.query.shape[1] // view.shape[1]
         return view.offset + self.batch * view.strides[0] + self.head // group_size * view.strides[1]
 
@@ -83,7 +82,7 @@ class _Task:
         return [self.k.vector(value)] * len(self.counts)
 
     def load_queries(self, source: Buffer) -> None:
-        """Spare lanes repeat the last query."""
+        """Transposes this task's queries into scratch memory. Spare lanes repeat the last query."""
         k, view = self.k, self.op.query
         start = self.start(view) + self.first * view.strides[2]
         with k.loop(0, self.width, k.lanes) as lane:
@@ -102,23 +101,22 @@ class _Task:
     def attend(self, key: Buffer, value: Buffer, mask: Buffer | None) -> None:
         k, vectors = self.k, len(self.counts)
         with k.loop(0, self.value_features) as feature:
-            self.store_row(self.sums, feature, self.fill(0.0))
+            self.store_row(self.out, feature, self.fill(0.0))
         running = self.fill(softmax.LOWEST) + self.fill(0.0)
 
         def visit(start: Offset, length: Offset) -> list[Vector]:
-            peaks, totals = running[:vectors], running[vectors:]
+            maxima, totals = running[:vectors], running[vectors:]
             visible = k.min(length, self.first + self.queries - start) if self.op.causal else length
-            new_peaks = self.score(key, mask, start, length, visible, peaks)
-            decays = [exp(old - new) for old, new in zip(peaks, new_peaks, strict=True)]
+            new_maxima = self.score(key, mask, start, length, visible, maxima)
+            decays = [exp(old - new) for old, new in zip(maxima, new_maxima, strict=True)]
             added = self.fill(0.0)
             with k.loop(0, visible, carry=added) as row:
-                weights = [
-                    exp(score - peak) for score, peak in zip(self.load_row(self.scores, row), new_peaks, strict=True)
-                ]
+                scores = self.load_row(self.scores, row)
+                weights = [exp(score - maximum) for score, maximum in zip(scores, new_maxima, strict=True)]
                 self.store_row(self.scores, row, weights)
                 added[:] = map(add, added, weights)
             self.accumulate(value, start, visible, decays)
-            return [*new_peaks, *map(k.fma, totals, decays, added)]
+            return [*new_maxima, *map(k.fma, totals, decays, added)]
 
         def block(start: Offset, length: Offset) -> None:
             is_visible = k.less(start, self.first + self.queries) if self.op.causal else True
@@ -130,33 +128,33 @@ class _Task:
             with k.loop(0, self.keys, self.key_block, running) as start:
                 block(start, k.min(self.key_block, self.keys - start))
         with k.loop(0, self.value_features) as feature:
-            pairs = zip(self.load_row(self.sums, feature), running[vectors:], strict=True)
-            self.store_row(self.sums, feature, [softmax.normalized(self.op, total, weight) for total, weight in pairs])
+            pairs = zip(self.load_row(self.out, feature), running[vectors:], strict=True)
+            self.store_row(self.out, feature, [softmax.normalized(self.op, total, weight) for total, weight in pairs])
 
     def score(
-        self, key: Buffer, mask: Buffer | None, start: Offset, length: Offset, visible: Offset, peaks: list[Vector]
+        self, key: Buffer, mask: Buffer | None, start: Offset, length: Offset, visible: Offset, maxima: list[Vector]
     ) -> list[Vector]:
-        """Fills the scores of a block's visible keys, and gives the maxima with them included."""
+        """Stores the scores of a block's visible keys, and returns the running maxima updated with them."""
         k, view = self.k, self.op.key
 
         def tile(_: Offset, row: Offset, height: int) -> None:
             keys = [self.start(view) + (start + row + i) * view.strides[2] for i in range(height)]
-            sums = self.fill(0.0) * height
-            self.multiply(sums, lambda i, d: key.broadcast(keys[i] + d * view.strides[3]), self.q, self.features)
-            highest = self.load_row(self.peaks, 0)
+            acc = self.fill(0.0) * height
+            self.multiply(acc, lambda i, p: key.broadcast(keys[i] + p * view.strides[3]), self.q, self.features)
+            highest = self.load_row(self.maxima, 0)
             for i in range(height):
-                scores = [self.masked(sums.pop(0), mask, start + row + i, j) for j in range(len(self.counts))]
+                scores = [self.masked(acc.pop(0), mask, start + row + i, j) for j in range(len(self.counts))]
                 self.store_row(self.scores, row + i, scores)
-                highest = [at_least(peak, score) for peak, score in zip(highest, scores, strict=True)]
-            self.store_row(self.peaks, 0, highest)
+                highest = [at_least(maximum, score) for maximum, score in zip(highest, scores, strict=True)]
+            self.store_row(self.maxima, 0, highest)
 
-        self.store_row(self.peaks, 0, peaks)
+        self.store_row(self.maxima, 0, maxima)
         if isinstance(length, int):
-            count = ceil_div(length, self.tile_rows)
-            RowTiles(length, self.tile_rows).each(k, 0, k.min(count, ceil_div(visible, length // count)), tile)
+            count = ceil_div(length, self.mr)
+            RowTiles(length, self.mr).each(k, 0, k.min(count, ceil_div(visible, length // count)), tile)
         else:
-            RowTiles(visible, self.tile_rows).each(k, 0, ceil_div(visible, self.tile_rows), tile)
-        return self.load_row(self.peaks, 0)
+            RowTiles(visible, self.mr).each(k, 0, ceil_div(visible, self.mr), tile)
+        return self.load_row(self.maxima, 0)
 
     def masked(self, score: Vector, mask: Buffer | None, key: Offset, j: int) -> Vector:
         k, view, query = self.k, self.op.mask, self.first + j * self.k.lanes
@@ -168,46 +166,45 @@ class _Task:
         return k.where(k.first_lanes(key - query), -torch.inf, score) if self.op.causal else score
 
     def accumulate(self, value: Buffer, start: Offset, visible: Offset, decays: list[Vector]) -> None:
-        """sums = sums * decay + values.T @ weights. The product starts from zero, so that it rounds as a short sum."""
+        """Computes out = out * decay + values.T @ weights. The GEMM starts from zero, to round as a short sum."""
         view, vectors = self.op.value, len(self.counts)
-        tiles = RowTiles(self.value_features, self.tile_rows)
+        tiles = RowTiles(self.value_features, self.mr)
 
         def tile(_: Offset, row: Offset, height: int) -> None:
             at = self.start(view) + start * view.strides[2] + row * view.strides[3]
-            sums = self.fill(0.0) * height
-            self.multiply(
-                sums,
-                lambda i, key: value.broadcast(at + key * view.strides[2] + i * view.strides[3]),
-                self.scores,
-                visible,
-            )
+            acc = self.fill(0.0) * height
+
+            def left(i: int, key: Offset) -> Vector:
+                return value.broadcast(at + key * view.strides[2] + i * view.strides[3])
+
+            self.multiply(acc, left, self.scores, visible)
             for i in range(height):
-                earlier = map(partial(softmax.decayed, self.op), self.load_row(self.sums, row + i), decays)
-                self.store_row(self.sums, row + i, [*map(add, earlier, sums[i * vectors : (i + 1) * vectors])])
+                earlier = map(partial(softmax.decayed, self.op), self.load_row(self.out, row + i), decays)
+                self.store_row(self.out, row + i, [*map(add, earlier, acc[i * vectors : (i + 1) * vectors])])
 
         tiles.each(self.k, 0, tiles.count, tile)
 
-    def multiply(self, sums: list[Vector], left: Callable[[int, Offset], Vector], right: Buffer, depth: Offset) -> None:
-        """sums[i] += left(i, d) * right[d], for every d up to `depth`."""
-        height = len(sums) // len(self.counts)
+    def multiply(self, acc: list[Vector], left: Callable[[int, Offset], Vector], right: Buffer, K: Offset) -> None:
+        """Computes acc[i] += left(i, p) * right[p] for every p below K."""
+        height = len(acc) // len(self.counts)
 
         def steps(first: Offset, count: int) -> None:
-            for d in range(count):
-                column = [partial(left, i, first + d) for i in range(height)]
-                add_outer_product(sums, column, self.load_row(right, first + d))
+            for p in range(count):
+                column = [partial(left, i, first + p) for i in range(height)]
+                add_outer_product(acc, column, self.load_row(right, first + p))
 
-        if isinstance(depth, int):
-            sweep(self.k, depth, _UNROLL, steps, sums)
+        if isinstance(K, int):
+            sweep(self.k, K, _UNROLL, steps, acc)
         else:
-            with self.k.loop(0, depth, carry=sums) as d:
-                steps(d, 1)
+            with self.k.loop(0, K, carry=acc) as p:
+                steps(p, 1)
 
     def store_results(self, result: Buffer, first_own: Offset) -> None:
         k, (_, queries, heads, features) = self.k, self.op.shape
         with k.loop(0, self.queries, k.lanes) as lane:
 
             def square(feature: Offset, count: int) -> None:
-                rows = [self.sums.load((feature + min(n, count - 1)) * self.width + lane) for n in range(k.lanes)]
+                rows = [self.out.load((feature + min(n, count - 1)) * self.width + lane) for n in range(k.lanes)]
                 for n, vector in enumerate(k.transpose(rows)):
                     at = ((self.batch * queries + self.first + lane + n) * heads + self.head) * features + feature
                     is_own = first_own == 0 or k.less(first_own, lane + n + 1)

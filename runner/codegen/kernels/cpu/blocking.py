@@ -1,4 +1,4 @@
-"""How a matrix product is cut for the registers and the caches."""
+"""Chooses the block sizes of a GEMM for the registers and the caches, under BLIS's names for them."""
 
 from __future__ import annotations
 
@@ -15,52 +15,52 @@ from runner.graph.ops.panels import PANEL
 from runner.graph.ops.window import Window
 from runner.graph.sizes import Size, least
 
-# Rows this many floats apart all fall in one set of the L1 cache, and a tall tile of them evicts itself.
+# Rows this many floats apart all fall in one set of the L1 cache, so a tall tile of them evicts itself.
 _L1_PERIOD = 1024
 _ROWS_IN_A_SET = 6
-_DEPTH_BLOCK = 768
-# A band's rows of one depth block should fit a 512 KiB L2 cache, beside the weights that stream through it.
-_ROW_BLOCK_FLOATS = 100_000
+_DEFAULT_KC = 768
+# An mc by kc block of A should fit a 512 KiB L2 cache, beside the weights that stream through it.
+_A_BLOCK_FLOATS = 100_000
 _RESULTS_IN_CACHE = 500_000
 _WEIGHTS_IN_CACHE = 2**17
-_LOW_BAND = 8
-_STEPS_AHEAD = 8
-# What a schedule is chosen for when the number of rows is dynamic.
-_USUAL_ROWS = 128
+_SHORT_M_BLOCK_TILES = 8
+_PREFETCH_DISTANCE = 8
+# Where M is dynamic, the schedule is chosen for this size.
+_ASSUMED_M = 128
 
 
 @dataclass(frozen=True)
 class GemmShape:
-    """For each group, [rows, depth] times [depth, columns].
+    """Describes, for each group, a GEMM of the input A, which is [M, K], and the weights B, which are [K, N].
 
-    A row's depth lies in memory as `runs` stretches of `run_length` adjacent elements. A linear
-    layer has one; a convolution has one for each row of its window, or for each tap.
+    A row of A lies in memory as `runs` stretches of `run_length` adjacent elements. A linear layer has one run. A
+    convolution has one for each row of its window, or for each tap.
     """
 
     groups: int
-    rows: Size
-    columns: int
+    M: Size
+    N: int
     runs: int
     run_length: int
     input_size: Size
     row_stride: int
-    """How far apart neighbouring rows usually begin."""
+    """Neighbouring rows of A usually begin this many elements apart."""
     row_start: Callable[[Offset, Offset], Offset]
     run_start: Callable[[Offset], Offset]
     element: str = "f32"
-    """Of the weights."""
+    """The weights are stored in this MLIR type."""
     image_stride: Size = 0
-    """How far apart a convolution's images begin."""
+    """A convolution's images begin this many elements apart."""
 
     @property
-    def depth(self) -> int:
+    def K(self) -> int:
         return self.runs * self.run_length
 
     @classmethod
-    def under(
+    def of_convolution(
         cls, window: Window, channels: int, filters: int, groups: int = 1, element: str = "f32", gap: int = 0
     ) -> GemmShape:
-        """A convolution's, of channels-last images that each have `gap` more elements after them."""
+        """Returns the implicit GEMM of a convolution over channels-last images, each followed by `gap` elements."""
         (height, width), (taps_down, taps_across) = window.image, window.size
         image_size, group_channels = height * width * channels + gap, channels // groups
         taps_per_run = taps_across if groups == 1 and window.dilation[1] == 1 else 1
@@ -78,8 +78,8 @@ class GemmShape:
 
         return cls(
             groups=groups,
-            rows=window.pixels,
-            columns=filters // groups,
+            M=window.pixels,
+            N=filters // groups,
             runs=window.taps // taps_per_run,
             run_length=taps_per_run * group_channels,
             input_size=window.batch * image_size,
@@ -93,61 +93,62 @@ class GemmShape:
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    tile_rows: int
-    tile_vectors: int
-    depth_block: int
-    band: int
-    """The row tiles in each. They share the work of prefetching."""
-    fetches_results: bool
-    """Whether a tile asks for its results' lines as it starts."""
-    steps_ahead: int
-    """How far ahead of its multiply-adds a tile asks L1 for its weights, if at all."""
+    mr: int
+    nr_vectors: int
+    """The register tile has mr rows, and is this many vectors wide."""
+    kc: int
+    mc_tiles: int
+    """An M block has this many row tiles. They share the work of prefetching."""
+    prefetches_results: bool
+    prefetch_distance: int
+    """A tile prefetches its weights into L1 this many steps along K ahead. With 0, it does not."""
 
 
-def choose_schedule(product: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSchedule:
-    """The same for any number of threads, so that one artifact serves them all."""
-    rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
-    default = _usual_tile(product, rows, unit)
+def choose_schedule(shape: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSchedule:
+    """Returns the block sizes. They do not depend on the number of threads, so one artifact serves any number."""
+    M = shape.M if isinstance(shape.M, int) else max(least(shape.M), _ASSUMED_M)
+    default = _default_tile(shape, M, unit)
     tiles = [*(tile for tile in tiles_of(unit) if tile[1] * unit.lanes % PANEL == 0), default]
-    distinct = {_as_cut(tile, product, rows, unit): tile for tile in tiles}
-    tile_rows, tile_vectors = schedules.tile(knobs, default, distinct.values())
+    distinct = {_clipped(tile, shape, M, unit): tile for tile in tiles}
+    mr, nr_vectors = schedules.tile(knobs, default, distinct.values())
 
-    deep = product.depth if rows <= default[0] else min(product.depth, _DEPTH_BLOCK)
-    depth_block = knobs("depth_block", deep, (min(product.depth, n) for n in (384, 1536, 4096)))
-    high = ceil_div(rows, ceil_div(rows * deep, _ROW_BLOCK_FLOATS))
-    if product.groups * product.columns * product.depth <= _WEIGHTS_IN_CACHE:
-        high = min(high, _LOW_BAND * default[0])  # Then inputs and results pass through memory in order.
-    bands = ceil_div(rows, knobs("band_rows", high, (min(rows, n) for n in (48, 256))))
-    fetches = knobs("fetches_results", int(product.groups * rows * product.columns > _RESULTS_IN_CACHE), (0, 1))
-    # Skylake's own prefetcher does not keep up with four lines of weights a step. With two, asking costs more.
-    is_hungry = rows > default[0] and default[1] * unit.lanes >= 4 * PANEL and product.element == "f32"
-    steps_ahead = knobs("steps_ahead", _STEPS_AHEAD * is_hungry, (0, _STEPS_AHEAD))
-    knobs.cost, band = partial(_cost, product, rows, unit), ceil_div(ceil_div(rows, tile_rows), bands)
-    return GemmSchedule(tile_rows, tile_vectors, depth_block, band, bool(fetches), steps_ahead)
+    default_kc = shape.K if default[0] >= M else min(shape.K, _DEFAULT_KC)
+    kc = knobs("depth_block", default_kc, (min(shape.K, n) for n in (384, 1536, 4096)))
+    default_mc = ceil_div(M, ceil_div(M * default_kc, _A_BLOCK_FLOATS))
+    if shape.groups * shape.N * shape.K <= _WEIGHTS_IN_CACHE:
+        # With weights this small, short M blocks let inputs and results pass through memory in order.
+        default_mc = min(default_mc, _SHORT_M_BLOCK_TILES * default[0])
+    m_blocks = ceil_div(M, knobs("band_rows", default_mc, (min(M, n) for n in (48, 256))))
+    prefetches = knobs("fetches_results", int(shape.groups * M * shape.N > _RESULTS_IN_CACHE), (0, 1))
+    # Skylake's own prefetcher does not keep up with four lines of weights a step. With two, prefetching is a loss.
+    needs_prefetch = default[0] < M and default[1] * unit.lanes >= 4 * PANEL and shape.element == "f32"
+    prefetch_distance = knobs("steps_ahead", _PREFETCH_DISTANCE * needs_prefetch, (0, _PREFETCH_DISTANCE))
+    knobs.cost, mc_tiles = partial(_cost, shape, M, unit), ceil_div(ceil_div(M, mr), m_blocks)
+    return GemmSchedule(mr, nr_vectors, kc, mc_tiles, bool(prefetches), prefetch_distance)
 
 
-def _usual_tile(product: GemmShape, rows: int, unit: VectorUnit) -> tuple[int, int]:
-    down, across = unit.tile
+def _default_tile(shape: GemmShape, M: int, unit: VectorUnit) -> tuple[int, int]:
+    mr, nr_vectors = unit.tile
     # A lower and wider tile makes fewer loads, but 16-bit weights are then widened for fewer rows.
-    is_wide_better = product.element == "f32" and -product.columns % (2 * across * unit.lanes) * 32 < product.columns
-    if min(rows, down) > _ROWS_IN_A_SET and (is_wide_better or product.row_stride % _L1_PERIOD == 0):
-        down, across = down // 2, across * 2
-    while rows * across * 2 <= unit.tile[0] * unit.tile[1] and across < 8:
-        across *= 2  # Few rows leave registers free, and a wider tile keeps more sums in flight.
-    return down, across
+    is_wide_better = shape.element == "f32" and -shape.N % (2 * nr_vectors * unit.lanes) * 32 < shape.N
+    if min(M, mr) > _ROWS_IN_A_SET and (is_wide_better or shape.row_stride % _L1_PERIOD == 0):
+        mr, nr_vectors = mr // 2, nr_vectors * 2
+    while M * nr_vectors * 2 <= unit.tile[0] * unit.tile[1] and nr_vectors < 8:
+        nr_vectors *= 2  # Few rows leave registers free, and a wider tile keeps more accumulators in flight.
+    return mr, nr_vectors
 
 
-def _as_cut(tile: tuple[int, int], product: GemmShape, rows: int, unit: VectorUnit) -> tuple[int, int]:
-    """What the product's edges leave of it."""
-    return ceil_div(rows, ceil_div(rows, tile[0])), min(tile[1], ceil_div(product.columns, unit.lanes))
+def _clipped(tile: tuple[int, int], shape: GemmShape, M: int, unit: VectorUnit) -> tuple[int, int]:
+    """Returns the tile's size once M is split evenly among the tiles and its width is limited to N."""
+    return ceil_div(M, ceil_div(M, tile[0])), min(tile[1], ceil_div(shape.N, unit.lanes))
 
 
-def _cost(product: GemmShape, rows: int, unit: VectorUnit, settings: Mapping[str, Setting]) -> float:
-    """The time for each multiply-add, where 1 is the peak."""
-    down, across = _as_cut(schedules.sides(settings["tile"]), product, rows, unit)
-    depth, band = int(settings["depth_block"]), int(settings["band_rows"])
-    loads = 0.2 * (down + across) / (down * across) + 0.3 / down  # Each row tile takes the weights from L2 again.
-    starts_and_ends, weights_again = 24 / depth, 3 / band
-    evictions = 0.3 * (product.row_stride % _L1_PERIOD == 0 and down > _ROWS_IN_A_SET)
-    spills = 0.05 * max(0, (band + 2 * across * unit.lanes) * depth / (2 * _ROW_BLOCK_FLOATS) - 1)
-    return 1 + loads + starts_and_ends + weights_again + evictions + spills + 0.02 * (settings["rounds"] == 1)
+def _cost(shape: GemmShape, M: int, unit: VectorUnit, settings: Mapping[str, Setting]) -> float:
+    """Estimates the time for each multiply-add, where 1 is the processor's peak rate."""
+    mr, nr_vectors = _clipped(schedules.sides(settings["tile"]), shape, M, unit)
+    kc, mc = int(settings["depth_block"]), int(settings["band_rows"])
+    loads = 0.2 * (mr + nr_vectors) / (mr * nr_vectors) + 0.3 / mr  # Each row tile takes the weights from L2 again.
+    starts_and_ends, weight_reloads = 24 / kc, 3 / mc
+    evictions = 0.3 * (shape.row_stride % _L1_PERIOD == 0 and mr > _ROWS_IN_A_SET)
+    spills = 0.05 * max(0, (mc + 2 * nr_vectors * unit.lanes) * kc / (2 * _A_BLOCK_FLOATS) - 1)
+    return 1 + loads + starts_and_ends + weight_reloads + evictions + spills + 0.02 * (settings["rounds"] == 1)

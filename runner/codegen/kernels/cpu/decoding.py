@@ -1,6 +1,6 @@
-"""Attention for a single query, as in a decoder's step, where queries would fill one lane of each vector.
+"""Generates attention for a single query, as in a decoder's step, where queries would fill one lane of each vector.
 
-Here the features lie along the lanes, and the keys come a vector's worth at a time, under a running maximum.
+Here the features lie along the lanes, and an online softmax takes one vector's worth of keys at a time.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from runner.graph.ops.attention import Attention
 from runner.graph.sizes import fixed
 from runner.graph.views import View
 
-_MOST_OUTPUTS = 256
+_MAX_OUTPUTS = 256
 _KEY_BLOCK = 256
 
 
 def applies(op: Attention) -> bool:
     is_dense = all(view.strides[3] == 1 for view in (op.query, op.key, op.value))
     is_dense &= op.mask is None or op.mask.strides[2] == 1
-    return op.query.shape[2] == 1 and is_dense and not op.causal and fixed(op.shape[3]) <= _MOST_OUTPUTS
+    return op.query.shape[2] == 1 and is_dense and not op.causal and fixed(op.shape[3]) <= _MAX_OUTPUTS
 
 
 def attention(k: Kernel, op: Attention) -> None:
@@ -43,29 +43,29 @@ def attention(k: Kernel, op: Attention) -> None:
 
         state = [k.vector(softmax.LOWEST), k.vector(0.0), *(k.vector(0.0) for _ in columns)]
         with summing_loop(k, 0, keys, k.lanes, state, _KEY_BLOCK // k.lanes, softmax.accumulation(op)) as first:
-            count, products = k.min(k.lanes, keys - first), [k.vector(0.0)] * k.lanes
+            count, dots = k.min(k.lanes, keys - first), [k.vector(0.0)] * k.lanes
 
             def multiply(feature: Offset, length: int) -> None:
-                asked = q.load(at(op.query, 0) + feature, length)
-                for n, total in enumerate(products):
-                    offered = key.load(at(op.key, first + k.min(n, count - 1)) + feature, length)
-                    products[n] = k.fma(asked, offered, total)
+                q_part = q.load(at(op.query, 0) + feature, length)
+                for n, total in enumerate(dots):
+                    key_part = key.load(at(op.key, first + k.min(n, count - 1)) + feature, length)
+                    dots[n] = k.fma(q_part, key_part, total)
 
-            sweep(k, fixed(features), k.lanes, multiply, products)
-            scores = reduce(add, k.transpose(products)) * op.scale
+            sweep(k, fixed(features), k.lanes, multiply, dots)
+            scores = reduce(add, k.transpose(dots)) * op.scale
             if op.mask and mask:
                 scores = softmax.with_mask(op, scores, mask.load(at(op.mask, first), count))
             scores = k.where(k.first_lanes(count), scores, -math.inf)
 
-            peak = at_least(state[0], k.fold_lanes(scores, at_least))
-            shares, decay = exp(scores - peak), exp(state[0] - peak)
-            weights.store(0, shares)
-            sums = [softmax.decayed(op, total, decay) for total in state[2:]]
-            with k.loop(0, count, carry=sums) as n:
+            maximum = at_least(state[0], k.fold_lanes(scores, at_least))
+            exps, decay = exp(scores - maximum), exp(state[0] - maximum)
+            weights.store(0, exps)
+            acc = [softmax.decayed(op, total, decay) for total in state[2:]]
+            with k.loop(0, count, carry=acc) as n:
                 weight, row = weights.broadcast(n), at(op.value, first + n)
                 for j, (column, length) in enumerate(columns):
-                    sums[j] = k.fma(weight, value.load(row + column, length), sums[j])
-            state[:] = [peak, k.fma(state[1], decay, shares), *sums]
+                    acc[j] = k.fma(weight, value.load(row + column, length), acc[j])
+            state[:] = [maximum, k.fma(state[1], decay, exps), *acc]
 
         weight = k.sum_lanes(state[1])
         for (column, length), total in zip(columns, state[2:], strict=True):

@@ -1,12 +1,12 @@
-"""The matrix product behind linear layers and convolutions.
+"""Generates the GEMM behind linear layers and convolutions: the input A, [M, K], times the weights B, [K, N].
 
-The loop nest is BLIS's, less the packing: weights are packed at build time, and the rows of the
-left side are read where they lie, one broadcast element at a time.
+The loop nest is BLIS's without the packing. B is packed into panels at build time, and A is read in place, one
+broadcast element at a time. From the outside in, the loops go over:
 
-    band:        some row tiles of one group
-    depth block: short enough that the band's rows stay in L2
-    column tile: its weights come from memory once, prefetched while the tile before it ran
-    row tile:    its sums stay in registers
+    M blocks:     mc rows of one group
+    K blocks:     kc steps, few enough that the mc by kc block of A stays in L2
+    column tiles: nr columns of B, which come from memory once, prefetched while the tile before ran
+    row tiles:    mr rows, for which the microkernel keeps mr by nr accumulators in registers
 
 A task is a range of register tiles, counted in that order.
 """
@@ -26,166 +26,157 @@ from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.panels import PANEL, panel_count
+from runner.graph.ops.window import Window
 
 _UNROLL = 4
-# The most products that go into one running total. A longer sum is taken in blocks.
-_SERIAL_DEPTH = 768
+# A float accumulator takes at most this many terms. A longer sum is taken in blocks.
+_MAX_SERIAL_K = 768
 _MULTIPLY_ADDS_PER_TASK = 200_000
 
 Store = Callable[[Offset, Offset, Vector, Offset], None]
-"""Takes a row, a column, the sums from there on, and how many they are."""
+"""Stores results, given their row, their first column, a vector of them, and how many of its lanes exist."""
 
 
 def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
-    product = GemmShape(
-        groups=1,
-        rows=op.rows,
-        columns=op.columns,
-        runs=1,
-        run_length=op.depth,
-        input_size=op.rows * op.depth,
-        row_stride=op.depth,
-        row_start=lambda group, row: row * op.depth,
-        run_start=lambda run: 0,
-        element=ELEMENTS[op.packing.storage],
-    )
-    _multiply(k, op, product, unit)
+    one_pixel_images = Window(op.M, image=(1, 1), result=(1, 1), size=(1, 1))
+    _multiply(k, op, GemmShape.of_convolution(one_pixel_images, op.K, op.N, 1, ELEMENTS[op.packing.storage]), unit)
 
 
 def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
-    product = GemmShape.under(op.window, op.channels, op.filters, op.groups, ELEMENTS[op.packing.storage])
-    _multiply(k, op, product, unit)
+    element = ELEMENTS[op.packing.storage]
+    _multiply(k, op, GemmShape.of_convolution(op.window, op.channels, op.filters, op.groups, element), unit)
 
 
 def _largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(max(1, min(number, limit)), 0, -1) if number % divisor == 0)
 
 
-def _multiply(k: Kernel, op: Linear | Convolution, product: GemmShape, unit: VectorUnit) -> None:
-    gemm = Gemm(k, product, choose_schedule(product, unit, k.knobs))
+def _multiply(k: Kernel, op: Linear | Convolution, shape: GemmShape, unit: VectorUnit) -> None:
+    gemm = Gemm(k, shape, choose_schedule(shape, unit, k.knobs))
     results = Results(k, op)
     gemm.emit(results, results.finish, k.fma)
 
 
 class Gemm:
-    """Binds the input and the weights."""
+    """Emits the loop nest. Creating one binds A and B as the kernel's next two buffers."""
 
-    def __init__(self, k: Kernel, product: GemmShape, schedule: GemmSchedule) -> None:
-        self.k, self.product, self.schedule = k, product, schedule
-        self.group_size = panel_count(product.columns) * PANEL * product.depth
-        self.x = k.bind(product.input_size)
-        self.weights = k.bind(product.groups * self.group_size, product.element)
+    def __init__(self, k: Kernel, shape: GemmShape, schedule: GemmSchedule) -> None:
+        self.k, self.shape, self.schedule = k, shape, schedule
+        self.group_size = panel_count(shape.N) * PANEL * shape.K
+        self.a = k.bind(shape.input_size)
+        self.b = k.bind(shape.groups * self.group_size, shape.element)
 
-        self.row_tiles = RowTiles(product.rows, schedule.tile_rows)
-        self.width = schedule.tile_vectors * k.lanes
-        # A depth block is a whole number of pieces, and a run is too.
-        self.piece = _largest_divisor(product.run_length, schedule.depth_block)
-        if self.piece * 4 < min(product.run_length, schedule.depth_block):
-            self.piece = product.run_length
-        pieces = product.depth // self.piece
-        self.block_pieces = _largest_divisor(pieces, schedule.depth_block // self.piece)
-        self.blocks = pieces // self.block_pieces
-
-        self.column_tiles = ceil_div(product.columns, self.width)
+        self.row_tiles = RowTiles(shape.M, schedule.mr)
+        self.nr = schedule.nr_vectors * k.lanes
+        # K is walked in contiguous chunks. Both a K block and a run are a whole number of them.
+        self.chunk = _largest_divisor(shape.run_length, schedule.kc)
+        if self.chunk * 4 < min(shape.run_length, schedule.kc):
+            self.chunk = shape.run_length
+        chunks = shape.K // self.chunk
+        self.block_chunks = _largest_divisor(chunks, schedule.kc // self.chunk)
+        self.k_blocks = chunks // self.block_chunks
 
     def emit(self, results: Results, finish: Store, multiply_add: MultiplyAdd, *, is_exact: bool = False) -> None:
-        """Exact sums, as of integers, run on through all the depth blocks. Floats start each from zero."""
+        """Emits the GEMM. Exact (integer) accumulators carry on across K blocks, and float ones restart from zero."""
         self.results, self.finish, self.multiply_add, self.is_exact = results, finish, multiply_add, is_exact
-        k, product, band = self.k, self.product, self.schedule.band
-        down, across = ceil_div(product.rows, self.schedule.tile_rows), self.column_tiles
-        work = product.groups * product.rows * product.columns * product.depth
-        first, stop = portion(k, product.groups * down * across, work // _MULTIPLY_ADDS_PER_TASK)
-        bands = ceil_div(down, band)
+        k, shape, mc_tiles = self.k, self.shape, self.schedule.mc_tiles
+        row_tiles, column_tiles = ceil_div(shape.M, self.schedule.mr), ceil_div(shape.N, self.nr)
+        work = shape.groups * shape.M * shape.N * shape.K
+        first, stop = portion(k, shape.groups * row_tiles * column_tiles, work // _MULTIPLY_ADDS_PER_TASK)
+        m_blocks = ceil_div(row_tiles, mc_tiles)
 
-        def band_of(tile: Offset) -> Offset:
-            group, within = unravel(tile, (product.groups, down * across))
-            return group * bands + (within // (band * across) if bands != 1 else 0)
+        def m_block_of(tile: Offset) -> Offset:
+            group, within = unravel(tile, (shape.groups, row_tiles * column_tiles))
+            return group * m_blocks + (within // (mc_tiles * column_tiles) if m_blocks != 1 else 0)
 
-        with k.loop(band_of(first), band_of(k.max(stop, 1) - 1) + 1) as number:
-            self.group, own = unravel(number, (product.groups, bands))
-            self.top = own * band
-            height, start = k.min(band, down - self.top), (self.group * down + self.top) * across
-            self.band(k.max(first - start, 0), k.min(stop - start, height * across), height)
+        with k.loop(m_block_of(first), m_block_of(k.max(stop, 1) - 1) + 1) as number:
+            self.group, m_block = unravel(number, (shape.groups, m_blocks))
+            self.first_row_tile = m_block * mc_tiles
+            height = k.min(mc_tiles, row_tiles - self.first_row_tile)
+            start = (self.group * row_tiles + self.first_row_tile) * column_tiles
+            self.m_block(k.max(first - start, 0), k.min(stop - start, height * column_tiles), height)
 
-    def band(self, first: Offset, stop: Offset, height: Offset) -> None:
-        """Some of a band's tiles, which are counted down each column."""
+    def m_block(self, first: Offset, stop: Offset, height: Offset) -> None:
+        """Emits the register tiles from `first` to `stop` of one M block. They are counted down each column."""
         k = self.k
-        whole_tiles, edge = divmod(self.product.columns, self.width)
+        whole_tiles, edge = divmod(self.shape.N, self.nr)
         left, right = first // height, ceil_div(stop, height)
-        with k.loop(0, self.blocks) as block, k.loop(left, right) as tile:
-            # What comes next: the task's next tile, its next block, or the next task's first of both.
-            after = k.pick(k.less(block, self.blocks - 1), left, stop // height) if self.blocks > 1 else right
+        with k.loop(0, self.k_blocks) as k_block, k.loop(left, right) as tile:
+            # The weights to prefetch are those of this task's next tile or next K block, or of the next task's first.
+            after = k.pick(k.less(k_block, self.k_blocks - 1), left, stop // height) if self.k_blocks > 1 else right
             is_last = k.less(right, tile + 2)
-            next_block = k.pick(is_last, (block + 1) % self.blocks, block)
-            upcoming = self.weights_at(next_block, k.pick(is_last, after, tile + 1) * self.width)
-            rows = self.top + k.max(first - tile * height, 0), self.top + k.min(stop - tile * height, height)
+            next_block = k.pick(is_last, (k_block + 1) % self.k_blocks, k_block)
+            upcoming = self.weights_at(next_block, k.pick(is_last, after, tile + 1) * self.nr)
+            top = self.first_row_tile + k.max(first - tile * height, 0)
+            bottom = self.first_row_tile + k.min(stop - tile * height, height)
 
             def column_tile(columns: int) -> None:
-                body = partial(self.tile, block, tile * self.width, lane_counts(columns, k.lanes), upcoming)
-                self.row_tiles.each(k, *rows, body)
+                body = partial(self.microkernel, k_block, tile * self.nr, lane_counts(columns, k.lanes), upcoming)
+                self.row_tiles.each(k, top, bottom, body)
 
             is_whole = k.less(tile, whole_tiles) if edge and whole_tiles else not edge
-            k.branch(is_whole, partial(column_tile, self.width), partial(column_tile, edge))
+            k.branch(is_whole, partial(column_tile, self.nr), partial(column_tile, edge))
 
-    def weights_at(self, block: Offset, column: Offset) -> Offset:
-        depth = block * (self.block_pieces * self.piece)
-        within_panel = column % PANEL if self.width < PANEL else 0
-        return self.group * self.group_size + (column // PANEL * self.product.depth + depth) * PANEL + within_panel
+    def weights_at(self, k_block: Offset, column: Offset) -> Offset:
+        p = k_block * (self.block_chunks * self.chunk)
+        within_panel = column % PANEL if self.nr < PANEL else 0
+        return self.group * self.group_size + (column // PANEL * self.shape.K + p) * PANEL + within_panel
 
-    def tile(
-        self, block: Offset, column: Offset, counts: list[int], upcoming: Offset, tile: Offset, row: Offset, height: int
+    def microkernel(
+        self, k_block: Offset, column: Offset, counts: list[int], upcoming: Offset, tile: Offset, row: Offset, mr: int
     ) -> None:
-        """One register tile's share of one depth block."""
-        k, product = self.k, self.product
-        first_column = self.group * product.columns + column
-        places = [(row + i, first_column + j * k.lanes, count) for i in range(height) for j, count in enumerate(counts)]
+        """Computes one register tile over one K block. `upcoming` is the offset of the weights to prefetch."""
+        k, shape = self.k, self.shape
+        first_column = self.group * shape.N + column
+        places = [(row + i, first_column + j * k.lanes, count) for i in range(mr) for j, count in enumerate(counts)]
 
-        def parked() -> list[Vector]:
-            return [self.results.resume(*place) for place in places]
+        def partial_results() -> list[Vector]:
+            return [self.results.load_partial(*place) for place in places]
 
         zeros = [k.vector(0.0) for _ in places]
-        sums = k.branch(self.is_exact and k.less(0, block), parked, lambda: zeros)
+        acc = k.branch(self.is_exact and k.less(0, k_block), partial_results, lambda: zeros)
 
-        for at_row, at_column, _ in places[:: max(1, PANEL // k.lanes)] if self.schedule.fetches_results else ():
+        vectors_per_panel = max(1, PANEL // k.lanes)
+        for at_row, at_column, _ in places[::vectors_per_panel] if self.schedule.prefetches_results else ():
             self.results.prefetch(at_row, at_column)
-        rows = [product.row_start(self.group, row + i) for i in range(height)]
-        vectors = [j * k.lanes // PANEL * product.depth * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
-        panels = vectors[:: max(1, PANEL // k.lanes)]
-        # Each row tile fetches its share of the weights that come next, so memory is never waited for.
-        sharers = self.schedule.band
-        pace = ceil_div(PANEL, sharers)
-        ahead = upcoming + (tile - self.top) * (self.block_pieces * self.piece * pace)
-        weights, lead = self.weights_at(block, column), self.schedule.steps_ahead
+        row_starts = [shape.row_start(self.group, row + i) for i in range(mr)]
+        vectors = [j * k.lanes // PANEL * shape.K * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
+        panels = vectors[::vectors_per_panel]
+        # Each row tile prefetches its share of the next weights, so that no tile waits for memory.
+        pace = ceil_div(PANEL, self.schedule.mc_tiles)
+        ahead = upcoming + (tile - self.first_row_tile) * (self.block_chunks * self.chunk * pace)
+        b_start, lead = self.weights_at(k_block, column), self.schedule.prefetch_distance
 
-        serial = product.depth if self.is_exact else _SERIAL_DEPTH
-        with summing_loop(k, 0, self.block_pieces, 1, sums, max(1, serial // self.piece)) as piece:
-            run, part_of_run = unravel(
-                block * self.block_pieces + piece, (product.runs, product.run_length // self.piece)
-            )
-            start = product.run_start(run) + part_of_run * self.piece
+        chunks_per_run = shape.run_length // self.chunk
+        serial = shape.K if self.is_exact else _MAX_SERIAL_K
+        with summing_loop(k, 0, self.block_chunks, 1, acc, max(1, serial // self.chunk)) as chunk:
+            run, part_of_run = unravel(k_block * self.block_chunks + chunk, (shape.runs, chunks_per_run))
+            start = shape.run_start(run) + part_of_run * self.chunk
 
             def steps(first: Offset, count: int) -> None:
-                depth = piece * self.piece + first
-                if sharers > 1:
+                p = chunk * self.chunk + first
+                if self.schedule.mc_tiles > 1:
                     for panel in panels:
                         for line in range(0, count * pace, PANEL):
-                            self.weights.prefetch(ahead + depth * pace + (panel + line))
+                            self.b.prefetch(ahead + p * pace + (panel + line))
                 for step in range(count):
                     for panel in panels if lead else ():
-                        self.weights.prefetch(weights + depth * PANEL + ((step + lead) * PANEL + panel), is_near=True)
+                        self.b.prefetch(b_start + p * PANEL + ((step + lead) * PANEL + panel), is_near=True)
                     add_outer_product(
-                        sums,
-                        [partial(self.x.broadcast, at + start + first + step) for at in rows],
-                        [self.weights.load(weights + depth * PANEL + (step * PANEL + at)) for at in vectors],
+                        acc,
+                        [partial(self.a.broadcast, at + start + first + step) for at in row_starts],
+                        [self.b.load(b_start + p * PANEL + (step * PANEL + at)) for at in vectors],
                         self.multiply_add,
                     )
 
-            sweep(k, self.piece, _UNROLL, steps, sums, ceil_div(serial, _UNROLL))
+            sweep(k, self.chunk, _UNROLL, steps, acc, ceil_div(serial, _UNROLL))
 
-        sums = k.branch(not self.is_exact and k.less(0, block), lambda: [*map(add, parked(), sums)], lambda: sums)
+        adds_earlier = not self.is_exact and k.less(0, k_block)
+        acc = k.branch(adds_earlier, lambda: [*map(add, partial_results(), acc)], lambda: acc)
 
         def store(through: Store) -> None:
-            for (at_row, at_column, count), total in zip(places, sums, strict=True):
+            for (at_row, at_column, count), total in zip(places, acc, strict=True):
                 through(at_row, at_column, total, count)
 
-        k.branch(k.less(block, self.blocks - 1), partial(store, self.results.park), partial(store, self.finish))
+        is_partial = k.less(k_block, self.k_blocks - 1)
+        k.branch(is_partial, partial(store, self.results.store_partial), partial(store, self.finish))

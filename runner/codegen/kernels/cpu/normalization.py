@@ -1,4 +1,4 @@
-"""Layer normalisation: three passes over a row."""
+"""Generates layer and RMS normalisation, which take up to three passes over each row."""
 
 from __future__ import annotations
 

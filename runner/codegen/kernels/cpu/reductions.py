@@ -1,4 +1,4 @@
-"""Sums, running sums, softmaxes and batched products whose length may be dynamic or very large."""
+"""Generates sums, cumulative sums, softmaxes and batched GEMMs whose length may be dynamic or very large."""
 
 from __future__ import annotations
 
@@ -15,51 +15,51 @@ from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.reductions import BatchedProduct, RunningSum, Softmax, Sum
 from runner.graph.sizes import Size, product
 
-# The vectors that are added independently, to hide the latency of an addition.
+# This many vectors are summed independently, to hide the latency of an addition.
 _CHAINS = 4
-# The products that go into one running total.
-_SERIAL_DEPTH = 256
+# A GEMM's accumulator takes at most this many terms.
+_MAX_SERIAL_K = 256
 
 Places = list[tuple[Offset, Offset]]
-"""Some adjacent vectors: the column where each begins, and how many of its lanes exist."""
+"""Lists adjacent vectors, each as its first column and the number of its lanes that exist."""
 
 
-def total(k: Kernel, op: Sum, unit: VectorUnit) -> None:
+def reduce_sum(k: Kernel, op: Sum, unit: VectorUnit) -> None:
     x, result = k.bind(op.outer * op.length * op.inner), k.bind(op.size)
 
     def row(number: Offset) -> None:
         result.store(number, _row_sum(k, op.length, lambda at, count: x.load(number * op.length + at, count)), 1)
 
     def columns(number: Offset, places: Places) -> None:
-        sums = [k.vector(0.0)] * len(places)
-        with summing_loop(k, 0, op.length, 1, sums) as n:
+        acc = [k.vector(0.0)] * len(places)
+        with summing_loop(k, 0, op.length, 1, acc) as n:
             start = (number * op.length + n) * op.inner
-            sums[:] = map(add, sums, [x.load(start + column, count) for column, count in places])
-        for (column, count), own in zip(places, sums, strict=True):
+            acc[:] = map(add, acc, [x.load(start + column, count) for column, count in places])
+        for (column, count), own in zip(places, acc, strict=True):
             result.store(number * op.inner + column, own, count)
 
     _each_line(k, op, row, columns)
 
 
-def running_total(k: Kernel, op: RunningSum, unit: VectorUnit) -> None:
+def cumsum(k: Kernel, op: RunningSum, unit: VectorUnit) -> None:
     x, result = k.bind(op.size), k.bind(op.size)
 
     def row(number: Offset) -> None:
         state, zero = [k.vector(0.0)] * 2, k.vector(0.0)
         with k.loop(0, op.length, k.lanes, state) as first:
             at, count = number * op.length + first, k.min(k.lanes, op.length - first)
-            sums = x.load(at, count)
+            acc = x.load(at, count)
             for distance in (1 << level for level in range(k.lanes.bit_length() - 1)):
-                sums += k.shuffle(zero, sums, [k.lanes - distance + lane for lane in range(k.lanes)])
-            result.store(at, state[0] + (sums - state[1]), count)
-            state[:] = _compensated(state[0], state[1], k.shuffle(sums, sums, [k.lanes - 1] * k.lanes))
+                acc += k.shuffle(zero, acc, [k.lanes - distance + lane for lane in range(k.lanes)])
+            result.store(at, state[0] + (acc - state[1]), count)
+            state[:] = _kahan_step(state[0], state[1], k.shuffle(acc, acc, [k.lanes - 1] * k.lanes))
 
     def columns(number: Offset, places: Places) -> None:
         state = [k.vector(0.0)] * (2 * len(places))
         with k.loop(0, op.length, carry=state) as n:
             for j, (column, count) in enumerate(places):
                 at = (number * op.length + n) * op.inner + column
-                state[2 * j : 2 * j + 2] = _compensated(state[2 * j], state[2 * j + 1], x.load(at, count))
+                state[2 * j : 2 * j + 2] = _kahan_step(state[2 * j], state[2 * j + 1], x.load(at, count))
                 result.store(at, state[2 * j], count)
 
     _each_line(k, op, row, columns)
@@ -68,20 +68,20 @@ def running_total(k: Kernel, op: RunningSum, unit: VectorUnit) -> None:
 def softmax(k: Kernel, op: Softmax, unit: VectorUnit) -> None:
     x, result = k.bind(op.size), k.bind(op.size)
     with k.loop(*share(k, op.rows, op.length)) as row:
-        start, peaks = row * op.length, [k.vector(-math.inf)] * _CHAINS
+        start, maxima = row * op.length, [k.vector(-math.inf)] * _CHAINS
 
         def scores(at: Offset, count: Offset) -> Vector:
             loaded = x.load(start + at, count)
             return loaded if count == k.lanes else k.where(k.first_lanes(count), loaded, -math.inf)
 
-        def raise_peak(chain: int, at: Offset, count: Offset) -> None:
-            peaks[chain] = at_least(peaks[chain], scores(at, count))
+        def update_maximum(chain: int, at: Offset, count: Offset) -> None:
+            maxima[chain] = at_least(maxima[chain], scores(at, count))
 
-        _each_vector(k, op.length, raise_peak, peaks)
-        peak = k.fold_lanes(reduce(at_least, peaks), at_least)
+        _each_vector(k, op.length, update_maximum, maxima)
+        maximum = k.fold_lanes(reduce(at_least, maxima), at_least)
 
         def weights(at: Offset, count: Offset) -> Vector:
-            own = exp(scores(at, count) - peak)
+            own = exp(scores(at, count) - maximum)
             if not op.is_logarithm:
                 result.store(start + at, own, count)
             return own
@@ -90,36 +90,36 @@ def softmax(k: Kernel, op: Softmax, unit: VectorUnit) -> None:
         scale = k.vector_op(f"math.log {weight}") if op.is_logarithm else 1.0 / weight
 
         def finish(_: int, at: Offset, count: Offset) -> None:
-            own = scores(at, count) - peak - scale if op.is_logarithm else result.load(start + at, count) * scale
+            own = scores(at, count) - maximum - scale if op.is_logarithm else result.load(start + at, count) * scale
             result.store(start + at, own, count)
 
         _each_vector(k, op.length, finish, [])
 
 
-def batched_product(k: Kernel, op: BatchedProduct, unit: VectorUnit) -> None:
-    """Both operands are read in place. A task's tiles go down the rows, and so share a strip of the right one."""
-    (batches, rows, columns), depth, (height, vectors) = op.shape, op.left.shape[2], unit.tile
+def batched_gemm(k: Kernel, op: BatchedProduct, unit: VectorUnit) -> None:
+    """Emits a GEMM that reads both operands in place. A task's tiles go down the rows, and so share a strip of B."""
+    (batches, M, N), K, (height, vectors) = op.shape, op.left.shape[2], unit.tile
     a, b, result = k.bind(op.left.extent), k.bind(op.right.extent), k.bind(op.size)
-    tiles, width = RowTiles(rows, height), vectors * k.lanes
-    counts = batches, ceil_div(columns, width), ceil_div(rows, height)
-    with k.loop(*share(k, product(counts), depth * height)) as task:
+    tiles, nr = RowTiles(M, height), vectors * k.lanes
+    counts = batches, ceil_div(N, nr), ceil_div(M, height)
+    with k.loop(*share(k, product(counts), K * height)) as task:
         batch, strip, number = unravel(task, counts)
         left, right = (view.offset + batch * view.strides[0] for view in (op.left, op.right))
 
         def tile(places: Places, _: Offset, row: Offset, height: int) -> None:
-            sums = [k.vector(0.0)] * (height * len(places))
+            acc = [k.vector(0.0)] * (height * len(places))
             starts = [left + (row + i) * op.left.strides[1] for i in range(height)]
-            with summing_loop(k, 0, depth, 1, sums, _SERIAL_DEPTH) as d:
+            with summing_loop(k, 0, K, 1, acc, _MAX_SERIAL_K) as p:
                 add_outer_product(
-                    sums,
-                    [partial(a.broadcast, start + d * op.left.strides[2]) for start in starts],
-                    [b.load(right + d * op.right.strides[1] + column, count) for column, count in places],
+                    acc,
+                    [partial(a.broadcast, start + p * op.left.strides[2]) for start in starts],
+                    [b.load(right + p * op.right.strides[1] + column, count) for column, count in places],
                 )
-            for n, own in enumerate(sums):
+            for n, own in enumerate(acc):
                 column, count = places[n % len(places)]
-                result.store((batch * rows + row + n // len(places)) * columns + column, own, count)
+                result.store((batch * M + row + n // len(places)) * N + column, own, count)
 
-        _in_strip(k, columns, strip, width, lambda places: tiles.each(k, number, number + 1, partial(tile, places)))
+        _in_strip(k, N, strip, nr, lambda places: tiles.each(k, number, number + 1, partial(tile, places)))
 
 
 def _each_vector(
@@ -137,18 +137,18 @@ def _each_vector(
 
 
 def _row_sum(k: Kernel, length: Size, terms: Callable[[Offset, Offset], Vector]) -> Vector:
-    """The sum of terms(start, count) over a row, in every lane. The terms' lanes past `count` must be zero."""
-    sums = [k.vector(0.0)] * _CHAINS
+    """Returns the sum of terms(start, count) over a row, in every lane. Lanes of a term past `count` must be zero."""
+    acc = [k.vector(0.0)] * _CHAINS
 
     def accumulate(chain: int, start: Offset, count: Offset) -> None:
-        sums[chain] += terms(start, count)
+        acc[chain] += terms(start, count)
 
-    _each_vector(k, length, accumulate, sums, adds=True)
-    return k.sum_lanes(reduce(add, sums))
+    _each_vector(k, length, accumulate, acc, adds=True)
+    return k.sum_lanes(reduce(add, acc))
 
 
-def _compensated(total: Vector, excess: Vector, term: Vector) -> list[Vector]:
-    """A step of Kahan's sum: the new total, and by how much it was rounded up. An infinite total has no such error."""
+def _kahan_step(total: Vector, excess: Vector, term: Vector) -> list[Vector]:
+    """Returns the new total and its rounding error after a step of Kahan summation. An infinite total has no error."""
     k, corrected = term.kernel, term - excess
     new = total + corrected
     excess = (new - total) - corrected
@@ -156,7 +156,7 @@ def _compensated(total: Vector, excess: Vector, term: Vector) -> list[Vector]:
 
 
 def _each_line(k: Kernel, op: Sum, row: Callable[[Offset], None], columns: Callable[[Offset, Places], None]) -> None:
-    """The lanes lie along the summed axis where that is the innermost, and otherwise across it."""
+    """Emits `row` if the summed axis is the innermost, and else `columns`, whose lanes lie across that axis."""
     width = _CHAINS * k.lanes
     strips = ceil_div(op.inner, width)
     with k.loop(*share(k, op.outer * strips, op.length * (1 if op.inner == 1 else width))) as task:
@@ -179,10 +179,7 @@ def _in_strip(k: Kernel, columns: Size, strip: Offset, width: int, body: Callabl
         left = [k.max(0, columns - first - start) for start in range(0, width, k.lanes)]
         k.branch(k.less(strip, columns // width), whole, partial(run, left))
     elif columns % width:
-        k.branch(
-            columns > width and k.less(strip, columns // width),
-            whole,
-            partial(run, lane_counts(columns % width, k.lanes)),
-        )
+        edge = partial(run, lane_counts(columns % width, k.lanes))
+        k.branch(columns > width and k.less(strip, columns // width), whole, edge)
     else:
         whole()

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: both halves of a row at once."""
+"""Generates rotary position embeddings, and computes both halves of a row at once."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def rotary(k: Kernel, op: Rotary, unit: VectorUnit) -> None:
         place = unravel(row, rows)[1:]
         starts = [sum((n * step for n, step in zip(place, view.strides, strict=False)), view.offset) for view in views]
 
-        def turn(column: Offset, count: int) -> None:
+        def rotate(column: Offset, count: int) -> None:
             (a, b), cos, sin = (
                 [buffer.load(start + column + side, count) for side in (0, half)]
                 for buffer, start in zip(buffers, starts, strict=True)
@@ -25,4 +25,4 @@ def rotary(k: Kernel, op: Rotary, unit: VectorUnit) -> None:
             result.store(row * (2 * half) + column, a * cos[0] - b * sin[0], count)
             result.store(row * (2 * half) + column + half, b * cos[1] + a * sin[1], count)
 
-        sweep(k, half, k.lanes, turn)
+        sweep(k, half, k.lanes, rotate)

@@ -1,4 +1,4 @@
-"""Cutting loops into register tiles and tasks, edges included."""
+"""Splits loops into register tiles and into parallel tasks, and handles the remainders."""
 
 from __future__ import annotations
 
@@ -15,40 +15,40 @@ from runner.graph.sizes import Size, larger, smaller
 # A task should outweigh the cost of claiming it, in a kernel that is bound by memory.
 _ELEMENTS_PER_TASK = 8192
 # IREE's workers claim tasks one at a time only while there are fewer than eight for each.
-_MOST_ROUNDS = 7
+_MAX_ROUNDS = 7
 
 MultiplyAdd = Callable[[Vector, Vector, Vector], Vector]
 
 
 def lane_counts(columns: int, lanes: int) -> list[int]:
-    """How many lanes each vector uses, when `columns` values are held in a row of vectors."""
+    """Returns how many lanes each vector uses when `columns` values are held in a row of vectors."""
     return [min(lanes, columns - start) for start in range(0, columns, lanes)]
 
 
 def tiles_of(unit: VectorUnit) -> list[tuple[int, int]]:
-    """The tallest for each width, that leave as many registers to the operands as the usual one or a few less."""
+    """Returns the tallest tile of each width that leaves the operands about as many registers as the default does."""
     registers = math.prod(unit.tile) + unit.tile[1] + 2 * (unit.tile[0] > 6)
     return [((registers - vectors) // vectors, vectors) for vectors in (2, 3, 4, 6) if registers >= 3 * vectors]
 
 
 def share(k: Kernel, items: Size, elements_each: Size) -> tuple[Offset, Offset]:
-    """For a kernel that is bound by memory."""
+    """Returns this task's range of the items, for a kernel that is bound by memory."""
     return portion(k, items, items * elements_each // _ELEMENTS_PER_TASK)
 
 
-def portion(k: Kernel, items: Size, most_tasks: Size) -> tuple[Offset, Offset]:
-    """Deals the items out to tasks, and gives this task's range.
+def portion(k: Kernel, items: Size, max_tasks: Size) -> tuple[Offset, Offset]:
+    """Divides the items among the dispatch's tasks, and returns this task's range.
 
     Each worker has one stretch of them, in tasks of a half, a quarter and so on. So a worker mostly streams through
     adjacent memory, and yet one that is held up loses its last tasks to the others, and all end together.
     """
-    most = smaller(items, larger(1, most_tasks))
-    rounds = k.knobs("rounds", _MOST_ROUNDS, (n for n in (1, 3) if not isinstance(most, int) or most >> n))
+    most = smaller(items, larger(1, max_tasks))
+    rounds = k.knobs("rounds", _MAX_ROUNDS, (n for n in (1, 3) if not isinstance(most, int) or most >> n))
     halvings = (f"min(1, ({most}) // ({WORKERS} * {1 << n}))" for n in range(1, rounds))
     k.grid = f"min({WORKERS}, {most})", " + ".join(["1", *halvings])
     (stretch, turn), (stretches, turns) = ([k.in_grid(what, axis) for axis in (0, 1)] for what in ("id", "count"))
-    whole = 1 << _MOST_ROUNDS
-    left = whole >> turn  # Of the stretch, as the task starts.
+    whole = 1 << _MAX_ROUNDS
+    left = whole >> turn  # This much of the stretch remains when the task starts.
     end = (stretch + 1) * whole
     first, stop = end - left, end - k.pick(k.less(turn + 1, turns), left // 2, 0)
     return first * items // (stretches * whole), stop * items // (stretches * whole)
@@ -62,16 +62,14 @@ def sweep(
     carry: list[Vector] | None = None,
     block_steps: int | None = None,
 ) -> None:
-    """Covers range(total) with body(start, length): a loop of whole steps, then what is left.
+    """Covers range(total) with body(start, length), as a loop of whole steps and then the remainder.
 
     With `block_steps`, the body adds to `carry`, and those sums are taken in blocks of that many steps.
     """
     whole = total - total % step
     if whole:
-        loop = (
-            summing_loop(k, 0, whole, step, carry or [], block_steps) if block_steps else k.loop(0, whole, step, carry)
-        )
-        with loop as start:
+        bounds = 0, whole, step
+        with summing_loop(k, *bounds, carry or [], block_steps) if block_steps else k.loop(*bounds, carry) as start:
             body(start, step)
     if whole < total:
         body(whole, total - whole)
@@ -79,54 +77,54 @@ def sweep(
 
 @dataclass(frozen=True)
 class RowTiles:
-    """Rows cut into tiles whose heights differ by one at most.
+    """Splits rows into tiles of at most `mr` rows, whose heights differ by one at most.
 
     A short last tile would have too few accumulators to hide the latency of a multiply-add.
     Where the number of rows is dynamic there is no choice, and what is left over is cut into powers of two.
     """
 
     rows: Offset
-    most: int
+    mr: int
 
     @property
     def count(self) -> Offset:
-        return ceil_div(self.rows, self.most)
+        return ceil_div(self.rows, self.mr)
 
     def each(self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, Offset, int], None]) -> None:
         """Runs body(tile, row, height) for the tiles from `first` up to `stop`."""
         if not isinstance(self.rows, int):
-            return self._each_dynamic(k, first, stop, body)
-        short, tall_tiles = divmod(self.rows, ceil_div(self.rows, self.most))
+            self._each_dynamic(k, first, stop, body)
+            return
+        short, tall_tiles = divmod(self.rows, ceil_div(self.rows, self.mr))
         if tall_tiles:
             with k.loop(first, k.min(stop, tall_tiles)) as tile:
                 body(tile, tile * (short + 1), short + 1)
         with k.loop(k.max(first, tall_tiles), stop) as tile:
             body(tile, tile * short + tall_tiles, short)
-        return None
 
     def _each_dynamic(
         self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, Offset, int], None]
     ) -> None:
-        whole = self.rows // self.most
+        whole = self.rows // self.mr
         with k.loop(first, k.min(stop, whole)) as tile:
-            body(tile, tile * self.most, self.most)
-        left_over = k.pick(k.less(whole, stop), self.rows % self.most, 0)
-        for height in (1 << bit for bit in reversed(range((self.most - 1).bit_length()))):
+            body(tile, tile * self.mr, self.mr)
+        left_over = k.pick(k.less(whole, stop), self.rows % self.mr, 0)
+        for height in (1 << bit for bit in reversed(range((self.mr - 1).bit_length()))):
             rest = left_over % (2 * height)
             k.branch(k.less(height - 1, rest), partial(body, whole, self.rows - rest, height))
 
 
 def add_outer_product(
-    sums: list[Vector],
+    acc: list[Vector],
     column: Sequence[Callable[[], Vector]],
     row: Sequence[Vector],
     multiply_add: MultiplyAdd | None = None,
 ) -> None:
-    """The heart of every matrix product: sums[i][j] += column[i] * row[j], held in registers.
+    """Emits a GEMM's rank-1 update, acc[i][j] += column[i] * row[j], on accumulators that stay in registers.
 
     The column's items are fetched one at a time, because there is a register for only one.
     """
     for i, fetch in enumerate(column):
         scalar = fetch()
         for n, vector in enumerate(row, i * len(row)):
-            sums[n] = (multiply_add or scalar.kernel.fma)(scalar, vector, sums[n])
+            acc[n] = (multiply_add or scalar.kernel.fma)(scalar, vector, acc[n])

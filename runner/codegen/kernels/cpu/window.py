@@ -1,4 +1,4 @@
-"""Kernels that treat each channel alone, with channels along the vector lanes."""
+"""Generates depthwise convolution and max pooling, with channels along the vector lanes."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.pooling import MaxPool
 from runner.graph.ops.window import Window
-from runner.graph.sizes import product
 
 _VECTORS = 8
 
 
 def depthwise(k: Kernel, op: Depthwise, unit: VectorUnit) -> None:
-    x, weights, results = _bind_image(k, op), k.bind(op.window.taps * op.channels), Results(k, op)
+    x, weights = k.bind(op.window.input_pixels * op.channels), k.bind(op.window.taps * op.channels)
+    results = Results(k, op)
 
     def combine(total: Vector, pixel: Vector, tap: Offset, channel: Offset, count: int) -> Vector:
         return k.fma(pixel, weights.load(tap * op.channels + channel, count), total)
@@ -29,16 +29,12 @@ def depthwise(k: Kernel, op: Depthwise, unit: VectorUnit) -> None:
 
 
 def max_pool(k: Kernel, op: MaxPool, unit: VectorUnit) -> None:
-    x, result = _bind_image(k, op), k.bind(op.size)
+    x, result = k.bind(op.window.input_pixels * op.channels), k.bind(op.size)
 
     def store(pixel: Offset, channel: Offset, vector: Vector, count: int) -> None:
         result.store(pixel * op.channels + channel, vector, count)
 
-    _slide(k, op, x, -math.inf, lambda peak, pixel, *_: maximum(peak, pixel), store)
-
-
-def _bind_image(k: Kernel, op: Depthwise | MaxPool) -> Buffer:
-    return k.bind(op.window.batch * product(op.window.image) * op.channels)
+    _slide(k, op, x, -math.inf, lambda largest, pixel, *_: maximum(largest, pixel), store)
 
 
 def _slide(
@@ -60,25 +56,25 @@ def _slide(
             places = [(first + j * k.lanes, count) for j, count in enumerate(lane_counts(length, k.lanes))]
 
             def over(rows: Sequence[Offset], columns: Sequence[Offset]) -> list[Vector]:
-                totals = [k.vector(initial)] * len(places)
-                with k.loop(rows[0], rows[1], carry=totals) as i, k.loop(columns[0], columns[1], carry=totals) as j:
+                acc = [k.vector(initial)] * len(places)
+                with k.loop(rows[0], rows[1], carry=acc) as i, k.loop(columns[0], columns[1], carry=acc) as j:
                     at = corner + (i * window.dilation[0] * window.image[1] + j * window.dilation[1]) * op.channels
                     for n, (channel, count) in enumerate(places):
                         tap = i * window.size[1] + j
-                        totals[n] = combine(totals[n], x.load(at + channel, count), tap, channel, count)
-                return totals
+                        acc[n] = combine(acc[n], x.load(at + channel, count), tap, channel, count)
+                return acc
 
             # Most windows lie wholly inside, and loops of a known length are unrolled.
             is_cut = k.less(down[1] - down[0] + across[1] - across[0], sum(window.size))
-            totals = k.branch(is_cut, partial(over, down, across), partial(over, *((0, n) for n in window.size)))
-            for total, (channel, count) in zip(totals, places, strict=True):
+            acc = k.branch(is_cut, partial(over, down, across), partial(over, *((0, n) for n in window.size)))
+            for total, (channel, count) in zip(acc, places, strict=True):
                 finish(pixel, channel, total, count)
 
         sweep(k, op.channels, _VECTORS * k.lanes, channels)
 
 
 def _taps_inside(k: Kernel, window: Window, axis: int, position: Offset) -> tuple[Offset, Offset, Offset]:
-    """Along one axis: where the window begins, and the range of its taps that are in the image."""
+    """Returns where the window begins along one axis, and the start and stop of its taps that are in the image."""
     origin, dilation = position * window.stride[axis] - window.padding[axis], window.dilation[axis]
     first = (k.max(0, 0 - origin) + (dilation - 1)) // dilation
     stop = (k.max(0, window.image[axis] - origin) + (dilation - 1)) // dilation

@@ -1,4 +1,4 @@
-"""Winograd's transforms of a tile, with channels along the vector lanes."""
+"""Generates Winograd's input and output transforms, with channels along the vector lanes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def transform_input(k: Kernel, op: WinogradInput, unit: VectorUnit) -> None:
                 return k.where(column_lanes, k.where(row_lanes, loaded, 0.0), 0.0)
 
             pixels = [[pixel(i, j) for j in range(patch)] for i in range(patch)]
-            for i, row in enumerate(_sandwich(TRANSFORMS[tiling.block].image, pixels)):
+            for i, row in enumerate(_transform_2d(TRANSFORMS[tiling.block].image, pixels)):
                 for j, vector in enumerate(row):
                     result.store((tile * (patch * patch) + (i * patch + j)) * channels + channel, vector, count)
 
@@ -50,7 +50,7 @@ def transform_output(k: Kernel, op: WinogradOutput, unit: VectorUnit) -> None:
             square = [
                 [products.load(at + (i * patch + j) * filters, count) for j in range(patch)] for i in range(patch)
             ]
-            for i, row in enumerate(_sandwich(TRANSFORMS[tiling.block].result, square)):
+            for i, row in enumerate(_transform_2d(TRANSFORMS[tiling.block].result, square)):
                 for j, vector in enumerate(row):
                     y, x = tile_y * tiling.block + i, tile_x * tiling.block + j
                     finish = partial(results.finish, (image * height + y) * width + x, channel, vector, count)
@@ -63,19 +63,19 @@ def transform_output(k: Kernel, op: WinogradOutput, unit: VectorUnit) -> None:
 
 
 def _clamp(k: Kernel, position: Offset, size: int) -> tuple[Offset, str]:
-    """The nearest position in the image, and a mask that is empty where the true one is padding."""
+    """Returns the nearest position in the image, and a mask that is empty if the given position is padding."""
     lanes = k.pick(k.less(position, 0), 0, k.pick(k.less(position, size), k.lanes, 0))
     return k.min(k.max(position, 0), size - 1), k.first_lanes(lanes)
 
 
-def _sandwich(matrix: Matrix, square: Sequence[Sequence[Vector]]) -> list[list[Vector]]:
-    """matrix @ square @ matrix.T"""
+def _transform_2d(matrix: Matrix, square: Sequence[Sequence[Vector]]) -> list[list[Vector]]:
+    """Returns matrix @ square @ matrix.T."""
     half = [[_dot(weights, row) for weights in matrix] for row in square]
     return [[_dot(weights, column) for column in zip(*half, strict=True)] for weights in matrix]
 
 
 def _dot(weights: Sequence[float], vectors: Sequence[Vector]) -> Vector:
-    """Starts from a term with weight 1, which every row of the transforms has."""
+    """Returns the weighted sum of the vectors. It starts from a weight of 1, which every row of the transforms has."""
     start = weights.index(1)
     total = vectors[start]
     for n, (weight, vector) in enumerate(zip(weights, vectors, strict=True)):

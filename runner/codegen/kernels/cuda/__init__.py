@@ -1,1 +1,1 @@
-"""CUDA kernels, written in Triton and compiled to PTX that goes inside the module. Running needs no Triton."""
+"""Holds the CUDA kernels. They are written in Triton and embedded as PTX, so running a model needs no Triton."""

@@ -1,4 +1,4 @@
-"""From uses of fused ops to executables that hold their PTX."""
+"""Compiles the Triton program for each kernel key, and wraps its PTX in an IREE executable."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ _SECONDS_EACH = 120
 
 
 def generate(names: Mapping[KernelKey, str], target: CudaTarget) -> dict[KernelKey, Executable]:
-    planned = {use: launches.of(use, target, Knobs(use.choice)) for use in names}
-    request = PtxRequest(target.capability, target.shared_bytes, {names[use]: own[0] for use, own in planned.items()})
+    launched = {key: launches.of(key, target, Knobs(key.choice)) for key in names}
+    request = PtxRequest(target.capability, target.shared_bytes, {names[key]: own[0] for key, own in launched.items()})
     compiled = _compile(request) if names else {}
-    return {use: _executable(name, *planned[use], compiled[name]) for use, name in names.items()}
+    return {key: _executable(name, *launched[key], compiled[name]) for key, name in names.items()}
 
 
 def _compile(request: PtxRequest) -> dict[str, Ptx]:
-    """In a child, since Triton brings an LLVM of its own, and may crash in it."""
+    """Runs Triton's compiler in a child process, since it brings an LLVM of its own and may crash in it."""
     try:
         outcome = process.run(process.python(_COMPILER), request.encode(), _SECONDS_EACH * len(request.launches))
     except subprocess.TimeoutExpired:
@@ -44,7 +44,7 @@ def _compile(request: PtxRequest) -> dict[str, Ptx]:
 
 
 def _executable(name: str, launch: Launch, programs: Size, ptx: Ptx) -> Executable:
-    """IREE passes pointers and then 32-bit constants. Triton appends pointers that it never reads: zeros stand in."""
+    """Wraps the PTX. IREE passes pointers and then 32-bit constants, so Triton's unread last pointers get zeros."""
     formulas, grid = launch.formulas, Formulas()
     (parameters,) = re.findall(r"\.entry \w+\(([^)]*)\)", ptx.text)
     constants = (*formulas, *["0"] * (parameters.count(".param") - len(launch.elements) - len(formulas)))

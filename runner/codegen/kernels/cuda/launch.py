@@ -1,4 +1,4 @@
-"""A call of one of the Triton programs, as plain data that a child process can compile."""
+"""Describes a call of one of the Triton programs, as plain data that a child process can compile."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import msgspec
 FUNCTIONS = (
     "add", "sub", "mul", "div", "at_least", "at_most", "leaky_relu", "erf", "tanh", "sigmoid", "gelu", "gelu_tanh",
 )
-"""An epilogue's steps give their functions by number, since Triton's tuples hold no text."""
+"""An epilogue's steps name their functions by position in this list, since Triton's tuples cannot hold text."""
 # fmt: on
 
-REMARK = "// tankrun: "
-"""Begins the PTX's last line, which holds its `Launch`."""
+LAUNCH_COMMENT = "// tankrun: "
+"""The PTX's last line begins with this comment, and then holds its `Launch` as JSON."""
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,19 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Dynamic:
-    """A size that is passed at run time."""
+    """Stands for a size that is passed at run time."""
 
     formula: str
-    is_round: bool
-    """Whether it is always a multiple of 16."""
+    is_multiple_of_16: bool
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Arguments go by name, in the order of the program's parameters. A list is passed as a tuple."""
+    """Holds a program's arguments by name, in the order of its parameters. A list is passed as a tuple."""
 
     program: str
     buffers: dict[str, str | list[str]]
-    """Their element types, as Triton names them."""
+    """Each buffer is given by its element type, under Triton's name for it."""
     sizes: dict[str, int | Dynamic | list[int | Dynamic]]
     constants: dict[str, Any]
     is_aligned: bool
@@ -48,7 +47,7 @@ class Launch:
     stages: int = 1
 
     def arguments(self) -> dict[str, Any]:
-        """Each is a Pointer, a Dynamic, a constant, or a tuple of such."""
+        """Returns every argument as a Pointer, a Dynamic, a constant, or a tuple of those."""
         pointers = {name: _as_tuples(value, Pointer) for name, value in self.buffers.items()}
         return pointers | {name: _as_tuples(value) for name, value in (self.sizes | self.constants).items()}
 
@@ -68,7 +67,7 @@ class PtxRequest:
     launches: dict[str, Launch]
 
     def encode(self) -> bytes:
-        """Python's own JSON, which has the infinities that an epilogue may clamp to."""
+        """Returns the request as JSON. Unlike msgspec, `json` keeps the infinities that an epilogue may clamp to."""
         return json.dumps(msgspec.to_builtins(self)).encode()
 
 

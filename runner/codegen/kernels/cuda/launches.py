@@ -1,4 +1,4 @@
-"""For each fused op, the Triton program that computes it, with its arguments and its block sizes."""
+"""Chooses the Triton program for each fused op, with its arguments and its block sizes."""
 
 from __future__ import annotations
 
@@ -28,171 +28,170 @@ from runner.graph.ops.window import Window
 from runner.graph.sizes import Size, fixed, least
 from runner.graph.views import View
 
-Planned = tuple[Launch, Size]
-"""With the number of programs in its grid."""
+GridLaunch = tuple[Launch, Size]
+"""Pairs a launch with the number of Triton programs (thread blocks) in its grid."""
 
 _ELEMENTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "fp8e4nv"}
-# Largest first. Without tensor cores, the larger ones would not fit the registers.
+# The largest tile comes first. Without tensor cores, the larger ones would not fit the registers.
 _TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (64, 32), (32, 32), (16, 32))
-_LARGEST_PLAIN_TILE = 128 * 128
+_MAX_FLOAT32_TILE = 128 * 128
 _BUSY_PROGRAMS = 96
-_USUAL_ROWS = 1024
+_ASSUMED_SIZE = 1024
 _SMALLEST_DOT = 16
-_MOST_LINES = 2048
-# The longest sums that go into one running total. On tensor cores, the operands' own rounding is the larger error.
-_SERIAL_KEYS = 512
-_SERIAL_DEPTH = 4096
-_SERIAL_DEPTH_ON_TENSOR_CORES = 32768
+_MAX_PREFETCH_LINES = 2048
+# One accumulator takes at most this many terms. On tensor cores, the operands' own rounding is the larger error.
+_MAX_SERIAL_KEYS = 512
+_MAX_SERIAL_K = 4096
+_MAX_SERIAL_K_ON_TENSOR_CORES = 32768
 
 
-def of(use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
-    launch, programs = _PLANNERS[type(use.op)](use.op, use, target, knobs)
-    return replace(launch, constants=launch.constants | {"CHAINED": target.is_hopper}), programs
+def of(key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
+    launch, programs = _LAUNCHERS[type(key.op)](key.op, key, target, knobs)
+    return replace(launch, constants=launch.constants | {"PDL": target.is_hopper}), programs
 
 
-def _linear(op: Linear, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
-    return _product(op, use, target, knobs, op.rows, op.columns, op.depth, 1, None)
+def _linear(op: Linear | Float8Linear, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
+    key = replace(key, gemm_dtype="float8") if isinstance(op, Float8Linear) else key
+    return _gemm(op, key, target, knobs, op.M, op.N, op.K, 1, None)
 
 
-def _float8_linear(op: Float8Linear, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
-    return _product(op, replace(use, gemm_dtype="float8"), target, knobs, op.rows, op.columns, op.depth, 1, None)
+def _float8_rows(op: Float8Rows, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
+    (x, out), block = (_ELEMENTS[dtype] for dtype in key.dtypes), min(_block(op.K), 4096)
+    constants, warps = {"K": op.K, "BLOCK": block}, knobs("warps", max(1, min(8, block // 512)), (1, 2, 4, 8))
+    return Launch("float8_rows", {"x": x, "out": out}, {}, constants, key.is_aligned, warps), op.M
 
 
-def _float8_rows(op: Float8Rows, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
-    (x, out), block = (_ELEMENTS[dtype] for dtype in use.dtypes), min(_block(op.depth), 4096)
-    constants, warps = {"DEPTH": op.depth, "BLOCK": block}, knobs("warps", max(1, min(8, block // 512)), (1, 2, 4, 8))
-    return Launch("float8_rows", {"x": x, "out": out}, {}, constants, use.is_aligned, warps), op.rows
-
-
-def _convolution(op: Convolution, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
+def _convolution(op: Convolution, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
     window, groups = op.window, op.groups
     geometry = (window.pixels, op.filters // groups, op.channels // groups, groups)
-    return _product(op, use, target, knobs, *geometry, None if window.is_pointwise else window)
+    return _gemm(op, key, target, knobs, *geometry, None if window.is_pointwise else window)
 
 
-def _attention(op: Attention, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
+def _attention(op: Attention, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
     batch, heads, queries, features = op.query.shape
     keys, outputs = op.value.shape[2:]
     blocks = _block(fixed(features)), _block(fixed(outputs))
-    tile = (64 if use.gemm_dtype != "float32" else 32) if max(blocks) <= 128 else _SMALLEST_DOT
-    rows, columns = (
-        knobs(name, min(tile, _block(_usual(size))), (min(n, _block(_usual(size))) for n in (16, 32, 64, 128)))
+    tile = (64 if key.gemm_dtype != "float32" else 32) if max(blocks) <= 128 else _SMALLEST_DOT
+    query_block, key_block = (
+        knobs(name, min(tile, _block(_assumed(size))), (min(n, _block(_assumed(size))) for n in (16, 32, 64, 128)))
         for name, size in (("query_block", queries), ("key_block", keys))
     )
-    views = {"q_at": op.query, "k_at": op.key, "v_at": op.value, "mask_at": op.mask}
-    q, k, v, *mask, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
+    views = {"q_layout": op.query, "k_layout": op.key, "v_layout": op.value, "mask_layout": op.mask}
+    q, k, v, *mask, out = (_ELEMENTS[dtype] for dtype in key.dtypes)
     launch = Launch(
         "attention",
         {"q": q, "k": k, "v": v, "masks": mask, "out": out},
         _sizes(heads=heads, queries=queries, keys=keys, **{name: _layout(view, heads) for name, view in views.items()}),
-        {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "PRODUCTS": use.gemm_dtype}
+        {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "GEMM_DTYPE": key.gemm_dtype}
         | {"FILLS": [FILL] * op.fills, "GUARDED": op.is_guarded}
-        | {"SPAN": _span(keys, columns, _SERIAL_KEYS) if use.gemm_dtype == "float32" else 0}
-        | {"QUERY_BLOCK": rows, "KEY_BLOCK": columns, "FEATURE_BLOCK": blocks[0], "OUTPUT_BLOCK": blocks[1]},
-        use.is_aligned,
+        | {"SPAN": _span(keys, key_block, _MAX_SERIAL_KEYS) if key.gemm_dtype == "float32" else 0}
+        | {"QUERY_BLOCK": query_block, "KEY_BLOCK": key_block, "FEATURE_BLOCK": blocks[0], "OUTPUT_BLOCK": blocks[1]},
+        key.is_aligned,
         warps=knobs("warps", 4, (2, 8)),
         stages=knobs("stages", 2, (1, 3)),
     )
-    return launch, batch * heads * ceil_div(queries, rows)
+    return launch, batch * heads * ceil_div(queries, query_block)
 
 
-def _layer_norm(op: LayerNorm, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
-    x, *operands, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
+def _layer_norm(op: LayerNorm, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
+    x, *operands, out = (_ELEMENTS[dtype] for dtype in key.dtypes)
     block = min(_block(op.columns), 4096)
     launch = Launch(
         "layer_norm",
         {"x": x, "operands": operands, "out": out},
         _sizes(row_strides=_row_strides(op.epilogue)),
         {"COLUMNS": op.columns, "EPSILON": op.epsilon, "CENTRED": op.is_centred}
-        | {"EPILOGUE": _program(op.epilogue), "BLOCK": block, "SPAN": block * _span(op.columns // block, 1, 32)},
-        use.is_aligned,
+        | {"EPILOGUE": _encoded(op.epilogue), "BLOCK": block, "SPAN": block * _span(op.columns // block, 1, 32)},
+        key.is_aligned,
         warps=knobs("warps", max(1, min(8, block // 256)), (1, 2, 4, 8)),
     )
     return launch, op.rows
 
 
-def _slide(op: Depthwise | MaxPool, use: KernelKey, target: CudaTarget, knobs: Knobs) -> Planned:
-    x, *rest, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
+def _sliding_window(op: Depthwise | MaxPool, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
+    x, *rest, out = (_ELEMENTS[dtype] for dtype in key.dtypes)
     epilogue, channels = getattr(op, "epilogue", Epilogue()), min(64, _block(op.channels))
     pixels = 1024 // channels
     launch = Launch(
-        "slide",
+        "sliding_window",
         {"x": x, "taps": rest[:1], "operands": rest[1:], "out": out},
         _sizes(rows=op.window.pixels, image=_image(op.window), row_strides=_row_strides(epilogue)),
-        {"CHANNELS": op.channels, "WINDOW": _window(op.window), "EPILOGUE": _program(epilogue)}
+        {"CHANNELS": op.channels, "WINDOW": _window(op.window), "EPILOGUE": _encoded(epilogue)}
         | {"HEIGHT": pixels, "WIDTH": channels},
-        use.is_aligned,
+        key.is_aligned,
     )
     return launch, ceil_div(op.window.pixels, pixels) * ceil_div(op.channels, channels)
 
 
-_PLANNERS: Mapping[type[FusedOp], Callable[[Any, KernelKey, CudaTarget, Knobs], Planned]] = {
+_LAUNCHERS: Mapping[type[FusedOp], Callable[[Any, KernelKey, CudaTarget, Knobs], GridLaunch]] = {
     Attention: _attention,
     Convolution: _convolution,
-    Depthwise: _slide,
-    Float8Linear: _float8_linear,
+    Depthwise: _sliding_window,
+    Float8Linear: _linear,
     Float8Rows: _float8_rows,
     LayerNorm: _layer_norm,
     Linear: _linear,
-    MaxPool: _slide,
+    MaxPool: _sliding_window,
     RmsNorm: _layer_norm,
 }
 
 
-def _product(
+def _gemm(
     op: Linear | Convolution | Float8Linear,
-    use: KernelKey,
+    key: KernelKey,
     target: CudaTarget,
     knobs: Knobs,
-    rows: Size,
-    columns: int,
+    M: Size,
+    N: int,
     run: int,
     groups: int,
     window: Window | None,
-) -> Planned:
-    """The largest tile that still gives most multiprocessors one, with as deep a pipeline as shared memory holds."""
-    x, weights, *operands, out = (_ELEMENTS[dtype] for dtype in use.dtypes)
-    default, depth, is_plain = _usual(rows), run * (window.taps if window else 1), use.gemm_dtype == "float32"
-    largest = _LARGEST_PLAIN_TILE if is_plain or not target.is_hopper else 128 * 256
-    tiles = [(min(m, _block(default)), min(n, _block(columns))) for m, n in _TILES if m * n <= largest]
-    busy = (
-        tile for tile in tiles if groups * ceil_div(default, tile[0]) * ceil_div(columns, tile[1]) >= _BUSY_PROGRAMS
-    )
-    first = next(busy, tiles[-1])
-    m, n = schedules.tile(knobs, first, tiles)
-    each = use.dtypes[1].itemsize
-    step = (16 if is_plain else 128 // each) * (2 if prod(first) <= 64 * 64 else 1)
-    steps = [min(_block(depth), max(_SMALLEST_DOT, 32 // each, own)) for own in (step, step // 2, step * 2)]
-    step = knobs("step", steps[0], steps)
-    stage_bytes = step * (m * use.dtypes[0].itemsize + n * each)
+) -> GridLaunch:
+    """Launches the largest tile that still occupies most multiprocessors, with as many stages as memory allows."""
+    x, weights, *operands, out = (_ELEMENTS[dtype] for dtype in key.dtypes)
+    assumed_m, K, is_float32 = _assumed(M), run * (window.taps if window else 1), key.gemm_dtype == "float32"
+    largest = _MAX_FLOAT32_TILE if is_float32 or not target.is_hopper else 128 * 256
+    tiles = [(min(m, _block(assumed_m)), min(n, _block(N))) for m, n in _TILES if m * n <= largest]
+
+    def programs(block_m: int, block_n: int) -> int:
+        return groups * ceil_div(assumed_m, block_m) * ceil_div(N, block_n)
+
+    first = next((tile for tile in tiles if programs(*tile) >= _BUSY_PROGRAMS), tiles[-1])
+    block_m, block_n = schedules.tile(knobs, first, tiles)
+    weight_bytes = key.dtypes[1].itemsize
+    block_k = (16 if is_float32 else 128 // weight_bytes) * (2 if prod(first) <= 64 * 64 else 1)
+    min_block_k = max(_SMALLEST_DOT, 32 // weight_bytes)
+    block_ks = [min(_block(K), max(min_block_k, size)) for size in (block_k, block_k // 2, block_k * 2)]
+    block_k = knobs("step", block_ks[0], block_ks)
+    stage_bytes = block_k * (block_m * key.dtypes[0].itemsize + block_n * weight_bytes)
     # Only on Hopper does a kernel start before its inputs are ready, with time to fetch its weights.
     prefetches = knobs("prefetches", 0, [1] * target.is_hopper)
-    lines = min(_MOST_LINES, _block(n * depth * each // 128))
+    lines = min(_MAX_PREFETCH_LINES, _block(block_n * K * weight_bytes // 128))
 
     def cost(settings: Mapping[str, Setting]) -> float:
-        """The waves of programs, times each one's arithmetic and loads."""
+        """Estimates the time as the number of waves of programs, times each program's arithmetic and loads."""
         down, across = schedules.sides(settings["tile"])
-        waves = ceil_div(groups * ceil_div(default, down) * ceil_div(columns, across), _BUSY_PROGRAMS)
+        waves = ceil_div(programs(down, across), _BUSY_PROGRAMS)
         return waves * (down * across + 64 * (down + across)) * (1 + 4 / int(settings["step"]))
 
     knobs.cost, panel = cost, 1 if isinstance(op, Float8Linear) else op.packing.width
     launch = Launch(
-        "product",
+        "gemm",
         {"x": x, "weights": weights, "operands": operands, "out": out},
-        _sizes(rows=rows, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
-        {"GROUPS": groups, "COLUMNS": columns, "RUN": run, "WINDOW": _window(window) if window else []}
-        | {"PANEL": panel, "EPILOGUE": _program(op.epilogue), "PRODUCTS": use.gemm_dtype}
-        | {"SPAN": _span(depth, step, _SERIAL_DEPTH if is_plain else _SERIAL_DEPTH_ON_TENSOR_CORES)}
-        | {"HEIGHT": m, "WIDTH": n, "STEP": step, "PREFETCH": lines * prefetches},
-        use.is_aligned,
-        warps=max(knobs("warps", 4, [8]), 8 if m * n >= 128 * 128 else 4),
+        _sizes(M=M, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
+        {"GROUPS": groups, "N": N, "RUN": run, "WINDOW": _window(window) if window else []}
+        | {"PANEL": panel, "EPILOGUE": _encoded(op.epilogue), "GEMM_DTYPE": key.gemm_dtype}
+        | {"SPAN": _span(K, block_k, _MAX_SERIAL_K if is_float32 else _MAX_SERIAL_K_ON_TENSOR_CORES)}
+        | {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "PREFETCH": lines * prefetches},
+        key.is_aligned,
+        warps=max(knobs("warps", 4, [8]), 8 if block_m * block_n >= 128 * 128 else 4),
         stages=max(1, min(knobs("stages", 4, (2, 3, 6)), target.shared_bytes // stage_bytes)),
     )
-    return launch, groups * ceil_div(rows, m) * ceil_div(columns, n)
+    return launch, groups * ceil_div(M, block_m) * ceil_div(N, block_n)
 
 
-def _program(epilogue: Epilogue) -> list[Any]:
-    """As `programs.finish` reads it. Its values are numbered: the result, the operands, the literals, the steps."""
+def _encoded(epilogue: Epilogue) -> list[Any]:
+    """Encodes an epilogue for `programs.finish`. Values are numbered in order: result, operands, literals, steps."""
     literals = [item for step in epilogue.steps for item in step.arguments if not isinstance(item, str)]
     names = [RESULT, *(f"operand{n}" for n in range(len(epilogue.operands))), *map(repr, literals)]
     names += [f"step{n}" for n in range(len(epilogue.steps))]
@@ -217,7 +216,7 @@ def _window(window: Window) -> list[int]:
 
 
 def _layout(view: View | None, heads: Size) -> list[Size]:
-    """Its offset, its four strides, and how many query heads share each of its own."""
+    """Returns a view's offset, its four strides, and how many query heads share each of its heads."""
     return [view.offset, *view.strides, heads // view.shape[1]] if view else []
 
 
@@ -229,16 +228,16 @@ def _sizes(**sizes: Size | Sequence[Size]) -> dict[str, Any]:
 
 
 def _span(length: Size, step: int, serial: int) -> int:
-    """The terms in each block of a sum, for `programs.set_aside`. The error is least with the root of the length."""
+    """Returns the number of terms in each block of a long sum, or 0. The error is least at the root of the length."""
     if not isinstance(length, int):
         return serial
     return 0 if length <= serial else max(step, _block(isqrt(length)))
 
 
-def _usual(size: Size) -> int:
-    return size if isinstance(size, int) else max(least(size), _USUAL_ROWS)
+def _assumed(size: Size) -> int:
+    return size if isinstance(size, int) else max(least(size), _ASSUMED_SIZE)
 
 
 def _block(size: int) -> int:
-    """The power of two that holds it."""
+    """Returns the smallest power of two that holds the size and is large enough for `tl.dot`."""
     return max(_SMALLEST_DOT, 1 << (size - 1).bit_length())

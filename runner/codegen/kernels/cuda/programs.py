@@ -1,6 +1,6 @@
-"""The Triton programs. Each takes its buffers, then sizes that may be dynamic, and then constants in capitals.
+"""Holds the Triton programs. Each takes its buffers, then sizes that may be dynamic, and then `tl.constexpr`s.
 
-An optional buffer is a tuple of one or none. Sums are float32, whatever the buffers hold.
+An optional buffer is a tuple of one or none. Accumulators are float32, whatever the buffers hold.
 """
 
 # mypy: ignore-errors
@@ -13,79 +13,77 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from runner.codegen.kernels.cuda import launch
 
 FUNCTIONS = tl.constexpr(launch.FUNCTIONS)
-BAND = tl.constexpr(8)
-"""Row blocks that go through the columns together, and so share their weights in L2."""
+GROUP_M = tl.constexpr(8)
+"""This many M blocks go through the columns together, and so share their weights in L2."""
 SCALE_BYTES = tl.constexpr(32)
-"""They follow each row of float8 values. See `runner.graph.ops.float8`."""
+"""This many bytes follow each row of float8 values, and hold its scale. See `runner.graph.ops.float8`."""
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def product(
-    x, weights, operands, out, rows, image, row_strides,
-    GROUPS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr, PANEL: tl.constexpr,
-    EPILOGUE: tl.constexpr, PRODUCTS: tl.constexpr, SPAN: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
+def gemm(
+    x, weights, operands, out, M, image, row_strides,
+    GROUPS: tl.constexpr, N: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr, PANEL: tl.constexpr,
+    EPILOGUE: tl.constexpr, GEMM_DTYPE: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A linear layer, or with a WINDOW a convolution that gathers its rows from the image as it goes."""
-    DEPTH: tl.constexpr = RUN * WINDOW[0] * WINDOW[1] if len(image) else RUN
-    PADDED: tl.constexpr = (COLUMNS + PANEL - 1) // PANEL * PANEL
-    down, across = (rows + HEIGHT - 1) // HEIGHT, (COLUMNS + WIDTH - 1) // WIDTH
-    group, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    band, within = tile // (BAND * across) * BAND, tile % (BAND * across)
-    deep = tl.minimum(down - band, BAND)
-    row = (band + within % deep) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    column = within // deep * WIDTH + tl.arange(0, WIDTH)[None, :]
+    """Computes a linear layer, or with a WINDOW a convolution that gathers the rows of A from the image as it goes."""
+    K: tl.constexpr = RUN * WINDOW[0] * WINDOW[1] if len(image) else RUN
+    PADDED_N: tl.constexpr = (N + PANEL - 1) // PANEL * PANEL
+    m_blocks, n_blocks = (M + BLOCK_M - 1) // BLOCK_M, (N + BLOCK_N - 1) // BLOCK_N
+    group, tile = tl.program_id(0) // (m_blocks * n_blocks), tl.program_id(0) % (m_blocks * n_blocks)
+    first_m, within = tile // (GROUP_M * n_blocks) * GROUP_M, tile % (GROUP_M * n_blocks)
+    group_m = tl.minimum(m_blocks - first_m, GROUP_M)
+    row = (first_m + within % group_m) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = within // group_m * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
 
     if len(image):
         top, left, corner = window_at(row, image, WINDOW)
     else:
         corner = row.to(tl.int64)
-    x += corner * (RUN + SCALE_BYTES if PRODUCTS == "float8" else GROUPS * RUN) + group * RUN
+    x += corner * (RUN + SCALE_BYTES if GEMM_DTYPE == "float8" else GROUPS * RUN) + group * RUN
     if PREFETCH:
-        first = within // deep * WIDTH
-        own = weights + (group * PADDED + first).to(tl.int64) * DEPTH
-        prefetch(own, tl.minimum(WIDTH, PADDED - first) * DEPTH, PREFETCH)
-    weights += (group * PADDED + column // PANEL * PANEL).to(tl.int64) * DEPTH + column % PANEL
-    wait_for_inputs(CHAINED)
-    total, earlier = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for start in range(0, DEPTH, STEP):
-        steps = tl.arange(0, STEP)
-        is_there, has_weight = row < rows, column < PADDED
-        if DEPTH % STEP != 0:
-            is_there, has_weight = (
-                is_there & (steps[None, :] < DEPTH - start),
-                has_weight & (steps[:, None] < DEPTH - start),
-            )
+        first = within // group_m * BLOCK_N
+        own = weights + (group * PADDED_N + first).to(tl.int64) * K
+        prefetch(own, tl.minimum(BLOCK_N, PADDED_N - first) * K, PREFETCH)
+    weights += (group * PADDED_N + column // PANEL * PANEL).to(tl.int64) * K + column % PANEL
+    wait_for_inputs(PDL)
+    acc, earlier = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        ks = tl.arange(0, BLOCK_K)
+        in_bounds, has_weight = row < M, column < PADDED_N
+        if K % BLOCK_K != 0:
+            in_bounds = in_bounds & (ks[None, :] < K - start)
+            has_weight = has_weight & (ks[:, None] < K - start)
         if len(image) == 0:
-            offset = start + steps[None, :]
+            offset = start + ks[None, :]
         else:
-            if RUN % STEP == 0:
-                tap, channel = start // RUN, start // STEP % (RUN // STEP) * STEP + steps[None, :]
+            if RUN % BLOCK_K == 0:
+                tap, channel = start // RUN, start // BLOCK_K % (RUN // BLOCK_K) * BLOCK_K + ks[None, :]
             else:
-                tap, channel = (start + steps[None, :]) // RUN, (start + steps[None, :]) % RUN
+                tap, channel = (start + ks[None, :]) // RUN, (start + ks[None, :]) % RUN
             pixel, is_inside = under_tap(top, left, tap, image, WINDOW)
-            offset, is_there = pixel * (GROUPS * RUN) + channel, is_there & is_inside
-        inputs = rounded(tl.load(x + offset, is_there, 0.0), PRODUCTS)
-        total = multiply(inputs, tl.load(weights + (start + steps[:, None]) * PANEL, has_weight, 0.0), total, PRODUCTS)
-        total, earlier = set_aside(total, earlier, start + STEP, SPAN)
+            offset, in_bounds = pixel * (GROUPS * RUN) + channel, in_bounds & is_inside
+        a = rounded(tl.load(x + offset, in_bounds, 0.0), GEMM_DTYPE)
+        acc = multiply(a, tl.load(weights + (start + ks[:, None]) * PANEL, has_weight, 0.0), acc, GEMM_DTYPE)
+        acc, earlier = flush(acc, earlier, start + BLOCK_K, SPAN)
     if SPAN:
-        total += earlier
-    if PRODUCTS == "float8":
-        total *= tl.load((x + RUN).to(tl.pointer_type(tl.float32)), row < rows, 0.0)
-    place = row, row < rows, group * COLUMNS + column, column < COLUMNS
-    finish(total, place, operands, out, row_strides, GROUPS * COLUMNS, EPILOGUE)
+        acc += earlier
+    if GEMM_DTYPE == "float8":
+        acc *= tl.load((x + RUN).to(tl.pointer_type(tl.float32)), row < M, 0.0)
+    place = row, row < M, group * N + column, column < N
+    finish(acc, place, operands, out, row_strides, GROUPS * N, EPILOGUE)
 
 
 @triton.jit
 def attention(
-    q, k, v, masks, out, heads, queries, keys, q_at, k_at, v_at, mask_at,
+    q, k, v, masks, out, heads, queries, keys, q_layout, k_layout, v_layout, mask_layout,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
-    PRODUCTS: tl.constexpr, FILLS: tl.constexpr, GUARDED: tl.constexpr, SPAN: tl.constexpr,
+    GEMM_DTYPE: tl.constexpr, FILLS: tl.constexpr, GUARDED: tl.constexpr, SPAN: tl.constexpr,
     QUERY_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, FEATURE_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """Flash attention: a block of queries meets the keys a block at a time, with a running softmax.
+    """Computes flash attention for a block of queries, taking the keys a block at a time with an online softmax.
 
     FILLS is empty, or holds the mask value at which a score is replaced. See `runner.graph.ops.attention.Attention`.
     """
@@ -93,97 +91,97 @@ def attention(
     first, pair = tl.program_id(0) % blocks * QUERY_BLOCK, tl.program_id(0) // blocks
     batch, head = (pair // heads).to(tl.int64), (pair % heads).to(tl.int64)
     query, feature, output = first + tl.arange(0, QUERY_BLOCK), tl.arange(0, FEATURE_BLOCK), tl.arange(0, OUTPUT_BLOCK)
-    wait_for_inputs(CHAINED)
-    asking = rounded(read(q, q_at, batch, head, query[:, None], queries, feature[None, :], FEATURES), PRODUCTS)
+    wait_for_inputs(PDL)
+    q_block = rounded(read(q, q_layout, batch, head, query[:, None], queries, feature[None, :], FEATURES), GEMM_DTYPE)
 
-    peak, weight = tl.full((QUERY_BLOCK,), LOWEST, tl.float32), tl.zeros((QUERY_BLOCK,), tl.float32)
-    total = tl.zeros((QUERY_BLOCK, OUTPUT_BLOCK), tl.float32)
-    earlier, earlier_weight = total, weight
-    CLAMPS: tl.constexpr = len(masks) > 0 and PRODUCTS != "float16"  # Values that fit float16 cannot overflow.
+    maximum, weight = tl.full((QUERY_BLOCK,), LOWEST, tl.float32), tl.zeros((QUERY_BLOCK,), tl.float32)
+    acc = tl.zeros((QUERY_BLOCK, OUTPUT_BLOCK), tl.float32)
+    earlier, earlier_weight = acc, weight
+    CLAMPS: tl.constexpr = len(masks) > 0 and GEMM_DTYPE != "float16"  # Values that fit float16 cannot overflow.
     stop = tl.minimum(keys, first + QUERY_BLOCK) if CAUSAL else keys
     for start in range(0, stop, KEY_BLOCK):
         key = start + tl.arange(0, KEY_BLOCK)
-        offered = rounded(read(k, k_at, batch, head, key[None, :], keys, feature[:, None], FEATURES), PRODUCTS)
-        scores = multiply(asking, offered, tl.zeros((QUERY_BLOCK, KEY_BLOCK), tl.float32), PRODUCTS) * SCALE
+        k_block = rounded(read(k, k_layout, batch, head, key[None, :], keys, feature[:, None], FEATURES), GEMM_DTYPE)
+        scores = multiply(q_block, k_block, tl.zeros((QUERY_BLOCK, KEY_BLOCK), tl.float32), GEMM_DTYPE) * SCALE
         if len(masks):
-            mask = read(masks[0], mask_at, batch, head, key[None, :], keys, query[:, None], queries)
+            mask = read(masks[0], mask_layout, batch, head, key[None, :], keys, query[:, None], queries)
             scores = (tl.where(mask > FILLS[0], scores, 0.0) if len(FILLS) else scores) + mask
         is_seen = (key[None, :] < keys) & (key[None, :] <= query[:, None]) if CAUSAL else key[None, :] < keys
         scores = tl.where(is_seen, scores, float("-inf"))
 
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shares, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        values = rounded(read(v, v_at, batch, head, key[:, None], stop, output[None, :], OUTPUTS), PRODUCTS)
-        total = multiply(rounded(shares, PRODUCTS), values, decayed(total, decay, CLAMPS), PRODUCTS)
-        peak, weight = higher, weight * decay + tl.sum(shares, 1)
+        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+        exps, decay = tl.exp(scores - new_maximum[:, None]), tl.exp(maximum - new_maximum)
+        values = rounded(read(v, v_layout, batch, head, key[:, None], stop, output[None, :], OUTPUTS), GEMM_DTYPE)
+        acc = multiply(rounded(exps, GEMM_DTYPE), values, decayed(acc, decay, CLAMPS), GEMM_DTYPE)
+        maximum, weight = new_maximum, weight * decay + tl.sum(exps, 1)
         if SPAN:
-            total, earlier = set_aside(total, decayed(earlier, decay, CLAMPS), start + KEY_BLOCK, SPAN)
-            weight, earlier_weight = set_aside(weight, earlier_weight * decay, start + KEY_BLOCK, SPAN)
+            acc, earlier = flush(acc, decayed(earlier, decay, CLAMPS), start + KEY_BLOCK, SPAN)
+            weight, earlier_weight = flush(weight, earlier_weight * decay, start + KEY_BLOCK, SPAN)
     if SPAN:
-        total, weight = total + earlier, weight + earlier_weight
+        acc, weight = acc + earlier, weight + earlier_weight
 
     out += ((batch * queries + query[:, None]) * heads + head) * OUTPUTS + output[None, :]
-    total /= tl.where(weight == 0, 1.0, weight)[:, None]
+    acc /= tl.where(weight == 0, 1.0, weight)[:, None]
     if GUARDED:
-        total = tl.where(weight[:, None] > 0, total, 0.0)
-    tl.store(out, total, (query[:, None] < queries) & (output[None, :] < OUTPUTS))
+        acc = tl.where(weight[:, None] > 0, acc, 0.0)
+    tl.store(out, acc, (query[:, None] < queries) & (output[None, :] < OUTPUTS))
 
 
 @triton.jit
 def layer_norm(
     x, operands, out, row_strides,
     COLUMNS: tl.constexpr, EPSILON: tl.constexpr, CENTRED: tl.constexpr, EPILOGUE: tl.constexpr,
-    BLOCK: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program for each row. The variance is taken about the mean, since E[x*x] - E[x]*E[x] would cancel."""
+    """Normalises one row. The variance is taken about the mean, since E[x*x] - E[x]*E[x] would cancel."""
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     x += row.to(tl.int64) * COLUMNS
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(PDL)
     zeros = tl.zeros((BLOCK,), tl.float32)
     sums, squares, earlier_sums, earlier_squares = zeros, zeros, zeros, zeros
     mean = 0.0
     if CENTRED:
         first = tl.load(x).to(tl.float32)  # The mean is taken about this, so that a constant row gives exact zeros.
         for start in range(0, COLUMNS, BLOCK):
-            is_there = start + lanes < COLUMNS
-            sums += tl.where(is_there, tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - first, 0.0)
-            sums, earlier_sums = set_aside(sums, earlier_sums, start + BLOCK, SPAN)
+            in_bounds = start + lanes < COLUMNS
+            sums += tl.where(in_bounds, tl.load(x + start + lanes, in_bounds, 0.0).to(tl.float32) - first, 0.0)
+            sums, earlier_sums = flush(sums, earlier_sums, start + BLOCK, SPAN)
         mean = first + tl.sum(sums + earlier_sums if SPAN else sums) / COLUMNS
     for start in range(0, COLUMNS, BLOCK):
-        is_there = start + lanes < COLUMNS
-        distance = tl.where(is_there, tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - mean, 0.0)
-        squares, earlier_squares = set_aside(squares + distance * distance, earlier_squares, start + BLOCK, SPAN)
+        in_bounds = start + lanes < COLUMNS
+        distance = tl.where(in_bounds, tl.load(x + start + lanes, in_bounds, 0.0).to(tl.float32) - mean, 0.0)
+        squares, earlier_squares = flush(squares + distance * distance, earlier_squares, start + BLOCK, SPAN)
     scale = 1.0 / tl.sqrt_rn(tl.sum(squares + earlier_squares if SPAN else squares) / COLUMNS + EPSILON)
     for start in range(0, COLUMNS, BLOCK):
-        is_there = start + lanes < COLUMNS
-        normal = (tl.load(x + start + lanes, is_there, 0.0).to(tl.float32) - mean) * scale
-        finish(normal, (row, row >= 0, start + lanes, is_there), operands, out, row_strides, COLUMNS, EPILOGUE)
+        in_bounds = start + lanes < COLUMNS
+        normal = (tl.load(x + start + lanes, in_bounds, 0.0).to(tl.float32) - mean) * scale
+        finish(normal, (row, row >= 0, start + lanes, in_bounds), operands, out, row_strides, COLUMNS, EPILOGUE)
 
 
 @triton.jit
-def float8_rows(x, out, DEPTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    """A program for each row, which it scales to fill float8's range."""
+def float8_rows(x, out, K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    """Quantizes one row to float8, with a scale that makes it fill float8's range."""
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    x, out = x + row * DEPTH, out + row * (DEPTH + SCALE_BYTES)
-    wait_for_inputs(CHAINED)
-    peaks, poison = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, DEPTH, BLOCK):
-        values = tl.load(x + start + lanes, start + lanes < DEPTH, 0.0).to(tl.float32)
-        peaks, poison = tl.maximum(peaks, tl.abs(values)), poison + values * 0.0
-    scale = tl.maximum(tl.max(peaks) / 448.0, 1e-30)
-    for start in range(0, DEPTH, BLOCK):
-        values = tl.load(x + start + lanes, start + lanes < DEPTH, 0.0).to(tl.float32)
-        tl.store(out + start + lanes, values * (1.0 / scale), start + lanes < DEPTH)
-    tl.store((out + DEPTH).to(tl.pointer_type(tl.float32)), scale + tl.sum(poison))
+    x, out = x + row * K, out + row * (K + SCALE_BYTES)
+    wait_for_inputs(PDL)
+    maxima, nan_flag = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, K, BLOCK):
+        values = tl.load(x + start + lanes, start + lanes < K, 0.0).to(tl.float32)
+        maxima, nan_flag = tl.maximum(maxima, tl.abs(values)), nan_flag + values * 0.0
+    scale = tl.maximum(tl.max(maxima) / 448.0, 1e-30)
+    for start in range(0, K, BLOCK):
+        values = tl.load(x + start + lanes, start + lanes < K, 0.0).to(tl.float32)
+        tl.store(out + start + lanes, values * (1.0 / scale), start + lanes < K)
+    tl.store((out + K).to(tl.pointer_type(tl.float32)), scale + tl.sum(nan_flag))
 
 
 @triton.jit
-def slide(
+def sliding_window(
     x, taps, operands, out, rows, image, row_strides,
     CHANNELS: tl.constexpr, WINDOW: tl.constexpr, EPILOGUE: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, CHAINED: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A depthwise convolution, or with no taps a max pool."""
+    """Computes a depthwise convolution, or a max pool if `taps` is empty."""
     across = (CHANNELS + WIDTH - 1) // WIDTH
     row = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     channel = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -192,7 +190,7 @@ def slide(
     total = tl.full((HEIGHT, WIDTH), NEUTRAL, tl.float32)
     top, left, corner = window_at(row, image, WINDOW)
     x += corner * CHANNELS + channel
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(PDL)
     for tap in tl.range(WINDOW[0] * WINDOW[1], loop_unroll_factor=min(9, WINDOW[0] * WINDOW[1])):
         pixel, is_inside = under_tap(top, left, tap, image, WINDOW)
         values = tl.load(x + pixel * CHANNELS, is_result & is_inside, NEUTRAL).to(tl.float32)
@@ -204,25 +202,25 @@ def slide(
 
 
 @triton.jit
-def wait_for_inputs(CHAINED: tl.constexpr):
-    """On Hopper a kernel may start while the one before still runs. Until this returns, it may only read weights."""
-    if CHAINED:
+def wait_for_inputs(PDL: tl.constexpr):
+    """Waits for the previous kernel, under programmatic dependent launch. Before this, only weights may be read."""
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
 def prefetch(start, count, LINES: tl.constexpr):
-    """Asks L2 for the first LINES lines of 128 bytes, as far as `count` elements reach."""
+    """Prefetches the first LINES lines of 128 bytes into L2, as far as `count` elements reach."""
     line = tl.minimum(tl.arange(0, LINES) * (1024 // start.dtype.element_ty.primitive_bitwidth), count - 1)
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [start + line], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def window_at(row, image, WINDOW: tl.constexpr):
-    """The top and left of a result pixel's window, and the number of the pixel there, which may lie outside.
+    """Returns the top and left of a result pixel's window, and the index of the pixel there, which may be padding.
 
-    `image` is its height and width, then the result's. WINDOW is pairs of size, stride, padding and dilation.
+    `image` is the input's height and width, then the result's. WINDOW is pairs of size, stride, padding and dilation.
     """
     top, left = row // image[3] % image[2] * WINDOW[2] - WINDOW[4], row % image[3] * WINDOW[3] - WINDOW[5]
     return top, left, ((row // (image[2] * image[3])).to(tl.int64) * image[0] + top) * image[1] + left
@@ -230,64 +228,65 @@ def window_at(row, image, WINDOW: tl.constexpr):
 
 @triton.jit
 def under_tap(top, left, tap, image, WINDOW: tl.constexpr):
-    """How many pixels past the window's corner a tap lies, and whether that is in the image."""
+    """Returns how many pixels past the window's corner a tap lies, and whether that is inside the image."""
     down, across = tap // WINDOW[1] * WINDOW[6], tap % WINDOW[1] * WINDOW[7]
     is_inside = (top >= -down) & (top < image[0] - down) & (left >= -across) & (left < image[1] - across)
     return down * image[1] + across, is_inside
 
 
 @triton.jit
-def read(buffer, at, batch, head, position, positions, last, lasts):
-    """A block of a view, whose layout is its offset, its four strides, and the heads that share each of its own."""
-    start = buffer + at[0] + batch * at[1] + head // at[5] * at[2]
-    return tl.load(start + position.to(tl.int64) * at[3] + last * at[4], (position < positions) & (last < lasts), 0.0)
+def read(buffer, layout, batch, head, position, positions, last, lasts):
+    """Loads a block of a view. The layout is its offset, its four strides, and how many query heads share a head."""
+    start = buffer + layout[0] + batch * layout[1] + head // layout[5] * layout[2]
+    address = start + position.to(tl.int64) * layout[3] + last * layout[4]
+    return tl.load(address, (position < positions) & (last < lasts), 0.0)
 
 
 @triton.jit
-def decayed(total, decay, CLAMPS: tl.constexpr):
-    """The GPU's version of `runner.codegen.kernels.softmax.decayed`."""
+def decayed(acc, decay, CLAMPS: tl.constexpr):
+    """Rescales an accumulator to a new maximum, as `runner.codegen.kernels.softmax.decayed` does."""
     if CLAMPS:
         high = tl.where(decay > 0, float("inf"), -LOWEST)[:, None]
-        total = tl.minimum(tl.maximum(total, -high, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
-    return total * decay[:, None]
+        acc = tl.minimum(tl.maximum(acc, -high, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
+    return acc * decay[:, None]
 
 
 @triton.jit
-def set_aside(total, earlier, done, SPAN: tl.constexpr):
-    """Moves a running total into `earlier` after every SPAN terms, so that a long sum is taken in blocks.
+def flush(acc, earlier, done, SPAN: tl.constexpr):
+    """Moves an accumulator into `earlier` after every SPAN terms, so that a long sum is taken in blocks.
 
     That takes a second set of registers, so a short sum has a SPAN of 0, and is left alone.
     """
     if SPAN:  # noqa: SIM102  (The outer test is made as the program is compiled.)
         if done % SPAN == 0:
-            total, earlier = tl.zeros_like(total), earlier + total
-    return total, earlier
+            acc, earlier = tl.zeros_like(acc), earlier + acc
+    return acc, earlier
 
 
 @triton.jit
-def multiply(left, right, total, PRODUCTS: tl.constexpr):
-    return tl.dot(left, right, total, "tf32" if PRODUCTS == "tf32" else "ieee")
+def multiply(left, right, acc, GEMM_DTYPE: tl.constexpr):
+    return tl.dot(left, right, acc, "tf32" if GEMM_DTYPE == "tf32" else "ieee")
 
 
 @triton.jit
-def rounded(x, PRODUCTS: tl.constexpr):
-    """For TF32 it adds half of the 13 bits that tensor cores cut off. Else every layer's result would shrink."""
-    if PRODUCTS == "float16":
+def rounded(x, GEMM_DTYPE: tl.constexpr):
+    """Rounds a GEMM's operand. Tensor cores truncate 13 bits for TF32, which would shrink every layer's result."""
+    if GEMM_DTYPE == "float16":
         x = x.to(tl.float16)
-    elif PRODUCTS == "bfloat16":
+    elif GEMM_DTYPE == "bfloat16":
         x = x.to(tl.bfloat16)
-    elif PRODUCTS == "tf32":
+    elif GEMM_DTYPE == "tf32":
         x = tl.where(tl.abs(x) < -LOWEST, (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True), x)
     return x
 
 
 @triton.jit
 def finish(result, place, operands, out, row_strides, COLUMNS: tl.constexpr, EPILOGUE: tl.constexpr):
-    """Stores through an EPILOGUE: whether each operand varies by row and by column, the literals, and the steps."""
+    """Applies EPILOGUE and stores. It lists whether each operand varies by row and column, then literals and steps."""
     row, is_row, column, is_column = place
     row, values = row.to(tl.int64), (result,)
     for n in tl.static_range(len(operands)):
-        # A bias that is loaded as one row leaves the registers to the sums.
+        # A bias that is loaded as one row leaves the registers to the accumulators.
         if not EPILOGUE[0][n][1]:
             operand = tl.load(operands[n] + row * row_strides[n], is_row, 0.0)
         elif not EPILOGUE[0][n][0]:
@@ -310,7 +309,7 @@ def name_of(function):
 
 @triton.jit
 def apply(FUNCTION: tl.constexpr, a, b):
-    """The GPU's versions of `runner.graph.ops.epilogue.TORCH_FUNCTIONS`. One of a single argument ignores `b`."""
+    """Computes one of `runner.graph.ops.epilogue.TORCH_FUNCTIONS`. A function of one argument ignores `b`."""
     if FUNCTION == "add":
         a += b
     elif FUNCTION == "sub":
@@ -332,7 +331,7 @@ def apply(FUNCTION: tl.constexpr, a, b):
     elif FUNCTION == "sigmoid":
         a = tl.sigmoid(a)
     elif FUNCTION == "gelu":
-        a *= normal_share_below(a)
+        a *= normal_cdf(a)
     else:
         tl.static_assert(FUNCTION == "gelu_tanh")
         a *= tl.sigmoid(1.5957691216057308 * (a + 0.044715 * a * a * a))
@@ -340,18 +339,17 @@ def apply(FUNCTION: tl.constexpr, a, b):
 
 
 @triton.jit
-def normal_share_below(x):
-    """Within 7e-7, by a minimax fit of the tail's logarithm. `tl.erf` takes three times the instructions."""
+def normal_cdf(x):
+    """Returns the normal CDF within 7e-7, by a minimax fit of the log tail. `tl.erf` takes 3 times the instructions."""
     s = tl.abs(x)
-    tail = tl.exp2(
-        -1 - s * (1.15107018 + s * (0.459368102 + s * (0.052388198 - s * (7.30075866e-3 - s * 5.02886059e-4))))
-    )
+    slope = 1.15107018 + s * (0.459368102 + s * (0.052388198 - s * (7.30075866e-3 - s * 5.02886059e-4)))
+    tail = tl.exp2(-1 - s * slope)
     return tl.where(x > 0, 1 - tail, tail)
 
 
 @triton.jit
 def tanh(x):
-    """Near zero the quotient would cancel, and three terms of the series are exact there."""
+    """Returns tanh(x). Near zero the sigmoid form would cancel, and three terms of the series are exact there."""
     square = x * x
     near = x * (1.0 - square * (1.0 / 3.0 - square * (2.0 / 15.0)))
     return tl.where(square < 0.01, near, 2.0 * tl.sigmoid(2.0 * x) - 1.0)

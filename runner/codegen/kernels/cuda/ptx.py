@@ -1,4 +1,4 @@
-"""The child process that compiles launches to PTX. It needs no GPU."""
+"""Runs as the child process that compiles launches to PTX. It needs no GPU."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from runner.codegen.kernels.cuda.launch import REMARK, Dynamic, Launch, Pointer, Ptx, PtxRequest
+from runner.codegen.kernels.cuda.launch import LAUNCH_COMMENT, Dynamic, Launch, Pointer, Ptx, PtxRequest
 
-_ROUND = [["tt.divisibility", 16]]
+_DIVISIBLE_BY_16 = [["tt.divisibility", 16]]
 # A driver refuses PTX that is newer than itself, and Triton would write the newest that it knows. Version 8.0, of
 # driver 525, is the first with Hopper's wgmma. Triton runs ptxas on the result, which rejects any later instruction.
 _PTX_VERSION = 80
@@ -30,7 +30,7 @@ def main() -> None:
 
 
 def _compile(name: str, request: PtxRequest) -> Ptx:
-    """With fewer stages, if need be, until it fits the chip's shared memory."""
+    """Compiles one launch, with fewer pipeline stages if that is needed to fit the GPU's shared memory."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -45,7 +45,7 @@ def _compile(name: str, request: PtxRequest) -> Ptx:
     if kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
         sys.exit(f"{name} needs scratch memory, which IREE cannot give it")
     text = re.sub(rf"\b{launch.program}(?=\b|_param_)", name, re.sub(r"[ \t]*//.*", "", kernel.asm["ptx"]))
-    return Ptx(f"{text}\n{REMARK}{json.dumps(msgspec.to_builtins(launch))}\n", kernel.metadata.shared)
+    return Ptx(f"{text}\n{LAUNCH_COMMENT}{json.dumps(msgspec.to_builtins(launch))}\n", kernel.metadata.shared)
 
 
 def _source(launch: Launch) -> Any:
@@ -61,8 +61,8 @@ def _source(launch: Launch) -> Any:
         if not isinstance(value, Pointer | Dynamic):
             constants[path] = value
             return "constexpr"
-        if value.is_round if isinstance(value, Dynamic) else launch.is_aligned:
-            attributes[path] = _ROUND
+        if value.is_multiple_of_16 if isinstance(value, Dynamic) else launch.is_aligned:
+            attributes[path] = _DIVISIBLE_BY_16
         return "i32" if isinstance(value, Dynamic) else f"*{value.element}"
 
     program, arguments = getattr(programs, launch.program), launch.arguments()

@@ -1,4 +1,4 @@
-"""Vulkan kernels, generated as MLIR that IREE turns into SPIR-V.
+"""Generates the Vulkan kernels, as MLIR that IREE turns into SPIR-V.
 
 They use no subgroup operation and at most 128 threads, so one text serves every vendor.
 """
@@ -31,7 +31,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
 }
 
 
-def generate(use: KernelKey, name: str, knobs: Knobs) -> Executable:
-    shader = Shader(knobs, is_aligned=use.is_aligned)
-    GENERATORS[type(use.op)](shader, use.op)
+def generate(key: KernelKey, name: str, knobs: Knobs) -> Executable:
+    shader = Shader(knobs, is_aligned=key.is_aligned)
+    GENERATORS[type(key.op)](shader, key.op)
     return shader.executable(name)

@@ -1,8 +1,7 @@
-"""Flash attention. A workgroup has four queries, one in each lane, and takes the keys a block at a time.
+"""Generates flash attention. A workgroup has four queries, one in each lane, and takes the keys a block at a time.
 
-scores:  a thread for each key of the block
-weights: the same, once the block's greatest score is known
-values:  a thread for each feature of the result
+Each thread computes the score of one key, and then its weight once the block's maximum is known. For the weighted sum
+of the values, each thread takes a feature of the result instead.
 """
 
 from __future__ import annotations
@@ -27,7 +26,7 @@ def attention(k: Shader, op: Attention) -> None:
     q, key, value = (k.bind(view.extent) for view in (op.query, op.key, op.value))
     mask, result = op.mask and k.bind(op.mask.extent), k.bind(op.size)
     (batch, head, tile), thread = k.workgroups(batches, heads, ceil_div(queries, LANES), threads=_BLOCK)
-    own = [k.min(tile * LANES + lane, queries - 1) for lane in range(LANES)]
+    query_rows = [k.min(tile * LANES + lane, queries - 1) for lane in range(LANES)]
 
     def at(view: View, position: Offset, last: Offset) -> Offset:
         place = (batch, head // (heads // view.shape[1]), position, last)
@@ -35,36 +34,36 @@ def attention(k: Shader, op: Attention) -> None:
 
     staged, weights = k.shared(features), k.shared(_BLOCK)
     with k.loop(thread, features, _BLOCK) as feature:
-        staged[feature] = q.gather([at(op.query, query, feature) for query in own]) * op.scale
+        staged[feature] = q.gather([at(op.query, query, feature) for query in query_rows]) * op.scale
     k.barrier()
 
-    mine = [k.min(thread + first, outputs - 1) for first in range(0, outputs, _BLOCK)]
-    state = [k.vector(softmax.LOWEST), k.vector(0.0), *(k.vector(0.0) for _ in mine)]
-    stop = k.min(keys, own[-1] + 1) if op.causal else keys
+    own_features = [k.min(thread + first, outputs - 1) for first in range(0, outputs, _BLOCK)]
+    state = [k.vector(softmax.LOWEST), k.vector(0.0), *(k.vector(0.0) for _ in own_features)]
+    stop = k.min(keys, query_rows[-1] + 1) if op.causal else keys
     with summing_loop(k, 0, stop, _BLOCK, state, _BLOCK_STEPS, softmax.accumulation(op)) as block:
         position, scores = k.min(block + thread, keys - 1), [k.vector(0.0)]
         with k.loop(0, features, carry=scores) as feature:
             scores[0] = k.fma(staged[feature], key.broadcast(at(op.key, position, feature)), scores[0])
         score = scores[0]
         if op.mask and mask:
-            score = softmax.with_mask(op, score, mask.gather([at(op.mask, position, n) for n in own]))
+            score = softmax.with_mask(op, score, mask.gather([at(op.mask, position, n) for n in query_rows]))
         if op.causal:
-            score = k.where(k.first_lanes(k.max(position, own[0]) - own[0]), -math.inf, score)
+            score = k.where(k.first_lanes(k.max(position, query_rows[0]) - query_rows[0]), -math.inf, score)
         score = k.choose(k.less(block + thread, stop), score, -math.inf)
 
-        peak = at_least(state[0], reduce_group(k, thread, score, at_least))
-        weights[thread] = k.exp(score - peak)
+        maximum = at_least(state[0], reduce_group(k, thread, score, at_least))
+        weights[thread] = k.exp(score - maximum)
         k.barrier()
-        decay = k.exp(state[0] - peak)
-        sums = [softmax.decayed(op, total, decay) for total in state[1:]]
-        with k.loop(0, k.min(stop - block, _BLOCK), carry=sums) as n:
+        decay = k.exp(state[0] - maximum)
+        acc = [softmax.decayed(op, total, decay) for total in state[1:]]
+        with k.loop(0, k.min(stop - block, _BLOCK), carry=acc) as n:
             weight = weights[n]
-            sums[0] += weight
-            for i, feature in enumerate(mine, 1):
-                sums[i] = k.fma(weight, value.broadcast(at(op.value, block + n, feature)), sums[i])
-        state[:] = [peak, *sums]
+            acc[0] += weight
+            for i, feature in enumerate(own_features, 1):
+                acc[i] = k.fma(weight, value.broadcast(at(op.value, block + n, feature)), acc[i])
+        state[:] = [maximum, *acc]
 
-    for i, feature in enumerate(mine):
-        places = [((batch * queries + query) * heads + head) * outputs + feature for query in own]
-        count = k.pick(k.less(thread + i * _BLOCK, outputs), queries - own[0], 0)
+    for i, feature in enumerate(own_features):
+        places = [((batch * queries + query) * heads + head) * outputs + feature for query in query_rows]
+        count = k.pick(k.less(thread + i * _BLOCK, outputs), queries - query_rows[0], 0)
         result.scatter(places, softmax.normalized(op, state[2 + i], state[1]), count)

@@ -1,7 +1,7 @@
-"""The matrix product behind linear layers and convolutions.
+"""Generates the GEMM behind linear layers and convolutions.
 
-A thread keeps the sums of a few rows and four columns in registers, and neighbouring threads read neighbouring
-weights. Where that leaves too few threads to hide the memory's latency, several share each tile's depth.
+A thread keeps accumulators for mr rows and four columns in registers, and neighbouring threads read neighbouring
+weights. Where that leaves too few threads to hide the memory's latency, several threads split each tile's K.
 """
 
 from __future__ import annotations
@@ -23,24 +23,24 @@ from runner.graph.ops.panels import PANEL, panel_count
 from runner.graph.sizes import Size, least
 
 _BUSY_THREADS = 50_000
-_USUAL_ROWS = 128
-_SHORTEST_SHARE = 32
-_SHARERS = (2, 4, 8, 16, 32)
+_ASSUMED_M = 128
+_MIN_K_SLICE = 32
+_K_SPLITS = (2, 4, 8, 16, 32)
 _STEPS_IN_FLIGHT = 2
-# The most products that go into one running total. A longer sum is taken in blocks.
-_SERIAL_DEPTH = 768
+# An accumulator takes at most this many terms. A longer sum is taken in blocks.
+_MAX_SERIAL_K = 768
 
 Locate = Callable[[Offset, Offset], tuple[Offset, Condition | bool]]
-"""From a row and a tap to the position of their run in the input, and whether that is inside the image."""
+"""Maps a row and a tap to the position of their run in the input, and to whether that is inside the image."""
 
 
 @dataclass(frozen=True)
 class ShaderGemm:
-    """For each group, [rows, taps * run] times [taps * run, columns]. A run's elements are adjacent in the input."""
+    """Describes each group's GEMM of [M, K] by [K, N], where K is taps * run. A run is contiguous in the input."""
 
     groups: int
-    rows: Size
-    columns: int
+    M: Size
+    N: int
     taps: int
     run: int
     positions: Size
@@ -49,99 +49,97 @@ class ShaderGemm:
 
 @dataclass(frozen=True)
 class ShaderSchedule:
-    """A workgroup's threads are [sharers, down, across]."""
+    """Lays out a workgroup's threads as [split_k, down, across]. Each thread computes `mr` rows."""
 
-    tile_rows: int
-    sharers: int
+    mr: int
+    split_k: int
     down: int
     across: int
 
 
 def linear(k: Shader, op: Linear) -> None:
-    _multiply(k, op, ShaderGemm(1, op.rows, op.columns, 1, op.depth, op.rows, lambda row, tap: (row, True)))
+    _multiply(k, op, ShaderGemm(1, op.M, op.N, 1, op.K, op.M, lambda row, tap: (row, True)))
 
 
 def convolution(k: Shader, op: Convolution) -> None:
     window, groups = op.window, op.groups
-    positions, locate = window.batch * window.image[0] * window.image[1], partial(pixel_under, k, window)
-    product = ShaderGemm(
-        groups, window.pixels, op.filters // groups, window.taps, op.channels // groups, positions, locate
-    )
-    _multiply(k, op, product)
+    N, run, locate = op.filters // groups, op.channels // groups, partial(pixel_under, k, window)
+    _multiply(k, op, ShaderGemm(groups, window.pixels, N, window.taps, run, window.input_pixels, locate))
 
 
-def choose_schedule(product: ShaderGemm, knobs: Knobs) -> ShaderSchedule:
-    rows = product.rows if isinstance(product.rows, int) else max(least(product.rows), _USUAL_ROWS)
-    vectors = ceil_div(product.columns, LANES)
-    tile_rows = 8 if product.groups * rows * vectors >= 8 * _BUSY_THREADS else max(1, min(4, rows))
-    tiles, depth = product.groups * ceil_div(rows, tile_rows) * vectors, product.taps * product.run
-    shares = [1, *(n for n in _SHARERS if product.run % (n * LANES) == 0 and depth >= n * _SHORTEST_SHARE)]
-    sharers = knobs("sharers", next((n for n in shares if tiles * n >= _BUSY_THREADS), shares[-1]), shares)
-    tile_rows = knobs("tile_rows", tile_rows, (n for n in (1, 2, 4, 8, 16) if n <= rows))
-    across = min(knobs("across", 16, (4, 8, 32)), THREADS // sharers, 1 << (vectors - 1).bit_length())
+def choose_schedule(shape: ShaderGemm, knobs: Knobs) -> ShaderSchedule:
+    M = shape.M if isinstance(shape.M, int) else max(least(shape.M), _ASSUMED_M)
+    vectors = ceil_div(shape.N, LANES)
+    mr = 8 if shape.groups * M * vectors >= 8 * _BUSY_THREADS else max(1, min(4, M))
+    tiles, K = shape.groups * ceil_div(M, mr) * vectors, shape.taps * shape.run
+    splits = [1, *(n for n in _K_SPLITS if shape.run % (n * LANES) == 0 and n * _MIN_K_SLICE <= K)]
+    split_k = knobs("sharers", next((n for n in splits if tiles * n >= _BUSY_THREADS), splits[-1]), splits)
+    mr = knobs("tile_rows", mr, (n for n in (1, 2, 4, 8, 16) if n <= M))
+    across = min(knobs("across", 16, (4, 8, 32)), THREADS // split_k, 1 << (vectors - 1).bit_length())
 
     def cost(settings: Mapping[str, Setting]) -> float:
-        """Loads for each multiply-add, over the share of the device that is busy."""
+        """Estimates the time as the loads for each multiply-add, divided by how busy the device is."""
         height = int(settings["tile_rows"])
-        threads = product.groups * ceil_div(rows, height) * vectors * int(settings["sharers"])
+        threads = shape.groups * ceil_div(M, height) * vectors * int(settings["sharers"])
         return (1 + 2 / height) / math.sqrt(min(1, threads / _BUSY_THREADS))
 
     knobs.cost = cost
-    return ShaderSchedule(tile_rows, sharers, THREADS // sharers // across, across)
+    return ShaderSchedule(mr, split_k, THREADS // split_k // across, across)
 
 
-def _multiply(k: Shader, op: Linear | Convolution, product: ShaderGemm) -> None:
-    plan, depth, channels = choose_schedule(product, k.knobs), product.taps * product.run, product.groups * product.run
-    group_size, vectors = panel_count(product.columns) * PANEL * depth, ceil_div(product.columns, LANES)
-    x, weights = k.bind(product.positions * channels), k.bind(product.groups * group_size, ELEMENTS[op.packing.storage])
+def _multiply(k: Shader, op: Linear | Convolution, shape: ShaderGemm) -> None:
+    schedule, K, channels = choose_schedule(shape, k.knobs), shape.taps * shape.run, shape.groups * shape.run
+    group_size, vectors = panel_count(shape.N) * PANEL * K, ceil_div(shape.N, LANES)
+    x, weights = k.bind(shape.positions * channels), k.bind(shape.groups * group_size, ELEMENTS[op.packing.storage])
     results = Results(k, op)
 
-    grid = (product.groups, ceil_div(product.rows, plan.down * plan.tile_rows), ceil_div(vectors, plan.across))
+    grid = (shape.groups, ceil_div(shape.M, schedule.down * schedule.mr), ceil_div(vectors, schedule.across))
     (group, block_down, block_across), thread = k.workgroups(*grid)
-    sharer, down, across = unravel(thread, (plan.sharers, plan.down, plan.across))
-    first_row, vector = (block_down * plan.down + down) * plan.tile_rows, block_across * plan.across + across
+    k_slice, down, across = unravel(thread, (schedule.split_k, schedule.down, schedule.across))
+    first_row, vector = (block_down * schedule.down + down) * schedule.mr, block_across * schedule.across + across
     # A thread beyond an edge reads the last row or column, and stores nothing.
-    rows = [k.min(first_row + i, product.rows - 1) for i in range(plan.tile_rows)]
+    rows = [k.min(first_row + i, shape.M - 1) for i in range(schedule.mr)]
     column = k.min(vector, vectors - 1) * LANES
-    panel = group * group_size + column // PANEL * (depth * PANEL) + column % PANEL
+    panel = group * group_size + column // PANEL * (K * PANEL) + column % PANEL
 
-    step = LANES if k.is_aligned and product.run % LANES == 0 else 1
-    stride = plan.sharers * step
-    unroll = _STEPS_IN_FLIGHT if product.run % (stride * _STEPS_IN_FLIGHT) == 0 else 1
-    sums = [k.vector(0.0)] * plan.tile_rows
-    with summing_loop(k, 0, product.taps, 1, sums, max(1, _SERIAL_DEPTH * plan.sharers // product.run)) as tap:
-        places = [product.locate(row, tap) for row in rows]
-        starts = [(position * channels + group * product.run, is_inside) for position, is_inside in places]
-        with summing_loop(k, 0, product.run, stride * unroll, sums, _SERIAL_DEPTH // (step * unroll)) as base:
-            for at in (base + sharer * step + n * stride for n in range(unroll)):
-                right = [weights.load(panel + (tap * product.run + at + n) * PANEL) for n in range(step)]
+    step = LANES if k.is_aligned and shape.run % LANES == 0 else 1
+    stride = schedule.split_k * step
+    unroll = _STEPS_IN_FLIGHT if shape.run % (stride * _STEPS_IN_FLIGHT) == 0 else 1
+    acc = [k.vector(0.0)] * schedule.mr
+    with summing_loop(k, 0, shape.taps, 1, acc, max(1, _MAX_SERIAL_K * schedule.split_k // shape.run)) as tap:
+        places = [shape.locate(row, tap) for row in rows]
+        starts = [(position * channels + group * shape.run, is_inside) for position, is_inside in places]
+        with summing_loop(k, 0, shape.run, stride * unroll, acc, _MAX_SERIAL_K // (step * unroll)) as base:
+            for at in (base + k_slice * step + n * stride for n in range(unroll)):
+                b = [weights.load(panel + (tap * shape.run + at + n) * PANEL) for n in range(step)]
                 for i, (start, is_inside) in enumerate(starts):
-                    left = k.choose(is_inside, x.load(start + at) if step > 1 else x.broadcast(start + at), 0.0)
+                    a = k.choose(is_inside, x.load(start + at) if step > 1 else x.broadcast(start + at), 0.0)
                     for n in range(step):
-                        sums[i] = k.fma(k.splat(k.lane(left, n)), right[n], sums[i])
+                        acc[i] = k.fma(k.splat(k.lane(a, n)), b[n], acc[i])
 
-    totals = _across_sharers(k, plan, thread, sums)
-    count, is_mine = k.lanes_from(column, product.columns), k.both(k.less(vector, vectors), k.less(sharer, 1))
+    totals = _reduce_split_k(k, schedule, thread, acc)
+    count, is_mine = k.lanes_from(column, shape.N), k.both(k.less(vector, vectors), k.less(k_slice, 1))
     for i, total in enumerate(totals):
-        finish = partial(_finish, results, rows[i], group * product.columns + column, total, count)
-        k.branch(k.both(is_mine, k.less(first_row + i, product.rows)), finish)
+        finish = partial(_finish, results, rows[i], group * shape.N + column, total, count)
+        k.branch(k.both(is_mine, k.less(first_row + i, shape.M)), finish)
 
 
-def _across_sharers(k: Shader, plan: ShaderSchedule, thread: Offset, sums: list[Vector]) -> list[Callable[[], Vector]]:
-    """For the first of a tile's sharers to call."""
-    if plan.sharers == 1:
-        return [partial(k.vector, total) for total in sums]
-    board = k.shared(THREADS * len(sums))
-    for i, total in enumerate(sums):
-        board[i * THREADS + thread] = total
+def _reduce_split_k(
+    k: Shader, schedule: ShaderSchedule, thread: Offset, acc: list[Vector]
+) -> list[Callable[[], Vector]]:
+    """Returns a function for each row that adds up the split-K partial sums. Only a tile's first thread calls it."""
+    if schedule.split_k == 1:
+        return [partial(k.vector, total) for total in acc]
+    shared = k.shared(THREADS * len(acc))
+    for i, total in enumerate(acc):
+        shared[i * THREADS + thread] = total
     k.barrier()
 
     def total_of(i: int) -> Vector:
-        return sum(
-            (board[i * THREADS + thread + n * (THREADS // plan.sharers)] for n in range(1, plan.sharers)), sums[i]
-        )
+        others = (shared[i * THREADS + thread + n * (THREADS // schedule.split_k)] for n in range(1, schedule.split_k))
+        return sum(others, acc[i])
 
-    return [partial(total_of, i) for i in range(len(sums))]
+    return [partial(total_of, i) for i in range(len(acc))]
 
 
 def _finish(results: Results, row: Offset, column: Offset, total: Callable[[], Vector], count: Offset) -> None:

@@ -1,4 +1,4 @@
-"""Layer normalisation: a workgroup for each row."""
+"""Generates layer and RMS normalisation, with a workgroup for each row."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from runner.codegen.kernels.summation import summing_loop
 from runner.codegen.kernels.vulkan.shader import LANES, THREADS, Shader, reduce_group
 from runner.graph.ops.normalization import LayerNorm
 
-_FEWEST_THREADS = 32
+_MIN_THREADS = 32
 
 
 def layer_norm(k: Shader, op: LayerNorm) -> None:
     x, results = k.bind(op.size), Results(k, op)
-    threads = min(THREADS, max(_FEWEST_THREADS, 1 << (ceil_div(op.columns, LANES) - 1).bit_length()))
+    threads = min(THREADS, max(_MIN_THREADS, 1 << (ceil_div(op.columns, LANES) - 1).bit_length()))
     (row,), thread = k.workgroups(op.rows, threads=threads)
     columns = (thread * LANES, op.columns, threads * LANES)
 

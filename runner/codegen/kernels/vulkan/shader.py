@@ -1,4 +1,4 @@
-"""The emitter for a GPU: its code is that of one thread, among a workgroup of them that shares some memory."""
+"""Extends the emitter for a GPU. The code is that of one thread, in a workgroup of threads that share some memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from runner.graph.sizes import Size, larger, product
 LANES = 4
 THREADS = 128
 
-_MOST_GROUPS = 65535  # Along one axis of the grid.
+_MAX_GROUPS = 65535  # Vulkan guarantees this many workgroups along each axis of the grid.
 _STORAGE = "strided<[1], offset: ?>, #hal.descriptor_type<storage_buffer>"
 
 
@@ -22,8 +22,8 @@ class Shader(Kernel):
         self.is_aligned, self.threads = is_aligned, THREADS
 
     def bind(self, size: Size, element: str = "f32") -> Storage:
-        # IREE lowers a binding only if its type has an offset just where it has one, which it decides later.
-        # An offset that it cannot see through makes that always so.
+        # IREE can lower a binding only if its type has an offset exactly when the binding does, which it decides later.
+        # An offset that it cannot fold away makes sure that the binding always has one.
         zero = self.op(f"util.optimization_barrier {self.index(0)} : index")
         subspan, views = f"stream.binding.subspan %binding{self._bindings}[{zero}] : !stream.binding", []
         for item, count in ((element, size), (f"vector<{LANES}x{element}>", size // LANES)):
@@ -37,9 +37,9 @@ class Shader(Kernel):
         return Shared(self, self.op(f"memref.alloc() : {memref}"), memref)
 
     def workgroups(self, *counts: Size, threads: int = THREADS) -> tuple[list[Offset], Index]:
-        """Makes the dispatch a grid of workgroups. Gives this one's place in it, and this thread's place in that."""
+        """Makes the dispatch a grid of workgroups. Returns this workgroup's coordinates and this thread's index."""
         total, self.threads = product(counts), threads
-        down = larger(1, ceil_div(total, _MOST_GROUPS))
+        down = larger(1, ceil_div(total, _MAX_GROUPS))
         self.grid = (across := ceil_div(total, down), down)
         x, y = (self.in_grid("id", axis) for axis in (0, 1))
         # The few that are left over repeat the last one's work, since all of a group must reach its barriers.
@@ -47,7 +47,7 @@ class Shader(Kernel):
         return unravel(position, counts), Index(self, self.op("gpu.thread_id x"))
 
     def tasks(self, *counts: Size) -> list[Offset]:
-        """A task for each thread. Those that are left over repeat the last."""
+        """Gives each thread one task, and returns its coordinates. Threads that are left over repeat the last task."""
         total = product(counts)
         (group,), thread = self.workgroups(ceil_div(total, THREADS))
         return unravel(self.min(group * THREADS + thread, total - 1), counts)
@@ -56,7 +56,7 @@ class Shader(Kernel):
         self.line("gpu.barrier")
 
     def lanes_from(self, start: Offset, stop: int) -> Offset:
-        """The `count` of a vector at `start` in rows of `stop` elements: LANES itself only if it can load whole."""
+        """Returns the `count` for a vector at `start` in rows of `stop` elements. It is LANES if it can load whole."""
         if self.is_aligned and stop % LANES == 0:
             return LANES
         return Index(self, self.index(self.min(stop - start, LANES)))
@@ -72,16 +72,14 @@ class Shader(Kernel):
         return Condition(self, self.op(f"arith.andi {a}, {b} : i1"))
 
     def first_lanes(self, count: Offset) -> str:
-        tests = ", ".join(
-            self.op(f"arith.cmpi slt, {self.index(n)}, {self.index(count)} : index") for n in range(LANES)
-        )
-        return self.op(f"vector.from_elements {tests} : {self.mask_type}")
+        tests = [self.op(f"arith.cmpi slt, {self.index(n)}, {self.index(count)} : index") for n in range(LANES)]
+        return self.op(f"vector.from_elements {', '.join(tests)} : {self.mask_type}")
 
     def lane(self, vector: Vector, number: int) -> str:
         return self.op(f"vector.extract {vector}[{number}] : f32 from {self.vector_type}")
 
     def exp(self, x: Vector) -> Vector:
-        """A GPU's compiler may reassociate sums, which would undo the rounding that the CPU's version rests on."""
+        """Uses the GPU's own exp. Its compiler may reassociate sums, which would break the CPU version's rounding."""
         return self.where_less(x, -87.0, 0.0, self.vector_op(f"math.exp {x}"))
 
     @property
@@ -91,12 +89,12 @@ class Shader(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Storage(Buffer):
-    """A binding. With a `count` of LANES itself an access is one instruction, and its offset must be a multiple."""
+    """Addresses a storage buffer. An access of all LANES is one instruction, and needs an offset that LANES divides."""
 
     vectors: Buffer
 
     def load(self, offset: Offset, count: Offset | None = None) -> Vector:
-        """Lanes past `count` repeat the last."""
+        """Loads a vector, in which the lanes past `count` repeat the last one that exists."""
         k = self.kernel
         if count is not None and count != LANES:
             return self.gather([offset + k.min(lane, count - 1) for lane in range(LANES)])
@@ -124,7 +122,7 @@ class Storage(Buffer):
 
 @dataclass(frozen=True)
 class Shared:
-    """Vectors that a workgroup's threads exchange, with a barrier between one's write and another's read."""
+    """Holds vectors in a workgroup's shared memory. A barrier must separate one thread's write from another's read."""
 
     kernel: Shader
     name: str
@@ -139,13 +137,13 @@ class Shared:
 
 
 def reduce_group(k: Shader, thread: Index, own: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    """Every thread gets the whole workgroup's result, in two steps of about the root of its size."""
+    """Combines all threads' vectors and returns the result to each, in two steps of about sqrt(threads) terms."""
     width = 1 << (k.threads.bit_length() // 2)
     for first, count, stride in ((thread // width * width, width, 1), (thread % width, k.threads // width, width)):
-        board = k.shared(k.threads)
-        board[thread] = own
+        shared = k.shared(k.threads)
+        shared[thread] = own
         k.barrier()
-        own = board[first]
+        own = shared[first]
         for n in range(1, count):
-            own = combine(own, board[first + n * stride])
+            own = combine(own, shared[first + n * stride])
     return own

@@ -1,4 +1,4 @@
-"""The NEON code itself, in IREE's aarch64 runtime under qemu-user. scripts/test-arm runs it."""
+"""Runs the NEON code itself, in IREE's aarch64 runtime under qemu-user. scripts/test-arm starts it."""
 
 import os
 import subprocess
@@ -18,7 +18,7 @@ def winograd():
     return models.side_by_side((models.channels_last(torch.nn.Conv2d(64, 64, 3, padding=1)), (1, 28, 27, 64)))
 
 
-@pytest.mark.parametrize("make", [models.products, models.windows, models.attentions, winograd])
+@pytest.mark.parametrize("make", [models.gemms, models.windows, models.attentions, winograd])
 def test_kernels(make):
     model, inputs = make()
     with torch.no_grad():

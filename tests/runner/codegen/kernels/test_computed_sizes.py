@@ -1,4 +1,4 @@
-"""Kernels whose sizes are formulas of the inputs' dimensions, on results that are first filled with NaN."""
+"""Tests kernels whose sizes are formulas of the inputs' dimensions, on results that are first filled with NaN."""
 
 import itertools
 from unittest import mock
@@ -33,7 +33,7 @@ def example():
 
 
 def images():
-    """Between them, their numbers of pixels leave every remainder that an even side allows of a tile of rows."""
+    """Returns images whose pixel counts leave every remainder of a row tile that even sides allow."""
     sizes = [(1, *sides) for sides in itertools.combinations_with_replacement(range(3, 15, 2), 2)]
     return [torch.randn(batch, 3, *sides) for batch, *sides in [*sizes, (3, 10, 7), (1, 64, 64)]]
 
@@ -51,7 +51,7 @@ def test_float_kernels(unit):
 
 
 def doubled(x):
-    """With even sides, like a transposed convolution's result, and with no arithmetic that could round otherwise."""
+    """Returns an image with even sides, like a transposed convolution's result, without any arithmetic."""
     return torch.cat([torch.cat([x[:, :, ::2]] * 2, 2)[..., ::2]] * 2, 3)
 
 
@@ -91,7 +91,7 @@ def test_a_skipped_tile_is_nan_even_where_the_last_call_left_the_right_answer(mo
 
 
 def test_scratch_that_is_read_before_it_is_written_is_nan(monkeypatch):
-    """Plants a fault: attention does not clear its sums."""
+    """Plants a fault: attention does not clear its accumulators."""
     store = Buffer.store
 
     def unless_zero(buffer, offset, vector, count=None):

@@ -1,4 +1,4 @@
-"""One build of each kernel, called at many sizes: every remainder of a tile, and several blocks and tasks."""
+"""Builds each kernel once and calls it at many sizes: every remainder of a tile, and several blocks and tasks."""
 
 from unittest import mock
 

@@ -12,13 +12,13 @@ ACTIVATIONS = [nn.Identity(), nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), 
 BOOLEANS = (False, True)
 
 
-def linear(rows, columns, depth, bias, activation, residual):
+def linear(M, N, K, bias, activation, residual):
     model = Lambda(
         lambda m, x, skip: m.activation(m.layer(x)) + skip if residual else m.activation(m.layer(x)),
-        layer=nn.Linear(depth, columns, bias),
+        layer=nn.Linear(K, N, bias),
         activation=activation,
     )
-    return model, torch.randn(rows, depth), torch.randn(rows, columns)
+    return model, torch.randn(M, K), torch.randn(M, N)
 
 
 @each_unit
@@ -28,8 +28,8 @@ def test_linear(unit):
         (1, 1000, 33, True, nn.ReLU(), False, AVX2),  # One row, in wide tiles.
         (1, 1, 1, False, nn.Identity(), True, AVX512),
         (2, 77, 5, True, nn.GELU(), True, SSE),
-        (197, 70, 1600, True, nn.GELU(), True, AVX2),  # Depth blocks, and tasks both ways.
-        (29, 50, 1543, True, nn.SiLU(), True, AVX512),  # A prime depth, too long for one block.
+        (197, 70, 1600, True, nn.GELU(), True, AVX2),  # K blocks, and tasks both ways.
+        (29, 50, 1543, True, nn.SiLU(), True, AVX512),  # A prime K, too long for one block.
         (29, 83, 1024, True, nn.ReLU(), True, AVX512),  # Rows in one cache set, and so in low, wide tiles.
         (23, 35, 1540, False, nn.Hardswish(), False, NEON),
     ]
@@ -62,7 +62,7 @@ def test_convolution(unit):
     examples = [
         (1, 1, 3, 64, (40, 36), (7, 7), (2, 2), (3, 3), (1, 1), nn.ReLU(), AVX2),  # A stem.
         (2, 1, 40, 24, (9, 9), (1, 1), (1, 1), (0, 0), (1, 1), nn.ReLU(), AVX512),
-        (1, 1, 300, 20, (9, 9), (3, 3), (2, 2), (1, 1), (1, 1), nn.Identity(), SSE),  # Runs longer than a depth block.
+        (1, 1, 300, 20, (9, 9), (3, 3), (2, 2), (1, 1), (1, 1), nn.Identity(), SSE),  # Runs longer than a K block.
         (1, 1, 120, 20, (9, 9), (3, 3), (1, 1), (0, 0), (2, 2), nn.Identity(), NEON),  # Several runs in a block.
         (1, 1, 3, 33, (32, 32), (16, 16), (16, 16), (0, 0), (1, 1), nn.Identity(), AVX2),  # Patches.
     ]

@@ -1,4 +1,4 @@
-"""The 8-bit kernels against the simulation, on single layers, where the two cannot drift apart."""
+"""Compares the 8-bit kernels with the simulation, on single layers, where the two cannot drift apart."""
 
 from unittest import mock
 
@@ -34,8 +34,8 @@ def layers():
 
 def simulated(model, inputs, **settings):
     options = Options(dtype="int8", **settings)
-    subject = unit_of(capture(model, Arguments(inputs), options), options)
-    return list(map(torch.from_numpy, subject.reference.simulated([x.numpy() for x in inputs])))
+    unit = unit_of(capture(model, Arguments(inputs), options), options)
+    return list(map(torch.from_numpy, unit.reference.simulated([x.numpy() for x in inputs])))
 
 
 @pytest.mark.parametrize("target", [BEST, *thorough(*OTHERS)], ids=lambda target: target.name)

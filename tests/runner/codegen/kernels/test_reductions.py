@@ -20,17 +20,17 @@ def test_sums_and_softmaxes(unit):
     check_shapes(sums, choices, examples, ["Sum", "RunningSum", "Softmax", "Softmax"], unit)
 
 
-def product(batch, rows, depth, columns, is_transposed):
+def gemm(batch, M, K, N, is_transposed):
     if is_transposed:
-        return lambda a, b: a.mT @ b.mT, torch.randn(batch, depth, rows), torch.randn(batch, columns, depth)
-    return lambda a, b: a @ b[..., 1:], torch.randn(batch, rows, depth), torch.randn(batch, depth, columns + 1)
+        return lambda a, b: a.mT @ b.mT, torch.randn(batch, K, M), torch.randn(batch, N, K)
+    return lambda a, b: a @ b[..., 1:], torch.randn(batch, M, K), torch.randn(batch, K, N + 1)
 
 
 @each_unit
-def test_long_products(unit):
+def test_gemms_with_a_long_k(unit):
     choices = range(1, 4), range(2, 40), range(1025, 1300), range(2, 70), (False, True)
     examples = [(1, 1, 9000, 1, False, AVX2), (2, 14, 1536, 64, False, AVX512)]
-    check_shapes(product, choices, examples, ["BatchedProduct"], unit)
+    check_shapes(gemm, choices, examples, ["BatchedProduct"], unit)
 
 
 def test_infinities_and_nan_go_where_they_do_in_pytorch():

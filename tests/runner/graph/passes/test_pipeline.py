@@ -1,4 +1,4 @@
-"""What whole blocks become. `rewritten` also checks that each still computes the same."""
+"""Tests which kernels whole blocks become. `rewritten` also checks that each block still computes the same."""
 
 import pytest
 import torch
@@ -31,7 +31,7 @@ def test_an_encoder_layer_is_seven_kernels_with_no_copy_between_them():
         "LayerNorm",
     ]
     _, projections, attention, out, _, up, down, _ = result.fused
-    assert projections.columns == 3 * 32
+    assert projections.N == 3 * 32
     assert [view.offset for view in (attention.query, attention.key, attention.value)] == [0, 32, 64]
     assert attention.mask.extent == MASK.numel()
     assert (steps(out), steps(up), steps(down)) == (["add", "add"], ["add", "gelu"], ["add", "add"])
@@ -51,7 +51,7 @@ def test_a_decoder_is_causal_and_its_written_out_gelu_is_fused():
 def test_grouped_heads_are_not_repeated_and_a_gate_is_fused():
     model = transformers.LlamaModel(transformers.LlamaConfig(**SIZES, num_key_value_heads=2, use_cache=False)).eval()
     result = rewritten(model, IDS, MASK)
-    assert result.fused[result.kernels.index("Linear")].columns == 32 + 16 + 16
+    assert result.fused[result.kernels.index("Linear")].N == 32 + 16 + 16
     assert result.fused[result.kernels.index("Attention")].key.shape[1] == 2
     assert "sigmoid" not in result.others
 
@@ -60,7 +60,7 @@ def test_projections_merge_when_only_some_have_a_bias():
     model = Lambda(
         lambda m, x: [layer(x).view(5, 2, -1) * 2 for layer in (m.a, m.b)], a=nn.Linear(8, 6, False), b=nn.Linear(8, 4)
     )
-    assert [op.columns for op in rewritten(model, torch.randn(5, 8)).fused] == [10]
+    assert [op.N for op in rewritten(model, torch.randn(5, 8)).fused] == [10]
 
 
 def test_a_residual_network_stays_channels_last_with_batch_norm_folded():
@@ -116,7 +116,7 @@ def test_an_operand_of_any_broadcast_shape_is_right(shape):
     assert ("div" in result.others) == (shape in [(1, 3, 5), (2, 1, 1), (4, 2, 3, 5)])
 
 
-def test_every_spelling_of_a_product_with_a_weight_is_a_kernel():
+def test_every_spelling_of_a_gemm_with_a_weight_is_a_kernel():
     model = Lambda(
         lambda m, x: (x @ m.a, torch.addmm(x[0, :, :1], x[0], m.b), torch.einsum("brd,cd->brc", x, m.c)),
         **{name: torch.randn(4, 4) for name in "abc"},

@@ -15,7 +15,7 @@ def heads():
 
 
 def blinding():
-    """The first sample's queries see no key at all."""
+    """Returns a mask under which the first sample's queries see no key at all."""
     return torch.arange(7) < torch.tensor([0, 4]).view(2, 1, 1, 1)
 
 

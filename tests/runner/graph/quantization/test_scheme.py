@@ -1,4 +1,4 @@
-"""--dtype int8, as a user meets it."""
+"""Tests --dtype int8 as a user meets it."""
 
 import json
 from pathlib import Path
@@ -22,7 +22,7 @@ from tests.support import assert_close, mlp, tankrun
 X = torch.linspace(-1, 1, 40).reshape(5, 8).sin()
 
 
-def subject(model, *inputs, quant=None, **settings):
+def int8_unit(model, *inputs, quant=None, **settings):
     if quant is not None:
         Path("quant.json").write_text(quant if isinstance(quant, str) else json.dumps(quant))
     options = Options(dtype="int8", quant_file=None if quant is None else "quant.json", **settings)
@@ -50,7 +50,7 @@ def narrow_file():
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch):
-    monkeypatch.setattr("runner.codegen.kernels.cpu.integer.HIGHEST", 127)
+    monkeypatch.setattr("runner.codegen.kernels.cpu.integer.MAX_CODE", 127)
     with pytest.raises(VerificationError, match="against a simulation of int8"):
         runner.compile(nn.Linear(8, 4), X, dtype="int8", activation_ranges="calibrated")
 
@@ -71,22 +71,25 @@ def test_calibration_takes_the_whole_file_and_new_ranges_need_no_compile(compile
 
 def test_ranges_are_found_in_each_call_or_calibrated_as_asked():
     layer, x = nn.Linear(8, 4), [X.numpy() * 9]
-    found, clamped = (subject(layer, X, activation_ranges=how).reference for how in ("dynamic", "calibrated"))
-    errors = [abs(own.simulated(x)[0] - layer(X * 9).detach().numpy()).max() for own in (found, clamped)]
+    dynamic, clamped = (int8_unit(layer, X, activation_ranges=how).reference for how in ("dynamic", "calibrated"))
+    errors = [abs(own.simulated(x)[0] - layer(X * 9).detach().numpy()).max() for own in (dynamic, clamped)]
     assert errors[0] < 0.1 < 1 < errors[1]
 
 
-def test_a_file_gives_a_layers_grid_its_weights_steps_and_its_precision():
+def test_a_file_gives_a_layers_qparams_its_weight_scales_and_its_precision():
     model = mlp()
     info = {"1": {"scale": 0.25, "zero_point": 3}, "2.weight": {"per_channel": True, "sym": True, "scale": [0.125] * 4}}
-    built = subject(model, X, quant={"quant_info": info, "op_info": {"0": {"data_type": "FLOAT32"}}})
+    built = int8_unit(model, X, quant={"quant_info": info, "op_info": {"0": {"data_type": "FLOAT32"}}})
     with torch.no_grad():
         expected = (model[:2](X) * 4).round() / 4 @ ((model[2].weight * 8).round() / 8).T + model[2].bias
     assert_close(torch.from_numpy(built.reference.simulated([X.numpy()])[0]), expected)
-    plan = built.rewrite(fallback_order(Options(dtype="int8"))[0])
-    values = {spec.name: torch.from_numpy(array) for spec, array in zip(plan.weight_specs, plan.weights(), strict=True)}
-    (placeholder,) = plan.graph.find_nodes(op="placeholder")
-    assert_close(evaluate(outputs_of(plan.graph), values | {placeholder.name: X})[0], expected)
+    rewritten = built.rewrite(fallback_order(Options(dtype="int8"))[0])
+    values = {
+        spec.name: torch.from_numpy(array)
+        for spec, array in zip(rewritten.weight_specs, rewritten.weights(), strict=True)
+    }
+    (placeholder,) = rewritten.graph.find_nodes(op="placeholder")
+    assert_close(evaluate(outputs_of(rewritten.graph), values | {placeholder.name: X})[0], expected)
     assert [op.__name__ for op in kernels(built)] == ["linear", "quantize", "integer_product"]
 
 
@@ -117,7 +120,7 @@ def test_a_file_names_an_onnx_models_own_tensors(capfd):
 )
 def test_a_bad_file_is_a_clear_error(quant, message):
     with pytest.raises(UsageError, match=message):
-        subject(mlp(), X, quant=quant).digests()
+        int8_unit(mlp(), X, quant=quant).digests()
 
 
 @pytest.mark.thorough
