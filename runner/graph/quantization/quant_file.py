@@ -40,7 +40,7 @@ class _Op(msgspec.Struct):
     data_type: Literal["INT8", "FLOAT32"]
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
+class _QuantFile(msgspec.Struct, forbid_unknown_fields=True):
     quant_info: dict[str, Any] = {}
     op_info: dict[str, Any] = {}
 
@@ -48,7 +48,8 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 def read(path: Path, source: Decomposed, input_names: list[str], base: Scheme) -> Scheme:
     """Returns `base` with the file's entries applied. Entries for tensors that no layer reads are ignored."""
     try:
-        file = _checked(textfiles.parse_json(textfiles.read(path, "quantization file", _MAX_BYTES)), _File, path, "It")
+        parsed = textfiles.parse_json(textfiles.read(path, "quantization file", _MAX_BYTES))
+        file = _checked(parsed, _QuantFile, path, "It")
     except ValueError as error:
         raise UsageError(f"The quantization file {path} is not JSON: {error}.") from error
     tensors = {name: _checked(entry, _Tensor, path, f"`{name}`") for name, entry in file.quant_info.items()}
