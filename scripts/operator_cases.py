@@ -171,18 +171,18 @@ def run(names: Sequence[str], dtype: str, count: int, seed: int, *, fall_back: b
     with warnings.catch_warnings(action="ignore"):
         samples = {name: [] if family_left_out(name) else samples_of(name, dtype, count, seed) for name in names}
         every = [sample for own in samples.values() for sample in own]
-        attempt = judge if len(names) == 1 else _build_and_compare
+        attempt = outcome_of if len(names) == 1 else _build_and_compare
         verdict = attempt(every, fall_back=fall_back) if every else (LEFT_OUT, "")
     no_sample = "every sample is random, or fails in eager on a CPU"
     left_out = {name: (LEFT_OUT, family_left_out(name) or no_sample) for name in names}
     return [Result(name, dtype, *(verdict if own else left_out[name]), len(own)) for name, own in samples.items()]
 
 
-def judge(samples: Sequence[Sample], *, fall_back: bool) -> tuple[str, str]:
+def outcome_of(samples: Sequence[Sample], *, fall_back: bool) -> tuple[str, str]:
     """Returns the outcome and its cause. It bisects after a refusal, which could hide another sample's wrong answer."""
     outcome, detail = _build_and_compare(samples, fall_back=fall_back)
     if outcome in (REFUSED, DATA_DEPENDENT) and len(samples) > 1:
-        halves = [judge(half, fall_back=fall_back) for half in (samples[::2], samples[1::2])]
+        halves = [outcome_of(half, fall_back=fall_back) for half in (samples[::2], samples[1::2])]
         return max([(outcome, detail), *halves], key=lambda verdict: OUTCOMES.index(verdict[0]))
     return outcome, detail
 

@@ -148,7 +148,7 @@ def search_from(task: TuningTask, start: KernelConfig, start_gain: float, trials
         slow_knobs(name, setting, knobs.offered[name])  # type: ignore[type-var]
     slow_knobs.cost = knobs.cost
     searcher, measured = Search(slow_knobs), {start: start_gain}
-    real = functools.cache(lambda config: task.canonical(knobs.choice(slow_knobs.settings(config))))
+    real = functools.cache(lambda config: task.canonical(knobs.config(slow_knobs.settings(config))))
     while len(measured) <= trials and (proposals := searcher.proposals(known, 1)):
         if real(config := proposals[0][0]) not in measured:
             measured |= measure(task, [real(config)], _MEASURE_S)

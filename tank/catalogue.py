@@ -37,7 +37,7 @@ class CatalogueEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True)
-class Listed:
+class CatalogueModel:
     name: str
     """The name is spelled as in the catalogue."""
     listing: CatalogueEntry
@@ -55,7 +55,7 @@ class _CatalogueFile(msgspec.Struct, forbid_unknown_fields=True):
     model: dict[str, Any] = {}
 
 
-def read(own: Sequence[Path] = ()) -> dict[str, Listed]:
+def read(own: Sequence[Path] = ()) -> dict[str, CatalogueModel]:
     """Returns the built-in and the user's models by lower-case name. A later catalogue overrides an earlier one."""
     listings = {}
     for path in (BUILT_IN, *own):
@@ -64,7 +64,7 @@ def read(own: Sequence[Path] = ()) -> dict[str, Listed]:
     return listings
 
 
-def _listing(name: str, fields: object, path: Path) -> Listed:
+def _listing(name: str, fields: object, path: Path) -> CatalogueModel:
     if not names.PATTERN.fullmatch(name):
         raise TankError(f"The catalogue {path} names a model {name!r}.\nUse letters, digits and . _ + - only.")
     try:
@@ -74,4 +74,4 @@ def _listing(name: str, fields: object, path: Path) -> Listed:
         raise TankError(f"The model {name!r} in the catalogue {path} is not valid: {error}.{hint}") from error
     beside = path.parent.absolute() / os.path.expanduser(listing.source.replace("\0", ""))
     is_path = listing.source.startswith((".", "~", "/")) or (path != BUILT_IN and os.path.exists(beside))
-    return Listed(name, listing, os.path.normpath(beside) if is_path else None)
+    return CatalogueModel(name, listing, os.path.normpath(beside) if is_path else None)

@@ -54,7 +54,7 @@ def tune_model(
 
     refuse_other_modes(options)
     if isinstance(model, CompiledModel) or resolve.is_bundle(model):
-        raise UsageError("A compiled model's schedules are fixed.\nTune the original, and save it again.")
+        raise UsageError("A compiled model's kernel configs are fixed.\nTune the original, and save it again.")
     job = job_for(model, arguments, options)
     tuned, result = tuner.tune(job, tuner.TuningRequest(budget_s, is_dry_run), start)
     export_records(job, tuned)

@@ -77,7 +77,7 @@ def run(
 
 def _launch(request: _Request) -> str | None:
     """Runs the program in a child process, and returns what went wrong, if anything did."""
-    process.make_room()
+    process.release_freed_memory()
     try:
         outcome = process.run(process.python(__name__), json.dumps(msgspec.to_builtins(request)).encode(), _TIMEOUT_S)
     except subprocess.TimeoutExpired:

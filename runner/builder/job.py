@@ -73,7 +73,7 @@ class Job:
             unit = unit_of(program := self.trace(), self.options)
             graph, weights = unit.digests()
             program_key = keys.program_key(graph, program.signature, self.options, self.lookup.store)
-            example = "any" if self.arguments.is_one_of_many else keys.digest_of_arrays(program.example)
+            example = "any" if self.arguments.accepts_any_example else keys.digest_of_arrays(program.example)
             model_key = keys.model_key(program_key, weights, example, self.options)
             self._captured = unit, BuildKeys(program_key, weights, model_key)
         return self._captured

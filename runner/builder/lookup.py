@@ -154,10 +154,10 @@ class Lookup:
         if not tuning and database.is_empty:
             return None
         scope = database.scope(description.target, description.work)
-        if tuning and (database.is_closed or not scope or tuning.machine != scope.machine):
+        if tuning and (database.is_disabled or not scope or tuning.machine != scope.machine):
             return f"it is tuned for {printable(tuning.machine)}"
-        wanted, applied = {*database.tuned(scope, description.sites)}, {*(tuning.records if tuning else ())}
-        is_exact = (tuning and tuning.is_from_files) or database.given(scope).keys() & {*description.sites}
+        wanted, applied = {*database.configs(scope, description.sites)}, {*(tuning.records if tuning else ())}
+        is_exact = (tuning and tuning.is_from_files) or database.from_files(scope).keys() & {*description.sites}
         return (
             None if (wanted == applied if is_exact else wanted <= applied) else "it is built with other tuning records"
         )

@@ -87,14 +87,14 @@ class TuningDatabase:
 
     def __init__(self, store: Store, options: Options) -> None:
         self._store, self._options = store, options
-        self.is_closed = options.disable_inductor_tuning_flags
-        self._files = {path: read(path) for path in ([] if self.is_closed else _files_to_import(options))}
+        self.is_disabled = options.disable_inductor_tuning_flags
+        self._files = {path: read(path) for path in ([] if self.is_disabled else _files_to_import(options))}
         if options.export_algo_file:
             _read_if_present(output_files.checked(options.export_algo_file, "--export-algo-file"))
 
     @property
     def is_empty(self) -> bool:
-        return self.is_closed or (not self._files and is_absent(self._store.root / "entries" / KIND))
+        return self.is_disabled or (not self._files and is_absent(self._store.root / "entries" / KIND))
 
     def scope(self, target: Target, work: int) -> TuningScope | None:
         if target.why_not_here(self._options.device_index):
@@ -104,17 +104,17 @@ class TuningDatabase:
     def best(self, scope: TuningScope | None, sites: Iterable[str]) -> dict[str, TuningRecord]:
         if scope is None or self.is_empty:
             return {}
-        from_files, best = self.given(scope), {}
+        from_files, best = self.from_files(scope), {}
         for site in sites:
             if records := from_files.get(site) or _decoded(self._store.variants(scope.key(KIND, site))):
                 best[site] = max(records, key=lambda record: (record.gain, digest_of_json(record)))
         return best
 
-    def tuned(self, scope: TuningScope | None, sites: Iterable[str]) -> tuple[SiteConfig, ...]:
+    def configs(self, scope: TuningScope | None, sites: Iterable[str]) -> tuple[SiteConfig, ...]:
         best = sorted(self.best(scope, sites).items())
         return tuple(SiteConfig(site, config_of(record.choice)) for site, record in best if record.choice)
 
-    def given(self, scope: TuningScope | None) -> Mapping[str, list[TuningRecord]]:
+    def from_files(self, scope: TuningScope | None) -> Mapping[str, list[TuningRecord]]:
         """Returns the records in the user's files that have this scope, grouped by site."""
         by_site: dict[str, list[TuningRecord]] = {}
         for record in (record for records in self._files.values() for record in records if record.scope == scope):
@@ -131,7 +131,7 @@ class TuningDatabase:
                 warn(f"{len(others)} of the {len(records)} records in {path} are ignored. The first is for {origin}.")
 
     def fetch(self, remotes: Remotes, scope: TuningScope | None, sites: Iterable[str]) -> None:
-        if scope and not self.is_closed:
+        if scope and not self.is_disabled:
             for site in sites:
                 remotes.fetch(scope.key(KIND, site), lambda offers: offers)
 

@@ -87,11 +87,11 @@ def with_records(unit: CompilationUnit, default: TunedUnit, target: Target, look
 
     def configs_for(sites: Sequence[str]) -> Sequence[SiteConfig]:
         database.fetch(lookup.remotes, scope, sites)
-        return database.tuned(scope, sites)
+        return database.configs(scope, sites)
 
     tuned = with_configs(unit, default, target, configs_for)
-    records = database.tuned(scope, tuned.site_names)
-    is_from_files = any(item.site in database.given(scope) for item in records)
+    records = database.configs(scope, tuned.site_names)
+    is_from_files = any(item.site in database.from_files(scope) for item in records)
     return replace(tuned, applied=AppliedTuning(scope.machine, records, is_from_files)) if scope and records else tuned
 
 

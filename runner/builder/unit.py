@@ -22,7 +22,7 @@ from runner.errors import BuildError, ModelError, summarize, warn
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.program import Program
 from runner.graph.digest import graph_digest
-from runner.graph.dimensions import restated
+from runner.graph.dimensions import with_traced_sizes
 from runner.graph.float64 import in_float64
 from runner.graph.nodes import is_tensor, numel
 from runner.graph.ops.fused import FusedOp
@@ -99,7 +99,9 @@ class GraphUnit:
 
     def check(self) -> None:
         stated = self.program.signature
-        for before, after in zip(stated.inputs, restated(stated, self._decomposed(()).graph).inputs, strict=True):
+        for before, after in zip(
+            stated.inputs, with_traced_sizes(stated, self._decomposed(()).graph).inputs, strict=True
+        ):
             for axis, (wanted, size) in enumerate(zip(before.shape, after.shape, strict=True)):
                 if isinstance(wanted, str) and isinstance(size, int):
                     warn(f"Axis {axis} of `{before.name}` is fixed at {size}, because a loop over it was unrolled.")
@@ -109,7 +111,7 @@ class GraphUnit:
 
     def rewrite(self, recipe: Recipe) -> RewrittenUnit:
         decomposed = self.decomposed(recipe)
-        return self.rewrite_graph(decomposed, restated(self.program.signature, decomposed.graph), recipe)
+        return self.rewrite_graph(decomposed, with_traced_sizes(self.program.signature, decomposed.graph), recipe)
 
     def decomposed(self, recipe: Recipe) -> Decomposed:
         """Returns the graph that the recipe's passes start from."""

@@ -1,4 +1,4 @@
-"""Implements `tankrun tune`, which searches for faster kernel schedules."""
+"""Implements `tankrun tune`, which searches for faster kernel configs."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
 
 
 COMMAND = Command(
-    summary="search for faster schedules, and keep them in the tank",
+    summary="search for faster kernel configs, and keep them in the tank",
     example="tankrun tune minilm-l6 resnet-50 --budget 600",
     groups=(*BUILDING, CLUSTER),
     add_arguments=_add_arguments,

@@ -41,7 +41,7 @@ def lower(
 ) -> str:
     """Returns the MLIR text. With `named`, an op's location is its node's name, and else a comment names its module."""
     configs, default = {tuned.site: tuned.choice for tuned in tuning}, generation.keys_in(graph, target, gemm_dtype)
-    keys = {name: replace(key, choice=configs.get(site_of(key.text), ())) for name, key in default.items()}
+    keys = {name: replace(key, config=configs.get(site_of(key.text), ())) for name, key in default.items()}
     kernels = generation.generate(generation.names_of(keys.values()), target)
     declarations = [kernel.text for kernel in kernels.values()]
     declarations += [_declare_weight(node) for node in graph.nodes if node.op == "get_attr"]

@@ -53,7 +53,7 @@ def python(module: str) -> list[str]:
     return [sys.executable, "-P", "-c", code, json.dumps(path)]
 
 
-def make_room() -> None:
+def release_freed_memory() -> None:
     """Returns the memory that this process has freed to the system."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

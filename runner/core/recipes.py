@@ -84,7 +84,7 @@ class Recipe:
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
 
-    def choice_for(self, op: str) -> KernelConfig:
+    def config_for(self, op: str) -> KernelConfig:
         return next((tuned.choice for tuned in self.tuning if tuned.site == site_of(op)), ())
 
     def gemm_dtype(self, dtype: str) -> str:

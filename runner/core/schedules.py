@@ -31,8 +31,8 @@ def config_of(settings: Mapping[str, Setting]) -> KernelConfig:
     return tuple(sorted(settings.items()))
 
 
-def describe_config(choice: KernelConfig) -> str:
-    return ", ".join(f"{name} {setting}" for name, setting in choice) or "the default"
+def describe_config(config: KernelConfig) -> str:
+    return ", ".join(f"{name} {setting}" for name, setting in config) or "the default"
 
 
 class Knobs:
@@ -41,8 +41,8 @@ class Knobs:
     A generator only ever gets a setting that it has offered, whatever a tuning record says.
     """
 
-    def __init__(self, choice: KernelConfig = ()) -> None:
-        self._chosen = dict(choice)
+    def __init__(self, config: KernelConfig = ()) -> None:
+        self._chosen = dict(config)
         self.default: dict[str, Setting] = {}
         self.offered: dict[str, list[Setting]] = {}
         self.cost: Callable[[Mapping[str, Setting]], float] = lambda settings: 1.0
@@ -57,18 +57,18 @@ class Knobs:
         chosen = [setting for setting in offered if setting == self._chosen.get(name)]
         return chosen[0] if chosen else default
 
-    def allow(self, choice: KernelConfig) -> bool:
-        return all(setting in self.offered.get(name, ()) for name, setting in choice)
+    def allow(self, config: KernelConfig) -> bool:
+        return all(setting in self.offered.get(name, ()) for name, setting in config)
 
-    def choices(self) -> list[KernelConfig]:
+    def configs(self) -> list[KernelConfig]:
         combinations = itertools.product(*self.offered.values())
-        return [self.choice(dict(zip(self.offered, own, strict=True))) for own in combinations]
+        return [self.config(dict(zip(self.offered, own, strict=True))) for own in combinations]
 
-    def choice(self, settings: Mapping[str, Setting]) -> KernelConfig:
+    def config(self, settings: Mapping[str, Setting]) -> KernelConfig:
         return config_of({name: own for name, own in settings.items() if own != self.default[name]})
 
-    def settings(self, choice: KernelConfig) -> dict[str, Setting]:
-        return self.default | dict(choice)
+    def settings(self, config: KernelConfig) -> dict[str, Setting]:
+        return self.default | dict(config)
 
 
 def tile(knobs: Knobs, default: tuple[int, int], others: Iterable[tuple[int, int]]) -> tuple[int, int]:

@@ -20,7 +20,7 @@ class Arguments:
     """The model is valid only for the example's values of these tensors. See `TensorSpec.fixed`."""
     dynamic_shapes: Any = None
     """The dynamic axes are given in the form that torch.export takes."""
-    is_one_of_many: bool = False
+    accepts_any_example: bool = False
     """If this is set, a build that was verified on other input values is accepted."""
 
     @classmethod

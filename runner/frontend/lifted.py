@@ -18,7 +18,7 @@ from runner.core.interface import mlir_attributes
 from runner.core.interface.arrays import Array, to_torch
 from runner.core.interface.signature import Signature
 from runner.core.interface.sizes import evaluate, names_in
-from runner.graph.nodes import ASSERTION, credited_to
+from runner.graph.nodes import ASSERTION, attributed_to
 
 _SYMBOLIC: Mapping[str, Callable[..., Any]] = {
     "min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
@@ -69,7 +69,7 @@ class Lifted(torch.nn.Module):
         values: dict[int, Any] = dict(enumerate(tensors))
         last_use = {operand: n for n, step in enumerate(self._steps) for operand in step.operands}
         for n, step in enumerate(self._steps):
-            with credited_to(step.module):
+            with attributed_to(step.module):
                 result = step.function(*(values[operand] for operand in step.operands))
             values.update(zip(step.results, [result] if len(step.results) == 1 else result, strict=True))
             for operand in {*step.operands} - {*self._results}:

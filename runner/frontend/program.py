@@ -23,7 +23,7 @@ from runner.frontend.batches import batched
 from runner.frontend.dynamic import DynamicAxes
 from runner.frontend.ordering import order_of
 from runner.frontend.tracing import FlatModel, Tracer, rejected
-from runner.graph.dimensions import restated
+from runner.graph.dimensions import with_traced_sizes
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,12 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
     tracer, start = Tracer(model, arguments, axes), time.perf_counter()
     with spans.span("Tracing"):
         exported, notes = tracer.trace(example, inputs), tracer.notes
-        if not reference and not arguments.is_one_of_many:
+        if not reference and not arguments.accepts_any_example:
             signature = replace(signature, extra_keywords=examples.extra_keywords(model, arguments.kwargs))
             signature = replace(signature, order=order_of(tracer, exported, example, signature))
     updated = [replace(inputs[n], name=f"updated_{inputs[n].name}") for n in tracer.updates]
     signature = replace(signature, result=notes.result, outputs=(*notes.outputs, *updated), updates=tracer.updates)
-    signature = restated(signature, exported.graph)
+    signature = with_traced_sizes(signature, exported.graph)
     axes.check_traced(signature)
     # Dynamo cannot trace past a NumPy array in inference mode, even one that is only replaced.
     tensors = (to_torch(array.copy()) for array in example)

@@ -21,7 +21,7 @@ _BLOCK_BYTES = 4096
 _checksum: Callable[[Array], int] = google_crc32c.value
 
 
-class Watch:
+class WeightWatcher:
     """Remembers the state of some weights, without keeping them or their memory alive.
 
     If they are `frozen`, only a few bytes of each are read, which is enough to notice a write to the whole of one.

@@ -22,7 +22,7 @@ from runner.graph.sizes import Formula, Size, formulas_in, size_of, text_of
 _UNBOUNDED = 2**31
 
 
-def restated(signature: Signature, graph: Graph) -> Signature:
+def with_traced_sizes(signature: Signature, graph: Graph) -> Signature:
     """Returns the signature with the graph's sizes, bounds and conditions. Each dimension keeps its original name.
 
     Each time a graph is traced, more of its dimensions may turn out to be equal, or fixed.

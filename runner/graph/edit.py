@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from runner.graph.nodes import ASSERTION, Shape, aten, mark_constancy, shape, value
-from runner.graph.sizes import SYMBOLIC, Size, for_fakes, size_of
+from runner.graph.sizes import SYMBOLIC, Size, as_symbolic, size_of
 
 Rule = Callable[[Node], Node | None]
 """A rule inspects one node and emits its replacement, or returns None to keep the node."""
@@ -29,7 +29,7 @@ def emit(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
 def emit_beside(neighbour: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     """Adds a call at the insertion point of `neighbour`'s graph. The call need not have a node as an argument."""
     node = neighbour.graph.call_function(target, args, kwargs)
-    fake_args, fake_kwargs = map_arg(for_fakes((args, kwargs)), lambda source: source.meta["val"])
+    fake_args, fake_kwargs = map_arg(as_symbolic((args, kwargs)), lambda source: source.meta["val"])
     mode = detect_fake_mode(neighbour.meta["val"])
     assert mode and mode.shape_env
     # Only the result's shape is needed, so PyTorch's guards on its strides must not restrict the model's sizes. Without
@@ -70,7 +70,7 @@ def with_rank(node: Node, rank: int) -> Node:
     return reshape(node, (1,) * (rank - len(sizes)) + sizes)
 
 
-def credited(node: Node, origin: Node) -> Node:
+def with_origin(node: Node, origin: Node) -> Node:
     """Copies the module path and the source line of `origin` to the node, and returns the node."""
     node.meta.update({key: origin.meta[key] for key in _ORIGIN if key in origin.meta})
     return node
@@ -83,7 +83,7 @@ def replace(node: Node, rule: Rule, origin: Node | None = None) -> None:
         replacement = rule(node)
     while (previous := previous.next) is not node:
         if not any(key in previous.meta for key in _ORIGIN):
-            credited(previous, origin or node)
+            with_origin(previous, origin or node)
     if replacement is not None and replacement is not node:
         node.replace_all_uses_with(replacement)
         _erase_unused(node)

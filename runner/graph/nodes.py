@@ -98,7 +98,7 @@ def tensors_of(node: Node) -> tuple[list[str], list[str]]:
 
 
 @contextmanager
-def credited_to(module: str | None, reads: Sequence[str] = (), writes: Sequence[str] = ()) -> Iterator[None]:
+def attributed_to(module: str | None, reads: Sequence[str] = (), writes: Sequence[str] = ()) -> Iterator[None]:
     """Labels the ops traced inside with a module and tensor names, for a model with named nodes but no submodules."""
     custom = ({_MODULE_KEY: module} if module else {}) | ({_TENSORS_KEY: [[*reads], [*writes]]} if writes else {})
     with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate(custom):

@@ -30,11 +30,11 @@ def iota_view(argument: Any) -> View | None:
         start = iota_view(named["start"])
         return start and replace(View.dense(shape(argument)), offset=start.offset) if named["step"] == 1 else None
     if argument.target in _SIGNS and arguments(argument)["alpha"] == 1:
-        return combined(argument.args[0], _SIGNS[argument.target], argument.args[1], shape(argument))
+        return iota_sum(argument.args[0], _SIGNS[argument.target], argument.args[1], shape(argument))
     return None
 
 
-def combined(a: Any, sign: int, b: Any, sizes: Shape) -> View | None:
+def iota_sum(a: Any, sign: int, b: Any, sizes: Shape) -> View | None:
     """Returns a + sign * b, broadcast to the sizes, as a view of 0, 1, 2, ..., or None if either is not one."""
     if not (left := iota_view(a)) or not (right := iota_view(b)):
         return None

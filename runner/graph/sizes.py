@@ -111,7 +111,7 @@ def fixed(size: Size) -> int:
     return size
 
 
-def for_fakes(arguments: Any) -> Any:
+def as_symbolic(arguments: Any) -> Any:
     return substituted(arguments, lambda formula: formula.symbolic)
 
 
@@ -157,4 +157,4 @@ def _remainder(a: Size, b: Size) -> Size:
 def _combine(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
     if not isinstance(a, int | Formula) or not isinstance(b, int | Formula):
         return NotImplemented
-    return size_of(function(*for_fakes((a, b))))
+    return size_of(function(*as_symbolic((a, b))))

@@ -150,5 +150,5 @@ def _checked(array: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> Any:
         )
     if spec.indexes and all(array.shape):
         values = array if is_array else to_numpy(array)
-        spec.indexes.check(int(values.min()), int(values.max()), subject=f"`{spec.name}`")
+        spec.indexes.check(int(values.min()), int(values.max()), what=f"`{spec.name}`")
     return aligned(array) if is_array else transfers.dense(array)

@@ -56,7 +56,7 @@ class InPlace:
         return array
 
 
-class Copies(InPlace):
+class CopyTransfer(InPlace):
     """Copies tensors to and from a GPU's own memory, which IREE's Python API cannot map."""
 
     def __init__(self, device: Any) -> None:
@@ -79,7 +79,7 @@ class Copies(InPlace):
         return result
 
 
-class SharedWithTorch(Copies):
+class SharedWithTorch(CopyTransfer):
     """Passes torch's cuda tensors in and out without a copy. IREE shares torch's context, but not its stream."""
 
     def __init__(self, device: Any, index: int) -> None:
@@ -139,7 +139,7 @@ def is_resident(tensor: Any, index: int) -> bool:
 def for_device(driver: str, index: int, device: Any) -> InPlace:
     if driver == "cuda":
         return SharedWithTorch(device, index)
-    return Copies(device) if driver == "vulkan" else InPlace(device)
+    return CopyTransfer(device) if driver == "vulkan" else InPlace(device)
 
 
 def overlapping(outputs: Sequence[Any], others: Sequence[Any]) -> list[int]:

@@ -83,7 +83,7 @@ def _call(session: Session, inputs: Sequence[Array]) -> Callable[[], object]:
     from runner.perf.bench import engines, torch_gpu
 
     call = functools.partial(session.run, engines.placed(inputs, session.settings))
-    return torch_gpu.to_its_end(call, torch_gpu.device_of(session.settings))
+    return torch_gpu.synchronized(call, torch_gpu.device_of(session.settings))
 
 
 def _speedup(baseline: Callable[[], object], candidate: Callable[[], object], settings: ABSettings) -> Speedup:

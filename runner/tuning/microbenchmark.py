@@ -91,7 +91,7 @@ class Microbenchmark:
 
     def _module(self, config: KernelConfig) -> str:
         """Returns the program's MLIR. Each repetition overwrites the previous one's result, so none can overlap."""
-        key = replace(self._key, choice=config)
+        key = replace(self._key, config=config)
         kernel = generation.generate({key: _NAME}, self._builder.target)[key]
         types = {name: lowering.tensor_type(tensor.shape, tensor.dtype) for name, tensor in self._operands.items()}
         result = lowering.tensor_type(self._result.shape, self._result.dtype)

@@ -23,7 +23,7 @@ _MAX_LOSS = math.log(0.75)
 
 class Search:
     def __init__(self, knobs: Knobs) -> None:
-        self.knobs, self.configs = knobs, knobs.choices()
+        self.knobs, self.configs = knobs, knobs.configs()
         settings = [knobs.settings(config) for config in self.configs]
         self._indices = {config: index for index, config in enumerate(self.configs)}
         self._points = np.array([[axis.index(item[name]) for name, axis in knobs.offered.items()] for item in settings])

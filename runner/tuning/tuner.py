@@ -85,7 +85,7 @@ def _store_winners(
     """
     database, scope, sites = builder.job.lookup.tuning, builder.scope, builder.default.sites
     records = database.best(scope, sites.names)
-    inherited = {config.site: config for config in database.tuned(scope, sites.names)}
+    inherited = {config.site: config for config in database.configs(scope, sites.names)}
     winners = [win for win in winners if win.task.site not in records or win.gain > records[win.task.site].gain]
     outcome = None
     while winners:

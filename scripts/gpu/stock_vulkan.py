@@ -195,7 +195,7 @@ def _run_stock_tool(path: Path, inputs: Sequence[Array]) -> Array:
 
 def _load(path: Path, flag: str) -> Callable[[Sequence[Array]], Array]:
     instance, device = devices.vm_instance(), devices.get(_settings(flag))
-    module, copies = iree.VmModule.copy_buffer(instance, path.read_bytes()), transfers.Copies(device)
+    module, copies = iree.VmModule.copy_buffer(instance, path.read_bytes()), transfers.CopyTransfer(device)
     vm = iree.VmContext(instance, [iree.create_hal_module(instance, device), module])
 
     def call(inputs: Sequence[Array]) -> Array:

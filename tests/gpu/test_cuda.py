@@ -50,7 +50,7 @@ def to_device(monkeypatch):
     return lambda tensor: empty(None, tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-@pytest.mark.parametrize("runtime", [{}, *thorough(IN_IREE)], ids=["played", "iree"])
+@pytest.mark.parametrize("runtime", [{}, *thorough(IN_IREE)], ids=["cuda-graph", "iree"])
 def test_results_stay_on_the_device_and_stay_valid(to_device, runtime):
     model = Lambda(lambda m, x: (m.mlp(x), x, m.table), mlp=mlp(), table=torch.randn(64))
     compiled, inputs = runner.compile(model, X, device="cuda", **runtime), [to_device(X * n) for n in range(1, 4)]

@@ -51,7 +51,7 @@ def generate(options: Options, *, is_against_eager: bool) -> Generation:
     gpu, is_eager = torch_gpu.device_of(settings), options.compile_export_mode == "disabled"
     pipeline, parts = stages.compiled(original.to(gpu) if gpu and is_eager else original, options)
 
-    with in_torch.as_we_run(settings.threads, gpu, allows_tf32=options.enable_tf32):
+    with in_torch.matching_settings(settings.threads, gpu, allows_tf32=options.enable_tf32):
         start = time.perf_counter()
         image = _run_pipeline(pipeline, options, shows_progress=True)
         spent_s = time.perf_counter() - start - sum(part.build_s for part in parts)

@@ -18,7 +18,7 @@ from runner.core.interface.tree import flatten
 from runner.core.options.table import EIGHT_BIT, FLAGS, MODEL, Options
 from runner.errors import UsageError
 from runner.frontend.arguments import Arguments
-from runner.frontend.watch import Watch
+from runner.frontend.watch import WeightWatcher
 from runner.perf.bench import in_torch
 from runner.runtime.model import CompiledModel
 
@@ -41,7 +41,7 @@ class Stage:
     build_s: float = 0.0
     calls_s: list[float] = field(default_factory=list)
     _ready: dict[object, Callable[..., Any]] = field(default_factory=dict)
-    _watch: Watch | None = None
+    _watch: WeightWatcher | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +71,7 @@ class Stage:
             (traced := in_torch.through_our_backend(method, self.options))(*args, **kwargs)
             return traced
         with torch.inference_mode(False):
-            self.builds.append(compile_or_load(method, Arguments(args, kwargs, is_one_of_many=True), self.options))
+            self.builds.append(compile_or_load(method, Arguments(args, kwargs, accepts_any_example=True), self.options))
         return CompiledModel(self.builds[-1].model)
 
     def _forget_if_changed(self) -> None:
@@ -81,7 +81,7 @@ class Stage:
         """
         weights = [*self.component.parameters()]
         if not self._watch or self._watch.has_changed(weights):
-            self._watch, self._ready, self.builds = Watch(weights, frozen=True), {}, []
+            self._watch, self._ready, self.builds = WeightWatcher(weights, frozen=True), {}, []
 
 
 class _Method(torch.nn.Module):

@@ -22,7 +22,7 @@ from runner.api.models import compile_or_load
 from runner.core.options.table import Options
 from runner.errors import ModelError, RunnerError, UsageError, warn
 from runner.frontend.arguments import Arguments
-from runner.frontend.watch import Watch
+from runner.frontend.watch import WeightWatcher
 from runner.graph.lock import compile_lock
 from runner.graph.nodes import aten
 from runner.graph.sizes import size_of
@@ -31,7 +31,7 @@ from runner.runtime.model import CompiledModel
 
 @dataclass(frozen=True)
 class _Variants:
-    watch: Watch
+    watch: WeightWatcher
     identities: list[int]
     """Each weight's `id` is kept, because it stays the same when the weight is given other memory."""
     storages: list[weakref.ref[Any]]
@@ -84,7 +84,7 @@ class Builds:
             if other.identities == identities:
                 known.pop(key, None)
         storages = [weakref.ref(weight.untyped_storage(), lambda _: known.pop(addresses, None)) for weight in weights]
-        watch = Watch(weights, frozen=self._options.frozen, tables=self._tables)
+        watch = WeightWatcher(weights, frozen=self._options.frozen, tables=self._tables)
         variants = known[addresses] = _Variants(watch, identities, storages, {})
         return variants
 

@@ -14,7 +14,7 @@ from runner.core.targets import backends
 from runner.errors import RunnerError, UsageError, summarize
 from runner.runtime.artifact import Artifact
 from runner.runtime.loaded import LoadedModel
-from tank.catalogue import Listed
+from tank.catalogue import CatalogueModel
 from tank.errors import TankError
 from tank.files import hash_file
 from tank.manifest import Blob, Manifest
@@ -28,7 +28,7 @@ class _BuildResult:
     model: Manifest
 
 
-def build(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, LoadedModel | RunnerError]]:
+def build(listings: Mapping[str, CatalogueModel], options: Options) -> Iterator[tuple[str, LoadedModel | RunnerError]]:
     """Yields each model as soon as it is built. The cluster runs our own code, so its builds are trusted like ours."""
     names = list(listings)
     publish.refuse_unfit(names[0], options)
@@ -52,7 +52,7 @@ def _has_device(options: Options) -> bool:
     )
 
 
-def _build_on_worker(task: tuple[str, Listed, Options]) -> _BuildResult | str:
+def _build_on_worker(task: tuple[str, CatalogueModel, Options]) -> _BuildResult | str:
     name, listing, options = task
     with tempfile.TemporaryDirectory() as root:
         try:
@@ -64,7 +64,7 @@ def _build_on_worker(task: tuple[str, Listed, Options]) -> _BuildResult | str:
         return _BuildResult(manifests, blobs, model.artifact.entry.manifest)
 
 
-def _store_result(name: str, listing: Listed, result: _BuildResult, options: Options) -> LoadedModel:
+def _store_result(name: str, listing: CatalogueModel, result: _BuildResult, options: Options) -> LoadedModel:
     job = publish.job_for(name, listing, options)
     with job.lookup.store.staging() as folder, job.lookup.store.writing(), job.lookup.store.adding():
         for blob, content in result.blobs.items():

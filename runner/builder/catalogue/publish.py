@@ -24,13 +24,15 @@ from runner.frontend.mlir_program import MlirProgram
 from runner.runtime.artifact import ENTRY_POINT, Artifact
 from runner.runtime.loaded import LoadedModel
 from tank import names
-from tank.catalogue import Listed
+from tank.catalogue import CatalogueModel
 from tank.manifest import Key
 
 _log = logging.getLogger("tankrun")
 
 
-def build_each(listings: Mapping[str, Listed], options: Options) -> Iterator[tuple[str, LoadedModel | RunnerError]]:
+def build_each(
+    listings: Mapping[str, CatalogueModel], options: Options
+) -> Iterator[tuple[str, LoadedModel | RunnerError]]:
     for name, listing in listings.items():
         try:
             yield name, build(name, listing, options)
@@ -38,7 +40,7 @@ def build_each(listings: Mapping[str, Listed], options: Options) -> Iterator[tup
             yield name, error
 
 
-def build(name: str, listing: Listed, options: Options) -> LoadedModel:
+def build(name: str, listing: CatalogueModel, options: Options) -> LoadedModel:
     """Builds and names a model. The name keeps its other builds, if they are of the same program and weights."""
     refuse_unfit(name, options)
     job = job_for(name, listing, options)
@@ -54,7 +56,7 @@ def build(name: str, listing: Listed, options: Options) -> LoadedModel:
     return model
 
 
-def job_for(name: str, listing: Listed, options: Options) -> Job:
+def job_for(name: str, listing: CatalogueModel, options: Options) -> Job:
     options = resolve.with_listing(listing, Arguments(), options)
     return Job(resolve.source_of(listing, options), Arguments(), options, Lookup.open(name, options))
 
@@ -66,7 +68,7 @@ def refuse_unfit(name: str, options: Options) -> None:
         raise UsageError("A named entry holds the original's outputs.\nLeave out --no-verify.")
 
 
-def link(job: Job, listing: Listed, model_key: Key) -> None:
+def link(job: Job, listing: CatalogueModel, model_key: Key) -> None:
     """Links the job's name to a build that is in its tank."""
     store, key, portable_key = job.lookup.store, resolve.name_key(job.name, job.options), keys.portable_key(model_key)
     known = (*reversed(job.lookup.remotes.offers(key)), *store.variants(key))

@@ -22,7 +22,7 @@ from runner.frontend.arguments import Arguments
 from runner.frontend.hub import HubSource
 from runner.frontend.source import Source
 from tank import catalogue, names
-from tank.catalogue import Listed
+from tank.catalogue import CatalogueModel
 from tank.config import Config
 from tank.manifest import Key, Manifest
 
@@ -44,11 +44,11 @@ def job_for(model: Any, arguments: Arguments, options: Options, *, is_local: boo
     return Job(source, arguments, options, Lookup.open(source.name, options, is_local=is_local))
 
 
-def listings(options: Options) -> dict[str, Listed]:
+def listings(options: Options) -> dict[str, CatalogueModel]:
     return catalogue.read(Config.of(options).catalogues)
 
 
-def with_listing(item: Listed, arguments: Arguments, options: Options) -> Options:
+def with_listing(item: CatalogueModel, arguments: Arguments, options: Options) -> Options:
     """Returns the options with the listing's settings wherever the user has chosen none."""
     listing = item.listing
     has_inputs = not arguments.is_empty or options.inputs or options.input_shape
@@ -62,7 +62,7 @@ def with_listing(item: Listed, arguments: Arguments, options: Options) -> Option
     return replace(options, input_shape=shapes, class_name=options.class_name or listing.class_name, rtol=rtol)
 
 
-def source_of(item: Listed, options: Options) -> Source:
+def source_of(item: CatalogueModel, options: Options) -> Source:
     source = resolve.resolve(item.path or item.listing.source, options)
     if isinstance(source, HubSource) and options.random_weights:
         return replace(source, configuration=item.listing.configuration)
@@ -95,7 +95,7 @@ def _job_for_name(name: str, arguments: Arguments, options: Options, is_local: b
     return None
 
 
-def _find_entry(lookup: Lookup, listing: Listed | None, is_as_stored: bool) -> Manifest | None:
+def _find_entry(lookup: Lookup, listing: CatalogueModel | None, is_as_stored: bool) -> Manifest | None:
     """Returns the name's manifest. A remote's is accepted only once a build or its portable program has arrived."""
     store, remotes, options = lookup.store, lookup.remotes, lookup.options
 

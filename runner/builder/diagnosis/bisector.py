@@ -180,7 +180,7 @@ class Bisector:
         if not isinstance(unit, GraphUnit) or not finding.ops or _has_kernels(finding.experiment):
             return None
         for op in dict.fromkeys(node.target for node in reversed(finding.ops)):
-            if str(op) not in recipe.decomposed and decompositions.in_reserve(op):
+            if str(op) not in recipe.decomposed and decompositions.fallback_for(op):
                 with contextlib.suppress(ModelError, UsageError):
                     graph = unit.decomposed(recipe.decomposing(str(op))).graph
                     if all(node.target is not op for node in graph.nodes):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def tuning(result: TuningResult) -> str:
-    rows = [["site", "time", "schedules", "tried before", "trials", "gain", "schedule"]]
+    rows = [["site", "time", "configs", "tried before", "trials", "gain", "config"]]
     for site in result.sites:
         trials = ", ".join(f"{count} {kind}" for kind, count in site.trials.items()) or "none"
         outcome = [trials, f"{site.gain:.2f}x" if site.gain else "", describe_config(config_of(site.choice))]
@@ -28,10 +28,10 @@ def _conclusion(result: TuningResult) -> str:
         return f"Nothing was tried. Up to {result.budget_s:.0f} s would go to these, the hottest first."
     spent = f"It took {result.spent_s:.0f} s of {result.budget_s:.0f}."
     if result.is_tuned and result.speedup:
-        verdict = f"The whole model, over its default schedules: {result.speedup}. {spent}"
+        verdict = f"The whole model, over its default configs: {result.speedup}. {spent}"
     elif result.why_no_trial:
-        verdict = f"The default schedules stay. {spent}"
+        verdict = f"The default configs stay. {spent}"
     else:
-        verdict = f"No schedule made the whole model measurably faster, so the default schedules stay. {spent}"
+        verdict = f"No config made the whole model measurably faster, so the default configs stay. {spent}"
     more = "The budget ended the search, and another run goes on from here." if result.least_budget_s else ""
     return f"{verdict}\n{result.why_no_trial or more}".strip()

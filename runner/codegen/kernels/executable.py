@@ -31,7 +31,7 @@ class KernelKey:
     """A GEMM rounds its operands to this type. See `Recipe.gemm_dtype`."""
     is_aligned: bool
     """This is true if every buffer is sure to start at a multiple of 16 bytes. It is always false on the CPU."""
-    choice: KernelConfig = ()
+    config: KernelConfig = ()
 
     @property
     def text(self) -> str:

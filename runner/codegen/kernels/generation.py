@@ -31,7 +31,7 @@ def names_of(keys: Iterable[KernelKey]) -> dict[KernelKey, str]:
 def generate(names: Mapping[KernelKey, str], target: Target) -> dict[KernelKey, Executable]:
     if isinstance(target, CudaTarget):
         return cuda.generate(names, target)
-    return {key: _emit(key, name, target, Knobs(key.choice)) for key, name in names.items()}
+    return {key: _emit(key, name, target, Knobs(key.config)) for key, name in names.items()}
 
 
 def knobs_of(key: KernelKey, target: Target) -> Knobs:

@@ -22,10 +22,10 @@ class IndexRange:
     def within(self, other: IndexRange) -> IndexRange:
         return IndexRange(max(self.start, other.start), min(self.stop, other.stop))
 
-    def check(self, lowest: int, highest: int, subject: str) -> None:
+    def check(self, lowest: int, highest: int, what: str) -> None:
         if lowest < self.start or highest >= self.stop:
             raise UsageError(
-                f"{subject} holds the index {lowest if lowest < self.start else highest}, "
+                f"{what} holds the index {lowest if lowest < self.start else highest}, "
                 f"and only {self.start} to {self.stop - 1} are valid."
             )
 

@@ -19,7 +19,7 @@ from runner.frontend.onnx.folding import fold
 from runner.frontend.onnx.ops import TABLE
 from runner.frontend.onnx.schedule import ScheduledNode, schedule
 from runner.frontend.onnx.values import MAX_LITERAL, OnnxValue, Untranslatable
-from runner.graph.nodes import credited_to
+from runner.graph.nodes import attributed_to
 
 
 class NodeFailure(Untranslatable):
@@ -39,7 +39,7 @@ class ValueScope:
     def execute(self, step: ScheduledNode) -> None:
         node = step.node
         try:
-            with credited_to(node.name, node.input, node.output):
+            with attributed_to(node.name, node.input, node.output):
                 results = self._evaluate(node, [self.values[name] if name else None for name in node.input])
             self.values.update(zip(node.output, results, strict=False))
         except (NodeFailure, ModelError):

@@ -11,7 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from runner.graph.nodes import Shape
-from runner.graph.sizes import Size, fixed, for_fakes, product
+from runner.graph.sizes import Size, as_symbolic, fixed, product
 
 
 @dataclass(frozen=True)
@@ -49,5 +49,5 @@ class FusedOp(ABC):
 
     def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
         if isinstance(operands[0], FakeTensor):
-            return operands[0].new_empty(for_fakes(self.shape), dtype=self.dtype)
+            return operands[0].new_empty(as_symbolic(self.shape), dtype=self.dtype)
         return self.reference(*operands).reshape([*map(fixed, self.shape)]).contiguous()

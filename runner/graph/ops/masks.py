@@ -15,7 +15,7 @@ from torch.fx import Node
 from runner.graph.edit import cast, emit, narrow, permute, with_rank
 from runner.graph.evaluate import ancestors, evaluate
 from runner.graph.nodes import aten, is_constant, operand, shape, value
-from runner.graph.positions import combined
+from runner.graph.positions import iota_sum
 from runner.graph.sizes import Size
 from runner.graph.views import View, as_view
 
@@ -85,7 +85,7 @@ def _slack(term: Node) -> View | None:
     if term.target not in _COMPARISONS:
         return None
     (greater, lesser), margin = _COMPARISONS[term.target]
-    slack = combined(term.args[greater], -1, term.args[lesser], shape(term))
+    slack = iota_sum(term.args[greater], -1, term.args[lesser], shape(term))
     return slack and replace(slack, offset=slack.offset - margin)
 
 

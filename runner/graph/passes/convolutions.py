@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from runner.core.recipes import Recipe
 from runner.core.schedules import Knobs
-from runner.graph.edit import apply, credited, emit, reshape, with_rank
+from runner.graph.edit import apply, emit, reshape, with_origin, with_rank
 from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, numel, operand, shape, sole_user
 from runner.graph.ops import convolution, depthwise, integer, winograd
 from runner.graph.ops.panels import Packing
@@ -79,7 +79,7 @@ def _fold(node: Node) -> Node | None:
         bias = bias and emit(aten.mul.Tensor, bias, factor)
     else:
         bias = emit(aten.add.Tensor, bias, factor) if bias else factor
-    return credited(emit(aten.convolution.default, x, weight, bias, *geometry), conv)
+    return with_origin(emit(aten.convolution.default, x, weight, bias, *geometry), conv)
 
 
 def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) -> Node | None:
@@ -99,7 +99,7 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) 
         block = recipe.winograd_block or winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
         if recipe.winograd == "where_faster":
             text = f"algorithm(weight={shape(weight)}, window={window}, packing={packing})"
-            knobs = Knobs(recipe.choice_for(text))
+            knobs = Knobs(recipe.config_for(text))
             block = knobs("winograd", block or 0, [0, *winograd.TRANSFORMS])
             label = f"the algorithm for {'x'.join(map(str, shape(node)))}"
             sites.append(Algorithm(label, text, knobs, 2 * window.pixels * numel(weight)))

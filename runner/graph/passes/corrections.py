@@ -21,7 +21,7 @@ from runner.graph import edit
 from runner.graph.nodes import arguments, aten, is_constant, is_tensor, shape, value
 from runner.graph.passes import views
 from runner.graph.passes.decompositions import COMPLEX, LATE, Decomposition
-from runner.graph.sizes import SYMBOLIC, for_fakes, size_of
+from runner.graph.sizes import SYMBOLIC, as_symbolic, size_of
 
 _Table = Mapping[Any, Decomposition]
 
@@ -65,7 +65,7 @@ def correct(graph: Graph) -> None:
     views.canonicalize(graph)
 
 
-def respell(graph: Graph, table: _Table) -> None:
+def decompose_with(graph: Graph, table: _Table) -> None:
     """Replaces each call on real numbers that has a decomposition in the table."""
     edit.apply(graph, {*table, operator.getitem}, functools.partial(_decomposed, real=table, complexes={}))
     views.canonicalize(graph)
@@ -130,7 +130,7 @@ def _decomposed(node: Node, real: _Table = LATE, complexes: _Table = COMPLEX) ->
 def traced(node: Node, function: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> Node | None:
     """Traces PyTorch code into nodes that can replace `node`. Returns None if the code returns NotImplemented."""
     recorder, position = _Recorder(node), _call_of(node)[1]
-    args, kwargs = map_arg(for_fakes((args, kwargs or {})), functools.cache(recorder.fake_for))
+    args, kwargs = map_arg(as_symbolic((args, kwargs or {})), functools.cache(recorder.fake_for))
     mode = detect_fake_mode(value(node))
     assert mode and mode.shape_env
     with mode, mode.shape_env.suppress_guards(), recorder:

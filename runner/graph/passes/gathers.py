@@ -18,7 +18,7 @@ _GATHERS = {
 }
 
 
-def avoid_steps(graph: Graph) -> None:
+def avoid_strided_slices(graph: Graph) -> None:
     """Turns each strided slice that feeds a gather, even through views and elementwise ops, into a gather itself."""
     gathered: set[Node] = set()
     for node in reversed(graph.nodes):

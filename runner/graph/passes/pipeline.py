@@ -68,7 +68,7 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     if recipe.long_sums != "serial":
         is_left_to_iree = recipe.long_sums == "kernels" and not recipe.has("normalization")
         sums.split(graph, "float64" if is_left_to_iree else recipe.long_sums)
-    gathers.avoid_steps(graph)
+    gathers.avoid_strided_slices(graph)
     scatters.isolate(graph)
     if gemm_dtype in ("float16", "bfloat16"):
         narrowing.between_kernels(graph, dtype)

@@ -23,9 +23,9 @@ from runner.graph import edit
 from runner.graph.nodes import arguments, aten, is_constant, is_float32, numel, operand, shape, value
 from runner.graph.ops import reductions
 from runner.graph.passes import layout
-from runner.graph.passes.corrections import respell
+from runner.graph.passes.corrections import decompose_with
 from runner.graph.passes.decompositions import AS_SUMS, Decomposition
-from runner.graph.passes.decompositions.reductions import SHORT, SHORT_PRODUCT, axes_of, is_short, widened
+from runner.graph.passes.decompositions.reductions import SHORT, SHORT_K, axes_of, is_short, widened
 from runner.graph.sizes import product
 
 # A block at each level has at most this many terms. A dynamic length goes through all levels, and the rest is serial.
@@ -41,12 +41,12 @@ def split(graph: Graph, method: Literal["blocks", "float64", "kernels"]) -> None
     with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         if method == "kernels":
             edit.apply(graph, {aten._softmax.default, aten._log_softmax.default}, _softmax_as_kernel)
-        respell(graph, AS_SUMS)
+        decompose_with(graph, AS_SUMS)
         if method == "kernels":
             layout.sink_permutes(graph)
             edit.apply(graph, {*rules, aten.mm.default, aten.bmm.default}, _as_kernel)
-        respell(graph, {aten.mm.default: _split_k, aten.bmm.default: _split_k})
-        respell(graph, {op: partial(rule, has_float64) for op, rule in rules.items()})
+        decompose_with(graph, {aten.mm.default: _split_k, aten.bmm.default: _split_k})
+        decompose_with(graph, {op: partial(rule, has_float64) for op, rule in rules.items()})
 
 
 def _softmax_as_kernel(node: Node) -> Node | None:
@@ -62,7 +62,7 @@ def _as_kernel(node: Node) -> Node | None:
     if is_constant(node) or not is_float32(node, *node.all_input_nodes):
         return None
     if node.target in (aten.mm.default, aten.bmm.default):
-        if statically_known_true(value(x).shape[-1] <= SHORT_PRODUCT):
+        if statically_known_true(value(x).shape[-1] <= SHORT_K):
             return None
         result = reductions.multiply(edit.with_rank(x, 3), edit.with_rank(operand(node, 1), 3))
     else:
@@ -133,7 +133,7 @@ def _running_in_blocks(x: Tensor, axis: int, levels: Sequence[int]) -> Tensor:
 def _split_k(a: Tensor, b: Tensor) -> Any:
     """Splits a GEMM along K, and sums the blocks' results. Those take no more memory than an operand does."""
     K, sides = a.shape[-1], [side for side in (a.shape[-2], b.shape[-1]) if isinstance(side, int)]
-    most = max(SHORT_PRODUCT // 2, min(sides, default=0))
+    most = max(SHORT_K // 2, min(sides, default=0))
     if not a.is_floating_point() or statically_known_true(2 * most >= K):
         return NotImplemented
     blocks, terms = _cut(K, most)

@@ -38,7 +38,7 @@ def _is_in_iree(op: torch._ops.OpOverload) -> bool:
 def _has_decomposition(op: torch._ops.OpOverload) -> bool:
     """Returns whether the op has a decomposition that does more than call PyTorch's primitive of the same name."""
     name = op._opname.removeprefix("special_")
-    return bool(decompositions.in_reserve(op)) and not hasattr(torch.ops.prims, name)
+    return bool(decompositions.fallback_for(op)) and not hasattr(torch.ops.prims, name)
 
 
 @functools.cache

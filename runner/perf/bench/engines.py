@@ -157,7 +157,7 @@ def public_call(model: LoadedModel, inputs: Sequence[Array]) -> Callable[[], Any
         return _bound(model, compiled, inputs)()
 
     call = on_fresh_inputs if model.signature.updates else _bound(model, compiled, inputs)
-    return torch_gpu.to_its_end(call, torch_gpu.device_of(model.settings))
+    return torch_gpu.synchronized(call, torch_gpu.device_of(model.settings))
 
 
 def _bound(model: LoadedModel, compiled: CompiledModel, inputs: Sequence[Array]) -> Callable[[], Any]:

@@ -44,7 +44,7 @@ class TorchPlacement:
         import torch
 
         return PreparedEngine(
-            torch_gpu.to_its_end(call, self.gpu),
+            torch_gpu.synchronized(call, self.gpu),
             lambda: [to_numpy(output) for output in flattened()],
             weights_bytes_of(flat),
             self._mode,
@@ -56,12 +56,12 @@ class TorchPlacement:
     def _mode(self) -> Iterator[None]:
         import torch
 
-        with torch.inference_mode(), as_we_run(self.threads, self.gpu, allows_tf32=self.allows_tf32):
+        with torch.inference_mode(), matching_settings(self.threads, self.gpu, allows_tf32=self.allows_tf32):
             yield
 
 
 @contextlib.contextmanager
-def as_we_run(threads: int, gpu: str | None, *, allows_tf32: bool) -> Iterator[None]:
+def matching_settings(threads: int, gpu: str | None, *, allows_tf32: bool) -> Iterator[None]:
     """Gives PyTorch the same thread count and TF32 setting as the compiled model."""
     import torch
 

@@ -25,7 +25,7 @@ def available() -> int | None:
 def resident_after_gc() -> int | None:
     """Returns the resident bytes, after collecting garbage and giving free memory back to the system."""
     gc.collect()
-    process.make_room()
+    process.release_freed_memory()
     return resident()
 
 

@@ -15,7 +15,7 @@ def device_of(settings: DeviceSettings) -> str | None:
     return f"cuda:{settings.index}" if settings.driver == "cuda" and torch and torch.cuda.is_available() else None
 
 
-def to_its_end(call: Callable[[], object], gpu: str | None) -> Callable[[], object]:
+def synchronized(call: Callable[[], object], gpu: str | None) -> Callable[[], object]:
     """Makes a call wait for the GPU, since it would otherwise return as soon as its work is queued."""
     if gpu is None:
         return call

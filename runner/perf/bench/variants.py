@@ -84,8 +84,8 @@ class _TempBuild:
         inputs, device_bytes = placed(work.inputs, settings), device_meter(settings)
         session = meter.load(lambda: Session(program, weights, self.signature, settings))
         call, outputs = (functools.partial(session.run, own) for own in (inputs, work.inputs))
-        synchronized = torch_gpu.to_its_end(call, torch_gpu.device_of(settings))
-        return PreparedEngine(synchronized, outputs, weights.stat().st_size, device_bytes=device_bytes)
+        timed = torch_gpu.synchronized(call, torch_gpu.device_of(settings))
+        return PreparedEngine(timed, outputs, weights.stat().st_size, device_bytes=device_bytes)
 
 
 def _prepare_step(rewrite: Callable[[], RewrittenUnit], work: Workload, meter: SetupMeter) -> PreparedEngine:

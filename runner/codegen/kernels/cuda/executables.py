@@ -25,7 +25,7 @@ _SECONDS_EACH = 120
 
 
 def generate(names: Mapping[KernelKey, str], target: CudaTarget) -> dict[KernelKey, Executable]:
-    launched = {key: launches.of(key, target, Knobs(key.choice)) for key in names}
+    launched = {key: launches.of(key, target, Knobs(key.config)) for key in names}
     request = PtxRequest(target.capability, target.shared_bytes, {names[key]: own[0] for key, own in launched.items()})
     compiled = _compile(request) if names else {}
     return {key: _executable(name, *launched[key], compiled[name]) for key, name in names.items()}

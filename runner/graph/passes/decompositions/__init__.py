@@ -45,7 +45,7 @@ from runner.graph.passes.decompositions.registry import (
     Decomposition,
 )
 
-__all__ = ["AS_SUMS", "COMPLEX", "LATE", "Decomposition", "in_reserve", "table"]
+__all__ = ["AS_SUMS", "COMPLEX", "LATE", "Decomposition", "fallback_for", "table"]
 
 # These ops are not decomposed, because they become tankrun's kernels.
 _KEPT = (aten.linear.default, aten.scaled_dot_product_attention.default)
@@ -74,14 +74,14 @@ def table(also: Sequence[str] = ()) -> dict[Any, Decomposition]:
     for name, decomposition in FOREIGN.items():
         with contextlib.suppress(AttributeError):
             extra[_named(name).default] = decomposition
-    extra |= {op: in_reserve(op) for op in map(_named, also)}
+    extra |= {op: fallback_for(op) for op in map(_named, also)}
     default = {op: decomposition for op, decomposition in _defaults().items() if op not in _KEPT}
     extra |= _primitives() if also else {}
     extra |= preconditions.added_to(default | extra)
     return default | {op: _non_recursive(item) for op, item in extra.items()}
 
 
-def in_reserve(op: Any) -> Any:
+def fallback_for(op: Any) -> Any:
     """Returns the decomposition to fall back to once IREE has failed on an op, or None. A view never has one."""
     if getattr(op, "is_view", True):
         return None

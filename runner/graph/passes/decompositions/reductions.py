@@ -19,7 +19,7 @@ from runner.graph.passes.decompositions.registry import AS_SUMS, replaces
 
 SHORT = 64
 """A serial sum of up to this many terms is off by less than 1e-6, even where they all round the same way."""
-SHORT_PRODUCT = 1024
+SHORT_K = 1024
 """A matmul with K up to this may accumulate serially, which is about what a BLAS does."""
 
 
@@ -137,7 +137,7 @@ def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
 
 @replaces(aten.linear.default, table=AS_SUMS)
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if weight.dim() != 2 or statically_known_true(x.shape[-1] <= SHORT_PRODUCT):
+    if weight.dim() != 2 or statically_known_true(x.shape[-1] <= SHORT_K):
         return NotImplemented
     result = x.reshape(-1, x.shape[-1]).mm(weight.permute(1, 0))
     return _affine(result.reshape(*x.shape[:-1], weight.shape[0]), None, bias)
@@ -145,7 +145,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 @replaces(aten.addmm.default, table=AS_SUMS)
 def _addmm(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
-    if statically_known_true(a.shape[-1] <= SHORT_PRODUCT):
+    if statically_known_true(a.shape[-1] <= SHORT_K):
         return NotImplemented
     return a.mm(b) * alpha + addend * beta if beta else a.mm(b) * alpha
 
@@ -166,7 +166,7 @@ def _attention(
 
     As in PyTorch, a boolean mask is added to the scores, and a query that may see no key gets zeros.
     """
-    if attn_mask is None and statically_known_true(k.shape[-2] <= SHORT_PRODUCT):
+    if attn_mask is None and statically_known_true(k.shape[-2] <= SHORT_K):
         return NotImplemented
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))

@@ -91,14 +91,14 @@ def test_constants_and_containers_keep_their_types_in_a_bundle_too():
     arguments = Scaled(A), Mode.SLOW, torch.float64
     compiled = runner.compile(model, arguments)
     compiled.save("bundle")
-    for subject in (compiled, runner.load("bundle")):
-        given, mode, (greatest, place), shape, scaled, counts = subject(Scaled(B), *arguments[1:])
+    for candidate in (compiled, runner.load("bundle")):
+        given, mode, (greatest, place), shape, scaled, counts = candidate(Scaled(B), *arguments[1:])
         assert [(type(item), item) for item in given] == [(type(item), item) for item in constants]
         assert (mode, greatest.item(), place.item(), shape) == (Mode.SLOW, 6, 1, (2,))
         torch.testing.assert_close((scaled.x, scaled.half, counts["total"]), (B * 4, B, B * 2.5))
         for other in (Mode.FAST, str(Mode.SLOW)):
             with pytest.raises(runner.RunnerError, match="`mode` was fixed at"):
-                subject(arguments[0], other, torch.float64)
+                candidate(arguments[0], other, torch.float64)
     code = """
         import sys, enum, numpy as np, runner
         Mode, x = enum.Enum("Mode", {"SLOW": "slow"}), np.ones(2, np.float32)

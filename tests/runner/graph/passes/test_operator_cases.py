@@ -36,7 +36,7 @@ def test_a_second_run_resumes_the_log():
 
 def outcome_of(*functions):
     samples = [Sample(function, *pytree.tree_flatten(((torch.rand(4),), {}))) for function in functions]
-    return operator_cases.judge(samples, fall_back=False)[0]
+    return operator_cases.outcome_of(samples, fall_back=False)[0]
 
 
 def test_each_way_to_fail_is_told_apart(monkeypatch):
