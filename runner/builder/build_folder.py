@@ -42,12 +42,11 @@ class BuildFolder:
         """Compiles the MLIR and keeps it. With `is_stock`, the program is just what `iree-compile` makes by itself."""
         self._add(MLIR).write_text(mlir, encoding="utf-8")
         flags = iree_compile.with_absolute_paths(compiler_flags(self._target, recipe, self._options))
+        program, timeout_s = self._add(PROGRAM), self._options.compile_timeout
         if is_stock:
-            iree_compile.compile_module(mlir, flags, self._add(PROGRAM), self._options.compile_timeout)
+            iree_compile.compile_module(mlir, flags, program, timeout_s)
         else:
-            iree_compile.compile_program(
-                mlir, flags, self._add(PROGRAM), self._options.compile_timeout, recipe.steering
-            )
+            iree_compile.compile_program(mlir, flags, program, timeout_s, recipe.steering)
 
     def pack(self, rewritten: RewrittenUnit) -> None:
         """Computes the packed weights and writes them, one tensor at a time."""

@@ -137,10 +137,8 @@ def _trace_saver(folder: Path, settings: DeviceSettings) -> OnTrace:
     IREE's integers have no sign, so they are saved as signed. bfloat16, which .npy lacks, is saved as float32.
     """
     names = {int(getattr(iree.HalElementType, dtype.iree)): name for name, dtype in reversed(DTYPES.items())}
-    transfer, order = (
-        transfers.for_device(settings.driver, settings.index or 0, devices.get(settings)),
-        itertools.count(),
-    )
+    transfer = transfers.for_device(settings.driver, settings.index or 0, devices.get(settings))
+    order = itertools.count()
 
     def save(key: str, views: Sequence[Any]) -> None:
         for view in views:

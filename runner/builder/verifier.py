@@ -64,10 +64,9 @@ class Verifier:
             self._ties = self._find_ties(signature)
         signature = tied(signature, self._ties)
         if not self._allows_one:
-            example_sizes = self._example_sizes(signature)
+            given = self._example_sizes(signature)
             self._allows_one = {
-                name: size == 1 or self._holds_at_one(signature, example_sizes, name)
-                for name, size in example_sizes.items()
+                name: size == 1 or self._holds_at_one(signature, given, name) for name, size in given.items()
             }
         dimensions = [
             item if self._allows_one[item.name] else replace(item, low=max(item.low, 2))
@@ -110,11 +109,11 @@ class Verifier:
                 yield self._comparator(case, inputs, follows_example=True)
 
     def _at_other_sizes(self, signature: Signature) -> list[Comparator]:
-        example_sizes, comparators = self._example_sizes(signature), []
-        taken, rejection = [example_sizes], "no other sizes meet its conditions"
-        for wanted in (sizes.smaller(example_sizes), sizes.larger(example_sizes)):
+        given, comparators = self._example_sizes(signature), []
+        taken, rejection = [given], "no other sizes meet its conditions"
+        for wanted in (sizes.smaller(given), sizes.larger(given)):
             for attempt in range(_ATTEMPTS):
-                if (values := sizes.near(signature.sizes, example_sizes, wanted, attempt)) is None or values in taken:
+                if (values := sizes.near(signature.sizes, given, wanted, attempt)) is None or values in taken:
                     continue
                 try:
                     comparators.append(self._comparator_at(signature, values))
@@ -139,10 +138,8 @@ class Verifier:
         """Yields sizes beyond those already taken that the build has time to verify, with the costliest first."""
         if not (seconds := self._reference.seconds):
             return
-        example_sizes, most = taken[0], min(self._allowance, _MOST_GROWTH * seconds(self.example.inputs))
-        for values in filter(
-            None, (sizes.near(signature.sizes, example_sizes, wanted) for wanted in sizes.much_larger(example_sizes))
-        ):
+        given, most = taken[0], min(self._allowance, _MOST_GROWTH * seconds(self.example.inputs))
+        for values in filter(None, (sizes.near(signature.sizes, given, wanted) for wanted in sizes.much_larger(given))):
             is_further = any(size > max(other[name] for other in taken) for name, size in values.items())
             if is_further and seconds([np.broadcast_to(0, spec.shape_at(values)) for spec in signature.inputs]) <= most:
                 yield values
@@ -153,14 +150,12 @@ class Verifier:
         Such dimensions are equal in the example, and the original rejects a change of any one alone. Each is mapped to
         the first of its group.
         """
-        example_sizes, ties = self._example_sizes(signature), dict[str, str]()
-        if len({*example_sizes.values()}) == len(example_sizes) or self._accepts(
-            signature, sizes.smaller(example_sizes)
-        ):
+        given, ties = self._example_sizes(signature), dict[str, str]()
+        if len({*given.values()}) == len(given) or self._accepts(signature, sizes.smaller(given)):
             return {}
         groups = collections.defaultdict(list)
-        for name, size in example_sizes.items():
-            if [*example_sizes.values()].count(size) > 1 and not self._accepts(signature, sizes.larger({name: size})):
+        for name, size in given.items():
+            if [*given.values()].count(size) > 1 and not self._accepts(signature, sizes.larger({name: size})):
                 groups[size].append(name)
         for size, (first, *others) in groups.items():
             group = dict.fromkeys(others, first)
@@ -169,19 +164,16 @@ class Verifier:
         return ties
 
     def _accepts(self, signature: Signature, wanted: Mapping[str, int]) -> bool:
-        example_sizes = self._example_sizes(signature)
+        given = self._example_sizes(signature)
         try:
-            self._comparator_at(signature, sizes.near(signature.sizes, example_sizes, wanted) or example_sizes)
+            self._comparator_at(signature, sizes.near(signature.sizes, given, wanted) or given)
         except UsageError:
             return False
         return True
 
-    def _holds_at_one(self, signature: Signature, example_sizes: Mapping[str, int], name: str) -> bool:
+    def _holds_at_one(self, signature: Signature, given: Mapping[str, int], name: str) -> bool:
         """Tells whether the graph is right where a dimension is 1. A branch may read the others too, so they vary."""
-        at_one, rest = (
-            {**example_sizes, name: 1},
-            {other: size for other, size in example_sizes.items() if other != name},
-        )
+        at_one, rest = {**given, name: 1}, {other: size for other, size in given.items() if other != name}
         larger = sizes.near(signature.sizes, at_one, sizes.larger(rest)) if rest else None
         points = [values for values in (at_one, larger) if values and signature.sizes.allow(values)]
         return bool(points) and all(self._holds(signature, values) for values in points)

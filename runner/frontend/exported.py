@@ -14,6 +14,7 @@ from runner.core import toolchain
 from runner.core.options.table import Options
 from runner.errors import UsageError, summarize
 from runner.frontend.arguments import Arguments
+from runner.frontend.source import FileSource
 from tank.store import Store
 
 if TYPE_CHECKING:
@@ -65,15 +66,7 @@ class ExportedSource:
         return dict(zip(positional_names(self.exported.module()), args, strict=False)) | kwargs
 
 
-@dataclass(frozen=True)
-class Pt2Source:
-    path: Path
-    is_live = False
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
-
+class Pt2Source(FileSource):
     def identity(self, store: Store) -> dict[str, Any] | None:
         with contextlib.suppress(OSError):
             return {"pt2": store.hash(self.path).sha256, "torch": toolchain.version("torch")}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from runner.core.interface import userfiles
@@ -17,6 +16,7 @@ from runner.core.options.table import Options
 from runner.errors import ModelError, UsageError
 from runner.frontend.arguments import Arguments
 from runner.frontend.mlir_program import MlirProgram
+from runner.frontend.source import FileSource
 from tank.store import Store
 
 if TYPE_CHECKING:
@@ -33,15 +33,7 @@ _ELEMENTS = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64"}
 _KINDS = {"f": "float", "i": "int", "si": "int", "ui": "uint"}
 
 
-@dataclass(frozen=True)
-class MlirSource:
-    path: Path
-    is_live = False
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
-
+class MlirSource(FileSource):
     def identity(self, store: Store) -> dict[str, Any]:
         weights = self.path.with_name(_WEIGHTS)
         return {"mlir": store.hash(self.path).sha256, "weights": weights.is_file() and store.hash(weights).sha256}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from runner.core.options.table import Options
@@ -29,6 +31,18 @@ class Source(Protocol):
 
     def capture(self, arguments: Arguments, options: Options) -> Program | MlirProgram:
         """Loads and captures the model. If the arguments are empty, it makes an example of its own."""
+
+
+@dataclass(frozen=True)
+class FileSource:
+    """The base of the sources that read a model from one file."""
+
+    path: Path
+    is_live = False
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
 
 
 class TorchSource(ABC):

@@ -45,11 +45,7 @@ def build(listings: Mapping[str, CatalogueModel], options: Options) -> Iterator[
 
 
 def _has_device(options: Options) -> bool:
-    return (
-        options.backend == "cpu"
-        or bool(options.target)
-        or not backends.why_no_device(options.backend, options.device_index)
-    )
+    return bool(options.target) or not backends.why_no_device(options.backend, options.device_index)
 
 
 def _build_on_worker(task: tuple[str, CatalogueModel, Options]) -> _BuildResult | str:

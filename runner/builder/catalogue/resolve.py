@@ -35,10 +35,9 @@ _DEFAULT_RTOL = 1e-4
 def job_for(model: Any, arguments: Arguments, options: Options, *, is_local: bool = False) -> Job:
     """Returns the job for a model. A path wins over a name, and a name over a hub id. `is_local` asks no remote."""
     is_plain_word = isinstance(model, str) and names.PATTERN.fullmatch(model) and not os.path.exists(model)
-    is_name = is_plain_word and not (
-        resolve.is_file_name(model) or options.model or options.module or options.pretrained
-    )
-    if is_name and (job := _job_for_name(model, arguments, options, is_local)):
+    is_name = is_plain_word and not resolve.is_file_name(model)
+    has_model_flags = options.model or options.module or options.pretrained
+    if is_name and not has_model_flags and (job := _job_for_name(model, arguments, options, is_local)):
         return job
     source = resolve.resolve(model, options)
     return Job(source, arguments, options, Lookup.open(source.name, options, is_local=is_local))

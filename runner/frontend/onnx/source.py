@@ -3,37 +3,25 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.core.options.table import Options
-from runner.errors import UsageError, import_extra
+from runner.errors import import_extra
 from runner.frontend.arguments import Arguments
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.onnx import external
+from runner.frontend.source import FileSource
 from tank.store import Store
 
 if TYPE_CHECKING:
     from runner.frontend.program import Program
 
 
-@dataclass(frozen=True)
-class OnnxSource:
-    path: Path
-    is_live = False
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
-
+class OnnxSource(FileSource):
     def identity(self, store: Store) -> dict[str, Any]:
-        try:
-            files = {name: external.locate(self.path, name) for name in external.names_in(self.path)}
-            data = {name: store.hash(file).sha256 for name, file in files.items() if file and file.is_file()}
-            return {"onnx": store.hash(self.path).sha256, "data": data}
-        except OSError as error:
-            raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        files = {name: external.locate(self.path, name) for name in external.names_in(self.path)}
+        data = {name: store.hash(file).sha256 for name, file in files.items() if file and file.is_file()}
+        return {"onnx": store.hash(self.path).sha256, "data": data}
 
     def capture(self, arguments: Arguments, options: Options) -> Program | MlirProgram:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"

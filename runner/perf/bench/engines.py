@@ -125,9 +125,8 @@ Prepare = Callable[[Workload, SetupMeter], PreparedEngine]
 
 def ours(work: Workload, meter: SetupMeter) -> PreparedEngine:
     first, device_bytes = work.model, device_meter(work.model.settings)
-    loaded = meter.load(
-        lambda: LoadedModel(first.artifact, work.options, first.cache, first.constructors, is_verified=True)
-    )
+    load = functools.partial(LoadedModel, first.artifact, work.options, first.cache, first.constructors)
+    loaded = meter.load(lambda: load(is_verified=True))
     call = public_call(loaded, work.inputs)
     weights_bytes = loaded.artifact.path(WEIGHTS).stat().st_size
     return PreparedEngine(call, functools.partial(loaded.run, work.inputs), weights_bytes, device_bytes=device_bytes)
