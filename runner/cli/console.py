@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from runner.errors import RunnerWarning
 from tank import progress
@@ -47,15 +47,13 @@ class _Progress(logging.Handler):
 
 
 def _spinner(stack: contextlib.ExitStack) -> Callable[[str], None]:
-    """Returns a function that shows a status line. Nothing is imported until then, which keeps a cached run fast."""
-    started: list[Any] = []
+    """Returns a function that shows a status line. It imports rich when first called, so a cached run stays fast."""
+    status = functools.cache(lambda: stack.enter_context(progress.console().status("", refresh_per_second=4)))
 
     def show(line: str) -> None:
         from rich.text import Text
 
-        if not started:
-            started.append(stack.enter_context(progress.console().status("", refresh_per_second=4)))
-        started[0].update(Text(line))
+        status().update(Text(line))
 
     return show
 

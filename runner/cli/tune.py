@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import argparse
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.api.autotuning import budget_of, tune_model
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.core.options.table import CLUSTER, Options
+from runner.core.schedules import config_of, describe_config
 from runner.errors import RunnerError, exit_status_of
 from runner.frontend.arguments import Arguments
+from runner.perf.report.text import table
 from tank.errors import TankError
+
+if TYPE_CHECKING:
+    from runner.tuning.results import TuningResult
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +27,6 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    from runner.cli.text import tunings
-
     models, deadline = args.MODEL or [None], time.monotonic() + budget_of(args.budget)
     shown, results, failures = [], [], list[dict[str, Any]]()
     for done, name in enumerate(models):
@@ -36,10 +39,36 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
             console.say("error", f"{name}: {error}")
             failures.append({"model": name, "error": str(error), "exit_status": exit_status_of(error)})
         else:
-            shown.append(tunings.tuning(tuning))
+            shown.append(as_text(tuning))
             results.append(describe(tuning.model, model, model.verification) | tuning.to_json())
     data = results[0] if len(models) == 1 else {"models": results, "failures": failures}
     return Report("\n\n".join(shown), data, max((item["exit_status"] for item in failures), default=0))
+
+
+def as_text(result: TuningResult) -> str:
+    rows = [["site", "time", "configs", "tried before", "trials", "gain", "config"]]
+    for site in result.sites:
+        trials = ", ".join(f"{count} {kind}" for kind, count in site.trials.items()) or "none"
+        outcome = [trials, f"{site.gain:.2f}x" if site.gain else "", describe_config(config_of(site.choice))]
+        rows.append([site.name, f"{site.share:.1%}", str(site.schedules), str(site.tried_before), *outcome])
+    if result.is_dry_run:
+        rows = [row[:4] for row in rows]
+    sites = table(rows) if result.sites else "It has nothing to tune."
+    return f"{result.model} on {result.machine}\n{sites}\n{_conclusion(result)}"
+
+
+def _conclusion(result: TuningResult) -> str:
+    if result.is_dry_run:
+        return f"Nothing was tried. Up to {result.budget_s:.0f} s would go to these, the hottest first."
+    spent = f"It took {result.spent_s:.0f} s of {result.budget_s:.0f}."
+    if result.is_tuned and result.speedup:
+        verdict = f"The whole model, over its default configs: {result.speedup}. {spent}"
+    elif result.why_no_trial:
+        verdict = f"The default configs stay. {spent}"
+    else:
+        verdict = f"No config made the whole model measurably faster, so the default configs stay. {spent}"
+    more = "The budget ended the search, and another run goes on from here." if result.least_budget_s else ""
+    return f"{verdict}\n{result.why_no_trial or more}".strip()
 
 
 COMMAND = Command(

@@ -9,9 +9,8 @@ from typing import Any
 
 from runner.builder.catalogue import resolve
 from runner.builder.driver import explain
-from runner.cli import console
+from runner.cli import console, entries
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
-from runner.cli.text import entries
 from runner.core.options.table import CLUSTER, Options
 from runner.errors import RunnerError, UsageError
 from runner.frontend.arguments import Arguments

@@ -39,7 +39,7 @@ class Winner:
 
 class Scheduler:
     def __init__(self, builder: TrialBuilder, tasks: Sequence[TuningTask], runner: TrialRunner, build_s: float) -> None:
-        """Takes in `build_s` an estimate of how long the whole model takes to build."""
+        """Plans the budget with `build_s`, which estimates how long the whole model takes to build."""
         self._builder, self.tasks, self._runner = builder, tasks, runner
         self._trial_s = {task.site: _TRIAL_S + (0 if task.kind == "kernel" else build_s) for task in tasks}
         self._model_measure_s = min(_MAX_MODEL_S, max(_MEASURE_S, _MEASURE_CALLS * builder.call_s))

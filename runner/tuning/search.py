@@ -18,7 +18,7 @@ _PRIOR_STD, _NOISE_STD = 0.08, 0.025
 _LENGTH_SCALE = 2.5
 """At this distance between two configs, the correlation of the cost model's errors for them has fallen to 1/e."""
 _MAX_LOSS = math.log(0.75)
-"""Failures and greater losses to the best config are clamped to this, or they would drown the small differences."""
+"""A config that fails or is further behind the best counts as this far behind, or it would drown small gains."""
 
 
 class Search:

@@ -19,8 +19,8 @@ from runner.core.schedules import KernelConfig, Knobs, SiteConfig, site_of
 from runner.core.targets.target import Target
 from runner.graph.nodes import shape
 from runner.graph.sizes import least
-from runner.perf.dispatches.events import dispatches, exclusive_times
-from runner.perf.dispatches.recorders import recorder
+from runner.perf.dispatches.events import dispatches, milliseconds_by_name
+from runner.perf.dispatches.replay import recorder
 from runner.tuning.microbenchmark import Microbenchmark
 from runner.tuning.search import Search
 from runner.tuning.trial_builder import TrialBuilder
@@ -126,8 +126,5 @@ def _code_key(key: KernelKey, target: Target, config: KernelConfig) -> Hashable:
 def _seconds_by_dispatch(builder: TrialBuilder) -> dict[str, float]:
     with recorder(builder.baseline.artifact, builder.inputs, builder.baseline.settings) as profiler:
         calls = profiler.record(_PROFILED_CALLS, warmup=2)
-    totals = collections.defaultdict[str, list[float]](lambda: [0.0] * _PROFILED_CALLS)
-    for number, call in enumerate(calls):
-        for event, nanoseconds in exclusive_times(dispatches(call)):
-            totals[event.name][number] += nanoseconds / 1e9
-    return {name: statistics.median(times) for name, times in totals.items()}
+    times = [milliseconds_by_name(dispatches(call)) for call in calls]
+    return {name: statistics.median(own[name] for own in times) / 1e3 for name in times[0]}

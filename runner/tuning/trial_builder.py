@@ -28,7 +28,7 @@ _MIN_TIMEOUT_S = 30
 
 class TrialBuilder:
     def __init__(self, job: Job, baseline: LoadedModel, folder: Path) -> None:
-        """Takes in `baseline` the model as it is built without tuning records."""
+        """Prepares for trials against `baseline`, which is the model as it is built without tuning records."""
         if baseline.why_not_here:
             raise UsageError(f"The model cannot be tuned here: {baseline.why_not_here}.\nTune it on such a machine.")
         self.job, self.baseline, self._folder, self.target = job, baseline, folder, baseline.description.target

@@ -106,7 +106,7 @@ class _Expected:
     rtol: float
 
     def check(self, outputs: Sequence[Array]) -> tuple[float | None, bool | None]:
-        """Returns the relative error and whether it is small enough. A wrong shape or a stray NaN has no error."""
+        """Returns the relative error, which is None for a wrong shape or a stray NaN, and whether it is acceptable."""
         if self.goldens is None:
             return None, None
         if len(outputs) != len(self.goldens):

@@ -46,7 +46,7 @@ class TorchPlacement:
         return PreparedEngine(
             torch_gpu.synchronized(call, self.gpu),
             lambda: [to_numpy(output) for output in flattened()],
-            weights_bytes_of(flat),
+            sum(tensor.nbytes for tensor in (*flat.parameters(), *flat.buffers())),
             self._mode,
             is_on_cpu=not self.gpu,
             device_bytes=(lambda: torch.cuda.max_memory_allocated(self.gpu) - self.bytes_before) if self.gpu else None,
@@ -77,7 +77,7 @@ def matching_settings(threads: int, gpu: str | None, *, allows_tf32: bool) -> It
 def through_dynamo(model: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     """Wraps the model in torch.compile.
 
-    Dynamo caches graphs on the code object, and runs eagerly once that has a few. So each model gets a new one.
+    Each model gets a new code object, since Dynamo caches graphs on it and runs eagerly once it holds a few.
     """
     import torch
 
@@ -93,7 +93,3 @@ def through_our_backend(model: Callable[..., Any], options: Options) -> Callable
 
 def _forward(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return model(*args, **kwargs)
-
-
-def weights_bytes_of(flat: FlatModel) -> int:
-    return sum(tensor.nbytes for tensor in (*flat.parameters(), *flat.buffers()))

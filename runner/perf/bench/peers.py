@@ -18,9 +18,9 @@ from runner.core.interface.dtypes import name_of
 from runner.core.options.table import Options
 from runner.errors import UsageError, import_extra, warn
 from runner.frontend.mlir_program import MlirProgram
-from runner.perf.bench import onnx_int8, openvino_int8
+from runner.perf.bench import int8
 from runner.perf.bench.engines import Prepare, PreparedEngine, SetupMeter, Workload
-from runner.perf.bench.in_torch import TorchPlacement, through_dynamo, through_our_backend, weights_bytes_of
+from runner.perf.bench.in_torch import TorchPlacement, through_dynamo, through_our_backend
 
 if TYPE_CHECKING:
     from runner.frontend.tracing import FlatModel
@@ -37,7 +37,7 @@ def eager(work: Workload, meter: SetupMeter) -> PreparedEngine:
     ready = placement.ready(flattened if flat.updates else flat.bind(inputs), flattened, flat)
     with ready.mode():
         ready.call()
-    meter.count_memory(already_held=0 if placement.gpu else weights_bytes_of(flat))
+    meter.count_memory(already_held=0 if placement.gpu else ready.weights_bytes or 0)
     return ready
 
 
@@ -50,7 +50,7 @@ def inductor(work: Workload, meter: SetupMeter) -> PreparedEngine:
     call = functools.partial(through_dynamo(flat, mode="reduce-overhead" if placement.gpu else None), *inputs)
     ready = placement.ready(call, call, flat)
     settings = {"freezing": True} if placement.gpu else {"freezing": True, "cpp_wrapper": True, "compile_threads": 1}
-    meter.count_memory(already_held=0 if placement.gpu else weights_bytes_of(flat))
+    meter.count_memory(already_held=0 if placement.gpu else ready.weights_bytes or 0)
     config = torch._inductor.config.patch(settings)
     with meter.compiling(), ready.mode(), config, warnings.catch_warnings(action="ignore"):
         ready.call()
@@ -79,7 +79,7 @@ def onnx_runtime(work: Workload, meter: SetupMeter) -> PreparedEngine:
     if work.dtype == "int8":
         calibration = [dict(zip(inputs, batch, strict=True)) for batch in work.calibration]
         folder = Path(tempfile.mkdtemp(dir=work.folder))
-        path = onnx_int8.quantized(path, calibration, folder, is_calibrated=work.options.calibrates)
+        path = int8.for_onnx(path, calibration, folder, is_calibrated=work.options.calibrates)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = work.threads
     settings.log_severity_level = 3
@@ -153,16 +153,12 @@ def for_workload(names: Sequence[str], work: Workload) -> dict[str, Prepare]:
     elif names and (work.original is None or isinstance(work.original, MlirProgram) or work.original.reference):
         warn(f"A bundle or an MLIR program is timed alone: {', '.join(names)} would need the original.")
         return {}
-    return {name: _with_dtype(PEERS[name]) for name in names}
+    return {name: functools.partial(_prepare_with_dtype, PEERS[name]) for name in names}
 
 
-def _with_dtype(prepare: Prepare) -> Prepare:
-
-    def labelled(work: Workload, meter: SetupMeter) -> PreparedEngine:
-        ready = prepare(work, meter)
-        return replace(ready, dtype=ready.dtype or work.float_dtype)
-
-    return labelled
+def _prepare_with_dtype(prepare: Prepare, work: Workload, meter: SetupMeter) -> PreparedEngine:
+    ready = prepare(work, meter)
+    return replace(ready, dtype=ready.dtype or work.float_dtype)
 
 
 def framework_of(work: Workload) -> str | None:
@@ -219,7 +215,7 @@ def _save_for_openvino(ov: Any, work: Workload, path: Path) -> list[int]:
             model = ov.convert_model(torch.export.export(program.flat, tuple(map(to_torch, inputs)), strict=False))
     model.reshape({port: ov.PartialShape(list(array.shape)) for port, array in zip(model.inputs, inputs, strict=True)})
     if work.dtype == "int8":
-        model = openvino_int8.quantized(model, [[batch[n] for n in order] for batch in work.calibration])
+        model = int8.for_openvino(model, [[batch[n] for n in order] for batch in work.calibration])
     ov.save_model(model, path, compress_to_fp16=False)
     return order
 

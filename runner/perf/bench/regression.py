@@ -32,7 +32,7 @@ class Change:
 
     @classmethod
     def of(cls, before: Sequence[float], after: Sequence[float]) -> Change:
-        """Takes one time for each round. Adjacent rounds see similar machine load, so they are resampled in pairs."""
+        """Compares two runs' times per round. Adjacent rounds see similar load, so they are resampled in pairs."""
         ratio = float(np.median(after) / np.median(before))
         if min(len(before), len(after)) < _FEWEST_ROUNDS:
             return cls(ratio, None, None)

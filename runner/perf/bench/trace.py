@@ -45,7 +45,10 @@ _open: dict[Path, Trace] = {}
 
 @contextlib.contextmanager
 def recording(path: str | None, *, until_exit: bool = False) -> Iterator[None]:
-    """Records spans, and writes the file however the block ends. `until_exit` records on, and writes again at exit."""
+    """Records spans, and writes the file however the block ends.
+
+    With `until_exit`, recording continues after the block, and the file is written again when the process exits.
+    """
     if path is None:
         yield
         return

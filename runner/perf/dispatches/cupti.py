@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import timeit
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -60,15 +61,9 @@ def peaks(settings: DeviceSettings, gemm_dtype: str) -> Peaks:
     dtype = torch.float32 if gemm_dtype == "tf32" else getattr(torch, gemm_dtype)
     matrix, stream = torch.randn(_SIDE, _SIDE, dtype=dtype, device=gpu), torch.ones(_BYTES // 4, device=gpu)
 
-    def best_ns(work: Any) -> int:
-        times = []
-        for _ in range(_TRIES):
-            torch.cuda.synchronize(gpu)
-            start = time.perf_counter_ns()
-            work()
-            torch.cuda.synchronize(gpu)
-            times.append(time.perf_counter_ns() - start)
-        return min(times)
+    def best_ns(work: Any) -> float:
+        call = torch_gpu.synchronized(work, gpu)
+        return 1e9 * min(timeit.repeat(call, setup=lambda: torch.cuda.synchronize(gpu), repeat=_TRIES, number=1))
 
     with torch_gpu.tf32(gemm_dtype == "tf32"):
         return Peaks(2 * _SIDE**3 / best_ns(lambda: matrix @ matrix), _BYTES / best_ns(stream.sum))

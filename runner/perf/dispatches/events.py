@@ -45,15 +45,15 @@ def dispatches(call: CallEvents) -> list[Event]:
     return [event for event in call if event.kind == DISPATCH]
 
 
-def exclusive_times(events: Sequence[Event]) -> Iterator[tuple[Event, float]]:
-    """Pairs each event with its nanoseconds. Events that overlap share that time equally, so none counts twice."""
+def milliseconds_by_name(events: Sequence[Event]) -> dict[str, float]:
+    """Sums the events' times by name. Events that overlap share that time equally, so none counts twice."""
     edges = sorted((time, n) for n, event in enumerate(events) for time in (event.start_ns, event.end_ns))
-    times, running = [0.0] * len(events), set[int]()
+    totals, running = {event.name: 0.0 for event in events}, set[int]()
     for (time, n), (later, _) in itertools.pairwise(edges):
         running ^= {n}
         for other in running:
-            times[other] += (later - time) / len(running)
-    return zip(events, times, strict=True)
+            totals[events[other].name] += (later - time) / len(running)
+    return {name: nanoseconds / 1e6 for name, nanoseconds in totals.items()}
 
 
 def lanes(intervals: Iterable[tuple[float, float]]) -> Iterator[int]:

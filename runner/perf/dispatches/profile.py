@@ -15,7 +15,7 @@ from runner.perf.bench import engines, machine, timer
 from runner.perf.bench.results import Timing
 from runner.perf.dispatches import inventory, peaks, ranking
 from runner.perf.dispatches.events import CallEvents
-from runner.perf.dispatches.recorders import recorder
+from runner.perf.dispatches.replay import recorder
 from runner.perf.dispatches.results import Profile
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Verification

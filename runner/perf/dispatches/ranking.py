@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from runner.core import spans
 from runner.perf.dispatches import costs
-from runner.perf.dispatches.events import DISPATCH, CallEvents, Event, dispatches, exclusive_times, lanes
+from runner.perf.dispatches.events import DISPATCH, CallEvents, Event, dispatches, lanes, milliseconds_by_name
 from runner.perf.dispatches.inventory import DispatchKernel, category_of
 from runner.perf.dispatches.results import Breakdown, Dispatch, Gain, Peaks, Slice
 
@@ -21,7 +21,7 @@ def breakdown(
     kernels: Sequence[DispatchKernel], calls: Sequence[CallEvents], call_ms: float, peaks: Peaks
 ) -> Breakdown:
     runs = [dispatches(call) for call in calls]
-    times = [_by_name(run) for run in runs]
+    times = [milliseconds_by_name(run) for run in runs]
     # Medians leave out the stalls that fall on one kernel or another in every call. Scaling puts them back.
     medians = {name: statistics.median(own[name] for own in times) for name in times[0]}
     dispatch_ms = statistics.median(sum(own.values()) for own in times)
@@ -66,13 +66,6 @@ def as_spans(call: CallEvents, result: Breakdown, *, with_queue: bool = False) -
         category = "allocation" if "alloc" in event.kind else "transfer"
         details = {"replay": True, "bytes": event.bytes}
         yield spans.Span(event.name, category, event.start_ns, event.duration_ns, "replay: queue", details)
-
-
-def _by_name(events: Sequence[Event]) -> dict[str, float]:
-    milliseconds = collections.defaultdict[str, float](float)
-    for event, nanoseconds in exclusive_times(events):
-        milliseconds[event.name] += nanoseconds / 1e6
-    return milliseconds
 
 
 def _length_ms(events: Sequence[Event]) -> float:

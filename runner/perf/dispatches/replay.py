@@ -1,11 +1,13 @@
-"""Runs a call again in `iree-benchmark-module`, because IREE's profiler cannot be reached from Python."""
+"""Runs a call again under a profiler, which is CUPTI on cuda and IREE's own on other devices."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 from runner.core import process, toolchain
 from runner.core.interface.arrays import Array
 from runner.errors import BuildError
+from runner.perf.dispatches.cupti import CuptiRecorder
 from runner.perf.dispatches.events import DISPATCH, CallEvents, Event, by_call
 from runner.runtime import cores, devices
 from runner.runtime.artifact import ENTRY_POINT, PROGRAM, WEIGHTS, WEIGHTS_SCOPE, Artifact
@@ -25,6 +28,8 @@ _ELEMENTS = {"b": "i1", "i": "i{}", "u": "i{}", "f": "f{}", "V": "bf{}", "c": "c
 
 @dataclass(frozen=True)
 class Replay:
+    """Runs a call in `iree-benchmark-module`, because IREE's profiler cannot be reached from Python."""
+
     flags: tuple[str, ...]
     """These give `iree-benchmark-module` the program, its weights and its inputs."""
     settings: DeviceSettings
@@ -77,6 +82,15 @@ class Replay:
         if outcome.status:
             raise BuildError(f"The replay under IREE's profiler failed: {cause_of(outcome)}")
         return outcome.stdout
+
+
+@contextlib.contextmanager
+def recorder(artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings) -> Iterator[CuptiRecorder | Replay]:
+    if settings.driver == "cuda":
+        yield CuptiRecorder(artifact, inputs, settings)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Replay.of(artifact, inputs, settings, Path(folder))
 
 
 def device_flags(settings: DeviceSettings) -> list[str]:

@@ -26,7 +26,8 @@ from runner.perf.dispatches.events import DISPATCH
 from runner.perf.dispatches.results import Breakdown
 from runner.perf.profiler.config import StaticParam
 from runner.perf.profiler.window import Sample
-from runner.perf.report import figures, text, timings
+from runner.perf.report import text, timings
+from runner.perf.report.figures import number
 from runner.runtime.artifact import Artifact
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.loaded import LoadedModel
@@ -117,13 +118,13 @@ def analyse(recording: Recording, samples: Sequence[Sample], folder: Path, timeo
 
 def save_for_later(recording: Recording, samples: Sequence[Sample], folder: Path) -> None:
     """Saves what a later analysis needs. That includes a bundle of each model, which the tank may drop meanwhile."""
-    artifacts, stored = list({id(sample.artifact): sample.artifact for sample in samples}.values()), []
-    for number, artifact in enumerate(artifacts):
-        bundle.write(artifact.entry, folder / RAW / f"model{number}")
+    bundles, stored = dict[int, int](), []
     for position, sample in enumerate(samples):
+        if (key := id(sample.artifact)) not in bundles:
+            bundles[key] = len(bundles)
+            bundle.write(sample.artifact.entry, folder / RAW / f"model{bundles[key]}")
         tensorfile.save(_inputs_file(folder, position), {str(n): array for n, array in enumerate(sample.inputs)})
-        number = next(n for n, artifact in enumerate(artifacts) if artifact is sample.artifact)
-        stored.append(StoredSample(sample.model, number, sample.settings, sample.start_ns, sample.durations_ns))
+        stored.append(StoredSample(sample.model, bundles[key], sample.settings, sample.start_ns, sample.durations_ns))
     write_atomically(folder / _RECORDING, json.dumps(replace(recording, samples=tuple(stored)).to_json()).encode())
     write_atomically(folder / TRACE, trace.encode(recording.spans, f"rank {recording.rank}"))
 
@@ -148,20 +149,17 @@ def summary_of(folder: Path, options: Options) -> WindowSummary:
 
 
 def as_text(summary: WindowSummary) -> str:
-    def rows(totals: Sequence[SpanTotal]) -> list[tuple[str, ...]]:
-        shown = totals[:_SHOWN]
-        return [
-            (t.category, str(t.count), figures.number(t.total_ms), figures.number(t.bytes, 1e6), t.name) for t in shown
-        ]
+    def table(totals: Sequence[SpanTotal]) -> str:
+        rows = [(t.category, str(t.count), number(t.total_ms), number(t.bytes, 1e6), t.name) for t in totals[:_SHOWN]]
+        return text.table([("kind", "count", "total ms", "MB", "name"), *rows])
 
-    columns = ("kind", "count", "total ms", "MB", "name")
     parts = [f"rank {summary.rank}, steps {summary.steps[0]} to {summary.steps[-1]}, {summary.level}"]
-    parts.append(text.table([columns, *rows(summary.spans)]))
+    parts.append(table(summary.spans))
     for calls in summary.models:
-        timing = f"{calls.calls}, with a median of {figures.number(calls.median_ms)} ms"
+        timing = f"{calls.calls}, with a median of {number(calls.median_ms)} ms"
         parts.append(text.table([("model", calls.model), ("inputs", ", ".join(calls.inputs)), ("calls", timing)]))
         parts += [timings.breakdown(calls.breakdown)] if calls.breakdown else []
-        parts += [text.table([columns, *rows(calls.queue)])] if calls.queue else []
+        parts += [table(calls.queue)] if calls.queue else []
     return "\n\n".join(parts)
 
 
@@ -169,7 +167,7 @@ def _replayed(
     models: Sequence[ModelCalls], samples: Sequence[Sample], settings: StaticParam, timeout_s: float
 ) -> Iterator[tuple[ModelCalls, list[Span]]]:
     from runner.perf.dispatches import inventory, peaks, ranking
-    from runner.perf.dispatches.recorders import recorder
+    from runner.perf.dispatches.replay import recorder
 
     measure_peaks = functools.cache(peaks.measure)
     for calls, sample in zip(list(models), samples, strict=True):

@@ -68,7 +68,7 @@ class Profiler:
         step, self._step = self._step, None
         unfinished = [window for window in self._windows if step < window.steps.stop]
         for window in list(self._open):
-            if window.has_spans_in(step):
+            if window.last_span_step == step:
                 window.end_step(step)
             self._close(window)
         for window in (window for window in unfinished if window.steps[-1] not in window.ended):

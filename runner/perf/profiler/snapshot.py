@@ -7,10 +7,8 @@ import itertools
 import json
 import logging
 import os
-import tempfile
 import weakref
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from runner.core.interface.arrays import is_aligned, is_torch
@@ -134,8 +132,8 @@ def _model(sample: Sample) -> ModelMemory:
     allocations = None
     try:
         if sample.settings.driver != "cuda":  # On cuda IREE has no profiler, but its allocator keeps statistics.
-            with tempfile.TemporaryDirectory() as scratch:
-                (call,) = replay.Replay.of(sample.artifact, sample.inputs, sample.settings, Path(scratch)).record(1, 0)
+            with replay.recorder(sample.artifact, sample.inputs, sample.settings) as replayer:
+                (call,) = replayer.record(1, warmup=0)
             allocations = tuple(event.bytes for event in call if event.kind == "alloca")
     except BuildError as error:
         warn(f"The snapshot lacks IREE's own buffers for {sample.model}. {error}")

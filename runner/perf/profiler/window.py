@@ -52,7 +52,7 @@ class ProfilerWindow(ABC):
         self.ended: list[int] = []
         self.samples: dict[tuple[object, ...], Sample] = {}
         self.folder = Path(save_path).expanduser().absolute()
-        self._last_span_step: int | None = None
+        self.last_span_step: int | None = None
         self._unsampled, self._lock = 0, threading.Lock()
         with self.writing():
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -68,13 +68,10 @@ class ProfilerWindow(ABC):
         if step in self.steps:
             self.ended.append(step)
 
-    def has_spans_in(self, step: int) -> bool:
-        return self._last_span_step == step
-
     def on_span(self, span: Span, payload: Any) -> None:
         call = payload if isinstance(payload, Call) and payload.outputs is not None else None
         with self._lock:
-            self._last_span_step = self.step
+            self.last_span_step = self.step
             if call:
                 self._sample(call, span)
             self.record(span, call)

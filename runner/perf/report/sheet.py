@@ -131,7 +131,7 @@ def _format_of(content: bytes, path: Path) -> _CsvFormat:
 
 
 def _unmarked_encoding(content: bytes) -> str:
-    """Guesses the encoding of a file with no BOM. Excel does not name its code page, but any reads ASCII right."""
+    """Guesses the encoding of a file with no BOM. Latin-1 stands for any of Excel's code pages, which share ASCII."""
     try:
         content.decode()
     except UnicodeError:

@@ -17,8 +17,12 @@ def benchmark(result: Benchmark) -> str:
     engines = table([figures.ENGINE_COLUMNS, *(cells for _, cells in figures.engine_rows(result))])
     parts = [_heading(result, error), engines]
     if result.ablation:
-        parts.append(table([figures.STEP_COLUMNS, *(cells for _, cells in figures.step_rows(result))]))
+        parts.append(ablation(result))
     return "\n\n".join([*parts, result.noise.warning] if result.noise.warning else parts)
+
+
+def ablation(result: Benchmark) -> str:
+    return table([figures.STEP_COLUMNS, *(cells for _, cells in figures.step_rows(result))])
 
 
 def overview(results: Sequence[Benchmark]) -> str:

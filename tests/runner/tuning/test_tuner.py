@@ -8,7 +8,7 @@ from torch import nn
 import runner
 import tank
 from runner.api.autotuning import tune_model
-from runner.cli.text import tunings
+from runner.cli.tune import as_text
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
 from tests.support import Lambda, assert_close, tankrun, thorough
@@ -76,7 +76,7 @@ def test_a_budget_with_no_room_for_a_trial_says_so_and_leaves_the_model_to_be_se
     with pytest.warns(runner.RunnerWarning, match=r"No config was tried, because 1 s is too short(.|\n)*--budget"):
         runner.tune(*norm, budget=1, threads=2)
     _, result = tune_model(norm[0], Arguments(norm[1:]), options_from_keywords({"threads": 2}), 1)
-    assert "No config was tried" in tunings.tuning(result) and "faster" not in tunings.tuning(result)
+    assert "No config was tried" in as_text(result) and "faster" not in as_text(result)
     assert result.least_budget_s > 1
     assert not [entry for entry in tank.Tank().ls().entries if entry.kind == "tuning"]
 

@@ -1,4 +1,4 @@
-"""Quantizes a model to int8 with ONNX Runtime, in the way that its manual recommends for that kind of model."""
+"""Quantizes a model to int8 with a peer's own quantizer, as the peer's manual recommends for that kind of model."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.interface.arrays import Array
+from runner.errors import import_extra
+
+_ATTENTION_OPS = {"ScaledDotProductAttention", "Softmax"}
 
 
-def quantized(source: Path, calibration: Sequence[dict[str, Array]], folder: Path, *, is_calibrated: bool) -> Path:
+def for_onnx(source: Path, calibration: Sequence[dict[str, Array]], folder: Path, *, is_calibrated: bool) -> Path:
     """Writes a model that is quantized per channel, and returns its path.
 
     ONNX Runtime's dynamically quantized convolutions are slow, so a mostly convolutional model is always calibrated.
@@ -44,9 +47,22 @@ def quantized(source: Path, calibration: Sequence[dict[str, Array]], folder: Pat
     return result
 
 
+def for_openvino(model: Any, calibration: Sequence[Sequence[Array]]) -> Any:
+    """Quantizes with NNCF, at calibrated ranges. In a transformer, SmoothQuant also moves outliers into the weights.
+
+    NNCF reports its use through OpenVINO's telemetry, which the caller must have kept from loading.
+    """
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        nncf = import_extra("nncf", "peers", "Timing OpenVINO in int8")
+        nncf.set_log_level(logging.ERROR)
+        is_transformer = any(op.get_type_name() in _ATTENTION_OPS for op in model.get_ops())
+        kind = nncf.ModelType.TRANSFORMER if is_transformer else None
+        return nncf.quantize(model, nncf.Dataset(calibration), subset_size=len(calibration), model_type=kind)
+
+
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Silences the quantizer. It logs through the root logger, which would configure the host program's logging."""
+    """Silences ONNX Runtime's quantizer, whose use of the root logger would configure the host program's logging."""
     logging.root.addHandler(handler := logging.NullHandler())
     try:
         with contextlib.redirect_stdout(io.StringIO()):

@@ -1,1 +1,0 @@
-"""Formats the results that only the command line prints."""
