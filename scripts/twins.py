@@ -58,7 +58,9 @@ def other_sources(folder: Path) -> Iterator[Twins]:
         with quiet():
             torch.onnx.export(model, inputs, folder / f"{label}.onnx", verbose=False)
         yield Twins(f"{label}, ONNX", static, runner.compile(folder / f"{label}.onnx", inputs), inputs, 1.1)
-        yield Twins(f"{label}, torch.compile", static, torch.compile(model, backend="tankrun"), inputs, None)
+        for frozen in (False, True):
+            traced = torch.compile(model, backend="tankrun", options={"frozen": frozen})
+            yield Twins(f"{label}, torch.compile{', frozen' * frozen}", static, traced, inputs, None)
         if name == MINILM:
             published = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
             inputs = (*inputs, torch.zeros_like(inputs[0]))  # noqa: PLW2901
