@@ -102,7 +102,10 @@ def _automatic(inputs: Sequence[TensorSpec]) -> Iterator[Axis]:
 
 
 def _owner(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpec:
-    """Returns the input that an attention mask pads, since they share sizes even if the model only indexes it."""
+    """Returns the input that this one's dimensions are named after, which is usually itself.
+
+    An attention mask shares the sizes of the input that it pads, even if the model only indexes the mask.
+    """
     if not spec.name.endswith("attention_mask"):
         return spec
     side = [other for other in inputs if ("decoder" in other.name) == ("decoder" in spec.name)]

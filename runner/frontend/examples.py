@@ -102,11 +102,8 @@ def _as_arguments(model: Callable[..., Any], arrays: dict[str, Array]) -> Argume
 
 def _from_file(model: Callable[..., Any], path: Path, declared: dict[str, _Input]) -> Arguments:
     unnamed, named = userfiles.read(path)
-    order = (
-        [*declared][: len(unnamed)]
-        if len(unnamed) <= len(declared)
-        else [_name_at(model, n) for n in range(len(unnamed))]
-    )
+    count = len(unnamed)
+    order = [*declared][:count] if count <= len(declared) else [_name_at(model, n) for n in range(count)]
     arrays = dict(zip(order, unnamed, strict=True)) | named
     for name, array in arrays.items():
         if name in declared:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import functools
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +14,6 @@ from typing import Any
 
 from runner.core import toolchain
 from runner.errors import UsageError, import_extra, summarize, warn
-from runner.frontend import timm
 from runner.frontend.source import TorchSource
 from tank.store import Store
 
@@ -55,9 +54,8 @@ class HubSource(TorchSource):
 
     def load(self) -> Callable[..., Any]:
         with self._explained():
-            if not self.configuration and timm.is_timm(configuration := self._file("config.json")):
-                weights = None if self.random_weights else functools.partial(self._file, "model.safetensors")
-                return timm.load(self.name, configuration, weights)
+            if not self.configuration and _is_timm(configuration := self._file("config.json")):
+                return self._load_timm(configuration.parent)
         transformers = import_extra("transformers", "hub", f"Loading {self.name}")
         options = {"local_files_only": self.offline, "trust_remote_code": self.runs_own_code}
         with self._explained(), quiet(transformers):
@@ -76,6 +74,19 @@ class HubSource(TorchSource):
                 model, report = cls.from_pretrained(self.name, config=config, output_loading_info=True, **options)
                 if missing := sorted(report["missing_keys"]):
                     warn(f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}, which are left random.")
+        result: Callable[..., Any] = model.eval()
+        return result
+
+    def _load_timm(self, folder: Path) -> Callable[..., Any]:
+        """Builds the model whose config.json is in the folder. timm sees only local files, so --offline holds."""
+        timm = import_extra("timm", "timm", f"Loading {self.name}")
+        model = timm.create_model(f"local-dir:{folder}", pretrained=False)
+        if not self.random_weights:
+            if not os.path.isfile(weights := self._file("model.safetensors")):
+                raise UsageError(
+                    f"{self.name} has no model.safetensors.\nConvert its weights, or use --random-weights."
+                )
+            timm.models.load_checkpoint(model, str(weights))
         result: Callable[..., Any] = model.eval()
         return result
 
@@ -128,9 +139,15 @@ class HubSource(TorchSource):
             raise UsageError(f"Cannot load the model {self.name!r}: {summarize(error)}\n{remedy}".strip()) from error
 
 
+def _is_timm(configuration: Path) -> bool:
+    """Returns whether a config.json is timm's. The model's name cannot tell, since anyone may publish one."""
+    fields = json.loads(configuration.read_bytes())
+    return "architecture" in fields and "model_type" not in fields
+
+
 @contextlib.contextmanager
 def quiet(library: Any) -> Iterator[None]:
-    """Silences the library's load report, where only missing weights matter. Progress bars need a terminal."""
+    """Hides the library's load report, where only missing weights matter, and its progress bars if not on a tty."""
     logging = library.logging
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -18,7 +18,6 @@ from typing import Any
 
 from runner.errors import RunnerError, UsageError, summarize
 from runner.frontend.source import TorchSource
-from tank.store import Store
 
 _imported_for_models: set[str] = set()
 
@@ -35,9 +34,6 @@ class PythonSource(TorchSource):
     @property
     def name(self) -> str:
         return ":".join(filter(None, (str(self.file or self.module), self.class_name)))
-
-    def identity(self, store: Store) -> None:
-        """Returns None, because Python code can import or read anything and so must be exported every time."""
 
     def load(self) -> Callable[..., Any]:
         import torch
@@ -105,14 +101,14 @@ def _importable(folder: Path) -> Iterator[None]:
         sys.modules.pop(name, None)
     _imported_for_models.clear()
     importlib.invalidate_caches()
-    before, wrote_bytecode = set(sys.modules), not sys.dont_write_bytecode
+    before, skipped_bytecode = set(sys.modules), sys.dont_write_bytecode
     # Python validates cached bytecode by file size and time in whole seconds, which a quick edit may not change.
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(folder))
     try:
         yield
     finally:
-        sys.dont_write_bytecode = not wrote_bytecode
+        sys.dont_write_bytecode = skipped_bytecode
         sys.path.remove(str(folder))
         if str(folder) not in sys.path:
             sys.path.append(str(folder))  # The model may import more inside forward().

@@ -12,9 +12,8 @@ from runner.errors import UsageError, warn
 from runner.frontend import portable
 from runner.frontend.exported import ExportedSource
 from runner.frontend.hub import HUB_ID, HubSource
-from runner.frontend.live import LiveSource
 from runner.frontend.python import PythonSource
-from runner.frontend.source import Source
+from runner.frontend.source import LiveSource, Source
 from tank import bundle
 
 _FILE_SOURCES = {
@@ -38,10 +37,6 @@ def is_bundle(model: object) -> bool:
 
 def is_file_name(name: str) -> bool:
     return name.lower().endswith((".py", *_FILE_SOURCES, *_OTHER_FORMATS))
-
-
-def is_exported(model: object) -> bool:
-    return type(model).__name__ == "ExportedProgram"
 
 
 def is_pipeline(model: object) -> bool:
@@ -73,7 +68,7 @@ def resolve(model: Any, options: Options) -> Source:
 
 
 def _live(model: Any, options: Options) -> Source:
-    if is_exported(model):
+    if type(model).__name__ == "ExportedProgram":
         _warn_of_building_flags(options)
         return ExportedSource(model)
     if is_pipeline(model):

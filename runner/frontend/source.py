@@ -35,7 +35,7 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class FileSource:
-    """The base of the sources that read a model from one file."""
+    """Serves as the base class of the sources that read a model from one file."""
 
     path: Path
     is_live = False
@@ -52,6 +52,9 @@ class TorchSource(ABC):
     def load(self) -> Callable[..., Any]:
         """Returns the model, ready to be called."""
 
+    def identity(self, store: Store) -> dict[str, Any] | None:
+        return None  # Python code can import or read anything, and so must be exported every time.
+
     def capture(self, arguments: Arguments, options: Options) -> Program:
         import torch
 
@@ -61,3 +64,18 @@ class TorchSource(ABC):
             torch.manual_seed(options.seed)
             model = self.load()
         return capture(model, arguments, options)
+
+
+@dataclass(frozen=True)
+class LiveSource(TorchSource):
+    """Wraps a module or a function that the caller passed as a Python object."""
+
+    model: Callable[..., Any]
+    is_live = True
+
+    @property
+    def name(self) -> str:
+        return getattr(self.model, "__name__", type(self.model).__name__)
+
+    def load(self) -> Callable[..., Any]:
+        return self.model

@@ -7,7 +7,7 @@ import functools
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,10 +125,10 @@ def _explain_failure(
     error: Exception, flat: FlatModel, example: Sequence[Array], inputs: Sequence[TensorSpec]
 ) -> RunnerError:
     """Runs the model eagerly, to tell inputs that it rejects from a model that cannot be traced."""
-    buffers: Mapping[str, torch.Tensor] = {name: buffer.clone() for name, buffer in flat.named_buffers()}
+    buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
     try:
         with torch.no_grad():
-            torch.func.functional_call(flat, dict(buffers), tuple(to_torch(array.copy()) for array in example))
+            torch.func.functional_call(flat, buffers, tuple(to_torch(array.copy()) for array in example))
     except Exception as rejection:  # noqa: BLE001
         return rejected(rejection, inputs)
     return advice.untraceable(error)

@@ -42,7 +42,7 @@ class OnnxModule(torch.nn.Module):
         """Names the inputs whose example values the calls so far have built into the translation."""
 
         for array in example.values():
-            named_dtype(array.dtype.name)
+            named_dtype(array.dtype.name)  # This raises for a dtype that has no translation.
         self._example, self._opsets = example, opsets_of(model.opset_import)
         self._outputs = [item.name for item in model.graph.output]
         self._literals: dict[str, Array] = {}
@@ -74,9 +74,8 @@ class OnnxModule(torch.nn.Module):
             values[name] = OnnxValue.of_tensor(getattr(self, f"_weight{position}"), resolve)
         for name, array in self._example.items():
             may_be_fixed = array.ndim <= 1 and array.size <= MAX_LITERAL
-            values[name] = OnnxValue.of_tensor(
-                inputs[name], functools.partial(self._fix, name) if may_be_fixed else None
-            )
+            resolve_input = functools.partial(self._fix, name) if may_be_fixed else None
+            values[name] = OnnxValue.of_tensor(inputs[name], resolve_input)
         scope = ValueScope(ChainMap(values), self._opsets)
         for node in self.children():
             node(scope)

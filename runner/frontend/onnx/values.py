@@ -48,9 +48,7 @@ class OnnxValue:
 
     @classmethod
     def of_items(cls, items: Sequence[Any], shape: Sequence[int], dtype: torch.dtype = torch.int64) -> OnnxValue:
-        array = np.empty(len(items), object)
-        for position, item in enumerate(items):
-            array[position] = item
+        array = np.fromiter(items, object)
         is_symbolic = any(isinstance(item, torch.SymInt) for item in items)
         return cls(dtype, literal=(array if is_symbolic else array.astype(name_of(dtype))).reshape(shape))
 

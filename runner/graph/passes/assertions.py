@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from runner.core.interface.signature import Guard
-from runner.graph.edit import cast, emit, emit_beside, replace, reshape
+from runner.graph.edit import cast, emit, replace, reshape, scalar
 from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import ASSERTION, aten, is_tensor, module_of, operand, value
 
@@ -53,21 +53,23 @@ def keep_in_tensors(graph: Graph) -> None:
     An `item()` that the model also uses for something else stays in the graph, and is refused later.
     """
 
-    def as_tensor(number: Any, check: Node) -> Node:
+    def as_tensor(number: Any) -> Node:
         dtype = _DTYPES[type(value(number) if isinstance(number, Node) else number)]
         if not _reads_data(number):
-            return emit_beside(check.graph.find_nodes(op="placeholder")[0], aten.full.default, [], number, dtype=dtype)
+            return scalar(graph.find_nodes(op="placeholder")[0], number, dtype)
         if number.target is aten._local_scalar_dense.default:
             return cast(reshape(operand(number), ()), dtype)
-        operands = [as_tensor(item, check) for item in number.args]
-        if number.target in (operator.mod, operator.floordiv):
-            return _divided(number, operands[0])
+        operands = [as_tensor(item) for item in number.args]
+        if number.target is operator.mod:
+            return emit(aten.remainder.Scalar, operands[0], number.args[1])
+        if number.target is operator.floordiv:
+            return emit(aten.div.Tensor_mode, operands[0], number.args[1], rounding_mode="floor")
         if dtype == torch.float64:
             operands = [item if value(item).dtype == torch.bool else cast(item, dtype) for item in operands]
         return emit(_TENSOR_OPS[number.target], *operands)
 
     def assert_on_tensors(check: Node) -> None:
-        emit(ASSERTION, as_tensor(check.args[0], check), "the condition of a torch._check is false")
+        emit(ASSERTION, as_tensor(check.args[0]), "the condition of a torch._check is false")
 
     for check in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
         condition: Any = check.args[0]
@@ -121,9 +123,3 @@ def _has_tensor_form(number: Node) -> bool:
     # Any other divisor would need a check of its own.
     is_division = number.target in (operator.mod, operator.floordiv) and isinstance(number.args[1], int)
     return (is_division or number.target in _TENSOR_OPS) and all(map(_has_tensor_form, number.all_input_nodes))
-
-
-def _divided(division: Node, dividend: Node) -> Node:
-    if division.target is operator.mod:
-        return emit(aten.remainder.Scalar, dividend, division.args[1])
-    return emit(aten.div.Tensor_mode, dividend, division.args[1], rounding_mode="floor")

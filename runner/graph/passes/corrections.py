@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from runner.graph import edit
 from runner.graph.nodes import arguments, aten, is_constant, is_tensor, shape, value
 from runner.graph.passes import views
-from runner.graph.passes.decompositions import COMPLEX, LATE, Decomposition
+from runner.graph.passes.decompositions.registry import COMPLEX, LATE, Decomposition
 from runner.graph.sizes import SYMBOLIC, as_symbolic, size_of
 
 _Table = Mapping[Any, Decomposition]

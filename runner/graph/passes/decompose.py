@@ -43,11 +43,8 @@ class Decomposed:
         """
         bound = self.bind(inputs)
         for name, tensor in bound.items():
-            if (
-                nudge
-                and tensor.is_floating_point()
-                and (name not in self.weights or tensor.numel() <= _MAX_NUDGED_ELEMENTS)
-            ):
+            is_large_weight = name in self.weights and tensor.numel() > _MAX_NUDGED_ELEMENTS
+            if nudge and tensor.is_floating_point() and not is_large_weight:
                 bound[name] = torch.where(tensor == tensor.round(), tensor, tensor * (1 - nudge))  # Masks stay exact.
         return self._arrays(evaluate(outputs_of(self.graph), bound, precision))
 

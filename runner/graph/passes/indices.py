@@ -115,13 +115,12 @@ def _indices_of(node: Node) -> Iterator[tuple[Node, Size, Size]]:
         yield named["index"], 0, (shape(named["self"]) or (1,))[named["dim"]]
     elif node.target in (aten.index.Tensor, aten.index_put.default):
         named = arguments(node)
-        sizes = iter(shape(named["self"]))
+        sizes, axis = shape(named["self"]), 0
         for index in named["indices"]:
-            if index is not None and value(index).dtype == torch.bool:
-                for _ in shape(index):
-                    next(sizes)
-            elif (size := next(sizes)) is not None and index is not None:
-                yield index, 0 - size, size
+            is_mask = index is not None and value(index).dtype == torch.bool
+            if index is not None and not is_mask:
+                yield index, 0 - sizes[axis], sizes[axis]
+            axis += len(shape(index)) if is_mask else 1
 
 
 def _is_arange(index: Node, stop: Size) -> bool:

@@ -13,6 +13,7 @@ from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.float8 import Float8Rows
 from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.linear import Linear
+from runner.graph.passes.views import before_reshapes
 
 
 def between_kernels(graph: Graph, dtype: torch.dtype) -> None:
@@ -29,10 +30,10 @@ def _kernels(graph: Graph) -> list[Node]:
 
 
 def _read_narrow(node: Node, dtype: torch.dtype) -> None:
-    """Has a kernel read a tensor from before it was widened, and has IREE narrow a GEMM's input as it computes it."""
+    """Skips the casts that widen a kernel's operands. A GEMM's input gets a narrowing cast, for IREE to fuse."""
     for position in range(len(node.args)):
         given = operand(node, position)
-        source = _before_reshapes(given)
+        source = before_reshapes(given)
         if is_constant(source) or source.op == "placeholder" or isinstance(source.target, FusedOp):
             continue
         if _is_cast(source) and value(operand(source)).dtype == dtype:
@@ -54,10 +55,6 @@ def _write_narrow(node: Node, dtype: torch.dtype) -> None:
             view.meta.pop("tensor_meta", None)
         for needless in casts:
             needless.replace_all_uses_with(operand(needless))
-
-
-def _before_reshapes(node: Node) -> Node:
-    return _before_reshapes(operand(node)) if node.target is aten.reshape.default else node
 
 
 def _is_cast(node: Node) -> bool:

@@ -16,7 +16,7 @@ SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
 
 def widen(graph: Graph) -> None:
-    outputs = [(position, value(node).dtype) for position, node in enumerate(outputs_of(graph))]
+    dtypes = [value(node).dtype for node in outputs_of(graph)]
     calls = [node for node in graph.nodes if node.op == "call_function"]
     for placeholder in graph.find_nodes(op="placeholder"):
         if value(placeholder).dtype in SIXTEEN_BIT and (users := sorted(placeholder.users)):
@@ -26,9 +26,8 @@ def widen(graph: Graph) -> None:
                 user.replace_input_with(placeholder, wide)
     for node in calls:
         _widen_call(node)
-    results = outputs_of(graph)
     with graph.inserting_before(graph.output_node()):
-        graph.output_node().args = (tuple(cast(results[position], dtype) for position, dtype in outputs),)
+        graph.output_node().args = (tuple(map(cast, outputs_of(graph), dtypes)),)
 
 
 def _widen_call(node: Node) -> None:

@@ -44,5 +44,5 @@ def _isolate(node: Node) -> Node | None:
 
 
 def _is_private(node: Node) -> bool:
-    """Returns whether it is a scatter's result with one user. Other ops may fold to their operand, as x * 1 does."""
+    """Returns whether the node is a scatter with one user. Any other op may fold to its operand, as x * 1 does."""
     return bool(sole_user(node)) and node.target in SCATTERS

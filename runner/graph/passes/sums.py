@@ -24,8 +24,8 @@ from runner.graph.nodes import arguments, aten, is_constant, is_float32, numel, 
 from runner.graph.ops import reductions
 from runner.graph.passes import layout
 from runner.graph.passes.corrections import decompose_with
-from runner.graph.passes.decompositions import AS_SUMS, Decomposition
 from runner.graph.passes.decompositions.reductions import SHORT, SHORT_K, axes_of, is_short, widened
+from runner.graph.passes.decompositions.registry import AS_SUMS, Decomposition
 from runner.graph.sizes import product
 
 # A block at each level has at most this many terms. A dynamic length goes through all levels, and the rest is serial.
@@ -75,7 +75,7 @@ def _as_kernel(node: Node) -> Node | None:
 
 
 def _is_broadcast(node: Node) -> bool:
-    """Returns whether a tensor is computed from smaller ones, as pairwise distances are. IREE sums those unstored."""
+    """Returns whether a tensor comes from smaller ones, like pairwise distances, which IREE sums without storing."""
     if node.target is aten.expand.default:
         return True
     if len(node.users) > 1 or torch.Tag.pointwise not in getattr(node.target, "tags", ()):

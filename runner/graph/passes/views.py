@@ -46,6 +46,10 @@ def simplify(graph: Graph) -> None:
     prune(graph)
 
 
+def before_reshapes(node: Node) -> Node:
+    return before_reshapes(operand(node)) if node.target is aten.reshape.default else node
+
+
 def _shortcut(node: Node) -> Node | None:
     if not numel(node):
         return None

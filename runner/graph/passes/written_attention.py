@@ -20,7 +20,7 @@ _SCALINGS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.d
 
 @dataclass(frozen=True)
 class _Masking:
-    """Stands for scores + term, or where(term, scores, fill), or with `hides` for where(term, fill, scores)."""
+    """Describes `scores + term` or, given a fill, `where(term, scores, fill)`, whose branches `hides` swaps."""
 
     shape: Shape
     term: Node
@@ -62,7 +62,7 @@ def _recognize(node: Node) -> Node | None:
         written_out,
         reshape(q, (*batch, queries, features)),
         reshape(k, (*batch, keys, features)),
-        reshape(_unshaped(v), (*batch, *shape(v)[1:])),
+        reshape(views.before_reshapes(v), (*batch, *shape(v)[1:])),
         _mask(scores.maskings, is_guarded) if scores.maskings else None,
         scale,
         any(masking.fill is not None for masking in scores.maskings),
@@ -144,7 +144,7 @@ def _mask(maskings: list[_Masking], is_guarded: bool) -> Node:
 
 
 def _as_booleans(masking: _Masking) -> Node | None:
-    """Returns which keys are visible, if the masking says no more. Booleans can then be found causal or all true."""
+    """Returns a masking that only hides keys as booleans, which can be recognised as causal or all true, or None."""
     term = masking.term
     if len(shape(term)) < 2:
         return None
@@ -170,15 +170,11 @@ def _keys(transposed: Node) -> tuple[Node, float]:
 
 def _unscaled(node: Node) -> tuple[Node, float]:
     """Strips reshapes and constant factors from a tensor, and returns what remains with the factors' product."""
-    node = _unshaped(node)
+    node = views.before_reshapes(node)
     if (factor := _factor(node)) is None or value(operand(node)).dtype != value(node).dtype:
         return node, 1.0
     source, scale = _unscaled(operand(node))
     return source, scale * factor
-
-
-def _unshaped(node: Node) -> Node:
-    return _unshaped(operand(node)) if node.target is aten.reshape.default else node
 
 
 def _keeps_matrices(node: Node) -> bool:

@@ -44,8 +44,6 @@ class _Filter:
 
 @dataclass(frozen=True)
 class _AxisResize:
-    """Describes how one axis is resized."""
-
     axis: int
     old: int
     new: int

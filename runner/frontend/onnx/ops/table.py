@@ -1,4 +1,4 @@
-"""The table of ops, and how a node's inputs and attributes reach an op's function.
+"""Registers each op's translation, and passes a node's inputs and attributes to that function.
 
 Inputs go by position and attributes by name, so one function serves an op whose attribute became an input in a
 later opset. A parameter's annotation says what an input arrives as:
@@ -33,7 +33,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Op:
     function: Callable[..., Any]
     folds: bool
-    """Whether ONNX's own evaluator may stand in for the function when every input is known."""
+    """If this is set, ONNX's own evaluator may stand in for the function when every input is known."""
 
     def call(
         self, inputs: Sequence[OnnxValue | None], attributes: Mapping[str, Any], **context: int

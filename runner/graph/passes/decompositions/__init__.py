@@ -21,7 +21,6 @@ from runner.graph.passes.decompositions import (  # noqa: F401
     bits,
     complexes,
     convolution,
-    experts,
     functions,
     indexing,
     integers,
@@ -35,17 +34,7 @@ from runner.graph.passes.decompositions import (  # noqa: F401
     special,
     transforms,
 )
-from runner.graph.passes.decompositions.registry import (
-    ALWAYS,
-    AS_SUMS,
-    COMPLEX,
-    FALLBACKS,
-    FOREIGN,
-    LATE,
-    Decomposition,
-)
-
-__all__ = ["AS_SUMS", "COMPLEX", "LATE", "Decomposition", "fallback_for", "table"]
+from runner.graph.passes.decompositions.registry import ALWAYS, FALLBACKS, FOREIGN, Decomposition
 
 # These ops are not decomposed, because they become tankrun's kernels.
 _KEPT = (aten.linear.default, aten.scaled_dot_product_attention.default)

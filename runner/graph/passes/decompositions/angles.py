@@ -41,7 +41,7 @@ def _tangent(x: Tensor) -> Tensor:
 
 
 def _turns(angle: Tensor) -> Tensor:
-    """Converts a positive angle to turns in float64, less most whole turns. This is Payne and Hanek's reduction."""
+    """Converts a positive angle to float64 turns and drops most of the whole ones, by Payne and Hanek's reduction."""
     pieces = [angle.float().double()]
     if angle.dtype == torch.float64:  # It is cut into three pieces that each fit a float32.
         rest = angle - pieces[0]

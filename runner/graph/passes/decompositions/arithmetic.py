@@ -132,7 +132,7 @@ def _quotient(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
 
 @replaces(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, table=LATE)
 def _power(base: Any, exponent: Any) -> Any:
-    """Handles what IREE cannot: integer powers, and (-2) ** 3 or 0 ** 0, which its use of a logarithm makes NaN."""
+    """Computes a power. IREE has none for integers, and its use of a logarithm makes (-2) ** 3 and 0 ** 0 NaN."""
     dtype = torch.result_type(base, exponent)
     if dtype.is_floating_point and isinstance(exponent, int | float) and math.isfinite(exponent):
         base = base.to(dtype)

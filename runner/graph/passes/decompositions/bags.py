@@ -1,4 +1,4 @@
-"""Decomposes reductions over runs of rows, as in `nn.EmbeddingBag`, and the `max_norm` of an embedding."""
+"""Decomposes ops on runs of rows, as in `nn.EmbeddingBag` or a mixture of experts, and an embedding's `max_norm`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.graph.nodes import aten
-from runner.graph.passes.decompositions.registry import replaces
+from runner.graph.passes.decompositions.registry import FOREIGN, replaces
 
 _SUM, _MEAN, _MAX = range(3)
 _REDUCTIONS: dict[str, tuple[Any, float]] = {
@@ -92,3 +92,15 @@ def _embedding_renorm(table: Tensor, indices: Tensor, limit: float, order: float
     is_used = _bincount(indices.reshape(-1).long() % table.shape[0], table.shape[0])[:, None] > 0
     norms = torch.linalg.vector_norm(table, order, dim=1, keepdim=True)
     return torch.where(is_used & (norms > limit), table * (limit / (norms + 1e-7)), table)
+
+
+@replaces("transformers.grouped_mm_fallback", table=FOREIGN)
+@replaces(aten._grouped_mm.default)
+def _grouped_mm(x: Tensor, matrices: Tensor, ends: Tensor | None = None, *others: Any) -> Any:
+    """Multiplies each run of rows by its matrix. The runs depend on the data, so every matrix gets every row."""
+    if (x.dim(), matrices.dim()) != (2, 3) or ends is None or any(other is not None for other in others):
+        return NotImplemented
+    rows, result = torch.arange(x.shape[0])[:, None], x.new_zeros(())
+    for group in reversed(range(matrices.shape[0])):
+        result = torch.where(rows < ends[group], x @ matrices[group], result)
+    return result

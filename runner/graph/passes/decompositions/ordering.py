@@ -93,12 +93,8 @@ def _nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     return _picked(x, dim, _sort(x, dim)[1].gather(dim, middle), keepdim)
 
 
-def _of_all(median: Any, x: Tensor) -> Any:
-    return median(x.reshape(-1), 0)[0]
-
-
-LATE[aten.median.default] = functools.partial(_of_all, _median)
-LATE[aten.nanmedian.default] = functools.partial(_of_all, _nanmedian)
+LATE[aten.median.default] = lambda x: _median(x.reshape(-1), 0)[0]
+LATE[aten.nanmedian.default] = lambda x: _nanmedian(x.reshape(-1), 0)[0]
 
 
 def _picked(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> tuple[Tensor, ...]:
