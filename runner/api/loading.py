@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.api.modes import refuse_other_modes
-from runner.api.result import CompileResult
+from runner.api.result import CompileResult, read_profile_config
 from runner.builder import upgrade
 from runner.core.options.table import Options
 from runner.frontend.arguments import Arguments
@@ -25,7 +25,8 @@ def load(path: str | os.PathLike[str], **options: Any) -> CompiledModel:
     with trace.recording(settings.trace_file, until_exit=True):
         model = LoadedModel(read_bundle(Path(path), settings), settings)
         refuse_other_modes(settings)
-        CompileResult.of_loaded("compiled model", model, Arguments(), settings).run_requested_tools()
+        result = CompileResult.of_loaded("compiled model", model, Arguments(), settings)
+        result.run_requested_tools(read_profile_config(settings))
         return CompiledModel(model)
 
 

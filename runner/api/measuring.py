@@ -89,7 +89,7 @@ def benchmark_of(result: CompileResult, against: Sequence[str], *, with_ours: bo
 
     job = result.job
     tags, build_s = (job.tags, job.build_s) if job else ((), None)
-    request = driver.BenchmarkRequest(result.name, result.verify(), build_s, against, tags, with_ours)
+    request = driver.BenchmarkRequest(result.name, result.verification, build_s, against, tags, with_ours)
     with tempfile.TemporaryDirectory() as folder:
         original = job.trace_original() if job else None
         return driver.run(request, Workload(result.model, original, result.inputs, result.options, Path(folder)))
@@ -112,7 +112,7 @@ def write_report(sections: Sequence[Section], options: Options) -> None:
 def _profile_of(result: CompileResult) -> Profile:
     from runner.perf.dispatches.profile import run
 
-    return run(result.name, result.model, result.inputs, result.verify(), result.options)
+    return run(result.name, result.model, result.inputs, result.verification, result.options)
 
 
 def _check_report(options: Options) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from runner.api import autotuning
 from runner.api.loading import read_bundle
 from runner.api.modes import refuse_other_modes
-from runner.api.result import CompileResult, check_requested_tools
+from runner.api.result import CompileResult, read_profile_config
 from runner.builder.catalogue.resolve import job_for
 from runner.builder.driver import compile_model
 from runner.core.options.table import FLAGS, RECORDS, Options
@@ -25,7 +25,7 @@ _FLAGS_OF_A_SOURCE = ("input_shape", "random_weights", "class_name", "pretrained
 def compile_or_load(model: Any, arguments: Arguments, options: Options) -> CompileResult:
     """Opens a bundle or compiles a model, and then writes any dumps and profiles that the options ask for."""
     refuse_other_modes(options)
-    check_requested_tools(options)
+    profile_config = read_profile_config(options)
     if isinstance(model, CompiledModel):
         result = CompileResult.of_loaded("compiled model", unwrap(model), arguments, options)
     elif resolve.is_bundle(model):
@@ -40,5 +40,5 @@ def compile_or_load(model: Any, arguments: Arguments, options: Options) -> Compi
             loaded = autotuning.tune_briefly(job, loaded)
         autotuning.export_records(job, loaded)
         result = CompileResult(job.name, loaded, job, arguments, options)
-    result.run_requested_tools()
+    result.run_requested_tools(profile_config)
     return result

@@ -18,6 +18,7 @@ from runner.runtime.verify.results import Verification
 if TYPE_CHECKING:
     from runner.builder.job import Job
     from runner.builder.verifier import Verifier
+    from runner.perf.profiler.config import ProfilerConfig
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ class CompileResult:
     def inputs(self) -> list[Array]:
         return self.own_inputs() or self.model.artifact.example()
 
-    def verify(self) -> Verification:
-        """Compares a model that was built with --no-verify now, since every timing must say if its answer is right."""
+    @functools.cached_property
+    def verification(self) -> Verification:
+        """Verifies the model now if it was built with --no-verify, since a timing must say if its answer is right."""
         model = self.model
         if model.verification.verified is not None or not (verifier := self.verifier()):
             return model.verification
@@ -68,7 +70,7 @@ class CompileResult:
         reference = unit_of(self.job.trace_original(), self.job.options).reference
         return Verifier(reference, self.inputs, self.job.options) if reference else None
 
-    def run_requested_tools(self) -> None:
+    def run_requested_tools(self, profile_config: ProfilerConfig | None) -> None:
         """Writes the dispatch benchmarks, tensor dumps and profiles that the options ask for."""
         model, options = self.model, self.options
         if options.dispatch_benchmarks:
@@ -79,16 +81,17 @@ class CompileResult:
             from runner.builder.diagnosis import tensors
 
             tensors.dump_artifact(model.artifact, self.job.trace() if self.job else None, self.inputs, options)
-        if options.profile_config:
+        if profile_config:
             from runner.perf.bench.engines import public_call
-            from runner.perf.profiler import config, profiler
+            from runner.perf.profiler import profiler
 
-            profiler.run_through(config.read(options.profile_config), public_call(model, self.inputs))
+            profiler.run_through(profile_config, public_call(model, self.inputs))
 
 
-def check_requested_tools(options: Options) -> None:
-    """Raises for a bad profiler configuration, so that it is not found only after a long build."""
-    if options.profile_config:
-        from runner.perf.profiler import config
+def read_profile_config(options: Options) -> ProfilerConfig | None:
+    """Reads the file of --profile-config. Call this first, so that a mistake in it shows before a long build."""
+    if not options.profile_config:
+        return None
+    from runner.perf.profiler import config
 
-        config.read(options.profile_config)
+    return config.read(options.profile_config)

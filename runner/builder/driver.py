@@ -41,7 +41,8 @@ def _find_without_tracing(job: Job) -> Artifact | None:
     # A name has been refreshed already, if that was asked for.
     is_stale = job.options.force_update_tank and not job.published
     local = None if is_stale else lookup.local(job.published) or lookup.by_source(key, may_fetch=False)
-    return local or lookup.find(job.published) or lookup.by_source(key, may_fetch=True)
+    artifact = local or lookup.find(job.published) or lookup.by_source(key, may_fetch=True)
+    return _find_without_tracing(job) if not artifact and job.fall_back_to_original() else artifact
 
 
 def _find_or_build(job: Job) -> Artifact:

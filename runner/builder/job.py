@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from runner.builder import keys
+from runner.builder.catalogue.source import NamedSource
 from runner.builder.keys import BuildKeys
 from runner.builder.lookup import Lookup
 from runner.builder.tuning_records import TuningDatabase
@@ -55,6 +56,7 @@ class Job:
     def trace(self) -> Program | MlirProgram:
         """Loads the model and traces it. A job does this only once."""
         if self._program is None:
+            self.fall_back_to_original()
             with spans.step(f"Loading {self.source.name}"):
                 self._program = self.source.capture(self.arguments, self.options)
         return self._program
@@ -62,8 +64,15 @@ class Job:
     def trace_original(self) -> Program | MlirProgram:
         """Returns the model that peers run and that a check compares with. It is traced only once."""
         if self.original_source and self._original is None:
-            self._original = self.original_source.capture(self.arguments, self.options)
+            self._original = self.original_source.capture(self.arguments, self.lookup.options)
         return self._original or self.trace()
+
+    def fall_back_to_original(self) -> bool:
+        """Makes the original the source if no tank has the portable program any longer, and tells whether it did."""
+        if not (self.original_source and isinstance(self.source, NamedSource)) or self.source.portable:
+            return False
+        self.source, self.original_source, self.options = self.original_source, None, self.lookup.options
+        return True
 
     def capture(self) -> tuple[CompilationUnit, BuildKeys]:
         """Traces the model, and hashes its graph and weights into the keys of its build. A job does this only once."""

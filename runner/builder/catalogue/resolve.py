@@ -84,8 +84,9 @@ def _job_for_name(name: str, arguments: Arguments, options: Options, is_local: b
     published = _published(entry, options) if entry and is_as_stored else []
     tags = listing.listing.tags if listing else ()
     if entry and (names.linked(entry, "portable") or not listed):
-        source = NamedSource(lookup, entry, listed, is_as_stored)
-        return Job(source, arguments, options, lookup, published, listed, tags)
+        # The listing's shapes would replace the stored example. They stay in `lookup.options`, for the original.
+        options = replace(options, input_shape=()) if is_as_stored else options
+        return Job(NamedSource(lookup, entry), arguments, options, lookup, published, listed, tags)
     if listed:
         return Job(listed, arguments, options, lookup, published, tags=tags)
     if listing:
