@@ -25,9 +25,8 @@ class Cluster:
         try:
             versions = client.run(fingerprints.of_builder, on_error="ignore")
         except Exception as error:
-            raise UsageError(
-                f"The workers of {address} cannot run tankrun: {summarize(error)}\nInstall it there."
-            ) from error
+            message = f"The workers of {address} cannot run tankrun: {summarize(error)}\nInstall it there."
+            raise UsageError(message) from error
         self.workers = [worker for worker, own in versions.items() if own == fingerprints.of_builder()]
         if not self.workers:
             raise UsageError(f"{address} has no worker with this version of tankrun.\nStart one: dask worker {address}")
@@ -41,9 +40,8 @@ class Cluster:
         try:
             client = distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
-            raise UsageError(
-                f"There is no Dask scheduler at {address} ({summarize(error)}).\nCheck --scheduler."
-            ) from error
+            message = f"There is no Dask scheduler at {address} ({summarize(error)}).\nCheck --scheduler."
+            raise UsageError(message) from error
         with contextlib.closing(client):
             yield cls(client, address)
 

@@ -38,7 +38,7 @@ def explain(job: Job) -> Explanation:
 def _find_without_tracing(job: Job) -> Artifact | None:
     """Tries the builds of the model's name and of its source, first in the local tank and then on the remotes."""
     lookup, key = job.lookup, job.source_key()
-    # A name has been refreshed already, if that was asked for.
+    # With --force-update-tank, a name's builds were already fetched again when the name was resolved.
     is_stale = job.options.force_update_tank and not job.published
     local = None if is_stale else lookup.local(job.published) or lookup.by_source(key, may_fetch=False)
     artifact = local or lookup.find(job.published) or lookup.by_source(key, may_fetch=True)

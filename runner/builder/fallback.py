@@ -55,7 +55,7 @@ class FallbackChain:
         return self._current != self._failed_with_tuning
 
     def is_repeat(self, rewritten: RewrittenUnit) -> bool:
-        """Tells whether a faster recipe, which has failed, came to the same graph and compiler flags."""
+        """Tells whether a faster recipe, which has failed, produced the same graph and compiler flags."""
         recipe = rewritten.recipe
         first = self._first_to_give.setdefault((rewritten.identity, recipe.compiler_flags), recipe.name)
         return first != recipe.name and not recipe.decomposed
@@ -104,13 +104,12 @@ class FallbackChain:
         if finding.is_cut_short:
             whereabouts.insert(0, "There was too little time to find the op at fault. Raise --bisect-timeout for that.")
         if isinstance(error, VerificationError):
-            others = (
-                f"{UNFAITHFUL}, so no recipe can do better" if finding.is_in_capture else "No other recipe did better"
-            )
+            others = "No other recipe did better"
+            if finding.is_in_capture:
+                others = f"{UNFAITHFUL}, so no recipe can do better"
             lines = [str(error), *whereabouts, f"{others}, and nothing was cached."]
             return VerificationError("\n".join(lines), error.draw)
         reasons = {failure.error.headline: failure.recipe for failure in reversed(self._failures)}
         lines = [f"  {recipe}: {reason}" for reason, recipe in reversed(reasons.items())]
         remedy = ["Write that op another way, or report the fault."] if fault.culprit else []
-        lines = ["No recipe could build the model:", *lines, *whereabouts, *remedy]
-        return BuildError("\n".join(lines))
+        return BuildError("\n".join(["No recipe could build the model:", *lines, *whereabouts, *remedy]))

@@ -80,10 +80,10 @@ class Lookup:
 
     def find(self, keys: Sequence[Key]) -> Artifact | None:
         """Returns the best usable build of these models, from the local tank or else from a remote."""
-        artifact = None if self.options.force_update_tank else self.local(keys)
-        if not artifact:
-            self.fetch(keys)
-        return artifact or self.local(keys)
+        if not self.options.force_update_tank and (artifact := self.local(keys)):
+            return artifact
+        self.fetch(keys)
+        return self.local(keys)
 
     def local(self, keys: Sequence[Key]) -> Artifact | None:
         manifests = self._usable(manifest for key in keys for manifest in self.store.variants(key))
@@ -158,9 +158,8 @@ class Lookup:
             return f"it is tuned for {printable(tuning.machine)}"
         wanted, applied = {*database.configs(scope, description.sites)}, {*(tuning.records if tuning else ())}
         is_exact = (tuning and tuning.is_from_files) or database.from_files(scope).keys() & {*description.sites}
-        return (
-            None if (wanted == applied if is_exact else wanted <= applied) else "it is built with other tuning records"
-        )
+        is_current = wanted == applied if is_exact else wanted <= applied
+        return None if is_current else "it is built with other tuning records"
 
 
 @dataclass(frozen=True)

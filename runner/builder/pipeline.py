@@ -1,4 +1,4 @@
-"""The main path of a build is here: capture, look up, rewrite, lower, compile, verify and store."""
+"""Runs the main path of a build: capture, look up, rewrite, lower, compile, verify and store."""
 
 from __future__ import annotations
 
@@ -166,6 +166,6 @@ class _Build:
         return plain(_Variant(self.target, recipe))
 
     def _weights_key(self, tuned: TunedUnit) -> Key:
-        """Of all tuning, only a convolution's algorithm changes the packed weights."""
+        """Returns the key of the packed weights. The only tuning that changes them is a convolution's algorithm."""
         packing = replace(tuned.recipe, tuning=tuned.algorithms, compiler_flags=(), steering=())
         return keys.weights_key(self._keys.program, packing, self._keys.weights_digest)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from runner.builder import keys
-from runner.builder.unit import GraphUnit, RewrittenUnit
+from runner.builder.unit import GraphUnit, RewrittenUnit, run_passes
 from runner.codegen import iree_compile
 from runner.core import toolchain
 from runner.core.interface.arrays import to_numpy
@@ -54,7 +54,7 @@ class Float8Unit(GraphUnit):
         return replace(super().reference_for(source), simulated=lambda x: simulation().run(x), simulates=self.dtype)
 
     def rewrite_graph(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
-        return self._rewrite(scheme.marked_for_float8(source), signature, recipe, torch.float32, self.program.dtype)
+        return run_passes(scheme.marked_for_float8(source), signature, recipe, torch.float32, self.program.dtype)
 
 
 class Int8Unit(GraphUnit):
@@ -84,7 +84,7 @@ class Int8Unit(GraphUnit):
         return replace(super().reference_for(source), simulated=lambda inputs: simulation().run(inputs))
 
     def rewrite_graph(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
-        return self._rewrite(scheme.marked(source, self._scheme), signature, recipe, torch.float32, torch.float32)
+        return run_passes(scheme.marked(source, self._scheme), signature, recipe, torch.float32, torch.float32)
 
     @functools.cached_property
     def _scheme(self) -> scheme.Scheme:

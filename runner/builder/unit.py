@@ -28,7 +28,7 @@ from runner.graph.nodes import is_tensor, numel
 from runner.graph.ops.fused import FusedOp
 from runner.graph.passes.convolutions import Algorithm
 from runner.graph.passes.decompose import Decomposed, decompose, weights_of
-from runner.graph.passes.pipeline import Rewritten, rewrite
+from runner.graph.passes.pipeline import rewrite
 from runner.runtime.devices import UNKNOWN_WORK
 from runner.runtime.verify.reference import Reference
 
@@ -39,7 +39,7 @@ class RewrittenUnit:
 
     recipe: Recipe
     identity: str
-    """Two recipes have the same identity if they come to the same MLIR."""
+    """Two recipes have the same identity if they produce the same MLIR."""
     signature: Signature
     work: int
     weight_specs: Sequence[TensorSpec]
@@ -99,9 +99,8 @@ class GraphUnit:
 
     def check(self) -> None:
         stated = self.program.signature
-        for before, after in zip(
-            stated.inputs, with_traced_sizes(stated, self._decomposed(()).graph).inputs, strict=True
-        ):
+        traced = with_traced_sizes(stated, self._decomposed(()).graph)
+        for before, after in zip(stated.inputs, traced.inputs, strict=True):
             for axis, (wanted, size) in enumerate(zip(before.shape, after.shape, strict=True)):
                 if isinstance(wanted, str) and isinstance(size, int):
                     warn(f"Axis {axis} of `{before.name}` is fixed at {size}, because a loop over it was unrolled.")
@@ -139,19 +138,7 @@ class GraphUnit:
         )
 
     def rewrite_graph(self, decomposed: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
-        return self._rewrite(decomposed, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
-
-    @staticmethod
-    def _rewrite(
-        decomposed: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype
-    ) -> RewrittenUnit:
-        try:
-            rewritten = rewrite(decomposed, recipe, own_dtype=own, dtype=dtype)
-        except ModelError:
-            raise
-        except Exception as error:
-            raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
-        return _as_unit(rewritten, signature, recipe)
+        return run_passes(decomposed, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
 
     def _decomposed(self, also: tuple[str, ...]) -> Decomposed:
         if also not in self._graphs:
@@ -159,7 +146,15 @@ class GraphUnit:
         return self._graphs[also]
 
 
-def _as_unit(rewritten: Rewritten, signature: Signature, recipe: Recipe) -> RewrittenUnit:
+def run_passes(
+    decomposed: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype
+) -> RewrittenUnit:
+    try:
+        rewritten = rewrite(decomposed, recipe, own_dtype=own, dtype=dtype)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
     nodes, checks, constants = rewritten.graph.nodes, rewritten.checks, rewritten.constants
     inputs = tuple(replace(spec, indexes=checks.inputs.get(n)) for n, spec in enumerate(signature.inputs))
     flops = sum(node.target.flops for node in nodes if isinstance(node.target, FusedOp))

@@ -44,10 +44,9 @@ def for_installed_iree(artifact: Artifact, options: Options) -> Artifact:
                 raise BuildError("there is no compiler here")
             with store.staging() as folder, store.writing():
                 mlir, flags = artifact.path(MLIR).read_text("utf-8"), _flags_for(target, old.compiler_flags)
-                iree_compile.compile_program(
-                    mlir, flags, folder / PROGRAM, options.compile_timeout, old.recipe.steering
-                )
-                program = store.put(key, {PROGRAM: folder / PROGRAM}, {"compiler_flags": flags})
+                path = folder / PROGRAM
+                iree_compile.compile_program(mlir, flags, path, options.compile_timeout, old.recipe.steering)
+                program = store.put(key, {PROGRAM: path}, {"compiler_flags": flags})
         except BuildError as error:
             raise UsageError(
                 f"{mismatch}, and it cannot be compiled again: {error}.\n"

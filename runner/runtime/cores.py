@@ -15,7 +15,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def usable_cores(among: Set[int] | None = None) -> int:
     """Counts the physical cores in the affinity mask, up to the cgroup's CPU quota and the limit on workers."""
-    return max(1, min(physical_cores(among), _MAX_WORKERS, math.floor(min(cgroup_quota(), _MAX_WORKERS))))
+    return max(1, math.floor(min(physical_cores(among), cgroup_quota(), _MAX_WORKERS)))
 
 
 def physical_cores(among: Set[int] | None = None) -> int:

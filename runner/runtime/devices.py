@@ -130,8 +130,7 @@ def _forget_after_fork() -> None:
     _devices.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_after_fork)
+os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 def _create(settings: DeviceSettings) -> Any:
@@ -186,8 +185,7 @@ def _default_of(flag: str) -> str | None:
 @functools.cache
 def _flag_defaults() -> dict[str, str]:
     """Reads each runtime flag's default from IREE's help. A flag that takes a list has `...`, and cannot be reset."""
-    usage = subprocess.run(
-        [toolchain.runtime_tool("iree-run-module"), "--help"], capture_output=True, text=True, check=False
-    )
+    command = [str(toolchain.runtime_tool("iree-run-module")), "--help"]
+    usage = subprocess.run(command, capture_output=True, text=True, check=False)
     pairs = re.findall(r"^(?:(--\w+)=(.*)|# (--\w+)=\.\.\.)$", usage.stdout, re.MULTILINE)
     return {name or list_name: default.strip('"') if name else "..." for name, default, list_name in pairs}

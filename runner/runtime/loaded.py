@@ -32,7 +32,7 @@ class Call:
 
 
 class LoadedModel:
-    """A compiled model on its device. It takes and returns flat lists of arrays, and users get it in a `CompiledModel`.
+    """Runs a compiled model on its device, with flat lists of arrays. Users get it wrapped in a `CompiledModel`.
 
     `cache` says where the artifact came from. `constructors` rebuild the result classes of the caller's own model.
     """

@@ -110,8 +110,7 @@ def _after_fork() -> None:
         session._lock, session._executor = threading.Lock(), None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _read(path: Path, numa_node: int | None = None) -> Array:

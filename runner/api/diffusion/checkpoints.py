@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -42,11 +41,14 @@ def load(options: Options) -> Any:
         raise UsageError(f"{name!r} is neither a folder nor a hub id.\nCheck --ckpt.")
     dtype, settings = _requested_precision(options), {"trust_remote_code": options.trust_remote_code}
     _check_memory(name, _stored_bytes(name, options) // (2 if dtype in _STORED_AS.values() else 1))
-    with spans.step(f"Loading {name}"), _explained(name), quiet(diffusers), quiet(transformers):
-        loader = diffusers.DiffusionPipeline
-        folder = name if os.path.isdir(name) else loader.download(name, local_files_only=options.offline, **settings)
-        precision = getattr(torch, dtype or _stored_precision(Path(folder)))
-        pipeline = loader.from_pretrained(folder, dtype=precision, **settings)
+    try:
+        with spans.step(f"Loading {name}"), quiet(diffusers), quiet(transformers):
+            loader, is_offline = diffusers.DiffusionPipeline, options.offline
+            folder = name if os.path.isdir(name) else loader.download(name, local_files_only=is_offline, **settings)
+            precision = getattr(torch, dtype or _stored_precision(Path(folder)))
+            pipeline = loader.from_pretrained(folder, dtype=precision, **settings)
+    except Exception as error:
+        raise UsageError(f"Cannot load the pipeline {name!r}: {summarize(error)}\n{_remedy_for(name)}") from error
     if "prompt" not in inspect.signature(pipeline.__call__).parameters:
         raise UsageError(f"{name} is a {type(pipeline).__name__}, which takes no prompt.\nGive a text-to-image one.")
     pipeline.set_progress_bar_config(disable=True)
@@ -98,13 +100,7 @@ def _check_memory(name: str, min_bytes: int) -> None:
     warn(f"{facts}. With their compiled copy, it may run out.")
 
 
-@contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if os.path.isdir(name):
-            remedy = f"The folder must hold {_INDEX} and a folder for each component, as save_pretrained writes them."
-        else:
-            remedy = "Check the spelling of --ckpt, the network, and HF_TOKEN for a gated model."
-        raise UsageError(f"Cannot load the pipeline {name!r}: {summarize(error)}\n{remedy}") from error
+def _remedy_for(name: str) -> str:
+    if os.path.isdir(name):
+        return f"The folder must hold {_INDEX} and a folder for each component, as save_pretrained writes them."
+    return "Check the spelling of --ckpt, the network, and HF_TOKEN for a gated model."

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 
 from runner.api.dynamo.builds import Builds
 from runner.api.dynamo.split import split
+from runner.api.modes import AHEAD_OF_TIME
 from runner.core.options.table import Options
 from runner.errors import ModelError
 from runner.graph.nodes import ASSERTION, aten
@@ -48,7 +49,7 @@ def _backend(
 ) -> Callable[..., Any]:
     """Compiles one graph. `options` are those of `runner.compile`. `mode` is meant for Inductor, and is ignored."""
     settings = options if isinstance(options, Options) else options_from_keywords(options or {})
-    settings = replace(settings, compile_export_mode="export_aoti")  # Each graph is itself built ahead of time.
+    settings = replace(settings, compile_export_mode=AHEAD_OF_TIME)  # Each graph is itself built ahead of time.
 
     def compiler(functional: GraphModule, _: Sequence[Any]) -> Any:
         metadata = torch._guards.TracingContext.get().fw_metadata

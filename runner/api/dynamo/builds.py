@@ -35,7 +35,7 @@ class _Variants:
     identities: list[int]
     """Each weight's `id` is kept, because it stays the same when the weight is given other memory."""
     storages: list[weakref.ref[Any]]
-    """Their callbacks drop these builds. A weak reference to a weight itself would make `swap_tensors` fail."""
+    """Freeing a storage drops these builds. A weak reference to the weight would make `swap_tensors` fail."""
     models: dict[object, CompiledModel | None]
     """A dynamic build is keyed by the graph's scalar inputs. Each call's build is keyed by those and by its shapes."""
 

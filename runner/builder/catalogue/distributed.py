@@ -62,11 +62,12 @@ def _build_on_worker(task: tuple[str, CatalogueModel, Options]) -> _BuildResult 
 
 def _store_result(name: str, listing: CatalogueModel, result: _BuildResult, options: Options) -> LoadedModel:
     job = publish.job_for(name, listing, options)
-    with job.lookup.store.staging() as folder, job.lookup.store.writing(), job.lookup.store.adding():
+    store = job.lookup.store
+    with store.staging() as folder, store.writing(), store.adding():
         for blob, content in result.blobs.items():
-            if not job.lookup.store.has(blob):
+            if not store.has(blob):
                 (path := folder / blob.sha256).write_bytes(content)
-                job.lookup.store.receive(path, hash_file(path))
-        entries = {manifest.digest: job.lookup.store.record(manifest) for manifest in result.manifests}
+                store.receive(path, hash_file(path))
+        entries = {manifest.digest: store.record(manifest) for manifest in result.manifests}
     publish.link(job, listing, result.model.key)
     return LoadedModel(Artifact.of(entries[result.model.digest]), job.options, "miss")

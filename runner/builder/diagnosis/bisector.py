@@ -59,6 +59,7 @@ class Bisector:
         self.experiments = ExperimentRunner(target, options, store)
         self.findings: list[Finding] = []
         self._seconds_left = options.bisect_timeout
+        self._output_names = [spec.name for spec in unit.program.signature.outputs]
 
     def locate(self, recipe: Recipe, error: BuildError) -> Finding:
         """Finds the ops that a recipe fails on, and says in the fault whether decomposing one of them would avoid it.
@@ -82,10 +83,6 @@ class Bisector:
         rewritten = self._unit.rewrite(recipe)
         comparators = self._verifier.comparators(self._verifier.narrowed(rewritten.signature)) if self._verifier else []
         return Experiment(recipe, lambda: rewritten, self._output_names, self._unit.program.example, comparators)
-
-    @property
-    def _output_names(self) -> list[str]:
-        return [spec.name for spec in self._unit.program.signature.outputs]
 
     def _locate(self, recipe: Recipe, error: BuildError, deadline: float) -> Finding:
         if isinstance(error, TrialError):

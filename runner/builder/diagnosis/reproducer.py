@@ -73,9 +73,8 @@ def _script(evidence: Evidence, inputs: Sequence[str], expected: Sequence[str]) 
         *_comparison(evidence, expected),
     ]
     commands = (" \\\n  ".join(map(shlex.quote, command)) for command in (build, run))
-    return "\n".join(
-        ["#!/bin/sh", "# Fails while the fault is there.", "set -e", 'cd "$(dirname "$0")"', *commands, ""]
-    )
+    header = ["#!/bin/sh", "# Fails while the fault is there.", "set -e", 'cd "$(dirname "$0")"']
+    return "\n".join([*header, *commands, ""])
 
 
 def _comparison(evidence: Evidence, expected: Sequence[str]) -> list[str]:

@@ -47,9 +47,7 @@ def refuse_clashes(paths: Mapping[str, str | os.PathLike[str] | None]) -> None:
     """Raises if two flags would write the same file. `paths` maps each flag to its file."""
     seen: dict[str, str] = {}
     for flag, path in paths.items():
-        if path not in (None, "-", os.devnull) and (other := seen.setdefault(_real(path), flag)) != flag:
+        if path is None or path in ("-", os.devnull):
+            continue
+        if (other := seen.setdefault(os.path.realpath(os.path.expanduser(path)), flag)) != flag:
             raise UsageError(f"{other} and {flag} would both write {path}.\nGive each a file of its own.")
-
-
-def _real(path: str | os.PathLike[str] | None) -> str:
-    return os.path.realpath(os.path.expanduser(path or ""))

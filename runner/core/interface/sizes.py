@@ -50,10 +50,6 @@ class Dimension:
     def allows(self, size: int) -> bool:
         return self.low <= size and (self.high is None or size <= self.high)
 
-    @property
-    def bounds(self) -> str:
-        return f"from {self.low} {'up' if self.high is None else f'to {self.high}'}"
-
 
 @dataclass(frozen=True)
 class Sizes:
@@ -90,10 +86,9 @@ class Sizes:
                 raise UsageError(f"The sizes do not agree: {origin}, and it {because}.")
         for dimension in self.dimensions:
             if not dimension.allows(values[dimension.name]):
-                raise UsageError(
-                    f"A size is out of bounds: {origins[dimension.name]}, and `{dimension.name}` may be "
-                    f"{dimension.bounds}."
-                )
+                name, high = dimension.name, "up" if dimension.high is None else f"to {dimension.high}"
+                bounds = f"from {dimension.low} {high}"
+                raise UsageError(f"A size is out of bounds: {origins[name]}, and `{name}` may be {bounds}.")
         for condition in self.conditions:
             if not evaluate(condition, values):
                 given = " and ".join(origins[name] for name in sorted(names_in(condition)))

@@ -46,13 +46,11 @@ def index_of(device: str) -> int | None:
 
 
 def precision(value: Any) -> str:
-    name = _dtype_name(value)
+    name, choices = _dtype_name(value), _listed(_PRECISIONS)
     if name in ("int16", "int32", "int64"):
-        raise ValueError(
-            f"cannot be {name}: there is no {name} arithmetic to convert a model to. Use {_listed(_PRECISIONS)}"
-        )
+        raise ValueError(f"cannot be {name}: there is no {name} arithmetic to convert a model to. Use {choices}")
     if name not in _PRECISIONS:
-        raise ValueError(f"must be {_listed(_PRECISIONS)}, not {value!r}")
+        raise ValueError(f"must be {choices}, not {value!r}")
     return name
 
 

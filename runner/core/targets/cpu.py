@@ -33,10 +33,7 @@ class CpuTarget(Target):
     architecture: str
     cpu: str
     features: tuple[str, ...] = ()
-
-    @property
-    def backend(self) -> str:
-        return "cpu"
+    backend = "cpu"
 
     @property
     def rank(self) -> int:

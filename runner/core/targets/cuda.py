@@ -27,10 +27,7 @@ _OTHER_REMEDY = "or use --target sm_80 to build for another machine"
 class CudaTarget(Target):
     chip: str
     architecture: str = "cuda"
-
-    @property
-    def backend(self) -> str:
-        return "cuda"
+    backend = "cuda"
 
     @property
     def name(self) -> str:

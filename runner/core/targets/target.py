@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 
 class Target(ABC):
     """A target is the kind of hardware that a program is compiled for. Many devices share one."""
 
-    @property
-    @abstractmethod
-    def backend(self) -> str:
-        """Returns "cpu", "cuda" or "vulkan"."""
+    backend: ClassVar[str]
+    """This is "cpu", "cuda" or "vulkan"."""
 
     @property
     @abstractmethod

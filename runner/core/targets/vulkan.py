@@ -47,10 +47,7 @@ class VulkanTarget(Target):
     architecture: str = "vulkan"
     subgroup_size: int | None = None
     """The size is None for the baseline, and in older artifacts, which were compiled for the size IREE assumes."""
-
-    @property
-    def backend(self) -> str:
-        return "vulkan"
+    backend = "vulkan"
 
     @property
     def name(self) -> str:
@@ -68,7 +65,7 @@ class VulkanTarget(Target):
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
-        """Returns the flags for iree-compile. It has none for what we change, so we pass a whole device description."""
+        """Returns the flags for iree-compile. No flag sets a subgroup size, so it takes a whole device description."""
         by_name = "--iree-hal-target-device=vulkan", f"--iree-vulkan-target={self.chip}"
         if self.chip == BASELINE:
             # Its shaders would be SPIR-V 1.3, which lacks a decoration that they have. See `codegen.spirv`.

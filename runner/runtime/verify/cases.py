@@ -69,9 +69,8 @@ def _randomized(spec: TensorSpec, array: Array, generator: np.random.Generator) 
     # Staying within the example's range keeps a logarithm's argument positive and a probability below one.
     # Clipping to it would make ties, which a sort may put in any order.
     samples: Array = np.asarray(generator.normal(values.mean(), values.std(), array.shape))
-    return np.asarray(
-        np.where((low <= samples) & (samples <= high), samples, generator.uniform(low, high, array.shape))
-    )
+    is_in_range = (low <= samples) & (samples <= high)
+    return np.asarray(np.where(is_in_range, samples, generator.uniform(low, high, array.shape)))
 
 
 def _is_free_float(spec: TensorSpec, array: Array) -> bool:

@@ -1,6 +1,7 @@
 """Building once, and using it on another machine: a second cache stands for that."""
 
 import hashlib
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import torch
 
 import runner
 import tank
+from runner.builder import driver
 from runner.builder.catalogue import resolve
 from runner.core import toolchain
 from runner.core.options.table import Options
 from runner.frontend.arguments import Arguments
+from runner.parser import options_from_keywords
 from tank import catalogue
 from tests.support import assert_close, mlp, python, tankrun, thorough
 
@@ -84,6 +87,19 @@ def test_a_name_with_no_binary_for_here_is_compiled_from_its_portable_program(dy
     job = resolve.job_for("tiny", Arguments(), Options(random_weights=True, catalogue=("own.toml",), offline=True))
     assert_close(compiled(input_ids=ids).logits, job.trace_original().flat.model(ids).logits)
     assert (runner.compile("tiny", **options).cache, len(compiles)) == ("hit", 2)
+
+
+def test_a_name_keeps_its_example_apart_and_is_traced_only_once_without_its_portable_program(capfd):
+    def job(**flags):
+        flags |= {"random_weights": True, "catalogue": "own.toml", "offline": True, "disable_fa3": True}
+        return resolve.job_for("tiny", Arguments(), options_from_keywords(flags))
+
+    assert tankrun(capfd, "tank", "build", *TINY)[0] == 0
+    assert job().source_key() != job(input_shape="input_ids=2,7").source_key()
+    shutil.rmtree(job().lookup.store.root / "entries" / "portable")
+    assert driver.compile_model(job()).cache == "miss"
+    (again := job()).trace = None
+    assert driver.compile_model(again).cache == "hit"
 
 
 def test_download_model_gives_mlir_that_compiles_as_it_is_here_and_in_stock_iree(capfd):
