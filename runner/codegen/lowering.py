@@ -77,13 +77,13 @@ def _formula() -> None:
 
 
 def _with_formulas_as_nodes(graph: Graph) -> Graph:
-    graph, made = edit.copy(graph), dict[Formula, Node]()
+    graph = edit.copy(graph)
 
+    @functools.cache
     def node_for(formula: Formula) -> Node:
-        if formula not in made:
-            made[formula] = graph.call_function(_formula)
-            made[formula].meta["val"] = formula.symbolic
-        return made[formula]
+        node = graph.call_function(_formula)
+        node.meta["val"] = formula.symbolic
+        return node
 
     for node in list(graph.nodes):
         if not _is_dynamic_reshape(node):

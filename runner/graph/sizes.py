@@ -121,12 +121,7 @@ def at(dimensions: Mapping[str, int], arguments: T) -> T:
 
 def formulas_in(arguments: object) -> list[Formula]:
     formulas: list[Formula] = []
-
-    def collect(formula: Formula) -> Formula:
-        formulas.append(formula)
-        return formula
-
-    substituted(arguments, collect)
+    substituted(arguments, formulas.append)
     return formulas
 
 

@@ -62,7 +62,7 @@ class View:
         return self._with(sizes, strides) if not runs and covered == 1 else None
 
     def after(self, node: Node) -> View | None:
-        """Returns this view with `node`, a call of one of `VIEW_OPS`, applied to it, or None if that is no view."""
+        """Applies `node`, a call of one of `VIEW_OPS`, to this view. Returns None if no view describes the result."""
         named, sizes = arguments(node), shape(node)
         if node.target is aten.reshape.default:
             return self.reshape(sizes)

@@ -6,9 +6,8 @@ A dynamic size is a formula, which the kernel computes once, from the dimensions
 
 from __future__ import annotations
 
+import ctypes
 import itertools
-import math
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -139,7 +138,7 @@ class Buffer:
         else:
             operands = f"{self._at(offset)}, {k.first_lanes(count)}, {k.constant('dense<0.0>', stored)}"
             name = k.op(f"vector.maskedload {operands} : {self.type}, {k.mask_type}, {stored} into {stored}")
-        return Vector(k, name) if self.element == "f32" else k.widen(name, self.element)
+        return k.widen(name, self.element)
 
     def store(self, offset: Offset, vector: Vector, count: Offset | None = None) -> None:
         k = self.kernel
@@ -282,7 +281,8 @@ class Kernel:
     def vector(self, value: Vector | float) -> Vector:
         if isinstance(value, Vector):
             return value
-        return Vector(self, self.constant(f"dense<0x{_float32_bits(value):08X}>", self.vector_type))
+        bits = ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value  # A value beyond float32 becomes an infinity.
+        return Vector(self, self.constant(f"dense<0x{bits:08X}>", self.vector_type))
 
     def fma(self, a: Vector | float, b: Vector | float, c: Vector | float) -> Vector:
         """Returns a * b + c, which is one instruction where the processor has FMA, and else two."""
@@ -325,6 +325,8 @@ class Kernel:
         return Vector(self, self.op(f"vector.broadcast {scalar} : f32 to {self.vector_type}"))
 
     def widen(self, name: str, element: str) -> Vector:
+        if element == "f32":
+            return Vector(self, name)
         return Vector(self, self.op(f"arith.extf {name} : vector<{self.lanes}x{element}> to {self.vector_type}"))
 
     def shift_bits(self, vector: Vector, places: int) -> Vector:
@@ -413,11 +415,3 @@ def unravel(position: Offset, counts: Sequence[Size]) -> list[Offset]:
         coordinates.insert(0, position % count)
         position //= count
     return [position if counts[0] != 1 else 0, *coordinates]
-
-
-def _float32_bits(value: float) -> int:
-    try:
-        packed = struct.pack("<f", value)
-    except OverflowError:
-        packed = struct.pack("<f", math.copysign(math.inf, value))
-    return int.from_bytes(packed, "little")

@@ -9,7 +9,9 @@ from torch.fx import Graph
 from runner.codegen.kernels import cpu, vulkan
 from runner.codegen.kernels.cuda import executables as cuda
 from runner.codegen.kernels.cuda import launches
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.executable import Executable, KernelKey
+from runner.codegen.kernels.vulkan.shader import Shader
 from runner.core.schedules import Knobs
 from runner.core.targets.cpu import CpuTarget
 from runner.core.targets.cuda import CudaTarget
@@ -47,6 +49,11 @@ def outline(key: KernelKey, target: Target, knobs: Knobs) -> str:
 
 
 def _emit(key: KernelKey, name: str, target: Target, knobs: Knobs) -> Executable:
+    """Returns a `stream.executable` that computes the op. It has one export, with the same name as itself."""
     if isinstance(target, CpuTarget):
-        return cpu.generate(key.op, name, target.vector_unit, knobs)
-    return vulkan.generate(key, name, knobs)
+        kernel = Kernel(target.vector_unit.lanes, knobs)
+        cpu.GENERATORS[type(key.op)](kernel, key.op, target.vector_unit)
+    else:
+        kernel = Shader(knobs, is_aligned=key.is_aligned)
+        vulkan.GENERATORS[type(key.op)](kernel, key.op)
+    return kernel.executable(name)

@@ -23,15 +23,10 @@ class Accumulation:
     merge: Callable[[Sequence[Vector], Sequence[Vector]], list[Vector]]
 
 
-def _zeros(sums: Sequence[Vector]) -> list[Vector]:
-    return [total.kernel.vector(0.0) for total in sums]
-
-
-def _add(earlier: Sequence[Vector], block: Sequence[Vector]) -> list[Vector]:
-    return [a + b for a, b in zip(earlier, block, strict=True)]
-
-
-SUMS = Accumulation(_zeros, _add)
+SUMS = Accumulation(
+    restart=lambda sums: [total.kernel.vector(0.0) for total in sums],
+    merge=lambda earlier, block: [a + b for a, b in zip(earlier, block, strict=True)],
+)
 
 
 @contextmanager

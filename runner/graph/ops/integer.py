@@ -123,7 +123,7 @@ class IntegerProduct(EpilogueOp):
 def multiply(marker: Node, x: Node, weight: Node, taps: Node, window: Window) -> Node:
     """Emits the ops of an int8 layer. `marker` is the `fake_quantize` node that is the layer's input.
 
-    `x` is the input before quantization, and `taps` is `weight`. Both are channels-last.
+    `x` is the input before quantization, in channels-last layout. `taps` is `weight` in that layout.
     """
     (filters, *_, channels), qparams = map(fixed, shape(taps)), marker.args[2:]
     result = (window.batch, *window.result, filters)

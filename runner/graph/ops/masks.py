@@ -29,7 +29,7 @@ _COMPARISONS = {
 
 
 def separate(mask: Node, queries: Size, keys: Size) -> tuple[Node | None, bool]:
-    """Splits a mask into what is left to apply, and whether it is causal besides."""
+    """Returns the mask without its causal part, or None if nothing else remains, and whether it had such a part."""
     if value(mask).dtype != torch.bool:
         return mask, False
     rest, causal = None, False

@@ -35,7 +35,8 @@ class LayerNorm(EpilogueOp):
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, *extra = operands
-        return self.epilogue.reference(torch.layer_norm(x, [self.columns], eps=self.epsilon), extra)
+        norm = torch.layer_norm if self.is_centred else torch.rms_norm
+        return self.epilogue.reference(norm(x, [self.columns], eps=self.epsilon), extra)
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,6 @@ class RmsNorm(LayerNorm):
     """Divides each row by its root mean square, without subtracting its mean."""
 
     is_centred = False
-
-    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
-        x, *extra = operands
-        return self.epilogue.reference(torch.rms_norm(x, [self.columns], eps=self.epsilon), extra)
 
 
 def normalize(kind: type[LayerNorm], x: Node, axes: int, epsilon: float) -> Node:

@@ -1,8 +1,8 @@
 """Packs weights into the layout that the GEMM kernels read.
 
 A weight of [N, K] is stored as [N / width][K][width], with the last panel padded by zeros, so that a kernel streams
-through it in order. The width is PANEL for every instruction set and schedule, so neither changes the weights file. A
-panel's row of float32 is then one cache line. Tensor cores read along K, and have a width of 1.
+through it in order. Tensor cores read along K, and have a width of 1. Otherwise the width is PANEL for every
+instruction set and schedule, so neither changes the weights file. A panel's row of float32 is then one cache line.
 """
 
 from __future__ import annotations

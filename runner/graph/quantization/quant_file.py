@@ -94,7 +94,7 @@ def _first(names: Any, entries: Mapping[str, object]) -> str | None:
 
 
 def _names_of_input(layer: Node, inputs: Mapping[Node, str]) -> Iterator[str]:
-    """Yields the names that a file may give a layer's input. A module names a tensor that it makes and others read."""
+    """Yields the names that a file may give a layer's input, including the path of a module whose output it is."""
     reader, node = layer, operand(layer)
     while True:
         yield from [inputs[node]] if node in inputs else tensors_of(node)[1]

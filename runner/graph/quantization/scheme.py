@@ -22,7 +22,7 @@ from runner.graph.sizes import fixed
 
 @dataclass(frozen=True)
 class Scheme:
-    """Holds what is fixed at build time, under `name_of` each layer. Other inputs are quantized dynamically."""
+    """Holds what is fixed at build time, keyed by `name_of(layer)`. Inputs without qparams get them at run time."""
 
     input_qparams: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """Each tensor holds the scale and the zero point of a layer's input."""

@@ -7,8 +7,6 @@ from typing import Any
 
 from runner.codegen.kernels.cpu import attention, gemm, integer, normalization, reductions, rotary, window, winograd
 from runner.codegen.kernels.emitter import Kernel
-from runner.codegen.kernels.executable import Executable
-from runner.core.schedules import Knobs
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.attention import Attention
 from runner.graph.ops.convolution import Convolution
@@ -40,10 +38,3 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     WinogradInput: winograd.transform_input,
     WinogradOutput: winograd.transform_output,
 }
-
-
-def generate(op: FusedOp, name: str, unit: VectorUnit, knobs: Knobs | None = None) -> Executable:
-    """Returns a `stream.executable` that computes the op. It has one export, with the same name as itself."""
-    kernel = Kernel(unit.lanes, knobs)
-    GENERATORS[type(op)](kernel, op, unit)
-    return kernel.executable(name)

@@ -168,7 +168,6 @@ class _AttentionTask:
     def accumulate(self, value: Buffer, start: Offset, visible: Offset, decays: list[Vector]) -> None:
         """Computes out = out * decay + values.T @ weights. The GEMM starts from zero, to round as a short sum."""
         view, vectors = self.op.value, len(self.counts)
-        tiles = RowTiles(self.value_features, self.mr)
 
         def tile(_: Offset, row: Offset, height: int) -> None:
             at = self.start(view) + start * view.strides[2] + row * view.strides[3]
@@ -182,7 +181,7 @@ class _AttentionTask:
                 earlier = map(partial(softmax.decayed, self.op), self.load_row(self.out, row + i), decays)
                 self.store_row(self.out, row + i, [*map(add, earlier, acc[i * vectors : (i + 1) * vectors])])
 
-        tiles.each(self.k, 0, tiles.count, tile)
+        RowTiles(self.value_features, self.mr).each(self.k, 0, ceil_div(self.value_features, self.mr), tile)
 
     def multiply(self, acc: list[Vector], left: Callable[[int, Offset], Vector], right: Buffer, K: Offset) -> None:
         """Computes acc[i] += left(i, p) * right[p] for every p below K."""

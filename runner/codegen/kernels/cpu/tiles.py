@@ -86,10 +86,6 @@ class RowTiles:
     rows: Offset
     mr: int
 
-    @property
-    def count(self) -> Offset:
-        return ceil_div(self.rows, self.mr)
-
     def each(self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, Offset, int], None]) -> None:
         """Runs body(tile, row, height) for the tiles from `first` up to `stop`."""
         if not isinstance(self.rows, int):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from runner.codegen.kernels.cpu.tiles import lane_counts, share, sweep
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector, unravel
+from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector, ceil_div, unravel
 from runner.codegen.kernels.functions import maximum
 from runner.codegen.kernels.results import Results
 from runner.core.targets.cpu import VectorUnit
@@ -76,6 +76,6 @@ def _slide(
 def _taps_inside(k: Kernel, window: Window, axis: int, position: Offset) -> tuple[Offset, Offset, Offset]:
     """Returns where the window begins along one axis, and the start and stop of its taps that are in the image."""
     origin, dilation = position * window.stride[axis] - window.padding[axis], window.dilation[axis]
-    first = (k.max(0, 0 - origin) + (dilation - 1)) // dilation
-    stop = (k.max(0, window.image[axis] - origin) + (dilation - 1)) // dilation
+    first = ceil_div(k.max(0, 0 - origin), dilation)
+    stop = ceil_div(k.max(0, window.image[axis] - origin), dilation)
     return origin, first, k.min(window.size[axis], stop)

@@ -50,21 +50,10 @@ def of(key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
     return replace(launch, constants=launch.constants | {"PDL": target.is_hopper}), programs
 
 
-def _linear(op: Linear | Float8Linear, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
-    key = replace(key, gemm_dtype="float8") if isinstance(op, Float8Linear) else key
-    return _gemm(op, key, target, knobs, op.M, op.N, op.K, 1, None)
-
-
 def _float8_rows(op: Float8Rows, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
     (x, out), block = (_ELEMENTS[dtype] for dtype in key.dtypes), min(_block(op.K), 4096)
     constants, warps = {"K": op.K, "BLOCK": block}, knobs("warps", max(1, min(8, block // 512)), (1, 2, 4, 8))
     return Launch("float8_rows", {"x": x, "out": out}, {}, constants, key.is_aligned, warps), op.M
-
-
-def _convolution(op: Convolution, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
-    window, groups = op.window, op.groups
-    geometry = (window.pixels, op.filters // groups, op.channels // groups, groups)
-    return _gemm(op, key, target, knobs, *geometry, None if window.is_pointwise else window)
 
 
 def _attention(op: Attention, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
@@ -123,31 +112,15 @@ def _sliding_window(op: Depthwise | MaxPool, key: KernelKey, target: CudaTarget,
     return launch, ceil_div(op.window.pixels, pixels) * ceil_div(op.channels, channels)
 
 
-_LAUNCHERS: Mapping[type[FusedOp], Callable[[Any, KernelKey, CudaTarget, Knobs], GridLaunch]] = {
-    Attention: _attention,
-    Convolution: _convolution,
-    Depthwise: _sliding_window,
-    Float8Linear: _linear,
-    Float8Rows: _float8_rows,
-    LayerNorm: _layer_norm,
-    Linear: _linear,
-    MaxPool: _sliding_window,
-    RmsNorm: _layer_norm,
-}
-
-
-def _gemm(
-    op: Linear | Convolution | Float8Linear,
-    key: KernelKey,
-    target: CudaTarget,
-    knobs: Knobs,
-    M: Size,
-    N: int,
-    run: int,
-    groups: int,
-    window: Window | None,
-) -> GridLaunch:
+def _gemm(op: Linear | Convolution | Float8Linear, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
     """Launches the largest tile that still occupies most multiprocessors, with as many stages as memory allows."""
+    if isinstance(op, Convolution):
+        groups, window = op.groups, None if op.window.is_pointwise else op.window
+        M, N, run = op.window.pixels, op.filters // groups, op.channels // groups
+    else:
+        groups, window = 1, None
+        M, N, run = op.M, op.N, op.K
+    key = replace(key, gemm_dtype="float8") if isinstance(op, Float8Linear) else key
     x, weights, *operands, out = (_ELEMENTS[dtype] for dtype in key.dtypes)
     assumed_m, K, is_float32 = _assumed(M), run * (window.taps if window else 1), key.gemm_dtype == "float32"
     largest = _MAX_FLOAT32_TILE if is_float32 or not target.is_hopper else 128 * 256
@@ -190,6 +163,19 @@ def _gemm(
     return launch, groups * ceil_div(M, block_m) * ceil_div(N, block_n)
 
 
+_LAUNCHERS: Mapping[type[FusedOp], Callable[[Any, KernelKey, CudaTarget, Knobs], GridLaunch]] = {
+    Attention: _attention,
+    Convolution: _gemm,
+    Depthwise: _sliding_window,
+    Float8Linear: _gemm,
+    Float8Rows: _float8_rows,
+    LayerNorm: _layer_norm,
+    Linear: _gemm,
+    MaxPool: _sliding_window,
+    RmsNorm: _layer_norm,
+}
+
+
 def _encoded(epilogue: Epilogue) -> list[Any]:
     """Encodes an epilogue for `programs.finish`. Values are numbered in order: result, operands, literals, steps."""
     literals = [item for step in epilogue.steps for item in step.arguments if not isinstance(item, str)]
@@ -228,7 +214,7 @@ def _sizes(**sizes: Size | Sequence[Size]) -> dict[str, Any]:
 
 
 def _span(length: Size, step: int, serial: int) -> int:
-    """Returns the number of terms in each block of a long sum, or 0. The error is least at the root of the length."""
+    """Returns the terms in each block of a sum, or 0 if it needs no blocks. Blocks of sqrt(length) round the least."""
     if not isinstance(length, int):
         return serial
     return 0 if length <= serial else max(step, _block(isqrt(length)))

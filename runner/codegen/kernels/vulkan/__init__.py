@@ -8,10 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runner.codegen.kernels.executable import Executable, KernelKey
 from runner.codegen.kernels.vulkan import attention, gemm, normalization, window
 from runner.codegen.kernels.vulkan.shader import Shader
-from runner.core.schedules import Knobs
 from runner.graph.ops.attention import Attention
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
@@ -29,9 +27,3 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
     MaxPool: window.max_pool,
     RmsNorm: normalization.layer_norm,
 }
-
-
-def generate(key: KernelKey, name: str, knobs: Knobs) -> Executable:
-    shader = Shader(knobs, is_aligned=key.is_aligned)
-    GENERATORS[type(key.op)](shader, key.op)
-    return shader.executable(name)

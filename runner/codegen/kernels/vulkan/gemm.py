@@ -117,19 +117,21 @@ def _multiply(k: Shader, op: Linear | Convolution, shape: ShaderGemm) -> None:
                     for n in range(step):
                         acc[i] = k.fma(k.splat(k.lane(a, n)), b[n], acc[i])
 
-    totals = _reduce_split_k(k, schedule, thread, acc)
+    total_of = _reduce_split_k(k, schedule, thread, acc)
     count, is_mine = k.lanes_from(column, shape.N), k.both(k.less(vector, vectors), k.less(k_slice, 1))
-    for i, total in enumerate(totals):
-        finish = partial(_finish, results, rows[i], group * shape.N + column, total, count)
-        k.branch(k.both(is_mine, k.less(first_row + i, shape.M)), finish)
+
+    def finish(i: int, at: Offset) -> None:
+        results.finish(rows[i], at, total_of(i), count)
+
+    for i in range(schedule.mr):
+        at = group * shape.N + column
+        k.branch(k.both(is_mine, k.less(first_row + i, shape.M)), partial(finish, i, at))
 
 
-def _reduce_split_k(
-    k: Shader, schedule: ShaderSchedule, thread: Offset, acc: list[Vector]
-) -> list[Callable[[], Vector]]:
-    """Returns a function for each row that adds up the split-K partial sums. Only a tile's first thread calls it."""
+def _reduce_split_k(k: Shader, schedule: ShaderSchedule, thread: Offset, acc: list[Vector]) -> Callable[[int], Vector]:
+    """Returns a function that adds up a row's split-K partial sums. Only a tile's first thread calls it."""
     if schedule.split_k == 1:
-        return [partial(k.vector, total) for total in acc]
+        return lambda i: acc[i]
     shared = k.shared(THREADS * len(acc))
     for i, total in enumerate(acc):
         shared[i * THREADS + thread] = total
@@ -139,8 +141,4 @@ def _reduce_split_k(
         others = (shared[i * THREADS + thread + n * (THREADS // schedule.split_k)] for n in range(1, schedule.split_k))
         return sum(others, acc[i])
 
-    return [partial(total_of, i) for i in range(len(acc))]
-
-
-def _finish(results: Results, row: Offset, column: Offset, total: Callable[[], Vector], count: Offset) -> None:
-    results.finish(row, column, total(), count)
+    return total_of

@@ -56,7 +56,7 @@ class Shader(Kernel):
         self.line("gpu.barrier")
 
     def lanes_from(self, start: Offset, stop: int) -> Offset:
-        """Returns the `count` for a vector at `start` in rows of `stop` elements. It is LANES if it can load whole."""
+        """Returns the `count` for a vector at `start` in a row of `stop` elements. It is LANES if rows are aligned."""
         if self.is_aligned and stop % LANES == 0:
             return LANES
         return Index(self, self.index(self.min(stop - start, LANES)))
@@ -98,13 +98,11 @@ class Storage(Buffer):
         k = self.kernel
         if count is not None and count != LANES:
             return self.gather([offset + k.min(lane, count - 1) for lane in range(LANES)])
-        name = self.vectors._element(offset // LANES)
-        return Vector(k, name) if self.element == "f32" else k.widen(name, self.element)
+        return k.widen(self.vectors._element(offset // LANES), self.element)
 
     def gather(self, offsets: Sequence[Offset]) -> Vector:
         k, elements = self.kernel, ", ".join(map(self._element, offsets))
-        name = k.op(f"vector.from_elements {elements} : vector<{LANES}x{self.element}>")
-        return Vector(k, name) if self.element == "f32" else k.widen(name, self.element)
+        return k.widen(k.op(f"vector.from_elements {elements} : vector<{LANES}x{self.element}>"), self.element)
 
     def store(self, offset: Offset, vector: Vector, count: Offset | None = None) -> None:
         if count is None or count == LANES:
