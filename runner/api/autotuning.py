@@ -56,7 +56,7 @@ def tune_model(
     if isinstance(model, CompiledModel) or resolve.is_bundle(model):
         raise UsageError("A compiled model's kernel configs are fixed.\nTune the original, and save it again.")
     job = job_for(model, arguments, options)
-    tuned, result = tuner.tune(job, tuner.TuningRequest(budget_s, is_dry_run), start)
+    tuned, result = tuner.tune(job, budget_s, start, is_dry_run=is_dry_run)
     export_records(job, tuned)
     return tuned, result
 
@@ -76,7 +76,7 @@ def tune_briefly(job: Job, model: LoadedModel) -> LoadedModel:
         return model
     from runner.tuning import tuner
 
-    tuned, result = tuner.tune(job, tuner.TuningRequest(_SHORT_SEARCH_S, is_for_new_sites=True), time.monotonic())
+    tuned, result = tuner.tune(job, _SHORT_SEARCH_S, time.monotonic(), only_new_sites=True)
     if result.why_no_trial:
         warn(result.why_no_trial)
     return tuned

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from runner.builder import keys
-from runner.builder.catalogue.source import NamedSource
 from runner.builder.keys import BuildKeys
 from runner.builder.lookup import Lookup
+from runner.builder.named_source import NamedSource
 from runner.builder.tuning_records import TuningDatabase
 from runner.core import spans
 from runner.core.options.table import Options

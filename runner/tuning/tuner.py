@@ -6,7 +6,6 @@ import collections
 import contextlib
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from runner.builder.driver import compile_model
 from runner.builder.job import Job
@@ -26,18 +25,12 @@ from runner.tuning.trials import LocalRunner, TrialRunner
 _BUILD_S, _KERNEL_S, _BYTES_PER_S = 2.0, 0.15, 2e8
 
 
-@dataclass(frozen=True)
-class TuningRequest:
-    budget_s: float
-    is_dry_run: bool = False
-    is_for_new_sites: bool = False
-    """If this is set, sites that already have a tuning record are not searched."""
-
-
-def tune(job: Job, request: TuningRequest, start: float) -> tuple[LoadedModel, TuningResult]:
+def tune(
+    job: Job, budget_s: float, start: float, *, is_dry_run: bool = False, only_new_sites: bool = False
+) -> tuple[LoadedModel, TuningResult]:
     """Returns the tuned model and a report of the search. The budget counts from `start`, a `time.monotonic()`."""
     _check_options(job.options)
-    database, deadline = job.lookup.tuning, start + request.budget_s
+    database, deadline = job.lookup.tuning, start + budget_s
     model = compile_model(untuned := job.without_tuning())
     with job.lookup.store.staging() as folder:
         builder = TrialBuilder(job, model, folder)
@@ -46,8 +39,8 @@ def tune(job: Job, request: TuningRequest, start: float) -> tuple[LoadedModel, T
         all_tasks, records = tasks.extract(builder), database.best(scope, sites)
         tried_before = {task.site: len(task.log.outcomes) for task in all_tasks}
         end_to_end, least_budget_s = None, None
-        if not request.is_dry_run:
-            to_search = [task for task in all_tasks if not (request.is_for_new_sites and task.site in records)]
+        if not is_dry_run:
+            to_search = [task for task in all_tasks if not (only_new_sites and task.site in records)]
             with _trial_runner(builder) as runner:
                 scheduler = Scheduler(builder, to_search, runner, untuned.compile_s or _estimate_build_s(builder))
                 setup_s = time.monotonic() - start
@@ -66,12 +59,12 @@ def tune(job: Job, request: TuningRequest, start: float) -> tuple[LoadedModel, T
     return model, TuningResult(
         model=job.name,
         machine=scope.machine,
-        budget_s=request.budget_s,
+        budget_s=budget_s,
         spent_s=time.monotonic() - start,
         sites=tuple(_site_result(task, tried_before[task.site], records.get(task.site)) for task in all_tasks),
         speedup=end_to_end.gain if end_to_end else None,
         is_tuned=bool(model.recipe.tuning),
-        is_dry_run=request.is_dry_run,
+        is_dry_run=is_dry_run,
         least_budget_s=least_budget_s,
     )
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from runner.builder import keys
-from runner.builder.catalogue.source import NamedSource
 from runner.builder.job import Job
 from runner.builder.lookup import Lookup
+from runner.builder.named_source import NamedSource
 from runner.core.options import parsers
 from runner.core.options.table import Options
 from runner.errors import UsageError

@@ -134,6 +134,10 @@ class Signature:
         """Checks the inputs' shapes, and returns the value of each dynamic dimension."""
         return self.sizes.bind({spec.name: spec.shape for spec in self.inputs}, shapes)
 
+    def describe(self, inputs: Sequence[Any]) -> tuple[str, ...]:
+        """Returns each input's name, dtype and shape in one call, as text."""
+        return tuple(str(TensorSpec.of(spec.name, array)) for spec, array in zip(self.inputs, inputs, strict=True))
+
     def _takes(self) -> str:
         return f"It takes: {', '.join(dict(self.arguments)) or 'nothing'}."
 

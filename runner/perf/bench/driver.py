@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from runner.core import spans
 from runner.core.interface.arrays import Array
-from runner.core.interface.signature import TensorSpec
 from runner.errors import NoiseWarning, RunnerError, UsageError, summarize, warn
 from runner.frontend.batches import batch_size_of
 from runner.frontend.mlir_program import MlirProgram
@@ -74,7 +73,6 @@ def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
     rows = {name: _timed(item.row, rounds, batch_size) for name, item in all_runs.items()}
     before = {later: earlier for earlier, later in itertools.pairwise(name for name in steps if name in rounds)}
     gains = {name: Speedup.of(rounds[name], rounds[earlier]) for name, earlier in before.items()}
-    pairs = zip(model.signature.inputs, work.inputs, strict=True)
     return Benchmark(
         model=request.name,
         signature=str(model.signature),
@@ -87,7 +85,7 @@ def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
         threads=work.threads,
         engines=tuple(rows[name] for name in runs),
         device=options.device,
-        inputs=tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs),
+        inputs=model.signature.describe(work.inputs),
         batch_size=batch_size,
         dynamic=bool(model.signature.sizes.dimensions),
         framework=peers.framework_of(work),

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from runner.core import spans
 from runner.core.interface.arrays import Array
-from runner.core.interface.signature import TensorSpec
 from runner.core.options.table import Options
 from runner.frontend.batches import batch_size_of
 from runner.perf.bench import engines, machine, timer
@@ -48,11 +47,10 @@ def run(
     timing = Timing.of(rounds)
     result = ranking.breakdown(kernels, calls, timing.median_ms, limits)
     spans.report(ranking.as_spans(ranking.typical_call(calls), result))
-    pairs = zip(model.signature.inputs, inputs, strict=True)
     return Profile(
         **vars(result),
         model=name,
-        inputs=tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs),
+        inputs=model.signature.describe(inputs),
         batch_size=batch_size_of(inputs),
         dtype=artifact.description.dtype,
         recipe=model.recipe.name,

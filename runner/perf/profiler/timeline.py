@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 from runner.builder.diagnosis import folders
-from runner.core.interface.signature import TensorSpec
 from runner.core.spans import Span
 from runner.errors import RunnerError, summarize, warn
 from runner.perf.bench import memory
@@ -62,8 +61,7 @@ class TimeWindow(ProfilerWindow):
         if call and settings.with_memory:
             details["output_bytes"] = sum(array.nbytes for array in call.outputs or ())
         if call and settings.record_shapes:
-            pairs = zip(call.model.artifact.description.signature.inputs, call.inputs, strict=True)
-            details["shapes"] = [str(TensorSpec.of(spec.name, array)) for spec, array in pairs]
+            details["shapes"] = list(call.model.signature.describe(call.inputs))
         self._spans.append(replace(span, details=details))
 
     def close(self) -> None:

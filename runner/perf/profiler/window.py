@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.interface.arrays import Array, to_numpy
-from runner.core.interface.signature import TensorSpec
 from runner.core.spans import Span
 from runner.core.toolchain import PACKAGE_FOLDER
 from runner.errors import summarize, warn
@@ -39,8 +38,7 @@ class Sample:
 
     @property
     def specs(self) -> tuple[str, ...]:
-        pairs = zip(self.artifact.description.signature.inputs, self.inputs, strict=True)
-        return tuple(str(TensorSpec.of(spec.name, array)) for spec, array in pairs)
+        return self.artifact.description.signature.describe(self.inputs)
 
 
 class ProfilerWindow(ABC):

@@ -113,7 +113,7 @@ def test_a_fault_that_only_other_sizes_show_is_found(monkeypatch):
             body(first, row, 1)
 
     monkeypatch.setattr(RowTiles, "_each_dynamic", five_rows_at_most)
-    with pytest.warns(RunnerWarning, match="wrong in `output` on the draw with batch"):
+    with pytest.warns(RunnerWarning, match="wrong in `output` on the test case with batch"):
         runner.compile(nn.Linear(4, 4), (torch.randn(5, 4),), dynamic=True)
 
 
