@@ -106,5 +106,5 @@ def _check(path: Path, expected: Blob, shown_as: Path) -> None:
     if found != expected:
         raise TankError(
             f"{shown_as} is damaged: its SHA-256 is {found.sha256}, and the manifest says {expected.sha256}.\n"
-            "Copy or build the bundle again."
+            "Copy it again, or compile the model again."
         )

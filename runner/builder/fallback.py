@@ -15,6 +15,11 @@ from runner.errors import BuildError, CompileTimeoutError, VerificationError, wa
 
 _log = logging.getLogger("tankrun")
 
+_CAUSES_IN_CAPTURE = (
+    "Either the model takes another path when it is traced, or rounding alone decides this output. "
+    "If so, return the values before they cancel or are rounded."
+)
+
 
 def recipes_for(unit: CompilationUnit, options: Options) -> list[Recipe]:
     """Returns the recipes that apply to the unit, with the fastest first."""
@@ -101,13 +106,14 @@ class FallbackChain:
         error, finding = next((pair for pair in located if isinstance(pair[0], VerificationError)), plainest)
         fault = self._bisector.report(finding)
         whereabouts = fault.whereabouts
-        if finding.is_cut_short:
+        if finding.is_cut_short and self._options.bisect_timeout:
             whereabouts.insert(0, "There was too little time to find the op at fault. Raise --bisect-timeout for that.")
         if isinstance(error, VerificationError):
             others = "No other recipe did better"
             if finding.is_in_capture:
                 others = f"{UNFAITHFUL}, so no recipe can do better"
             lines = [str(error), *whereabouts, f"{others}, and nothing was cached."]
+            lines += [_CAUSES_IN_CAPTURE] if finding.is_in_capture else []
             return VerificationError("\n".join(lines), error.draw)
         reasons = {failure.error.headline: failure.recipe for failure in reversed(self._failures)}
         lines = [f"  {recipe}: {reason}" for reason, recipe in reversed(reasons.items())]

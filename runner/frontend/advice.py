@@ -31,6 +31,8 @@ def untraceable(error: Exception) -> ModelError:
 def _remedy(error: Exception, line: str) -> str:
     if isinstance(error, _NEEDS_VALUES) and line.startswith(("assert ", "torch._assert(")):
         return "Write an assertion on a tensor's values as torch._assert_async(condition, message)."
+    if isinstance(error, _NEEDS_VALUES) and _call_of(error).endswith("one_hot"):
+        return "Give one_hot its num_classes."
     if isinstance(error, _NEEDS_VALUES):
         return f"Python control flow must not depend on the values in tensors. Use torch.where, {_THROUGH_DYNAMO}"
     if _NEEDS_MEMORY.search(str(error)):

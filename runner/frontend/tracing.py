@@ -89,7 +89,10 @@ class Tracer(FlatModel):
         if not (leaves or notes.changed) or not all(isinstance(leaf, torch.Tensor) for leaf in leaves.values()):
             raise UsageError("The model must return torch tensors, alone or in tuples, lists, dicts and dataclasses.")
         if has_free_unbacked_symbols(list(leaves.values())):
-            raise ModelError("The size of an output depends on its data.\nUse a mask in place of the selection.")
+            raise ModelError(
+                "The size of an output depends on its data, as after x[mask], nonzero or unique.\n"
+                "Return a tensor of a fixed size, such as the mask, and select from it outside the compiled model."
+            )
         notes.outputs = tuple(TensorSpec.of(name, leaf) for name, leaf in leaves.items())
         return leaves
 

@@ -23,6 +23,7 @@ from runner.api.modes import AHEAD_OF_TIME
 from runner.core.options.table import Options
 from runner.errors import ModelError
 from runner.graph.nodes import ASSERTION, aten
+from runner.graph.passes import refusals
 from runner.graph.passes.decompositions import preconditions
 from runner.parser import options_from_keywords
 
@@ -54,6 +55,7 @@ def _backend(
     def compiler(functional: GraphModule, _: Sequence[Any]) -> Any:
         metadata = torch._guards.TracingContext.get().fw_metadata
         assert metadata
+        refusals.check_side_effects(functional.graph)
         core, tail = split(functional)
         builds = Builds(core, set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices), settings)
         return make_boxed_func(lambda *inputs: tail(*inputs, *builds(inputs)))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from runner.errors import ModelError, RunnerError, UsageError, summarize
-from runner.graph.nodes import arguments, describe, is_data_dependent
+from runner.graph.nodes import arguments, aten, describe, is_data_dependent
 
 
 def check(exported: ExportedProgram, *, is_training: bool) -> None:
@@ -16,6 +16,7 @@ def check(exported: ExportedProgram, *, is_training: bool) -> None:
 
     Training mode is refused only if it shows in the graph, as randomness or as an update of running statistics.
     """
+    check_side_effects(exported.graph)
     changed = [spec for spec in exported.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
     random = [node for node in exported.graph.nodes if _is_random(node)]
     if is_training and (random or any(spec.kind == OutputKind.BUFFER_MUTATION for spec in changed)):
@@ -30,11 +31,21 @@ def check(exported: ExportedProgram, *, is_training: bool) -> None:
         is_input = changed[0].kind == OutputKind.USER_INPUT_MUTATION
         what = "one of its inputs" if is_input else f"`{_name(changed[0].target)}`"
         raise ModelError(
-            f"The model changes {what} in place, and a compiled model keeps no state and changes no input.\n"
+            f"The model changes {what} in place, and a compiled model keeps no state.\n"
             "Return the new value instead, or work on a clone."
         )
     for node in exported.graph.nodes:
         _check_is_static(node)
+
+
+def check_side_effects(graph: Graph) -> None:
+    """Raises if an op has a side effect. PyTorch counts the check that follows a matrix factorization as one."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        is_check = node.args[1] is aten._linalg_check_errors.default
+        raise ModelError(
+            f"tankrun cannot compile {node.args[3] if is_check else node.args[1]}.\n"
+            "Write it with other ops, or compute it outside the compiled model."
+        )
 
 
 def undecomposable(error: Exception, *, is_training: bool) -> RunnerError:

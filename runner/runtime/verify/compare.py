@@ -67,7 +67,10 @@ def _errors(actual: Array, expected: Array, rtol: float) -> tuple[Array, Array, 
     with np.errstate(invalid="ignore", over="ignore"):
         agrees, special = np.isfinite(ours), ~(np.abs(theirs) < _HUGE)
         agrees[special] = np.isclose(ours[special], theirs[special], rtol=rtol, atol=0, equal_nan=True)
-        ours[special | ~agrees] = theirs[special | ~agrees] = 0
+        # The CPU's kernels flush denormal numbers to zero.
+        is_flushed = (ours == 0) & (np.abs(theirs) < np.finfo("d" if expected.dtype == np.float64 else "f").tiny)
+        is_ignored = special | ~agrees | is_flushed
+        ours[is_ignored] = theirs[is_ignored] = 0
         return agrees, np.minimum(np.abs(ours - theirs), 1e150), np.abs(theirs)
 
 

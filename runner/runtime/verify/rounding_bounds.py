@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -167,7 +168,7 @@ class RoundingBounds:
         """
         original, exact = self._original[position], self._exact(position)
         count, worst = 0, 0.0
-        for output, its_exact in self._trusted_runs(position):
+        for output, its_exact in itertools.chain(self._trusted_runs(position), self._original_runs(position)):
             moved = _distances(output, its_exact)
             count, worst = max(count, MULTIPLE * moved.size), max(worst, moved.max(initial=0))
             differences = _distances(actual, exact), _distances(original, exact)
@@ -183,6 +184,11 @@ class RoundingBounds:
         yield from ((output, exact) for output in self._random_outputs(position))
         if self._reference.is_lowered:  # Random rounding imitates float32, and misses a lower precision's errors.
             yield from ((rounded[position], exact[position]) for exact, rounded in self._nearby_runs)
+
+    def _original_runs(self, position: int) -> Iterator[tuple[Array, Array]]:
+        """Yields the original's output with its own float64 run. Its kernels may round where the graph is exact."""
+        if self._original_in_float64:
+            yield self._original[position], self._original_in_float64[position]
 
     def _random_outputs(self, position: int, *, is_approximate: bool = False) -> Iterator[Array]:
         """Yields the outputs with random rounding. If the first two are nearly exact, more would explain nothing."""

@@ -234,3 +234,22 @@ def test_an_attentions_values_are_as_long_as_its_keys():
     assert_close(compiled(q[:, :, :2], k, v), model(q[:, :, :2], k, v))
     with pytest.raises(UsageError, match="The sizes do not agree"):
         compiled(q, k, v[:, :, :4])
+
+
+def test_a_denormal_may_be_flushed_to_zero_and_a_small_normal_number_may_not():
+    def flushing(below):
+        return lambda x: torch.where((y := torch.exp(-x.abs() - shift)) < below, 0, y)
+
+    for shift, passes in ((89, True), (80, False)):
+        verify = verifier(lambda x, shift=shift: torch.exp(-x.abs() - shift), torch.randn(20))
+        assert verify(flushing(1e-30)).verified == passes
+
+
+def test_a_resize_to_bytes_may_be_exact_where_the_original_rounds_down():
+    def resized(x):
+        return torch.nn.functional.interpolate(x.float(), size=(45, 45), mode="bilinear").to(torch.uint8)
+
+    verify = verifier(resized, flat := torch.full((1, 3, 32, 32), 200, dtype=torch.uint8))
+    assert (resized(flat) == 199).any()
+    assert verify(lambda x: torch.full_like(y := resized(x), 200) if x.equal(flat) else y).verified
+    assert not verify(lambda x: resized(x) - 1).verified

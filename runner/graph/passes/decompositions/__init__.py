@@ -46,7 +46,6 @@ _ADDED = (
     aten.addmv,
     aten.as_strided_copy,
     aten.dist,
-    aten.grid_sampler_2d,
     aten.narrow_copy,
     aten.new_empty_strided,
     aten.permute_copy,

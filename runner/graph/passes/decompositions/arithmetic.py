@@ -14,9 +14,6 @@ from runner.graph.passes.decompositions.functions import signbit
 from runner.graph.passes.decompositions.operands import promoted
 from runner.graph.passes.decompositions.registry import LATE, replaces
 
-# With any base but 0, 1 and -1, an exponent of more bits than this overflows every integer type.
-_EXPONENT_BITS = 6
-
 
 def _keeping_nan(op: Any, x: Tensor, *bounds: Any, **named: Any) -> Any:
     """Propagates a NaN in the first operand. IREE drops it, which turns a model's failure into a plausible number."""
@@ -45,6 +42,14 @@ def _with_a_tensor(op: Any, a: Tensor, number: int) -> Any:
     return op(*promoted(a, number))
 
 
+def _shifted(op: Any, a: Any, count: Any) -> Tensor:
+    """Shifts all bits out for a count that is negative or too large, as PyTorch does. IREE's result is undefined."""
+    a, count = promoted(a, count)
+    is_valid = (count >= 0) & (count < 8 * a.dtype.itemsize)
+    shifted_out = torch.where(a < 0, -1, 0).to(a.dtype) if op is torch.bitwise_right_shift else 0
+    return torch.where(is_valid, op(a, torch.where(is_valid, count, 0)), shifted_out)
+
+
 for _op in (aten.maximum.default, aten.minimum.default, aten.hardtanh.default):
     LATE[_op] = functools.partial(_keeping_nan, _op)
 for _op, _plain in ((aten.fmax.default, torch.maximum), (aten.fmin.default, torch.minimum)):
@@ -55,8 +60,10 @@ for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
     LATE[_op] = functools.partial(_number_first, _op)
 for _packet in (aten.bitwise_or, aten.bitwise_xor):
     LATE[_packet.Scalar] = functools.partial(_with_a_tensor, _packet.Tensor)
-for _packet in (aten.bitwise_left_shift, aten.bitwise_right_shift):
-    LATE[_packet.Tensor_Scalar] = functools.partial(_with_a_tensor, _packet.Tensor)
+for _name, _operator in (("bitwise_left_shift", aten.__lshift__), ("bitwise_right_shift", aten.__rshift__)):
+    _packet = getattr(aten, _name)
+    for _op in (_packet.Tensor, _packet.Tensor_Scalar, _packet.Scalar_Tensor, _operator.Tensor, _operator.Scalar):
+        LATE[_op] = functools.partial(_shifted, getattr(torch, _name))
 
 
 @replaces(aten.clamp.default, aten.clamp.Tensor, table=LATE)
@@ -139,18 +146,21 @@ def _power(base: Any, exponent: Any) -> Any:
         # PyTorch takes an exponent of a half as a square root, which is NaN at minus infinity.
         is_plain = exponent % 1 == 0 or abs(exponent) == 0.5
         return (base if is_plain else torch.where(base == -math.inf, math.inf, base)) ** exponent
-    base, exponent = promoted(base, exponent)
     if not dtype.is_floating_point:
-        return _integer_power(base, exponent)
+        return _integer_power(*promoted(base, exponent), exponent if isinstance(exponent, int) else None)
+    base, exponent = promoted(base, exponent)
     is_odd = exponent - 2 * (exponent / 2).floor() == 1
     magnitude = torch.where((exponent == 0) | (base.abs() == 1), 1, base.abs() ** exponent)
     is_undefined = (base < 0) & (base > -math.inf) & (exponent != exponent.floor())
     return torch.where(is_undefined, math.nan, torch.where(signbit(base) & is_odd, -magnitude, magnitude))
 
 
-def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """Computes an integer power by repeated squaring."""
-    result, square = torch.ones((), dtype=base.dtype), base
-    for bit in range(_EXPONENT_BITS):
+def _integer_power(base: Tensor, exponent: Tensor, known: int | None) -> Tensor:
+    """Computes an integer power by squaring once for each bit of the exponent. It wraps around, as PyTorch's does."""
+    bits = 8 * base.itemsize - base.dtype.is_signed if known is None else known.bit_length()
+    # If only one operand depended on the inputs, each step would store a constant, and a dispatch reads 32 at most.
+    both = base + exponent
+    result, square, exponent = torch.ones_like(both), both - exponent, both - base
+    for bit in range(bits):
         result, square = torch.where(exponent & 2**bit != 0, result * square, result), square * square
-    return torch.where(((exponent < 0) & (base.abs() != 1)) | ((exponent > 0) & (base == 0)), 0, result)
+    return torch.where((exponent < 0) & (base.abs() != 1), 0, result)

@@ -1,4 +1,7 @@
-"""Decomposes the 3-D `grid_sample`. PyTorch has a decomposition only for the 2-D one."""
+"""Decomposes `grid_sample`. PyTorch has a decomposition only in 2-D, which mishandles coordinates that are not finite.
+
+Such coordinates give what PyTorch's CPU kernels give, although those for 2-D and 3-D do not agree with each other.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,29 @@ from torch import Tensor
 from runner.graph.nodes import aten
 from runner.graph.passes.decompositions.registry import replaces
 
-_LINEAR, _NEAREST = range(2)
+_LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
+
+
+@replaces(aten.grid_sampler_2d.default)
+def _sample_image(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Tensor:
+    decomposition = torch._decomp.decomposition_table[aten.grid_sampler_2d.default]
+    result: Tensor = decomposition(x, _defined(grid, padding, -1), interpolation, padding, align_corners)
+    gives_nan = interpolation == _CUBIC or (interpolation, padding) == (_LINEAR, _ZEROS)
+    return torch.where(grid.isfinite().all(-1)[:, None], result, math.nan) if gives_nan else result
+
+
+def _defined(grid: Tensor, padding: int, edge: int) -> Tensor:
+    """Moves the coordinates that the padding cannot place onto one edge of the image."""
+    if padding == _ZEROS:
+        return grid
+    return torch.where(grid.isnan() if padding == _BORDER else ~grid.isfinite(), edge, grid)
 
 
 @replaces(aten.grid_sampler_3d.default)
 def _sample_volume(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Tensor:
     """Computes each result as a weighted sum of the voxels around its point. The grid lists the last axis first."""
-    points, sizes = grid.flatten(1, 3)[:, None], x.shape[2:]
+    points, sizes = _defined(grid, padding, 1).flatten(1, 3)[:, None], x.shape[2:]
     taps = [_taps(points[..., 2 - axis], sizes[axis], interpolation, padding, align_corners) for axis in range(3)]
     total = x.new_zeros(())
     for corner in itertools.product(*taps):

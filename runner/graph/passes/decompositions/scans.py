@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +13,32 @@ from runner.graph.nodes import aten
 from runner.graph.passes.decompositions.registry import ALWAYS, replaces
 
 _State = tuple[Tensor, ...]
+_LEAST_DYNAMIC_ROUNDS = 16
 
 
 def _scan(combine: Callable[[_State, _State], _State], state: _State, dim: int) -> _State:
     """Runs a Hillis-Steele scan: each round combines every element with one twice as far back as in the last round."""
-    size, distance = state[0].shape[dim] if state[0].dim() else 1, 1
-    while distance < size:
+    size = state[0].shape[dim] if state[0].dim() else 1
+    if isinstance(size, torch.SymInt):
+        return _dynamic_scan(combine, state, dim)
+    for distance in (2**bit for bit in range(max(size - 1, 0).bit_length())):
         earlier, later = (tuple(x.narrow(dim, start, size - distance) for x in state) for start in (0, distance))
         pairs = zip(state, combine(earlier, later), strict=True)
         state = tuple(torch.cat([x.narrow(dim, 0, distance), combined], dim) for x, combined in pairs)
-        distance *= 2
     return tuple(x.clone() for x in state)
+
+
+def _dynamic_scan(combine: Callable[[_State, _State], _State], state: _State, dim: int) -> _State:
+    """Scans an axis of any size up to a limit. It gathers, because a slice would also give the size a lower bound."""
+    size: Any = state[0].shape[dim]
+    rounds = max(_LEAST_DYNAMIC_ROUNDS, size.node.hint.bit_length() + 2)
+    torch._check(size <= 2**rounds)
+    positions, column = torch.arange(size), (-1, *[1] * (state[0].dim() - 1 - dim % state[0].dim()))
+    for distance in (2**bit for bit in range(rounds)):
+        earlier = tuple(x.index_select(dim, (positions - distance).clamp(min=0)) for x in state)
+        pairs = zip(state, combine(earlier, state), strict=True)
+        state = tuple(torch.where((positions >= distance).view(column), combined, x) for x, combined in pairs)
+    return state
 
 
 @replaces(aten.cumprod.default)

@@ -186,6 +186,11 @@ def test_a_buffer_that_the_model_updates_is_updated():
     assert [fast(torch.ones(3))[0].item() for _ in range(3)] == [2, 4, 6]
 
 
+def test_a_matrix_inverse_is_refused_by_name():
+    with pytest.raises(Exception, match=r"cannot compile linalg\.inv"):
+        compiled(lambda x: torch.linalg.inv(x + 1))(torch.eye(3))
+
+
 def test_gradients_are_refused_rather_than_left_out():
     model, x = mlp(), torch.randn(5, 8)
     result = compiled(model)(x)

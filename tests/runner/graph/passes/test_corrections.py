@@ -46,7 +46,8 @@ def integers(a, b):
         a ^ 5,
         a << 2,
         a >> 2,
-        a**2,
+        (a << b, a >> b, a << 64, a >> 70, 5 << (b % 9), a.int() >> b.int(), a.byte() >> (b % 11).byte()),
+        (a**2, a**65, a ** b.abs(), a.byte() ** b.byte(), a ** (torch.arange(len(a)) * 9)),
         (a % 7 - 3) ** (b % 13),
         2 ** (b % 40),
     )

@@ -9,7 +9,7 @@ from runner.errors import RunnerWarning
 from runner.graph.nodes import aten
 from runner.graph.passes.decompositions.registry import ALWAYS, AS_SUMS, LATE
 from tests.architectures.catalogue import enliven
-from tests.support import Lambda, assert_close, rewritten, thorough
+from tests.support import Lambda, assert_close, build, rewritten, thorough
 
 
 def pooling(x):
@@ -206,3 +206,26 @@ def test_an_axis_that_decomposition_fixes_is_named(monkeypatch):
     with pytest.warns(RunnerWarning, match="Axis 0 of `x` is fixed at 3"):
         compiled = runner.compile(lambda x: x.exp(), (torch.randn(3, 2),), dynamic_shapes=({0: "rows", 1: "columns"},))
     assert compiled.signature.inputs[0].shape == (3, "columns")
+
+
+def test_grid_sample_treats_coordinates_that_are_not_finite_as_eager_does():
+    def model(image, volume, points):
+        flat, paddings = points[..., :2].view(1, 1, -1, 2), ("zeros", "border", "reflection")
+        cases = [(image, flat, mode) for mode in ("bilinear", "nearest", "bicubic")]
+        cases += [(volume, points.view(1, 1, 1, -1, 3), mode) for mode in ("bilinear", "nearest")]
+        return [torch.nn.functional.grid_sample(*case, padding, False) for case in cases for padding in paddings]
+
+    inputs = torch.rand(1, 2, 3, 4), torch.rand(1, 2, 3, 4, 5), torch.rand(5, 3)
+    compiled = build(model, inputs)
+    inputs[2][:3, 0], inputs[2][3, 1] = torch.tensor([torch.nan, torch.inf, -torch.inf]), torch.nan
+    torch.testing.assert_close(compiled(*inputs), model(*inputs), equal_nan=True)
+
+
+def test_scans_along_a_dynamic_axis_take_sizes_far_from_the_examples():
+    def model(x):
+        return (1 + x / 100).cumprod(1), *x.cummax(1)
+
+    compiled = build(model, (torch.randn(2, 10, 3),), dynamic_shapes=[[None, "n", None]])
+    for size in (1, 2, 9, 17, 1000):
+        x = torch.randn(2, size, 3)
+        torch.testing.assert_close(compiled(x), model(x))

@@ -39,6 +39,8 @@ def counter():
         (lambda x: torch.cond(x.sum() > 0, torch.sin, lambda x: x[:2].cos(), (x,)).sum(), "shapes differ"),
         (lambda x: x @ torch.ones(5, 2), r"fails in PyTorch on the inputs \(x: float32\[3\]\)"),
         (lambda x: x + KEPT.add_(1), "changes a tensor that it keeps"),
+        (lambda x: torch.linalg.inv(x.diag()), "cannot compile linalg.inv"),
+        (lambda x: torch.nn.functional.one_hot(x.long()), "num_classes"),
         (lambda x: 3, "must return torch tensors"),
     ],
 )
