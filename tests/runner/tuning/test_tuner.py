@@ -11,6 +11,7 @@ from runner.api.autotuning import tune_model
 from runner.cli.tune import as_text
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
+from runner.runtime.model import CompiledModel
 from tests.support import Lambda, assert_close, tankrun, thorough
 
 AMPLE_S = 3600
@@ -96,7 +97,7 @@ def test_irees_own_dispatches_and_flags_are_searched_in_the_whole_model(fake_tim
     x = torch.randn(512, 512)
     default, (model, result) = runner.compile(nn.ReLU(), x), tune_with_result(nn.ReLU(), x)
     assert (model.recipe.compiler_flags[-1], model.recipe.steering[0][1]) == ("--iree-opt-level=O3", "tile.first/2")
-    assert [site.kind for site in result.sites] == ["program"] and torch.equal(model(x), default(x))
+    assert [site.kind for site in result.sites] == ["program"] and torch.equal(CompiledModel(model)(x), default(x))
 
 
 @pytest.mark.thorough
