@@ -21,7 +21,7 @@ def poison(monkeypatch):
     def into_nan(importer, node, executable):
         """The result is bound last, so a last operand that is tied to it takes the same binding."""
         plain = dispatch(importer, node, executable).owner.opview
-        filler = "0x7FC00000 : f32" if value(node).dtype == torch.float32 else "-1 : i8"  # The bytes of float8.
+        filler = {torch.float32: "0x7FC00000 : f32", torch.int32: "-1 : i32"}.get(value(node).dtype, "-1 : i8")
         number = ir.Attribute.parse(filler)
         scalar = ir.Operation.create("arith.constant", [number.type], attributes={"value": number}).result
         sizes = [*plain.result_dims]

@@ -73,7 +73,7 @@ class Int8Unit(GraphUnit):
     def check(self) -> None:
         super().check()
         layers = scheme.layers_of(scheme.prepared(self._decomposed(())).graph)
-        if all(scheme.name_of(layer) in self._scheme.float_layers for layer in layers):
+        if all(scheme.name_of(layer) in self._scheme.float_layers or scheme.is_depthwise(layer) for layer in layers):
             warn("--dtype int8 changes nothing: the model has no linear layer or convolution to quantize.")
         missing = [layer for layer in layers if scheme.name_of(layer) not in self._scheme.input_qparams]
         if missing and self._options.calibrates:

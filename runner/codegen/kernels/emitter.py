@@ -10,7 +10,7 @@ import ctypes
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, TypeVar
 
 import torch
@@ -88,8 +88,23 @@ class Index(Value):
     __rmul__ = __mul__
 
 
-class Vector(Value):
+class Register(Value):
+    """Holds one vector register. Loops and branches carry registers of any type."""
+
+    @property
+    def type(self) -> str:
+        raise NotImplementedError
+
+
+R = TypeVar("R", bound=Register)
+
+
+class Vector(Register):
     """Holds one register of float32 values. A Python float in an expression fills every lane."""
+
+    @property
+    def type(self) -> str:
+        return self.kernel.vector_type
 
     def _apply(self, op: str, a: Vector | float, b: Vector | float) -> Vector:
         k = self.kernel
@@ -118,16 +133,27 @@ class Vector(Value):
 
 
 @dataclass(frozen=True)
-class Buffer:
-    """Addresses flat memory. Loads give float32 whatever the `element` type, and `count` limits the lanes accessed."""
+class Memory:
+    """Addresses flat memory. In a subclass's loads and stores, `count` limits the lanes that are accessed."""
 
     kernel: Kernel
     name: str
     type: str
     element: str = "f32"
 
+    def prefetch(self, offset: Offset, *, is_near: bool = False) -> None:
+        """Prefetches a line into L2, or with `is_near` into L1. The offset may lie outside the buffer."""
+        self.kernel.line(f"memref.prefetch {self._at(offset)}, read, locality<{2 + is_near}>, data : {self.type}")
+
     def _at(self, offset: Offset) -> str:
         return f"{self.name}[{self.kernel.index(offset)}]"
+
+    def _element(self, offset: Offset) -> str:
+        return self.kernel.op(f"memref.load {self._at(offset)} : {self.type}")
+
+
+class Buffer(Memory):
+    """Addresses floats. Loads give float32, whatever the `element` type."""
 
     def load(self, offset: Offset, count: Offset | None = None) -> Vector:
         """Loads a vector, in which the lanes past `count` are zero."""
@@ -148,29 +174,12 @@ class Buffer:
             operands = f"{self._at(offset)}, {k.first_lanes(count)}, {vector}"
             k.line(f"vector.maskedstore {operands} : {self.type}, {k.mask_type}, {k.vector_type}")
 
-    def store_low_bytes(self, offset: Offset, vector: Vector, count: int) -> None:
-        """Packs the low byte of each lane, four to an element, and stores `count` elements."""
-        k, words = self.kernel, f"vector<{count}xf32>"
-        wide, narrow = (f"vector<{k.lanes}xi{bits}>" for bits in (32, 8))
-        low = k.op(f"arith.trunci {k.op(f'vector.bitcast {vector} : {k.vector_type} to {wide}')} : {wide} to {narrow}")
-        kept = k.op(f"vector.shuffle {low}, {low} {[*range(4 * count)]} : {narrow}, {narrow}")
-        # IREE would fold a `vector.bitcast` into the truncation, which it then rejects.
-        packed = k.op(f"llvm.bitcast {kept} : vector<{4 * count}xi8> to {words}")
-        k.line(f"vector.store {packed}, {self._at(offset)} : {self.type}, {words}")
-
     def broadcast(self, offset: Offset) -> Vector:
         """Loads one element into every lane."""
         return self.kernel.splat(self._element(offset))
 
     def copy_element(self, offset: Offset, source: Buffer, source_offset: Offset) -> None:
         self.kernel.line(f"memref.store {source._element(source_offset)}, {self._at(offset)} : {self.type}")
-
-    def prefetch(self, offset: Offset, *, is_near: bool = False) -> None:
-        """Prefetches a line into L2, or with `is_near` into L1. The offset may lie outside the buffer."""
-        self.kernel.line(f"memref.prefetch {self._at(offset)}, read, locality<{2 + is_near}>, data : {self.type}")
-
-    def _element(self, offset: Offset) -> str:
-        return self.kernel.op(f"memref.load {self._at(offset)} : {self.type}")
 
 
 class Kernel:
@@ -192,11 +201,15 @@ class Kernel:
     # Memory and tasks
 
     def bind(self, size: Size, element: str = "f32") -> Buffer:
+        return Buffer(self, *self.next_binding(size, element), element)
+
+    def next_binding(self, size: Size, element: str) -> tuple[str, str]:
+        """Returns the name and the type of the dispatch's next buffer."""
         memref = f"memref<{size if isinstance(size, int) else '?'}x{element}>"
         sized = memref if isinstance(size, int) else f"{memref}{{{self.index(size)}}}"
         name = self.op(f"stream.binding.subspan %binding{self._bindings}[{self.index(0)}] : !stream.binding -> {sized}")
         self._bindings += 1
-        return Buffer(self, name, memref, element)
+        return name, memref
 
     def scratch(self, size: int) -> Buffer:
         """Allocates memory that is private to the worker. Its contents are undefined when a task starts."""
@@ -216,7 +229,7 @@ class Kernel:
     # Control flow
 
     @contextmanager
-    def loop(self, start: Offset, stop: Offset, step: int = 1, carry: list[Vector] | None = None) -> Iterator[Offset]:
+    def loop(self, start: Offset, stop: Offset, step: int = 1, carry: list[R] | None = None) -> Iterator[Offset]:
         """Emits a counted loop. The body may assign to the items of `carry`, which afterwards hold the last values."""
         if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
             yield start
@@ -225,21 +238,21 @@ class Kernel:
         head = f"scf.for {counter} = {self.index(start)} to {self.index(stop)} step {self.index(step)}"
         if carry:
             initial = list(carry)
-            carry[:] = [Vector(self, self._name()) for _ in carry]
+            carry[:] = [replace(item, name=self._name()) for item in carry]
             pairs = ", ".join(f"{name} = {value}" for name, value in zip(carry, initial, strict=True))
             head = f"{results}:{len(carry)} = {head} iter_args({pairs}) -> ({self._types(carry)})"
         with self._region(head):
             yield counter
             self._yield(carry or [])
         if carry:
-            carry[:] = [Vector(self, f"{results}#{n}") for n in range(len(carry))]
+            carry[:] = [replace(item, name=f"{results}#{n}") for n, item in enumerate(carry)]
 
     def branch(
         self,
         condition: Condition | bool,
-        then: Callable[[], list[Vector] | None],
-        otherwise: Callable[[], list[Vector] | None] = lambda: None,
-    ) -> list[Vector]:
+        then: Callable[[], list[R] | None],
+        otherwise: Callable[[], list[R] | None] = lambda: None,
+    ) -> list[R]:
         """Emits an if and its else, and returns the vectors of whichever body runs."""
         if isinstance(condition, bool):
             return (then if condition else otherwise)() or []
@@ -251,7 +264,7 @@ class Kernel:
         if vectors:
             signature = f"{results}:{len(vectors)} = scf.if {condition} -> ({self._types(vectors)})"
             self._lines[head] = self._lines[head].replace(f"scf.if {condition}", signature)
-        return [Vector(self, f"{results}#{n}") for n in range(len(vectors))]
+        return [replace(item, name=f"{results}#{n}") for n, item in enumerate(vectors)]
 
     # Integers
 
@@ -388,10 +401,10 @@ class Kernel:
     def _name(self) -> str:
         return f"%v{next(self._ids)}"
 
-    def _types(self, vectors: Sequence[Vector]) -> str:
-        return ", ".join([self.vector_type] * len(vectors))
+    def _types(self, vectors: Sequence[Register]) -> str:
+        return ", ".join(vector.type for vector in vectors)
 
-    def _yield(self, vectors: Sequence[Vector]) -> None:
+    def _yield(self, vectors: Sequence[Register]) -> None:
         if vectors:
             self.line(f"scf.yield {', '.join(map(str, vectors))} : {self._types(vectors)}")
 

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from runner.codegen.kernels.emitter import Kernel, Offset, Vector
+from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector
 from runner.codegen.kernels.functions import VECTOR_FUNCTIONS
-from runner.graph.ops.epilogue import EpilogueOp
+from runner.graph.ops.epilogue import EpilogueOp, Operand
+
+
+def load_operand(operand: Operand, buffer: Buffer, row: Offset, column: Offset, count: Offset) -> Vector:
+    """Loads the values of an epilogue's operand that go with `count` adjacent results."""
+    if operand.per_column:
+        return buffer.load(row * operand.row_stride + column, count)
+    return buffer.broadcast(row * operand.row_stride)
 
 
 class Results:
@@ -18,12 +25,7 @@ class Results:
 
     def finish(self, row: Offset, column: Offset, vector: Vector, count: Offset) -> None:
         """Applies the epilogue to `count` adjacent results, and stores them."""
-        operands = [
-            buffer.load(row * operand.row_stride + column, count)
-            if operand.per_column
-            else buffer.broadcast(row * operand.row_stride)
-            for operand, buffer in self._operands
-        ]
+        operands = [load_operand(operand, buffer, row, column, count) for operand, buffer in self._operands]
         self.store_partial(row, column, self._epilogue.run(VECTOR_FUNCTIONS, vector, operands), count)
 
     def prefetch(self, row: Offset, column: Offset) -> None:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from runner.codegen.kernels.emitter import Kernel, Offset, Vector
 
@@ -35,7 +36,7 @@ def summing_loop(
     start: Offset,
     stop: Offset,
     step: int,
-    carry: list[Vector],
+    carry: list[Any],
     block_steps: int = _FAN_IN,
     accumulation: Accumulation = SUMS,
 ) -> Iterator[Offset]:

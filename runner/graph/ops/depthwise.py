@@ -40,5 +40,9 @@ def applies(x: Node, weight: Node) -> bool:
 
 
 def convolve(x: Node, weight: Node, window: Window) -> Node:
-    channels = fixed(shape(x)[-1])
-    return emit(Depthwise(window, channels), x, permute(reshape(weight, (channels, window.taps)), (1, 0)))
+    return emit(Depthwise(window, fixed(shape(x)[-1])), x, taps_of(weight))
+
+
+def taps_of(weight: Node) -> Node:
+    channels, _, height, width = shape(weight)
+    return permute(reshape(weight, (channels, height * width)), (1, 0))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import functional
 
+from runner.graph.ops.codes import CodeLayout
 from runner.graph.ops.fused import FusedOp
 from runner.graph.sizes import Size, fixed
 
@@ -48,6 +49,12 @@ class Operand:
     size: Size
     row_stride: Size
     per_column: bool
+    codes: CodeLayout | None = None
+    """If this is set, the tensor is stored as 8-bit codes. It then has an element for every result."""
+
+    def as_matrix(self, tensor: torch.Tensor, sizes: torch.Size) -> torch.Tensor:
+        values = self.codes.dequantize(tensor) if self.codes else tensor
+        return values.contiguous().as_strided(sizes, (fixed(self.row_stride), int(self.per_column)))
 
 
 @dataclass(frozen=True)
@@ -78,10 +85,7 @@ class Epilogue:
 
     def reference(self, result: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
         matrix = result.reshape(-1, result.shape[-1])
-        broadcast = [
-            tensor.contiguous().as_strided(matrix.shape, (fixed(operand.row_stride), int(operand.per_column)))
-            for operand, tensor in zip(self.operands, operands, strict=True)
-        ]
+        broadcast = [own.as_matrix(tensor, matrix.shape) for own, tensor in zip(self.operands, operands, strict=True)]
         return self.run(TORCH_FUNCTIONS, matrix, broadcast)
 
 

@@ -88,10 +88,10 @@ def _fuse(node: Node, packing: Packing) -> Node | None:
     x, weight, bias = arguments(node).values()
     N, K = map(fixed, shape(weight))
     op = Linear(product(shape(x)[:-1]), N, K, packing)
-    if x.target is integer.fake_quantize:
-        result = integer.multiply(x, operand(x), weight, weight, Window(op.M, (1, 1), (1, 1), (1, 1)))
-    elif x.target is float8.fake_quantize:
+    if x.target is float8.fake_quantize:
         result = float8.multiply(x, weight)
+    elif in_int8 := integer.multiply(x, weight, weight, Window(op.M, (1, 1), (1, 1), (1, 1))):
+        result = in_int8
     else:
         result = emit(op, reshape(x, (op.M, K)), emit(panels.pack, reshape(weight, (1, N, K)), packing))
     result = reshape(result, shape(node))

@@ -11,9 +11,9 @@ from runner.core.recipes import Recipe
 from runner.core.schedules import Knobs
 from runner.graph.edit import apply, emit, reshape, with_origin, with_rank
 from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, numel, operand, shape, sole_user
-from runner.graph.ops import convolution, depthwise, integer, winograd
+from runner.graph.ops import convolution, depthwise, integer, quantized, winograd
 from runner.graph.ops.panels import Packing
-from runner.graph.ops.window import Window, channels_first, channels_last, pair
+from runner.graph.ops.window import Pair, Window, channels_first, channels_last, pair
 from runner.graph.sizes import Size, fixed, formulas_in
 
 
@@ -86,16 +86,15 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) 
     if not is_supported(node):
         return None
     x, weight, bias, stride, padding, dilation, *_ = arguments(node).values()
-    result_size, marker = shape(node)[2:], x if x.target is integer.fake_quantize else None
-    x = operand(marker) if marker else x
+    result_size = shape(node)[2:]
     if len(shape(x)) == 3:  # A sequence is an image of one row.
         x, weight = (reshape(item, (*shape(item)[:2], 1, shape(item)[2])) for item in (x, weight))
         result_size, stride, padding, dilation = (1, *result_size), (1, *stride), (0, *padding), (1, *dilation)
     geometry = map(pair, ([*map(fixed, shape(weight)[2:])], stride, padding, dilation))
     window, x = Window(shape(x)[0], pair(shape(x)[2:]), pair(result_size), *geometry), channels_last(x)
 
-    block = None
-    if not marker and recipe.winograd != "never" and recipe.has("winograd") and winograd.applies(x, weight, window):
+    block, in_int8 = None, _in_int8(x, weight, window)
+    if not in_int8 and recipe.winograd != "never" and recipe.has("winograd") and winograd.applies(x, weight, window):
         block = recipe.winograd_block or winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
         if recipe.winograd == "where_faster":
             text = f"algorithm(weight={shape(weight)}, window={window}, packing={packing})"
@@ -103,12 +102,12 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) 
             block = knobs("winograd", block or 0, [0, *winograd.TRANSFORMS])
             label = f"the algorithm for {'x'.join(map(str, shape(node)))}"
             sites.append(Algorithm(label, text, knobs, 2 * window.pixels * numel(weight)))
-    if marker:
-        result = integer.multiply(marker, x, weight, channels_last(weight), window)
+    if in_int8:
+        result = in_int8
     elif block:
         result = winograd.convolve(x, weight, winograd.Tiling(window, block), packing)
     elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:
-        x, window = _before_padding(x, window)
+        x, window, _ = _before_padding(x, window)
         result = depthwise.convolve(x, weight, window)
     else:
         result = convolution.convolve(x, weight, window, packing, pads_first=recipe.pads_first)
@@ -117,12 +116,33 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) 
     return reshape(channels_first(result), shape(node))
 
 
-def _before_padding(x: Node, window: Window) -> tuple[Node, Window]:
-    """Moves a channels-last image's explicit padding, as models from TensorFlow have it, into the window."""
-    if (pad := operand(x)).target is not aten.constant_pad_nd.default:
-        return x, window
-    image, sides, fill = arguments(pad).values()
-    if fill != 0 or len(sides) != 4 or formulas_in(sides) or min(sides) < 0:
-        return x, window
-    padding = window.padding[0] + sides[2], window.padding[1] + sides[0]
-    return channels_last(image), replace(window, image=pair(shape(image)[2:]), padding=padding)
+def _in_int8(x: Node, weight: Node, window: Window) -> Node | None:
+    """Emits a convolution that reads 8-bit codes, or returns None if its input is not quantized."""
+    x, window, border = _before_padding(x, window)
+    if not depthwise.applies(x, weight):
+        return integer.multiply(x, weight, channels_last(weight), window, border)
+    found = quantized.codes_behind(x, border)
+    if not found or (found[1].batch, found[1].image) != (window.batch, window.image):
+        return None
+    return emit(quantized.QuantizedDepthwise(found[1], window), found[0], depthwise.taps_of(weight))
+
+
+def zero_padding(node: Node) -> list[int] | None:
+    """Returns the left, right, top and bottom of the zeros with which the node pads an image, if it does that."""
+    if node.target is not aten.constant_pad_nd.default:
+        return None
+    image, sides, fill = arguments(node).values()
+    is_plain = fill == 0 and len(shape(image)) == len(sides) == 4 and not formulas_in(sides) and min(sides) >= 0
+    return list(sides) if is_plain else None
+
+
+def _before_padding(x: Node, window: Window) -> tuple[Node, Window, Pair]:
+    """Moves a channels-last image's explicit padding, as models from TensorFlow have it, into the window.
+
+    The third result says how far the window may then reach past either edge of the image.
+    """
+    if not (sides := zero_padding(pad := operand(x))):
+        return x, window, window.padding
+    (left, right, top, bottom), (vertical, horizontal), image = sides, window.padding, operand(pad)
+    window = replace(window, image=pair(shape(image)[2:]), padding=(vertical + top, horizontal + left))
+    return channels_last(image), window, (vertical + max(top, bottom), horizontal + max(left, right))

@@ -11,7 +11,7 @@ from torch.fx import Graph
 from runner.core.interface.dtypes import name_of
 from runner.core.recipes import Recipe
 from runner.graph import edit
-from runner.graph.ops import attention, linear, normalization, pooling, rotary
+from runner.graph.ops import attention, linear, normalization, pooling, quantized, rotary
 from runner.graph.ops.panels import PANEL, Packing
 from runner.graph.passes import (
     assertions,
@@ -27,6 +27,7 @@ from runner.graph.passes import (
     narrowing,
     precision,
     projections,
+    requantization,
     scatters,
     sums,
     underflow,
@@ -93,6 +94,7 @@ def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[convolutions.A
         written_norms.recognize(graph)
     if recipe.has("projections"):
         projections.merge(graph)
+    quantized.expand_fake_quantize(graph)
     if recipe.has("matmul"):
         linear.fuse(graph, packing)
         embeddings.store_tables(graph, packing)
@@ -115,4 +117,5 @@ def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[convolutions.A
     if recipe.has("epilogues"):
         epilogues.fuse(graph)
         views.simplify(graph)
+        requantization.fuse(graph)
     return algorithms

@@ -13,7 +13,7 @@ from torch.fx import Node
 from runner.core.interface import textfiles
 from runner.errors import UsageError, warn
 from runner.graph.nodes import is_constant, module_of, modules_of, operand, shape, tensors_of
-from runner.graph.ops import integer
+from runner.graph.ops import codes, integer
 from runner.graph.passes.decompose import Decomposed
 from runner.graph.quantization.scheme import Scheme, layers_of, name_of, prepared
 from runner.graph.sizes import fixed
@@ -23,7 +23,7 @@ _MAX_BYTES = 2**26
 _LISTED = 3
 
 Float = Annotated[float, msgspec.Meta(ge=-1e38, le=1e38)]
-Scale = Annotated[float, msgspec.Meta(ge=integer.MIN_SCALE, le=1e35)]
+Scale = Annotated[float, msgspec.Meta(ge=codes.MIN_SCALE, le=1e35)]
 
 
 class _Tensor(msgspec.Struct):
@@ -116,9 +116,9 @@ def _qparams(entry: _Tensor) -> torch.Tensor:
     if entry.sym:
         return torch.tensor([float(_scales(entry, 1)), integer.MAX_WEIGHT_CODE + 1])
     if entry.scale is None:
-        return torch.stack(integer.qparams_for_range(*_range(entry)))
-    if entry.zero_point not in range(integer.MAX_CODE + 1):
-        raise ValueError(f"must have a whole zero_point from 0 to {integer.MAX_CODE}")
+        return torch.stack(codes.qparams_for_range(*_range(entry)))
+    if entry.zero_point not in range(codes.MAX_CODE + 1):
+        raise ValueError(f"must have a whole zero_point from 0 to {codes.MAX_CODE}")
     return torch.tensor([entry.scale, entry.zero_point], dtype=torch.float32)
 
 
@@ -128,7 +128,7 @@ def _scales(entry: _Tensor, channels: int) -> torch.Tensor:
     scales = _range(entry).abs().amax(0) / integer.MAX_WEIGHT_CODE if entry.scale is None else torch.tensor(entry.scale)
     if scales.numel() not in (1, channels):
         raise ValueError(f"has {scales.numel()} ranges, and the layer has {channels} output channels")
-    return scales.clamp_min(integer.MIN_SCALE).expand(channels).clone()
+    return scales.clamp_min(codes.MIN_SCALE).expand(channels).clone()
 
 
 def _range(entry: _Tensor) -> torch.Tensor:

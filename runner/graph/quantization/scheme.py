@@ -15,8 +15,10 @@ from runner.graph.edit import emit
 from runner.graph.evaluate import ancestors, evaluate
 from runner.graph.nodes import arguments, aten, operand, shape, value
 from runner.graph.ops import float8, integer, linear
+from runner.graph.ops.codes import CODES_PER_WORD, fake_quantize, qparams_for_range
 from runner.graph.passes import convolutions, precision, views
 from runner.graph.passes.decompose import Decomposed
+from runner.graph.quantization import between_layers
 from runner.graph.sizes import fixed
 
 
@@ -42,15 +44,23 @@ def prepared(source: Decomposed) -> Decomposed:
 
 
 def layers_of(graph: Graph) -> list[Node]:
-    """Returns the layers that have int8 kernels. A grouped convolution has too little arithmetic to gain."""
+    """Returns the layers that have int8 kernels."""
 
     def is_layer(node: Node) -> bool:
         if node.target is aten.linear.default:
             return linear.is_supported(node)
-        return convolutions.is_supported(node) and arguments(node)["groups"] == 1
+        if not convolutions.is_supported(node):
+            return False
+        # A group's channels must begin on a word, in the input and in the result.
+        groups, (filters, channels, *_) = arguments(node)["groups"], shape(operand(node, 1))
+        return groups == 1 or is_depthwise(node) or channels % CODES_PER_WORD == filters // groups % CODES_PER_WORD == 0
 
     layers = filter(is_layer, graph.nodes)
     return [node for node in layers if math.prod(map(fixed, shape(operand(node, 1))[1:])) <= integer.MAX_K]
+
+
+def is_depthwise(layer: Node) -> bool:
+    return layer.target is aten.convolution.default and shape(operand(layer, 1))[:2] == (shape(operand(layer))[1], 1)
 
 
 def name_of(layer: Node) -> str:
@@ -69,7 +79,7 @@ def calibrated(source: Decomposed, batches: Iterable[Sequence[Array]]) -> dict[s
     for inputs in batches:
         for layer, extremes in zip(layers, evaluate(probes, source.bind(inputs)), strict=True):
             seen[name_of(layer)].append(extremes)
-    by_layer = {name: torch.stack(integer.qparams_for_range(*_extremes(torch.cat(own)))) for name, own in seen.items()}
+    by_layer = {name: torch.stack(qparams_for_range(*_extremes(torch.cat(own)))) for name, own in seen.items()}
     return {name: qparams for name, qparams in by_layer.items() if qparams.isfinite().all()}
 
 
@@ -85,23 +95,34 @@ def marked(source: Decomposed, scheme: Scheme) -> Decomposed:
         weights[node.name] = tensor
         return node
 
+    def rounded(x: Node, axes: list[int], qparams: torch.Tensor | None) -> Node:
+        if qparams is None:
+            return emit(fake_quantize, x, axes)
+        if (key := (x, str(qparams.tolist()))) not in shared:
+            shared[key] = as_weight(qparams, x)
+        return emit(fake_quantize, x, axes, shared[key])
+
     def mark(layer: Node) -> None:
         x, weight, name = operand(layer, 0), operand(layer, 1), name_of(layer)
-        if name in scheme.float_layers:
-            return
-        fixed_qparams = []
-        if (qparams := scheme.input_qparams.get(name)) is not None:
-            if (key := (x, str(qparams.tolist()))) not in shared:
-                shared[key] = as_weight(qparams, x)
-            fixed_qparams = [shared[key]]
-        given_scales = scheme.weight_scales.get(name)
-        scales = emit(integer.weight_scales, weight) if given_scales is None else as_weight(given_scales, x)
-        layer.update_arg(0, emit(integer.fake_quantize, x, _qparam_axes(layer), *fixed_qparams))
-        layer.update_arg(1, emit(integer.fake_quantize_weight, weight, scales))
+        qparams = scheme.input_qparams.get(name)
+        # Zero has a code of its own, so padding can wait until after the rounding, where the kernels do it.
+        sides = layer.target is aten.convolution.default and convolutions.zero_padding(x)
+        x = operand(x) if sides else x
+        if is_depthwise(layer) and (qparams is None or x not in convolved):
+            return  # It does too little arithmetic to pay for a dispatch that quantizes its input.
+        x = rounded(x, _qparam_axes(layer, is_by_image=bool(sides) or qparams is not None), qparams)
+        layer.update_arg(0, emit(aten.constant_pad_nd.default, x, sides) if sides else x)
+        if not is_depthwise(layer):
+            given_scales = scheme.weight_scales.get(name)
+            scales = emit(integer.weight_scales, weight) if given_scales is None else as_weight(given_scales, x)
+            layer.update_arg(1, emit(integer.fake_quantize_weight, weight, scales))
 
-    for layer in layers_of(graph):
+    layers = [layer for layer in layers_of(graph) if name_of(layer) not in scheme.float_layers]
+    convolved = between_layers.results_of_convolutions(graph, layers)
+    for layer in layers:
         edit.replace(layer, mark)
     views.simplify(graph)
+    between_layers.round_residuals_and_pools(graph, convolved)
     return Decomposed(graph, weights)
 
 
@@ -121,14 +142,14 @@ def marked_for_float8(source: Decomposed) -> Decomposed:
     return Decomposed(graph, source.weights)
 
 
-def _qparam_axes(layer: Node) -> list[int]:
-    """Returns the axes that share dynamic qparams: a row or a pixel if the layer reads it alone, and else an image."""
+def _qparam_axes(layer: Node, *, is_by_image: bool) -> list[int]:
+    """Returns the axes that share qparams: a row, or an image. Without `is_by_image`, a 1x1 convolution has a pixel."""
     rank = len(shape(operand(layer)))
     if layer.target is aten.linear.default:
         return [rank - 1]
     named = arguments(layer)
     is_pointwise = {*shape(named["weight"])[2:], *named["stride"]} == {1} and not any(named["padding"])
-    return [1] if is_pointwise else list(range(1, rank))
+    return [1] if is_pointwise and not is_by_image else list(range(1, rank))
 
 
 def _extremes(x: torch.Tensor) -> torch.Tensor:

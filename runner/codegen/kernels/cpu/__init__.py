@@ -5,17 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runner.codegen.kernels.cpu import attention, gemm, integer, normalization, reductions, rotary, window, winograd
+from runner.codegen.kernels.cpu import (
+    attention,
+    gemm,
+    integer,
+    normalization,
+    quantization,
+    quantized_window,
+    reductions,
+    rotary,
+    window,
+    winograd,
+)
 from runner.codegen.kernels.emitter import Kernel
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.attention import Attention
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.fused import FusedOp
-from runner.graph.ops.integer import IntegerProduct, Quantize
+from runner.graph.ops.integer import IntegerProduct
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.normalization import LayerNorm, RmsNorm
 from runner.graph.ops.pooling import MaxPool
+from runner.graph.ops.quantized import Dequantize, Quantize, QuantizedDepthwise, QuantizedMaxPool
 from runner.graph.ops.reductions import BatchedProduct, RunningSum, Softmax, Sum
 from runner.graph.ops.rotary import Rotary
 from runner.graph.ops.winograd import WinogradInput, WinogradOutput
@@ -25,11 +37,14 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     BatchedProduct: reductions.batched_gemm,
     Convolution: gemm.convolution,
     Depthwise: window.depthwise,
+    Dequantize: quantization.dequantize,
     IntegerProduct: integer.gemm,
     LayerNorm: normalization.layer_norm,
     Linear: gemm.linear,
     MaxPool: window.max_pool,
-    Quantize: integer.quantize,
+    Quantize: quantization.quantize,
+    QuantizedDepthwise: quantized_window.depthwise,
+    QuantizedMaxPool: quantized_window.max_pool,
     RmsNorm: normalization.layer_norm,
     Rotary: rotary.rotary,
     RunningSum: reductions.cumsum,

@@ -190,7 +190,7 @@ class _AttentionTask:
         def steps(first: Offset, count: int) -> None:
             for p in range(count):
                 column = [partial(left, i, first + p) for i in range(height)]
-                add_outer_product(acc, column, self.load_row(right, first + p))
+                add_outer_product(acc, column, self.load_row(right, first + p), self.k.fma)
 
         if isinstance(K, int):
             sweep(self.k, K, _UNROLL, steps, acc)

@@ -49,12 +49,14 @@ class GemmShape:
     run_start: Callable[[Offset], Offset]
     element: str = "f32"
     """The weights are stored in this MLIR type."""
-    image_stride: Size = 0
-    """A convolution's images begin this many elements apart."""
 
     @property
     def K(self) -> int:
         return self.runs * self.run_length
+
+    @property
+    def widens_weights(self) -> bool:
+        return self.element in ("f16", "bf16")
 
     @classmethod
     def of_convolution(
@@ -66,7 +68,8 @@ class GemmShape:
         taps_per_run = taps_across if groups == 1 and window.dilation[1] == 1 else 1
 
         def row_start(group: Offset, pixel: Offset) -> Offset:
-            if (window.result, window.stride, gap) == (window.image, (1, 1), 0):
+            is_contiguous = (window.result, window.stride) == (window.image, (1, 1))
+            if is_contiguous and (not gap or window.batch == 1):
                 return pixel * channels + group * group_channels
             image, y, x = unravel(pixel, (window.batch, *window.result))
             corner = y * window.stride[0] * width + x * window.stride[1]
@@ -87,7 +90,6 @@ class GemmShape:
             row_start=row_start,
             run_start=run_start,
             element=element,
-            image_stride=image_size,
         )
 
 
@@ -112,8 +114,10 @@ def choose_schedule(shape: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSch
     distinct = {_clipped(tile, shape, M, unit): tile for tile in tiles}
     mr, nr_vectors = schedules.tile(knobs, default, distinct.values())
 
-    default_kc = shape.K if default[0] >= M else min(shape.K, _DEFAULT_KC)
-    kc = knobs("depth_block", default_kc, (min(shape.K, n) for n in (384, 1536, 4096)))
+    # The sums over a K block wait in the result's memory, which has no room for them if it holds 8-bit codes.
+    is_integer = shape.element == "i32"
+    default_kc = shape.K if default[0] >= M or is_integer else min(shape.K, _DEFAULT_KC)
+    kc = knobs("depth_block", default_kc, () if is_integer else (min(shape.K, n) for n in (384, 1536, 4096)))
     default_mc = ceil_div(M, ceil_div(M * default_kc, _A_BLOCK_FLOATS))
     if shape.groups * shape.N * shape.K <= _WEIGHTS_IN_CACHE:
         # With weights this small, short M blocks let inputs and results pass through memory in order.
@@ -121,7 +125,7 @@ def choose_schedule(shape: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSch
     m_blocks = ceil_div(M, knobs("band_rows", default_mc, (min(M, n) for n in (48, 256))))
     prefetches = knobs("fetches_results", int(shape.groups * M * shape.N > _RESULTS_IN_CACHE), (0, 1))
     # Skylake's own prefetcher does not keep up with four lines of weights a step. With two, prefetching is a loss.
-    needs_prefetch = default[0] < M and default[1] * unit.lanes >= 4 * PANEL and shape.element == "f32"
+    needs_prefetch = default[0] < M and default[1] * unit.lanes >= 4 * PANEL and not shape.widens_weights
     prefetch_distance = knobs("steps_ahead", _PREFETCH_DISTANCE * needs_prefetch, (0, _PREFETCH_DISTANCE))
     knobs.cost, mc_tiles = partial(_cost, shape, M, unit), ceil_div(ceil_div(M, mr), m_blocks)
     return GemmSchedule(mr, nr_vectors, kc, mc_tiles, bool(prefetches), prefetch_distance)
@@ -130,7 +134,7 @@ def choose_schedule(shape: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSch
 def _default_tile(shape: GemmShape, M: int, unit: VectorUnit) -> tuple[int, int]:
     mr, nr_vectors = unit.tile
     # A lower and wider tile makes fewer loads, but 16-bit weights are then widened for fewer rows.
-    is_wide_better = shape.element == "f32" and -shape.N % (2 * nr_vectors * unit.lanes) * 32 < shape.N
+    is_wide_better = not shape.widens_weights and -shape.N % (2 * nr_vectors * unit.lanes) * 32 < shape.N
     if min(M, mr) > _ROWS_IN_A_SET and (is_wide_better or shape.row_stride % _L1_PERIOD == 0):
         mr, nr_vectors = mr // 2, nr_vectors * 2
     while M * nr_vectors * 2 <= unit.tile[0] * unit.tile[1] and nr_vectors < 8:

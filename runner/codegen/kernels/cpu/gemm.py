@@ -13,13 +13,19 @@ A task is a range of register tiles, counted in that order.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from operator import add
+from typing import Generic
 
-from runner.codegen.kernels.cpu.blocking import GemmSchedule, GemmShape, choose_schedule
-from runner.codegen.kernels.cpu.tiles import MultiplyAdd, RowTiles, add_outer_product, lane_counts, portion, sweep
-from runner.codegen.kernels.emitter import ELEMENTS, Kernel, Offset, Vector, ceil_div, unravel
+from runner.codegen.kernels.cpu.blocking import GemmShape, choose_schedule
+from runner.codegen.kernels.cpu.microkernels.contract import Microkernel
+from runner.codegen.kernels.cpu.microkernels.fma import Fma
+from runner.codegen.kernels.cpu.quantized import QuantizedResults
+from runner.codegen.kernels.cpu.tiles import RowTiles, add_outer_product, lane_counts, portion, sweep
+from runner.codegen.kernels.emitter import ELEMENTS, Kernel, Offset, R, Vector, ceil_div, unravel
 from runner.codegen.kernels.results import Results
 from runner.codegen.kernels.summation import summing_loop
 from runner.core.targets.cpu import VectorUnit
@@ -29,12 +35,10 @@ from runner.graph.ops.panels import PANEL, panel_count
 from runner.graph.ops.window import Window
 
 _UNROLL = 4
-# A float accumulator takes at most this many terms. A longer sum is taken in blocks.
-_MAX_SERIAL_K = 768
 _MULTIPLY_ADDS_PER_TASK = 200_000
 
-Store = Callable[[Offset, Offset, Vector, Offset], None]
-"""Stores results, given their row, their first column, a vector of them, and how many of its lanes exist."""
+Place = tuple[Offset, Offset, int]
+"""A vector of results has a row, a first column, and a number of lanes that exist."""
 
 
 def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
@@ -52,19 +56,26 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 
 def _multiply(k: Kernel, op: Linear | Convolution, shape: GemmShape, unit: VectorUnit) -> None:
-    gemm = Gemm(k, shape, choose_schedule(shape, unit, k.knobs))
-    results = Results(k, op)
-    gemm.emit(results, results.finish, k.fma)
+    _FloatGemm(Fma(k, unit), shape, op).emit()
 
 
-class Gemm:
-    """Emits the loop nest. Creating one binds A and B as the kernel's next two buffers."""
+class Gemm(ABC, Generic[R]):
+    """Emits the loop nest. Creating one binds A and B as the kernel's next two buffers.
 
-    def __init__(self, k: Kernel, shape: GemmShape, schedule: GemmSchedule) -> None:
+    A subclass binds the remaining buffers, and says what becomes of the accumulators.
+    """
+
+    results: Results | QuantizedResults
+    max_serial_k: int
+    """An accumulator takes at most this many steps. A longer sum is taken in blocks."""
+
+    def __init__(self, microkernel: Microkernel[R], shape: GemmShape) -> None:
+        k, self.microkernel = microkernel.k, microkernel
+        schedule = choose_schedule(shape, replace(microkernel.unit, tile=microkernel.tile), k.knobs)
         self.k, self.shape, self.schedule = k, shape, schedule
         self.group_size = panel_count(shape.N) * PANEL * shape.K
-        self.a = k.bind(shape.input_size)
-        self.b = k.bind(shape.groups * self.group_size, shape.element)
+        self.a = microkernel.bind(shape.input_size, "f32")
+        self.b = microkernel.bind(shape.groups * self.group_size, shape.element)
 
         self.row_tiles = RowTiles(shape.M, schedule.mr)
         self.nr = schedule.nr_vectors * k.lanes
@@ -76,9 +87,11 @@ class Gemm:
         self.block_chunks = _largest_divisor(chunks, schedule.kc // self.chunk)
         self.k_blocks = chunks // self.block_chunks
 
-    def emit(self, results: Results, finish: Store, multiply_add: MultiplyAdd, *, is_exact: bool = False) -> None:
-        """Emits the GEMM. Exact (integer) accumulators carry on across K blocks, and float ones restart from zero."""
-        self.results, self.finish, self.multiply_add, self.is_exact = results, finish, multiply_add, is_exact
+    @abstractmethod
+    def store(self, k_block: Offset, places: list[Place], acc: list[R]) -> None:
+        """Stores a register tile's sums over one K block."""
+
+    def emit(self) -> None:
         k, shape, mc_tiles = self.k, self.shape, self.schedule.mc_tiles
         row_tiles, column_tiles = ceil_div(shape.M, self.schedule.mr), ceil_div(shape.N, self.nr)
         work = shape.groups * shape.M * shape.N * shape.K
@@ -111,7 +124,7 @@ class Gemm:
             bottom = self.first_row_tile + k.min(stop - tile * height, height)
 
             def column_tile(columns: int) -> None:
-                body = partial(self.microkernel, k_block, tile * self.nr, lane_counts(columns, k.lanes), upcoming)
+                body = partial(self.register_tile, k_block, tile * self.nr, lane_counts(columns, k.lanes), upcoming)
                 self.row_tiles.each(k, top, bottom, body)
 
             is_whole = k.less(tile, whole_tiles) if edge and whole_tiles else not edge
@@ -122,19 +135,15 @@ class Gemm:
         within_panel = column % PANEL if self.nr < PANEL else 0
         return self.group * self.group_size + (column // PANEL * self.shape.K + p) * PANEL + within_panel
 
-    def microkernel(
+    def register_tile(
         self, k_block: Offset, column: Offset, counts: list[int], upcoming: Offset, tile: Offset, row: Offset, mr: int
     ) -> None:
         """Computes one register tile over one K block. `upcoming` is the offset of the weights to prefetch."""
         k, shape = self.k, self.shape
         first_column = self.group * shape.N + column
-        places = [(row + i, first_column + j * k.lanes, count) for i in range(mr) for j, count in enumerate(counts)]
-
-        def partial_results() -> list[Vector]:
-            return [self.results.load_partial(*place) for place in places]
-
-        zeros = [k.vector(0.0) for _ in places]
-        acc = k.branch(self.is_exact and k.less(0, k_block), partial_results, lambda: zeros)
+        columns = [(first_column + j * k.lanes, count) for j, count in enumerate(counts)]
+        places = [(at_row, *at_columns) for at_row in [row + i for i in range(mr)] for at_columns in columns]
+        acc = [self.microkernel.zero()] * len(places)
 
         vectors_per_panel = max(1, PANEL // k.lanes)
         for at_row, at_column, _ in places[::vectors_per_panel] if self.schedule.prefetches_results else ():
@@ -148,7 +157,7 @@ class Gemm:
         b_start, lead = self.weights_at(k_block, column), self.schedule.prefetch_distance
 
         chunks_per_run = shape.run_length // self.chunk
-        serial = shape.K if self.is_exact else _MAX_SERIAL_K
+        serial = self.max_serial_k
         with summing_loop(k, 0, self.block_chunks, 1, acc, max(1, serial // self.chunk)) as chunk:
             run, part_of_run = unravel(k_block * self.block_chunks + chunk, (shape.runs, chunks_per_run))
             start = shape.run_start(run) + part_of_run * self.chunk
@@ -166,17 +175,34 @@ class Gemm:
                         acc,
                         [partial(self.a.broadcast, at + start + first + step) for at in row_starts],
                         [self.b.load(b_start + p * PANEL + (step * PANEL + at)) for at in vectors],
-                        self.multiply_add,
+                        self.microkernel.multiply_add,
                     )
 
             sweep(k, self.chunk, _UNROLL, steps, acc, ceil_div(serial, _UNROLL))
+        self.store(k_block, places, [*map(self.microkernel.finish, acc)])
 
-        adds_earlier = not self.is_exact and k.less(0, k_block)
-        acc = k.branch(adds_earlier, lambda: [*map(add, partial_results(), acc)], lambda: acc)
 
-        def store(through: Store) -> None:
-            for (at_row, at_column, count), total in zip(places, acc, strict=True):
-                through(at_row, at_column, total, count)
+class _FloatGemm(Gemm[Vector]):
+    """Keeps the sums over earlier K blocks in the result's own memory."""
+
+    results: Results
+    max_serial_k = 768
+
+    def __init__(self, microkernel: Microkernel[Vector], shape: GemmShape, op: Linear | Convolution) -> None:
+        super().__init__(microkernel, shape)
+        self.results = Results(self.k, op)
+
+    def store(self, k_block: Offset, places: list[Place], acc: list[Vector]) -> None:
+        k, results = self.k, self.results
+
+        def with_earlier() -> list[Vector]:
+            return [*map(add, [results.load_partial(*place) for place in places], acc)]
+
+        totals = k.branch(k.less(0, k_block), with_earlier, lambda: acc)
+
+        def store(through: Callable[[Offset, Offset, Vector, int], None]) -> None:
+            for (row, column, count), total in zip(places, totals, strict=True):
+                through(row, column, total, count)
 
         is_partial = k.less(k_block, self.k_blocks - 1)
-        k.branch(is_partial, partial(store, self.results.store_partial), partial(store, self.finish))
+        k.branch(is_partial, partial(store, results.store_partial), partial(store, results.finish))

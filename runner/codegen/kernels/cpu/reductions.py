@@ -114,6 +114,7 @@ def batched_gemm(k: Kernel, op: BatchedProduct, unit: VectorUnit) -> None:
                     acc,
                     [partial(a.broadcast, start + p * op.left.strides[2]) for start in starts],
                     [b.load(right + p * op.right.strides[1] + column, count) for column, count in places],
+                    k.fma,
                 )
             for n, own in enumerate(acc):
                 column, count = places[n % len(places)]

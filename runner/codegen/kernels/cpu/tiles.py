@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from runner.codegen.kernels.emitter import WORKERS, Kernel, Offset, Vector, ceil_div
+from runner.codegen.kernels.emitter import WORKERS, Kernel, Offset, R, ceil_div
 from runner.codegen.kernels.summation import summing_loop
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.sizes import Size, larger, smaller
@@ -16,8 +16,6 @@ from runner.graph.sizes import Size, larger, smaller
 _ELEMENTS_PER_TASK = 8192
 # IREE's workers claim tasks one at a time only while there are fewer than eight for each.
 _MAX_ROUNDS = 7
-
-MultiplyAdd = Callable[[Vector, Vector, Vector], Vector]
 
 
 def lane_counts(columns: int, lanes: int) -> list[int]:
@@ -59,7 +57,7 @@ def sweep(
     total: int,
     step: int,
     body: Callable[[Offset, int], None],
-    carry: list[Vector] | None = None,
+    carry: list[R] | None = None,
     block_steps: int | None = None,
 ) -> None:
     """Covers range(total) with body(start, length), as a loop of whole steps and then the remainder.
@@ -111,10 +109,7 @@ class RowTiles:
 
 
 def add_outer_product(
-    acc: list[Vector],
-    column: Sequence[Callable[[], Vector]],
-    row: Sequence[Vector],
-    multiply_add: MultiplyAdd | None = None,
+    acc: list[R], column: Sequence[Callable[[], R]], row: Sequence[R], multiply_add: Callable[[R, R, R], R]
 ) -> None:
     """Emits a GEMM's rank-1 update, acc[i][j] += column[i] * row[j], on accumulators that stay in registers.
 
@@ -123,4 +118,4 @@ def add_outer_product(
     for i, fetch in enumerate(column):
         scalar = fetch()
         for n, vector in enumerate(row, i * len(row)):
-            acc[n] = (multiply_add or scalar.kernel.fma)(scalar, vector, acc[n])
+            acc[n] = multiply_add(scalar, vector, acc[n])

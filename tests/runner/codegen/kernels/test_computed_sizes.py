@@ -42,7 +42,8 @@ def images():
 def test_float_kernels(unit):
     model = WithSums()
     kernels = {*rewritten(model, torch.randn(2, 3, 8, 10), dynamic_shapes=SHAPES).kernels}
-    others = {"Quantize", "IntegerProduct", "WinogradInput", "WinogradOutput"}
+    in_int8 = {"Quantize", "Dequantize", "IntegerProduct", "QuantizedDepthwise", "QuantizedMaxPool"}
+    others = {*in_int8, "WinogradInput", "WinogradOutput"}
     assert kernels | others == {op.__qualname__ for op in GENERATORS}
     with mock.patch.object(CpuTarget, "vector_unit", unit):
         compiled = build(model, (torch.randn(2, 3, 8, 10),), dynamic_shapes=SHAPES, threads=2)

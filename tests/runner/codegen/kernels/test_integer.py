@@ -29,6 +29,8 @@ def layers():
         (nn.Conv2d(18, 7, (3, 2), (1, 2), (2, 0), (2, 3)), (3, 18, 7, 9)),
         (nn.Conv2d(6, 4, 1), (2, 6, 3, 2)),
         (nn.Conv1d(4, 4, 3, padding=1), (2, 4, 5)),
+        (nn.Sequential(nn.ZeroPad2d((2, 0, 0, 1)), nn.Conv2d(24, 60, 3, groups=3)), (2, 24, 4, 3)),
+        (nn.Conv2d(8, 8, 1, groups=2), (1, 8, 2, 3)),
     )
 
 

@@ -50,7 +50,7 @@ def narrow_file():
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch):
-    monkeypatch.setattr("runner.codegen.kernels.cpu.integer.MAX_CODE", 127)
+    monkeypatch.setattr("runner.codegen.kernels.cpu.quantized.MAX_CODE", 127)
     with pytest.raises(VerificationError, match="against a simulation of int8"):
         runner.compile(nn.Linear(8, 4), X, dtype="int8", activation_ranges="calibrated")
 
