@@ -26,6 +26,8 @@ from runner.graph.views import View
 
 _KEY_BLOCK = 240
 _UNROLL = 4
+# With AVX-512, a tile of three or four vectors makes fewer loads than one of two, and takes this share of its time.
+_WIDE_TILE_COST = 0.89
 
 
 def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
@@ -38,7 +40,7 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
     result = k.bind(op.size)
     key_block = k.knobs("key_block", _KEY_BLOCK, (60, 120))
     scratch_rows = fixed(op.key.shape[3]) + key_block + fixed(op.value.shape[3]) + 1
-    height, vectors = schedules.tile(k.knobs, unit.tile, tiles_of(unit))
+    height, vectors = schedules.tile(k.knobs, _default_tile(op, unit), [*tiles_of(unit), unit.tile])
     width = min(vectors, SCRATCH_LIMIT // scratch_rows // k.lanes) * k.lanes
     if isinstance(queries, int):
         width = min(width, ceil_div(queries, k.lanes) * k.lanes)
@@ -50,6 +52,18 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
         task.load_queries(q)
         task.attend(key, value, mask)
         task.store_results(result, 0 if queries % width == 0 else tile * width - task.first)
+
+
+def _default_tile(op: Attention, unit: VectorUnit) -> tuple[int, int]:
+    """Returns the tile that covers the queries fastest. A causal mask wastes more of a wide one, so it gets none."""
+    queries = op.shape[1]
+    if unit.lanes < 16 or op.causal or not isinstance(queries, int):
+        return unit.tile
+
+    def cost(tile: tuple[int, int]) -> float:
+        return ceil_div(queries, tile[1] * unit.lanes) * tile[1] * (1 if tile == unit.tile else _WIDE_TILE_COST)
+
+    return min([unit.tile, *(tile for tile in tiles_of(unit) if tile[1] in (3, 4))], key=cost)
 
 
 class _AttentionTask:
