@@ -112,13 +112,17 @@ def test_a_convolution_gets_another_algorithm_and_the_weights_for_it(fake_timer,
 
 
 @pytest.mark.parametrize("settings", [{}, *thorough({"dynamic": True}, {"dtype": "int8"}, {"device": "vulkan"})])
-def test_a_small_space_ends_the_search_and_no_code_is_timed_twice(fake_timer, settings):
+def test_a_small_space_ends_the_search_and_no_code_is_timed_twice(fake_timer, settings, monkeypatch):
+    # With dynamic rows, every tile and prefetch distance gives other code, which makes over a hundred trials.
+    monkeypatch.setattr("runner.codegen.kernels.cpu.blocking.tiles_of", lambda unit: [])
+    monkeypatch.setattr("runner.codegen.kernels.cpu.blocking._PREFETCH_DISTANCE", 0)
     fake_timer.gain = lambda settings, is_end_to_end: 0.97
-    k = 397 * (4 if "dtype" in settings else 1)  # K is a prime number of 32-bit lanes, so no K block divides it.
-    model, result = tune_with_result(nn.Linear(k, 4).eval(), torch.randn(1, k), **settings)
+    # K is prime, so every size of K block gives the same code. The int8 GEMM has no K blocks to choose from.
+    model, result = tune_with_result(nn.Linear(397, 4).eval(), torch.randn(1, 397), **settings)
     assert not [site for site in result.sites if site.trials.keys() - {"timed", "duplicate"}]
     assert result.least_budget_s is None
-    assert configs(model) == [] and any(site.trials.get("duplicate") for site in result.sites)
+    expected = "timed" if "dtype" in settings else "duplicate"
+    assert configs(model) == [] and any(site.trials.get(expected) for site in result.sites)
     assert len(fake_timer.log) == len(fake_timer.built) == sum(site.trials.get("timed", 0) for site in result.sites)
 
 
