@@ -40,7 +40,9 @@ _TEXT = {
 _IMAGES = {"ViT-B/16": "google/vit-base-patch16-224", "ResNet-50": "microsoft/resnet-50"}
 _MODELS = ("BERT-base", "MiniLM-L6", "ViT-B/16", "ResNet-50", "MobileNetV2")
 _CONVOLUTIONAL = ("ResNet-50", "MobileNetV2")
-_PEERS = {"int8": ("onnxruntime", "openvino"), "bfloat16": ("openvino",), "float16": ()}
+# Without the instructions, OpenVINO emulates bfloat16 and is many times slower, so it is no peer there.
+_HAS_BFLOAT16 = cpu.host_features().get("avx512bf16", False)
+_PEERS = {"int8": ("onnxruntime", "openvino"), "bfloat16": ("openvino",) * _HAS_BFLOAT16, "float16": ()}
 _CALIBRATION, _HELD_OUT, _TOKENS, _PIXELS = 16, 8, 128, 224
 
 
@@ -146,14 +148,14 @@ def measure(name: str, dtypes: list[str], folder: Path) -> list[Row]:
 
 def misses(rows: list[Row]) -> list[str]:
     features = cpu.host_features()
-    has_vnni, has_bfloat16 = features.get("avx512vnni") or features.get("avxvnni"), features.get("avx512bf16", False)
+    has_vnni = features.get("avx512vnni") or features.get("avxvnni")
     missed, int8 = [], [row for row in rows if row.dtype == "int8"]
     if int8 and statistics.geometric_mean(row.over_best_peer for row in int8) < 1.15:
         missed.append("int8 is under 1.15x the best peer in the geometric mean")
     for row in rows:
         is_transformer = row.model not in _CONVOLUTIONAL
         least_gain = (2.8 if has_vnni else 1.6) if row.dtype == "int8" and is_transformer else 1
-        least_over_peer = {"int8": 1, "bfloat16": 1.1 * has_bfloat16}.get(row.dtype)
+        least_over_peer = {"int8": 1, "bfloat16": 1.1 * _HAS_BFLOAT16}.get(row.dtype)
         if row.gain.ratio < least_gain and not (least_gain == 1 and row.gain.is_even):
             missed.append(f"{row.model} in {row.dtype} is under {least_gain}x float32")
         if least_over_peer and row.over_best_peer < least_over_peer:
