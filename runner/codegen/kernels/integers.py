@@ -39,8 +39,6 @@ class IntVector(Register):
     def view(self, bits: int) -> IntVector:
         """Returns the same register, seen as integers of another width."""
         k = self.kernel
-        if bits == self.bits:
-            return self
         return IntVector(k, k.op(f"vector.bitcast {self} : {self.type} to {_type(k, bits)}"), bits)
 
     def view_as_float(self) -> Vector:
@@ -61,11 +59,11 @@ class IntVector(Register):
         return IntVector(self.kernel, self.kernel.op(f"arith.{op} {self}, {other} : {self.type}"), self.bits)
 
 
-def intrinsic(name: str, *operands: IntVector, bits: int = 32) -> IntVector:
-    """Calls an LLVM intrinsic that returns a register of integers, each `bits` wide."""
+def intrinsic(name: str, *operands: IntVector) -> IntVector:
+    """Calls an LLVM intrinsic that returns a register of 32-bit integers."""
     k, types = operands[0].kernel, ", ".join(operand.type for operand in operands)
     call = f'llvm.call_intrinsic "llvm.{name}"({", ".join(map(str, operands))})'
-    return IntVector(k, k.op(f"{call} : ({types}) -> {_type(k, bits)}"), bits)
+    return IntVector(k, k.op(f"{call} : ({types}) -> {_type(k, 32)}"))
 
 
 class IntBuffer(Memory):

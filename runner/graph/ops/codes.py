@@ -52,6 +52,11 @@ class CodeLayout:
     """This many pixels of the zero point surround each image, so that a window over it needs no bounds checks."""
 
     @property
+    def values_shape(self) -> Shape:
+        """Returns the shape of the images before they are quantized."""
+        return self.batch, *self.image, self.channels
+
+    @property
     def padded(self) -> tuple[Size, Size]:
         return self.image[0] + 2 * self.border[0], self.image[1] + 2 * self.border[1]
 

@@ -35,8 +35,8 @@ class Depthwise(EpilogueOp):
         return self.epilogue.reference(self.window.convolve(x, weight, self.channels), extra)
 
 
-def applies(x: Node, weight: Node) -> bool:
-    return shape(weight)[:2] == (shape(x)[-1], 1)
+def applies(channels: Size, weight: Node) -> bool:
+    return shape(weight)[:2] == (channels, 1)
 
 
 def convolve(x: Node, weight: Node, window: Window) -> Node:

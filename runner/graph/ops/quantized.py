@@ -38,7 +38,7 @@ class Quantize(FusedOp):
 
     @property
     def flops(self) -> Size:
-        return 4 * product((self.result.batch, *self.result.image, self.result.channels))
+        return 4 * product(self.result.values_shape)
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, *qparams = operands
@@ -77,7 +77,7 @@ class QuantizedOp(EpilogueOp):
 class Dequantize(QuantizedOp):
     @property
     def shape(self) -> Shape:
-        return self.source.batch, *self.source.image, self.source.channels
+        return self.source.values_shape
 
     @property
     def flops(self) -> Size:
@@ -144,5 +144,5 @@ def _expand(marker: Node) -> Node:
     *outer, channels = shape(x := permute(x, order))
     batch, image = (product(outer), (1, 1)) if len(axes) == 1 else (outer[0], pair((1, *outer[1:])[-2:]))
     layout = CodeLayout(batch, image, fixed(channels))
-    codes = emit(Quantize(layout, bool(qparams)), reshape(x, Dequantize(layout).shape), *qparams)
+    codes = emit(Quantize(layout, bool(qparams)), reshape(x, layout.values_shape), *qparams)
     return permute(reshape(emit(Dequantize(layout), codes), shape(x)), [*map(order.index, range(rank))])

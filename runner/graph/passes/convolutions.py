@@ -106,7 +106,7 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) 
         result = in_int8
     elif block:
         result = winograd.convolve(x, weight, winograd.Tiling(window, block), packing)
-    elif depthwise.applies(x, weight) and not recipe.convolutions_as_products:
+    elif depthwise.applies(shape(x)[-1], weight) and not recipe.convolutions_as_products:
         x, window, _ = _before_padding(x, window)
         result = depthwise.convolve(x, weight, window)
     else:
@@ -119,7 +119,7 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) 
 def _in_int8(x: Node, weight: Node, window: Window) -> Node | None:
     """Emits a convolution that reads 8-bit codes, or returns None if its input is not quantized."""
     x, window, border = _before_padding(x, window)
-    if not depthwise.applies(x, weight):
+    if not depthwise.applies(shape(x)[-1], weight):
         return integer.multiply(x, weight, channels_last(weight), window, border)
     found = quantized.codes_behind(x, border)
     if not found or (found[1].batch, found[1].image) != (window.batch, window.image):

@@ -103,7 +103,7 @@ def _read_planes(node: Node) -> Node | None:
     op, x = node.target, before_reshapes(operand(node))
     assert isinstance(op, Quantize)
     is_transposed = x.target is aten.permute.default and x.args[1] == list(CHANNELS_LAST)
-    if not is_transposed or shape(x) != Dequantize(op.result).shape or op.result.channels > CODES_PER_WORD:
+    if not is_transposed or shape(x) != op.result.values_shape or op.result.channels > CODES_PER_WORD:
         return None
     return emit(replace(op, is_planar=True), operand(x), *node.args[1:])
 

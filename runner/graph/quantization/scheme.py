@@ -14,7 +14,7 @@ from runner.graph import edit
 from runner.graph.edit import emit
 from runner.graph.evaluate import ancestors, evaluate
 from runner.graph.nodes import arguments, aten, operand, shape, value
-from runner.graph.ops import float8, integer, linear
+from runner.graph.ops import depthwise, float8, integer, linear
 from runner.graph.ops.codes import CODES_PER_WORD, fake_quantize, qparams_for_range
 from runner.graph.passes import convolutions, precision, views
 from runner.graph.passes.decompose import Decomposed
@@ -60,7 +60,7 @@ def layers_of(graph: Graph) -> list[Node]:
 
 
 def is_depthwise(layer: Node) -> bool:
-    return layer.target is aten.convolution.default and shape(operand(layer, 1))[:2] == (shape(operand(layer))[1], 1)
+    return layer.target is aten.convolution.default and depthwise.applies(shape(operand(layer))[1], operand(layer, 1))
 
 
 def name_of(layer: Node) -> str:
