@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.gpu.mock import emulator
-from tests.gpu.mock.device import Launch
+from tests.gpu.mock.device import DriverLaunch
 from tests.gpu.mock.threads import Fault
 
 HERE = Path(__file__).parent
@@ -35,7 +35,7 @@ ODD: neg.s32 %r0, %r0; bra JOIN;
 
 def swapped(step, threads=32):
     heap = SimpleNamespace(memory=np.zeros(1024, np.uint8), base=4096, allocation_at=lambda _: (4096, 4096 + 128))
-    emulator.run(Launch(SWAPPING, "swap", [1, 1, 1], [threads, 1, 1], 0, [4096, step]), heap)
+    emulator.run(DriverLaunch(SWAPPING, "swap", [1, 1, 1], [threads, 1, 1], 0, [4096, step]), heap)
     return heap.memory.view(np.int32)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from runner.graph.nodes import aten
-from runner.graph.passes.decompositions import LATE
+from runner.graph.passes.decompositions.registry import LATE
 from scripts import operator_cases
 from scripts.operator_cases import CRASHED, DATA_DEPENDENT, LEFT_OUT, REFUSED, RIGHT, WRONG, Sample
 
