@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from runner.api.autotuning import tune
     from runner.api.checking import check
     from runner.api.compiling import compile
+    from runner.api.dropin.module import as_module
     from runner.api.loading import load
     from runner.api.measuring import benchmark, profile
     from runner.core.spans import annotate
@@ -29,6 +30,7 @@ __all__ = [
     "RunnerWarning",
     "Verification",
     "annotate",
+    "as_module",
     "benchmark",
     "check",
     "compile",
@@ -48,6 +50,7 @@ _HOMES = {
     "RunnerWarning": "runner.errors",
     "Verification": "runner.runtime.verify.results",
     "annotate": "runner.core.spans",
+    "as_module": "runner.api.dropin.module",
     "benchmark": "runner.api.measuring",
     "check": "runner.api.checking",
     "compile": "runner.api.compiling",
@@ -62,7 +65,11 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("runner.parser")
     if name not in _HOMES:
         raise AttributeError(f"module 'runner' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    from runner.errors import UsageError
+    from tank import packages
+
+    with packages.explained(UsageError):
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

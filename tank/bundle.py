@@ -11,6 +11,7 @@ from pathlib import Path
 from tank import leftovers
 from tank.errors import NewerFormatError, TankError, UnreadableError, writing_to
 from tank.files import hash_file, is_absent, publish, temporary_name, write_atomically
+from tank.holds import Hold
 from tank.manifest import Blob, Entry, Manifest
 
 MANIFEST = "manifest.json"
@@ -31,11 +32,11 @@ def write(entry: Entry, folder: Path) -> None:
             raise TankError(f"{folder / in_the_way[0]} is in the way.\nMove it, or save the bundle elsewhere.")
         is_new = not folder.exists()
         try:
-            with _checked_copies(entry, folder) as copies:
+            with _checked_copies(entry, folder) as copies, Hold(folder, alone=True):
                 write_atomically(folder / _UNFINISHED, "\n".join(replaced | copies.keys()).encode())
                 for name, copy in copies.items():
                     publish(copy, folder / name)
-            write_atomically(folder / MANIFEST, entry.manifest.encode())
+                write_atomically(folder / MANIFEST, entry.manifest.encode())
         finally:
             if is_new and folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
@@ -64,6 +65,15 @@ def _checked_copies(entry: Entry, folder: Path) -> Iterator[dict[str, Path]]:
     finally:
         for copy in copies.values():
             copy.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reading(folder: Path) -> Iterator[Entry]:
+    """Opens a bundle as `read` does, and makes a save over it wait until the block has opened the files it needs."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # `read` says what is wrong with the folder.
+            stack.enter_context(Hold(folder))
+        yield read(folder)
 
 
 def read(folder: Path) -> Entry:

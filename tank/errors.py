@@ -14,6 +14,10 @@ class TankError(Exception):
     """Every tank error that a user can cause derives from this one. Its text names the cause and the remedy."""
 
 
+class UnknownEntryError(TankError):
+    """The tank has no entry with the name or id that was given."""
+
+
 class NewerFormatError(TankError):
     """A later version of tankrun wrote the file, so it is neither read nor treated as damaged."""
 

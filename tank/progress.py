@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 
 Bar = Callable[[int], None]
 """A bar is called with the number of bytes that are done."""
+
+
+def can_draw() -> bool:
+    """Tells whether standard error is a terminal, and rich is there to draw on it. A runtime-only install has none."""
+    return bool(sys.stderr and sys.stderr.isatty() and importlib.util.find_spec("rich"))
 
 
 @functools.cache
@@ -26,7 +32,7 @@ def console() -> Console:
 @contextlib.contextmanager
 def bars() -> Iterator[Callable[[str, int], Bar]]:
     """Yields a function that adds a bar, given its label and its total."""
-    if not (sys.stderr and sys.stderr.isatty()):
+    if not can_draw():
         yield lambda label, total: lambda done: None
         return
     from rich import progress

@@ -6,7 +6,7 @@ import difflib
 import re
 from collections.abc import Sequence
 
-from tank.errors import TankError
+from tank.errors import TankError, UnknownEntryError
 from tank.manifest import Manifest
 from tank.store import Store
 
@@ -33,5 +33,5 @@ def _matching(store: Store, manifests: Sequence[Manifest], selector: str) -> lis
             raise unreadable[0]
         nearest = difflib.get_close_matches(selector, {manifest.provenance.model for manifest in manifests}, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise TankError(f"The tank has no entry {selector!r}.{hint}\nSee: tankrun tank ls")
+        raise UnknownEntryError(f"The tank has no entry {selector!r}.{hint}\nSee: tankrun tank ls")
     return found

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from runner.api.modes import refuse_other_modes
 from runner.builder.catalogue.resolve import job_for
 from runner.builder.job import Job
+from runner.builder.prebuilt import Prebuilt
 from runner.core.options.table import Options
 from runner.errors import UsageError, warn
-from runner.frontend import resolve
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
 from runner.perf.bench import trace
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.model import CompiledModel
+from tank import packages
 from tank.flags import number
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _SHORT_SEARCH_S = 30
 
 
+@packages.explained(UsageError)
 def tune(
     model: Any = None,
     args: Any = (),
@@ -53,7 +55,7 @@ def tune_model(
     from runner.tuning import tuner
 
     refuse_other_modes(options)
-    if isinstance(model, CompiledModel) or resolve.is_bundle(model):
+    if isinstance(model, CompiledModel) or Prebuilt.find(model, arguments, options):
         raise UsageError("A compiled model's kernel configs are fixed.\nTune the original, and save it again.")
     job = job_for(model, arguments, options)
     tuned, result = tuner.tune(job, budget_s, start, is_dry_run=is_dry_run)

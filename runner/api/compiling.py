@@ -1,4 +1,4 @@
-"""Defines `runner.compile`, which compiles a model or a diffusers pipeline."""
+"""Defines `runner.compile`, which compiles a model, or the models inside a pipeline."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.api.models import compile_or_load
+from runner.errors import UsageError
 from runner.frontend import resolve
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
 from runner.perf.bench import trace
 from runner.runtime.model import CompiledModel
+from tank import packages
 
 
+@packages.explained(UsageError)
 def compile(
     model: Any = None,
     args: Any = (),
@@ -28,8 +31,8 @@ def compile(
     the options, which are the command line's flags with underscores. `dynamic_shapes` is torch.export's, where
     a name may stand for a Dim.
 
-    A diffusers pipeline gives a pipeline of its own class, which compiles each component as it is first called.
-    An example call has that done at once.
+    A SentenceTransformer, a CrossEncoder, or a pipeline of transformers or diffusers gives an object of its own class,
+    which compiles each model inside it as that is first called. A pipeline's example call has that done at once.
     """
     settings, arguments = options_from_keywords(options), Arguments.of(args, kwargs, dynamic_shapes)
     with trace.recording(settings.trace_file, until_exit=True):
@@ -37,5 +40,9 @@ def compile(
             from runner.api.diffusion import stages
 
             return stages.compiled_for(model, arguments, settings)
+        if resolve.holds_models(model, arguments, settings):
+            from runner.api.dropin import objects
+
+            return objects.compiled_copy(model, arguments, settings)
         loaded = compile_or_load(model, arguments, settings).model
         return model if isinstance(model, CompiledModel) else CompiledModel(loaded)

@@ -5,6 +5,7 @@ Every command imports this module, so the code that measures is imported only wh
 
 from __future__ import annotations
 
+import importlib
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,10 +17,11 @@ from runner.api.modes import AHEAD_OF_TIME, torch_program
 from runner.api.result import CompileResult
 from runner.core.interface import output_files
 from runner.core.options.table import Options
-from runner.errors import RunnerError, warn
+from runner.errors import RunnerError, UsageError, warn
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
 from runner.perf.bench import trace
+from tank import packages
 
 if TYPE_CHECKING:
     from runner.perf.bench.results import Benchmark
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from runner.perf.report.page import Section
 
 
+@packages.explained(UsageError)
 def benchmark(
     model: Any = None,
     args: Any = (),
@@ -48,6 +51,7 @@ def benchmark(
     return section.benchmark
 
 
+@packages.explained(UsageError)
 def profile(
     model: Any = None,
     args: Any = (),
@@ -116,5 +120,7 @@ def _profile_of(result: CompileResult) -> Profile:
 
 
 def _check_report(options: Options) -> None:
+    """Raises now, and not after the timing, if the report could not be written."""
     if options.report:
         output_files.checked(options.report, "--report")
+        importlib.import_module("jinja2")

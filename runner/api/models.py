@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import Any
 
 from runner.api import autotuning
-from runner.api.loading import read_bundle
 from runner.api.modes import refuse_other_modes
 from runner.api.result import CompileResult, read_profile_config
+from runner.builder import keys
 from runner.builder.catalogue.resolve import job_for
 from runner.builder.driver import compile_model
+from runner.builder.prebuilt import Prebuilt
 from runner.core.options.table import FLAGS, RECORDS, Options
 from runner.errors import warn
-from runner.frontend import resolve
 from runner.frontend.arguments import Arguments
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.model import CompiledModel, unwrap
@@ -23,17 +21,15 @@ _FLAGS_OF_A_SOURCE = ("input_shape", "random_weights", "class_name", "pretrained
 
 
 def compile_or_load(model: Any, arguments: Arguments, options: Options) -> CompileResult:
-    """Opens a bundle or compiles a model, and then writes any dumps and profiles that the options ask for."""
+    """Opens a built model or compiles a model, and then writes any dumps and profiles that the options ask for."""
     refuse_other_modes(options)
     profile_config = read_profile_config(options)
     if isinstance(model, CompiledModel):
         result = CompileResult.of_loaded("compiled model", unwrap(model), arguments, options)
-    elif resolve.is_bundle(model):
-        for name in sorted(options.given):
-            if FLAGS[name].keyed or FLAGS[name].group == RECORDS or name in _FLAGS_OF_A_SOURCE:
-                warn(f"--{name} has no effect on a bundle, which is already built.")
-        loaded = LoadedModel(read_bundle(Path(model), options), options)
-        result = CompileResult.of_loaded(os.fspath(model), loaded, arguments, options)
+    elif prebuilt := Prebuilt.find(model, arguments, options):
+        loaded = prebuilt.load(options)
+        _warn_of_building_flags(prebuilt, loaded, options)
+        result = CompileResult.of_loaded(prebuilt.name, loaded, arguments, options)
     else:
         loaded = compile_model(job := job_for(model, arguments, options))
         if options.tuning_level:
@@ -42,3 +38,12 @@ def compile_or_load(model: Any, arguments: Arguments, options: Options) -> Compi
         result = CompileResult(job.name, loaded, job, arguments, options)
     result.run_requested_tools(profile_config)
     return result
+
+
+def _warn_of_building_flags(prebuilt: Prebuilt, loaded: LoadedModel, options: Options) -> None:
+    """Warns of each flag that only a build would heed, unless the tank's entry was built with that very setting."""
+    own, given = loaded.artifact.entry.manifest.key.parts.get("options", {}), keys.keyed_options(options)
+    for name in sorted(options.given):
+        is_for_builds = FLAGS[name].keyed or FLAGS[name].group == RECORDS or name in _FLAGS_OF_A_SOURCE
+        if is_for_builds and not (prebuilt.builds and name in own and own[name] == given[name]):
+            warn(f"--{name} has no effect on {prebuilt.kind}, which is already built.")

@@ -23,10 +23,10 @@ def run_in_torch(model: Any, options: Options) -> tuple[str, dict[str, Array], V
     import torch
 
     from runner.builder.catalogue.resolve import job_for
-    from runner.frontend import resolve
+    from runner.builder.prebuilt import Prebuilt
     from runner.perf.bench import in_torch
 
-    job = None if resolve.is_bundle(model) else job_for(model, Arguments(), options)
+    job = None if Prebuilt.find(model, Arguments(), options) else job_for(model, Arguments(), options)
     program = torch_program(job)
     assert job
     if options.compile_export_mode == "disabled":

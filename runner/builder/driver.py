@@ -26,7 +26,7 @@ def compile_model(job: Job) -> LoadedModel:
     if cache != "hit":
         upkeep.keep_within(job.lookup.store, Config.of(job.options).max_bytes)
     constructors = getattr(job.trace(), "constructors", None) if job.source.is_live else None
-    return LoadedModel(artifact, job.options, cache, constructors)
+    return LoadedModel(artifact, job.options, cache, constructors, is_in_tank=True)
 
 
 def explain(job: Job) -> Explanation:

@@ -19,4 +19,6 @@ def unit_of(program: Program | MlirProgram, options: Options) -> CompilationUnit
     unit = MlirUnit(program)
     if options.dtype not in (None, unit.dtype):
         raise UsageError("The precision of an MLIR module cannot be changed.\nLeave out --dtype.")
+    if options.skip_padding:
+        raise UsageError("The outputs of an MLIR module cannot be changed.\nLeave out --skip-padding.")
     return unit

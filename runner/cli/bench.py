@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from runner.api.measuring import benchmark_model, write_report
+from runner.builder.prebuilt import Prebuilt
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model
 from runner.core.interface import output_files
 from runner.core.options.table import BENCH, TIMING, Options
 from runner.errors import RunnerError, exit_status_of
-from runner.frontend import resolve
 from runner.frontend.arguments import Arguments
 from tank.errors import TankError
 
@@ -53,9 +53,9 @@ def _run(args: argparse.Namespace, options: Options) -> Report:
     cases = list(itertools.product(args.MODEL or [None], args.cases))
     sections, failures = [], list[dict[str, Any]]()
     for model, case in cases:
-        against = args.against or ("" if resolve.is_bundle(model) else peers.ORIGINAL)
         case_options = _in_own_folder(model, case) if len(cases) > 1 else case
         try:
+            against = args.against or ("" if Prebuilt.find(model, Arguments(), case) else peers.ORIGINAL)
             sections.append(section := benchmark_model(model, Arguments(), against, case_options))
         except (RunnerError, TankError) as error:
             if len(cases) == 1:

@@ -47,7 +47,7 @@ class Command:
 
 
 def add_model(parser: argparse.ArgumentParser, count: str = "?") -> None:
-    meaning = "a catalogue's name, a hub id, a model's file or folder, or a bundle"
+    meaning = "a catalogue's name, a hub id, a model's file or folder, a bundle, or a tank entry's name or id"
     parser.add_argument("MODEL", nargs=count, help=meaning)
 
 

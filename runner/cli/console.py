@@ -27,7 +27,7 @@ def working() -> Iterator[None]:
         warnings.showwarning = _show_warning
         for category in (RunnerWarning, TankWarning):
             warnings.simplefilter("default", category)
-        handler = _Progress(_spinner(stack) if sys.stderr.isatty() else lambda line: print(line, file=sys.stderr))
+        handler = _Progress(_spinner(stack) if progress.can_draw() else lambda line: print(line, file=sys.stderr))
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         stack.callback(logger.removeHandler, handler)

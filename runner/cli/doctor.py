@@ -20,6 +20,7 @@ from runner.errors import RunnerError, UsageError, install_command
 from runner.perf.report import text
 from runner.runtime import cores, devices
 from runner.runtime.binding import iree
+from tank import packages
 from tank.errors import TankError
 from tank.options import TANK
 from tank.store import Store
@@ -103,8 +104,10 @@ def _attempt(check: Callable[[], object]) -> str | None:
 
 
 def _check_packages() -> None:
-    if not toolchain.version("torch") or toolchain.version("iree-base-compiler") != toolchain.iree_version():
-        raise UsageError("Building needs torch, and IREE's compiler at the runtime's version.\nInstall tankrun again.")
+    if missing := [name for name in ("torch", "iree-base-compiler") if not toolchain.version(name)]:
+        raise UsageError(packages.how_to_install(missing[0], "Compiling"))
+    if toolchain.version("iree-base-compiler") != toolchain.iree_version():
+        raise UsageError("Compiling needs IREE's compiler at the runtime's version.\nInstall tankrun again.")
 
 
 def _check_compiler() -> None:

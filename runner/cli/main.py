@@ -21,6 +21,7 @@ from runner.errors import RunnerError, UsageError, VerificationError, exit_statu
 from runner.parser import resolve
 from runner.perf.bench import trace
 from tank import argv as flag_syntax
+from tank import packages
 from tank.errors import TankError
 from tank.flags import Occurrences, nearest_flag, suggested_flag
 from tank.results import SCHEMA_VERSION
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         files = {f"--{name}": values[-1] for name in _OUTPUT_FLAGS if (values := getattr(args, name, None))}
         output_files.refuse_clashes(command.writes(args) | {"--json": args.json, **files})
         destination = args.json if args.json in (None, "-") else os.fspath(output_files.checked(args.json, "--json"))
-        with console.working():
+        with console.working(), packages.explained(UsageError):
             report = _execute(command, args)
         _emit(report, destination)
     except KeyboardInterrupt:

@@ -50,6 +50,7 @@ Optimization = Literal[
     "batch_norm",
     "epilogues",
     "winograd",
+    "padding",
 ]
 """The optimisations are listed in the order in which --ablate turns them on."""
 
@@ -179,6 +180,7 @@ def _disabled(options: Options) -> tuple[Optimization, ...]:
         "rotary": is_unfused or options.backend != "cpu",
         "batch_norm": is_unfused,
         "epilogues": is_unfused,
+        "padding": options.skip_padding is False or options.backend != "cpu",
     }
     return tuple(name for name, is_off in switches.items() if is_off)
 

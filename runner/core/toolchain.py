@@ -8,6 +8,7 @@ import importlib.util
 from pathlib import Path
 
 from runner.errors import UsageError
+from tank import packages
 
 PACKAGE_FOLDER = Path(__file__).parents[1]
 """The package `runner` is installed in this folder."""
@@ -37,5 +38,5 @@ def iree_version() -> str:
 def _folder(package: str, distribution: str) -> Path:
     spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations:
-        raise UsageError(f"{distribution} is not installed.\nInstall tankrun again, with its dependencies.")
+        raise UsageError(packages.how_to_install(distribution))
     return Path(next(iter(spec.submodule_search_locations)))

@@ -20,6 +20,8 @@ class Arguments:
     """The model is valid only for the example's values of these tensors. See `TensorSpec.fixed`."""
     dynamic_shapes: Any = None
     """The dynamic axes are given in the form that torch.export takes."""
+    varying: frozenset[tuple[str, int]] = frozenset()
+    """These axes, each given with its tensor's name, are dynamic as well as the ones that --dynamic chooses."""
     accepts_any_example: bool = False
     """If this is set, a build that was verified on other input values is accepted."""
 

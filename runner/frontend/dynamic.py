@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from runner.core.interface.signature import Signature, TensorSpec, by_name
 from runner.core.interface.sizes import Dimension, Sizes
 from runner.core.interface.tree import Tree, join
 from runner.errors import UsageError, warn
+from runner.frontend.arguments import Arguments
 from runner.runtime.verify.cases import resized
 
 # PyTorch specialises a size of 1 as a constant, so such an axis is traced at this size instead.
@@ -39,10 +40,10 @@ class DynamicAxes:
     axes: tuple[Axis, ...]
 
     @classmethod
-    def of(cls, dynamic_shapes: Any, signature: Signature, *, automatic: bool) -> DynamicAxes:
-        if dynamic_shapes is None:
-            return cls(tuple(_automatic(signature.inputs)) if automatic else ())
-        return cls(tuple(_requested(dynamic_shapes, signature)))
+    def of(cls, arguments: Arguments, signature: Signature, *, automatic: bool) -> DynamicAxes:
+        if arguments.dynamic_shapes is None:
+            return cls(tuple(_automatic(signature.inputs, arguments.varying)) if automatic else ())
+        return cls(tuple(_requested(arguments.dynamic_shapes, signature)))
 
     def for_export(self, example: Sequence[Array]) -> tuple[list[Array], Any]:
         """Returns the inputs to trace with, and torch.export's `dynamic_shapes` for them.
@@ -90,13 +91,14 @@ class DynamicAxes:
             warn("The model fixes every size of its inputs, so the build is not dynamic.")
 
 
-def _automatic(inputs: Sequence[TensorSpec]) -> Iterator[Axis]:
+def _automatic(inputs: Sequence[TensorSpec], varying: Container[tuple[str, int]]) -> Iterator[Axis]:
     """Yields the batch axis and any axis that may be a length. The sides of an image or a volume stay fixed."""
     specs = [(position, spec) for position, spec in enumerate(inputs) if spec.shape and not spec.fixed]
     for position, spec in specs:
         owner = _owner(spec, inputs)
-        for axis, size in enumerate(spec.shape_at({})[: 1 if len(spec.shape) > 3 else None]):
-            if size > 1 or (size == 1 and axis == 0 and specs[0][1].shape[0] == 1):
+        for axis, size in enumerate(spec.shape_at({})):
+            is_batch_of_one = size == 1 and axis == 0 and specs[0][1].shape[0] == 1
+            if is_batch_of_one or (size > 1 and (axis == 0 or len(spec.shape) <= 3)) or (spec.name, axis) in varying:
                 name = ("batch", "length")[axis] if owner is specs[0][1] and axis < 2 else _name_for(owner, axis)
                 yield Axis(position, axis, Dimension(name), is_required=False)
 

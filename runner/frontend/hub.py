@@ -42,12 +42,9 @@ class HubSource(TorchSource):
                 content = dict(self.configuration)
             elif (folder := Path(self.name)).is_dir():
                 content = {path.name: store.hash(path).sha256 for path in folder.iterdir() if self._is_read(path)}
-            else:
-                from huggingface_hub import constants
-
-                repository = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
-                content = (repository / "refs" / "main").read_text().strip()
-        except (OSError, ImportError):
+            elif not (content := downloaded_commit(self.name)):
+                return None
+        except OSError:
             return None
         versions = {name: toolchain.version(name) for name in ("torch", "transformers", "timm")}
         return {"content": content, "class": self.class_name, "random_weights": self.random_weights, **versions}
@@ -137,6 +134,16 @@ class HubSource(TorchSource):
             else:
                 remedy = "Check the spelling of the hub id or folder, the network, and HF_TOKEN for a private model."
             raise UsageError(f"Cannot load the model {self.name!r}: {summarize(error)}\n{remedy}".strip()) from error
+
+
+def downloaded_commit(name: str) -> str | None:
+    """Returns the commit of a hub model that was last downloaded, or None if it never was."""
+    try:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "refs", "main").read_text().strip()
+    except (OSError, ImportError, ValueError):
+        return None
 
 
 def _is_timm(configuration: Path) -> bool:

@@ -98,6 +98,9 @@ class PortableSource:
                 f"The sizes were settled when {self.name} was built.\nUse an entry from tankrun tank build --dynamic."
             )
 
+        if options.skip_padding:
+            raise UsageError(f"The outputs were settled when {self.name} was built.\nLeave out --skip-padding.")
+
         inputs, goldens = _conformed(inputs, stored.inputs), _conformed(goldens, stored.outputs)
         if not arguments.is_empty:
             example = list(map(to_numpy, wanted.tensors(arguments.args, arguments.kwargs)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +23,8 @@ from runner.frontend.arguments import Arguments
 from runner.frontend.batches import batched
 from runner.frontend.dynamic import DynamicAxes
 from runner.frontend.ordering import order_of
-from runner.frontend.tracing import FlatModel, Tracer, rejected
+from runner.frontend.padding import ZeroedPadding
+from runner.frontend.tracing import FlatModel, Tracer
 from runner.graph.dimensions import with_traced_sizes
 
 
@@ -53,20 +55,8 @@ class Program:
                 return sizes.most_common(1)[0][0]
         return torch.float32
 
-    @torch.no_grad()
     def run_original(self, inputs: Sequence[Array]) -> list[Array]:
-        if self.reference:
-            return self.reference(inputs)
-        # nn.TransformerEncoder's fast path zeroes the padded positions. The path that is traced computes them.
-        had_fast_path = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            return [to_numpy(output).copy() for output in self.flat(*(to_torch(array.copy()) for array in inputs))]
-        except Exception as error:
-            specs = [TensorSpec.of(spec.name, array) for spec, array in zip(self.signature.inputs, inputs, strict=True)]
-            raise rejected(error, specs) from error
-        finally:
-            torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        return self.reference(inputs) if self.reference else self.flat.run(inputs, self.signature.inputs)
 
 
 def capture(model: Callable[..., Any], arguments: Arguments, options: Options, reference: Run | None = None) -> Program:
@@ -95,10 +85,16 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
 
     defaults = {name: text for name, value in examples.default_values(model).items() if (text := literal(value))}
     signature = Signature(positional, tuple(trees.items()), inputs, Tree("tensor"), (), defaults, dict(arguments.fills))
-    axes = DynamicAxes.of(arguments.dynamic_shapes, signature, automatic=options.dynamic)
+    axes = DynamicAxes.of(arguments, signature, automatic=options.dynamic)
     signature = axes.name_in(signature)
 
-    tracer, start = Tracer(model, arguments, axes), time.perf_counter()
+    padding = None
+    if options.skip_padding:
+        run = reference or functools.partial(FlatModel(model, arguments).run, specs=inputs)
+        padding = ZeroedPadding.find(inputs, example, run)
+        reference = reference and padding.around(reference)
+
+    tracer, start = Tracer(model, arguments, axes, padding), time.perf_counter()
     with spans.span("Tracing"):
         exported, notes = tracer.trace(example, inputs), tracer.notes
         if not reference and not arguments.accepts_any_example:
@@ -111,7 +107,7 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
     # Dynamo cannot trace past a NumPy array in inference mode, even one that is only replaced.
     tensors = (to_torch(array.copy()) for array in example)
     args, kwargs = replace_tensors((arguments.args, dict(arguments.kwargs)), tensors)
-    flat = FlatModel(model, Arguments(args, kwargs), tracer.updates)
+    flat = FlatModel(model, Arguments(args, kwargs), tracer.updates, padding)
     return Program(flat, exported, signature, example, notes.constructors, reference, time.perf_counter() - start)
 
 

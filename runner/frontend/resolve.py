@@ -10,6 +10,7 @@ from typing import Any
 from runner.core.options.table import Options
 from runner.errors import UsageError, warn
 from runner.frontend import portable
+from runner.frontend.arguments import Arguments
 from runner.frontend.exported import ExportedSource
 from runner.frontend.hub import HUB_ID, HubSource
 from runner.frontend.python import PythonSource
@@ -40,7 +41,22 @@ def is_file_name(name: str) -> bool:
 
 
 def is_pipeline(model: object) -> bool:
-    return any(kind.__name__ == "DiffusionPipeline" for kind in type(model).__mro__)
+    return derives_from(model, "diffusers", "DiffusionPipeline")
+
+
+def holds_models(model: object, arguments: Arguments, options: Options) -> bool:
+    """Tells whether it is an object that prepares the inputs of the transformers models inside it.
+
+    A sentence-transformers model that comes with example inputs is compiled like any other `nn.Module`.
+    """
+    if derives_from(model, "sentence_transformers", "SentenceTransformer", "CrossEncoder", "BaseModel"):
+        return arguments.is_empty and not (options.inputs or options.input_shape)
+    return derives_from(model, "transformers", "Pipeline")
+
+
+def derives_from(value: object, package: str, *classes: str) -> bool:
+    """Does what `isinstance` does for a package's classes, without importing the package."""
+    return any(kind.__name__ in classes and kind.__module__.startswith(f"{package}.") for kind in type(value).__mro__)
 
 
 def resolve(model: Any, options: Options) -> Source:
@@ -73,6 +89,8 @@ def _live(model: Any, options: Options) -> Source:
         return ExportedSource(model)
     if is_pipeline(model):
         raise UsageError("A pipeline is several models.\nPass one of its components, or give it to runner.compile.")
+    if derives_from(model, "transformers", "Pipeline"):
+        raise UsageError("A pipeline takes text or images.\nPass its `model`, or give it to runner.compile.")
     if not callable(model) or isinstance(model, type):
         what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise UsageError(

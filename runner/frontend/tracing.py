@@ -16,13 +16,14 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from runner.core.interface.arrays import Array, to_torch
+from runner.core.interface.arrays import Array, to_numpy, to_torch
 from runner.core.interface.signature import TensorSpec
 from runner.core.interface.tree import Constructors, Tree, flatten, replace_tensors
 from runner.errors import ModelError, RunnerError, UsageError, summarize
 from runner.frontend import advice, tf32
 from runner.frontend.arguments import Arguments
 from runner.frontend.dynamic import DynamicAxes
+from runner.frontend.padding import ZeroedPadding
 from runner.graph import nodes
 
 
@@ -32,12 +33,18 @@ class FlatModel(torch.nn.Module):
     Inputs that the model changes in place are cloned, and are returned after its results.
     """
 
-    def __init__(self, model: Callable[..., Any], arguments: Arguments, updates: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        arguments: Arguments,
+        updates: tuple[int, ...] = (),
+        padding: ZeroedPadding | None = None,
+    ) -> None:
         super().__init__()
         owner = getattr(model, "__self__", model)
         self.model = owner if isinstance(owner, torch.nn.Module) else None
         self.method = None if model is self.model else model
-        self.arguments, self.updates = arguments, updates
+        self.arguments, self.updates, self.padding = arguments, updates, padding
         self.training = False
 
     @property
@@ -51,7 +58,23 @@ class FlatModel(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = tuple(tensor.clone() if n in self.updates else tensor for n, tensor in enumerate(tensors))
-        return (*self.results(tensors).values(), *(tensors[n] for n in self.updates))
+        results = [*self.results(tensors).values()]
+        results = self.padding.apply(tensors, results) if self.padding else results
+        return (*results, *(tensors[n] for n in self.updates))
+
+    @torch.no_grad()
+    def run(self, inputs: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
+        """Runs the model eagerly, and raises UsageError if it rejects the inputs. `specs` has their names."""
+        # nn.TransformerEncoder's fast path zeroes the padded positions. The path that is traced computes them.
+        had_fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            return [to_numpy(output).copy() for output in self(*(to_torch(array.copy()) for array in inputs))]
+        except Exception as error:
+            given = [TensorSpec.of(spec.name, array) for spec, array in zip(specs, inputs, strict=True)]
+            raise rejected(error, given) from error
+        finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
     def results(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         return flatten_result(self.bind(tensors)(), {})[1]
@@ -60,8 +83,10 @@ class FlatModel(torch.nn.Module):
 class Tracer(FlatModel):
     """Notes the structure of the model's results, and which inputs it changes, as it is traced."""
 
-    def __init__(self, model: Callable[..., Any], arguments: Arguments, axes: DynamicAxes) -> None:
-        super().__init__(model, arguments)
+    def __init__(
+        self, model: Callable[..., Any], arguments: Arguments, axes: DynamicAxes, padding: ZeroedPadding | None = None
+    ) -> None:
+        super().__init__(model, arguments, padding=padding)
         self.axes, self.notes = axes, _TraceNotes()
 
     def trace(self, example: Sequence[Array], inputs: Sequence[TensorSpec]) -> ExportedProgram:

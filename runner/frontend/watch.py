@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -51,6 +52,29 @@ class WeightWatcher:
             or any(table.has_changed(indices[n] if indices else None) for n, table in self._tables.items())
             or not all(torch.equal(_bytes_of(weights[n]), copy) for n, copy in self._copies.items())
         )
+
+
+class ModuleWatcher:
+    """Notices when a part of a module is replaced, or when PyTorch counts a write to one of its tensors.
+
+    It reads no weight, and so takes only microseconds.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        tables = (table for part in module.modules() for table in (part._modules, part._parameters, part._buffers))
+        self._tables: list[Mapping[str, Any]] = [table for table in tables if table]
+        self._parts = self._current_parts()  # They are kept, so that no new part can have the id of an old one.
+        self._tensors = [x for x in self._parts if isinstance(x, torch.Tensor) and not x.is_inference()]
+        self._state = self._current_state()
+
+    def has_changed(self) -> bool:
+        return self._current_state() != self._state
+
+    def _current_parts(self) -> list[Any]:
+        return [part for table in self._tables for part in table.values()]
+
+    def _current_state(self) -> list[int]:
+        return [*map(id, self._current_parts()), *[x._version for x in self._tensors]]
 
 
 class _TableChecksums:

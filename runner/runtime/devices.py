@@ -1,4 +1,4 @@
-"""Creates one IREE device for each distinct set of settings. All models share it, and it is never destroyed."""
+"""Creates IREE's devices. All models with the same settings share them, and they are never destroyed."""
 
 from __future__ import annotations
 
@@ -105,15 +105,16 @@ class DeviceSettings:
         return cls(backend, threads, allocators, (*flags, *options.additional_runtime_args), index, plays=plays)
 
 
-_devices: dict[DeviceSettings, Any] = {}
+_devices: dict[tuple[DeviceSettings, int], Any] = {}
 _lock = threading.Lock()
 
 
-def get(settings: DeviceSettings) -> Any:
+def get(settings: DeviceSettings, number: int = 0) -> Any:
+    """Returns a device. Each `number` is a separate one, with workers of its own."""
     with _lock:
-        if settings not in _devices:
-            _devices[settings] = _create(settings)
-        return _devices[settings]
+        if (settings, number) not in _devices:
+            _devices[settings, number] = _create(settings)
+        return _devices[settings, number]
 
 
 @functools.cache

@@ -35,6 +35,7 @@ class LoadedModel:
     """Runs a compiled model on its device, with flat lists of arrays. Users get it wrapped in a `CompiledModel`.
 
     `cache` says where the artifact came from. `constructors` rebuild the result classes of the caller's own model.
+    Weights in the tank are mapped by default, because only tankrun writes there, and never into an existing file.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class LoadedModel:
         constructors: Constructors | None = None,
         *,
         is_verified: bool = False,
+        is_in_tank: bool = False,
     ) -> None:
         self.description = description = artifact.description
         self.signature, self.recipe = description.signature, description.recipe
@@ -58,7 +60,8 @@ class LoadedModel:
             return
         with spans.span("Loading the program and its weights"):
             files = artifact.path(PROGRAM), artifact.path(WEIGHTS)
-            self._session = Session(*files, description.signature, self.settings)
+            maps = is_in_tank and self.settings.numa_node is None if options.mmap is None else options.mmap
+            self._session = Session(*files, description.signature, self.settings, maps_weights=maps)
         is_new_here = self.verification.checks and self.verification.device != self.settings.name
         if options.verify and is_new_here and not is_verified:
             self.verification = self.check(self.run(artifact.example())).or_raise()

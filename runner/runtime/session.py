@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import mmap
 import os
-import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +16,21 @@ from runner.core.interface.dtypes import name_of, numpy_dtype
 from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.targets.faults import device_error
 from runner.errors import BuildError, RunnerError, UsageError
-from runner.runtime import devices, numa, transfers
+from runner.runtime import contents, devices, transfers
 from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.binding import iree, keep_forever, status_of
 from runner.runtime.cuda.commands import ATTRIBUTE, Commands
 from runner.runtime.cuda.graph_executor import CudaGraphExecutor, is_capturing
+from runner.runtime.pool import ConcurrentPool, Executor, SerialPool, Shapes
+from runner.runtime.scheduling import Slot
 from runner.runtime.vm_executor import OnTrace, VmExecutor
 
+_IREE_ERRORS = (RuntimeError, ValueError, IndexError)
 _GUARD_DTYPE = np.dtype(np.int64)
 
 
 class Session:
-    """Runs one program. Calls from several threads are serialized, and a forked child may call it too."""
+    """Holds one program and its weights, and checks each call. Any thread may call it, and so may a forked child."""
 
     def __init__(
         self,
@@ -38,30 +39,32 @@ class Session:
         signature: Signature,
         settings: devices.DeviceSettings,
         on_trace: OnTrace | None = None,
+        *,
+        maps_weights: bool = False,
     ) -> None:
-        self.settings, self._on_trace = settings, on_trace
-        self._signature = signature
-        self._program, self._weights = _read(program), _read(weights, settings.numa_node)
+        self.settings, self._signature = settings, signature
+        self._program = contents.read(program)
+        self._weights = contents.mapped(weights) if maps_weights else contents.read(weights, settings.numa_node)
         self._inputs = [(spec, numpy_dtype(spec.dtype)) for spec in signature.inputs]
         self._check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
         self._aliased: dict[tuple[bool, ...], list[int]] = {}
-        self._lock = threading.Lock()
-        self._executor: VmExecutor | CudaGraphExecutor | None = self._load()
+        load = functools.partial(_load, self._program, self._weights, signature, on_trace)
+        self._new_pool = functools.partial(ConcurrentPool if settings.index is None else SerialPool, settings, load)
+        self._pool: ConcurrentPool | SerialPool | None = self._new_pool()
         _sessions.add(self)
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         """Checks the inputs and runs the program. On cuda, torch tensors on this device give torch outputs there."""
         self._check_shapes(shapes := tuple([tuple(array.shape) for array in arrays]))
         like = next(filter(is_torch, arrays), None) if self.settings.driver == "cuda" else None
+        pool = self._pool = self._pool or self._new_pool()
         is_captured = like is not None and is_capturing(like, self.settings.index or 0)
-        invoke = self._executor_for_capture(arrays).capture if is_captured else None
+        invoke = self._capturing(arrays) if is_captured else pool.invoke
         inputs = [_checked(array, spec, dtype) for array, (spec, dtype) in zip(arrays, self._inputs, strict=True)]
-        with self._lock:
-            executor = self._executor = self._executor or self._load()
-            try:
-                outputs = (invoke or executor.invoke)(shapes, inputs, like)
-            except (RuntimeError, ValueError, IndexError) as error:
-                raise self._error("The compiled program failed", error) from error
+        try:
+            outputs = invoke(shapes, inputs, like)
+        except _IREE_ERRORS as error:
+            raise _error("The compiled program failed", error, self.settings) from error
         guard_values = [outputs.pop() for _ in self._signature.guards][::-1]
         on_gpu = () if like is None else tuple(map(is_torch, inputs))
         if (aliased := self._aliased.get(on_gpu)) is None:
@@ -72,33 +75,18 @@ class Session:
             guard.check(*values.tolist())
         return outputs
 
-    def _executor_for_capture(self, arrays: Sequence[Any]) -> CudaGraphExecutor:
+    def _capturing(self, arrays: Sequence[Any]) -> Callable[[Shapes, list[Any], Any], list[Any]]:
         """Raises if the call needs the host, because the user's CUDA graph repeats only the work on the stream."""
-        if not isinstance(self._executor, CudaGraphExecutor):
+        pool = self._pool
+        if not isinstance(pool, SerialPool) or not isinstance(pool.executor, CudaGraphExecutor):
             reason = "IREE's runtime runs it, on a stream of its own"
         elif not all(map(is_torch, arrays)):
             reason = "some of its inputs are not on the GPU"
         elif self._signature.guards or any(spec.indexes or spec.fixed for spec in self._signature.inputs):
             reason = "each call checks values, such as token ids, on the host"
         else:
-            return self._executor
+            return pool.capture
         raise UsageError(f"The model cannot be captured in a CUDA graph: {reason}.\nCall it outside the capture.")
-
-    def _load(self) -> VmExecutor | CudaGraphExecutor:
-        dtypes = [numpy_dtype(spec.dtype) for spec in self._signature.outputs]
-        dtypes += [_GUARD_DTYPE] * len(self._signature.guards)
-        settings = self.settings
-        try:
-            module = iree.VmModule.wrap_buffer(devices.vm_instance(), self._program)
-            if settings.plays and (commands := module.lookup_function(ENTRY_POINT).reflection.get(ATTRIBUTE)):
-                decoded, index = Commands.decode(commands), settings.index or 0
-                return CudaGraphExecutor(decoded, self._weights, dtypes, index, overlaps=settings.overlaps)
-            return VmExecutor(module, self._weights, self._signature, dtypes, settings, self._on_trace)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise self._error("IREE could not load the compiled program", error) from error
-
-    def _error(self, what: str, error: Exception) -> RunnerError:
-        return device_error(str(error), self.settings.name) or BuildError(f"{what}: {status_of(error)}")
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -106,31 +94,28 @@ _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 def _after_fork() -> None:
     for session in _sessions:
-        keep_forever(session._executor)  # Destroying it would wait for the parent's worker threads.
-        session._lock, session._executor = threading.Lock(), None
+        keep_forever(session._pool)  # Destroying its executors would wait for the parent's worker threads.
+        session._pool = None
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _read(path: Path, numa_node: int | None = None) -> Array:
-    """Reads a file into aligned private memory, with huge pages where the system has them.
+def _load(program: Array, weights: Array, signature: Signature, on_trace: OnTrace | None, slot: Slot) -> Executor:
+    dtypes = [numpy_dtype(spec.dtype) for spec in signature.outputs] + [_GUARD_DTYPE] * len(signature.guards)
+    settings = slot[0]
+    try:
+        module = iree.VmModule.wrap_buffer(devices.vm_instance(), program)
+        if settings.plays and (commands := module.lookup_function(ENTRY_POINT).reflection.get(ATTRIBUTE)):
+            decoded, index = Commands.decode(commands), settings.index or 0
+            return CudaGraphExecutor(decoded, weights, dtypes, index, overlaps=settings.overlaps)
+        return VmExecutor(module, weights, signature, dtypes, slot, on_trace)
+    except _IREE_ERRORS as error:
+        raise _error("IREE could not load the compiled program", error, settings) from error
 
-    Mapping the file would save the copy, but anyone who then overwrote the file would crash this process.
-    """
-    with path.open("rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        content, filled = np.frombuffer(memory, np.uint8), 0
-        if numa_node is not None:
-            numa.bind(content, numa_node)
-        while filled < size:
-            if not (count := file.readinto(content[filled:].data)):
-                raise BuildError(f"{path} was cut short while it was being read.\nTry again.")
-            filled += count
-    return content
+
+def _error(what: str, error: Exception, settings: devices.DeviceSettings) -> RunnerError:
+    return device_error(str(error), settings.name) or BuildError(f"{what}: {status_of(error)}")
 
 
 def _checked(array: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> Any:

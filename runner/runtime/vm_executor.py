@@ -15,6 +15,7 @@ from runner.core.interface.signature import Signature
 from runner.runtime import devices, transfers
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.runtime.binding import iree
+from runner.runtime.scheduling import Slot
 
 OnTrace = Callable[[str, list[Any]], None]
 """Such a callback receives the label and the buffer views of each trace op in the program."""
@@ -29,10 +30,10 @@ class VmExecutor:
         weights: Array,
         signature: Signature,
         dtypes: Sequence[np.dtype[Any]],
-        settings: devices.DeviceSettings,
+        slot: Slot,
         on_trace: OnTrace | None,
     ) -> None:
-        instance, device = devices.vm_instance(), devices.get(settings)
+        instance, device, settings = devices.vm_instance(), devices.get(*slot), slot[0]
         index = iree.ParameterIndex()
         for spec, region in tensorfile.regions(weights).items():
             index.add_buffer(spec.name, region)

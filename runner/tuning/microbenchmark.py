@@ -7,8 +7,10 @@ copies of the weights, so that the weights are as cold in the caches as they are
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -24,6 +26,8 @@ from runner.core.interface.tree import Tree
 from runner.core.schedules import KernelConfig
 from runner.graph.evaluate import ancestors, dimensions_in, evaluate
 from runner.graph.nodes import value
+from runner.graph.ops.tokens import ValidRows
+from runner.graph.sizes import fixed
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS, WEIGHTS_SCOPE
 from runner.tuning import ab_benchmark as ab
 from runner.tuning.trial_builder import TrialBuilder
@@ -86,7 +90,7 @@ class Microbenchmark:
         given = {name: array for name, array in stored.items() if name in needed}
         given |= {name: array.copy() for name, array in self._inputs.items()}
         precision = None if self._builder.default.rewritten.gemm_dtype == "float32" else torch.float32
-        values = evaluate(nodes, {name: to_torch(array) for name, array in given.items()}, precision)
+        values = evaluate(nodes, {name: to_torch(array) for name, array in given.items()}, precision, _without_padding)
         return [tensor.to(value(node).dtype).contiguous() for node, tensor in zip(nodes, values, strict=True)]
 
     def _module(self, config: KernelConfig) -> str:
@@ -114,3 +118,10 @@ class Microbenchmark:
         parameters = ", ".join(f"%{name}: {types[name]}" for name in types if name.startswith("input"))
         head = f"func.func @{ENTRY_POINT}({parameters}) -> {result} {{"
         return "\n".join([*declared, head, *body, f"return %result{self._repetitions} : {result}", "}"])
+
+
+def _without_padding(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls an op of the graph so that every token counts, because the rows that a kernel skips cannot be compared."""
+    if isinstance(op, ValidRows):
+        args[0].fill_(fixed(op.length))  # Attention reads this same tensor of lengths.
+    return op(*args, **kwargs)

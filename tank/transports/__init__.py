@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from tank import packages
 from tank.config import RemoteSettings
 from tank.transport import Transport
 
 
+@packages.explained()
 def transport_for(settings: RemoteSettings) -> Transport:
     if settings.url.startswith("gs://"):
         from tank.transports.gcs import GcsTransport

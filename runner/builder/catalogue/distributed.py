@@ -70,4 +70,4 @@ def _store_result(name: str, listing: CatalogueModel, result: _BuildResult, opti
                 store.receive(path, hash_file(path))
         entries = {manifest.digest: store.record(manifest) for manifest in result.manifests}
     publish.link(job, listing, result.model.key)
-    return LoadedModel(Artifact.of(entries[result.model.digest]), job.options, "miss")
+    return LoadedModel(Artifact.of(entries[result.model.digest]), job.options, "miss", is_in_tank=True)

@@ -62,7 +62,7 @@ def job_for(name: str, listing: CatalogueModel, options: Options) -> Job:
 
 
 def refuse_unfit(name: str, options: Options) -> None:
-    if given := sorted(options.given & resolve.EXAMPLE_FLAGS):
+    if given := sorted(options.given & resolve.EXAMPLE_FLAGS) + ["skip_padding"] * bool(options.skip_padding):
         raise UsageError(f"--{given[0]} would change what {name} means.\nList the model in a catalogue of your own.")
     if not options.verify:
         raise UsageError("A named entry holds the original's outputs.\nLeave out --no-verify.")

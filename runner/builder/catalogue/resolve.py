@@ -80,7 +80,8 @@ def _job_for_name(name: str, arguments: Arguments, options: Options, is_local: b
     is_here = bool(listing and listing.path and os.path.exists(listing.path))
     listed = source_of(listing, options) if listing and (is_here or not listing.path) else None
     lookup = Lookup.open(name.lower(), options, is_local=is_local)
-    entry = _find_entry(lookup, listing, is_as_stored) if not listed or (is_as_stored and not is_here) else None
+    may_use_entry = not listed or (is_as_stored and not is_here and not options.skip_padding)
+    entry = _find_entry(lookup, listing, is_as_stored) if may_use_entry else None
     published = _published(entry, options) if entry and is_as_stored else []
     tags = listing.listing.tags if listing else ()
     if entry and (names.linked(entry, "portable") or not listed):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from runner.codegen.kernels.emitter import Kernel, Memory, Offset, Register, Vector
+from runner.codegen.kernels.emitter import Index, Kernel, Memory, Offset, Register, Vector
 from runner.graph.sizes import Size
 
 
@@ -88,6 +88,15 @@ class IntBuffer(Memory):
         else:
             operands = f"{self._at(offset)}, {k.first_lanes(count)}, {vector}"
             k.line(f"vector.maskedstore {operands} : {self.type}, {k.mask_type}, {vector.type}")
+
+    def load_index(self, offset: Offset) -> Index:
+        k = self.kernel
+        return Index(k, k.op(f"arith.index_cast {self._element(offset)} : i32 to index"))
+
+    def store_index(self, offset: Offset, number: Offset) -> None:
+        k = self.kernel
+        word = k.op(f"arith.index_cast {k.index(number)} : index to i32")
+        k.line(f"memref.store {word}, {self._at(offset)} : {self.type}")
 
     def load_bytes(self, offset: Offset, words: int) -> IntVector:
         """Loads one unsigned byte into each lane. The lanes past those words repeat the last byte."""

@@ -113,6 +113,7 @@ def _refuse_contradictions(options: Options) -> None:
         ("--disable_quant", f"--dtype {options.dtype}"): options.disable_quant and is_eight_bit,
         ("--compile_export_mode disabled", "8 bits"): options.compile_export_mode == "disabled" and is_eight_bit,
         ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and is_sync,
+        ("--numa-node-id", "--mmap"): options.numa_node_id >= 0 and options.mmap,
         ("--quick-select", "--tuning-level 1"): options.quick_select and options.tuning_level,
         ("--disable_inductor_tuning_flags", "searching or a tuning file"): options.disable_inductor_tuning_flags
         and any((options.tuning_level, options.model_config_path, options.import_algo_file, options.export_algo_file)),

@@ -53,6 +53,9 @@ class Options(TankOptions):
         "how int8 finds activation ranges: dynamic or calibrated (default: calibrated if there are --inputs)", BUILD,
         metavar="HOW", keyed=True)
     quant_file: str | None = flag(None, text, "a JSON file of int8 ranges and precisions", BUILD, metavar="FILE")
+    skip_padding: bool | None = flag(
+        None, boolean, "return zeros at padded positions, to save their work (default: skip it only if it is unseen)",
+        BUILD, keyed=True)
     target: str | None = flag(
         None, text, "compile for x86-64-v3, aarch64, an LLVM CPU name, sm_90, pascal, ... (default: the device)", BUILD,
         metavar="TARGET", keyed=True)
@@ -139,6 +142,9 @@ class Options(TankOptions):
         None, integer(1, 64), "the number of CPU threads, also --threads (default: the usable cores)", RUN, metavar="N",
         aliases=("threads",), shared=True)
     numa_node_id: int = flag(-1, integer(-1, 1023), "run on this NUMA node, with its memory", RUN, metavar="N")
+    mmap: bool | None = flag(
+        None, boolean, "map the weights, so that processes share one copy (default: from the tank, and not a bundle)",
+        RUN)
     device_allocator: tuple[str, ...] = flag(
         ("caching",), parsers.allocators,
         "how to allocate buffers: caching reuses freed ones, and debug helps to find memory bugs; or both", RUN,

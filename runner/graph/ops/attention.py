@@ -41,6 +41,9 @@ class Attention(FusedOp):
     """If true, a mask value of `FILL` or less replaces its score, as in `masked_fill`, and so hides a NaN."""
     is_guarded: bool = False
     """If true, a query whose softmax is NaN gets zeros."""
+    skips_padding: bool = False
+    """If true, the last operand has each sequence's length. No query before that position may see a key after it, and
+    the results from it on are undefined."""
 
     @property
     def shape(self) -> Shape:

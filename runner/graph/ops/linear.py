@@ -26,6 +26,8 @@ class Linear(EpilogueOp):
     N: int
     K: int
     packing: Packing = Packing()
+    skips_padding: bool = False
+    """If true, the operand after the weight is a `ValidRows` table, and the result's other rows are undefined."""
 
     @property
     def shape(self) -> Shape:
@@ -38,7 +40,7 @@ class Linear(EpilogueOp):
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, packed, *extra = operands
         weight = panels.unpack(packed, self.N)[0].to(x.dtype)
-        return self.epilogue.reference(x @ weight.T, extra)
+        return self.epilogue.reference(x @ weight.T, extra[self.skips_padding :])
 
 
 def recognize(graph: Graph) -> None:

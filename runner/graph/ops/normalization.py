@@ -23,6 +23,8 @@ class LayerNorm(EpilogueOp):
     rows: Size
     columns: int
     epsilon: float
+    skips_padding: bool = False
+    """If true, the operand after x is a `ValidRows` table, and the result's other rows are undefined."""
     is_centred: ClassVar[bool] = True
 
     @property
@@ -36,7 +38,7 @@ class LayerNorm(EpilogueOp):
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, *extra = operands
         norm = torch.layer_norm if self.is_centred else torch.rms_norm
-        return self.epilogue.reference(norm(x, [self.columns], eps=self.epsilon), extra)
+        return self.epilogue.reference(norm(x, [self.columns], eps=self.epsilon), extra[self.skips_padding :])
 
 
 @dataclass(frozen=True)

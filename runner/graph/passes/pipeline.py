@@ -25,6 +25,7 @@ from runner.graph.passes import (
     indices,
     layout,
     narrowing,
+    padding,
     precision,
     projections,
     requantization,
@@ -114,6 +115,8 @@ def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[convolutions.A
         layout.sink_permutes(graph)
 
     views.simplify(graph)
+    if recipe.has("padding"):
+        padding.skip(graph)
     if recipe.has("epilogues"):
         epilogues.fuse(graph)
         views.simplify(graph)

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-import jinja2
-
 from runner.perf.bench.results import OURS, Benchmark
 from runner.perf.dispatches.results import Profile
 from runner.perf.report import charts, figures, text
@@ -29,6 +27,8 @@ class Section:
 
 
 def render(sections: Sequence[Section]) -> bytes:
+    import jinja2
+
     template, style, script = (
         resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )

@@ -19,6 +19,7 @@ _SCALES = {LARGE: 2.0**8, SMALL: 2.0**-10}
 # A nearly constant input is like a scanned page, with one background value and a dark line now and then. Its noise
 # keeps the variance above zero, but is too faint to make the rounding errors of a long sum cancel.
 _BACKGROUND, _LINE, _LINE_EVERY, _NOISE = 0.7, 0.1, 50, 2.0**-10
+_PADDED_QUARTERS = (1, 2, 0, 3)
 
 
 def random_case(specs: Sequence[TensorSpec], example: Sequence[Array], seed: int) -> list[Array]:
@@ -93,9 +94,14 @@ def _nearly_constant(spec: TensorSpec, array: Array, generator: np.random.Genera
 
 
 def _padded(mask: Array) -> Array:
-    """Pads the last quarter of a mask with the opposite of its first value, since no model pads the first position."""
-    if mask.ndim == 0 or mask.shape[-1] < 2:
+    """Pads the rows of a mask by a quarter, a half and so on in turn, as in a batch of sentences of mixed length.
+
+    The padding is the opposite of the mask's first value, since no model pads the first position.
+    """
+    if mask.ndim == 0 or (length := mask.shape[-1]) < 2:
         return mask
     padded = mask.copy()
-    padded[..., -max(1, mask.shape[-1] // 4) :] = not mask.flat[0]
+    for number, row in enumerate(padded if mask.ndim > 1 else [padded]):
+        quarters = _PADDED_QUARTERS[number % len(_PADDED_QUARTERS)]
+        row[..., length - max(min(1, quarters), length * quarters // 4) :] = not mask.flat[0]
     return padded

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import runner
-from runner.runtime import cores, transfers
+from runner.runtime import cores, devices, transfers
 from tests.support import mlp, python
 
 linux_only = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads in /proc")
@@ -85,7 +85,7 @@ def test_the_caching_allocator_reuses_a_results_memory():
 
 
 def test_the_debug_allocator_fills_new_buffers_with_a_pattern(bundle):
-    allocator = runner.load(bundle, device_allocator="debug")._loaded._session._executor._transfer._allocator
+    allocator = devices.get(runner.load(bundle, device_allocator="debug")._loaded.settings).allocator
     buffer = allocator.allocate_buffer(transfers._HOST, transfers._MAPPED, 64)
     assert set(buffer.map().asarray((64,), np.dtype(np.uint8))) == {0xCD}
 

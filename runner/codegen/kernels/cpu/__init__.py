@@ -14,6 +14,7 @@ from runner.codegen.kernels.cpu import (
     quantized_window,
     reductions,
     rotary,
+    tokens,
     window,
     winograd,
 )
@@ -30,6 +31,7 @@ from runner.graph.ops.pooling import MaxPool
 from runner.graph.ops.quantized import Dequantize, Quantize, QuantizedDepthwise, QuantizedMaxPool
 from runner.graph.ops.reductions import BatchedProduct, RunningSum, Softmax, Sum
 from runner.graph.ops.rotary import Rotary
+from runner.graph.ops.tokens import ValidRows
 from runner.graph.ops.winograd import WinogradInput, WinogradOutput
 
 GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = {
@@ -50,6 +52,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     RunningSum: reductions.cumsum,
     Softmax: reductions.softmax,
     Sum: reductions.reduce_sum,
+    ValidRows: tokens.valid_rows,
     WinogradInput: winograd.transform_input,
     WinogradOutput: winograd.transform_output,
 }

@@ -18,6 +18,7 @@ from runner.codegen.kernels.cpu import decoding
 from runner.codegen.kernels.cpu.tiles import RowTiles, add_outer_product, portion, sweep, tiles_of
 from runner.codegen.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, Vector, ceil_div, unravel
 from runner.codegen.kernels.functions import at_least, exp
+from runner.codegen.kernels.integers import IntBuffer
 from runner.core import schedules
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.attention import Attention
@@ -37,6 +38,7 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
     batches, queries, heads, _ = op.shape
     q, key, value = (k.bind(view.extent) for view in (op.query, op.key, op.value))
     mask = k.bind(op.mask.extent) if op.mask else None
+    lengths = IntBuffer.bind(k, batches) if op.skips_padding else None
     result = k.bind(op.size)
     key_block = k.knobs("key_block", _KEY_BLOCK, (60, 120))
     scratch_rows = fixed(op.key.shape[3]) + key_block + fixed(op.value.shape[3]) + 1
@@ -47,11 +49,17 @@ def attention(k: Kernel, op: Attention, unit: VectorUnit) -> None:
     task, counts = _AttentionTask(k, op, (height, width), key_block), (batches, heads, ceil_div(queries, width))
     with k.loop(*portion(k, product(counts), product(counts))) as number:
         task.batch, task.head, tile = unravel(number, counts)
-        # The last tile overlaps the one before it rather than hang over the edge, and stores only its own queries.
-        task.first = k.max(0, k.min(tile * width, queries - width))
-        task.load_queries(q)
-        task.attend(key, value, mask)
-        task.store_results(result, 0 if queries % width == 0 else tile * width - task.first)
+        length = lengths.load_index(task.batch) if lengths else queries
+
+        def compute() -> None:
+            # The last tile overlaps the one before it rather than hang over the edge, and stores only its own queries.
+            task.first = k.max(0, k.min(tile * width, length - width))
+            task.cover(length, length if lengths else op.key.shape[2])
+            task.load_queries(q)
+            task.attend(key, value, mask)
+            task.store_results(result, 0 if length % width == 0 else tile * width - task.first)
+
+        k.branch(k.less(tile * width, length) if lengths else True, compute)
 
 
 def _default_tile(op: Attention, unit: VectorUnit) -> tuple[int, int]:
@@ -73,12 +81,17 @@ class _AttentionTask:
 
     def __init__(self, k: Kernel, op: Attention, tile: tuple[int, int], key_block: int) -> None:
         self.k, self.op, (self.mr, self.width), self.key_block = k, op, tile, key_block
-        self.queries, self.keys = k.min(self.width, op.query.shape[2]), op.key.shape[2]
-        self.counts = [k.min(k.lanes, self.queries - lane) for lane in range(0, self.width, k.lanes)]
         self.features, self.value_features = fixed(op.key.shape[3]), fixed(op.value.shape[3])
         self.q = k.scratch(self.features * self.width)
-        self.scores = k.scratch((min(self.keys, key_block) if isinstance(self.keys, int) else key_block) * self.width)
+        keys = op.key.shape[2]
+        self.scores = k.scratch((min(keys, key_block) if isinstance(keys, int) else key_block) * self.width)
         self.out, self.maxima = k.scratch(self.value_features * self.width), k.scratch(self.width)
+
+    def cover(self, queries: Offset, keys: Offset) -> None:
+        """Sets how many queries and keys this task's sequence has."""
+        k = self.k
+        self.queries, self.keys = k.min(self.width, queries), keys
+        self.counts = [k.min(k.lanes, self.queries - lane) for lane in range(0, self.width, k.lanes)]
 
     def start(self, view: View) -> Offset:
         """Returns the offset of this task's head in the view. Grouped query heads share a key head."""

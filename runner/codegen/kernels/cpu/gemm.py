@@ -25,6 +25,7 @@ from runner.codegen.kernels.cpu.microkernels.contract import Microkernel
 from runner.codegen.kernels.cpu.microkernels.fma import Fma
 from runner.codegen.kernels.cpu.quantized import QuantizedResults
 from runner.codegen.kernels.cpu.tiles import RowTiles, add_outer_product, lane_counts, portion, sweep
+from runner.codegen.kernels.cpu.tokens import Rows
 from runner.codegen.kernels.emitter import ELEMENTS, Kernel, Offset, R, Vector, ceil_div, unravel
 from runner.codegen.kernels.results import Results
 from runner.codegen.kernels.summation import summing_loop
@@ -69,15 +70,16 @@ class Gemm(ABC, Generic[R]):
     max_serial_k: int
     """An accumulator takes at most this many steps. A longer sum is taken in blocks."""
 
-    def __init__(self, microkernel: Microkernel[R], shape: GemmShape) -> None:
+    def __init__(self, microkernel: Microkernel[R], shape: GemmShape, *, skips_padding: bool = False) -> None:
         k, self.microkernel = microkernel.k, microkernel
         schedule = choose_schedule(shape, replace(microkernel.unit, tile=microkernel.tile), k.knobs)
         self.k, self.shape, self.schedule = k, shape, schedule
         self.group_size = panel_count(shape.N) * PANEL * shape.K
         self.a = microkernel.bind(shape.input_size, "f32")
         self.b = microkernel.bind(shape.groups * self.group_size, shape.element)
+        self.rows = Rows(k, shape.M, skips_padding=skips_padding)
 
-        self.row_tiles = RowTiles(shape.M, schedule.mr)
+        self.row_tiles = RowTiles(self.rows.count, schedule.mr)
         self.nr = schedule.nr_vectors * k.lanes
         # K is walked in contiguous chunks. Both a K block and a run are a whole number of them.
         self.chunk = _largest_divisor(shape.run_length, schedule.kc)
@@ -93,9 +95,10 @@ class Gemm(ABC, Generic[R]):
 
     def emit(self) -> None:
         k, shape, mc_tiles = self.k, self.shape, self.schedule.mc_tiles
-        row_tiles, column_tiles = ceil_div(shape.M, self.schedule.mr), ceil_div(shape.N, self.nr)
+        row_tiles, column_tiles = ceil_div(self.rows.count, self.schedule.mr), ceil_div(shape.N, self.nr)
+        tiles = shape.groups * ceil_div(shape.M, self.schedule.mr) * column_tiles
         work = shape.groups * shape.M * shape.N * shape.K
-        first, stop = portion(k, shape.groups * row_tiles * column_tiles, work // _MULTIPLY_ADDS_PER_TASK)
+        first, stop = portion(k, tiles, work // _MULTIPLY_ADDS_PER_TASK, shape.groups * row_tiles * column_tiles)
         m_blocks = ceil_div(row_tiles, mc_tiles)
 
         def m_block_of(tile: Offset) -> Offset:
@@ -142,13 +145,14 @@ class Gemm(ABC, Generic[R]):
         k, shape = self.k, self.shape
         first_column = self.group * shape.N + column
         columns = [(first_column + j * k.lanes, count) for j, count in enumerate(counts)]
-        places = [(at_row, *at_columns) for at_row in [row + i for i in range(mr)] for at_columns in columns]
+        rows = [self.rows[row + i] for i in range(mr)]
+        places = [(at_row, *at_columns) for at_row in rows for at_columns in columns]
         acc = [self.microkernel.zero()] * len(places)
 
         vectors_per_panel = max(1, PANEL // k.lanes)
         for at_row, at_column, _ in places[::vectors_per_panel] if self.schedule.prefetches_results else ():
             self.results.prefetch(at_row, at_column)
-        row_starts = [shape.row_start(self.group, row + i) for i in range(mr)]
+        row_starts = [shape.row_start(self.group, at_row) for at_row in rows]
         vectors = [j * k.lanes // PANEL * shape.K * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
         panels = vectors[::vectors_per_panel]
         # Each row tile prefetches its share of the next weights, so that no tile waits for memory.
@@ -189,7 +193,7 @@ class _FloatGemm(Gemm[Vector]):
     max_serial_k = 768
 
     def __init__(self, microkernel: Microkernel[Vector], shape: GemmShape, op: Linear | Convolution) -> None:
-        super().__init__(microkernel, shape)
+        super().__init__(microkernel, shape, skips_padding=isinstance(op, Linear) and op.skips_padding)
         self.results = Results(self.k, op)
 
     def store(self, k_block: Offset, places: list[Place], acc: list[Vector]) -> None:

@@ -7,6 +7,7 @@ from functools import reduce
 from operator import add
 
 from runner.codegen.kernels.cpu.tiles import lane_counts, share, sweep
+from runner.codegen.kernels.cpu.tokens import Rows
 from runner.codegen.kernels.emitter import Kernel, Offset, Vector
 from runner.codegen.kernels.functions import sqrt
 from runner.codegen.kernels.results import Results
@@ -18,9 +19,10 @@ _BLOCK_STEPS = 32
 
 
 def layer_norm(k: Kernel, op: LayerNorm, unit: VectorUnit) -> None:
-    x, results = k.bind(op.size), Results(k, op)
+    x, rows, results = k.bind(op.size), Rows(k, op.rows, skips_padding=op.skips_padding), Results(k, op)
 
-    with k.loop(*share(k, op.rows, op.columns)) as row:
+    with k.loop(*share(k, op.rows, op.columns, rows.count)) as number:
+        row = rows[number]
 
         def average(term: Callable[[Vector], Vector]) -> Vector:
             totals = [k.vector(0.0)] * _CHAINS

@@ -29,16 +29,17 @@ def tiles_of(unit: VectorUnit) -> list[tuple[int, int]]:
     return [((registers - vectors) // vectors, vectors) for vectors in (2, 3, 4, 6) if registers >= 3 * vectors]
 
 
-def share(k: Kernel, items: Size, elements_each: Size) -> tuple[Offset, Offset]:
+def share(k: Kernel, items: Size, elements_each: Size, actual: Offset | None = None) -> tuple[Offset, Offset]:
     """Returns this task's range of the items, for a kernel that is bound by memory."""
-    return portion(k, items, items * elements_each // _ELEMENTS_PER_TASK)
+    return portion(k, items, items * elements_each // _ELEMENTS_PER_TASK, actual)
 
 
-def portion(k: Kernel, items: Size, max_tasks: Size) -> tuple[Offset, Offset]:
+def portion(k: Kernel, items: Size, max_tasks: Size, actual: Offset | None = None) -> tuple[Offset, Offset]:
     """Divides the items among the dispatch's tasks, and returns this task's range.
 
     Each worker has one stretch of them, in tasks of a half, a quarter and so on. So a worker mostly streams through
     adjacent memory, and yet one that is held up loses its last tasks to the others, and all end together.
+    If the kernel learns only as it runs that there are fewer items, `actual` is their number.
     """
     most = smaller(items, larger(1, max_tasks))
     rounds = k.knobs("rounds", _MAX_ROUNDS, (n for n in (1, 3) if not isinstance(most, int) or most >> n))
@@ -49,7 +50,8 @@ def portion(k: Kernel, items: Size, max_tasks: Size) -> tuple[Offset, Offset]:
     left = whole >> turn  # This much of the stretch remains when the task starts.
     end = (stretch + 1) * whole
     first, stop = end - left, end - k.pick(k.less(turn + 1, turns), left // 2, 0)
-    return first * items // (stretches * whole), stop * items // (stretches * whole)
+    count = items if actual is None else actual
+    return first * count // (stretches * whole), stop * count // (stretches * whole)
 
 
 def sweep(

@@ -1,0 +1,1 @@
+"""Puts compiled models inside the objects that users already hold."""

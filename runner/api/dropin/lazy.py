@@ -1,0 +1,103 @@
+"""Compiles a method of a module when it is first called, with that call as the example."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from runner.api.models import compile_or_load
+from runner.core.interface.signature import by_name
+from runner.core.interface.tree import flatten, replace_tensors
+from runner.core.options.table import Options
+from runner.errors import UsageError
+from runner.frontend import examples, padding
+from runner.frontend.arguments import Arguments
+from runner.frontend.watch import ModuleWatcher
+from runner.runtime.model import CompiledModel
+
+_Shapes = Sequence[Sequence[int]]
+
+
+class LazyMethod:
+    """Keeps a build for each kind of call. Usually there is one, whose batch size and length are dynamic.
+
+    With `hides_padding`, nothing that uses the results looks at their padded positions.
+    """
+
+    def __init__(self, module: torch.nn.Module, name: str, options: Options, *, hides_padding: bool) -> None:
+        self._module, self._name, self._options, self._hides_padding = module, name, options, hides_padding
+        self._method = module if name == "forward" else getattr(module, name)
+        self._positional = examples.positional_names(self._method)
+        # A key-value cache is of use only for generation, and returning it would cost time.
+        self._settings = {"use_cache": False} if "use_cache" in examples.default_values(self._method) else {}
+        self._builds: dict[object, list[CompiledModel]] = {}
+        self._watcher, self._lock = ModuleWatcher(module), threading.Lock()
+
+    @property
+    def builds(self) -> list[CompiledModel]:
+        return [build for builds in list(self._builds.values()) for build in builds]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # A pipeline passes its keywords in an order that differs from one process to the next.
+        named = dict(sorted((self._settings | by_name(self._positional, args, kwargs)).items()))
+        leaves: dict[str, Any] = {}
+        trees = tuple((name, flatten(item, name, leaves, {})) for name, item in named.items())
+        kind, shapes = (trees, *(x.dtype for x in leaves.values())), [x.shape for x in leaves.values()]
+        if self._watcher.has_changed() or not (build := self._find(kind, shapes)):
+            with self._lock:
+                if self._watcher.has_changed():
+                    self._builds, self._watcher = {}, ModuleWatcher(self._module)
+                build = self._find(kind, shapes) or self._compile(kind, named, leaves)
+        return _on_device_of(leaves, build(**named))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the module and not the builds, which another process finds in the tank."""
+        return _revived, (self._module, self._name, self._options, self._hides_padding)
+
+    def _find(self, kind: object, shapes: _Shapes) -> CompiledModel | None:
+        return next((build for build in self._builds.get(kind, ()) if _accepts(build, shapes)), None)
+
+    def _compile(self, kind: object, named: Mapping[str, Any], leaves: Mapping[str, Any]) -> CompiledModel:
+        """Builds for this call. An axis whose size an earlier build had fixed, such as an image's side, now varies."""
+        varying = frozenset(
+            (spec.name, axis)
+            for build in self._builds.get(kind, ())
+            for spec in build.signature.inputs
+            for axis, (earlier, size) in enumerate(zip(spec.shape, leaves[spec.name].shape, strict=False))
+            if earlier != size
+        )
+        options, mask = self._options, leaves.get(padding.MASK)
+        if mask is None or mask.ndim != 2:
+            options = replace(options, skip_padding=False if options.skip_padding is False else None)
+        elif self._hides_padding and options.skip_padding is None:
+            options = replace(options, skip_padding=True)
+        arguments = Arguments((), named, varying=varying, accepts_any_example=True)
+        with torch.inference_mode(False):
+            build = CompiledModel(compile_or_load(self._method, arguments, options).model)
+        self._builds.setdefault(kind, []).append(build)
+        return build
+
+
+def _revived(module: torch.nn.Module, name: str, options: Options, hides_padding: bool) -> LazyMethod:
+    return LazyMethod(module, name, options, hides_padding=hides_padding)
+
+
+def _accepts(build: CompiledModel, shapes: _Shapes) -> bool:
+    try:
+        build.signature.dimensions_of(shapes)
+    except UsageError:
+        return False
+    return True
+
+
+def _on_device_of(inputs: Mapping[str, Any], result: Any) -> Any:
+    """Moves the results to a GPU that the inputs are on, as the original's would be, whichever device computed them."""
+    if (like := next((x for x in inputs.values() if not getattr(x, "is_cpu", True)), None)) is None:
+        return result
+    outputs: dict[str, Any] = {}
+    flatten(result, "", outputs, {})
+    return replace_tensors(result, (x.to(like.device) for x in outputs.values()))

@@ -1,0 +1,106 @@
+"""Copies a sentence-transformers model or a transformers pipeline, and compiles the transformers models inside it.
+
+Tokenizing, pooling and all other code of those libraries stay as they are.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from runner.api.dropin.lazy import LazyMethod
+from runner.api.dropin.module import CompiledModule
+from runner.api.modes import refuse_other_modes
+from runner.core.options.table import FLAGS, MODEL, Options
+from runner.errors import UsageError
+from runner.frontend.arguments import Arguments
+from runner.frontend.resolve import derives_from
+
+_FLAGS_THAT_APPLY = ("seed", "dynamic")
+# These classes get a result for each token, and use none at a padded position. A subclass might.
+_IGNORE_PADDING = {
+    ("sentence_transformers", "Pooling"),
+    ("transformers", "FillMaskPipeline"),
+    ("transformers", "TokenClassificationPipeline"),
+}
+
+
+def compiled_copy(holder: Any, example: Arguments, options: Options) -> Any:
+    """Returns an object of the same class, which shares nothing with `holder` but the memory of its models' weights."""
+    _check(holder, example, options)
+    if not (models := list(_models_in(holder))):
+        raise UsageError(
+            f"This {type(holder).__name__} holds no PyTorch model of transformers, so there is nothing to compile.\n"
+            "If it was loaded with another back end, load it with the default one."
+        )
+    replacements: dict[int, Any] = {}
+    for owner, model in models:
+        own, settings = _sharing_weights(model).eval(), _with_defaults(options, model)
+        hides_padding = _class_of(_next_after(owner, holder)) in _IGNORE_PADDING
+        methods = {name: LazyMethod(own, name, settings, hides_padding=hides_padding) for name in _methods_of(owner)}
+        replacements[id(model)] = CompiledModule(methods, own)
+    clone = copy.deepcopy(holder, replacements)
+    if not example.is_empty:
+        clone(*example.args, **example.kwargs)
+    return clone
+
+
+def _check(holder: Any, example: Arguments, options: Options) -> None:
+    refuse_other_modes(options)
+    kind = type(holder).__name__
+    given = [
+        f"--{name}" for name in sorted(options.given) if FLAGS[name].group == MODEL and name not in _FLAGS_THAT_APPLY
+    ]
+    if given := given + ["dynamic_shapes"] * (example.dynamic_shapes is not None):
+        raise UsageError(f"A {kind} makes its model's inputs itself.\nLeave out {given[0]}.")
+    if getattr(holder, "_pipeline_calls_generate", False) and holder.model.can_generate():
+        raise UsageError(
+            f"A {kind} generates its result step by step, which tankrun cannot compile.\nRun it in PyTorch."
+        )
+
+
+def _models_in(owner: Any) -> Iterator[tuple[Any, torch.nn.Module]]:
+    """Yields the outermost models of transformers, each with the object that calls it."""
+    for part in owner.children() if isinstance(owner, torch.nn.Module) else vars(owner).values():
+        if isinstance(part, CompiledModule):
+            raise UsageError("This object is already compiled.\nCompile the original again.")
+        if derives_from(part, "transformers", "PreTrainedModel") or derives_from(part, "peft", "PeftModel"):
+            yield owner, part
+        elif isinstance(part, torch.nn.Module):
+            yield from _models_in(part)
+
+
+def _methods_of(owner: Any) -> set[str]:
+    """Returns the names of the model's methods that its owner calls. A model of text and images has one for each."""
+    return {"forward", *(modality["method"] for modality in getattr(owner, "modality_config", {}).values())}
+
+
+def _next_after(owner: Any, holder: Any) -> Any:
+    """Returns the object that makes use of a model's results: a pipeline itself, or the next module of a sequence."""
+    modules = holder.modules() if isinstance(holder, torch.nn.Module) else ()
+    pairs = (pair for part in modules if isinstance(part, torch.nn.Sequential) for pair in itertools.pairwise(part))
+    return next((after for before, after in pairs if before is owner), holder)
+
+
+def _class_of(value: Any) -> tuple[str, str]:
+    return type(value).__module__.partition(".")[0], type(value).__name__
+
+
+def _sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
+    """Copies a module, with new tensors over the same memory. So its mode, config and dtype are its own."""
+    with torch.inference_mode(False):
+        tensors: dict[int, Any] = {id(x): x.detach() for x in model.buffers()}
+        tensors |= {id(x): torch.nn.Parameter(x.detach(), requires_grad=False) for x in model.parameters()}
+        return copy.deepcopy(model, tensors)
+
+
+def _with_defaults(options: Options, model: Any) -> Options:
+    """Makes the build dynamic, and for the GPU that the model is on, unless the user has chosen otherwise."""
+    is_on_gpu = model.device.type == "cuda" and options.given.isdisjoint({"device", "target"})
+    device = str(model.device) if is_on_gpu else options.device
+    return replace(options, device=device, dynamic=options.dynamic or "dynamic" not in options.given)

@@ -1,0 +1,65 @@
+"""Keeps a program's executors, and gives one to each call. They all share one copy of the weights."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from runner.runtime.cuda.graph_executor import CudaGraphExecutor
+from runner.runtime.devices import DeviceSettings
+from runner.runtime.scheduling import Slot, scheduler_for
+from runner.runtime.vm_executor import VmExecutor
+
+Executor: TypeAlias = VmExecutor | CudaGraphExecutor
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+class SerialPool:
+    """Has one executor, for which calls take turns. A GPU needs this, since each executor would upload the weights."""
+
+    def __init__(self, settings: DeviceSettings, load: Callable[[Slot], Executor]) -> None:
+        self.executor, self._lock = load((settings, 0)), threading.Lock()
+
+    def invoke(self, shapes: Shapes, inputs: list[Any], like: Any) -> list[Any]:
+        with self._lock:
+            return self.executor.invoke(shapes, inputs, like)
+
+    def capture(self, shapes: Shapes, inputs: list[Any], like: Any) -> list[Any]:
+        """Adds the call to the CUDA graph that the caller is capturing."""
+        assert isinstance(self.executor, CudaGraphExecutor)
+        with self._lock:
+            return self.executor.capture(shapes, inputs, like)
+
+
+class ConcurrentPool:
+    """Runs calls at once on the CPU. It loads another executor whenever a call finds none idle on its device."""
+
+    def __init__(self, settings: DeviceSettings, load: Callable[[Slot], Executor]) -> None:
+        self._load, self._scheduler = load, scheduler_for(settings)
+        self._home: Slot = (settings, 0)
+        self._idle = collections.defaultdict[Slot, list[Executor]](list, {self._home: [load(self._home)]})
+        # The scheduler is told how large a call is, from the size of its inputs and the speed of the last call.
+        self._core_s_per_element = 1e-6
+
+    def invoke(self, shapes: Shapes, inputs: list[Any], like: Any) -> list[Any]:
+        if not self._scheduler:
+            return self._invoke_on(self._home, shapes, inputs)
+        elements = 1 + sum([array.size for array in inputs])
+        lease = self._scheduler.acquire(elements * self._core_s_per_element)
+        try:
+            return self._invoke_on(lease.slot, shapes, inputs)
+        finally:
+            self._core_s_per_element = self._scheduler.release(lease) / elements
+
+    def _invoke_on(self, slot: Slot, shapes: Shapes, inputs: list[Any]) -> list[Any]:
+        idle = self._idle[slot]
+        try:
+            executor = idle.pop()
+        except IndexError:
+            executor = self._load(slot)
+        try:
+            return executor.invoke(shapes, inputs, None)
+        finally:
+            idle.append(executor)
