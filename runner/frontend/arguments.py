@@ -16,6 +16,8 @@ class Arguments:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     fills: Mapping[str, int] = field(default_factory=dict)
     """Later calls may leave out these keywords. See `Signature.fills`."""
+    optional: frozenset[str] = frozenset()
+    """Later calls may leave out these keywords if they are constants, which then have the example's values."""
     fixed: frozenset[str] = frozenset()
     """The model is valid only for the example's values of these tensors. See `TensorSpec.fixed`."""
     dynamic_shapes: Any = None

@@ -84,6 +84,7 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
     )
 
     defaults = {name: text for name, value in examples.default_values(model).items() if (text := literal(value))}
+    defaults |= {name: trees[name].text for name in sorted(arguments.optional) if trees[name].kind == "constant"}
     signature = Signature(positional, tuple(trees.items()), inputs, Tree("tensor"), (), defaults, dict(arguments.fills))
     axes = DynamicAxes.of(arguments, signature, automatic=options.dynamic)
     signature = axes.name_in(signature)

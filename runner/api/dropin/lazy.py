@@ -42,8 +42,9 @@ class LazyMethod:
         return [build for builds in list(self._builds.values()) for build in builds]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # A pipeline passes its keywords in an order that differs from one process to the next.
-        named = dict(sorted((self._settings | by_name(self._positional, args, kwargs)).items()))
+        # A pipeline passes its keywords in an order that differs from one process to the next, and so would the key.
+        given = self._settings | by_name(self._positional, args, kwargs)
+        named = {name: given.pop(name) for name in self._positional if name in given} | dict(sorted(given.items()))
         leaves: dict[str, Any] = {}
         trees = tuple((name, flatten(item, name, leaves, {})) for name, item in named.items())
         kind, shapes = (trees, *(x.dtype for x in leaves.values())), [x.shape for x in leaves.values()]
@@ -75,7 +76,7 @@ class LazyMethod:
             options = replace(options, skip_padding=False if options.skip_padding is False else None)
         elif self._hides_padding and options.skip_padding is None:
             options = replace(options, skip_padding=True)
-        arguments = Arguments((), named, varying=varying, accepts_any_example=True)
+        arguments = Arguments((), named, optional=frozenset(named), varying=varying, accepts_any_example=True)
         with torch.inference_mode(False):
             build = CompiledModel(compile_or_load(self._method, arguments, options).model)
         self._builds.setdefault(kind, []).append(build)

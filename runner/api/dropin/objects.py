@@ -21,7 +21,7 @@ from runner.errors import UsageError
 from runner.frontend.arguments import Arguments
 from runner.frontend.resolve import derives_from
 
-_FLAGS_THAT_APPLY = ("seed", "dynamic")
+_FLAGS_THAT_APPLY = {"seed", "dynamic"}
 # These classes get a result for each token, and use none at a padded position. A subclass might.
 _IGNORE_PADDING = {
     ("sentence_transformers", "Pooling"),
@@ -53,9 +53,7 @@ def compiled_copy(holder: Any, example: Arguments, options: Options) -> Any:
 def _check(holder: Any, example: Arguments, options: Options) -> None:
     refuse_other_modes(options)
     kind = type(holder).__name__
-    given = [
-        f"--{name}" for name in sorted(options.given) if FLAGS[name].group == MODEL and name not in _FLAGS_THAT_APPLY
-    ]
+    given = [f"--{name}" for name in sorted(options.given - _FLAGS_THAT_APPLY) if FLAGS[name].group == MODEL]
     if given := given + ["dynamic_shapes"] * (example.dynamic_shapes is not None):
         raise UsageError(f"A {kind} makes its model's inputs itself.\nLeave out {given[0]}.")
     if getattr(holder, "_pipeline_calls_generate", False) and holder.model.can_generate():

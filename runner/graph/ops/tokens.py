@@ -33,8 +33,7 @@ class ValidRows(FusedOp):
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         (lengths,), batch, length = operands, fixed(self.batch), fixed(self.length)
-        rows = torch.arange(batch * length).as_strided(
-            (batch, length), (length, 1) if self.is_batch_first else (1, batch)
-        )
+        strides = (length, 1) if self.is_batch_first else (1, batch)
+        rows = torch.arange(batch * length).as_strided((batch, length), strides)
         valid = rows[torch.arange(length) < lengths[:, None]]
         return torch.cat([torch.tensor([len(valid)]), valid, valid.new_zeros(batch * length - len(valid))]).int()

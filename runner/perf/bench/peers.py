@@ -99,7 +99,7 @@ def onnx_runtime(work: Workload, meter: SetupMeter) -> PreparedEngine:
 
 
 def openvino(work: Workload, meter: SetupMeter) -> PreparedEngine:
-    ov = _import_openvino()
+    ov = import_openvino()
     path = Path(tempfile.mkdtemp(dir=work.folder), "model.xml")
     with meter.compiling():
         order = _save_for_openvino(ov, work, path)
@@ -220,7 +220,7 @@ def _save_for_openvino(ov: Any, work: Workload, path: Path) -> list[int]:
     return order
 
 
-def _import_openvino() -> Any:
+def import_openvino() -> Any:
     """Imports OpenVINO with its telemetry blocked, since that would report its use over the network."""
     if sys.modules.setdefault("openvino_telemetry", None) is not None:  # type: ignore[arg-type]
         raise UsageError("OpenVINO's telemetry is loaded in this process.\nBenchmark before you import openvino.")
