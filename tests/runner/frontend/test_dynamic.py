@@ -110,7 +110,7 @@ def test_several_indices_of_dynamic_sizes_broadcast():
 def test_a_fault_that_only_other_sizes_show_is_found(monkeypatch):
     def five_rows_at_most(tiles, k, first, stop, body):
         with k.loop(0, k.min(tiles.rows, 5)) as row:
-            body(first, row, 1)
+            body(first, [row])
 
     monkeypatch.setattr(RowTiles, "_each_dynamic", five_rows_at_most)
     with pytest.warns(RunnerWarning, match="wrong in `output` on the test case with batch"):

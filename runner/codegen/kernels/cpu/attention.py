@@ -164,14 +164,14 @@ class _AttentionTask:
         """Stores the scores of a block's visible keys, and returns the running maxima updated with them."""
         k, view = self.k, self.op.key
 
-        def tile(_: Offset, row: Offset, height: int) -> None:
-            keys = [self.start(view) + (start + row + i) * view.strides[2] for i in range(height)]
-            acc = self.fill(0.0) * height
+        def tile(_: Offset, rows: list[Offset]) -> None:
+            keys = [self.start(view) + (start + row) * view.strides[2] for row in rows]
+            acc = self.fill(0.0) * len(rows)
             self.multiply(acc, lambda i, p: key.broadcast(keys[i] + p * view.strides[3]), self.q, self.features)
             highest = self.load_row(self.maxima, 0)
-            for i in range(height):
-                scores = [self.masked(acc.pop(0), mask, start + row + i, j) for j in range(len(self.counts))]
-                self.store_row(self.scores, row + i, scores)
+            for row in rows:
+                scores = [self.masked(acc.pop(0), mask, start + row, j) for j in range(len(self.counts))]
+                self.store_row(self.scores, row, scores)
                 highest = [at_least(maximum, score) for maximum, score in zip(highest, scores, strict=True)]
             self.store_row(self.maxima, 0, highest)
 
@@ -196,17 +196,17 @@ class _AttentionTask:
         """Computes out = out * decay + values.T @ weights. The GEMM starts from zero, to round as a short sum."""
         view, vectors = self.op.value, len(self.counts)
 
-        def tile(_: Offset, row: Offset, height: int) -> None:
-            at = self.start(view) + start * view.strides[2] + row * view.strides[3]
-            acc = self.fill(0.0) * height
+        def tile(_: Offset, rows: list[Offset]) -> None:
+            at = self.start(view) + start * view.strides[2] + rows[0] * view.strides[3]
+            acc = self.fill(0.0) * len(rows)
 
             def left(i: int, key: Offset) -> Vector:
                 return value.broadcast(at + key * view.strides[2] + i * view.strides[3])
 
             self.multiply(acc, left, self.scores, visible)
-            for i in range(height):
-                earlier = map(partial(softmax.decayed, self.op), self.load_row(self.out, row + i), decays)
-                self.store_row(self.out, row + i, [*map(add, earlier, acc[i * vectors : (i + 1) * vectors])])
+            for i, row in enumerate(rows):
+                earlier = map(partial(softmax.decayed, self.op), self.load_row(self.out, row), decays)
+                self.store_row(self.out, row, [*map(add, earlier, acc[i * vectors : (i + 1) * vectors])])
 
         RowTiles(self.value_features, self.mr).each(self.k, 0, ceil_div(self.value_features, self.mr), tile)
 

@@ -36,6 +36,7 @@ from runner.graph.ops.panels import PANEL, panel_count
 from runner.graph.ops.window import Window
 
 _UNROLL = 4
+_FASTEST_DYNAMIC_PACE = 8
 _MULTIPLY_ADDS_PER_TASK = 200_000
 
 Place = tuple[Offset, Offset, int]
@@ -116,6 +117,10 @@ class Gemm(ABC, Generic[R]):
         """Emits the register tiles from `first` to `stop` of one M block. They are counted down each column."""
         k = self.k
         whole_tiles, edge = divmod(self.shape.N, self.nr)
+        self.pace = self.fastest_pace = ceil_div(PANEL, self.schedule.mc_tiles)
+        if not isinstance(self.rows.count, int):
+            self.fastest_pace = _FASTEST_DYNAMIC_PACE
+            self.pace = k.min(self.fastest_pace, (height + (PANEL - 1)) // height)
         left, right = first // height, ceil_div(stop, height)
         with k.loop(0, self.k_blocks) as k_block, k.loop(left, right) as tile:
             # The weights to prefetch are those of this task's next tile or next K block, or of the next task's first.
@@ -139,13 +144,13 @@ class Gemm(ABC, Generic[R]):
         return self.group * self.group_size + (column // PANEL * self.shape.K + p) * PANEL + within_panel
 
     def register_tile(
-        self, k_block: Offset, column: Offset, counts: list[int], upcoming: Offset, tile: Offset, row: Offset, mr: int
+        self, k_block: Offset, column: Offset, counts: list[int], upcoming: Offset, tile: Offset, numbers: list[Offset]
     ) -> None:
         """Computes one register tile over one K block. `upcoming` is the offset of the weights to prefetch."""
         k, shape = self.k, self.shape
         first_column = self.group * shape.N + column
         columns = [(first_column + j * k.lanes, count) for j, count in enumerate(counts)]
-        rows = [self.rows[row + i] for i in range(mr)]
+        rows = [self.rows[number] for number in numbers]
         places = [(at_row, *at_columns) for at_row in rows for at_columns in columns]
         acc = [self.microkernel.zero()] * len(places)
 
@@ -156,7 +161,7 @@ class Gemm(ABC, Generic[R]):
         vectors = [j * k.lanes // PANEL * shape.K * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
         panels = vectors[::vectors_per_panel]
         # Each row tile prefetches its share of the next weights, so that no tile waits for memory.
-        pace = ceil_div(PANEL, self.schedule.mc_tiles)
+        pace, fastest = self.pace, self.fastest_pace
         ahead = upcoming + (tile - self.first_row_tile) * (self.block_chunks * self.chunk * pace)
         b_start, lead = self.weights_at(k_block, column), self.schedule.prefetch_distance
 
@@ -170,8 +175,8 @@ class Gemm(ABC, Generic[R]):
                 p = chunk * self.chunk + first
                 if self.schedule.mc_tiles > 1:
                     for panel in panels:
-                        for line in range(0, count * pace, PANEL):
-                            self.b.prefetch(ahead + p * pace + (panel + line))
+                        for line in range(0, count * fastest, PANEL):
+                            self.b.prefetch(ahead + p * pace + pace * line // fastest + panel)
                 for step in range(count):
                     for panel in panels if lead else ():
                         self.b.prefetch(b_start + p * PANEL + ((step + lead) * PANEL + panel), is_near=True)

@@ -54,7 +54,8 @@ def _slide(
         image, y = unravel(line, (window.batch, height))
         scale, zero_point = source.scale(image), source.zero_point(image)
 
-        def tile(_: Offset, x: Offset, pixels: int) -> None:
+        def tile(_: Offset, columns: list[Offset]) -> None:
+            x, pixels = columns[0], len(columns)
             top, left = (at * window.stride[axis] - window.padding[axis] for axis, at in enumerate((y, x)))
 
             def vector(channel: Offset, count: int) -> None:

@@ -106,9 +106,9 @@ def batched_gemm(k: Kernel, op: BatchedProduct, unit: VectorUnit) -> None:
         batch, strip, number = unravel(task, counts)
         left, right = (view.offset + batch * view.strides[0] for view in (op.left, op.right))
 
-        def tile(places: Places, _: Offset, row: Offset, height: int) -> None:
-            acc = [k.vector(0.0)] * (height * len(places))
-            starts = [left + (row + i) * op.left.strides[1] for i in range(height)]
+        def tile(places: Places, _: Offset, rows: list[Offset]) -> None:
+            acc = [k.vector(0.0)] * (len(rows) * len(places))
+            starts = [left + row * op.left.strides[1] for row in rows]
             with summing_loop(k, 0, K, 1, acc, _MAX_SERIAL_K) as p:
                 add_outer_product(
                     acc,
@@ -118,7 +118,7 @@ def batched_gemm(k: Kernel, op: BatchedProduct, unit: VectorUnit) -> None:
                 )
             for n, own in enumerate(acc):
                 column, count = places[n % len(places)]
-                result.store((batch * M + row + n // len(places)) * N + column, own, count)
+                result.store((batch * M + rows[n // len(places)]) * N + column, own, count)
 
         _in_strip(k, N, strip, nr, lambda places: tiles.each(k, number, number + 1, partial(tile, places)))
 

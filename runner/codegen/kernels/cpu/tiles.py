@@ -77,37 +77,50 @@ def sweep(
 
 @dataclass(frozen=True)
 class RowTiles:
-    """Splits rows into tiles of at most `mr` rows, whose heights differ by one at most.
+    """Splits rows into tiles of at most `mr` rows, and of nearly the same height.
 
     A short last tile would have too few accumulators to hide the latency of a multiply-add.
-    Where the number of rows is dynamic there is no choice, and what is left over is cut into powers of two.
     """
 
     rows: Offset
     mr: int
 
-    def each(self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, Offset, int], None]) -> None:
-        """Runs body(tile, row, height) for the tiles from `first` up to `stop`."""
+    def each(self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, list[Offset]], None]) -> None:
+        """Runs body(tile, rows) for the tiles from `first` up to `stop`. The last row may be repeated in its tile."""
         if not isinstance(self.rows, int):
             self._each_dynamic(k, first, stop, body)
             return
         short, tall_tiles = divmod(self.rows, ceil_div(self.rows, self.mr))
         if tall_tiles:
             with k.loop(first, k.min(stop, tall_tiles)) as tile:
-                body(tile, tile * (short + 1), short + 1)
+                body(tile, _run_of(tile * (short + 1), short + 1))
         with k.loop(k.max(first, tall_tiles), stop) as tile:
-            body(tile, tile * short + tall_tiles, short)
+            body(tile, _run_of(tile * short + tall_tiles, short))
 
     def _each_dynamic(
-        self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, Offset, int], None]
+        self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, list[Offset]], None]
     ) -> None:
-        whole = self.rows // self.mr
-        with k.loop(first, k.min(stop, whole)) as tile:
-            body(tile, tile * self.mr, self.mr)
-        left_over = k.pick(k.less(whole, stop), self.rows % self.mr, 0)
-        for height in (1 << bit for bit in reversed(range((self.mr - 1).bit_length()))):
-            rest = left_over % (2 * height)
-            k.branch(k.less(height - 1, rest), partial(body, whole, self.rows - rest, height))
+        """Each height needs code of its own, so there are three. Full tiles come first, and then those of two thirds.
+
+        A tile of one third serves only if it holds all the rows. The last tile fills up by repeating the last row.
+        """
+        third, last, tiles = ceil_div(self.mr, 3), self.rows - 1, ceil_div(self.rows, self.mr)
+        short = max(third, self.mr - third)
+        full_tiles = tiles - k.min(tiles, (tiles * self.mr - self.rows) // third)
+
+        def clamped(rows: list[Offset], safe: int = 1) -> list[Offset]:
+            return [*rows[:safe], *(k.min(row, last) for row in rows[safe:])]
+
+        with k.loop(first, k.min(stop, full_tiles)) as tile:
+            body(tile, clamped(_run_of(tile * self.mr, self.mr), self.mr - third + 1))
+        with k.loop(k.max(first, full_tiles), stop) as tile:
+            start = tile * short + full_tiles * (self.mr - short)
+            are_few = k.less(last, third) if third < short else False
+            k.branch(are_few, lambda: body(tile, clamped(_run_of(0, third))), lambda: body(tile, clamped(_run_of(start, short))))
+
+
+def _run_of(first: Offset, count: int) -> list[Offset]:
+    return [first + n for n in range(count)]
 
 
 def add_outer_product(
