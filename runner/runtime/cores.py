@@ -1,4 +1,4 @@
-"""Finds the CPU cores that this process may use."""
+"""Finds the CPU cores that this process may use, and sets how this thread is scheduled on them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import math
 import os
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 
 _MAX_WORKERS = 64
@@ -40,6 +40,25 @@ def unbound() -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, before)
+
+
+def without_preempting(call: Callable[..., None], *arguments: object) -> None:
+    """Makes a call that waits for IREE's workers, in such a way that waking this thread takes no core from them.
+
+    The worker that wakes the caller then sets a flag, and the caller spins until it has. If Linux lets the caller
+    preempt that very worker, which is pinned to its core, the spin lasts for a whole time slice of a few milliseconds.
+    A thread under the policy SCHED_BATCH never preempts another when it wakes.
+    """
+    is_switched = False
+    with contextlib.suppress(AttributeError, OSError):  # Another system or a sandbox may have no such policy.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_switched = True
+    try:
+        call(*arguments)
+    finally:
+        if is_switched:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def cgroup_quota(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> float:

@@ -79,6 +79,14 @@ class LoadedModel:
             call.outputs = self._session.run(inputs)
         return call.outputs
 
+    def accepts(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
+        """Tells whether inputs of these shapes fit the signature."""
+        try:
+            (self._session.check_shapes if self._session else self.signature.dimensions_of)(shapes)
+        except UsageError:
+            return False
+        return True
+
     @property
     def name(self) -> str:
         return self.artifact.entry.manifest.provenance.model or "model"

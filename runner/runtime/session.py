@@ -46,7 +46,7 @@ class Session:
         self._program = contents.read(program)
         self._weights = contents.mapped(weights) if maps_weights else contents.read(weights, settings.numa_node)
         self._inputs = [(spec, numpy_dtype(spec.dtype)) for spec in signature.inputs]
-        self._check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
+        self.check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
         self._aliased: dict[tuple[bool, ...], list[int]] = {}
         load = functools.partial(_load, self._program, self._weights, signature, on_trace)
         self._new_pool = functools.partial(ConcurrentPool if settings.index is None else SerialPool, settings, load)
@@ -55,7 +55,7 @@ class Session:
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         """Checks the inputs and runs the program. On cuda, torch tensors on this device give torch outputs there."""
-        self._check_shapes(shapes := tuple([tuple(array.shape) for array in arrays]))
+        self.check_shapes(shapes := tuple([tuple(array.shape) for array in arrays]))
         like = next(filter(is_torch, arrays), None) if self.settings.driver == "cuda" else None
         pool = self._pool = self._pool or self._new_pool()
         is_captured = like is not None and is_capturing(like, self.settings.index or 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from runner.core.interface import tensorfile
 from runner.core.interface.arrays import Array
 from runner.core.interface.dtypes import DTYPES
 from runner.core.interface.signature import Signature
-from runner.runtime import devices, transfers
+from runner.runtime import cores, devices, transfers
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 from runner.runtime.binding import iree
 from runner.runtime.scheduling import Slot
@@ -41,7 +42,9 @@ class VmExecutor:
         hal = iree.create_hal_module(instance, device, debug_sink=on_trace and iree.HalModuleDebugSink(on_trace))
         self._transfer = transfers.for_device(settings.driver, settings.index or 0, device)
         with self._transfer.active():
-            self._vm = iree.VmContext(instance, [parameters, hal, module])
+            vm = iree.VmContext(instance, [parameters, hal, module])
+        has_workers = settings.driver == "local-task"
+        self._call = functools.partial(cores.without_preempting, vm.invoke) if has_workers else vm.invoke
         self._function, self._dtypes = module.lookup_function(ENTRY_POINT), dtypes
         self._element_types = [int(getattr(iree.HalElementType, DTYPES[spec.dtype].iree)) for spec in signature.inputs]
         # The device outlives its models, and would keep their buffers cached for ever.
@@ -57,7 +60,7 @@ class VmExecutor:
         arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(len(self._dtypes))
         for array, shape, element_type in zip(inputs, shapes, self._element_types, strict=True):
             arguments.push_ref(iree.HalBufferView(transfer.send(array), shape, element_type).ref)
-        self._vm.invoke(self._function, arguments, results)
+        self._call(self._function, arguments, results)
         return [
             transfer.receive(results.get_as_object(n, iree.HalBufferView), dtype, like)
             for n, dtype in enumerate(self._dtypes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +13,12 @@ from runner.api.models import compile_or_load
 from runner.core.interface.signature import by_name
 from runner.core.interface.tree import flatten, replace_tensors
 from runner.core.options.table import Options
-from runner.errors import UsageError
 from runner.frontend import examples, padding
 from runner.frontend.arguments import Arguments
 from runner.frontend.watch import ModuleWatcher
-from runner.runtime.model import CompiledModel
+from runner.runtime.model import CompiledModel, unwrap
 
-_Shapes = Sequence[Sequence[int]]
+_Shapes = tuple[tuple[int, ...], ...]
 
 
 class LazyMethod:
@@ -47,7 +46,7 @@ class LazyMethod:
         named = {name: given.pop(name) for name in self._positional if name in given} | dict(sorted(given.items()))
         leaves: dict[str, Any] = {}
         trees = tuple((name, flatten(item, name, leaves, {})) for name, item in named.items())
-        kind, shapes = (trees, *(x.dtype for x in leaves.values())), [x.shape for x in leaves.values()]
+        kind, shapes = (trees, *(x.dtype for x in leaves.values())), tuple([x.shape for x in leaves.values()])
         if self._watcher.has_changed() or not (build := self._find(kind, shapes)):
             with self._lock:
                 if self._watcher.has_changed():
@@ -60,7 +59,7 @@ class LazyMethod:
         return _revived, (self._module, self._name, self._options, self._hides_padding)
 
     def _find(self, kind: object, shapes: _Shapes) -> CompiledModel | None:
-        return next((build for build in self._builds.get(kind, ()) if _accepts(build, shapes)), None)
+        return next((build for build in self._builds.get(kind, ()) if unwrap(build).accepts(shapes)), None)
 
     def _compile(self, kind: object, named: Mapping[str, Any], leaves: Mapping[str, Any]) -> CompiledModel:
         """Builds for this call. An axis whose size an earlier build had fixed, such as an image's side, now varies."""
@@ -85,14 +84,6 @@ class LazyMethod:
 
 def _revived(module: torch.nn.Module, name: str, options: Options, hides_padding: bool) -> LazyMethod:
     return LazyMethod(module, name, options, hides_padding=hides_padding)
-
-
-def _accepts(build: CompiledModel, shapes: _Shapes) -> bool:
-    try:
-        build.signature.dimensions_of(shapes)
-    except UsageError:
-        return False
-    return True
 
 
 def _on_device_of(inputs: Mapping[str, Any], result: Any) -> Any:

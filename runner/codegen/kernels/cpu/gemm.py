@@ -117,10 +117,7 @@ class Gemm(ABC, Generic[R]):
         """Emits the register tiles from `first` to `stop` of one M block. They are counted down each column."""
         k = self.k
         whole_tiles, edge = divmod(self.shape.N, self.nr)
-        self.pace = self.fastest_pace = ceil_div(PANEL, self.schedule.mc_tiles)
-        if not isinstance(self.rows.count, int):
-            self.fastest_pace = _FASTEST_DYNAMIC_PACE
-            self.pace = k.min(self.fastest_pace, (height + (PANEL - 1)) // height)
+        self.pace, self.fastest_pace = self.prefetch_pace(height)
         left, right = first // height, ceil_div(stop, height)
         with k.loop(0, self.k_blocks) as k_block, k.loop(left, right) as tile:
             # The weights to prefetch are those of this task's next tile or next K block, or of the next task's first.
@@ -137,6 +134,15 @@ class Gemm(ABC, Generic[R]):
 
             is_whole = k.less(tile, whole_tiles) if edge and whole_tiles else not edge
             k.branch(is_whole, partial(column_tile, self.nr), partial(column_tile, edge))
+
+    def prefetch_pace(self, row_tiles: Offset) -> tuple[Offset, int]:
+        """Returns how many weights of the next panel a tile prefetches in each step along K, and the most it may be.
+
+        Each row tile of an M block takes its share, so that no tile waits for memory.
+        """
+        if isinstance(self.rows.count, int):
+            return (pace := ceil_div(PANEL, self.schedule.mc_tiles)), pace
+        return self.k.min(_FASTEST_DYNAMIC_PACE, (row_tiles + (PANEL - 1)) // row_tiles), _FASTEST_DYNAMIC_PACE
 
     def weights_at(self, k_block: Offset, column: Offset) -> Offset:
         p = k_block * (self.block_chunks * self.chunk)
@@ -160,7 +166,6 @@ class Gemm(ABC, Generic[R]):
         row_starts = [shape.row_start(self.group, at_row) for at_row in rows]
         vectors = [j * k.lanes // PANEL * shape.K * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
         panels = vectors[::vectors_per_panel]
-        # Each row tile prefetches its share of the next weights, so that no tile waits for memory.
         pace, fastest = self.pace, self.fastest_pace
         ahead = upcoming + (tile - self.first_row_tile) * (self.block_chunks * self.chunk * pace)
         b_start, lead = self.weights_at(k_block, column), self.schedule.prefetch_distance

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from runner.codegen.kernels.emitter import WORKERS, Kernel, Offset, R, ceil_div
 from runner.codegen.kernels.summation import summing_loop
@@ -116,7 +115,11 @@ class RowTiles:
         with k.loop(k.max(first, full_tiles), stop) as tile:
             start = tile * short + full_tiles * (self.mr - short)
             are_few = k.less(last, third) if third < short else False
-            k.branch(are_few, lambda: body(tile, clamped(_run_of(0, third))), lambda: body(tile, clamped(_run_of(start, short))))
+            k.branch(
+                are_few,
+                lambda: body(tile, clamped(_run_of(0, third))),
+                lambda: body(tile, clamped(_run_of(start, short))),
+            )
 
 
 def _run_of(first: Offset, count: int) -> list[Offset]:
