@@ -1,6 +1,8 @@
-"""What scripts/test-install runs in each environment: a job for the extra that is named, or for `none`."""
+"""What scripts/test-install runs in each environment: a job for the extra that is named, or for `none` or `runtime`."""
 
+import importlib.util
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +24,36 @@ def none():
     tankrun("compile", *NET, "-o", "net.tankrun")
     assert tankrun("run", "net.tankrun")["verified"] and "<svg" in Path("out.html").read_text()
     assert "tankrun[hub]" in tankrun("run", "minilm-l6", "--random-weights", status=2)["error"]
+
+
+def runtime():
+    import numpy as np
+
+    import tank
+
+    files = [path for path in Path(sys.prefix).rglob("*") if path.is_file() and not path.is_symlink()]
+    assert sum(path.stat().st_size for path in files) < 150e6
+    assert not importlib.util.find_spec("torch") and not importlib.util.find_spec("iree.compiler")
+    for name in ("net.tankrun", "cache"):
+        shutil.copytree(Path("../none.job", name), name)
+    (entry,) = (item for item in tank.Tank().ls().entries if item.kind == "model")
+    for name in ("net.tankrun", entry.id):
+        assert runner.load(name, mmap=True)(np.ones((8, 64), "float32")).shape == (8, 48)
+        assert all(tankrun(command, name)["verified"] for command in ("run", "check", "bench"))
+    bundle = "net.tankrun"
+    for words in (
+        ("compile", *NET),
+        ("bench", bundle, "--report", "out.html"),
+        ("profile", bundle),
+        ("tank", "keygen"),
+    ):
+        assert "-m pip install tankrun" in tankrun(*words, status=2)["error"]
+    try:
+        runner.compile(abs, (np.ones(2),))
+    except runner.RunnerError as error:
+        assert "-m pip install tankrun" in str(error)
+    else:
+        raise AssertionError("It compiled without torch.")
 
 
 def hub():
@@ -69,4 +101,4 @@ def timm():
 if __name__ == "__main__":
     assert Path(runner.__file__).is_relative_to(sys.prefix)
     Path("net.py").write_text("import torch\ndef net():\n    return torch.nn.Linear(64, 48)\n")
-    {job.__name__: job for job in (none, hub, onnx, cuda, diffusion, cluster, peers, timm)}[sys.argv[1]]()
+    {job.__name__: job for job in (none, runtime, hub, onnx, cuda, diffusion, cluster, peers, timm)}[sys.argv[1]]()

@@ -10,7 +10,6 @@ import re
 import shlex
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +32,7 @@ from runner.perf.bench.results import Engine
 from runner.perf.dispatches.results import Dispatch
 from runner.runtime.verify.results import Check, Diagnosis, Fault
 from tank import results
-from tests.support import python
+from tests import text_models
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -48,6 +47,7 @@ class Net(torch.nn.Embedding):
     def forward(self, input_ids):
         return {"last_hidden_state": super().forward(input_ids)}
 """
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NAMES = ("minilm-l6", "bert-base-uncased", "gpt2", "resnet-18", "resnet-50")
 ONNX = '<ir_version: 9, opset_import: ["" : 18]> net (float[batch, 8] x) => (float[batch, 8] y) { y = Relu(x) }'
 MLIR = "func.func @main(%x: tensor<2x8xf32>) -> tensor<2x8xf32> { return %x : tensor<2x8xf32> }"
@@ -68,6 +68,8 @@ FILES = {
     "model.mlir": lambda name: Path(name).write_text(MLIR),
     "bert.tankrun": lambda name: main(["compile", "gpt2", "--dynamic", "-o", name]),
     "./checkpoint": save_checkpoint,
+    "sentence-transformers/all-MiniLM-L6-v2": text_models.saved,
+    CLASSIFIER: lambda name: text_models.saved(name, "BertForSequenceClassification"),
     **dict.fromkeys(("inputs.npz", "long.npz", "photos.npy"), save_inputs),
     **dict.fromkeys(("main.json", "branch.json"), lambda name: Path(name).symlink_to("run.json")),
 }
@@ -134,17 +136,11 @@ def test_the_architecture_page_shows_the_real_kernel_generator():
     assert_is_excerpt(*blocks("architecture.md", "py"), source)
 
 
-def test_the_walkthrough_installs_all_that_loading_a_bundle_needs():
-    runner.compile(torch.nn.Linear(8, 1).eval(), (torch.ones(1, 8),)).save("bundle")
-    assert f"pip install iree-base-runtime=={toolchain.iree_version()} msgspec\n" in PAGES["walkthrough.md"].read_text()
-    installed = {"tankrun", "iree-base-runtime", "msgspec", "numpy", "ml_dtypes"}  # The runtime brings the last two.
-    absent = [name for name, owners in metadata.packages_distributions().items() if installed.isdisjoint(owners)]
-    python(f"""
-        import sys
-        sys.modules.update(dict.fromkeys({{*{absent}, "iree.compiler"}} - sys.stdlib_module_names))
-        import numpy, runner
-        runner.load("bundle")(numpy.ones((1, 8), "float32"))
-    """)
+def test_the_small_install_is_the_one_that_the_install_script_tests():
+    packages = f"iree-base-runtime=={toolchain.iree_version()} numpy ml_dtypes msgspec platformdirs\n"
+    for page in ("serving.md", "walkthrough.md"):
+        assert f"pip install --no-deps --no-compile . {packages}" in PAGES[page].read_text()
+    assert packages in (ROOT / "scripts/test-install").read_text()
 
 
 def test_the_api_page_has_every_exported_name_and_every_error():

@@ -51,6 +51,8 @@ OBSERVERS = {
     "runner/perf/dispatches/test_dumps.py": {"dumps_are_ranked": "dispatch_benchmarks dispatch_benchmarks_dir"},
     "runner/perf/dispatches/test_profile.py": {"a_dynamic_bundle": "batch_size"},
     "runner/graph/passes/test_pipeline.py": {"the_convolution_flags": "use_winograd enable_img2col_transform"},
+    "runner/graph/passes/test_padding.py": {"skip_padding_returns": "skip_padding"},
+    "runner/runtime/test_contents.py": {"the_tanks_weights": "mmap"},
     "runner/runtime/test_devices.py": {
         "a_numa_node": "numa_node_id",
         "each_thread_count": "task_topology_max_group_count",

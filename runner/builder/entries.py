@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 from collections.abc import Sequence
 
 from runner.builder import keys
@@ -99,5 +100,6 @@ def _summary(store: Store, key: Key) -> str:
     for manifest in store.variants(key):
         description = Description.of(manifest.metadata)
         inputs = ", ".join(map(str, description.signature.inputs))
-        return printable(f"{description.dtype} for {description.target.name}, taking {inputs}")
+        built = time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.provenance.created))
+        return printable(f"built {built} in {description.dtype} for {description.target.name}, taking {inputs}")
     return "not in this tank"

@@ -16,7 +16,7 @@ from runner.frontend.arguments import Arguments
 from runner.runtime.artifact import Artifact
 from runner.runtime.loaded import LoadedModel
 from tank import bundle
-from tank.errors import UnknownEntryError
+from tank.errors import TankError, UnknownEntryError
 from tank.manifest import Key
 from tank.store import Store
 
@@ -39,10 +39,15 @@ class Prebuilt:
     @classmethod
     def named(cls, name: str | os.PathLike[str], options: Options) -> Prebuilt:
         """Takes a name that cannot mean a model to compile. A bundle wins over an entry."""
-        if isinstance(name, str) and not resolve.is_bundle(os.path.expanduser(name)):
-            with contextlib.suppress(UnknownEntryError):
-                return cls(name, entries.builds_named(name, Store(options.local_tank_cache)))
-        return cls(os.fspath(name))
+        path = os.path.expanduser(name)
+        if not isinstance(name, str) or resolve.is_bundle(path):
+            return cls(path)
+        try:
+            return cls(name, entries.builds_named(name, Store(options.local_tank_cache)))
+        except UnknownEntryError as error:
+            if os.path.lexists(path) or os.path.isabs(path):
+                return cls(path)
+            raise TankError(f"{name} is not a bundle: it is not a folder.\n{error}") from None
 
     @property
     def kind(self) -> str:
