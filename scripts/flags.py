@@ -30,7 +30,7 @@ def row(flag: Flag) -> str:
 
 
 def default_of(flag: Flag) -> str:
-    if flag.is_switch:
+    if flag.is_switch and flag.default is not None:
         return "on" if flag.default else "off"
     shown = " ".join(flag.default) if isinstance(flag.default, tuple) else flag.default
     return "" if shown in (None, "") else f"`{shown:g}`" if isinstance(shown, float) else f"`{shown}`"

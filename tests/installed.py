@@ -48,12 +48,10 @@ def runtime():
         ("tank", "keygen"),
     ):
         assert "-m pip install tankrun" in tankrun(*words, status=2)["error"]
-    try:
-        runner.compile(abs, (np.ones(2),))
-    except runner.RunnerError as error:
-        assert "-m pip install tankrun" in str(error)
-    else:
-        raise AssertionError("It compiled without torch.")
+    ended = subprocess.run(
+        [sys.executable, "-c", "import runner; runner.compile(abs)"], capture_output=True, check=False
+    )
+    assert b"UsageError: This needs torch" in ended.stderr
 
 
 def hub():

@@ -11,7 +11,8 @@ TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(p + c for p in ("", "#
 
 def saved(folder, kind="BertModel", **settings):
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24, "num_hidden_layers": 1}
-    config = transformers.BertConfig(len(TOKENS), max_position_embeddings=64, initializer_range=0.3, **sizes | settings)
+    settings.setdefault("initializer_range", 0.3)
+    config = transformers.BertConfig(vocab_size=len(TOKENS), max_position_embeddings=64, **sizes | settings)
     getattr(transformers, kind)(config).save_pretrained(folder)
     vocabulary = {token: number for number, token in enumerate(TOKENS)}
     transformers.BertTokenizer(vocabulary, model_max_length=64).save_pretrained(folder)

@@ -30,7 +30,7 @@ class PaddedBatch:
 
     def layout(self, sizes: Shape, axes: Axes) -> TokenLayout | None:
         """Returns the layout of a dense tensor with its tokens on these axes, or None if they have other sizes."""
-        return self._of(View.dense(sizes), axes)
+        return self.strides_in(View.dense(sizes), axes)
 
     def axes(self, sizes: Shape, layout: TokenLayout) -> Axes | None:
         """Returns the axes that hold the tokens, or None if a reshape has merged or split them."""
@@ -51,7 +51,7 @@ class PaddedBatch:
 
         The view's innermost axes must stay within the elements of one token, and its others must tile the buffer.
         """
-        if not (layout := self._of(view, axes)):
+        if not (layout := self.strides_in(view, axes)):
             return None
         strides = [n for n in (layout.batch_stride, layout.position_stride) if isinstance(n, int) and n]
         if not strides:
@@ -68,7 +68,8 @@ class PaddedBatch:
             covered = covered * outer.pop(covered)
         return layout if is_one_to_one and not outer and covered == view.extent else None
 
-    def _of(self, view: View, axes: Axes) -> TokenLayout | None:
+    def strides_in(self, view: View, axes: Axes) -> TokenLayout | None:
+        """Returns the view's strides along these axes, or None if they do not have one step for each token."""
         batch, position = axes
         if view.shape[position] != self.length or view.strides[position] == 0:
             return None

@@ -93,7 +93,8 @@ class _Analysis:
         if isinstance(op, Rotary) and axes:
             return [(operand(node), tokens.behind(op.x, axes)), (operand(node, 1), None), (operand(node, 2), None)]
         if op in VIEW_OPS and axes and (view := View.dense(shape(operand(node))).after(node)):
-            return [(operand(node), tokens.behind(view, axes))]
+            own = tokens.strides_in(view, axes)
+            return [(operand(node), own if own and tokens.axes(shape(operand(node)), own) else None)]
         if _is_harmless_on_garbage(node):
             return [(x, self._aligned(x, node, layout, axes)) for x in node.all_input_nodes]
         return []

@@ -21,7 +21,8 @@ class Ranker(torch.nn.Linear):
 
 
 def move_to_another_machine(monkeypatch):
-    tank.Tank().push("remote")
+    with pytest.warns(tank.TankWarning, match="unsigned"):
+        tank.Tank().push("remote")
     monkeypatch.setenv("TANKRUN_CACHE", str(Path("second").absolute()))
     tank.Tank(trust_remote=True).pull("remote")
 
