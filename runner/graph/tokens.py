@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from runner.graph.nodes import Shape
-from runner.graph.sizes import Size, fixed, formulas_in
+from runner.graph.sizes import Size
 from runner.graph.views import View
 
 Axes = tuple[int | None, int]
@@ -49,24 +49,28 @@ class PaddedBatch:
     def behind(self, view: View, axes: Axes) -> TokenLayout | None:
         """Returns the layout of the buffer that a view reads, or None if the view may shift or mix the tokens.
 
-        The view's innermost axes must stay within the elements of one token, and its others must tile the buffer.
+        The view's innermost axes must stay within the elements of one token, and its others must tile a block. The
+        buffer may be several such blocks, as queries, keys and values are.
         """
-        if not (layout := self.strides_in(view, axes)):
-            return None
-        strides = [n for n in (layout.batch_stride, layout.position_stride) if isinstance(n, int) and n]
+        layout = self.strides_in(view, axes)
+        strides = (
+            [n for n in (layout.batch_stride, layout.position_stride) if isinstance(n, int) and n] if layout else []
+        )
         if not strides:
             return None
-        covered: Size = min(strides)
-        steps = [(stride, size) for stride, size in zip(view.strides, view.shape, strict=True) if stride != 0]
-        inner = [(stride, size) for stride, size in steps if isinstance(stride, int) and stride < min(strides)]
-        last = sum((stride * (size - 1) for stride, size in inner), view.offset)
-        if formulas_in(last) or fixed(last) >= min(strides):
+        token, steps = min(strides), [step for step in zip(view.strides, view.shape, strict=True) if step[0] != 0]
+        inner = [(stride, size) for stride, size in steps if isinstance(stride, int) and stride < token]
+        outer = [step for step in steps if step not in inner]
+        block: Size = token
+        while step := next((step for step in outer if step[0] == block), None):
+            outer.remove(step)
+            block = block * step[1]
+        if outer or not isinstance(blocks := view.extent // block, int) or blocks * block != view.extent:
             return None
-        outer = dict(step for step in steps if step not in inner)
-        is_one_to_one = len(outer) + len(inner) == len(steps)
-        while covered in outer:
-            covered = covered * outer.pop(covered)
-        return layout if is_one_to_one and not outer and covered == view.extent else None
+        last = sum((stride * (size - 1) for stride, size in inner), view.offset)
+        starts = ((view.offset - n * block, last - n * block) for n in range(blocks))
+        is_within_a_token = any(isinstance(a, int) and isinstance(b, int) and 0 <= a <= b < token for a, b in starts)
+        return layout if is_within_a_token else None
 
     def strides_in(self, view: View, axes: Axes) -> TokenLayout | None:
         """Returns the view's strides along these axes, or None if they do not have one step for each token."""
