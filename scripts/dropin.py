@@ -1,6 +1,6 @@
 """Times a compiled SentenceTransformer beside other back ends, and a compiled pipeline beside the original.
 
-    .venv/bin/python -m scripts.dropin [encode] [pipeline]
+    .venv/bin/python scripts/dropin.py [encode] [pipeline]
 
 Each sample is one pass over the same real sentences, with their tokenizing, in float32 on all cores. Exits 1 if
 `encode` is under 1.3x the fastest other back end, or the pipeline is under 2.2x eager.
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import text_peers
 import transformers
 from sentence_transformers import SentenceTransformer
 
@@ -25,22 +26,25 @@ from runner.perf.bench import timer
 from runner.perf.bench.results import OURS, Speedup, Timing
 from runner.perf.report.text import table
 from runner.runtime.cores import usable_cores
-from scripts import text
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SENTENCES = text.sentences(256)
+SENTENCES = text_peers.sentences(256)
 PLAN = timer.TimingPlan(warmup=0, iterations=7)
 
 
 def encoders(folder: Path) -> dict[str, Any]:
-    model, files, threads = SentenceTransformer(text.MINILM, device="cpu"), text.onnx_files(folder), usable_cores()
+    model, files, threads = (
+        SentenceTransformer(text_peers.MINILM, device="cpu"),
+        text_peers.onnx_files(folder),
+        usable_cores(),
+    )
     engines = {
-        "ONNX Runtime, as exported": text.onnx_runtime(files["as exported"], threads),
-        "ONNX Runtime, fused": text.onnx_runtime(files["fused"], threads),
-        "ONNX Runtime, fused, no spinning": text.onnx_runtime(files["fused"], threads, spins=False),
-        "OpenVINO": text.openvino(files["as exported"], threads),
+        "ONNX Runtime, as exported": text_peers.onnx_runtime(files["as exported"], threads),
+        "ONNX Runtime, fused": text_peers.onnx_runtime(files["fused"], threads),
+        "ONNX Runtime, fused, no spinning": text_peers.onnx_runtime(files["fused"], threads, spins=False),
+        "OpenVINO": text_peers.openvino(files["as exported"], threads),
     }
-    others = {name: text.with_back_end(model, engine) for name, engine in engines.items()}
+    others = {name: text_peers.with_back_end(model, engine) for name, engine in engines.items()}
     return {OURS: runner.compile(model), **others}
 
 

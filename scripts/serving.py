@@ -1,6 +1,6 @@
 """Times one compiled model that many threads call, beside ONNX Runtime, and the memory of many processes that load it.
 
-    .venv/bin/python -m scripts.serving
+    .venv/bin/python scripts/serving.py
 
 The model is MiniLM in float32, and each call takes one real sentence that is already tokenized. Exits 1 if the
 throughput with as many callers as cores is under 1.15x ONNX Runtime's at its best thread setting.
@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import text_peers
 import transformers
 
 import runner
@@ -29,7 +30,6 @@ from runner.perf.bench import timer
 from runner.perf.bench.results import OURS, Speedup, Timing
 from runner.perf.report.text import table
 from runner.runtime.cores import usable_cores
-from scripts import text
 
 CORES, PROCESSES = usable_cores(), 4
 LOAD_AND_WAIT = """
@@ -44,11 +44,11 @@ sys.stdin.read()
 Batch = dict[str, Array]
 
 
-def throughput(engines: Mapping[str, text.Encoder], queries: Sequence[Batch], callers: int) -> float:
+def throughput(engines: Mapping[str, text_peers.Encoder], queries: Sequence[Batch], callers: int) -> float:
     """Prints each engine's calls per second, and returns tankrun's speed-up over the fastest other."""
     with ThreadPoolExecutor(callers) as pool:
 
-        def serve(engine: text.Encoder) -> list[Array]:
+        def serve(engine: text_peers.Encoder) -> list[Array]:
             return list(pool.map(engine, queries))
 
         calls = {name: functools.partial(serve, engine) for name, engine in engines.items()}
@@ -64,7 +64,7 @@ def throughput(engines: Mapping[str, text.Encoder], queries: Sequence[Batch], ca
     return min(speedup.ratio for speedup in speedups.values())
 
 
-def behind_a_batch(engine: text.Encoder, query: Batch, batch: Batch) -> tuple[str, str]:
+def behind_a_batch(engine: text_peers.Encoder, query: Batch, batch: Batch) -> tuple[str, str]:
     """Returns the median and the longest time of a short query, while another thread keeps running a large batch."""
     times = []
     with ThreadPoolExecutor(1) as pool:
@@ -89,18 +89,18 @@ def memory_mb(bundle: Path, mmap: bool) -> str:
 
 
 def main(folder: Path) -> bool:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(text.MINILM)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(text_peers.MINILM)
     tokenize: Callable[..., Any] = functools.partial(tokenizer, return_tensors="np", padding=True, truncation=True)
-    queries = [dict(tokenize(sentence)) for sentence in text.sentences(128)]
-    model = runner.compile(transformers.AutoModel.from_pretrained(text.MINILM), kwargs=queries[0], dynamic=True)
-    engines: dict[str, text.Encoder] = {OURS: lambda inputs: model(**inputs).last_hidden_state}
-    fused = text.onnx_files(folder)["fused"]
+    queries = [dict(tokenize(sentence)) for sentence in text_peers.sentences(128)]
+    model = runner.compile(transformers.AutoModel.from_pretrained(text_peers.MINILM), kwargs=queries[0], dynamic=True)
+    engines: dict[str, text_peers.Encoder] = {OURS: lambda inputs: model(**inputs).last_hidden_state}
+    fused = text_peers.onnx_files(folder)["fused"]
     for threads in sorted({1, max(1, CORES // 2), CORES}):
-        engines[f"ONNX Runtime, {threads} threads a call"] = text.onnx_runtime(fused, threads, spins=False)
+        engines[f"ONNX Runtime, {threads} threads a call"] = text_peers.onnx_runtime(fused, threads, spins=False)
 
     throughput(engines, queries, 1)
     speedup = throughput(engines, queries, CORES)
-    batch = dict(tokenize([" ".join(text.sentences(20))] * 32, max_length=128))
+    batch = dict(tokenize([" ".join(text_peers.sentences(20))] * 32, max_length=128))
     query = dict(tokenize("How do I reverse a list in Python?"))
     rows = [(name, *behind_a_batch(engine, query, batch)) for name, engine in engines.items()]
     print(table([("a short query behind 32 x 128 tokens", "median ms", "longest ms"), *rows]), end="\n\n")

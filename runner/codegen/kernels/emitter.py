@@ -81,8 +81,11 @@ class Index(Value):
     def __rrshift__(self, other: int) -> Offset:
         return self._apply("shrui", other, self)
 
-    def __mod__(self, other: Size) -> Offset:
+    def __mod__(self, other: Offset) -> Offset:
         return 0 if other == 1 else self._apply("remui", self, other)
+
+    def __rmod__(self, other: Size) -> Offset:
+        return self._apply("remui", other, self)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -421,7 +424,7 @@ def ceil_div(a: Number, b: Offset) -> Number:
     return (a + (b - 1)) // b  # type: ignore[return-value]
 
 
-def unravel(position: Offset, counts: Sequence[Size]) -> list[Offset]:
+def unravel(position: Offset, counts: Sequence[Offset]) -> list[Offset]:
     """Returns the coordinates of a row-major position in a grid of these sizes."""
     coordinates: list[Offset] = []
     for count in reversed(counts[1:]):
