@@ -19,7 +19,7 @@ from tank.options import TankOptions, byte_count, duration, from_keywords
 from tank.remote import Remote
 from tank.remotes import Remotes
 from tank.results import Audit, Details, KeyPair, Listing, Removal, Summary, Transfer
-from tank.selection import select
+from tank.selection import is_called, is_id, select
 from tank.store import Store
 from tank.transport import TransportError
 
@@ -116,8 +116,14 @@ class Tank:
         for name in named:
             keys = [names.key_of(name, dynamic=d, random_weights=r) for d in (False, True) for r in (False, True)]
             fetched = [manifest for key in keys for manifest in remotes.fetch(key, choose)]
-            if not fetched and name.lower() not in map(str.lower, kept):
-                failures.append(f"No remote could give {name!r}. To make it: tankrun tank build {name}")
+            if fetched or name.lower() in map(str.lower, kept):
+                continue
+            if not [
+                manifest for address in _addresses_of(name, remotes) for manifest in remotes.fetch(address, choose)
+            ]:
+                failures.append(
+                    f"No remote could give {name!r}. Push it, or for a catalogue's name: tankrun tank build {name}"
+                )
         for address in [] if named else remotes.addresses():
             remotes.fetch(address, choose)
         entries = tuple({manifest.digest: Summary.of(manifest) for manifest in remotes.fetched}.values())
@@ -200,6 +206,17 @@ def download_model(
         f"No tank has the {'dynamic ' * dynamic}model {name!r}.\n"
         f"Make it with: tankrun tank build {name}{' --dynamic' * dynamic}"
     )
+
+
+def _addresses_of(selector: str, remotes: Remotes) -> list[str]:
+    """Returns the remotes' builds that have this id or were made of a model of this name, and the links to them.
+
+    A remote's index has no names, so this reads the manifest of every build there.
+    """
+    builds = [address for address in remotes.addresses() if address.startswith(("model/", "source/"))]
+    if is_id(selector) and (found := [item for item in builds if item.partition("/")[2].startswith(selector.lower())]):
+        return found
+    return [item for item in builds if any(is_called(selector, offer) for offer in remotes.offers(item))]
 
 
 def _not_sent(store: Store, selected: Sequence[Manifest] | None) -> list[str]:

@@ -63,7 +63,7 @@ class Remotes:
                 self._give_up(remote, error)
         return []
 
-    def offers(self, key: Key) -> list[Manifest]:
+    def offers(self, key: Key | str) -> list[Manifest]:
         """Returns the trusted manifests that the remotes have for a key, without fetching their files."""
         offered: list[Manifest] = []
 

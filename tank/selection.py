@@ -20,12 +20,18 @@ def select(store: Store, selectors: Sequence[str], *, with_links: bool) -> list[
     return list({store.path_of(manifest): manifest for manifest in chosen}.values()) if selectors else manifests
 
 
+def is_id(selector: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{6,64}", selector.lower()))
+
+
+def is_called(name: str, manifest: Manifest) -> bool:
+    return manifest.provenance.model.lower() == name.lower()
+
+
 def _matching(store: Store, manifests: Sequence[Manifest], selector: str) -> list[Manifest]:
-    wanted = selector.lower()
-    if named := [manifest for manifest in manifests if manifest.provenance.model.lower() == wanted]:
+    if named := [manifest for manifest in manifests if is_called(selector, manifest)]:
         return named
-    is_id = re.fullmatch(r"[0-9a-f]{6,64}", wanted)
-    found = [manifest for manifest in manifests if is_id and manifest.key.digest.startswith(wanted)]
+    found = [manifest for manifest in manifests if is_id(selector) and manifest.key.digest.startswith(selector.lower())]
     if len({manifest.key.digest for manifest in found}) > 1:
         raise TankError(f"Several entries' ids start with {selector}.\nGive more digits.")
     if not found:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Sequence
 
@@ -23,8 +22,6 @@ from tank.manifest import Key, Manifest
 from tank.results import ID_LENGTH
 from tank.store import Store
 
-_ID = re.compile(r"[0-9a-f]{6,64}", re.IGNORECASE)
-
 
 def builds_meant_by(model: object, arguments: Arguments, options: Options) -> list[Key]:
     """Returns the stored builds that MODEL stands for. There are none if the model can be had from its source.
@@ -38,9 +35,10 @@ def builds_meant_by(model: object, arguments: Arguments, options: Options) -> li
     store, manifests = Store(options.local_tank_cache), list[Manifest]()
     with contextlib.suppress(NewerFormatError):  # An entry that cannot be read must not stand in another model's way.
         manifests = store.survey().manifests
-    if _ID.fullmatch(model) and any(manifest.key.digest.startswith(model.lower()) for manifest in manifests):
+    is_known = any(manifest.key.digest.startswith(model.lower()) for manifest in manifests)
+    if selection.is_id(model) and (is_known or len(model) == ID_LENGTH):
         return builds_named(model, store)
-    named = [manifest for manifest in manifests if manifest.provenance.model.lower() == model.lower()]
+    named = [manifest for manifest in manifests if selection.is_called(model, manifest)]
     if any(manifest.key.kind == "name" for manifest in named):
         return []
     pulled = [manifest for manifest in named if manifest.origin]

@@ -16,16 +16,16 @@ class Arguments:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     fills: Mapping[str, int] = field(default_factory=dict)
     """Later calls may leave out these keywords. See `Signature.fills`."""
-    optional: frozenset[str] = frozenset()
-    """Later calls may leave out these keywords if they are constants, which then have the example's values."""
     fixed: frozenset[str] = frozenset()
     """The model is valid only for the example's values of these tensors. See `TensorSpec.fixed`."""
     dynamic_shapes: Any = None
     """The dynamic axes are given in the form that torch.export takes."""
-    varying: frozenset[tuple[str, int]] = frozenset()
-    """These axes, each given with its tensor's name, are dynamic as well as the ones that --dynamic chooses."""
     accepts_any_example: bool = False
     """If this is set, a build that was verified on other input values is accepted."""
+    optional: frozenset[str] = frozenset()
+    """Later calls may leave out these keywords if they are constants, which then have the example's values."""
+    varying: frozenset[tuple[str, int]] = frozenset()
+    """These axes, each given with its tensor's name, are dynamic as well as the ones that --dynamic chooses."""
 
     @classmethod
     def of(cls, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from runner.core.interface.tree import flatten
 from runner.core.options.table import Options
 from runner.errors import UsageError, warn
 from runner.frontend import portable
@@ -47,10 +48,12 @@ def is_pipeline(model: object) -> bool:
 def holds_models(model: object, arguments: Arguments, options: Options) -> bool:
     """Tells whether it is an object that prepares the inputs of the transformers models inside it.
 
-    A sentence-transformers model that comes with example inputs is compiled like any other `nn.Module`.
+    A sentence-transformers model that comes with example tensors is compiled like any other `nn.Module`.
     """
     if derives_from(model, "sentence_transformers", "SentenceTransformer", "CrossEncoder", "BaseModel"):
-        return arguments.is_empty and not (options.inputs or options.input_shape)
+        leaves: dict[str, Any] = {}
+        flatten((arguments.args, dict(arguments.kwargs)), "example", leaves, {})
+        return not (leaves or options.inputs or options.input_shape)
     return derives_from(model, "transformers", "Pipeline")
 
 

@@ -69,6 +69,10 @@ class CompiledModel:
         for n, value in zip(self.signature.updates, values, strict=True):
             tensors[n][...] = value if is_torch(tensors[n]) else to_numpy(value)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModel:
+        """Returns the model itself, which nothing can change, so that an object that holds one can be copied."""
+        return self
+
     def __repr__(self) -> str:
         return f"<CompiledModel {self.signature}, recipe {self.recipe.name}>"
 

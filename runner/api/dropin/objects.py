@@ -54,7 +54,9 @@ def _check(holder: Any, example: Arguments, options: Options) -> None:
     refuse_other_modes(options)
     kind = type(holder).__name__
     given = [f"--{name}" for name in sorted(options.given - _FLAGS_THAT_APPLY) if FLAGS[name].group == MODEL]
-    if given := given + ["dynamic_shapes"] * (example.dynamic_shapes is not None):
+    given += ["dynamic_shapes"] * (example.dynamic_shapes is not None)
+    given += ["the example"] * (isinstance(holder, torch.nn.Module) and not example.is_empty)
+    if given:
         raise UsageError(f"A {kind} makes its model's inputs itself.\nLeave out {given[0]}.")
     if getattr(holder, "_pipeline_calls_generate", False) and holder.model.can_generate():
         raise UsageError(

@@ -20,18 +20,21 @@ class Ranker(torch.nn.Linear):
         super().__init__(8, 1)
 
 
-def move_to_another_machine(monkeypatch):
+def move_to_another_machine(monkeypatch, name):
     with pytest.warns(tank.TankWarning, match="unsigned"):
         tank.Tank().push("remote")
     monkeypatch.setenv("TANKRUN_CACHE", str(Path("second").absolute()))
-    tank.Tank(trust_remote=True).pull("remote")
+    assert not tank.Tank(trust_remote=True).pull("remote", name).failures
 
 
 def test_a_pulled_entry_runs_loads_and_is_saved(monkeypatch, capfd):
     model = Ranker()
     runner.compile(model, (X,))
-    move_to_another_machine(monkeypatch)
-    (entry,) = (item for item in tank.Tank().ls().entries if item.kind == "model")
+    runner.compile(torch.neg, (X,))
+    move_to_another_machine(monkeypatch, "Ranker")
+    (entry,) = tank.Tank().ls().entries
+    assert [item.id for item in tank.Tank("third", trust_remote=True).pull("remote", entry.id).entries] == [entry.id]
+    assert "The tank has no entry" in tankrun(capfd, "run", "0" * len(entry.id), "--offline")[1]["error"]
     np.save("x.npy", -X.numpy())
     for name in ("Ranker", entry.id):
         assert_close(runner.load(name)(X), model(X))
@@ -56,7 +59,7 @@ def test_a_hub_id_means_a_pulled_build_only_with_the_flags_that_made_it(monkeypa
         downloaded.setattr("runner.frontend.hub.downloaded_commit", lambda name: "abc")
         downloaded.setattr(HubSource, "load", lambda source: tiny_bert[0])
         runner.compile("nobody/bert", random_weights=True)
-    move_to_another_machine(monkeypatch)
+    move_to_another_machine(monkeypatch, "nobody/bert")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", "empty")
     assert tankrun(capfd, "run", "nobody/bert", "--offline", "--random-weights")[1]["verified"]
     assert "Cannot load the model" in tankrun(capfd, "run", "nobody/bert", "--offline")[1]["error"]

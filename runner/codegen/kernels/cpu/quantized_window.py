@@ -50,12 +50,14 @@ def _slide(
     combine: Combine,
 ) -> None:
     window, (height, width), results = op.window, op.window.result, QuantizedResults(k, op, source)
+    rightmost = (width - 1) * window.stride[1] - window.padding[1] + (window.size[1] - 1) * window.dilation[1]
     with k.loop(*share(k, window.batch * height, width * window.taps * op.source.channels)) as line:
         image, y = unravel(line, (window.batch, height))
         scale, zero_point = source.scale(image), source.zero_point(image)
 
         def tile(_: Offset, columns: list[Offset]) -> None:
-            x, pixels = columns[0], len(columns)
+            # Neighbouring pixels share their loads, so a dynamic width's spare pixels are dropped and not repeated.
+            x, pixels, is_dynamic = columns[0], len(columns), not isinstance(width, int)
             top, left = (at * window.stride[axis] - window.padding[axis] for axis, at in enumerate((y, x)))
 
             def vector(channel: Offset, count: int) -> None:
@@ -64,7 +66,8 @@ def _slide(
 
                     @functools.cache
                     def centred(across: int) -> Vector:
-                        pixel = locate(image, top + i * window.dilation[0], left + across)
+                        column = k.min(left + across, rightmost) if is_dynamic else left + across
+                        pixel = locate(image, top + i * window.dilation[0], column)
                         return source.load(pixel, channel, count) - zero_point
 
                     for n in range(pixels):
@@ -72,7 +75,8 @@ def _slide(
                             codes = centred(n * window.stride[1] + j * window.dilation[1])
                             acc[n] = combine(acc[n], codes, i * window.size[1] + j, channel, count)
                 for n, total in enumerate(acc):
-                    results.finish(line * width + x + n, channel, total * scale, count)
+                    finish = functools.partial(results.finish, line * width + x + n, channel, total * scale, count)
+                    k.branch(k.less(x + n, width) if is_dynamic else True, finish)
 
             sweep(k, op.source.channels, k.lanes, vector)
 

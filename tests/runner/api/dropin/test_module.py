@@ -1,5 +1,7 @@
 """Tests `runner.as_module`."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -22,7 +24,7 @@ def test_a_compiled_model_stands_in_for_its_original():
     assert_close(
         module(**batch, return_dict=True, use_cache=False, output_attentions=None, labels=None).logits, expected
     )
-    (logits,) = module(**batch, return_dict=False)
+    (logits,) = copy.deepcopy(module)(**batch, return_dict=False)
     assert_close(logits, expected)
     for keyword in ({"output_hidden_states": True}, {"labels": torch.zeros(6).long()}):
         with pytest.raises(runner.RunnerError, match=f"compiled without `{next(iter(keyword))}`"):

@@ -128,6 +128,7 @@ def test_what_cannot_be_compiled_is_refused_at_once():
         "generates its result step by step": lambda: runner.compile(writer),
         "already compiled": lambda: runner.compile(runner.compile(pipeline)),
         "Leave out --batch_size": lambda: runner.compile(pipeline, batch_size=2),
+        "Leave out the example": lambda: runner.compile(SentenceTransformer("bert", device="cpu"), (["hi"],)),
         "holds no PyTorch model": lambda: runner.compile(SentenceTransformer(modules=[modules.BoW(["a"])])),
         "Pass its `model`": lambda: runner.benchmark(pipeline),
     }
