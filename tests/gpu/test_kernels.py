@@ -77,7 +77,13 @@ def test_a_result_that_no_thread_writes_is_nan(device, monkeypatch):
     assert build(torch.nn.LayerNorm(8), (x,), device=device)(x).isnan().all(1).tolist() == [False] * 4 + [True]
 
 
-@each_gpu
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.thorough]),
+        pytest.param("vulkan", marks=pytest.mark.vulkan),
+    ],
+)
 @pytest.mark.parametrize("is_dynamic", [False, *thorough(True)])
 def test_long_sums_are_accurate(is_dynamic, device):
     sums.check(8000, is_dynamic=is_dynamic, device=device)
