@@ -43,7 +43,7 @@ def test_float_kernels(unit):
     model = WithSums()
     kernels = {*rewritten(model, torch.randn(2, 3, 8, 10), dynamic_shapes=SHAPES).kernels}
     in_int8 = {"Quantize", "Dequantize", "IntegerProduct", "QuantizedDepthwise", "QuantizedMaxPool"}
-    others = {*in_int8, "WinogradInput", "WinogradOutput"}
+    others = {*in_int8, "WinogradInput", "WinogradOutput", "ValidRows"}  # test_padding.py poisons the last.
     assert kernels | others == {op.__qualname__ for op in GENERATORS}
     with mock.patch.object(CpuTarget, "vector_unit", unit):
         compiled = build(model, (torch.randn(2, 3, 8, 10),), dynamic_shapes=SHAPES, threads=2)
