@@ -57,7 +57,7 @@ class WeightWatcher:
 class ModuleWatcher:
     """Notices when a part of a module is replaced, or when PyTorch counts a write to one of its tensors.
 
-    It reads no weight, and so takes only microseconds.
+    It reads no weight, and so is cheap enough for every call.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:

@@ -14,6 +14,7 @@ from runner.core.targets.target import Target
 from runner.errors import UsageError
 from runner.runtime.artifact import PROGRAM, WEIGHTS, Artifact
 from runner.runtime.devices import DeviceSettings
+from runner.runtime.pool import Shapes
 from runner.runtime.session import Session
 from runner.runtime.verify.compare import compare
 from runner.runtime.verify.results import EXAMPLE, Verification
@@ -79,7 +80,7 @@ class LoadedModel:
             call.outputs = self._session.run(inputs)
         return call.outputs
 
-    def accepts(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
+    def accepts(self, shapes: Shapes) -> bool:
         """Tells whether inputs of these shapes fit the signature."""
         try:
             (self._session.check_shapes if self._session else self.signature.dimensions_of)(shapes)

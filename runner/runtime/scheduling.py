@@ -36,7 +36,7 @@ class Lease:
 
 
 class CoreScheduler:
-    """Chooses a device for each call. It never makes a call wait."""
+    """Chooses a device for each call. A call waits only behind one that is much shorter."""
 
     def __init__(self, settings: DeviceSettings) -> None:
         self._settings, self._lock = settings, threading.Lock()

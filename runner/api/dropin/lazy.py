@@ -17,8 +17,7 @@ from runner.frontend import examples, padding
 from runner.frontend.arguments import Arguments
 from runner.frontend.watch import ModuleWatcher
 from runner.runtime.model import CompiledModel, unwrap
-
-_Shapes = tuple[tuple[int, ...], ...]
+from runner.runtime.pool import Shapes
 
 
 class LazyMethod:
@@ -27,7 +26,7 @@ class LazyMethod:
     With `hides_padding`, nothing that uses the results looks at their padded positions.
     """
 
-    def __init__(self, module: torch.nn.Module, name: str, options: Options, *, hides_padding: bool) -> None:
+    def __init__(self, module: torch.nn.Module, name: str, options: Options, hides_padding: bool) -> None:
         self._module, self._name, self._options, self._hides_padding = module, name, options, hides_padding
         self._method = module if name == "forward" else getattr(module, name)
         self._positional = examples.positional_names(self._method)
@@ -56,9 +55,9 @@ class LazyMethod:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the module and not the builds, which another process finds in the tank."""
-        return _revived, (self._module, self._name, self._options, self._hides_padding)
+        return LazyMethod, (self._module, self._name, self._options, self._hides_padding)
 
-    def _find(self, kind: object, shapes: _Shapes) -> CompiledModel | None:
+    def _find(self, kind: object, shapes: Shapes) -> CompiledModel | None:
         return next((build for build in self._builds.get(kind, ()) if unwrap(build).accepts(shapes)), None)
 
     def _compile(self, kind: object, named: Mapping[str, Any], leaves: Mapping[str, Any]) -> CompiledModel:
@@ -80,10 +79,6 @@ class LazyMethod:
             build = CompiledModel(compile_or_load(self._method, arguments, options).model)
         self._builds.setdefault(kind, []).append(build)
         return build
-
-
-def _revived(module: torch.nn.Module, name: str, options: Options, hides_padding: bool) -> LazyMethod:
-    return LazyMethod(module, name, options, hides_padding=hides_padding)
 
 
 def _on_device_of(inputs: Mapping[str, Any], result: Any) -> Any:
