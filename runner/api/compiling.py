@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from runner.api.generation.model import wrap
 from runner.api.models import compile_or_load
 from runner.errors import UsageError
 from runner.frontend import resolve
@@ -45,4 +46,4 @@ def compile(
 
             return objects.compiled_copy(model, arguments, settings)
         loaded = compile_or_load(model, arguments, settings).model
-        return model if isinstance(model, CompiledModel) else CompiledModel(loaded)
+        return model if isinstance(model, CompiledModel) else wrap(loaded)

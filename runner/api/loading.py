@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from runner.api.generation.model import wrap
 from runner.api.modes import refuse_other_modes
 from runner.api.result import CompileResult, read_profile_config
 from runner.builder.prebuilt import Prebuilt
@@ -25,4 +26,4 @@ def load(path: str | os.PathLike[str], **options: Any) -> CompiledModel:
         refuse_other_modes(settings)
         result = CompileResult.of_loaded("compiled model", model, Arguments(), settings)
         result.run_requested_tools(read_profile_config(settings))
-        return CompiledModel(model)
+        return wrap(model)

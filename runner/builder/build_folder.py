@@ -50,7 +50,7 @@ class BuildFolder:
 
     def pack(self, rewritten: RewrittenUnit) -> None:
         """Computes the packed weights and writes them, one tensor at a time."""
-        tensorfile.write(self._add(WEIGHTS), rewritten.weight_specs, rewritten.weights())
+        tensorfile.write(self._add(WEIGHTS), rewritten.weights.specs, rewritten.weights)
 
     def save(self, name: str, specs: Sequence[TensorSpec], arrays: Sequence[Array]) -> None:
         tensorfile.save(self._add(name), {spec.name: array for spec, array in zip(specs, arrays, strict=True)})

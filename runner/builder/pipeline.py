@@ -124,6 +124,7 @@ class _Build:
                 outputs = folder.run(signature, settings, [(item.case, item.inputs) for item in comparators])
                 example, *_ = results = compare_all(comparators, names, outputs)
             verification = Verification.of((check for case in results for check, _ in case), settings.name).or_raise()
+            verification = replace(verification, kl_divergence=verifier.kl_divergence(outputs))
         if example:
             folder.save(GOLDENS, signature.outputs, [golden for _, golden in example])
         return signature, verification
@@ -138,6 +139,7 @@ class _Build:
         description = Description(
             signature, self._unit.dtype, self.target, recipe, rejected, flags,
             toolchain.iree_version(), tuned.rewritten.work, verified, tuned.site_names, tuned.applied,
+            getattr(self._unit.program, "checkpoint", None),
         )  # fmt: skip
         variant = plain(self.target) | ({"tuning": digest_of_json(tuned.applied)} if tuned.applied else {})
         entry = store.put(self._keys.model, files, description, variant)
@@ -168,4 +170,4 @@ class _Build:
     def _weights_key(self, tuned: TunedUnit) -> Key:
         """Returns the key of the packed weights. The only tuning that changes them is a convolution's algorithm."""
         packing = replace(tuned.recipe, tuning=tuned.algorithms, compiler_flags=(), steering=())
-        return keys.weights_key(self._keys.program, packing, self._keys.weights_digest)
+        return keys.weights_key(self._keys.program, packing, self._keys.weights_digest + tuned.rewritten.weights_digest)

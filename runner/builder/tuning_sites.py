@@ -126,5 +126,5 @@ def with_configs(
 
 
 def _kernels(rewritten: RewrittenUnit, target: Target) -> dict[str, KernelKey]:
-    kernels = generation.keys_in(rewritten.graph, target, rewritten.gemm_dtype).values() if rewritten.graph else ()
+    kernels = generation.keys_in(rewritten.nodes, target, rewritten.gemm_dtype).values()
     return {site_of(kernel.text): kernel for kernel in kernels}

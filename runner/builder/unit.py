@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from runner.builder import keys
 from runner.codegen.lowering import lower
@@ -26,11 +26,28 @@ from runner.graph.dimensions import with_traced_sizes
 from runner.graph.float64 import in_float64
 from runner.graph.nodes import is_tensor, numel
 from runner.graph.ops.fused import FusedOp
+from runner.graph.passes.constants import Constant
 from runner.graph.passes.convolutions import Algorithm
 from runner.graph.passes.decompose import Decomposed, decompose, weights_of
 from runner.graph.passes.pipeline import rewrite
+from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.devices import UNKNOWN_WORK
 from runner.runtime.verify.reference import Reference
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """Holds the tensors of a weights file. A constant is computed on request, so only one is in memory at a time."""
+
+    tensors: Mapping[str, Constant | Array]
+
+    @property
+    def specs(self) -> list[TensorSpec]:
+        items = self.tensors.items()
+        return [TensorSpec.of(name, x.node.meta["val"] if isinstance(x, Constant) else x) for name, x in items]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (to_numpy(x.compute()) if isinstance(x, Constant) else x for x in self.tensors.values())
 
 
 @dataclass(frozen=True)
@@ -42,19 +59,30 @@ class RewrittenUnit:
     """Two recipes have the same identity if they produce the same MLIR."""
     signature: Signature
     work: int
-    weight_specs: Sequence[TensorSpec]
-    weights: Callable[[], Iterator[Array]]
+    weights: PackedWeights
     graph: Graph | None = None
     text: str = ""
     """A unit that came as MLIR has this in place of a graph."""
     gemm_dtype: str = "float32"
     algorithms: Sequence[Algorithm] = ()
+    functions: Mapping[str, Graph] = field(default_factory=dict)
+    """A program of several functions has these in place of `graph`."""
+    weights_digest: str = ""
+    """This identifies packed weights that the original weights alone do not determine."""
+
+    @property
+    def graphs(self) -> Mapping[str, Graph]:
+        return {ENTRY_POINT: self.graph} if self.graph else self.functions
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for graph in self.graphs.values() for node in graph.nodes]
 
     def lower(self, target: Target) -> str:
         """Returns the MLIR for a target, with our kernels in the configurations that the recipe has for them."""
-        if self.graph is None:
+        if not self.graphs:
             return self.text
-        return lower(self.graph, target, self.recipe.tuning, gemm_dtype=self.gemm_dtype)
+        return lower(self.graphs, target, self.recipe.tuning, gemm_dtype=self.gemm_dtype)
 
 
 class CompilationUnit(Protocol):
@@ -116,6 +144,14 @@ class GraphUnit:
         """Returns the graph that the recipe's passes start from."""
         return self._decomposed(recipe.decomposed)
 
+    def run_graphs(self, recipe: Recipe, inputs: Sequence[Array]) -> list[Array]:
+        """Runs in PyTorch what the recipe's passes start from."""
+        return self.decomposed(recipe).run(inputs)
+
+    def graphs_run_by(self, recipe: Recipe, inputs: Sequence[Array]) -> list[tuple[Decomposed, Sequence[Array]]]:
+        """Returns each graph that a call with these inputs runs, with the inputs that this graph gets."""
+        return [(self.decomposed(recipe), inputs)]
+
     def reference_for(self, decomposed: Decomposed) -> Reference:
         """Returns the ways to run a graph, or a subgraph of it, in PyTorch."""
         precision, own = self._precision, self.program.dtype
@@ -149,23 +185,25 @@ class GraphUnit:
 def run_passes(
     decomposed: Decomposed, signature: Signature, recipe: Recipe, own: torch.dtype, dtype: torch.dtype
 ) -> RewrittenUnit:
+    sources = {spec.name: n for n, spec in enumerate(signature.inputs)}
+    links = {n: sources.get(spec.name) for n, spec in enumerate(signature.outputs) if spec.name in signature.state}
     try:
-        rewritten = rewrite(decomposed, recipe, own_dtype=own, dtype=dtype)
+        rewritten = rewrite(decomposed, recipe, own_dtype=own, dtype=dtype, links=links)
     except ModelError:
         raise
     except Exception as error:
         raise BuildError(f"rewriting the graph failed with {summarize(error)}") from error
     nodes, checks, constants = rewritten.graph.nodes, rewritten.checks, rewritten.constants
     inputs = tuple(replace(spec, indexes=checks.inputs.get(n)) for n, spec in enumerate(signature.inputs))
+    in_place = tuple(signature.outputs[n].name for n in rewritten.in_place)
     flops = sum(node.target.flops for node in nodes if isinstance(node.target, FusedOp))
     work = flops // 16 + sum(numel(node) for node in nodes if is_tensor(node))
     return RewrittenUnit(
         recipe=recipe,
         identity=repr([node.target for node in nodes]),
-        signature=replace(signature, inputs=inputs, guards=checks.guards),
+        signature=replace(signature, inputs=inputs, guards=checks.guards, in_place=in_place),
         work=work if isinstance(work, int) else UNKNOWN_WORK,
-        weight_specs=[TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()],
-        weights=lambda: (to_numpy(constant.compute()) for constant in constants.values()),
+        weights=PackedWeights(constants),
         graph=rewritten.graph,
         gemm_dtype=rewritten.gemm_dtype,
         algorithms=rewritten.algorithms,
@@ -186,7 +224,7 @@ class MlirUnit:
         return Reference(self.program.reference) if self.program.reference else None
 
     def digests(self) -> tuple[str, str]:
-        described = f"{self.program.text}\0{self._weight_specs()}"
+        described = f"{self.program.text}\0{PackedWeights(self.program.weights).specs}"
         return hashlib.sha256(described.encode()).hexdigest(), keys.digest_of_arrays(self.program.weights.values())
 
     def check(self) -> None:
@@ -196,9 +234,6 @@ class MlirUnit:
         return not recipe.own_kernels
 
     def rewrite(self, recipe: Recipe) -> RewrittenUnit:
-        program, specs = self.program, self._weight_specs()
-        weights = program.weights.values().__iter__
-        return RewrittenUnit(recipe, "", program.signature, UNKNOWN_WORK, specs, weights, text=program.text)
-
-    def _weight_specs(self) -> list[TensorSpec]:
-        return [TensorSpec.of(name, array) for name, array in self.program.weights.items()]
+        program = self.program
+        weights = PackedWeights(program.weights)
+        return RewrittenUnit(recipe, "", program.signature, UNKNOWN_WORK, weights, text=program.text)

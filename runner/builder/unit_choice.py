@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from runner.builder.generation import GenerationUnit
 from runner.builder.quantized import Float8Unit, Int8Unit
 from runner.builder.unit import CompilationUnit, GraphUnit, MlirUnit
 from runner.core.interface.dtypes import name_of
@@ -12,6 +15,8 @@ from runner.frontend.program import Program
 
 
 def unit_of(program: Program | MlirProgram, options: Options) -> CompilationUnit:
+    if options.generates:
+        return _generation_unit(program, options)
     if isinstance(program, Program) and options.dtype in EIGHT_BIT:
         return (Int8Unit if options.dtype == "int8" else Float8Unit)(program, options)
     if isinstance(program, Program):
@@ -22,3 +27,9 @@ def unit_of(program: Program | MlirProgram, options: Options) -> CompilationUnit
     if options.skip_padding:
         raise UsageError("The outputs of an MLIR module cannot be changed.\nLeave out --skip-padding.")
     return unit
+
+
+def _generation_unit(program: Any, options: Options) -> CompilationUnit:
+    if not hasattr(program, "checkpoint"):
+        raise UsageError("--task generate needs a PyTorch model of transformers.\nName its hub id or its folder.")
+    return GenerationUnit(program, options.dtype or name_of(program.own_dtype), options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -18,9 +19,9 @@ from runner.graph.dimensions import tied
 from runner.runtime.verify import sizes
 from runner.runtime.verify.cases import random_case, resized, structured_cases
 from runner.runtime.verify.comparator import Comparator
-from runner.runtime.verify.compare import compare
+from runner.runtime.verify.compare import compare, kl_divergence
 from runner.runtime.verify.reference import Reference, UnknownAnswerError
-from runner.runtime.verify.results import EXAMPLE, RANDOM_CASE
+from runner.runtime.verify.results import EXAMPLE, RANDOM_CASE, SAMPLED_TEXT
 
 # The search for other sizes ends after the original has rejected this many.
 _ATTEMPTS = 4
@@ -60,6 +61,8 @@ class Verifier:
         Dimensions are merged where the original needs them equal. The graph is traced for sizes of 2 or more, so a
         dimension may be 1 only if the graph agrees with the original there too.
         """
+        if self._reference.cases:
+            return signature
         if self._ties is None:
             self._ties = self._find_ties(signature)
         signature = tied(signature, self._ties)
@@ -76,6 +79,8 @@ class Verifier:
 
     def comparators(self, signature: Signature) -> list[Comparator]:
         """Returns the example's comparator first, and then those of test cases that the signature allows."""
+        if not self._comparators and self._reference.cases:
+            self._comparators = [self.example, *itertools.starmap(self._comparator, self._reference.cases().items())]
         if not self._comparators:
             others = []
             with contextlib.suppress(UnknownAnswerError):
@@ -84,6 +89,13 @@ class Verifier:
                 others += self._structured(signature)
             self._comparators = [self.example, *others]
         return self._comparators
+
+    def kl_divergence(self, outputs: Sequence[Sequence[Array]]) -> float | None:
+        """Measures how far a language model's predictions are from the original's, given every test case's outputs."""
+        for comparator, (logits, *_) in zip(self._comparators, outputs, strict=True):
+            if comparator.case == SAMPLED_TEXT:
+                return kl_divergence(comparator.expected[0], logits)
+        return None
 
     def _random(self, signature: Signature) -> list[Comparator]:
         try:

@@ -23,8 +23,10 @@ from runner.core.schedules import SiteConfig, site_of
 from runner.core.targets.target import Target
 from runner.errors import BuildError, summarize
 from runner.graph import edit
+from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import ASSERTION, aten, describe, is_tensor, module_of, operand, shape, value
 from runner.graph.ops.fused import FusedOp
+from runner.graph.passes.state import written_in_place
 from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted
 from runner.runtime.artifact import ENTRY_POINT, WEIGHTS_SCOPE
 
@@ -37,14 +39,24 @@ for _dtype, _bits, _code in ((torch.uint16, 16, 27), (torch.uint64, 64, 29)):
 
 
 def lower(
-    graph: Graph, target: Target, tuning: Sequence[SiteConfig] = (), *, gemm_dtype: str = "float32", named: bool = False
+    graphs: Graph | Mapping[str, Graph],
+    target: Target,
+    tuning: Sequence[SiteConfig] = (),
+    *,
+    gemm_dtype: str = "float32",
+    named: bool = False,
 ) -> str:
-    """Returns the MLIR text. With `named`, an op's location is its node's name, and else a comment names its module."""
-    configs, default = {tuned.site: tuned.choice for tuned in tuning}, generation.keys_in(graph, target, gemm_dtype)
+    """Returns the MLIR text of one graph, or of several by their functions' names, whose nodes have distinct names.
+
+    With `named`, an op's location is its node's name, and else a comment names its module.
+    """
+    functions = {ENTRY_POINT: graphs} if isinstance(graphs, Graph) else graphs
+    nodes = [node for graph in functions.values() for node in graph.nodes]
+    configs, default = {tuned.site: tuned.choice for tuned in tuning}, generation.keys_in(nodes, target, gemm_dtype)
     keys = {name: replace(key, config=configs.get(site_of(key.text), ())) for name, key in default.items()}
     kernels = generation.generate(generation.names_of(keys.values()), target)
     declarations = [kernel.text for kernel in kernels.values()]
-    declarations += [_declare_weight(node) for node in graph.nodes if node.op == "get_attr"]
+    declarations += dict.fromkeys(_declare_weight(node) for node in nodes if node.op == "get_attr")
 
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)  # Its pool would outlive the build in the user's process.
@@ -59,11 +71,12 @@ def lower(
         # The importer's check of its configuration logs through the root logger, which would configure the host's.
         importer = FxImporter(module=module, config_check=False, graph_node_importer_cls=Importer)
         importer._cc.__class__ = _Types
-        importer.import_stateless_graph(_with_formulas_as_nodes(graph), func_name=ENTRY_POINT)
+        for name, graph in functions.items():
+            importer.import_stateless_graph(_for_importer(graph), func_name=name)
         located: str = module.operation.get_asm(enable_debug_info=True)
         if named:
             return located
-        modules = {node.name: module_of(node) for node in graph.nodes if node.op == "call_function"}
+        modules = {node.name: module_of(node) for node in nodes if node.op == "call_function"}
         return mlir_attributes.with_modules(module.operation.get_asm(), located, modules)
 
 
@@ -76,8 +89,10 @@ def _formula() -> None:
     """Serves as the target of a node whose value is a formula, since the importer takes numbers only from nodes."""
 
 
-def _with_formulas_as_nodes(graph: Graph) -> Graph:
+def _for_importer(graph: Graph) -> Graph:
+    """Returns a copy of the graph in which formulas are nodes, and state that is updated in place is no output."""
     graph = edit.copy(graph)
+    graph.output_node().args = (tuple(node for node in outputs_of(graph) if node.target is not written_in_place),)
 
     @functools.cache
     def node_for(formula: Formula) -> Node:
@@ -99,6 +114,10 @@ def _is_dynamic_reshape(node: Node) -> bool:
 
 def _tensor_type(node: Node) -> str:
     return tensor_type(shape(node), value(node).dtype)
+
+
+def _index(number: int) -> Any:
+    return ir.IntegerAttr.get(ir.IndexType.get(), number)
 
 
 def _spelled(size: Size) -> str:
@@ -150,6 +169,12 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
             holds = ir.Operation.create("torch.aten.Bool.Tensor", [ir.Type.parse("!torch.bool")], [condition])
             ir.Operation.create("torch.runtime.assert", [], [holds.result], {"message": message})
             return True
+        if node.target is written_in_place:
+            # IREE writes into the caller's buffer wherever an op's result is tied to its operand, so the value only has
+            # to be kept alive. Returning it would copy it, and `hal.tensor.alias` may not see that it is there already.
+            written = self._as_builtin(operand(node))
+            util.OptimizationBarrierOp([written.type], [written])
+            return True
         if node.op == "get_attr":
             result = util.GlobalLoadOp(ir.Type.parse(_tensor_type(node)), f"weight.{node.target}").result
         elif isinstance(node.target, FusedOp):
@@ -168,13 +193,16 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
         sources = [source for source in node.args if isinstance(source, Node)]
         dimensions = [self._size(name) for name in executable.dimensions]
         constants = dimensions if executable.constants is None else map(self._as_constant, executable.constants)
+        operands = [*constants, *map(self._as_builtin, sources)]
+        tied = [_index(len(operands) - 1)] * node.target.is_in_place  # type: ignore[union-attr]
         return flow.DispatchOp(
             [ir.Type.parse(_tensor_type(node))],
             dimensions,
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([executable.name, executable.name])]),
-            [*constants, *map(self._as_builtin, sources)],
+            operands,
             self._dynamic_sizes(sources),
             self._dynamic_sizes([node]),
+            tied_operands=ir.ArrayAttr.get(tied) if tied else None,
         ).result
 
     def _as_constant(self, formula: str) -> Any:

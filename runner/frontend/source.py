@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from runner.core.options.table import Options
+from runner.errors import import_extra
 from runner.frontend.arguments import Arguments
 from runner.frontend.mlir_program import MlirProgram
 from tank.store import Store
@@ -63,6 +64,11 @@ class TorchSource(ABC):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(options.seed)
             model = self.load()
+        if options.generates:
+            import_extra("transformers", "hub", "--task generate")
+            from runner.frontend.generation.capture import capture_generation
+
+            return capture_generation(model, arguments, options)
         return capture(model, arguments, options)
 
 

@@ -16,7 +16,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.fx.node import map_aggregate
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from runner.core.interface import sizes
 
@@ -103,6 +105,14 @@ def least(size: Size) -> int:
     if isinstance(size, int):
         return size
     return max(1, sizes.evaluate(size.text, dict.fromkeys(sizes.names_in(size.text), 1)))
+
+
+def is_never_negative(size: Size) -> bool:
+    """Tells whether the size is sure to be 0 or more. Unlike tracing, it allows for dimensions of 1."""
+    if isinstance(size, int):
+        return size >= 0
+    expression = size.symbolic.node.expr
+    return bool(bound_sympy(expression, dict.fromkeys(expression.free_symbols, ValueRanges(1, int_oo))).lower >= 0)
 
 
 def fixed(size: Size) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from runner.graph.nodes import Shape, arguments, aten, operand, shape
-from runner.graph.sizes import Size, fixed, product
+from runner.graph.sizes import Formula, Size, fixed, is_never_negative, product
 
 VIEW_OPS = frozenset(
     {aten.reshape.default, aten.permute.default, aten.expand.default, aten.slice.Tensor, aten.select.int}
@@ -70,10 +70,10 @@ class View:
             return self.permute(named["dims"])
         if node.target is aten.expand.default:
             return self.broadcast(sizes)
-        axis, start, strides = named["dim"], named.get("index") or named.get("start") or 0, list(self.strides)
-        if not isinstance(start, int) or (start < 0 and not isinstance(length := self.shape[axis], int)):
+        axis, strides = named["dim"], list(self.strides)
+        if (start := start_along(self.shape[axis], named.get("index") or named.get("start"))) is None:
             return None
-        offset = self.offset + strides[axis] * (start if start >= 0 else max(0, start + fixed(length)))
+        offset = self.offset + strides[axis] * start
         if node.target is aten.select.int:
             del strides[axis]
         else:
@@ -83,6 +83,15 @@ class View:
     def _with(self, sizes: Sequence[Size], strides: Sequence[Size]) -> View:
         steps = tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True))
         return replace(self, shape=tuple(sizes), strides=steps)
+
+
+def start_along(length: Size, start: Size | None) -> Size | None:
+    """Returns where a slice begins, counted from the front of its axis, or None if that depends on a sign."""
+    if isinstance(start, Formula):
+        return start if is_never_negative(start) else None
+    if start and start < 0:
+        return max(0, start + length) if isinstance(length, int) else None
+    return start or 0
 
 
 def view_sources(node: Node) -> list[tuple[Node, View]]:

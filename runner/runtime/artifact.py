@@ -38,6 +38,22 @@ class AppliedTuning:
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    """Holds what generation needs to know of a transformers model, apart from its graph and its weights."""
+
+    name: str
+    """The model was loaded by this hub id or path, which also names its tokenizer."""
+    class_name: str
+    config: str
+    """This is the text of the model's config.json."""
+    generation_config: str
+    """This is the text of its generation_config.json."""
+    max_length: int
+    has_own_generate: bool
+    """This is true if the model's class overrides transformers' usual `generate`."""
+
+
+@dataclass(frozen=True)
 class Description:
     """Says how a model was built and verified. It is stored as the metadata of the artifact's manifest."""
 
@@ -57,6 +73,7 @@ class Description:
     sites: tuple[str, ...] = ()
     """A tuning record can apply to each of these sites. The first is the whole program."""
     tuning: AppliedTuning | None = None
+    checkpoint: Checkpoint | None = None
 
     @property
     def gemm_dtype(self) -> str:

@@ -12,10 +12,11 @@ from runner.core.interface.tree import Constructors
 from runner.core.options.table import Options
 from runner.core.targets.target import Target
 from runner.errors import UsageError
-from runner.runtime.artifact import PROGRAM, WEIGHTS, Artifact
+from runner.runtime.artifact import ENTRY_POINT, PROGRAM, WEIGHTS, Artifact
 from runner.runtime.devices import DeviceSettings
-from runner.runtime.pool import Shapes
+from runner.runtime.function import Shapes
 from runner.runtime.session import Session
+from runner.runtime.state import State
 from runner.runtime.verify.compare import compare
 from runner.runtime.verify.results import EXAMPLE, Verification
 
@@ -67,23 +68,31 @@ class LoadedModel:
         if options.verify and is_new_here and not is_verified:
             self.verification = self.check(self.run(artifact.example())).or_raise()
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    @property
+    def session(self) -> Session:
         if self._session is None:
             raise UsageError(
                 f"The model cannot run here: {self.why_not_here}.\n"
                 "Run it on such a machine, or compile it for this one."
             )
+        return self._session
+
+    def run(self, inputs: Sequence[Array], state: State | None = None) -> list[Array]:
+        """Runs the model. Without `state`, any state is among the inputs and the outputs."""
+        session = self.session
         if not spans.listeners:
-            return self._session.run(inputs)
-        call = Call(self, inputs)
+            return session.run(inputs) if state is None else session.call(ENTRY_POINT, inputs, state)
+        call = Call(self, inputs if state is None else [*inputs, *(held.numpy().copy() for held in state.values())])
         with spans.span(self.name, spans.CALL, call):
-            call.outputs = self._session.run(inputs)
+            call.outputs = session.run(inputs) if state is None else session.call(ENTRY_POINT, inputs, state)
         return call.outputs
 
     def accepts(self, shapes: Shapes) -> bool:
         """Tells whether inputs of these shapes fit the signature."""
         try:
-            (self._session.check_shapes if self._session else self.signature.dimensions_of)(shapes)
+            (self._session.functions[ENTRY_POINT].check_shapes if self._session else self.signature.dimensions_of)(
+                shapes
+            )
         except UsageError:
             return False
         return True
@@ -102,7 +111,7 @@ class LoadedModel:
             rtol, atol = bound.overridden(self._options.rtol, self._options.atol)
             check = compare(bound.output, actual, golden, rtol, atol)
             checks.append(replace(check, against=bound.against, quantization_error=bound.quantization_error))
-        return Verification.of(checks, self.settings.name)
+        return replace(Verification.of(checks, self.settings.name), kl_divergence=self.verification.kl_divergence)
 
 
 def on_its_device(target: Target, options: Options) -> Options:

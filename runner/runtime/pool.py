@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 from runner.runtime.cuda.graph_executor import CudaGraphExecutor
 from runner.runtime.devices import DeviceSettings
+from runner.runtime.function import Function, Shapes
 from runner.runtime.scheduling import Slot, scheduler_for
 from runner.runtime.vm_executor import VmExecutor
 
 Executor: TypeAlias = VmExecutor | CudaGraphExecutor
-Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 class SerialPool:
@@ -22,11 +22,11 @@ class SerialPool:
     def __init__(self, settings: DeviceSettings, load: Callable[[Slot], Executor]) -> None:
         self.executor, self._lock = load((settings, 0)), threading.Lock()
 
-    def invoke(self, shapes: Shapes, inputs: list[Any], like: Any) -> list[Any]:
+    def invoke(self, function: Function, shapes: Shapes, inputs: list[Any], like: Any) -> list[Any]:
         with self._lock:
-            return self.executor.invoke(shapes, inputs, like)
+            return self.executor.invoke(function, shapes, inputs, like)
 
-    def capture(self, shapes: Shapes, inputs: list[Any], like: Any) -> list[Any]:
+    def capture(self, function: Function, shapes: Shapes, inputs: list[Any], like: Any) -> list[Any]:
         """Adds the call to the CUDA graph that the caller is capturing."""
         assert isinstance(self.executor, CudaGraphExecutor)
         with self._lock:
@@ -41,25 +41,25 @@ class ConcurrentPool:
         self._home: Slot = (settings, 0)
         self._idle = collections.defaultdict[Slot, list[Executor]](list, {self._home: [load(self._home)]})
         # The scheduler is told how large a call is, from the size of its inputs and the speed of the last call.
-        self._core_s_per_element = 1e-6
+        self._core_s_per_element = collections.defaultdict[Function, float](lambda: 1e-6)
 
-    def invoke(self, shapes: Shapes, inputs: list[Any], like: Any) -> list[Any]:
+    def invoke(self, function: Function, shapes: Shapes, inputs: list[Any], like: Any) -> list[Any]:
         if not self._scheduler:
-            return self._invoke_on(self._home, shapes, inputs)
-        elements = 1 + sum([array.size for array in inputs])
-        lease = self._scheduler.acquire(elements * self._core_s_per_element)
+            return self._invoke_on(self._home, function, shapes, inputs)
+        elements = 1 + sum([array.size for array in inputs[: len(function.signature.own_inputs)]])
+        lease = self._scheduler.acquire(elements * self._core_s_per_element[function])
         try:
-            return self._invoke_on(lease.slot, shapes, inputs)
+            return self._invoke_on(lease.slot, function, shapes, inputs)
         finally:
-            self._core_s_per_element = self._scheduler.release(lease) / elements
+            self._core_s_per_element[function] = self._scheduler.release(lease) / elements
 
-    def _invoke_on(self, slot: Slot, shapes: Shapes, inputs: list[Any]) -> list[Any]:
+    def _invoke_on(self, slot: Slot, function: Function, shapes: Shapes, inputs: list[Any]) -> list[Any]:
         idle = self._idle[slot]
         try:
             executor = idle.pop()
         except IndexError:
             executor = self._load(slot)
         try:
-            return executor.invoke(shapes, inputs, None)
+            return executor.invoke(function, shapes, inputs, None)
         finally:
             idle.append(executor)

@@ -9,11 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from runner.core.interface.arrays import Array, aligned, is_torch, to_numpy
-from runner.core.interface.dtypes import name_of, numpy_dtype
-from runner.core.interface.signature import Signature, TensorSpec
+from runner.core.interface.arrays import Array, is_torch
+from runner.core.interface.signature import Signature
 from runner.core.targets.faults import device_error
 from runner.errors import BuildError, RunnerError, UsageError
 from runner.runtime import contents, devices, transfers
@@ -21,12 +18,14 @@ from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.binding import iree, keep_forever, status_of
 from runner.runtime.cuda.commands import ATTRIBUTE, Commands
 from runner.runtime.cuda.graph_executor import CudaGraphExecutor, is_capturing
-from runner.runtime.pool import ConcurrentPool, Executor, SerialPool, Shapes
+from runner.runtime.function import Function, Shapes
+from runner.runtime.generation import decoder
+from runner.runtime.pool import ConcurrentPool, Executor, SerialPool
 from runner.runtime.scheduling import Slot
+from runner.runtime.state import DeviceArray, State
 from runner.runtime.vm_executor import OnTrace, VmExecutor
 
 _IREE_ERRORS = (RuntimeError, ValueError, IndexError)
-_GUARD_DTYPE = np.dtype(np.int64)
 
 
 class Session:
@@ -42,47 +41,70 @@ class Session:
         *,
         maps_weights: bool = False,
     ) -> None:
-        self.settings, self._signature = settings, signature
+        self.settings, self.signature = settings, signature
         self._program = contents.read(program)
         self._weights = contents.mapped(weights) if maps_weights else contents.read(weights, settings.numa_node)
-        self._inputs = [(spec, numpy_dtype(spec.dtype)) for spec in signature.inputs]
-        self.check_shapes = functools.lru_cache(1024)(signature.dimensions_of)
-        self._aliased: dict[tuple[bool, ...], list[int]] = {}
-        load = functools.partial(_load, self._program, self._weights, signature, on_trace)
+        functions = signature.functions or {ENTRY_POINT: signature}
+        self.functions = {name: Function(name, own) for name, own in functions.items()}
+        load = functools.partial(_load, self._program, self._weights, [*self.functions.values()], on_trace)
         self._new_pool = functools.partial(ConcurrentPool if settings.index is None else SerialPool, settings, load)
         self._pool: ConcurrentPool | SerialPool | None = self._new_pool()
         _sessions.add(self)
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        """Checks the inputs and runs the program. On cuda, torch tensors on this device give torch outputs there."""
-        self.check_shapes(shapes := tuple([tuple(array.shape) for array in arrays]))
+        """Maps all of the signature's inputs to all of its outputs. Any state is passed in and read back as copies."""
+        signature = self.signature
+        if signature.functions:
+            signature.dimensions_of([array.shape for array in arrays])
+            return [decoder.score(self, arrays)]
+        if not signature.state:
+            return self.call(ENTRY_POINT, arrays, {})
+        pairs = zip(signature.inputs, arrays, strict=True)
+        state = {spec.name: self.upload(array.copy()) for spec, array in pairs if spec.name in signature.state}
+        outputs = self.call(ENTRY_POINT, arrays[: len(signature.own_inputs)], state)
+        return [*outputs, *(state[spec.name].numpy() for spec in signature.outputs[len(outputs) :])]
+
+    def call(self, name: str, arrays: Sequence[Any], state: State) -> list[Any]:
+        """Checks the inputs and runs one function, which reads and updates `state`.
+
+        On cuda, torch tensors on this device give torch outputs there.
+        """
+        function = self.functions[name]
+        held = [state[name] for name in function.state_inputs]
+        function.check_shapes(shapes := tuple([tuple(array.shape) for array in (*arrays, *held)]))
         like = next(filter(is_torch, arrays), None) if self.settings.driver == "cuda" else None
         pool = self._pool = self._pool or self._new_pool()
         is_captured = like is not None and is_capturing(like, self.settings.index or 0)
         invoke = self._capturing(arrays) if is_captured else pool.invoke
-        inputs = [_checked(array, spec, dtype) for array, (spec, dtype) in zip(arrays, self._inputs, strict=True)]
+        inputs, guards = function.checked(arrays), function.signature.guards
         try:
-            outputs = invoke(shapes, inputs, like)
+            outputs = invoke(function, shapes, inputs + held, like)
         except _IREE_ERRORS as error:
             raise _error("The compiled program failed", error, self.settings) from error
-        guard_values = [outputs.pop() for _ in self._signature.guards][::-1]
+        guard_values = [outputs.pop() for _ in guards][::-1]
+        for guard, values in zip(guards, guard_values, strict=True):
+            guard.check(*values.tolist())
+        for key in reversed(function.state_results.values()):
+            state[key] = outputs.pop()
         on_gpu = () if like is None else tuple(map(is_torch, inputs))
-        if (aliased := self._aliased.get(on_gpu)) is None:
-            aliased = self._aliased[on_gpu] = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
+        if (aliased := function.aliased.get(on_gpu)) is None:
+            aliased = function.aliased[on_gpu] = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
         for n in aliased:
             outputs[n] = outputs[n].copy() if like is None else outputs[n].clone()
-        for guard, values in zip(self._signature.guards, guard_values, strict=True):
-            guard.check(*values.tolist())
         return outputs
 
-    def _capturing(self, arrays: Sequence[Any]) -> Callable[[Shapes, list[Any], Any], list[Any]]:
+    def upload(self, array: Array) -> DeviceArray:
+        """Makes an array ready to be state. The caller must not use it afterwards."""
+        return DeviceArray.of(array, self.settings)
+
+    def _capturing(self, arrays: Sequence[Any]) -> Callable[[Function, Shapes, list[Any], Any], list[Any]]:
         """Raises if the call needs the host, because the user's CUDA graph repeats only the work on the stream."""
         pool = self._pool
         if not isinstance(pool, SerialPool) or not isinstance(pool.executor, CudaGraphExecutor):
             reason = "IREE's runtime runs it, on a stream of its own"
         elif not all(map(is_torch, arrays)):
             reason = "some of its inputs are not on the GPU"
-        elif self._signature.guards or any(spec.indexes or spec.fixed for spec in self._signature.inputs):
+        elif self.signature.guards or any(spec.indexes or spec.fixed for spec in self.signature.inputs):
             reason = "each call checks values, such as token ids, on the host"
         else:
             return pool.capture
@@ -101,38 +123,20 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _load(program: Array, weights: Array, signature: Signature, on_trace: OnTrace | None, slot: Slot) -> Executor:
-    dtypes = [numpy_dtype(spec.dtype) for spec in signature.outputs] + [_GUARD_DTYPE] * len(signature.guards)
-    settings = slot[0]
+def _load(
+    program: Array, weights: Array, functions: Sequence[Function], on_trace: OnTrace | None, slot: Slot
+) -> Executor:
+    settings, first = slot[0], functions[0]
     try:
         module = iree.VmModule.wrap_buffer(devices.vm_instance(), program)
-        if settings.plays and (commands := module.lookup_function(ENTRY_POINT).reflection.get(ATTRIBUTE)):
+        may_replay = settings.plays and not any(function.signature.state for function in functions)
+        if may_replay and (commands := module.lookup_function(first.name).reflection.get(ATTRIBUTE)):
             decoded, index = Commands.decode(commands), settings.index or 0
-            return CudaGraphExecutor(decoded, weights, dtypes, index, overlaps=settings.overlaps)
-        return VmExecutor(module, weights, signature, dtypes, slot, on_trace)
+            return CudaGraphExecutor(decoded, weights, first.result_dtypes, index, overlaps=settings.overlaps)
+        return VmExecutor(module, weights, functions, slot, on_trace)
     except _IREE_ERRORS as error:
         raise _error("IREE could not load the compiled program", error, settings) from error
 
 
 def _error(what: str, error: Exception, settings: devices.DeviceSettings) -> RunnerError:
     return device_error(str(error), settings.name) or BuildError(f"{what}: {status_of(error)}")
-
-
-def _checked(array: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> Any:
-    is_array = isinstance(array, np.ndarray)
-    if not is_array or array.dtype != dtype:
-        if name_of(array.dtype) != spec.dtype:
-            raise UsageError(
-                f"`{spec.name}` is {name_of(array.dtype)}, and the model was compiled for {spec.dtype}.\n"
-                "Convert it, or compile the model again with an example of that dtype."
-            )
-        array = array.astype(dtype) if is_array else array
-    if spec.fixed and str(array.tolist()) != spec.fixed:
-        raise UsageError(
-            f"`{spec.name}` was fixed at {spec.fixed} when the model was compiled, and is now {array.tolist()}.\n"
-            "Compile the model again with that value."
-        )
-    if spec.indexes and all(array.shape):
-        values = array if is_array else to_numpy(array)
-        spec.indexes.check(int(values.min()), int(values.max()), what=f"`{spec.name}`")
-    return aligned(array) if is_array else transfers.dense(array)

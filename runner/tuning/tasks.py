@@ -75,7 +75,7 @@ def extract(builder: TrialBuilder) -> list[TuningTask]:
     builder.call_s, rewritten = sum(seconds.values()), builder.default.rewritten
     if not builder.call_s:
         return []
-    keys = generation.keys_in(rewritten.graph, builder.target, rewritten.gemm_dtype) if rewritten.graph else {}
+    keys = generation.keys_in(rewritten.nodes, builder.target, rewritten.gemm_dtype)
     our_kernels = generation.names_of(keys.values()).values()
     iree_shares = {name: time / builder.call_s for name, time in seconds.items() if name not in our_kernels}
     tasks = (*_kernels(builder, keys, seconds), *_algorithms(builder, keys), *_program(builder, iree_shares))
@@ -85,7 +85,7 @@ def extract(builder: TrialBuilder) -> list[TuningTask]:
 def _kernels(builder: TrialBuilder, keys: dict[str, KernelKey], seconds: dict[str, float]) -> Iterator[TuningTask]:
     names, calls = generation.names_of(keys.values()), collections.Counter(keys.values())
     by_op = collections.defaultdict[str, list[tuple[float, Node]]](list)
-    for node in builder.default.rewritten.graph.nodes if builder.default.rewritten.graph else ():
+    for node in builder.default.rewritten.nodes:
         if key := keys.get(node.name):
             by_op[key.text].append((seconds.get(names[key], 0) / calls[key], node))
     for op, timed_nodes in by_op.items():

@@ -16,8 +16,8 @@ from runner.core.options.table import Options
 from runner.frontend import examples, padding
 from runner.frontend.arguments import Arguments
 from runner.frontend.watch import ModuleWatcher
+from runner.runtime.function import Shapes
 from runner.runtime.model import CompiledModel, unwrap
-from runner.runtime.pool import Shapes
 
 
 class LazyMethod:

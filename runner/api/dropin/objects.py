@@ -19,6 +19,7 @@ from runner.api.modes import refuse_other_modes
 from runner.core.options.table import FLAGS, MODEL, Options
 from runner.errors import UsageError
 from runner.frontend.arguments import Arguments
+from runner.frontend.copies import sharing_weights
 from runner.frontend.resolve import derives_from
 
 _FLAGS_THAT_APPLY = {"seed", "dynamic"}
@@ -40,7 +41,7 @@ def compiled_copy(holder: Any, example: Arguments, options: Options) -> Any:
         )
     replacements: dict[int, Any] = {}
     for owner, model in models:
-        own, settings = _sharing_weights(model).eval(), _with_defaults(options, model)
+        own, settings = sharing_weights(model).eval(), _with_defaults(options, model)
         hides_padding = _class_of(_next_after(owner, holder)) in _IGNORE_PADDING
         methods = {name: LazyMethod(own, name, settings, hides_padding=hides_padding) for name in _methods_of(owner)}
         replacements[id(model)] = CompiledModule(methods, own)
@@ -89,14 +90,6 @@ def _next_after(owner: Any, holder: Any) -> Any:
 
 def _class_of(value: Any) -> tuple[str, str]:
     return type(value).__module__.partition(".")[0], type(value).__name__
-
-
-def _sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
-    """Copies a module, with new tensors over the same memory. So its mode, config and dtype are its own."""
-    with torch.inference_mode(False):
-        tensors: dict[int, Any] = {id(x): x.detach() for x in model.buffers()}
-        tensors |= {id(x): torch.nn.Parameter(x.detach(), requires_grad=False) for x in model.parameters()}
-        return copy.deepcopy(model, tensors)
 
 
 def _with_defaults(options: Options, model: Any) -> Options:

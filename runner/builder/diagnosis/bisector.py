@@ -27,6 +27,7 @@ from runner.core.targets.target import Target
 from runner.errors import BuildError, CompileTimeoutError, ModelError, TrialError, UsageError, VerificationError
 from runner.graph.ops.fused import FusedOp
 from runner.graph.passes import decompositions
+from runner.graph.passes.decompose import Decomposed
 from runner.runtime.verify.comparator import Comparator
 from runner.runtime.verify.results import EXAMPLE, Fault, FaultKind
 from tank.store import Store
@@ -105,17 +106,19 @@ class Bisector:
         failures: dict[tuple[Node, ...], tuple[Experiment, BuildError]] = {}
         allowance = iter(range(_MAX_SUBGRAPHS))
 
-        def fails(ops: tuple[Node, ...]) -> bool:
+        def fails(graph: Decomposed, given: Sequence[Array], ops: tuple[Node, ...]) -> bool:
             if next(allowance, None) is None or time.monotonic() > deadline:
                 return False
-            experiment = self._experiment_for(unit, recipe, ops, case, inputs)
+            experiment = self._experiment_for(unit, recipe, subgraph.cut(graph, ops, given), case)
             experiment = experiment and replace(experiment, work=work)
             if experiment and (failure := self._failure_of(experiment, error, deadline)):
                 failures[ops] = experiment, failure
             return ops in failures
 
-        every = subgraph.ops_of(unit.decomposed(recipe).graph)
-        ops = smallest_failing(every, fails, self._suspects(every, error))
+        ops = None
+        for graph, given in unit.graphs_run_by(recipe, inputs):
+            every = subgraph.ops_of(graph.graph)
+            ops = ops or smallest_failing(every, functools.partial(fails, graph, given), self._suspects(every, error))
         if time.monotonic() > deadline and len(ops or ()) != 1:  # The last op of an unfinished search may be innocent.
             experiment, failure = failures[min(failures, key=len)] if failures else (whole, error)
             return Finding(unlocated.fault, experiment, failure, is_cut_short=True)
@@ -128,7 +131,7 @@ class Bisector:
     def _is_faithful(self, unit: GraphUnit, whole: Experiment, case: str) -> bool:
         comparator = next(comparator for comparator in whole.comparators if comparator.case == case)
         try:
-            outputs = unit.decomposed(whole.recipe).run(comparator.inputs)
+            outputs = unit.run_graphs(whole.recipe, comparator.inputs)
         except (RuntimeError, IndexError):
             return False
         return all(check.passed for check, _ in comparator.compare(whole.output_names, outputs))
@@ -143,15 +146,17 @@ class Bisector:
                 yield (named[0],)
 
     def _experiment_for(
-        self, unit: GraphUnit, recipe: Recipe, ops: Sequence[Node], case: str, inputs: Sequence[Array]
+        self, unit: GraphUnit, recipe: Recipe, part: subgraph.Subgraph | None, case: str
     ) -> Experiment | None:
-        if (part := subgraph.cut(unit.decomposed(recipe), ops, inputs)) is None:
+        if part is None:
             return None
         signature = replace(
             unit.program.signature,
             inputs=tuple(TensorSpec.of(name, array) for name, array in part.inputs.items()),
             outputs=tuple(TensorSpec.of(name, array) for name, array in part.outputs.items()),
             sizes=Sizes(),
+            state=(),
+            functions={},
         )
         arrays, options = list(part.inputs.values()), self._options
         comparator = Comparator(unit.reference_for(part.decomposed), case, arrays, options.rtol, options.atol)
@@ -179,8 +184,8 @@ class Bisector:
         for op in dict.fromkeys(node.target for node in reversed(finding.ops)):
             if str(op) not in recipe.decomposed and decompositions.fallback_for(op):
                 with contextlib.suppress(ModelError, UsageError):
-                    graph = unit.decomposed(recipe.decomposing(str(op))).graph
-                    if all(node.target is not op for node in graph.nodes):
+                    graphs = unit.graphs_run_by(recipe.decomposing(str(op)), unit.program.example)
+                    if all(node.target is not op for own, _ in graphs for node in own.graph.nodes):
                         return str(op)
         return None
 

@@ -39,6 +39,8 @@ class Evidence:
     """Each output has its comparison and its expected value here."""
     guards: int = 0
     """The program returns this many results of its own range checks, after the model's outputs."""
+    is_one_call: bool = True
+    """If this is false, the outputs come from calls of several functions, which IREE's own tools cannot repeat."""
 
 
 def write(fault: Fault, evidence: Evidence, options: Options) -> Path:
@@ -72,7 +74,7 @@ def _script(evidence: Evidence, inputs: Sequence[str], expected: Sequence[str]) 
         *inputs,
         *_comparison(evidence, expected),
     ]
-    commands = (" \\\n  ".join(map(shlex.quote, command)) for command in (build, run))
+    commands = (" \\\n  ".join(map(shlex.quote, command)) for command in (build, run)[: 1 + evidence.is_one_call])
     header = ["#!/bin/sh", "# Fails while the fault is there.", "set -e", 'cd "$(dirname "$0")"']
     return "\n".join([*header, *commands, ""])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from torch.fx import Graph
+from torch.fx import Node
 
 from runner.codegen.kernels import cpu, vulkan
 from runner.codegen.kernels.cuda import executables as cuda
@@ -19,11 +19,9 @@ from runner.core.targets.target import Target
 from runner.graph.ops.fused import FusedOp
 
 
-def keys_in(graph: Graph, target: Target, gemm_dtype: str) -> dict[str, KernelKey]:
+def keys_in(nodes: Iterable[Node], target: Target, gemm_dtype: str) -> dict[str, KernelKey]:
     """Returns the key of each node that calls a kernel, by the node's name."""
-    return {
-        node.name: KernelKey.of(node, target, gemm_dtype) for node in graph.nodes if isinstance(node.target, FusedOp)
-    }
+    return {node.name: KernelKey.of(node, target, gemm_dtype) for node in nodes if isinstance(node.target, FusedOp)}
 
 
 def names_of(keys: Iterable[KernelKey]) -> dict[KernelKey, str]:

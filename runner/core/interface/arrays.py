@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -62,10 +63,15 @@ def aligned(array: Array) -> Array:
     """Returns the array itself if IREE can use it in place, and else a copy that it can."""
     if is_aligned(array):
         return array
-    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, memory, -address(memory) % ALIGNMENT)
+    copy = allocate(array.shape, array.dtype, np.empty)
     copy[...] = array
     return copy
+
+
+def allocate(shape: Sequence[int], dtype: np.dtype[Any], make: Callable[[int, Any], Array] = np.zeros) -> Array:
+    """Returns a new array that IREE can use in place."""
+    memory = make(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address(memory) % ALIGNMENT)
 
 
 def as_bytes(array: Array) -> Array:

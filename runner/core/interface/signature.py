@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -97,6 +98,22 @@ class Signature:
     """This says how the model depends on the order of its dict arguments' items and of its extra keywords."""
     extra_keywords: tuple[str, ...] = ()
     """The model takes these arguments through `**kwargs`. They are in the example's order."""
+    state: tuple[str, ...] = ()
+    """The inputs and outputs with these names stay on the device between calls. They come after all the others."""
+    in_place: tuple[str, ...] = ()
+    """The program writes these state outputs into the inputs of the same names, and does not return them."""
+    functions: dict[str, Signature] = field(default_factory=dict)
+    """A model that generates is several functions, which the host calls in turn. See `runtime.generation.decoder`."""
+
+    @functools.cached_property
+    def own_inputs(self) -> tuple[TensorSpec, ...]:
+        """Returns the inputs that a caller passes, which are those that are not state."""
+        return tuple(spec for spec in self.inputs if spec.name not in self.state)
+
+    @functools.cached_property
+    def returned(self) -> tuple[TensorSpec, ...]:
+        """Returns the outputs that the program's function returns."""
+        return tuple(spec for spec in self.outputs if spec.name not in self.in_place)
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Checks a call's arguments, and returns its tensors in the order of `inputs`."""
@@ -120,7 +137,7 @@ class Signature:
 
     def filled(self, tensors: Sequence[Any]) -> list[Any]:
         """Replaces each None, which marks a tensor that was left out, with an array of its fill value."""
-        pairs = list(zip(self.inputs, tensors, strict=True))
+        pairs = list(zip(self.own_inputs, tensors, strict=True))
         given = [(spec, tensor.shape) for spec, tensor in pairs if tensor is not None]
         if len(given) == len(pairs):
             return list(tensors)
@@ -132,7 +149,11 @@ class Signature:
 
     def dimensions_of(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         """Checks the inputs' shapes, and returns the value of each dynamic dimension."""
-        return self.sizes.bind({spec.name: spec.shape for spec in self.inputs}, shapes)
+        # Many inputs may be alike, as the layers of a key-value cache are. Checking the first of them is enough.
+        firsts: dict[tuple[tuple[Size, ...], tuple[int, ...]], str] = {}
+        for spec, shape in zip(self.inputs, shapes, strict=True):
+            firsts.setdefault((spec.shape, tuple(shape)), spec.name)
+        return self.sizes.bind({name: stated for (stated, _), name in firsts.items()}, [shape for _, shape in firsts])
 
     def describe(self, inputs: Sequence[Any]) -> tuple[str, ...]:
         """Returns each input's name, dtype and shape in one call, as text."""

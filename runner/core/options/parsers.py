@@ -17,7 +17,8 @@ _DTYPE_SPELLINGS = {
     "fp8": "float8",
     "i32": "int32",
 }
-_PRECISIONS = ("float32", "float16", "bfloat16", "int8", "float8")
+_PRECISIONS = ("float32", "float16", "bfloat16", "int8", "int4", "float8")
+_TASKS = ("forward", "generate")
 _MODES = ("export_aoti", "compile", "disabled")
 
 
@@ -51,6 +52,12 @@ def precision(value: Any) -> str:
         raise ValueError(f"cannot be {name}: there is no {name} arithmetic to convert a model to. Use {choices}")
     if name not in _PRECISIONS:
         raise ValueError(f"must be {choices}, not {value!r}")
+    return name
+
+
+def task(value: Any) -> str:
+    if (name := str(value).strip().lower()) not in _TASKS:
+        raise ValueError(f"must be {_listed(_TASKS)}, not {value!r}")
     return name
 
 

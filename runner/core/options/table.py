@@ -43,11 +43,18 @@ class Options(TankOptions):
         aliases=("batchsize", "batch_sizes"), words=r"[0-9, ]+")
     seed: int = flag(42, integer(0, 2**63 - 1), "the seed of generated inputs and random weights", MODEL, metavar="N")
     dynamic: bool = flag(False, boolean, "compile once for every batch size and sequence length", MODEL, keyed=True)
+    task: str = flag(
+        "forward", parsers.task, "what to compile: one forward call, or generate for a transformers model's generate",
+        MODEL, metavar="TASK", keyed=True, variable="")
+    max_length: int | None = flag(
+        None, integer(2, 2**24), "the most tokens that a prompt and its continuation may have (default: the model's)",
+        MODEL, metavar="N", keyed=True)
 
     dtype: str | None = flag(
-        None, parsers.precision, "the precision: float32, float16, bfloat16, int8 or float8 (default: the model's own)",
+        None, parsers.precision,
+        "the precision: float32, float16, bfloat16, int8, int4 or float8 (default: the model's own)",
         BUILD, metavar="DTYPE", aliases=("kernel_type",), keyed=True,
-        synonyms=("precision", "quantize", "quantization", "half", "fp16", "bf16", "fp8", "int8"))
+        synonyms=("precision", "quantize", "quantization", "half", "fp16", "bf16", "fp8", "int8", "int4"))
     activation_ranges: str | None = flag(
         None, parsers.ranges,
         "how int8 finds activation ranges: dynamic or calibrated (default: calibrated if there are --inputs)", BUILD,
@@ -179,6 +186,15 @@ class Options(TankOptions):
     @property
     def backend(self) -> str:
         return parsers.backend_of(self.device)
+
+    @property
+    def generates(self) -> bool:
+        return self.task == "generate"
+
+    @property
+    def block_bits(self) -> int | None:
+        """Returns the bits of each weight, if the weights are quantized in blocks."""
+        return 4 if self.dtype == "int4" else 8 if self.dtype == "int8" and self.generates else None
 
     @property
     def calibrates(self) -> bool:

@@ -44,6 +44,8 @@ class Attention(FusedOp):
     skips_padding: bool = False
     """If true, the last operand has each sequence's length. No query before that position may see a key after it, and
     the results from it on are undefined."""
+    past: Size = 0
+    """Under `causal`, this many keys come before the first query's own, as the keys in a cache do."""
 
     @property
     def shape(self) -> Shape:
@@ -59,7 +61,7 @@ class Attention(FusedOp):
         q, k, v = self.query.read(operands[0]), self.key.read(operands[1]), self.value.read(operands[2])
         mask = self.mask.read(operands[3]).transpose(2, 3) if self.mask else q.new_zeros(q.shape[2], k.shape[2])
         if self.causal:
-            mask = mask + torch.full_like(mask, -math.inf).triu(1)
+            mask = mask + torch.full_like(mask, -math.inf).triu(1 + fixed(self.past))
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         return written_out(q, k, v, mask, self.scale, self.fills or self.causal, self.is_guarded).transpose(1, 2)
 
@@ -124,14 +126,15 @@ def _fuse(
         buffers.append(buffer)
         views.append(view.broadcast((batch, head_count, *view.shape[2:])))
 
-    mask, causal = (None, is_causal) if mask is None else masks.separate(mask, queries, keys)
+    mask, past = (None, 0 if is_causal else None) if mask is None else masks.separate(mask, queries, keys)
     mask_view = None
     if mask is not None:
         buffers.append(masks.additive(mask))
         mask_view = View.dense(shape(buffers[-1])).broadcast((batch, heads, keys, queries))
 
     scale = fixed(shape(q)[-1]) ** -0.5 if scale is None else scale
-    op = Attention(views[0], views[1], views[2], mask_view, scale, causal, fills and mask is not None, is_guarded)
+    fills, causal = fills and mask is not None, past is not None
+    op = Attention(views[0], views[1], views[2], mask_view, scale, causal, fills, is_guarded, past=past or 0)
     return reshape(permute(emit(op, *buffers), (0, 2, 1, 3)), shape(node))
 
 

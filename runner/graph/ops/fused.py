@@ -24,6 +24,8 @@ class FusedOp(ABC):
 
     dtype: ClassVar[torch.dtype | None] = None
     """The result has this dtype. With None, it has the first operand's."""
+    is_in_place: ClassVar[bool] = False
+    """If true, the kernel writes into its last operand, whose memory then is the result."""
 
     @property
     @abstractmethod

@@ -28,6 +28,8 @@ class Linear(EpilogueOp):
     packing: Packing = Packing()
     skips_padding: bool = False
     """If true, the operand after the weight is a `ValidRows` table, and the result's other rows are undefined."""
+    has_few_rows: bool = False
+    """If true, a dynamic M is usually small, so the time goes into reading the weight."""
 
     @property
     def shape(self) -> Shape:
@@ -49,8 +51,8 @@ def recognize(graph: Graph) -> None:
     apply(graph, {aten.bmm.default}, _from_bmm)
 
 
-def fuse(graph: Graph, packing: Packing) -> None:
-    apply(graph, {aten.linear.default}, partial(_fuse, packing=packing))
+def fuse(graph: Graph, packing: Packing, *, has_few_rows: bool = False) -> None:
+    apply(graph, {aten.linear.default}, partial(_fuse, packing=packing, has_few_rows=has_few_rows))
 
 
 def is_supported(node: Node) -> bool:
@@ -84,12 +86,12 @@ def _from_bmm(node: Node) -> Node | None:
     return emit(aten.linear.default, x, permute(emit(aten.select.int, matrices, 0, 0), (1, 0)))
 
 
-def _fuse(node: Node, packing: Packing) -> Node | None:
+def _fuse(node: Node, packing: Packing, has_few_rows: bool) -> Node | None:
     if not is_supported(node):
         return None
     x, weight, bias = arguments(node).values()
     N, K = map(fixed, shape(weight))
-    op = Linear(product(shape(x)[:-1]), N, K, packing)
+    op = Linear(product(shape(x)[:-1]), N, K, packing, has_few_rows=has_few_rows)
     if x.target is float8.fake_quantize:
         result = float8.multiply(x, weight)
     elif in_int8 := integer.multiply(x, weight, weight, Window(op.M, (1, 1), (1, 1), (1, 1))):

@@ -16,7 +16,7 @@ from runner.graph.edit import cast, emit, narrow, permute, with_rank
 from runner.graph.evaluate import ancestors, evaluate
 from runner.graph.nodes import aten, is_constant, operand, shape, value
 from runner.graph.positions import iota_sum
-from runner.graph.sizes import Size
+from runner.graph.sizes import Size, fixed, formulas_in, is_never_negative
 from runner.graph.views import View, as_view
 
 _CONJUNCTIONS = (aten.bitwise_and.Tensor, aten.logical_and.default)
@@ -28,19 +28,22 @@ _COMPARISONS = {
 }
 
 
-def separate(mask: Node, queries: Size, keys: Size) -> tuple[Node | None, bool]:
-    """Returns the mask without its causal part, or None if nothing else remains, and whether it had such a part."""
+def separate(mask: Node, queries: Size, keys: Size) -> tuple[Node | None, Size | None]:
+    """Returns the mask without its causal part, or None if nothing else remains.
+
+    If it had such a part, the second result is the number of keys that come before the first query's own.
+    """
     if value(mask).dtype != torch.bool:
-        return mask, False
-    rest, causal = None, False
+        return mask, None
+    rest, past = None, None
     for term in _conjuncts(mask):
         if _hides_nothing(term):
             continue
-        if _is_causal(term, queries, keys):
-            causal = True
+        if (found := _past_of(term, queries, keys)) is not None and past in (None, found):
+            past = found
         else:
             rest = term if rest is None else emit(aten.bitwise_and.Tensor, rest, term)
-    return rest, causal
+    return rest, past
 
 
 def additive(mask: Node) -> Node:
@@ -69,15 +72,20 @@ def _hides_nothing(term: Node) -> bool:
         return bool(known.all())
     if term.target in (aten.full.default, aten.full_like.default):
         return term.args[1] in (True, 1)
-    slack = _slack(term)
-    return slack is not None and all(isinstance(size, int) and size >= 0 for size in (slack.offset, *slack.strides))
+    if (slack := _slack(term)) is None or formulas_in(slack.strides):
+        return False
+    lowest = (min(fixed(stride), 0) * (size - 1) for size, stride in zip(slack.shape, slack.strides, strict=True))
+    return is_never_negative(sum(lowest, slack.offset))
 
 
-def _is_causal(term: Node, queries: Size, keys: Size) -> bool:
+def _past_of(term: Node, queries: Size, keys: Size) -> Size | None:
+    """Recognises a causal mask, whose queries are aligned with the first keys or with the last ones."""
     if (known := _literal_value(term)) is not None and isinstance(queries, int) and isinstance(keys, int):
-        return bool((known == torch.ones(queries, keys, dtype=torch.bool).tril()).all())
+        return 0 if (known == torch.ones(queries, keys, dtype=torch.bool).tril()).all() else None
     slack = _slack(term)
-    return slack is not None and slack.offset == 0 and slack.strides == (0,) * (len(slack.shape) - 2) + (1, -1)
+    if slack is None or slack.strides != (0,) * (len(slack.shape) - 2) + (1, -1):
+        return None
+    return slack.offset if slack.offset in (0, keys - queries) else None
 
 
 def _slack(term: Node) -> View | None:

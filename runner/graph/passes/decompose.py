@@ -18,6 +18,7 @@ from runner.graph import edit
 from runner.graph.dimensions import require_matching_lengths
 from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
 from runner.graph.nodes import ASSERTION, mark_constancy, value
+from runner.graph.ops import cache
 from runner.graph.passes import assertions, branches, decompositions, refusals
 from runner.graph.rounding import RandomRounding
 from runner.graph.running_time import seconds_to_verify
@@ -30,6 +31,10 @@ class Decomposed:
     graph: Graph
     weights: Mapping[str, torch.Tensor]
     """Each weight is keyed by the name of its node. The other placeholders are the inputs, in order."""
+    has_few_rows: bool = False
+    """This says that a dynamic number of rows is usually small, as in a step of decoding. It affects only speed."""
+    packed_tables: frozenset[str] = frozenset()
+    """Another function of the program has a linear layer with each of these embedding tables as its weight."""
 
     def bind(self, inputs: Sequence[Array]) -> dict[str, torch.Tensor]:
         """Returns the value of every placeholder for a call with these inputs."""
@@ -92,6 +97,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
         mark_constancy(node)
         if node.op == "placeholder":
             node.meta["constant"] = node.name in weights
+    cache.expand(graph)
     return Decomposed(graph, weights)
 
 

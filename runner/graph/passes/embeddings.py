@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import partial
 
 import torch
@@ -13,16 +14,17 @@ from runner.graph.ops import panels
 from runner.graph.ops.panels import Packing
 
 
-def store_tables(graph: Graph, packing: Packing) -> None:
-    apply(graph, {aten.embedding.default}, partial(_stored, packing=packing))
+def store_tables(graph: Graph, packing: Packing, tied: Container[str]) -> None:
+    """`tied` names the tables whose linear layers are in another function of the program."""
+    apply(graph, {aten.embedding.default}, partial(_stored, packing=packing, tied=tied))
 
 
-def _stored(node: Node, packing: Packing) -> Node | None:
+def _stored(node: Node, packing: Packing, tied: Container[str]) -> Node | None:
     table = operand(node)
     if not is_constant(table) or not is_float32(table) or is_constant(node) or packing.is_tf32:
         return None
     packs = (user for view in table.users for user in view.users if view.target is aten.reshape.default)
-    if any(user.target is panels.pack and shape(user)[2] == shape(table)[1] for user in packs):
+    if table.name in tied or any(user.target is panels.pack and shape(user)[2] == shape(table)[1] for user in packs):
         return cast(_from_panels(node, packing), torch.float32)
     if packing.storage == torch.float32:
         return None

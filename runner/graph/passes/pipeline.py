@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from runner.core.interface.dtypes import name_of
 from runner.core.recipes import Recipe
 from runner.graph import edit
-from runner.graph.ops import attention, linear, normalization, pooling, quantized, rotary
+from runner.graph.ops import attention, cache, linear, normalization, pooling, quantized, rotary
 from runner.graph.ops.panels import PANEL, Packing
 from runner.graph.passes import (
     assertions,
@@ -30,6 +30,7 @@ from runner.graph.passes import (
     projections,
     requantization,
     scatters,
+    state,
     sums,
     underflow,
     unsupported,
@@ -48,9 +49,13 @@ class Rewritten:
     gemm_dtype: str = "float32"
     """A GEMM rounds its operands to this type. See `Recipe.gemm_dtype`."""
     algorithms: Sequence[convolutions.Algorithm] = ()
+    in_place: Sequence[int] = ()
+    """The outputs at these positions are state that the program updates in place."""
 
 
-def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype: torch.dtype) -> Rewritten:
+def rewrite(
+    source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype: torch.dtype, links: state.Links | None = None
+) -> Rewritten:
     """Rewrites a model of `own_dtype` to keep its matrices in `dtype`. No choice depends on a weight's value."""
     graph = edit.copy(source.graph)
     if own_dtype in precision.SIXTEEN_BIT:
@@ -62,7 +67,7 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
     underflow.fuse_logarithms(graph)
     gemm_dtype, storage = recipe.gemm_dtype(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
     packing = Packing(storage, PANEL if gemm_dtype == "float32" else 1, is_tf32=gemm_dtype == "tf32")
-    algorithms = _fuse(graph, recipe, packing) if recipe.own_kernels else []
+    algorithms = _fuse(graph, source, recipe, packing) if recipe.own_kernels else []
     if not recipe.own_kernels and recipe.winograd == "always":
         convolutions.separate_biases(graph)
     corrections.correct(graph)
@@ -71,10 +76,10 @@ def rewrite(source: Decomposed, recipe: Recipe, *, own_dtype: torch.dtype, dtype
         is_left_to_iree = recipe.long_sums == "kernels" and not recipe.has("normalization")
         sums.split(graph, "float64" if is_left_to_iree else recipe.long_sums)
     gathers.avoid_strided_slices(graph)
-    scatters.isolate(graph)
+    in_place = _update_state(graph, links or {}, recipe)
     if gemm_dtype in ("float16", "bfloat16"):
         narrowing.between_kernels(graph, dtype)
-    return Rewritten(*constants.split(graph, source.weights), checks, gemm_dtype, algorithms)
+    return Rewritten(*constants.split(graph, source.weights), checks, gemm_dtype, algorithms, in_place)
 
 
 def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Constant]]:
@@ -86,7 +91,25 @@ def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Consta
     return constants.split(graph, source.weights)
 
 
-def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[convolutions.Algorithm]:
+def _update_state(graph: Graph, links: state.Links, recipe: Recipe) -> list[int]:
+    """Makes sure that a scatter changes only the memory that it should, and returns the outputs that are in place.
+
+    The recipes without our kernels are the last resort, so they do not rely on IREE to write in place.
+    """
+    candidates = links if recipe.own_kernels else {}
+
+    def writes() -> set[Node]:
+        return {node for chain in state.writes_in_place(graph, candidates).values() for node in chain}
+
+    if candidates and recipe.has("rotary"):
+        cache.fuse(graph, writes())
+    in_place = state.writes_in_place(graph, candidates)
+    scatters.isolate(graph, writes())
+    state.mark(graph, links, in_place)
+    return [*in_place]
+
+
+def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) -> list[convolutions.Algorithm]:
     linear.recognize(graph)
     views.simplify(graph)
     if recipe.has("attention"):
@@ -97,8 +120,8 @@ def _fuse(graph: Graph, recipe: Recipe, packing: Packing) -> list[convolutions.A
         projections.merge(graph)
     quantized.expand_fake_quantize(graph)
     if recipe.has("matmul"):
-        linear.fuse(graph, packing)
-        embeddings.store_tables(graph, packing)
+        linear.fuse(graph, packing, has_few_rows=source.has_few_rows)
+        embeddings.store_tables(graph, packing, source.packed_tables)
     if recipe.has("rotary"):
         rotary.fuse(graph)
     if recipe.has("attention"):

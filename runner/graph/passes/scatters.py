@@ -5,6 +5,8 @@ IREE scatters in place even if the destination is the caller's input, or holds t
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import torch
 from torch.fx import Graph, Node
 
@@ -22,9 +24,18 @@ SCATTERS = {
 }
 
 
-def isolate(graph: Graph) -> None:
+def isolate(graph: Graph, in_place: Container[Node] = ()) -> None:
+    """Copies the destination of every scatter but those of `in_place`, which are meant to change a model's state."""
     apply(graph, {aten.scatter_reduce.two}, _wrap_negative_axis)
-    apply(graph, SCATTERS, _isolate)
+    apply(graph, SCATTERS, lambda node: None if node in in_place else _isolate(node))
+
+
+def private_copy(node: Node) -> Node:
+    """Emits a copy. IREE would drop a plain one. It cannot drop this `where`, whose condition is a weight."""
+    always = emit(aten.logical_not.default, scalar(node, False, torch.bool))
+    copy = emit(aten.where.self, always, node, scalar(node, 0, value(node).dtype))
+    copy.meta["constant"] = False
+    return copy
 
 
 def _wrap_negative_axis(node: Node) -> None:
@@ -36,11 +47,8 @@ def _isolate(node: Node) -> Node | None:
     destination = operand(node)
     if is_constant(destination) or (_is_private(destination) and node.args.count(destination) == 1):
         return None
-    # IREE would drop a plain copy. It cannot drop this `where`, whose condition comes from the weights file.
-    always = emit(aten.logical_not.default, scalar(node, False, torch.bool))
-    copy = emit(aten.where.self, always, destination, scalar(node, 0, value(destination).dtype))
     assert callable(node.target)
-    return emit(node.target, copy, *node.args[1:], **node.kwargs)
+    return emit(node.target, private_copy(destination), *node.args[1:], **node.kwargs)
 
 
 def _is_private(node: Node) -> bool:

@@ -125,7 +125,7 @@ def _mask(maskings: list[_Masking], is_guarded: bool) -> Node:
     """
     queries, keys = maskings[0].shape[-2:]
     visible = _as_booleans(maskings[0]) if len(maskings) == 1 else None
-    if visible and (is_guarded or masks.separate(visible, queries, keys)[0] is None):
+    if visible and (is_guarded or masks.separate(visible, queries, keys) in ((None, None), (None, 0))):
         return visible
     mask = None
     for masking in maskings:

@@ -47,7 +47,7 @@ class CudaGraphExecutor:
             self._cleanup.callback(driver.call, "cuEventSynchronize", self._done)
             self._addresses = self._upload(weights)
 
-    def invoke(self, shapes: tuple[tuple[int, ...], ...], inputs: Sequence[Any], like: Any) -> list[Any]:
+    def invoke(self, _: object, shapes: tuple[tuple[int, ...], ...], inputs: Sequence[Any], like: Any) -> list[Any]:
         """Makes one call. If `like` is a tensor, the results are too, and are only queued on its current stream."""
         with cuda.current(self._index):
             stream = self._stream if like is None else Handle(current_stream(like))

@@ -49,8 +49,8 @@ class Comparator:
         self._is_structured = case in STRUCTURED
         # The user's absolute bound is meant for values of the example's size.
         self._reference, self._rtol, self._atol = reference, rtol, None if self._is_structured else atol
-        self._expected = reference.original(inputs)
-        self._rounding = RoundingBounds(reference, inputs, self._expected, is_structured=self._is_structured)
+        self.expected = reference.original(inputs)
+        self._rounding = RoundingBounds(reference, inputs, self.expected, is_structured=self._is_structured)
 
     def compare(
         self, names: Sequence[str], outputs: Sequence[Array], example: Sequence[Check] = ()
@@ -67,7 +67,7 @@ class Comparator:
 
     def expected_outputs(self, names: Sequence[str]) -> list[CheckedOutput]:
         """Returns the tolerances and values to check outputs against later, on a machine that lacks the original."""
-        verdicts = self.compare(names, self._simulation[1] if self._reference.simulated else self._expected)
+        verdicts = self.compare(names, self._simulation[1] if self._reference.simulated else self.expected)
         if self._reference.is_lowered and self._rtol is None:
             verdicts = [
                 self._rounding.widest_for_precision(n, check.output, self._atol) or (check, golden)
@@ -76,8 +76,8 @@ class Comparator:
         return [(replace(check, relative_error=None, worst_error=None), golden) for check, golden in verdicts]
 
     def _against_simulation(self, position: int, name: str, actual: Array) -> CheckedOutput:
-        original, simulated = self._expected[position], self._simulation[1][position]
-        own, rtol, atol = compare(name, simulated, original), self._rtol, self._atol
+        original, simulated = self.expected[position], self._simulation[1][position]
+        own, rtol, atol = compare(name, simulated, self._without_drift[position]), self._rtol, self._atol
         if own.relative_error is not None and own.worst_error is not None and own.rtol and own.atol and rtol is None:
             rtol = min(max(own.rtol, _DRIFT * own.relative_error), _MAX_DRIFT)
             atol = max(own.atol, MULTIPLE * own.worst_error) if atol is None else atol
@@ -90,11 +90,17 @@ class Comparator:
         assert self._reference.rounded and self._reference.simulated
         return self._reference.rounded(self.inputs), self._reference.simulated(self.inputs)
 
+    @functools.cached_property
+    def _without_drift(self) -> list[Array]:
+        """Returns the outputs without the rounding that can drift. Rounded weights are the same in every run."""
+        run = self._reference.with_rounded_weights
+        return run(self.inputs) if run else self.expected
+
     def _against_original(
         self, names: Sequence[str], outputs: Sequence[Array], example: Sequence[Check] = ()
     ) -> list[CheckedOutput]:
         verdicts = []
-        for position, (name, actual, expected) in enumerate(zip(names, outputs, self._expected, strict=True)):
+        for position, (name, actual, expected) in enumerate(zip(names, outputs, self.expected, strict=True)):
             is_followed = self.follows_example and example and example[position].relative_error is not None
             check = compare(name, actual, expected, example[position].rtol if is_followed else self._rtol, self._atol)
             verdict = check, expected
@@ -108,7 +114,7 @@ class Comparator:
         if not self._is_structured:
             return self._rounding.verdict(position, name, actual, self._atol) if self._rtol is None else None
         # The model may not be meant for structured inputs. If PyTorch itself breaks down on them, they show nothing.
-        expected = self._expected[position]
+        expected = self.expected[position]
         inconclusive = Check(name, against=INCONCLUSIVE), expected
         if not np.isfinite(expected).all() or not is_float(expected.dtype.name):  # Such inputs are full of ties.
             return inconclusive

@@ -60,6 +60,19 @@ def compare(name: str, actual: Array, expected: Array, rtol: float | None = None
     return Check(name, problem=problem, relative_error=relative, worst_error=worst, rtol=rtol, atol=atol)
 
 
+def kl_divergence(expected: Array, actual: Array) -> float:
+    """Returns the mean KL divergence between two sets of logits. Rows of zeros are padding, and do not count."""
+
+    def log_softmax(logits: Array) -> Array:
+        shifted = logits.astype(np.float64) - logits.max()
+        result: Array = shifted - np.log(np.exp(shifted).sum())
+        return result
+
+    rows = zip(expected.reshape(-1, expected.shape[-1]), actual.reshape(-1, actual.shape[-1]), strict=True)
+    pairs = ((log_softmax(p[p > -np.inf]), log_softmax(q[p > -np.inf])) for p, q in rows if p.any())
+    return max(0.0, float(np.mean([np.sum(np.exp(p) * (p - q)) for p, q in pairs])))
+
+
 def _errors(actual: Array, expected: Array, rtol: float) -> tuple[Array, Array, Array]:
     """Returns where both are of one kind (ordinary, NaN, infinite or huge), the errors, and `abs(expected)`."""
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64

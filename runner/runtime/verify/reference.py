@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,6 +32,10 @@ class Reference:
     simulated: Run | None = None
     """This runs the graph with its layers' operands quantized to 8 bits. `rounded` then has the model's precision."""
     simulates: str = "int8"
+    with_rounded_weights: Run | None = None
+    """This is like `simulated`, but leaves the activations as they are."""
+    cases: Callable[[], Mapping[str, Sequence[Array]]] | None = None
+    """A model that knows what realistic inputs are gives its own test cases, by name, in place of generated ones."""
     nearby: Callable[[Sequence[Array], int], tuple[list[Array], list[Array]]] | None = None
     """This runs both `exact` and `rounded`, with the operands moved by about the given number of ULPs."""
     randomly_rounded: RandomlyRounded | None = None

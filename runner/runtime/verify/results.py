@@ -12,6 +12,7 @@ from tank.results import Result
 
 EXAMPLE = "example"
 RANDOM_CASE = "second draw"
+SAMPLED_TEXT = "sampled text"
 STRUCTURED = NEARLY_CONSTANT, LARGE, SMALL = "nearly constant draw", "draw of large values", "draw of small values"
 """These test cases are unlike any normal input, so their errors say nothing about what a user will see."""
 INCONCLUSIVE = "nothing, since PyTorch is unreliable there"
@@ -74,12 +75,15 @@ class Verification(Result):
         reason: Unless `verified` is True, it describes the first failure or says why nothing was compared.
         device: It names the hardware that the compiled model ran on.
         checks: There is one `Check` for each output on each test case, except where the comparison was inconclusive.
+        kl_divergence: For a model that generates, this is the mean KL divergence of its next-token distribution from
+            the float32 original's, in nats, on text that the original sampled.
     """
 
     verified: bool | None
     reason: str | None = None
     device: str | None = None
     checks: tuple[Check, ...] = ()
+    kl_divergence: float | None = None
 
     @classmethod
     def of(cls, checks: Iterable[Check], device: str) -> Verification:

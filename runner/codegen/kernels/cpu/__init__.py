@@ -21,6 +21,7 @@ from runner.codegen.kernels.cpu import (
 from runner.codegen.kernels.emitter import Kernel
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.attention import Attention
+from runner.graph.ops.cache import CacheWrite
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.fused import FusedOp
@@ -37,6 +38,7 @@ from runner.graph.ops.winograd import WinogradInput, WinogradOutput
 GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = {
     Attention: attention.attention,
     BatchedProduct: reductions.batched_gemm,
+    CacheWrite: rotary.cache_write,
     Convolution: gemm.convolution,
     Depthwise: window.depthwise,
     Dequantize: quantization.dequantize,

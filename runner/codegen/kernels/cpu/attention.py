@@ -133,7 +133,7 @@ class _AttentionTask:
 
         def visit(start: Offset, length: Offset) -> list[Vector]:
             maxima, totals = running[:vectors], running[vectors:]
-            visible = k.min(length, self.first + self.queries - start) if self.op.causal else length
+            visible = k.min(length, self.first + self.queries + self.op.past - start) if self.op.causal else length
             new_maxima = self.score(key, mask, start, length, visible, maxima)
             decays = [exp(old - new) for old, new in zip(maxima, new_maxima, strict=True)]
             added = self.fill(0.0)
@@ -146,7 +146,7 @@ class _AttentionTask:
             return [*new_maxima, *map(k.fma, totals, decays, added)]
 
         def block(start: Offset, length: Offset) -> None:
-            is_visible = k.less(start, self.first + self.queries) if self.op.causal else True
+            is_visible = k.less(start, self.first + self.queries + self.op.past) if self.op.causal else True
             running[:] = k.branch(is_visible, partial(visit, start, length), lambda: running)
 
         if isinstance(self.keys, int):
@@ -190,7 +190,7 @@ class _AttentionTask:
             at = self.start(view) + key * view.strides[2]
             added = mask.load(at + query, self.counts[j]) if view.strides[3] else mask.broadcast(at)
             score = softmax.with_mask(self.op, score, added)
-        return k.where(k.first_lanes(key - query), -torch.inf, score) if self.op.causal else score
+        return k.where(k.first_lanes(key - query - self.op.past), -torch.inf, score) if self.op.causal else score
 
     def accumulate(self, value: Buffer, start: Offset, visible: Offset, decays: list[Vector]) -> None:
         """Computes out = out * decay + values.T @ weights. The GEMM starts from zero, to round as a short sum."""

@@ -66,11 +66,12 @@ def _attention(op: Attention, key: KernelKey, target: CudaTarget, knobs: Knobs) 
         for name, size in (("query_block", queries), ("key_block", keys))
     )
     views = {"q_layout": op.query, "k_layout": op.key, "v_layout": op.value, "mask_layout": op.mask}
+    layouts = {name: _layout(view, heads) for name, view in views.items()}
     q, k, v, *mask, out = (_ELEMENTS[dtype] for dtype in key.dtypes)
     launch = Launch(
         "attention",
         {"q": q, "k": k, "v": v, "masks": mask, "out": out},
-        _sizes(heads=heads, queries=queries, keys=keys, **{name: _layout(view, heads) for name, view in views.items()}),
+        _sizes(heads=heads, queries=queries, keys=keys, past=op.past, **layouts),
         {"FEATURES": features, "OUTPUTS": outputs, "SCALE": op.scale, "CAUSAL": op.causal, "GEMM_DTYPE": key.gemm_dtype}
         | {"FILLS": [FILL] * op.fills, "GUARDED": op.is_guarded}
         | {"SPAN": _span(keys, key_block, _MAX_SERIAL_KEYS) if key.gemm_dtype == "float32" else 0}

@@ -77,7 +77,7 @@ def gemm(
 
 @triton.jit
 def attention(
-    q, k, v, masks, out, heads, queries, keys, q_layout, k_layout, v_layout, mask_layout,
+    q, k, v, masks, out, heads, queries, keys, past, q_layout, k_layout, v_layout, mask_layout,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
     GEMM_DTYPE: tl.constexpr, FILLS: tl.constexpr, GUARDED: tl.constexpr, SPAN: tl.constexpr,
     QUERY_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, FEATURE_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr,
@@ -98,7 +98,7 @@ def attention(
     acc = tl.zeros((QUERY_BLOCK, OUTPUT_BLOCK), tl.float32)
     earlier, earlier_weight = acc, weight
     CLAMPS: tl.constexpr = len(masks) > 0 and GEMM_DTYPE != "float16"  # Values that fit float16 cannot overflow.
-    stop = tl.minimum(keys, first + QUERY_BLOCK) if CAUSAL else keys
+    stop = tl.minimum(keys, first + QUERY_BLOCK + past) if CAUSAL else keys
     for start in range(0, stop, KEY_BLOCK):
         key = start + tl.arange(0, KEY_BLOCK)
         k_block = rounded(read(k, k_layout, batch, head, key[None, :], keys, feature[:, None], FEATURES), GEMM_DTYPE)
@@ -106,7 +106,7 @@ def attention(
         if len(masks):
             mask = read(masks[0], mask_layout, batch, head, key[None, :], keys, query[:, None], queries)
             scores = (tl.where(mask > FILLS[0], scores, 0.0) if len(FILLS) else scores) + mask
-        is_seen = (key[None, :] < keys) & (key[None, :] <= query[:, None]) if CAUSAL else key[None, :] < keys
+        is_seen = (key[None, :] < keys) & (key[None, :] <= query[:, None] + past) if CAUSAL else key[None, :] < keys
         scores = tl.where(is_seen, scores, float("-inf"))
 
         new_maximum = tl.maximum(maximum, tl.max(scores, 1))

@@ -39,7 +39,7 @@ def attention(k: Shader, op: Attention) -> None:
 
     own_features = [k.min(thread + first, outputs - 1) for first in range(0, outputs, _BLOCK)]
     state = [k.vector(softmax.LOWEST), k.vector(0.0), *(k.vector(0.0) for _ in own_features)]
-    stop = k.min(keys, query_rows[-1] + 1) if op.causal else keys
+    stop = k.min(keys, query_rows[-1] + 1 + op.past) if op.causal else keys
     with summing_loop(k, 0, stop, _BLOCK, state, _BLOCK_STEPS, softmax.accumulation(op)) as block:
         position, scores = k.min(block + thread, keys - 1), [k.vector(0.0)]
         with k.loop(0, features, carry=scores) as feature:
@@ -48,7 +48,8 @@ def attention(k: Shader, op: Attention) -> None:
         if op.mask and mask:
             score = softmax.with_mask(op, score, mask.gather([at(op.mask, position, n) for n in query_rows]))
         if op.causal:
-            score = k.where(k.first_lanes(k.max(position, query_rows[0]) - query_rows[0]), -math.inf, score)
+            own_key = query_rows[0] + op.past
+            score = k.where(k.first_lanes(k.max(position, own_key) - own_key), -math.inf, score)
         score = k.choose(k.less(block + thread, stop), score, -math.inf)
 
         maximum = at_least(state[0], reduce_group(k, thread, score, at_least))

@@ -86,7 +86,7 @@ def kernels(unit, *inputs):
     """Names each kernel, with a star if it stores codes, and checks their references against the simulation."""
     rewritten = unit.rewrite(fallback_order(Options(dtype="int8"))[0])
     values = {
-        spec.name: torch.from_numpy(x) for spec, x in zip(rewritten.weight_specs, rewritten.weights(), strict=True)
+        spec.name: torch.from_numpy(x) for spec, x in zip(rewritten.weights.specs, rewritten.weights, strict=True)
     }
     values |= {node.name: x for node, x in zip(rewritten.graph.find_nodes(op="placeholder"), inputs, strict=True)}
     torch.testing.assert_close(evaluate(outputs_of(rewritten.graph), values)[0], simulated(unit, *inputs))

@@ -86,7 +86,7 @@ def test_a_file_gives_a_layers_qparams_its_weight_scales_and_its_precision():
     rewritten = built.rewrite(fallback_order(Options(dtype="int8"))[0])
     values = {
         spec.name: torch.from_numpy(array)
-        for spec, array in zip(rewritten.weight_specs, rewritten.weights(), strict=True)
+        for spec, array in zip(rewritten.weights.specs, rewritten.weights, strict=True)
     }
     (placeholder,) = rewritten.graph.find_nodes(op="placeholder")
     assert_close(evaluate(outputs_of(rewritten.graph), values | {placeholder.name: X})[0], expected)

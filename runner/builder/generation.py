@@ -1,0 +1,220 @@
+"""Defines the compilation unit of a model that generates, which is several functions over one set of weights."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from runner.builder import keys
+from runner.builder.unit import GraphUnit, PackedWeights, RewrittenUnit
+from runner.core.interface.arrays import Array, Run, to_numpy
+from runner.core.interface.signature import Signature
+from runner.core.options.table import Options
+from runner.core.recipes import Recipe
+from runner.graph import linking
+from runner.graph.digest import graph_digest
+from runner.graph.dimensions import with_traced_sizes
+from runner.graph.float64 import in_float64
+from runner.graph.nodes import aten, is_constant, operand, shape
+from runner.graph.passes.decompose import Decomposed, decompose, weights_of
+from runner.graph.sizes import Formula
+from runner.graph.specialization import specialized
+from runner.runtime.devices import UNKNOWN_WORK
+from runner.runtime.generation import decoder
+from runner.runtime.generation.decoder import DECODE, PREFILL
+from runner.runtime.verify.cases import random_case, resized
+from runner.runtime.verify.reference import Reference
+from runner.runtime.verify.results import SAMPLED_TEXT
+
+if TYPE_CHECKING:
+    from runner.frontend.generation.capture import GenerationProgram
+
+Graphs = Mapping[str, Decomposed]
+RunGraph = Callable[[Decomposed, Sequence[Array]], list[Array]]
+
+_SAMPLED = (5, 37)
+# The original is too slow to be run past a sliding window that is longer than this.
+_LONGEST_VERIFIED_WINDOW = 256
+
+
+class GenerationUnit(GraphUnit):
+    """Builds `prefill` and an encoder from their traces, and `decode` from the trace of `prefill`."""
+
+    program: GenerationProgram
+
+    def __init__(self, program: GenerationProgram, dtype: str, options: Options) -> None:
+        super().__init__(program, dtype, is_tf32=options.enable_tf32)
+        self._options = options
+        self._functions = functools.cache(self._decompose)
+
+    @property
+    def reference(self) -> Reference:
+        def exactly(graph: Decomposed, inputs: Sequence[Array]) -> list[Array]:
+            return graph.run(inputs, torch.float64)
+
+        graphs, lowered = self._functions(()), None if self._precision == torch.float32 else self._precision
+        return Reference(
+            original=self.program.run_original,
+            exact=self.scorer(graphs, exactly),
+            rounded=self.scorer(graphs, lambda graph, inputs: graph.run(inputs, lowered)),
+            is_lowered=lowered is not None,
+            original_in_float64=functools.partial(in_float64, self.program.run_original),
+            cases=self._cases,
+        )
+
+    def scorer(self, graphs: Graphs, run: RunGraph = Decomposed.run) -> Run:
+        """Returns a function that computes the program's logits in PyTorch, with each graph run in the given way."""
+        return lambda inputs: [decoder.score(self._in_torch(graphs, run), inputs, steps=0)]
+
+    def digests(self) -> tuple[str, str]:
+        """Returns the two digests. Which weights the functions share is part of the program."""
+        distinct, graphs = dict[object, tuple[int, torch.Tensor]](), list[object]()
+        for name, program in self.program.functions.items():
+            weights = weights_of(program.exported).values()
+            numbers = [distinct.setdefault(linking.identity_of(x), (len(distinct), x))[0] for x in weights]
+            graphs += [name, graph_digest(program.exported.graph_module), numbers]
+        checkpoint = np.frombuffer(repr(self.program.checkpoint).encode(), np.uint8)
+        weights_digest = keys.digest_of_arrays([*(to_numpy(x) for _, x in distinct.values()), checkpoint])
+        return hashlib.sha256(repr((graphs, self.dtype)).encode()).hexdigest(), weights_digest
+
+    def check(self) -> None:
+        self._functions(())
+
+    def rewrite(self, recipe: Recipe) -> RewrittenUnit:
+        graphs = self._with_decode(self.graphs_for(recipe))
+        parts = {
+            name: self.rewrite_graph(graph, self._signature_of(name, graph), recipe) for name, graph in graphs.items()
+        }
+        constants = linking.link({name: (part.graph, part.weights.tensors) for name, part in parts.items()})  # type: ignore[misc]
+        return replace(
+            parts[PREFILL],
+            identity="".join(part.identity for part in parts.values()),
+            signature=replace(self.program.signature, functions={name: part.signature for name, part in parts.items()}),
+            work=UNKNOWN_WORK,
+            weights=PackedWeights(constants),
+            graph=None,
+            functions={name: part.graph for name, part in parts.items() if part.graph},
+            algorithms=[algorithm for part in parts.values() for algorithm in part.algorithms],
+        )
+
+    def run_graphs(self, recipe: Recipe, inputs: Sequence[Array]) -> list[Array]:
+        return [
+            decoder.score(self._in_torch(self._with_decode(self._functions(recipe.decomposed)), Decomposed.run), inputs)
+        ]
+
+    def graphs_run_by(self, recipe: Recipe, inputs: Sequence[Array]) -> list[tuple[Decomposed, Sequence[Array]]]:
+        calls: dict[int, tuple[Decomposed, Sequence[Array]]] = {}
+
+        def note(graph: Decomposed, arrays: Sequence[Array]) -> list[Array]:
+            calls[id(graph)] = graph, arrays
+            return graph.run(arrays)
+
+        decoder.score(self._in_torch(self._with_decode(self._functions(recipe.decomposed)), note), inputs, steps=1)
+        return [*calls.values()]
+
+    def _with_decode(self, graphs: Graphs) -> Graphs:
+        return {**graphs, DECODE: _for_one_token(graphs[PREFILL], self.program.functions[PREFILL].signature)}
+
+    def _in_torch(self, graphs: Graphs, run: RunGraph) -> _InTorch:
+        signatures = {name: program.signature for name, program in self.program.functions.items()}
+        return _InTorch(replace(self.program.signature, functions=signatures), graphs, run)
+
+    def graphs_for(self, recipe: Recipe) -> Graphs:
+        """Returns the graphs that the recipe's passes start from."""
+        return self._functions(recipe.decomposed)
+
+    def _signature_of(self, name: str, decomposed: Decomposed) -> Signature:
+        """Returns a function's signature, without the conditions that come from tracing at sizes of 2 or more.
+
+        They say that a length is not 1, or that the cache is not empty. Verification covers just those cases.
+        """
+        traced = with_traced_sizes(
+            self.program.functions[PREFILL if name == DECODE else name].signature, decomposed.graph
+        )
+        conditions = tuple(condition for condition in traced.sizes.conditions if "!=" not in condition)
+        return replace(traced, sizes=replace(traced.sizes, conditions=conditions))
+
+    def _decompose(self, also: tuple[str, ...]) -> Graphs:
+        programs, is_training = self.program.functions, self.program.is_training
+        graphs = {name: decompose(own.exported, is_training=is_training, also=also) for name, own in programs.items()}
+        layers = {
+            linking.identity_of(graph.weights[operand(node, 1).name])
+            for graph in graphs.values()
+            for node in graph.graph.find_nodes(op="call_function", target=aten.linear.default)
+            if operand(node, 1).name in graph.weights
+        }
+        return {
+            name: replace(
+                graph,
+                packed_tables=frozenset(key for key, x in graph.weights.items() if linking.identity_of(x) in layers),
+            )
+            for name, graph in graphs.items()
+        }
+
+    def _cases(self) -> dict[str, list[Array]]:
+        """Returns text that the model has sampled, cut to the sizes at which generation takes different paths."""
+        program, longest = self.program, self.program.checkpoint.max_length
+        batch, length = _SAMPLED[0], min(_SAMPLED[1], longest)
+        inputs = self.sampled(batch, length, self._options.seed)
+        cases = {SAMPLED_TEXT: inputs, "draw of two tokens": self._resized(inputs, 2, 2)}
+        windows = [size + 2 * decoder.VERIFIED_STEPS for size in program.windows if size <= _LONGEST_VERIFIED_WINDOW]
+        if length < (beyond := min(max(windows, default=0), longest)):
+            cases["draw past the sliding window"] = self._resized(inputs, 1, beyond)
+        if not program.original.source_names:  # The text of each row but the first starts later, after some padding.
+            for row in range(1, batch):
+                for array in inputs:
+                    array[row] = np.concatenate([np.zeros(row * length // (2 * batch), np.int64), array[row]])[:length]
+        return cases
+
+    def sampled(self, batch: int, length: int, seed: int) -> list[Array]:
+        """Returns inputs whose tokens the original has sampled, after a first one that is drawn at random."""
+        program, generator = self.program, np.random.default_rng([seed, 4])
+        first = generator.integers(0, program.signature.outputs[0].shape_at({"batch": 1, "length": 1})[-1], (batch, 1))
+        source = [
+            resized(array, (batch, *array.shape[1:])) for array in program.example[: len(program.original.source_names)]
+        ]
+        source = random_case(program.signature.inputs[: len(source)], source, seed)
+        ids = program.original.sample(first, length, seed, source)
+        return [*source, ids] if source else [ids, np.ones_like(ids)]
+
+    def _resized(self, inputs: Sequence[Array], batch: int, length: int) -> list[Array]:
+        values = self.program.signature.dimensions_of([array.shape for array in inputs]) | {
+            "batch": batch,
+            "length": length,
+        }
+        values |= {"source": 1} if length == 2 else {}
+        pairs = zip(self.program.signature.inputs, inputs, strict=True)
+        return [resized(array, spec.shape_at(values)).copy() for spec, array in pairs]
+
+
+def _for_one_token(prefill: Decomposed, signature: Signature) -> Decomposed:
+    placeholders = [node for node in prefill.graph.find_nodes(op="placeholder") if not is_constant(node)]
+    inputs = dict(zip((spec.name for spec in signature.inputs), placeholders, strict=True))
+    sizes = shape(inputs["input_ids"])[1], shape(inputs["kept"])[0]
+    graph = specialized(prefill.graph, {size: 1 for size in sizes if isinstance(size, Formula)})
+    return replace(prefill, graph=graph, has_few_rows=True)
+
+
+@dataclass(frozen=True)
+class _InTorch:
+    """Runs the functions' graphs in PyTorch, in place of a `Session`."""
+
+    signature: Signature
+    graphs: Graphs
+    run: RunGraph
+
+    def call(self, name: str, arrays: Sequence[Any], state: dict[str, Any]) -> list[Any]:
+        signature, graph = (own.get(name) or own[PREFILL] for own in (self.signature.functions, self.graphs))
+        held = [to_numpy(state[spec.name]) for spec in signature.inputs[len(arrays) :]]
+        results = dict(zip(signature.outputs, self.run(graph, [*arrays, *held]), strict=True))
+        state |= {spec.name: self.upload(array) for spec, array in results.items() if spec.name in signature.state}
+        return [array for spec, array in results.items() if spec.name not in signature.state]
+
+    def upload(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array)

@@ -1,0 +1,1 @@
+"""Generates tokens with a compiled model. It needs neither torch nor transformers."""
