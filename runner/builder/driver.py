@@ -10,9 +10,10 @@ from runner.runtime.loaded import CacheOutcome, LoadedModel
 from tank import upkeep
 from tank.config import Config
 
-_LARGE_ERROR = 0.1
+_LARGE_ERROR, _LARGE_DIVERGENCE = 0.1, 0.25
 _REMEDIES = {
     "int8": "Try --activation-ranges dynamic, keep some layers in float32 with --quant-file, or use float16.",
+    "int4": "Use int8.",
     "float8": "Use bfloat16, which --disable_quant gives a pipeline.",
 }
 
@@ -64,5 +65,9 @@ def _warn_of_shortcomings(job: Job, description: Description) -> None:
     for rejection in description.rejected:
         cause = f"`{rejection.recipe}` failed: {rejection.reason}"
         warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
-    if (error := description.verification.quantization_error or 0) > _LARGE_ERROR:
+    if (divergence := description.verification.kl_divergence) is not None:
+        if divergence > _LARGE_DIVERGENCE:
+            remedy = "Use int8." if description.dtype == "int4" else "Use float32."
+            warn(f"In {description.dtype}, {job.name} has a KL divergence of {divergence:.2g} from float32.\n{remedy}")
+    elif (error := description.verification.quantization_error or 0) > _LARGE_ERROR:
         warn(f"In {description.dtype}, {job.name} is {error:.0%} off the original.\n{_REMEDIES[description.dtype]}")

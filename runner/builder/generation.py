@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from runner.builder import keys
 from runner.builder.unit import GraphUnit, PackedWeights, RewrittenUnit
 from runner.core.interface.arrays import Array, Run, to_numpy
 from runner.core.interface.signature import Signature
+from runner.core.interface.sizes import Sizes, evaluate
 from runner.core.options.table import Options
 from runner.core.recipes import Recipe
 from runner.graph import linking
@@ -38,6 +40,11 @@ if TYPE_CHECKING:
 Graphs = Mapping[str, Decomposed]
 RunGraph = Callable[[Decomposed, Sequence[Array]], list[Array]]
 
+_SMALLEST = [
+    {"batch": batch, "length": length, "kept": length, "total": total, "source": 1, "capacity": 200}
+    for batch in (1, 2)
+    for length, total in ((1, 1), (1, 2), (2, 2))
+]
 _SAMPLED = (5, 37)
 # The original is too slow to be run past a sliding window that is longer than this.
 _LONGEST_VERIFIED_WINDOW = 256
@@ -87,7 +94,7 @@ class GenerationUnit(GraphUnit):
         self._functions(())
 
     def rewrite(self, recipe: Recipe) -> RewrittenUnit:
-        graphs = self._with_decode(self.graphs_for(recipe))
+        graphs = self._with_decode(self._functions(recipe.decomposed))
         parts = {
             name: self.rewrite_graph(graph, self._signature_of(name, graph), recipe) for name, graph in graphs.items()
         }
@@ -125,20 +132,29 @@ class GenerationUnit(GraphUnit):
         signatures = {name: program.signature for name, program in self.program.functions.items()}
         return _InTorch(replace(self.program.signature, functions=signatures), graphs, run)
 
-    def graphs_for(self, recipe: Recipe) -> Graphs:
-        """Returns the graphs that the recipe's passes start from."""
-        return self._functions(recipe.decomposed)
+    def prefill_inputs(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """Returns what `prefill` is given when a decoder-only model scores these tokens, without running it."""
+        ids, mask = inputs
+        given = {"input_ids": ids, "attention_mask": mask, "position_ids": decoder.positions_of(mask)}
+        specs = self.program.functions[PREFILL].signature.inputs
+        lengths = collections.defaultdict[str, int](lambda: ids.shape[1], batch=len(ids))
+        return [
+            given[spec.name] if spec.name in given else np.zeros(spec.shape_at(lengths), spec.dtype) for spec in specs
+        ]
 
     def _signature_of(self, name: str, decomposed: Decomposed) -> Signature:
-        """Returns a function's signature, without the conditions that come from tracing at sizes of 2 or more.
+        """Returns a function's signature, without the conditions that the smallest sizes break.
 
-        They say that a length is not 1, or that the cache is not empty. Verification covers just those cases.
+        Those come from tracing, which assumes that no size is 1 and that sizes which differ in the example always do.
+        Verification runs the model at the smallest sizes, and so shows whether it holds there.
         """
         traced = with_traced_sizes(
             self.program.functions[PREFILL if name == DECODE else name].signature, decomposed.graph
         )
-        conditions = tuple(condition for condition in traced.sizes.conditions if "!=" not in condition)
-        return replace(traced, sizes=replace(traced.sizes, conditions=conditions))
+        names = [dimension.name for dimension in traced.sizes.dimensions]
+        points = [{name: point.get(name, point["total"]) for name in names} for point in _SMALLEST]
+        conditions = tuple(item for item in traced.sizes.conditions if all(evaluate(item, point) for point in points))
+        return replace(traced, sizes=Sizes(tuple(replace(item, low=1) for item in traced.sizes.dimensions), conditions))
 
     def _decompose(self, also: tuple[str, ...]) -> Graphs:
         programs, is_training = self.program.functions, self.program.is_training
@@ -162,7 +178,7 @@ class GenerationUnit(GraphUnit):
         program, longest = self.program, self.program.checkpoint.max_length
         batch, length = _SAMPLED[0], min(_SAMPLED[1], longest)
         inputs = self.sampled(batch, length, self._options.seed)
-        cases = {SAMPLED_TEXT: inputs, "draw of two tokens": self._resized(inputs, 2, 2)}
+        cases = {SAMPLED_TEXT: inputs, **{f"draw of {n} by 2 tokens": self._resized(inputs, n, 2) for n in (1, 2)}}
         windows = [size + 2 * decoder.VERIFIED_STEPS for size in program.windows if size <= _LONGEST_VERIFIED_WINDOW]
         if length < (beyond := min(max(windows, default=0), longest)):
             cases["draw past the sliding window"] = self._resized(inputs, 1, beyond)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from runner.builder.blocks import BlockGenerationUnit, BlockUnit
 from runner.builder.generation import GenerationUnit
 from runner.builder.quantized import Float8Unit, Int8Unit
 from runner.builder.unit import CompilationUnit, GraphUnit, MlirUnit
@@ -17,6 +18,8 @@ from runner.frontend.program import Program
 def unit_of(program: Program | MlirProgram, options: Options) -> CompilationUnit:
     if options.generates:
         return _generation_unit(program, options)
+    if isinstance(program, Program) and options.block_bits:
+        return BlockUnit(program, options)
     if isinstance(program, Program) and options.dtype in EIGHT_BIT:
         return (Int8Unit if options.dtype == "int8" else Float8Unit)(program, options)
     if isinstance(program, Program):
@@ -32,4 +35,6 @@ def unit_of(program: Program | MlirProgram, options: Options) -> CompilationUnit
 def _generation_unit(program: Any, options: Options) -> CompilationUnit:
     if not hasattr(program, "checkpoint"):
         raise UsageError("--task generate needs a PyTorch model of transformers.\nName its hub id or its folder.")
+    if options.block_bits:
+        return BlockGenerationUnit(program, options)
     return GenerationUnit(program, options.dtype or name_of(program.own_dtype), options)

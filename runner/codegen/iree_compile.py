@@ -54,7 +54,8 @@ def compile_module(mlir: str, flags: Sequence[str], output: Path, timeout_s: flo
 
 def target_for(options: Options) -> Target:
     if options.backend == "cpu":
-        return resolve_target(options.target, options.additional_compile_args, for_int8=options.dtype == "int8")
+        for_int8 = options.dtype in ("int8", "int4")
+        return resolve_target(options.target, options.additional_compile_args, for_int8=for_int8)
     named = backends.gpu_target(options.target or "")
     target = named or backends.find_gpu(options.backend, options.device_index).target
     user_flags = options.additional_compile_args

@@ -147,7 +147,7 @@ def _recipes_for(options: Options) -> list[Recipe]:
     fused = replace(
         fused, compiler_flags=(*base_flags, *_preprocessing(*passes)) if fused.has("convolution") else plain
     )
-    if options.dtype == "int8":
+    if options.dtype in ("int8", "int4"):
         return [fused]
     if options.use_winograd or options.wg_level > 1:
         ours = [replace(fused, winograd="always", winograd_block={2: 2, 3: 4}.get(options.wg_level))]

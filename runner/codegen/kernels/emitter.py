@@ -300,6 +300,10 @@ class Kernel:
         bits = ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value  # A value beyond float32 becomes an infinity.
         return Vector(self, self.constant(f"dense<0x{bits:08X}>", self.vector_type))
 
+    def literal(self, values: Sequence[float]) -> Vector:
+        """Returns a vector with one of these values in each lane."""
+        return Vector(self, self.constant(f"dense<[{', '.join(f'{x:.9e}' for x in values)}]>", self.vector_type))
+
     def fma(self, a: Vector | float, b: Vector | float, c: Vector | float) -> Vector:
         """Returns a * b + c, which is one instruction where the processor has FMA, and else two."""
         return self.vector_op(f"vector.fma {self.vector(a)}, {self.vector(b)}, {self.vector(c)}")

@@ -33,6 +33,19 @@ class IntVector(Register):
     def __mul__(self, other: IntVector) -> IntVector:
         return self._apply("muli", other)
 
+    def __and__(self, mask: int) -> IntVector:
+        return self._apply("andi", IntVector.filled(self.kernel, mask, self.bits))
+
+    def __xor__(self, mask: int) -> IntVector:
+        return self._apply("xori", IntVector.filled(self.kernel, mask, self.bits))
+
+    def __rshift__(self, places: int) -> IntVector:
+        """Shifts right, and keeps the sign."""
+        return self._apply("shrsi", IntVector.filled(self.kernel, places, self.bits))
+
+    def __abs__(self) -> IntVector:
+        return IntVector(self.kernel, self.kernel.op(f"math.absi {self} : {self.type}"), self.bits)
+
     def __lshift__(self, places: int) -> IntVector:
         return self._apply("shli", IntVector.filled(self.kernel, places, self.bits))
 
@@ -59,11 +72,11 @@ class IntVector(Register):
         return IntVector(self.kernel, self.kernel.op(f"arith.{op} {self}, {other} : {self.type}"), self.bits)
 
 
-def intrinsic(name: str, *operands: IntVector) -> IntVector:
-    """Calls an LLVM intrinsic that returns a register of 32-bit integers."""
+def intrinsic(name: str, *operands: IntVector, bits: int = 32) -> IntVector:
+    """Calls an LLVM intrinsic that returns a register of integers of that width."""
     k, types = operands[0].kernel, ", ".join(operand.type for operand in operands)
     call = f'llvm.call_intrinsic "llvm.{name}"({", ".join(map(str, operands))})'
-    return IntVector(k, k.op(f"{call} : ({types}) -> {_type(k, 32)}"))
+    return IntVector(k, k.op(f"{call} : ({types}) -> {_type(k, bits)}"), bits)
 
 
 class IntBuffer(Memory):

@@ -17,11 +17,12 @@ def load_operand(operand: Operand, buffer: Buffer, row: Offset, column: Offset, 
 class Results:
     """Binds the epilogue's operands and the result, so a kernel must create it after binding its own operands."""
 
-    def __init__(self, k: Kernel, op: EpilogueOp) -> None:
+    def __init__(self, k: Kernel, op: EpilogueOp, one_row: Buffer | None = None) -> None:
+        """With `one_row`, no result is bound, and every row is stored in that scratch memory."""
         self._epilogue = op.epilogue
         self._operands = [(operand, k.bind(operand.size)) for operand in op.epilogue.operands]
-        self._buffer = k.bind(op.size)
-        self._columns = op.shape[-1]
+        self._buffer = one_row or k.bind(op.size)
+        self._columns = 0 if one_row else op.shape[-1]
 
     def finish(self, row: Offset, column: Offset, vector: Vector, count: Offset) -> None:
         """Applies the epilogue to `count` adjacent results, and stores them."""

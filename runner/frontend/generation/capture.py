@@ -29,7 +29,7 @@ from runner.runtime.generation.decoder import ATTEND, BATCH, CAPACITY, ENCODE, P
 from runner.runtime.verify.cases import resized
 
 # The functions are traced at these sizes. They differ from each other, so that no two can be taken to be equal.
-_BATCH, _KEPT, _LENGTH, _TOTAL, _CAPACITY = 2, 3, 5, 11, 17
+_BATCH, _KEPT, _LENGTH, _VISIBLE, _TOTAL, _CAPACITY = 2, 3, 5, 8, 11, 17
 _EXAMPLE_TOKENS = 16
 _MASK, _TARGET = "attention_mask", "decoder_input_ids"
 
@@ -50,6 +50,8 @@ class GenerationProgram(Program):
 def capture_generation(model: Any, arguments: Arguments, options: Options) -> GenerationProgram:
     checkpoint, own_dtype, start = checkpoints.describe(model, options), model.dtype, time.perf_counter()
     model = sharing_weights(model, lambda x: x.to("cpu", torch.float32 if x.is_floating_point() else None))
+    if model._can_set_experts_implementation():  # The other ways to run experts have sizes that depend on the data.
+        model.set_experts_implementation("batched_mm")
     example = _example(model, arguments, options, checkpoint.max_length)
     source = {name: array for name, array in example.items() if _TARGET in example and name != _TARGET}
     original, functions = Original(model, [*source]), dict[str, Program]()
@@ -80,7 +82,10 @@ def capture_generation(model: Any, arguments: Arguments, options: Options) -> Ge
         if _MASK in source:
             inputs["source_mask"], axes["source_mask"] = given[_MASK], [BATCH, length]
     step = steps.Step(original, layout)
-    functions[PREFILL] = _trace(step, {**inputs, "state": state}, {**axes, "state": state_axes}, options)
+    windows = sorted({*filter(None, layout.windows)})
+    visible = {size: torch.zeros(_VISIBLE).long() for size in windows}
+    axes |= {"visible": {size: [f"visible{size}"] for size in windows}, "state": state_axes}
+    functions[PREFILL] = _trace(step, {**inputs, "visible": visible, "state": state}, axes, options)
 
     arrays = [*example.values()]
     return GenerationProgram(
@@ -94,7 +99,7 @@ def capture_generation(model: Any, arguments: Arguments, options: Options) -> Ge
         original=original,
         checkpoint=checkpoint,
         own_dtype=own_dtype,
-        windows=frozenset(filter(None, layout.windows)),
+        windows=frozenset(windows),
     )
 
 

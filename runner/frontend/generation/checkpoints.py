@@ -30,10 +30,14 @@ def describe(model: Any, options: Options) -> Checkpoint:
 
 
 def _max_length(config: Any, wanted: int | None) -> int:
-    """Returns the limit on a sequence's length. A table of learned positions ends, whereas rotary positions go on."""
-    declared: int | None = getattr(config, "max_target_positions", None) or getattr(
-        config, "max_position_embeddings", None
-    )
-    if wanted and (not declared or getattr(config, "rope_parameters", None)):
+    """Returns the limit on a sequence's length. A table of learned positions ends, whereas rotary positions go on.
+
+    Some rotary frequencies change once a sequence passes a length, which makes its cache stale. That length is a limit.
+    """
+    declared = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") == "longrope":
+        declared = rotary["original_max_position_embeddings"]
+    elif wanted and (rotary or not declared):
         return wanted
-    return min(filter(None, (wanted, declared)), default=_USUAL_LENGTH)
+    return int(min(filter(None, (wanted, declared)), default=_USUAL_LENGTH))

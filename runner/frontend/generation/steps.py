@@ -7,10 +7,12 @@ of them that is in use.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils.stateless import _reparametrize_module
 from transformers import cache_utils
 
 from runner.errors import ModelError
@@ -86,12 +88,14 @@ class Step(torch.nn.Module):
         position_ids: torch.Tensor | None = None,
         source_mask: torch.Tensor | None = None,
         *,
+        visible: Mapping[int, torch.Tensor],
         state: Tensors,
     ) -> dict[str, Any]:
         length, count = input_ids.shape[1], kept.shape[0]
         past = attention_mask.shape[1] - length
         layers = [
-            _Layer(state.get(f"keys{n}"), state.get(f"values{n}"), past, size) for n, size in enumerate(self._windows)
+            _Layer(state.get(f"keys{n}"), state.get(f"values{n}"), past, size, visible[size].shape[0] if size else None)
+            for n, size in enumerate(self._windows)
         ]
         cache = own = cache_utils.Cache(layers=layers)
         if ENCODED in state:
@@ -104,35 +108,51 @@ class Step(torch.nn.Module):
 
         # Whatever follows the output layer treats each position alone, so the others are dropped just before it.
         head = self.model.get_output_embeddings() or torch.nn.Identity()
-        with head.register_forward_pre_hook(lambda _, inputs: (last_positions(inputs[0]), *inputs[1:])):
+        with (
+            head.register_forward_pre_hook(lambda _, inputs: (last_positions(inputs[0]), *inputs[1:])),
+            _scratch_buffers(self.model),
+        ):
             logits, _ = self._step(input_ids, attention_mask, position_ids, cache, state.get(ENCODED), source_mask)
         return {"logits": last_positions(logits), "state": _tensors_of(own)}
 
 
 class _Layer(cache_utils.DynamicLayer):  # type: ignore[misc]
-    """Stands in for one layer's cache, of which the first `past` positions are in use."""
+    """Stands in for one layer's cache, of which the first `past` positions are in use.
 
-    def __init__(self, keys: torch.Tensor | None, values: torch.Tensor | None, past: int, size: int | None) -> None:
+    A layer with a sliding window of that `size` lets the new tokens see only the last `visible` positions.
+    """
+
+    def __init__(
+        self, keys: torch.Tensor | None, values: torch.Tensor | None, past: int, size: int | None, visible: int | None
+    ) -> None:
         super().__init__()
         self.keys, self.values, self.is_initialized, self.length = keys, values, keys is not None, past
-        self.is_sliding, self.sliding_window = size is not None, size
+        self.is_sliding, self.sliding_window, self._visible = size is not None, size, visible
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
         (visible, first), start = self.get_mask_sizes(keys.shape[POSITIONS]), torch.sym_max(0, self.length)
         self.keys, self.values = append(self.keys, keys, start), append(self.values, values, start)
         self.length += keys.shape[POSITIONS]
-        return tuple(window(x, POSITIONS, first, visible) for x in (self.keys, self.values))
+        return tuple(window(x, POSITIONS, torch.sym_max(0, first), visible) for x in (self.keys, self.values))
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """Returns how many keys these new tokens can see, and the position of the first of them."""
-        first = torch.sym_max(0, self.length - self.sliding_window + 1) if self.sliding_window else 0
-        return self.length + query_length - first, first
+        total = self.length + query_length
+        return (total, 0) if self._visible is None else (self._visible, total - self._visible)
 
     def get_seq_length(self) -> int:
         return self.length
 
     def get_max_length(self) -> int:
         return self.sliding_window or -1
+
+
+def _scratch_buffers(model: torch.nn.Module) -> AbstractContextManager[None]:
+    """Lets the model overwrite its buffers during a step, as some do with their rotary frequencies.
+
+    No such change outlasts the step. Verification would notice if the model relied on that.
+    """
+    return _reparametrize_module(model, {name: x.clone() for name, x in model.named_buffers()}, tie_weights=True)
 
 
 def _filled(keys: torch.Tensor | None, values: torch.Tensor | None) -> Any:

@@ -15,7 +15,8 @@ from torch.fx import Graph, Node
 from runner.core.interface.signature import Guard, IndexRange
 from runner.graph.edit import apply, cast, emit, permute, replace, reshape
 from runner.graph.evaluate import outputs_of
-from runner.graph.nodes import arguments, aten, describe, is_constant, numel, shape, value
+from runner.graph.nodes import arguments, aten, describe, is_constant, numel, operand, shape, value
+from runner.graph.ops import blocks
 from runner.graph.positions import iota_view
 from runner.graph.sizes import Size, formulas_in, product
 from runner.graph.views import dense_source
@@ -110,6 +111,8 @@ def _indices_of(node: Node) -> Iterator[tuple[Node, Size, Size]]:
     if node.target is aten.embedding.default:
         named = arguments(node)
         yield named["indices"], 0, shape(named["weight"])[0]
+    elif node.target is blocks.lookup:
+        yield operand(node, 3), 0, shape(operand(node))[0]
     elif node.target in _ALONG_ONE_AXIS:
         named = arguments(node)
         yield named["index"], 0, (shape(named["self"]) or (1,))[named["dim"]]

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from runner.core.interface.dtypes import name_of
 from runner.core.recipes import Recipe
 from runner.graph import edit
-from runner.graph.ops import attention, cache, linear, normalization, pooling, quantized, rotary
+from runner.graph.ops import attention, blocks, cache, linear, normalization, pooling, quantized, rotary
 from runner.graph.ops.panels import PANEL, Packing
 from runner.graph.passes import (
     assertions,
@@ -110,6 +110,7 @@ def _update_state(graph: Graph, links: state.Links, recipe: Recipe) -> list[int]
 
 
 def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) -> list[convolutions.Algorithm]:
+    blocks.expand_lookups(graph)
     linear.recognize(graph)
     views.simplify(graph)
     if recipe.has("attention"):
@@ -144,4 +145,5 @@ def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) ->
         epilogues.fuse(graph)
         views.simplify(graph)
         requantization.fuse(graph)
+        blocks.fuse_norms(graph)
     return algorithms

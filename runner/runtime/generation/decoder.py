@@ -6,8 +6,9 @@ attend     those hidden states                                        cross-atte
 prefill    new tokens, their positions, and the mask of all tokens    the logits of the last few, and a longer cache
 decode     the same, for one new token in each sequence               the same
 
-A decoder-only model has just the last two. The mask's length tells a function how much of the cache is in use, and the
-length of the otherwise unused input `kept` tells it how many positions' logits to compute.
+A decoder-only model has just the last two. The mask's length tells a function how much of the cache is in use, and some
+inputs are there only for their lengths. That of `kept` says how many positions' logits to compute, and that of
+`visible.N` says how many keys the layers with a sliding window of N tokens must read.
 """
 
 from __future__ import annotations
@@ -52,6 +53,7 @@ class Decoder:
         signature = functions.signature.functions[PREFILL]
         self._cache = [spec for spec in signature.inputs if CAPACITY in spec.shape]
         self._takes = [spec.name for spec in signature.own_inputs]
+        self._windows = {name: int(name.partition(".")[2]) for name in self._takes if name.startswith("visible.")}
         self.length = self._capacity = 0
         """This many tokens of each sequence are in the cache."""
         if encoded is not None:
@@ -87,12 +89,14 @@ class Decoder:
 
     def _call(self, ids: Array, mask: Array, positions: Array, kept: int) -> Array:
         given = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "kept": np.zeros(kept, np.int64)}
+        for name, size in self._windows.items():
+            given[name] = np.zeros(min(mask.shape[1], size - 1 + ids.shape[1]), np.int64)
         inputs = [self._source_mask if name == "source_mask" else given[name] for name in self._takes]
         logits: Array = self._functions.call(DECODE if ids.shape[1] == 1 else PREFILL, inputs, self._state)[0]
         return logits
 
     def _reserve(self, batch: int, length: int) -> None:
-        if length > self._capacity:
+        if length >= self._capacity:
             self._move(np.arange(batch), max(length + _HEADROOM, 2 * self._capacity))
 
     def _move(self, rows: Array, capacity: int) -> None:

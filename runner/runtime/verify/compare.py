@@ -16,6 +16,7 @@ _DEFAULT_RTOL = {
     "float16": 2.0**-10,
     "bfloat16": 2.0**-7,
     "int8": 2.0**-7,
+    "int4": 2.0**-7,
     "float8": 2.0**-7,
 }
 # The worst element may be off by this many times rtol, relative to the output's largest.

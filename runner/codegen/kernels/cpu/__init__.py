@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.codegen.kernels.cpu import (
     attention,
+    blocks,
     gemm,
     integer,
     normalization,
@@ -21,6 +22,7 @@ from runner.codegen.kernels.cpu import (
 from runner.codegen.kernels.emitter import Kernel
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.attention import Attention
+from runner.graph.ops.blocks import BlockLinear, QuantizeBlocks
 from runner.graph.ops.cache import CacheWrite
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
@@ -38,6 +40,7 @@ from runner.graph.ops.winograd import WinogradInput, WinogradOutput
 GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = {
     Attention: attention.attention,
     BatchedProduct: reductions.batched_gemm,
+    BlockLinear: blocks.gemm,
     CacheWrite: rotary.cache_write,
     Convolution: gemm.convolution,
     Depthwise: window.depthwise,
@@ -47,6 +50,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     Linear: gemm.linear,
     MaxPool: window.max_pool,
     Quantize: quantization.quantize,
+    QuantizeBlocks: blocks.quantize,
     QuantizedDepthwise: quantized_window.depthwise,
     QuantizedMaxPool: quantized_window.max_pool,
     RmsNorm: normalization.layer_norm,

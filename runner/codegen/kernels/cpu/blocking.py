@@ -49,6 +49,8 @@ class GemmShape:
     run_start: Callable[[Offset], Offset]
     element: str = "f32"
     """The weights are stored in this MLIR type."""
+    row_length: int = 0
+    """If a row of A is longer than K, as where it has scales or wider codes than the weights, this is its length."""
 
     @property
     def K(self) -> int:
@@ -118,7 +120,7 @@ def choose_schedule(shape: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSch
     is_integer = shape.element == "i32"
     default_kc = shape.K if default[0] >= M or is_integer else min(shape.K, _DEFAULT_KC)
     kc = knobs("depth_block", default_kc, () if is_integer else (min(shape.K, n) for n in (384, 1536, 4096)))
-    default_mc = ceil_div(M, ceil_div(M * default_kc, _A_BLOCK_FLOATS))
+    default_mc = ceil_div(M, ceil_div(M * (shape.row_length or default_kc), _A_BLOCK_FLOATS))
     if shape.groups * shape.N * shape.K <= _WEIGHTS_IN_CACHE:
         # With weights this small, short M blocks let inputs and results pass through memory in order.
         default_mc = min(default_mc, _SHORT_M_BLOCK_TILES * default[0])

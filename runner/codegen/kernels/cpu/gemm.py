@@ -9,16 +9,21 @@ broadcast element at a time. From the outside in, the loops go over:
     row tiles:    mr rows, for which the microkernel keeps mr by nr accumulators in registers
 
 A task is a range of register tiles, counted in that order.
+
+With a single row, as in a step of decoding, all the time goes into reading B. A core reads memory almost twice as fast
+in several streams that are far apart as in one. So that case has a loop of its own, whose tile takes one panel from
+each of several equal parts of B.
 """
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import add
-from typing import Generic
+from typing import Any, Generic
 
 from runner.codegen.kernels.cpu.blocking import GemmShape, choose_schedule
 from runner.codegen.kernels.cpu.microkernels.contract import Microkernel
@@ -38,9 +43,16 @@ from runner.graph.ops.window import Window
 _UNROLL = 4
 _FASTEST_DYNAMIC_PACE = 8
 _MULTIPLY_ADDS_PER_TASK = 200_000
+# With few rows, reading a weight takes about as long as this many multiply-adds.
+_COST_OF_A_READ = 32
+_STREAM_LEAD = 16
 
 Place = tuple[Offset, Offset, int]
 """A vector of results has a row, a first column, and a number of lanes that exist."""
+Vectors = Sequence[tuple[Offset, int]]
+"""Each vector of weights is given by the first column of its tile, and by how many columns into that it starts."""
+Prefetch = Callable[[Offset, int], None]
+"""This emits the prefetches that go with some steps along K, given the first of them and their number."""
 
 
 def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
@@ -71,9 +83,17 @@ class Gemm(ABC, Generic[R]):
     max_serial_k: int
     """An accumulator takes at most this many steps. A longer sum is taken in blocks."""
 
-    def __init__(self, microkernel: Microkernel[R], shape: GemmShape, *, skips_padding: bool = False) -> None:
-        k, self.microkernel = microkernel.k, microkernel
-        schedule = choose_schedule(shape, replace(microkernel.unit, tile=microkernel.tile), k.knobs)
+    def __init__(
+        self,
+        microkernel: Microkernel[R],
+        shape: GemmShape,
+        *,
+        skips_padding: bool = False,
+        has_few_rows: bool = False,
+        tile: tuple[int, int] | None = None,
+    ) -> None:
+        k, self.microkernel, self.has_few_rows = microkernel.k, microkernel, has_few_rows
+        schedule = choose_schedule(shape, replace(microkernel.unit, tile=tile or microkernel.tile), k.knobs)
         self.k, self.shape, self.schedule = k, shape, schedule
         self.group_size = panel_count(shape.N) * PANEL * shape.K
         self.a = microkernel.bind(shape.input_size, "f32")
@@ -91,15 +111,53 @@ class Gemm(ABC, Generic[R]):
         self.k_blocks = chunks // self.block_chunks
 
     @abstractmethod
-    def store(self, k_block: Offset, places: list[Place], acc: list[R]) -> None:
-        """Stores a register tile's sums over one K block."""
+    def store(self, k_block: Offset | None, places: list[Place], acc: list[Any]) -> None:
+        """Stores a register tile's sums over one K block, or with None over all of K."""
 
     def emit(self) -> None:
+        is_one_row = self.k.less(self.rows.count, 2) if self.has_few_rows else False
+        self.k.branch(is_one_row, self.one_row, self.many_rows)
+
+    def portion(self, actual: Offset) -> tuple[Offset, Offset]:
+        """Returns this task's range of `actual` items. The grid of tasks is the same for both loops."""
+        shape = self.shape
+        tiles = shape.groups * ceil_div(shape.M, self.schedule.mr) * ceil_div(shape.N, self.nr)
+        work = shape.groups * (shape.M + _COST_OF_A_READ * self.has_few_rows) * shape.N * shape.K
+        return portion(self.k, tiles, work // _MULTIPLY_ADDS_PER_TASK, actual)
+
+    def one_row(self) -> None:
+        k, N, self.group = self.k, self.shape.N, 0
+        panels = panel_count(N)
+        # Two cores should get equal shares, and the accumulators must fit in the registers.
+        most = max(1, min(4, self.schedule.mr * self.nr // PANEL))
+        streams = min(range(most, max(0, most - 2), -1), key=lambda count: ceil_div(panels, 2 * count) * count)
+        each = ceil_div(panels, streams := k.knobs("streams", streams, range(1, most + 1)))
+
+        with k.loop(*self.portion(each)) as first:
+            # A stream that has run out repeats the last panel, and stores nothing.
+            wanted = [(first + n * each) * PANEL for n in range(streams)]
+            starts = [k.min(column, (panels - 1) * PANEL) for column in wanted]
+            lanes = range(0, PANEL, k.lanes)
+
+            def prefetch(p: Offset, count: int) -> None:
+                for step, column in itertools.product(range(count), starts):
+                    self.b.prefetch(self.weights_at(0, column) + (p + step + _STREAM_LEAD) * PANEL, is_near=True)
+
+            totals = self.sums(None, [self.rows[0]], [*itertools.product(starts, lanes)], prefetch)
+            for column, total in zip((column + lane for column in wanted for lane in lanes), totals, strict=True):
+
+                def store(count: int, column: Offset = column, total: Any = total) -> None:
+                    self.store(None, [(self.rows[0], column, count)], [total])
+
+                is_whole, edge = k.less(column, N - k.lanes + 1), partial(store, N % k.lanes)
+                k.branch(
+                    is_whole, partial(store, k.lanes), partial(k.branch, N % k.lanes > 0 and k.less(column, N), edge)
+                )
+
+    def many_rows(self) -> None:
         k, shape, mc_tiles = self.k, self.shape, self.schedule.mc_tiles
         row_tiles, column_tiles = ceil_div(self.rows.count, self.schedule.mr), ceil_div(shape.N, self.nr)
-        tiles = shape.groups * ceil_div(shape.M, self.schedule.mr) * column_tiles
-        work = shape.groups * shape.M * shape.N * shape.K
-        first, stop = portion(k, tiles, work // _MULTIPLY_ADDS_PER_TASK, shape.groups * row_tiles * column_tiles)
+        first, stop = self.portion(shape.groups * row_tiles * column_tiles)
         m_blocks = ceil_div(row_tiles, mc_tiles)
 
         def m_block_of(tile: Offset) -> Offset:
@@ -144,10 +202,12 @@ class Gemm(ABC, Generic[R]):
             return (pace := ceil_div(PANEL, self.schedule.mc_tiles)), pace
         return self.k.min(_FASTEST_DYNAMIC_PACE, (row_tiles + (PANEL - 1)) // row_tiles), _FASTEST_DYNAMIC_PACE
 
-    def weights_at(self, k_block: Offset, column: Offset) -> Offset:
+    def weights_at(self, k_block: Offset, column: Offset, lane: int = 0) -> Offset:
+        """Returns the offset of a K block's first weight for a tile that starts at `column`, `lane` columns into it."""
         p = k_block * (self.block_chunks * self.chunk)
         within_panel = column % PANEL if self.nr < PANEL else 0
-        return self.group * self.group_size + (column // PANEL * self.shape.K + p) * PANEL + within_panel
+        start = self.group * self.group_size + (column // PANEL * self.shape.K + p) * PANEL + within_panel
+        return start + (lane // PANEL * self.shape.K * PANEL + lane % PANEL)
 
     def register_tile(
         self, k_block: Offset, column: Offset, counts: list[int], upcoming: Offset, tile: Offset, numbers: list[Offset]
@@ -158,42 +218,48 @@ class Gemm(ABC, Generic[R]):
         columns = [(first_column + j * k.lanes, count) for j, count in enumerate(counts)]
         rows = [self.rows[number] for number in numbers]
         places = [(at_row, *at_columns) for at_row in rows for at_columns in columns]
-        acc = [self.microkernel.zero()] * len(places)
-
         vectors_per_panel = max(1, PANEL // k.lanes)
         for at_row, at_column, _ in places[::vectors_per_panel] if self.schedule.prefetches_results else ():
             self.results.prefetch(at_row, at_column)
-        row_starts = [shape.row_start(self.group, at_row) for at_row in rows]
-        vectors = [j * k.lanes // PANEL * shape.K * PANEL + j * k.lanes % PANEL for j in range(len(counts))]
-        panels = vectors[::vectors_per_panel]
+        vectors = [(column, j * k.lanes) for j in range(len(counts))]
+        panels = [lane // PANEL * shape.K * PANEL for _, lane in vectors[::vectors_per_panel]]
         pace, fastest = self.pace, self.fastest_pace
         ahead = upcoming + (tile - self.first_row_tile) * (self.block_chunks * self.chunk * pace)
         b_start, lead = self.weights_at(k_block, column), self.schedule.prefetch_distance
 
-        chunks_per_run = shape.run_length // self.chunk
-        serial = self.max_serial_k
-        with summing_loop(k, 0, self.block_chunks, 1, acc, max(1, serial // self.chunk)) as chunk:
-            run, part_of_run = unravel(k_block * self.block_chunks + chunk, (shape.runs, chunks_per_run))
+        def prefetch(p: Offset, count: int) -> None:
+            if self.schedule.mc_tiles > 1:
+                for panel, line in itertools.product(panels, range(0, count * fastest, PANEL)):
+                    self.b.prefetch(ahead + p * pace + pace * line // fastest + panel)
+            for step, panel in itertools.product(range(count), panels if lead else ()):
+                self.b.prefetch(b_start + p * PANEL + ((step + lead) * PANEL + panel), is_near=True)
+
+        self.store(k_block, places, self.sums(k_block, rows, vectors, prefetch))
+
+    def sums(self, k_block: Offset | None, rows: Sequence[Offset], vectors: Vectors, prefetch: Prefetch) -> list[Any]:
+        """Returns the sums of each of the rows with each of the vectors, over one K block, or with None over all."""
+        k, shape, acc = self.k, self.shape, [self.microkernel.zero()] * (len(rows) * len(vectors))
+        chunks = self.block_chunks * (self.k_blocks if k_block is None else 1)
+        row_starts = [shape.row_start(self.group, row) for row in rows]
+        weights = [self.weights_at(k_block or 0, *vector) for vector in vectors]
+        chunks_per_run, serial = shape.run_length // self.chunk, self.max_serial_k
+
+        with summing_loop(k, 0, chunks, 1, acc, max(1, serial // self.chunk)) as chunk:
+            run, part_of_run = unravel((k_block or 0) * chunks + chunk, (shape.runs, chunks_per_run))
             start = shape.run_start(run) + part_of_run * self.chunk
 
             def steps(first: Offset, count: int) -> None:
-                p = chunk * self.chunk + first
-                if self.schedule.mc_tiles > 1:
-                    for panel in panels:
-                        for line in range(0, count * fastest, PANEL):
-                            self.b.prefetch(ahead + p * pace + pace * line // fastest + panel)
+                prefetch(p := chunk * self.chunk + first, count)
                 for step in range(count):
-                    for panel in panels if lead else ():
-                        self.b.prefetch(b_start + p * PANEL + ((step + lead) * PANEL + panel), is_near=True)
                     add_outer_product(
                         acc,
                         [partial(self.a.broadcast, at + start + first + step) for at in row_starts],
-                        [self.b.load(b_start + p * PANEL + (step * PANEL + at)) for at in vectors],
+                        [self.b.load(at + p * PANEL + step * PANEL) for at in weights],
                         self.microkernel.multiply_add,
                     )
 
             sweep(k, self.chunk, _UNROLL, steps, acc, ceil_div(serial, _UNROLL))
-        self.store(k_block, places, [*map(self.microkernel.finish, acc)])
+        return [*map(self.microkernel.finish, acc)]
 
 
 class _FloatGemm(Gemm[Vector]):
@@ -203,20 +269,21 @@ class _FloatGemm(Gemm[Vector]):
     max_serial_k = 768
 
     def __init__(self, microkernel: Microkernel[Vector], shape: GemmShape, op: Linear | Convolution) -> None:
-        super().__init__(microkernel, shape, skips_padding=isinstance(op, Linear) and op.skips_padding)
+        skips_padding, has_few_rows = (op.skips_padding, op.has_few_rows) if isinstance(op, Linear) else (False, False)
+        super().__init__(microkernel, shape, skips_padding=skips_padding, has_few_rows=has_few_rows)
         self.results = Results(self.k, op)
 
-    def store(self, k_block: Offset, places: list[Place], acc: list[Vector]) -> None:
+    def store(self, k_block: Offset | None, places: list[Place], acc: list[Vector]) -> None:
         k, results = self.k, self.results
 
         def with_earlier() -> list[Vector]:
             return [*map(add, [results.load_partial(*place) for place in places], acc)]
 
-        totals = k.branch(k.less(0, k_block), with_earlier, lambda: acc)
+        totals = k.branch(k_block is not None and k.less(0, k_block), with_earlier, lambda: acc)
 
         def store(through: Callable[[Offset, Offset, Vector, int], None]) -> None:
             for (row, column, count), total in zip(places, totals, strict=True):
                 through(row, column, total, count)
 
-        is_partial = k.less(k_block, self.k_blocks - 1)
+        is_partial = k_block is not None and k.less(k_block, self.k_blocks - 1)
         k.branch(is_partial, partial(store, results.store_partial), partial(store, results.finish))

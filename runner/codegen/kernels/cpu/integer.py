@@ -31,7 +31,7 @@ class _IntegerGemm(Gemm[IntVector]):
         self.op, self.source, self.factors = op, Codes(k, op.source, self.a), k.bind(2 * op.filters)
         self.results = QuantizedResults(k, op, self.source)
 
-    def store(self, k_block: Offset, places: list[Place], acc: list[IntVector]) -> None:
+    def store(self, k_block: Offset | None, places: list[Place], acc: list[IntVector]) -> None:
         window = self.op.window
 
         @functools.cache

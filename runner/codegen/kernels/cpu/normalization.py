@@ -8,7 +8,7 @@ from operator import add
 
 from runner.codegen.kernels.cpu.tiles import lane_counts, share, sweep
 from runner.codegen.kernels.cpu.tokens import Rows
-from runner.codegen.kernels.emitter import Kernel, Offset, Vector
+from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector
 from runner.codegen.kernels.functions import sqrt
 from runner.codegen.kernels.results import Results
 from runner.core.targets.cpu import VectorUnit
@@ -22,26 +22,28 @@ def layer_norm(k: Kernel, op: LayerNorm, unit: VectorUnit) -> None:
     x, rows, results = k.bind(op.size), Rows(k, op.rows, skips_padding=op.skips_padding), Results(k, op)
 
     with k.loop(*share(k, op.rows, op.columns, rows.count)) as number:
-        row = rows[number]
+        normalize_row(k, op, x, rows[number], results)
 
-        def average(term: Callable[[Vector], Vector]) -> Vector:
-            totals = [k.vector(0.0)] * _CHAINS
 
-            def accumulate(column: Offset, columns: int) -> None:
-                for j, count in enumerate(lane_counts(columns, k.lanes)):
-                    terms = term(x.load(row * op.columns + column + j * k.lanes, count))
-                    totals[j] += terms if count == k.lanes else k.where(k.first_lanes(count), terms, 0.0)
+def normalize_row(k: Kernel, op: LayerNorm, x: Buffer, row: Offset, results: Results) -> None:
+    def average(term: Callable[[Vector], Vector]) -> Vector:
+        totals = [k.vector(0.0)] * _CHAINS
 
-            sweep(k, op.columns, _CHAINS * k.lanes, accumulate, totals, _BLOCK_STEPS)
-            return k.sum_lanes(reduce(add, totals)) / op.columns
+        def accumulate(column: Offset, columns: int) -> None:
+            for j, count in enumerate(lane_counts(columns, k.lanes)):
+                terms = term(x.load(row * op.columns + column + j * k.lanes, count))
+                totals[j] += terms if count == k.lanes else k.where(k.first_lanes(count), terms, 0.0)
 
-        # The variance is taken about the mean, because E[x*x] - E[x]*E[x] cancels when the mean is large.
-        # The mean is taken about the first element, so that a constant row gives exact zeros.
-        first = x.broadcast(row * op.columns)
-        mean = first + average(lambda values: values - first) if op.is_centred else 0.0
-        scale = 1.0 / sqrt(average(lambda values: (values - mean) * (values - mean)) + op.epsilon)
+        sweep(k, op.columns, _CHAINS * k.lanes, accumulate, totals, _BLOCK_STEPS)
+        return k.sum_lanes(reduce(add, totals)) / op.columns
 
-        def normalize(column: Offset, count: int) -> None:
-            results.finish(row, column, (x.load(row * op.columns + column, count) - mean) * scale, count)
+    # The variance is taken about the mean, because E[x*x] - E[x]*E[x] cancels when the mean is large.
+    # The mean is taken about the first element, so that a constant row gives exact zeros.
+    first = x.broadcast(row * op.columns)
+    mean = first + average(lambda values: values - first) if op.is_centred else 0.0
+    scale = 1.0 / sqrt(average(lambda values: (values - mean) * (values - mean)) + op.epsilon)
 
-        sweep(k, op.columns, k.lanes, normalize)
+    def normalize(column: Offset, count: int) -> None:
+        results.finish(row, column, (x.load(row * op.columns + column, count) - mean) * scale, count)
+
+    sweep(k, op.columns, k.lanes, normalize)
