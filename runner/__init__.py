@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from runner.api.checking import check
     from runner.api.compiling import compile
     from runner.api.dropin.module import as_module
+    from runner.api.generation.model import GeneratingModel
     from runner.api.loading import load
     from runner.api.measuring import benchmark, profile
     from runner.core.spans import annotate
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Benchmark",
     "CompiledModel",
+    "GeneratingModel",
     "Profile",
     "Profiler",
     "RunnerError",
@@ -44,6 +46,7 @@ __all__ = [
 _HOMES = {
     "Benchmark": "runner.perf.bench.results",
     "CompiledModel": "runner.runtime.model",
+    "GeneratingModel": "runner.api.generation.model",
     "Profile": "runner.perf.dispatches.results",
     "Profiler": "runner.perf.profiler.profiler",
     "RunnerError": "runner.errors",

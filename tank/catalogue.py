@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -24,6 +24,7 @@ class CatalogueEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """This is anything that MODEL may be. A path is relative to the catalogue."""
     tags: tuple[str, ...] = ()
     class_name: str | None = None
+    task: Literal["forward", "generate"] = "forward"
     inputs: tuple[str, ...] = ()
     """The shapes are written as --input-shape takes them."""
     rtol: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None

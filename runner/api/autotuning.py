@@ -58,6 +58,8 @@ def tune_model(
     if isinstance(model, CompiledModel) or Prebuilt.find(model, arguments, options):
         raise UsageError("A compiled model's kernel configs are fixed.\nTune the original, and save it again.")
     job = job_for(model, arguments, options)
+    if job.options.generates:
+        raise UsageError("A model that generates cannot be tuned.\nUse runner.compile or tankrun compile.")
     tuned, result = tuner.tune(job, budget_s, start, is_dry_run=is_dry_run)
     export_records(job, tuned)
     return tuned, result

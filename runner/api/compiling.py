@@ -32,9 +32,13 @@ def compile(
     the options, which are the command line's flags with underscores. `dynamic_shapes` is torch.export's, where
     a name may stand for a Dim.
 
+    With `task="generate"`, a transformers model gives a `GeneratingModel`, which has its `generate` too.
+
     A SentenceTransformer, a CrossEncoder, or a pipeline of transformers or diffusers gives an object of its own class,
     which compiles each model inside it as that is first called. A pipeline's example call has that done at once.
     """
+    if resolve.generates_in_pipeline(model):
+        options = {"task": "generate", **options}
     settings, arguments = options_from_keywords(options), Arguments.of(args, kwargs, dynamic_shapes)
     with trace.recording(settings.trace_file, until_exit=True):
         if resolve.is_pipeline(model):

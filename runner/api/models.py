@@ -45,5 +45,6 @@ def _warn_of_building_flags(prebuilt: Prebuilt, loaded: LoadedModel, options: Op
     own, given = loaded.artifact.entry.manifest.key.parts.get("options", {}), keys.keyed_options(options)
     for name in sorted(options.given):
         is_for_builds = FLAGS[name].keyed or FLAGS[name].group == RECORDS or name in _FLAGS_OF_A_SOURCE
+        is_for_builds &= not (name == "task" and options.generates == bool(loaded.signature.functions))
         if is_for_builds and not (prebuilt.builds and name in own and own[name] == given[name]):
             warn(f"--{name} has no effect on {prebuilt.kind}, which is already built.")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.core.interface import userfiles
 from runner.core.interface.arrays import Array, to_numpy
 from runner.core.options.table import Options
+from runner.errors import UsageError
 from runner.frontend.arguments import Arguments
 from runner.frontend.batches import batched
 from runner.runtime.loaded import LoadedModel, on_its_device
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from runner.builder.job import Job
     from runner.builder.verifier import Verifier
     from runner.perf.profiler.config import ProfilerConfig
+
+_FOR_ONE_CALL = ("dispatch_benchmarks", "enable_tensor_debug", "profile_config")
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,10 @@ class CompileResult:
         if not self.arguments.is_empty:
             arrays = list(map(to_numpy, signature.tensors(self.arguments.args, self.arguments.kwargs)))
         elif options.inputs:
-            arrays = userfiles.read_for(signature, Path(options.inputs))
+            arrays = userfiles.read_for(replace(signature, inputs=signature.own_inputs), Path(options.inputs))
         else:
-            arrays = self.model.artifact.example()
-        return batched(arrays, options.batch_size)
+            arrays = self.model.artifact.example()[: len(signature.own_inputs)]
+        return [*batched(arrays, options.batch_size), *self.model.first_state.values()]
 
     @functools.cached_property
     def inputs(self) -> list[Array]:
@@ -73,6 +76,10 @@ class CompileResult:
     def run_requested_tools(self, profile_config: ProfilerConfig | None) -> None:
         """Writes the dispatch benchmarks, tensor dumps and profiles that the options ask for."""
         model, options = self.model, self.options
+        if model.signature.functions and (
+            flag := next((name for name in _FOR_ONE_CALL if getattr(options, name)), None)
+        ):
+            raise UsageError(f"--{flag} does not apply to a model that generates.\nUse tankrun profile.")
         if options.dispatch_benchmarks:
             from runner.perf.dispatches import dumps
 

@@ -38,7 +38,8 @@ class _InBlocks(GraphUnit):
 
     def _use_blocks(self, options: Options) -> None:
         assert options.block_bits
-        self.dtype, self._scheme = f"int{options.block_bits}", BlockScheme(options.block_bits)
+        self.dtype = f"int{options.block_bits}"
+        self._scheme = BlockScheme(options.block_bits, rounds_inputs=options.backend == "cpu")
 
     def reference_for(self, source: Decomposed) -> Reference:
         marked = functools.cache(lambda rounds: self._scheme.marked(source, rounds_inputs=rounds))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch.fx import Node
 
 from runner.builder import keys
 from runner.builder.unit import GraphUnit, PackedWeights, RewrittenUnit
@@ -23,10 +24,11 @@ from runner.graph import linking
 from runner.graph.digest import graph_digest
 from runner.graph.dimensions import with_traced_sizes
 from runner.graph.float64 import in_float64
-from runner.graph.nodes import aten, is_constant, operand, shape
+from runner.graph.nodes import aten, is_constant, operand, shape, value
 from runner.graph.passes.decompose import Decomposed, decompose, weights_of
 from runner.graph.sizes import Formula
 from runner.graph.specialization import specialized
+from runner.graph.views import VIEW_OPS
 from runner.runtime.devices import UNKNOWN_WORK
 from runner.runtime.generation import decoder
 from runner.runtime.generation.decoder import DECODE, PREFILL
@@ -86,7 +88,7 @@ class GenerationUnit(GraphUnit):
             weights = weights_of(program.exported).values()
             numbers = [distinct.setdefault(linking.identity_of(x), (len(distinct), x))[0] for x in weights]
             graphs += [name, graph_digest(program.exported.graph_module), numbers]
-        checkpoint = np.frombuffer(repr(self.program.checkpoint).encode(), np.uint8)
+        checkpoint = np.frombuffer(repr(replace(self.program.checkpoint, name="")).encode(), np.uint8)
         weights_digest = keys.digest_of_arrays([*(to_numpy(x) for _, x in distinct.values()), checkpoint])
         return hashlib.sha256(repr((graphs, self.dtype)).encode()).hexdigest(), weights_digest
 
@@ -107,6 +109,7 @@ class GenerationUnit(GraphUnit):
             weights=PackedWeights(constants),
             graph=None,
             functions={name: part.graph for name, part in parts.items() if part.graph},
+            step_bytes=_weight_bytes(parts[DECODE].nodes),
             algorithms=[algorithm for part in parts.values() for algorithm in part.algorithms],
         )
 
@@ -207,6 +210,16 @@ class GenerationUnit(GraphUnit):
         values |= {"source": 1} if length == 2 else {}
         pairs = zip(self.program.signature.inputs, inputs, strict=True)
         return [resized(array, spec.shape_at(values)).copy() for spec, array in pairs]
+
+
+def _weight_bytes(nodes: Sequence[Node]) -> int:
+    """Counts the bytes of the weights that a call reads whole, which leaves out the tables that it looks rows up in."""
+
+    def is_read(node: Node) -> bool:
+        lookups = (aten.embedding.default, aten.index.Tensor)
+        return any(is_read(user) if user.target in VIEW_OPS else user.target not in lookups for user in node.users)
+
+    return sum(value(node).numel() * value(node).itemsize for node in nodes if node.op == "get_attr" and is_read(node))
 
 
 def _for_one_token(prefill: Decomposed, signature: Signature) -> Decomposed:

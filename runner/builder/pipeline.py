@@ -139,7 +139,7 @@ class _Build:
         description = Description(
             signature, self._unit.dtype, self.target, recipe, rejected, flags,
             toolchain.iree_version(), tuned.rewritten.work, verified, tuned.site_names, tuned.applied,
-            getattr(self._unit.program, "checkpoint", None),
+            getattr(self._unit.program, "checkpoint", None), tuned.rewritten.step_bytes,
         )  # fmt: skip
         variant = plain(self.target) | ({"tuning": digest_of_json(tuned.applied)} if tuned.applied else {})
         entry = store.put(self._keys.model, files, description, variant)

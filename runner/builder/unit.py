@@ -69,6 +69,7 @@ class RewrittenUnit:
     """A program of several functions has these in place of `graph`."""
     weights_digest: str = ""
     """This identifies packed weights that the original weights alone do not determine."""
+    step_bytes: int | None = None
 
     @property
     def graphs(self) -> Mapping[str, Graph]:

@@ -83,6 +83,7 @@ COMMAND = Command(
     add_arguments=_add_arguments,
     run=_run,
     operands="[MODEL...]",
+    also=("max_new_tokens",),
     sweeps=("device", "batch_size"),
     writes=lambda args: {"--csv": _csv_path(args)},
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from runner.core.options.table import BUILD, MODEL, RECORDS, RUN, TRACE, VERIFY,
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Verification
 from tank.documents import plain
-from tank.flags import Flag
+from tank.flags import Flag, Occurrences
 from tank.options import TANK
 
 BUILDING = (MODEL, BUILD, RECORDS, VERIFY, RUN, TANK)
@@ -41,6 +41,8 @@ class Command:
     also: tuple[str, ...] = ()
     """These flags apply too, although they belong to other groups."""
     default_device: Callable[[], str] = lambda: "cpu"
+    implied: Callable[[Mapping[str, Occurrences]], Mapping[str, Occurrences]] = lambda given: {}
+    """This returns more flags that follow from those that were given, before any are checked against each other."""
 
     def takes(self, flag: Flag) -> bool:
         return flag.group in (*self.groups, TRACE) or flag.name in self.also
@@ -58,6 +60,7 @@ def describe(name: str, model: LoadedModel, verification: Verification) -> dict[
         "reason": verification.reason,
         "relative_error": verification.relative_error,
         "quantization_error": verification.quantization_error,
+        "kl_divergence": verification.kl_divergence,
         "cache": model.cache,
         "recipe": model.recipe.name,
         "tuned_sites": len(model.recipe.tuning),

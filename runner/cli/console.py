@@ -9,10 +9,22 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from runner.errors import RunnerWarning
 from tank import progress
 from tank.errors import TankWarning
+
+_hooks: dict[str, Any] = {}
+"""While a command works, this has the descriptor of the real standard output, and a way to stop any spinner."""
+
+
+def stream(text: str, *, is_result: bool) -> None:
+    """Writes text at once while a command works, to the real standard output if it is the command's result."""
+    _hooks.pop("stop_spinner", lambda: None)()
+    content = text.encode(sys.stdout.encoding or "utf-8", "backslashreplace")
+    with open(_hooks["stdout"] if is_result else 2, "wb", closefd=False) as file:
+        file.write(content)
 
 
 def say(kind: str, message: object) -> None:
@@ -54,6 +66,7 @@ def _spinner(stack: contextlib.ExitStack) -> Callable[[str], None]:
         from rich.text import Text
 
         status().update(Text(line))
+        _hooks["stop_spinner"] = status().stop
 
     return show
 
@@ -66,7 +79,7 @@ def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> No
 def _stdout_to_stderr() -> Iterator[None]:
     """Redirects both `sys.stdout` and its file descriptor, so that native code is covered too."""
     sys.stdout.flush()
-    saved = os.dup(1)
+    saved = _hooks["stdout"] = os.dup(1)
     os.dup2(2, 1)
     try:
         with contextlib.redirect_stdout(sys.stderr):

@@ -102,6 +102,7 @@ def _execute(command: Command, args: argparse.Namespace) -> Report:
     for name in given:
         if not command.takes(FLAGS[name]):
             warn(f"--{name} has no effect on this command.")
+    given = {**command.implied(given), **given}
     swept = {name: _values(given[name]) for name in command.sweeps if name in given}
     cases = (dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values()))
     args.cases = [resolve({}, given | case, command.default_device()) for case in cases]

@@ -34,5 +34,6 @@ COMMAND = Command(
     groups=(*BUILDING, TIMING),
     add_arguments=add_model,
     run=_run,
+    also=("max_new_tokens",),
     operands="[MODEL or PATH]",
 )

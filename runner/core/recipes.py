@@ -199,7 +199,7 @@ def _gpu_recipes(fused: Recipe, base_flags: tuple[str, ...], options: Options) -
         fused = replace(fused, compiler_flags=(*flags, "--iree-opt-const-expr-hoisting=false"))
         fused = replace(fused, tensor_cores="tf32" if options.enable_tf32 else "16-bit", needs="triton")
         flags, direct = (*flags, *_NO_TENSOR_CORES), (*direct, _SERIAL_REDUCTIONS)
-    if options.dtype == "float8":
+    if options.dtype in ("float8", "int8"):
         return [fused]
     im2col = Recipe("iree-im2col", False, compiler_flags=(*flags, _O3, _IM2COL))
     return [fused, im2col, Recipe("iree", False, compiler_flags=(*flags, *direct))]

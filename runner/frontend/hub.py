@@ -146,6 +146,17 @@ def downloaded_commit(name: str) -> str | None:
         return None
 
 
+def has_file(name: str, file: str, offline: bool) -> bool:
+    """Tells whether a folder or a hub model has the file. The hub is asked only if the cache does not know."""
+    if os.path.isdir(name) or not HUB_ID.fullmatch(name):
+        return os.path.isfile(os.path.join(name, file))
+    hub = import_extra("huggingface_hub", "hub", f"Loading {name}")
+    with contextlib.suppress(Exception):  # Loading the model will say what is wrong.
+        cached = hub.try_to_load_from_cache(name, file)
+        return isinstance(cached or hub.hf_hub_download(name, file, local_files_only=offline), str)
+    return False
+
+
 def _is_timm(configuration: Path) -> bool:
     """Returns whether a config.json is timm's. The model's name cannot tell, since anyone may publish one."""
     fields = json.loads(configuration.read_bytes())

@@ -50,7 +50,7 @@ class _ReorderingTracer(Tracer):
     """Calls the model with the keys of each dict permuted. The values go with their keys, or stay where they are."""
 
     def __init__(self, tracer: Tracer, permutation: Permutation, *, moves_values: bool) -> None:
-        super().__init__(tracer.original, tracer.arguments, tracer.axes, tracer.padding)
+        super().__init__(tracer.original, tracer.arguments, tracer.axes, tracer.padding, tracer.kept.tensors)
         self.updates, self.permutation, self.moves_values = tracer.updates, permutation, moves_values
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:

@@ -18,7 +18,7 @@ from runner.core.interface.arrays import Array, Run, to_numpy, to_torch
 from runner.core.interface.signature import Signature, TensorSpec, by_name
 from runner.core.interface.tree import Constructors, Tree, flatten, literal, replace_tensors
 from runner.core.options.table import Options
-from runner.frontend import examples, scripted
+from runner.frontend import examples, scripted, state
 from runner.frontend.arguments import Arguments
 from runner.frontend.batches import batched
 from runner.frontend.dynamic import DynamicAxes
@@ -40,7 +40,7 @@ class Program:
 
     @property
     def is_training(self) -> bool:
-        return any(getattr(part, "training", False) for part in (self.flat.method, *self.flat.modules()))
+        return _is_training(self.flat)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -97,19 +97,35 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
 
     tracer, start = Tracer(model, arguments, axes, padding), time.perf_counter()
     with spans.span("Tracing"):
-        exported, notes = tracer.trace(example, inputs), tracer.notes
+        exported = tracer.trace(example, inputs)
+        # Training is refused later. So is state in a model that may get several builds, which could not share it.
+        may_keep_state = not arguments.accepts_any_example and not _is_training(tracer)
+        kept = state.changed_in(exported) if may_keep_state else {}
+        held = tuple(TensorSpec.of(state.PREFIX + name, tensor) for name, tensor in kept.items())
+        if kept:
+            example += [to_numpy(tensor).copy() for tensor in kept.values()]
+            signature = replace(signature, inputs=(*signature.inputs, *held), state=tuple(spec.name for spec in held))
+            tracer = Tracer(model, arguments, axes, padding, kept)
+            exported = tracer.trace(example, (*inputs, *held))
+        notes = tracer.notes
         if not reference and not arguments.accepts_any_example:
             signature = replace(signature, extra_keywords=examples.extra_keywords(model, arguments.kwargs))
             signature = replace(signature, order=order_of(tracer, exported, example, signature))
     updated = [replace(inputs[n], name=f"updated_{inputs[n].name}") for n in tracer.updates]
-    signature = replace(signature, result=notes.result, outputs=(*notes.outputs, *updated), updates=tracer.updates)
+    signature = replace(
+        signature, result=notes.result, outputs=(*notes.outputs, *updated, *held), updates=tracer.updates
+    )
     signature = with_traced_sizes(signature, exported.graph)
     axes.check_traced(signature)
     # Dynamo cannot trace past a NumPy array in inference mode, even one that is only replaced.
     tensors = (to_torch(array.copy()) for array in example)
     args, kwargs = replace_tensors((arguments.args, dict(arguments.kwargs)), tensors)
-    flat = FlatModel(model, Arguments(args, kwargs), tracer.updates, padding)
+    flat = FlatModel(model, Arguments(args, kwargs), tracer.updates, padding, kept)
     return Program(flat, exported, signature, example, notes.constructors, reference, time.perf_counter() - start)
+
+
+def _is_training(flat: FlatModel) -> bool:
+    return any(getattr(part, "training", False) for part in (flat.method, *flat.modules()))
 
 
 def _on_cpu(model: Callable[..., Any]) -> Callable[..., Any]:

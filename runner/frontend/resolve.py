@@ -57,6 +57,12 @@ def holds_models(model: object, arguments: Arguments, options: Options) -> bool:
     return derives_from(model, "transformers", "Pipeline")
 
 
+def generates_in_pipeline(holder: Any) -> bool:
+    """Tells whether it is a pipeline of transformers that calls its model's `generate`."""
+    is_pipeline = derives_from(holder, "transformers", "Pipeline")
+    return is_pipeline and holder._pipeline_calls_generate and bool(holder.model.can_generate())
+
+
 def derives_from(value: object, package: str, *classes: str) -> bool:
     """Does what `isinstance` does for a package's classes, without importing the package."""
     return any(kind.__name__ in classes and kind.__module__.startswith(f"{package}.") for kind in type(value).__mro__)

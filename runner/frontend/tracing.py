@@ -7,7 +7,7 @@ import functools
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,17 +20,25 @@ from runner.core.interface.arrays import Array, to_numpy, to_torch
 from runner.core.interface.signature import TensorSpec
 from runner.core.interface.tree import Constructors, Tree, flatten, replace_tensors
 from runner.errors import ModelError, RunnerError, UsageError, summarize
-from runner.frontend import advice, tf32
+from runner.frontend import advice, state, tf32
 from runner.frontend.arguments import Arguments
 from runner.frontend.dynamic import DynamicAxes
 from runner.frontend.padding import ZeroedPadding
 from runner.graph import nodes
 
 
+@dataclass(frozen=True)
+class _Kept:
+    """Hides the model's own tensors from torch.export, which replaces those that it finds in a module's attributes."""
+
+    tensors: Mapping[str, torch.Tensor]
+
+
 class FlatModel(torch.nn.Module):
     """Wraps a model to take and return flat tensors, so that PyTorch need not know its argument and result classes.
 
-    Inputs that the model changes in place are cloned, and are returned after its results.
+    Inputs that the model changes in place are cloned, and are returned after its results. The tensors in `kept`, which
+    the model holds and changes, are replaced by the last inputs in the same way, and are returned last.
     """
 
     def __init__(
@@ -39,13 +47,14 @@ class FlatModel(torch.nn.Module):
         arguments: Arguments,
         updates: tuple[int, ...] = (),
         padding: ZeroedPadding | None = None,
+        kept: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         super().__init__()
         owner = getattr(model, "__self__", model)
         self.model = owner if isinstance(owner, torch.nn.Module) else None
         self.method = None if model is self.model else model
         self.arguments, self.updates, self.padding = arguments, updates, padding
-        self.training = False
+        self.training, self.kept = False, _Kept(kept or {})
 
     @property
     def original(self) -> Any:
@@ -57,10 +66,12 @@ class FlatModel(torch.nn.Module):
         return functools.partial(self.original, *args, **kwargs)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tensors = tuple(tensor.clone() if n in self.updates else tensor for n, tensor in enumerate(tensors))
-        results = [*self.results(tensors).values()]
+        count = len(tensors) - len(self.kept.tensors)
+        tensors = tuple(x.clone() if n in self.updates or n >= count else x for n, x in enumerate(tensors))
+        with state.replaced(self.model, self.kept.tensors, tensors[count:]) as new_state:
+            results = [*self.results(tensors[:count]).values()]
         results = self.padding.apply(tensors, results) if self.padding else results
-        return (*results, *(tensors[n] for n in self.updates))
+        return (*results, *(tensors[n] for n in self.updates), *new_state)
 
     @torch.no_grad()
     def run(self, inputs: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
@@ -84,9 +95,14 @@ class Tracer(FlatModel):
     """Notes the structure of the model's results, and which inputs it changes, as it is traced."""
 
     def __init__(
-        self, model: Callable[..., Any], arguments: Arguments, axes: DynamicAxes, padding: ZeroedPadding | None = None
+        self,
+        model: Callable[..., Any],
+        arguments: Arguments,
+        axes: DynamicAxes,
+        padding: ZeroedPadding | None = None,
+        kept: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        super().__init__(model, arguments, padding=padding)
+        super().__init__(model, arguments, padding=padding, kept=kept)
         self.axes, self.notes = axes, _TraceNotes()
 
     def trace(self, example: Sequence[Array], inputs: Sequence[TensorSpec]) -> ExportedProgram:
@@ -98,7 +114,9 @@ class Tracer(FlatModel):
         except RunnerError:
             raise
         except Exception as error:
-            raise _explain_failure(error, FlatModel(self.original, self.arguments), example, inputs) from error
+            raise _explain_failure(
+                error, FlatModel(self.original, self.arguments, kept=self.kept.tensors), example, inputs
+            ) from error
         if (changed := {*self.notes.changed, *_updated_statistics(exported)}) and not self.updates:
             self.updates = tuple(sorted(changed))
             return self.trace(example, inputs)

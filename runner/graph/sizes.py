@@ -41,22 +41,22 @@ class Formula:
         return self.text
 
     def __add__(self, other: Size) -> Size:
-        return _combine(lambda a, b: a + b, self, other)
+        return _combine(operator.add, self, other)
 
     def __sub__(self, other: Size) -> Size:
-        return _combine(lambda a, b: a - b, self, other)
+        return _combine(operator.sub, self, other)
 
     def __rsub__(self, other: Size) -> Size:
-        return _combine(lambda a, b: b - a, self, other)
+        return _combine(operator.sub, other, self)
 
     def __mul__(self, other: Size) -> Size:
-        return _combine(lambda a, b: a * b, self, other)
+        return _combine(operator.mul, self, other)
 
     def __floordiv__(self, other: Size) -> Size:
-        return _combine(lambda a, b: a // b, self, other)
+        return _combine(operator.floordiv, self, other)
 
     def __rfloordiv__(self, other: Size) -> Size:
-        return _combine(lambda a, b: b // a, self, other)
+        return _combine(operator.floordiv, other, self)
 
     def __mod__(self, other: Size) -> Size:
         return _remainder(self, other)
@@ -156,10 +156,22 @@ def _remainder(a: Size, b: Size) -> Size:
     SymPy before 1.15 takes a product of even numbers to be a multiple of 6, 10, 12 and so on, and gives 0 for
     `(2*h + 2) * (2*w + 2) % 6`. PyTorch guards its division against that, but not its remainder.
     """
-    return _combine(lambda a, b: a - a // b * b, a, b)
+    return _combine(_by_quotient, a, b)
+
+
+def _by_quotient(a: Any, b: Any) -> Any:
+    return a - a // b * b
 
 
 def _combine(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
     if not isinstance(a, int | Formula) or not isinstance(b, int | Formula):
         return NotImplemented
-    return size_of(function(*as_symbolic((a, b))))
+    if (formula := a if isinstance(a, Formula) else b if isinstance(b, Formula) else None) is None:
+        return size_of(function(a, b))
+    # The layers of a model repeat the same few sums, each of which takes SymPy long. The results are kept with the
+    # trace's own symbols, for as long as it has found no more of them to be equal.
+    symbols = formula.symbolic.node.shape_env
+    known: dict[object, Size] = vars(symbols).setdefault("tankrun_sizes", {})
+    if (key := (function, a, b, len(symbols.replacements))) not in known:
+        known[key] = size_of(function(*as_symbolic((a, b))))
+    return known[key]

@@ -74,6 +74,8 @@ class Description:
     """A tuning record can apply to each of these sites. The first is the whole program."""
     tuning: AppliedTuning | None = None
     checkpoint: Checkpoint | None = None
+    step_bytes: int | None = None
+    """A step of decoding reads this many bytes of weights."""
 
     @property
     def gemm_dtype(self) -> str:

@@ -58,6 +58,9 @@ class LoadedModel:
         self.settings = DeviceSettings.choose(options, description.work)
         self.verification = description.verification
         self._session: Session | None = None
+        example = zip(self.signature.inputs, artifact.example(), strict=True) if self.signature.state else ()
+        self.first_state = {spec.name: array for spec, array in example if spec.name in self.signature.state}
+        """The state starts with these values. They are read now, since a bundle's files may change later."""
         if self.why_not_here:
             return
         with spans.span("Loading the program and its weights"):

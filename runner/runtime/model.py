@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from runner.core.recipes import Recipe
 from runner.errors import UsageError
 from runner.runtime import transfers
 from runner.runtime.loaded import CacheOutcome, LoadedModel
+from runner.runtime.state import State
 from runner.runtime.verify.results import Verification
 from tank import bundle
 
@@ -25,6 +28,8 @@ class CompiledModel:
     Torch tensors in give torch tensors out, and NumPy arrays in give NumPy arrays out. On cuda, tensors that are on the
     model's device are used in place, and the results stay there. Any other results are on the CPU. An input that the
     original changes in place is changed here too. A shape or dtype that it was not compiled for raises `UsageError`.
+
+    If the original changes its buffers, this model changes its own copies of them, and its calls then take turns.
 
     Attributes:
         signature: It gives the names, shapes and dtypes of the inputs and outputs.
@@ -40,15 +45,28 @@ class CompiledModel:
         self.cache: CacheOutcome = loaded.cache
         self._loaded, self._constructors = loaded, loaded.constructors
         self._cuda = loaded.settings.index if loaded.settings.driver == "cuda" else None
+        self._state: State | None = None
+        self._turn = threading.Lock() if loaded.signature.state else contextlib.nullcontext()
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Returns NumPy copies of the buffers that the model changes, by their names in the original."""
+        with self._turn:
+            return {name.partition(".")[2]: held.numpy().copy() for name, held in (self._current_state() or {}).items()}
+
+    def reset(self) -> None:
+        """Gives the buffers that the model changes the values that they had when it was compiled."""
+        with self._turn:
+            self._state = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = self.signature.tensors(args, kwargs)
         outputs: list[Any]
         if self._cuda is not None and any(resident := [transfers.is_resident(x, self._cuda) for x in tensors]):
             inputs = [x if stays else to_numpy(x) for x, stays in zip(tensors, resident, strict=True)]
-            outputs = self._loaded.run(inputs)
+            outputs = self._run(inputs)
         else:
-            outputs = self._loaded.run([to_numpy(tensor) for tensor in tensors])
+            outputs = self._run([to_numpy(tensor) for tensor in tensors])
             if any(map(is_torch, tensors)) if tensors else self._constructors is not None:
                 outputs = [to_torch(output) for output in outputs]
         if updates := self.signature.updates:
@@ -58,6 +76,15 @@ class CompiledModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a bundle, which is a self-contained folder that `runner.load` and IREE's own tools can run."""
         bundle.write(self._loaded.artifact.entry, Path(path).expanduser())
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        with self._turn:
+            return self._loaded.run(inputs, self._current_state())
+
+    def _current_state(self) -> State | None:
+        if self._state is None and self.signature.state:
+            self._state = {name: self._loaded.session.upload(x.copy()) for name, x in self._loaded.first_state.items()}
+        return self._state
 
     def _write_back(self, tensors: Sequence[Any], values: Sequence[Any]) -> None:
         arrays, names = list(map(to_numpy, tensors)), [spec.name for spec in self.signature.inputs]
@@ -70,8 +97,14 @@ class CompiledModel:
             tensors[n][...] = value if is_torch(tensors[n]) else to_numpy(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModel:
-        """Returns the model itself, which nothing can change, so that an object that holds one can be copied."""
-        return self
+        """Returns the model itself if nothing can change it, and else one with a copy of its state."""
+        if not self.signature.state:
+            return self
+        other = CompiledModel(self._loaded)
+        other._state = dict(
+            zip(self.signature.state, map(self._loaded.session.upload, self.state.values()), strict=True)
+        )
+        return other
 
     def __repr__(self) -> str:
         return f"<CompiledModel {self.signature}, recipe {self.recipe.name}>"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.core.interface.arrays import Array, is_torch
+from runner.core.interface.arrays import Array, is_torch, to_numpy
 from runner.core.interface.signature import Signature
 from runner.core.targets.faults import device_error
 from runner.errors import BuildError, RunnerError, UsageError
@@ -51,17 +51,16 @@ class Session:
         self._pool: ConcurrentPool | SerialPool | None = self._new_pool()
         _sessions.add(self)
 
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
-        """Maps all of the signature's inputs to all of its outputs. Any state is passed in and read back as copies."""
-        signature = self.signature
-        if signature.functions:
-            signature.dimensions_of([array.shape for array in arrays])
+    def run(self, arrays: Sequence[Any], name: str = ENTRY_POINT) -> list[Any]:
+        """Maps all of a signature's inputs to all of its outputs. Any state is passed in and read back as copies."""
+        if name not in self.functions:
+            self.signature.dimensions_of([array.shape for array in arrays])
             return [decoder.score(self, arrays)]
-        if not signature.state:
-            return self.call(ENTRY_POINT, arrays, {})
+        if not (signature := self.functions[name].signature).state:
+            return self.call(name, arrays, {})
         pairs = zip(signature.inputs, arrays, strict=True)
-        state = {spec.name: self.upload(array.copy()) for spec, array in pairs if spec.name in signature.state}
-        outputs = self.call(ENTRY_POINT, arrays[: len(signature.own_inputs)], state)
+        state = {spec.name: self.upload(to_numpy(x).copy()) for spec, x in pairs if spec.name in signature.state}
+        outputs = self.call(name, arrays[: len(signature.own_inputs)], state)
         return [*outputs, *(state[spec.name].numpy() for spec in signature.outputs[len(outputs) :])]
 
     def call(self, name: str, arrays: Sequence[Any], state: State) -> list[Any]:
@@ -70,7 +69,7 @@ class Session:
         On cuda, torch tensors on this device give torch outputs there.
         """
         function = self.functions[name]
-        held = [state[name] for name in function.state_inputs]
+        held = [state[key] for key in function.state_inputs]
         function.check_shapes(shapes := tuple([tuple(array.shape) for array in (*arrays, *held)]))
         like = next(filter(is_torch, arrays), None) if self.settings.driver == "cuda" else None
         pool = self._pool = self._pool or self._new_pool()

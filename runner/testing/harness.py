@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from runner.api.generation.model import wrap
 from runner.api.measuring import benchmark_of
 from runner.api.models import compile_or_load
 from runner.api.result import CompileResult
@@ -61,7 +62,7 @@ class Harness:
         if settings.dispatch_benchmarks or self._settings.benchmark:
             with self._locked(fcntl.LOCK_EX):
                 self._time(compiled, settings)
-        return model if isinstance(model, CompiledModel) else CompiledModel(compiled.model)
+        return model if isinstance(model, CompiledModel) else wrap(compiled.model)
 
     def _options(self, overrides: Mapping[str, Any]) -> Options:
         settings = self._settings

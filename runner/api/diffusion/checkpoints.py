@@ -14,7 +14,7 @@ import torch
 from runner.api.diffusion.stages import DENOISERS
 from runner.codegen import iree_compile
 from runner.core import spans, toolchain
-from runner.core.options.table import EIGHT_BIT, Options
+from runner.core.options.table import QUANTIZED, Options
 from runner.core.targets.cuda import CudaTarget
 from runner.errors import UsageError, import_extra, summarize, warn
 from runner.frontend.hub import HUB_ID, quiet
@@ -56,7 +56,7 @@ def load(options: Options) -> Any:
 
 
 def _requested_precision(options: Options) -> str | None:
-    if options.dtype and options.dtype not in EIGHT_BIT:
+    if options.dtype and options.dtype not in QUANTIZED:
         return options.dtype
     return "float32" if options.disable_bf16 else "bfloat16" if options.backend == "cuda" else None
 

@@ -15,7 +15,7 @@ from runner.api.models import compile_or_load
 from runner.api.result import CompileResult
 from runner.core import spans
 from runner.core.interface.tree import flatten
-from runner.core.options.table import EIGHT_BIT, FLAGS, MODEL, Options
+from runner.core.options.table import FLAGS, MODEL, QUANTIZED, Options
 from runner.errors import UsageError
 from runner.frontend.arguments import Arguments
 from runner.frontend.watch import WeightWatcher
@@ -110,7 +110,7 @@ def compiled(pipeline: Any, options: Options) -> tuple[Any, list[Stage]]:
     clone, stages = copy.copy(pipeline), []
     clone.__dict__["_internal_dict"] = copy.copy(pipeline.config)
     clone.__dict__["scheduler"] = copy.deepcopy(getattr(pipeline, "scheduler", None))
-    others = replace(options, dtype=None, quant_file=None) if options.dtype in EIGHT_BIT else options
+    others = replace(options, dtype=None, quant_file=None) if options.dtype in QUANTIZED else options
     for name, original in _in_order_of_use(pipeline.components):
         method = "decode" if name == DECODER else "forward"
         if method in vars(original):

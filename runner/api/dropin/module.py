@@ -25,6 +25,10 @@ def as_module(model: CompiledModel, original: torch.nn.Module | None = None) -> 
             f"as_module takes a compiled model and its original, not a {type(model).__name__} and a "
             f"{type(original).__name__}.\nCall it as runner.as_module(runner.compile(model, args), model)."
         )
+    if model.signature.functions:
+        raise UsageError(
+            "A model that generates needs no wrapper.\nCall its `generate`, or compile the whole pipeline."
+        )
     return CompiledModule({"forward": _WithUsualKeywords(model)}, original)
 
 
@@ -53,7 +57,7 @@ class CompiledModule(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name == "generate":
-            raise AttributeError("a compiled module has no `generate`, which would run the original in PyTorch")
+            raise AttributeError('a compiled module has no `generate`: compile the original with task="generate"')
         if (original := vars(self).get("_original")) is not None and not name.startswith("__"):
             return getattr(original, name)
         if name == "device":

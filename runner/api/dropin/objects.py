@@ -15,12 +15,14 @@ import torch
 
 from runner.api.dropin.lazy import LazyMethod
 from runner.api.dropin.module import CompiledModule
+from runner.api.generation.model import wrap
+from runner.api.models import compile_or_load
 from runner.api.modes import refuse_other_modes
 from runner.core.options.table import FLAGS, MODEL, Options
 from runner.errors import UsageError
 from runner.frontend.arguments import Arguments
 from runner.frontend.copies import sharing_weights
-from runner.frontend.resolve import derives_from
+from runner.frontend.resolve import derives_from, generates_in_pipeline
 
 _FLAGS_THAT_APPLY = {"seed", "dynamic"}
 # These classes get a result for each token, and use none at a padded position. A subclass might.
@@ -41,6 +43,9 @@ def compiled_copy(holder: Any, example: Arguments, options: Options) -> Any:
         )
     replacements: dict[int, Any] = {}
     for owner, model in models:
+        if generates_in_pipeline(holder):
+            replacements[id(model)] = _for_generation(model, _with_defaults(options, model))
+            continue
         own, settings = sharing_weights(model).eval(), _with_defaults(options, model)
         hides_padding = _class_of(_next_after(owner, holder)) in _IGNORE_PADDING
         methods = {name: LazyMethod(own, name, settings, hides_padding=hides_padding) for name in _methods_of(owner)}
@@ -57,18 +62,25 @@ def _check(holder: Any, example: Arguments, options: Options) -> None:
     given = [f"--{name}" for name in sorted(options.given - _FLAGS_THAT_APPLY) if FLAGS[name].group == MODEL]
     given += ["dynamic_shapes"] * (example.dynamic_shapes is not None)
     given += ["the example"] * (isinstance(holder, torch.nn.Module) and not example.is_empty)
+    given = [flag for flag in given if not (generates_in_pipeline(holder) and flag in ("--task", "--max_length"))]
     if given:
         raise UsageError(f"A {kind} makes its model's inputs itself.\nLeave out {given[0]}.")
-    if getattr(holder, "_pipeline_calls_generate", False) and holder.model.can_generate():
-        raise UsageError(
-            f"A {kind} generates its result step by step, which tankrun cannot compile.\nRun it in PyTorch."
-        )
+
+
+def _for_generation(model: Any, options: Options) -> torch.nn.Module:
+    from runner.api.generation import stand_in
+
+    own = sharing_weights(model).eval()
+    loaded = compile_or_load(own, Arguments(), replace(options, dynamic=False, task="generate")).model
+    shell: torch.nn.Module = stand_in.around(loaded, sharing_weights(own, lambda x: x.to("meta")))
+    vars(shell)["builds"] = [wrap(loaded)]
+    return shell
 
 
 def _models_in(owner: Any) -> Iterator[tuple[Any, torch.nn.Module]]:
     """Yields the outermost models of transformers, each with the object that calls it."""
     for part in owner.children() if isinstance(owner, torch.nn.Module) else vars(owner).values():
-        if isinstance(part, CompiledModule):
+        if isinstance(part, CompiledModule) or (isinstance(part, torch.nn.Module) and "builds" in vars(part)):
             raise UsageError("This object is already compiled.\nCompile the original again.")
         if derives_from(part, "transformers", "PreTrainedModel") or derives_from(part, "peft", "PeftModel"):
             yield owner, part

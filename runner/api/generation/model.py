@@ -61,7 +61,7 @@ class GeneratingModel(CompiledModel):
             raise UsageError(f"The argument `{self._main}` is given twice: by position and by keyword.")
         names = [self._main, checks.MASK, *["decoder_input_ids"] * bool(self._encoder)]
         tensors = {name: options.pop(name) for name in names if name in options}
-        if reason := self._why_transformers(tensors, options):
+        if reason := self.why_transformers(tensors, options):
             return self._with_transformers(reason, tensors, options | ({"streamer": streamer} if streamer else {}))
         arrays, chosen = checks.checked(self._loaded, tensors), settings.settings_for(self._checkpoint, options)
         if chosen.do_sample and chosen.seed is None and (torch := sys.modules.get("torch")):
@@ -78,7 +78,7 @@ class GeneratingModel(CompiledModel):
             if streamer is not None:
                 streamer.end()
 
-    def _why_transformers(self, tensors: dict[str, Any], options: dict[str, Any]) -> str | None:
+    def why_transformers(self, tensors: dict[str, Any], options: dict[str, Any]) -> str | None:
         """Names what in this call only transformers can do, if anything."""
         if names := settings.unhandled(self._checkpoint, options):
             return f"The option `{names[0]}`" + ("" if names[0] in options else " of the checkpoint")

@@ -42,7 +42,7 @@ def around(model: LoadedModel, shell: Any) -> Any:
     """Gives a model on the meta device the compiled steps, and returns it."""
     # transformers takes a model's device and dtype from its first parameter.
     shell._parameters = {"anchor": torch.nn.Parameter(torch.empty(0), requires_grad=False), **shell._parameters}
-    shell.generation_config.cache_implementation = None
+    shell.generation_config.cache_implementation, shell.generation_config.use_cache = None, True
     steps = _Steps(model, "cache" if "cache" in inspect.signature(shell.forward).parameters else "past_key_values")
     _replace(shell, "forward", steps.forward)
     _replace(shell, "generate", _on_one_thread()(shell.generate))

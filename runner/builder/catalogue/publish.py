@@ -48,7 +48,11 @@ def build(name: str, listing: CatalogueModel, options: Options) -> LoadedModel:
     artifact, store = model.artifact, job.lookup.store
 
     portable_key = keys.portable_key(artifact.entry.manifest.key)
-    if not store.get(portable_key):
+    if model.signature.state:
+        raise UsageError(
+            f"{name} changes its buffers, so it has no portable program.\nPush its build by its id instead."
+        )
+    if not store.get(portable_key) and not job.options.generates:
         _log.info("Writing the portable program")
         with store.staging() as folder, store.writing():
             store.put(portable_key, _write_portable(job, artifact, folder), {"function": ENTRY_POINT})
@@ -72,8 +76,12 @@ def link(job: Job, listing: CatalogueModel, model_key: Key) -> None:
     """Links the job's name to a build that is in its tank."""
     store, key, portable_key = job.lookup.store, resolve.name_key(job.name, job.options), keys.portable_key(model_key)
     known = (*reversed(job.lookup.remotes.offers(key)), *store.variants(key))
+    # A model that generates has no portable program, so its builds stay beside whichever one the name has.
+    current = [link for item in known if item.metadata.get("listing") == listing.digest for link in item.links]
     earlier = [link for item in known if portable_key in item.links for link in item.links]
-    links = {link.digest: link for link in (portable_key, *earlier, model_key)}
+    generating = [link for link in current if link.parts.get("options", {}).get("task") == "generate"]
+    kept_before = current if job.options.generates else [portable_key, *earlier, *generating]
+    links = {link.digest: link for link in (*kept_before, model_key)}
     # A build by an earlier version of tankrun gives way to this one's for the same options.
     kept = {
         (link.kind, repr(link.parts.get("options")), repr(link.parts.get("bounds"))): link for link in links.values()

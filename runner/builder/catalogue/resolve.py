@@ -58,7 +58,11 @@ def with_listing(item: CatalogueModel, arguments: Arguments, options: Options) -
     # The default bound is left implicit, so that a float64 run may still decide.
     has_own_bound = listing.rtol != _DEFAULT_RTOL and options.verify and options.rtol is None and not options.dtype
     rtol = listing.rtol if has_own_bound else options.rtol
-    return replace(options, input_shape=shapes, class_name=options.class_name or listing.class_name, rtol=rtol)
+    task, class_name = (
+        options.task if "task" in options.given else listing.task,
+        options.class_name or listing.class_name,
+    )
+    return replace(options, input_shape=shapes, class_name=class_name, rtol=rtol, task=task)
 
 
 def source_of(item: CatalogueModel, options: Options) -> Source:
@@ -84,7 +88,7 @@ def _job_for_name(name: str, arguments: Arguments, options: Options, is_local: b
     entry = _find_entry(lookup, listing, is_as_stored) if may_use_entry else None
     published = _published(entry, options) if entry and is_as_stored else []
     tags = listing.listing.tags if listing else ()
-    if entry and (names.linked(entry, "portable") or not listed):
+    if entry and ((names.linked(entry, "portable") and not options.generates) or not listed):
         # The listing's shapes would replace the stored example. They stay in `lookup.options`, for the original.
         options = replace(options, input_shape=()) if is_as_stored else options
         return Job(NamedSource(lookup, entry), arguments, options, lookup, published, listed, tags)

@@ -30,5 +30,6 @@ def evidence(
     loaded: LoadedModel, inputs: Sequence[Array], expected: Sequence[tuple[Check, Array]]
 ) -> reproducer.Evidence:
     description, files = loaded.artifact.description, {name: loaded.artifact.path(name) for name in (MLIR, WEIGHTS)}
-    guards = len(description.signature.guards)
-    return reproducer.Evidence(files, description.compiler_flags, loaded.settings, inputs, expected, guards)
+    return reproducer.Evidence.of(
+        files, description.compiler_flags, loaded.settings, inputs, expected, loaded.signature
+    )

@@ -81,9 +81,8 @@ class ExperimentRunner:
                     expected = comparator.compare(names, self._run(experiment, [(name, inputs)], folder)[0])
             if MLIR in folder.files:
                 files, flags = {file: folder.files[file] for file in (MLIR, WEIGHTS)}, self._flags(experiment.recipe)
-                signature, settings = experiment.rewrite().signature, self._settings(experiment)
-                returned = [pair for pair in expected if pair[0].output not in signature.in_place]
-                yield Evidence(files, flags, settings, inputs, returned, len(signature.guards), not signature.functions)
+                signature = experiment.rewrite().signature
+                yield Evidence.of(files, flags, self._settings(experiment), inputs, expected, signature)
             else:
                 yield Evidence({}, (), DeviceSettings.choose(self._options, 0), inputs, expected)
 

@@ -36,16 +36,16 @@ def origin_of(node: Node) -> OpOrigin:
 
 
 def listing_of(rewritten: RewrittenUnit, target: Target) -> TraceableMlir:
-    if rewritten.graph is None:
+    if not rewritten.graphs:
         return TraceableMlir.of_text(rewritten.lower(target))
-    nodes = {node.name: node for node in rewritten.graph.nodes if node.op == "call_function"}
+    nodes = {node.name: node for node in rewritten.nodes if node.op == "call_function"}
 
     def origin_at(location: str) -> OpOrigin | None:
         """Returns the last of the ops at a location, since a fused dispatch gives that op's result."""
         named = [nodes[name] for name in re.findall(r'"(\w+)"', location) if name in nodes]
         return origin_of(max(named)) if named else None
 
-    return TraceableMlir(lower(rewritten.graph, target, gemm_dtype=rewritten.gemm_dtype, named=True), origin_at)
+    return TraceableMlir(lower(rewritten.graphs, target, gemm_dtype=rewritten.gemm_dtype, named=True), origin_at)
 
 
 def _is_library(file: Path) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from runner.builder.diagnosis import folders
 from runner.core.interface.arrays import Array
 from runner.core.interface.dtypes import is_float
+from runner.core.interface.signature import Signature
 from runner.core.options.table import Options
 from runner.runtime import devices
 from runner.runtime.artifact import ENTRY_POINT, MLIR, PROGRAM, WEIGHTS, WEIGHTS_SCOPE
@@ -41,6 +42,19 @@ class Evidence:
     """The program returns this many results of its own range checks, after the model's outputs."""
     is_one_call: bool = True
     """If this is false, the outputs come from calls of several functions, which IREE's own tools cannot repeat."""
+
+    @classmethod
+    def of(
+        cls,
+        files: Mapping[str, Path],
+        flags: Sequence[str],
+        settings: devices.DeviceSettings,
+        inputs: Sequence[Array],
+        expected: Sequence[tuple[Check, Array]],
+        signature: Signature,
+    ) -> Evidence:
+        returned = [pair for pair in expected if pair[0].output not in signature.in_place]
+        return cls(files, flags, settings, inputs, returned, len(signature.guards), not signature.functions)
 
 
 def write(fault: Fault, evidence: Evidence, options: Options) -> Path:

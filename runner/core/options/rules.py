@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.options import parsers
-from runner.core.options.table import EIGHT_BIT, FLAGS, Options
+from runner.core.options.table import FLAGS, QUANTIZED, Options
 from runner.core.targets import backends, cpu
 from runner.errors import UsageError, warn
 
@@ -18,22 +18,38 @@ _BUILD_FLAGS = {"enable_tf32": ("cuda",)}
 _BUILD_FLAGS |= dict.fromkeys(("use_winograd", "wg_level", "disable_avx512", "disable_avx_fma3"), ("cpu",))
 _RUNTIME_FLAGS = {"numa_node_id": ("cpu",), "device_id": ("cuda", "vulkan"), "device_allocator": ("cpu", "cuda")}
 _RUNTIME_FLAGS |= dict.fromkeys(VULKAN_SWITCHES, ("vulkan",))
-_BACKEND_OF_DTYPE = {"int8": "cpu", "float8": "cuda"}
+_NOT_FOR_GENERATION = ["activation_ranges", "quant_file", "skip_padding", "tuning_level", "ablate"]
+_NOT_FOR_GENERATION += ["dispatch_benchmarks", "enable_tensor_debug", "profile_config"]
+_BACKEND_OF_DTYPE = {"int8": "cpu", "int4": "cpu", "float8": "cuda"}
 
 
 def settled(options: Options) -> Options:
     """Returns the options with the device that other flags imply, and without the flags that do not apply to it."""
     options = _with_device(options)
     _refuse_contradictions(options)
-    if (backend := _BACKEND_OF_DTYPE.get(options.dtype or "", options.backend)) != options.backend:
+    backend = _BACKEND_OF_DTYPE.get(options.dtype or "", options.backend)
+    if backend != options.backend and options.block_bits != 8:
         raise UsageError(
             f"There are no {options.dtype} kernels for {options.backend}.\nUse --dtype float16, or --device {backend}."
         )
     for name in ("activation_ranges", "quant_file"):
         if getattr(options, name) and options.dtype != "int8":
             raise UsageError(f"--{name} applies only to int8.\nAdd --dtype int8, or leave it out.")
+    if options.generates:
+        _refuse_with_generation(options)
+    elif options.max_length:
+        raise UsageError("--max-length applies only to generation.\nAdd --task generate, or leave it out.")
     options = replace(options, **_unused(options, _BUILD_FLAGS))
     return _with_processor(options) if options.backend == "cpu" else options
+
+
+def _refuse_with_generation(options: Options) -> None:
+    given = [f"--{name}" for name in _NOT_FOR_GENERATION if getattr(options, name)]
+    given += ["--dtype float8"] * (options.dtype == "float8")
+    given += ["--enable_tf32 in int8"] * bool(options.enable_tf32 and options.block_bits and options.backend == "cuda")
+    given += ["--compile_export_mode"] * (options.compile_export_mode != FLAGS["compile_export_mode"].default)
+    if given:
+        raise UsageError(f"{given[0]} does not apply to --task generate.\nLeave it out.")
 
 
 def warn_of_runtime_flags(options: Options) -> None:
@@ -99,7 +115,7 @@ def _with_processor(options: Options) -> Options:
 def _refuse_contradictions(options: Options) -> None:
     forces_winograd = options.use_winograd or options.wg_level > 1
     forces_channels_last = options.enable_conv_transform or forces_winograd
-    is_eight_bit, is_sync = options.dtype in EIGHT_BIT, options.device == "cpu-sync"
+    is_eight_bit, is_sync = options.dtype in QUANTIZED, options.device == "cpu-sync"
     named_index = parsers.index_of(options.device)
     contradictions = {
         **options.contradictions,

@@ -13,6 +13,7 @@ MODEL, BUILD, VERIFY, RUN, OUTPUT = "model", "build", "verification", "running",
 TIMING, BENCH, TRACE, RECORDS, CLUSTER, GENERATE = "timing", "benchmark", "tracing", "tuning", "cluster", "generating"
 
 EIGHT_BIT = ("int8", "float8")
+QUANTIZED = (*EIGHT_BIT, "int4")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,9 +107,32 @@ class Options(TankOptions):
         "through torch.compile, assume that weights stay the same, and skip the full check on each call", BUILD)
 
     ckpt: str = flag(
-        "black-forest-labs/FLUX.1-schnell", text, "a diffusers pipeline's hub id or folder", GENERATE,
+        "black-forest-labs/FLUX.1-schnell", text,
+        "the hub id or folder of a language model, a speech model or a diffusers pipeline; or a bundle", GENERATE,
         metavar="ID", variable="")
-    prompt: str | None = flag(None, text, "what the image should show", GENERATE, metavar="TEXT", variable="")
+    prompt: str | None = flag(
+        None, text, "the text to answer or continue, or what the image should show", GENERATE, metavar="TEXT",
+        variable="")
+    audio: str | None = flag(None, text, "the sound file to transcribe", GENERATE, metavar="FILE", variable="")
+    language: str | None = flag(
+        None, text, "the language that is spoken, such as en (default: detect it)", GENERATE, metavar="CODE",
+        variable="")
+    chat: bool = flag(True, boolean, "put the prompt in the model's chat template; --no-chat does not", GENERATE)
+    tokenizer: str | None = flag(
+        None, text, "the tokenizer's hub id or folder (default: the model's)", GENERATE, metavar="ID", variable="")
+    max_new_tokens: int | None = flag(
+        None, integer(1, 2**24), "the most tokens to generate (default: 256, and 64 for a timing)", GENERATE,
+        metavar="N")
+    temperature: float | None = flag(
+        None, number(allow_zero=True), "sample at this temperature, or with 0 do not (default: the model's)", GENERATE,
+        metavar="X")
+    top_k: int | None = flag(None, integer(0, 2**24), "sample among the N likeliest tokens", GENERATE, metavar="N")
+    top_p: float | None = flag(
+        None, number(allow_zero=False), "sample among the likeliest tokens that make up this probability", GENERATE,
+        metavar="X")
+    repetition_penalty: float | None = flag(
+        None, number(allow_zero=False), "above 1, this makes tokens that have occurred less likely", GENERATE,
+        metavar="X")
     negative_prompt: str | None = flag(None, text, "what not to show", GENERATE, metavar="TEXT", variable="")
     num_inference_steps: int = flag(4, integer(1, 10_000), "the number of denoising steps", GENERATE, metavar="N")
     height: int | None = flag(None, integer(1, 2**14), "image height (default: the pipeline's)", GENERATE, metavar="N")

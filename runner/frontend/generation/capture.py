@@ -23,6 +23,7 @@ from runner.frontend.copies import sharing_weights
 from runner.frontend.generation import checkpoints, steps
 from runner.frontend.generation.original import Original
 from runner.frontend.program import Program, capture
+from runner.frontend.state import PREFIX as STATE_PREFIX
 from runner.frontend.tracing import FlatModel, rejected
 from runner.runtime.artifact import Checkpoint
 from runner.runtime.generation.decoder import ATTEND, BATCH, CAPACITY, ENCODE, POSITIONS, PREFILL
@@ -112,7 +113,7 @@ def _trace(module: torch.nn.Module, inputs: Mapping[str, Any], axes: Mapping[str
     arguments = Arguments((), inputs, dynamic_shapes=axes, accepts_any_example=True)
     program = capture(module, arguments, Options(seed=options.seed))
     specs = (*program.signature.inputs, *program.signature.outputs)
-    state = tuple(dict.fromkeys(spec.name for spec in specs if spec.name.startswith("state.")))
+    state = tuple(dict.fromkeys(spec.name for spec in specs if spec.name.startswith(STATE_PREFIX)))
     return replace(program, signature=replace(program.signature, state=state))
 
 

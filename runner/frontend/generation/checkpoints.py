@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from runner.core.options.table import Options
@@ -22,7 +23,7 @@ def describe(model: Any, options: Options) -> Checkpoint:
     return Checkpoint(
         name=model.name_or_path,
         class_name=next(kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers")),
-        config=model.config.to_json_string(use_diff=False),
+        config=json.dumps(json.loads(model.config.to_json_string(use_diff=False)) | {"_name_or_path": ""}),
         generation_config=model.generation_config.to_json_string(use_diff=True),
         max_length=_max_length(model.config.get_text_config(decoder=True), options.max_length),
         has_own_generate=owner.__name__ != "GenerationMixin",

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from runner.graph.edit import apply, cast, emit, emit_beside, narrow, reshape
+from runner.graph.edit import apply, cast, emit, emit_beside, narrow, permute, reshape, scalar
 from runner.graph.nodes import Shape, aten, numel, operand, shape, sole_user
 from runner.graph.ops import panels
 from runner.graph.ops.epilogue import EpilogueOp
@@ -123,21 +123,43 @@ class BlockLinear(EpilogueOp):
         return 2 * self.M * self.N * self.blocks * BLOCK
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
-        words, packed, scales, *extra = operands
-        words = words.reshape(-1, self.blocks, INPUT_WORDS)
-        codes = words[..., :CODE_WORDS].contiguous().view(torch.int8).flatten(1)
-        x = dequantize(codes, words[..., CODE_WORDS].contiguous().view(torch.float32))
+        x, packed, scales, *extra = operands
         weight = dequantize(_unpack(packed, self.N, self.bits), panels.unpack(scales, self.N)[0].float())
-        return self.epilogue.reference(x @ weight.T, extra)
+        return self.epilogue.reference(self.inputs(x) @ weight.T, extra)
+
+    def inputs(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns the rotated values that the first operand stands for."""
+        words = x.reshape(-1, self.blocks, INPUT_WORDS)
+        codes = words[..., :CODE_WORDS].contiguous().view(torch.int8).flatten(1)
+        return dequantize(codes, words[..., CODE_WORDS].contiguous().view(torch.float32))
+
+
+@dataclass(frozen=True)
+class DequantizingLinear(BlockLinear):
+    """Takes rotated float32 inputs and not codes, and converts its 8-bit weights as it reads them. GPUs use this."""
+
+    @property
+    def K(self) -> int:
+        return self.blocks * BLOCK
+
+    def inputs(self, x: torch.Tensor) -> torch.Tensor:
+        return x
 
 
 def multiply(x: Node, weight: Node, *, has_few_rows: bool) -> Node:
-    """Emits a layer whose input comes from `fake_quantize`, and whose weight from `dequantize`."""
-    source, (codes, scales, bits) = operand(x), _parts_of(weight)
-    (N, blocks), M, K = map(fixed, shape(scales)), product(shape(source)[:-1]), fixed(shape(source)[-1])
-    words = emit(QuantizeBlocks(M, K), reshape(source, (M, K)))
-    op = BlockLinear(M, N, blocks, bits, has_few_rows)
-    return emit(op, words, emit(pack, codes, bits), emit(pack_scales, scales))
+    """Emits a layer whose weight comes from `dequantize`, and whose input is rotated."""
+    (codes, scales, bits), M = _parts_of(weight), product(shape(x)[:-1])
+    N, blocks = map(fixed, shape(scales))
+    packed = emit(pack, codes, bits), emit(pack_scales, scales)
+    if x.target is not fake_quantize:
+        return emit(DequantizingLinear(M, N, blocks, bits), reshape(x, (M, blocks * BLOCK)), *packed)
+    K = fixed(shape(operand(x))[-1])
+    words = emit(QuantizeBlocks(M, K), reshape(operand(x), (M, K)))
+    return emit(BlockLinear(M, N, blocks, bits, has_few_rows), words, *packed)
+
+
+def is_quantized(weight: Node) -> bool:
+    return (weight.all_input_nodes[0] if weight.target is aten.cat.default else weight).target is dequantize
 
 
 def fuse_norms(graph: Graph) -> None:
@@ -156,9 +178,21 @@ def fuse_norms(graph: Graph) -> None:
     apply(graph, {node.target for node in graph.nodes if isinstance(node.target, QuantizeBlocks)}, merged)
 
 
-def expand_lookups(graph: Graph) -> None:
-    """Makes each lookup read the packed table, so that one which is tied to a linear layer is stored only once."""
+def expand(graph: Graph) -> None:
+    """Writes lookups, and the rotations of inputs that are not rounded, as other ops.
+
+    A lookup reads the packed table, so that one which is tied to a linear layer is stored only once.
+    """
+
+    def as_linear(node: Node) -> Node | None:
+        x, padded = operand(node), shape(node)[-1]
+        if node.args[1]:
+            return None
+        x = x if shape(x)[-1] == padded else emit(aten.constant_pad_nd.default, x, [0, padded - shape(x)[-1]])
+        return reshape(_times_rotation(x, is_inverse=False), shape(node))
+
     apply(graph, {lookup}, _from_panels)
+    apply(graph, {fake_quantize}, as_linear)
 
 
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -197,13 +231,10 @@ def _parts_of(weight: Node) -> tuple[Node, Node, int]:
 
 def _from_panels(node: Node) -> Node:
     codes, scales, ids = (operand(node, n) for n in (0, 1, 3))
-    bits, width, count, padded = node.args[2], shape(node)[-1], numel(ids), fixed(shape(codes)[1])
+    bits, count, padded = node.args[2], numel(ids), fixed(shape(codes)[1])
     assert isinstance(bits, int)
-    ids = reshape(cast(ids, torch.int64), (count, 1))
-    panel, k = (
-        emit(aten.div.Tensor_mode, ids, PANEL, rounding_mode="trunc"),
-        emit_beside(node, aten.arange.default, padded),
-    )
+    ids, k = reshape(cast(ids, torch.int64), (count, 1)), emit_beside(node, aten.arange.default, padded)
+    panel = emit(aten.div.Tensor_mode, ids, PANEL, rounding_mode="trunc")
 
     def gathered(packed: Node, per_item: int) -> Node:
         """Returns, for each value of each row, the item of the packed tensor that it lies in."""
@@ -211,24 +242,28 @@ def _from_panels(node: Node) -> Node:
         steps = emit(aten.mul.Tensor, emit(aten.div.Tensor_mode, k, per_item, rounding_mode="trunc"), PANEL)
         return emit(aten.index.Tensor, reshape(packed, (numel(packed),)), [emit(aten.add.Tensor, starts, steps)])
 
-    # Each code is shifted to the top of its word, and then down again, which extends its sign.
-    words = emit(aten.bitwise_left_shift.Tensor, gathered(emit(pack, codes, bits), 32 // bits), emit(_shifts, k, bits))
+    # Each code is moved to the top of its word, where its sign is the word's, and is then shifted back down.
+    shifts = emit(_shifts, k, bits)
+    words = emit(aten.bitwise_left_shift.Tensor, gathered(emit(pack, codes, bits), 32 // bits), shifts)
     if bits == 4:
-        words = emit(aten.bitwise_xor.Tensor, words, emit(aten.full_like.default, emit(_shifts, k, bits), -(2**31)))
-    values = cast(
-        emit(aten.bitwise_right_shift.Tensor, words, emit(aten.full_like.default, emit(_shifts, k, bits), 32 - bits)),
-        torch.float32,
+        words = emit(aten.bitwise_xor.Tensor, words, emit(aten.full_like.default, shifts, -(2**31)))
+    values = emit(aten.bitwise_right_shift.Tensor, words, emit(aten.full_like.default, shifts, 32 - bits))
+    rows = emit(
+        aten.mul.Tensor, *(cast(x, torch.float32) for x in (values, gathered(emit(pack_scales, scales), BLOCK)))
     )
-    rows = emit(aten.mul.Tensor, values, cast(gathered(emit(pack_scales, scales), BLOCK), torch.float32))
-    restored = emit(
-        aten.linear.default, reshape(rows, (count * (padded // BLOCK), BLOCK)), emit(_rotation_like, scales)
-    )
-    return reshape(narrow(reshape(restored, (count, padded)), 1, 0, width), shape(node))
+    restored = reshape(_times_rotation(rows, is_inverse=True), (count, padded))
+    return reshape(narrow(restored, 1, 0, shape(node)[-1]), shape(node))
 
 
 def _shifts(k: torch.Tensor, bits: int) -> torch.Tensor:
     """Returns how far the code of each position along K is from the top of its word."""
     return (32 - bits - k % 4 * 8 - (k // 4 % 2 * 4 if bits == 4 else 0)).to(torch.int32)
+
+
+def _times_rotation(x: Node, *, is_inverse: bool) -> Node:
+    matrix = emit(_rotation_like, scalar(x, 0.0, torch.float32))
+    weight = matrix if is_inverse else permute(matrix, (1, 0))
+    return emit(aten.linear.default, reshape(x, (numel(x) // BLOCK, BLOCK)), weight)
 
 
 def _rotation_like(x: torch.Tensor) -> torch.Tensor:

@@ -94,7 +94,7 @@ def _fuse(node: Node, packing: Packing, has_few_rows: bool) -> Node | None:
     op = Linear(product(shape(x)[:-1]), N, K, packing, has_few_rows=has_few_rows)
     if x.target is float8.fake_quantize:
         result = float8.multiply(x, weight)
-    elif x.target is blocks.fake_quantize:
+    elif blocks.is_quantized(weight):
         result = blocks.multiply(x, weight, has_few_rows=has_few_rows)
     elif in_int8 := integer.multiply(x, weight, weight, Window(op.M, (1, 1), (1, 1), (1, 1))):
         result = in_int8

@@ -110,7 +110,7 @@ def _update_state(graph: Graph, links: state.Links, recipe: Recipe) -> list[int]
 
 
 def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) -> list[convolutions.Algorithm]:
-    blocks.expand_lookups(graph)
+    blocks.expand(graph)
     linear.recognize(graph)
     views.simplify(graph)
     if recipe.has("attention"):

@@ -31,7 +31,7 @@ def check(exported: ExportedProgram, *, is_training: bool) -> None:
         is_input = changed[0].kind == OutputKind.USER_INPUT_MUTATION
         what = "one of its inputs" if is_input else f"`{_name(changed[0].target)}`"
         raise ModelError(
-            f"The model changes {what} in place, and a compiled model keeps no state.\n"
+            f"The model changes {what} in place, in a way that cannot be kept as state.\n"
             "Return the new value instead, or work on a clone."
         )
     for node in exported.graph.nodes:
@@ -57,7 +57,7 @@ def undecomposable(error: Exception, *, is_training: bool) -> RunnerError:
             "The model is in training mode, and updates a tensor that it keeps.\nCall model.eval() before compiling it."
         )
     return ModelError(
-        "The model changes a tensor that it keeps in place, and a compiled model keeps no state.\n"
+        "The model changes a tensor that it keeps in place, in a way that cannot be kept as state.\n"
         "Take it as an input instead, or work on a clone."
     )
 

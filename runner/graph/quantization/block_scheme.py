@@ -30,8 +30,8 @@ _SMALLEST_TABLE, _TABLE_BITS = 2**20, 8
 class BlockScheme:
     """Quantizes each weight once, however many graphs it is in."""
 
-    def __init__(self, bits: int) -> None:
-        self._bits = bits
+    def __init__(self, bits: int, *, rounds_inputs: bool) -> None:
+        self._bits, self._rounds_inputs = bits, rounds_inputs
         self.weights: dict[Hashable, QuantizedWeight] = {}
 
     def quantize_layers(self, source: Decomposed, samples: Sequence[Array] | None = None) -> None:
@@ -83,7 +83,7 @@ class BlockScheme:
             return node
 
         def mark_layer(layer: Node) -> None:
-            layer.update_arg(0, emit(blocks.fake_quantize, operand(layer), rounds_inputs))
+            layer.update_arg(0, emit(blocks.fake_quantize, operand(layer), rounds_inputs and self._rounds_inputs))
             layer.update_arg(1, emit(blocks.dequantize, *parts_of(operand(layer, 1), self._bits)))
 
         def mark_lookup(node: Node) -> Node | None:

@@ -70,7 +70,7 @@ def run(request: BenchmarkRequest, work: Workload) -> Benchmark:
         warn(f"{noise.warning}\nTrust the speed-ups more than the times, or run it on an idle machine.", NoiseWarning)
 
     batch_size, description = batch_size_of(work.inputs), model.description
-    rows = {name: _timed(item.row, rounds, batch_size) for name, item in all_runs.items()}
+    rows = {name: _timed(_with_tokens(item), rounds, batch_size) for name, item in all_runs.items()}
     before = {later: earlier for earlier, later in itertools.pairwise(name for name in steps if name in rounds)}
     gains = {name: Speedup.of(rounds[name], rounds[earlier]) for name, earlier in before.items()}
     return Benchmark(
@@ -155,6 +155,12 @@ def _ablation(work: Workload) -> dict[str, Prepare]:
     if work.original is None or isinstance(work.original, MlirProgram):
         raise UsageError("--ablate builds the model's graph anew, and a bundle or MLIR has none.\nName the original.")
     return dict(variants.ablation(work))
+
+
+def _with_tokens(run: _EngineRun) -> Engine:
+    if not run.ready or not (watch := run.ready.stopwatch):
+        return run.row
+    return replace(run.row, first_token_ms=watch.first_token_ms, tokens_per_s=watch.tokens_per_s)
 
 
 def _timed(row: Engine, rounds: Mapping[str, timer.Rounds], batch_size: int) -> Engine:

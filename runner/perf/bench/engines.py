@@ -19,7 +19,7 @@ from runner.core.options.table import Options
 from runner.core.targets import cuda
 from runner.frontend.batches import for_calibration
 from runner.frontend.mlir_program import MlirProgram
-from runner.perf.bench import memory, torch_gpu
+from runner.perf.bench import generation, memory, torch_gpu
 from runner.runtime import devices, transfers
 from runner.runtime.artifact import WEIGHTS
 from runner.runtime.devices import DeviceSettings
@@ -54,7 +54,7 @@ class Workload:
         """Returns the dtype for an engine that has no 8-bit arithmetic."""
         if self.dtype == "float8":
             return name_of(getattr(self.original, "dtype", np.dtype("float32")))
-        return "float32" if self.dtype == "int8" else self.dtype
+        return "float32" if self.dtype in ("int8", "int4") else self.dtype
 
     @property
     def calibration(self) -> list[list[Array]]:
@@ -83,6 +83,8 @@ class PreparedEngine:
     """This returns how much GPU memory the engine holds."""
     run: Run | None = None
     """This runs the engine on other inputs of the same shapes."""
+    stopwatch: generation.Stopwatch | None = None
+    """An engine that generates notes its tokens here."""
 
 
 class SetupMeter:
@@ -127,9 +129,10 @@ def ours(work: Workload, meter: SetupMeter) -> PreparedEngine:
     first, device_bytes = work.model, device_meter(work.model.settings)
     load = functools.partial(LoadedModel, first.artifact, work.options, first.cache, first.constructors)
     loaded = meter.load(lambda: load(is_verified=True))
-    call = public_call(loaded, work.inputs)
-    weights_bytes = loaded.artifact.path(WEIGHTS).stat().st_size
-    return PreparedEngine(call, functools.partial(loaded.run, work.inputs), weights_bytes, device_bytes=device_bytes)
+    watch = generation.Stopwatch() if loaded.signature.functions else None
+    call = generation.call_of(loaded, work.inputs, work.options, watch) if watch else public_call(loaded, work.inputs)
+    outputs, weights_bytes = functools.partial(loaded.run, work.inputs), loaded.artifact.path(WEIGHTS).stat().st_size
+    return PreparedEngine(call, outputs, weights_bytes, device_bytes=device_bytes, stopwatch=watch)
 
 
 def device_meter(settings: DeviceSettings) -> Callable[[], int] | None:

@@ -18,9 +18,9 @@ from runner.core.interface.dtypes import name_of
 from runner.core.options.table import Options
 from runner.errors import UsageError, import_extra, warn
 from runner.frontend.mlir_program import MlirProgram
-from runner.perf.bench import int8
+from runner.perf.bench import generation, int8
 from runner.perf.bench.engines import Prepare, PreparedEngine, SetupMeter, Workload
-from runner.perf.bench.in_torch import TorchPlacement, through_dynamo, through_our_backend
+from runner.perf.bench.in_torch import TorchPlacement, matching_settings, through_dynamo, through_our_backend
 
 if TYPE_CHECKING:
     from runner.frontend.tracing import FlatModel
@@ -34,11 +34,30 @@ def eager(work: Workload, meter: SetupMeter) -> PreparedEngine:
     placement = TorchPlacement.of(work)
     flat, inputs = placement.copy_of(*_at_precision(work))
     flattened = functools.partial(flat, *inputs)  # This call copies the inputs that the model would change.
-    ready = placement.ready(flattened if flat.updates else flat.bind(inputs), flattened, flat)
+    ready = placement.ready(flattened if flat.updates or flat.kept.tensors else flat.bind(inputs), flattened, flat)
     with ready.mode():
         ready.call()
     meter.count_memory(already_held=0 if placement.gpu else ready.weights_bytes or 0)
     return ready
+
+
+def eager_generation(work: Workload, meter: SetupMeter) -> PreparedEngine:
+    """Prepares transformers' own `generate`, in float32 on the CPU."""
+    program: Any = work.original
+    (arrays, given), watch = generation.request(work.model, work.inputs, work.options), generation.Stopwatch()
+    tensors, model = {name: to_torch(array.copy()) for name, array in arrays.items()}, program.original.model
+
+    def call() -> Any:
+        watch.start()
+        return model.generate(**tensors, **given, streamer=watch, use_cache=True)
+
+    weights_bytes = sum(weight.nbytes for weight in model.parameters())
+    meter.count_memory(already_held=weights_bytes)
+    outputs, mode = (
+        functools.partial(program.run_original, work.inputs),
+        functools.partial(matching_settings, work.threads, None),
+    )
+    return PreparedEngine(call, outputs, weights_bytes, mode, "float32", is_on_cpu=True, stopwatch=watch)
 
 
 def inductor(work: Workload, meter: SetupMeter) -> PreparedEngine:
@@ -153,6 +172,10 @@ def for_workload(names: Sequence[str], work: Workload) -> dict[str, Prepare]:
     elif names and (work.original is None or isinstance(work.original, MlirProgram) or work.original.reference):
         warn(f"A bundle or an MLIR program is timed alone: {', '.join(names)} would need the original.")
         return {}
+    if work.model.signature.functions:
+        if others := [name for name in names if name != ORIGINAL]:
+            raise UsageError(f"{others[0]} cannot be timed at generation.\nUse --against {ORIGINAL}.")
+        return dict.fromkeys(names, eager_generation)
     return {name: functools.partial(_prepare_with_dtype, PEERS[name]) for name in names}
 
 

@@ -93,6 +93,7 @@ class Engine:
     weights_mb: The size of its weights.
     peak_memory_mb: The most resident memory that it held while it ran, including its weights.
     device_memory_mb: The memory that it held on a cuda device, including its weights.
+    first_token_ms, tokens_per_s: In a generation, the time to the first new token, and the rate of the later ones.
     dtype, device: Its precision and its device, where those differ from the benchmark's.
     """
 
@@ -110,6 +111,8 @@ class Engine:
     dtype: str | None = None
     device: str | None = None
     device_memory_mb: float | None = None
+    first_token_ms: float | None = None
+    tokens_per_s: float | None = None
 
     @property
     def label(self) -> str:

@@ -25,9 +25,10 @@ _TRANSFERS = {"memcpy": "copy", "memset": "fill"}
 
 
 class CuptiRecorder:
-    def __init__(self, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings) -> None:
+    def __init__(self, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings, function: str) -> None:
         self._torch, signature = _torch_with_cuda(), artifact.description.signature
         serial = replace(settings, overlaps=False)  # Otherwise a kernel's time includes waiting for the last.
+        self._function = function
         self._session = Session(artifact.path(PROGRAM), artifact.path(WEIGHTS), signature, serial)
         self._index = settings.index
         self._inputs = [to_torch(array.copy()).cuda(settings.index) for array in inputs]
@@ -35,12 +36,12 @@ class CuptiRecorder:
     def record(self, calls: int, warmup: int) -> list[CallEvents]:
         profiler = self._torch.profiler
         for _ in range(warmup):
-            self._session.run(self._inputs)
+            self._session.run(self._inputs, self._function)
         self._torch.cuda.synchronize(self._index)
         with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
             origin_ns = time.monotonic_ns()
             for _ in range(calls):
-                self._session.run(self._inputs)
+                self._session.run(self._inputs, self._function)
                 self._torch.cuda.synchronize(self._index)
         return by_call(events_of(recording.events(), origin_ns), calls)
 

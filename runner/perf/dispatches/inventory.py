@@ -75,7 +75,7 @@ def category_of(name: str) -> str:
     return next((category for category, pattern in _CATEGORIES.items() if re.search(pattern, summary)), "other")
 
 
-def take(artifact: Artifact, shapes: Shapes, timeout_s: float) -> DispatchInventory:
+def take(artifact: Artifact, shapes: Shapes, timeout_s: float, entry: str = ENTRY_POINT) -> DispatchInventory:
     listing = TraceableMlir.of_text(artifact.path(MLIR).read_text("utf-8"))
     flags = [*iree_compile.with_absolute_paths(artifact.description.compiler_flags), "--compile-to=flow"]
     flags += ["--mlir-print-debuginfo", "--mlir-print-op-generic"]
@@ -85,10 +85,11 @@ def take(artifact: Artifact, shapes: Shapes, timeout_s: float) -> DispatchInvent
         iree_compile.compile_module(listing.mlir, flags, output, timeout_s)
         module = ir.Module.parse(output.read_text("utf-8"))
         symbols = ir.SymbolTable(module.operation)
-        _fix_sizes(symbols[ENTRY_POINT].operation, shapes)
+        _fix_sizes(symbols[entry].operation, shapes)
 
         kernels: dict[str, DispatchKernel] = {}
-        for function in (op for op in module.body.operations if op.operation.name == "util.func"):
+        functions = [op for op in module.body.operations if op.operation.name == "util.func"]
+        for function in [symbols[entry]] if artifact.description.signature.functions else functions:
             for dispatch in operations.within(function.operation, "flow.dispatch"):
                 executable, name = ir.SymbolRefAttr(dispatch.attributes["entry_points"][0]).value
                 definition = symbols[executable].operation

@@ -10,12 +10,13 @@ from runner.core import spans
 from runner.core.interface.arrays import Array
 from runner.core.options.table import Options
 from runner.frontend.batches import batch_size_of
-from runner.perf.bench import engines, machine, timer
+from runner.perf.bench import engines, generation, machine, timer
 from runner.perf.bench.results import Timing
 from runner.perf.dispatches import inventory, peaks, ranking
 from runner.perf.dispatches.events import CallEvents
 from runner.perf.dispatches.replay import recorder
 from runner.perf.dispatches.results import Profile
+from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Verification
 
@@ -28,18 +29,25 @@ _MAX_CALLS = 200
 def run(
     name: str, model: LoadedModel, inputs: Sequence[Array], verification: Verification, options: Options
 ) -> Profile:
-    call = engines.public_call(model, inputs)
+    """For a model that generates, this profiles the last call of a generation that has `inputs` as its prompt."""
+    function, arrays, described = ENTRY_POINT, inputs, model.signature.describe(inputs)
+    if model.signature.functions:
+        function, arrays, call = generation.last_call(model, inputs, options)
+        own = model.signature.functions[function]
+        described = tuple(f"{function} {text}" for text in own.describe(arrays)[: len(own.own_inputs)])
+    else:
+        call = engines.public_call(model, inputs)
     artifact, settings = model.artifact, model.settings
     plan = timer.TimingPlan.of(options, _BUDGET_S)
     iterations = timer.warm_up({"": call}, plan)
     with spans.step("Listing the dispatches"):
-        kernels = inventory.take(artifact, [array.shape for array in inputs], options.compile_timeout).kernels
+        kernels = inventory.take(artifact, [array.shape for array in arrays], options.compile_timeout, function).kernels
     with spans.step("Measuring the device's peaks"):
         limits = peaks.measure(settings, artifact.description.gemm_dtype)
 
     count, warmup = min(_ROUNDS, iterations), min(plan.warmup, 2)
     rounds, calls = timer.Rounds(), list[CallEvents]()
-    with spans.step("Replaying the call under a profiler"), recorder(artifact, inputs, settings) as replayer:
+    with spans.step("Replaying the call under a profiler"), recorder(artifact, arrays, settings, function) as replayer:
         for size in timer.round_sizes(iterations, count):
             rounds.append([*itertools.chain(*timer.time_interleaved({"": call}, timer.TimingPlan(warmup, size))[""])])
             calls += replayer.record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
@@ -50,7 +58,7 @@ def run(
     return Profile(
         **vars(result),
         model=name,
-        inputs=model.signature.describe(inputs),
+        inputs=described,
         batch_size=batch_size_of(inputs),
         dtype=artifact.description.dtype,
         recipe=model.recipe.name,

@@ -8,7 +8,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Replay:
     """These give `iree-benchmark-module` the program, its weights and its inputs."""
     settings: DeviceSettings
     folder: Path
+    function: str = ENTRY_POINT
 
     @classmethod
     def of(cls, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings, folder: Path) -> Replay:
@@ -58,7 +59,7 @@ class Replay:
         """Returns the mean milliseconds of a call, as IREE's tool measures them."""
         flags = [
             *self.flags,
-            f"--function={ENTRY_POINT}",
+            f"--function={self.function}",
             *device_flags(self.settings),
             f"--benchmark_min_time={calls}x",
             "--benchmark_format=json",
@@ -85,12 +86,14 @@ class Replay:
 
 
 @contextlib.contextmanager
-def recorder(artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings) -> Iterator[CuptiRecorder | Replay]:
+def recorder(
+    artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings, function: str = ENTRY_POINT
+) -> Iterator[CuptiRecorder | Replay]:
     if settings.driver == "cuda":
-        yield CuptiRecorder(artifact, inputs, settings)
+        yield CuptiRecorder(artifact, inputs, settings, function)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            yield Replay.of(artifact, inputs, settings, Path(folder))
+            yield replace(Replay.of(artifact, inputs, settings, Path(folder)), function=function)
 
 
 def device_flags(settings: DeviceSettings) -> list[str]:

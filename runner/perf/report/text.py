@@ -36,8 +36,10 @@ def compiled(name: str, model: LoadedModel, verification: Verification) -> list[
 
 
 def _quantization(verification: Verification) -> list[tuple[str, str]]:
-    error = verification.quantization_error
-    return [] if error is None else [("8 bits", f"relative error {error:.1e} against the original")]
+    error, divergence = verification.quantization_error, verification.kl_divergence
+    if divergence is not None:
+        return [("KL divergence", f"{divergence:.2g} from float32")]
+    return [] if error is None else [("quantized", f"relative error {error:.1e} against the original")]
 
 
 def outputs(arrays: Mapping[str, Array]) -> str:

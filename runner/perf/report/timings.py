@@ -16,6 +16,9 @@ def benchmark(result: Benchmark) -> str:
     error = next((engine.relative_error for engine in result.engines if engine.name == OURS), None)
     engines = table([figures.ENGINE_COLUMNS, *(cells for _, cells in figures.engine_rows(result))])
     parts = [_heading(result, error), engines]
+    if generating := [engine for engine in result.engines if engine.first_token_ms is not None]:
+        rows = [(engine.label, number(engine.first_token_ms), number(engine.tokens_per_s)) for engine in generating]
+        parts.append(table([("engine", "ms to the first token", "tokens/s after it"), *rows]))
     if result.ablation:
         parts.append(ablation(result))
     return "\n\n".join([*parts, result.noise.warning] if result.noise.warning else parts)

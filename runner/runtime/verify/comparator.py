@@ -23,6 +23,9 @@ from runner.runtime.verify.results import INCONCLUSIVE, STRUCTURED, Check
 from runner.runtime.verify.rounding_bounds import MULTIPLE, RoundingBounds
 
 _DRIFT, _MAX_DRIFT = 1.5, 0.5
+# Two runs that have drifted apart round their activations independently, and so differ by about 1.4 times the error of
+# that rounding alone. That error is much smaller than the weights' and varies more, so it gets a wider margin.
+_DRIFT_OF_ACTIVATIONS = 3
 
 CheckedOutput = tuple[Check, Array]
 """This pairs an output's check with the expected value that it was compared with."""
@@ -79,7 +82,8 @@ class Comparator:
         original, simulated = self.expected[position], self._simulation[1][position]
         own, rtol, atol = compare(name, simulated, self._without_drift[position]), self._rtol, self._atol
         if own.relative_error is not None and own.worst_error is not None and own.rtol and own.atol and rtol is None:
-            rtol = min(max(own.rtol, _DRIFT * own.relative_error), _MAX_DRIFT)
+            drift = _DRIFT_OF_ACTIVATIONS if self._reference.with_rounded_weights else _DRIFT
+            rtol = min(max(own.rtol, drift * own.relative_error), _MAX_DRIFT)
             atol = max(own.atol, MULTIPLE * own.worst_error) if atol is None else atol
         check, error = compare(name, actual, simulated, rtol, atol), compare(name, actual, original).relative_error
         against = f"a simulation of {self._reference.simulates}"

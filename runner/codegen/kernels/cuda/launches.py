@@ -16,6 +16,7 @@ from runner.core import schedules
 from runner.core.schedules import Knobs, Setting
 from runner.core.targets.cuda import CudaTarget
 from runner.graph.ops.attention import FILL, Attention
+from runner.graph.ops.blocks import DequantizingLinear
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.epilogue import RESULT, Epilogue
@@ -23,6 +24,7 @@ from runner.graph.ops.float8 import Float8Linear, Float8Rows
 from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.normalization import LayerNorm, RmsNorm
+from runner.graph.ops.panels import PANEL
 from runner.graph.ops.pooling import MaxPool
 from runner.graph.ops.window import Window
 from runner.graph.sizes import Size, fixed, least
@@ -32,6 +34,7 @@ GridLaunch = tuple[Launch, Size]
 """Pairs a launch with the number of Triton programs (thread blocks) in its grid."""
 
 _ELEMENTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "fp8e4nv"}
+_ELEMENTS |= {torch.int32: "i8"}  # Such words hold four 8-bit codes each.
 # The largest tile comes first. Without tensor cores, the larger ones would not fit the registers.
 _TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (64, 32), (32, 32), (16, 32))
 _MAX_FLOAT32_TILE = 128 * 128
@@ -113,7 +116,9 @@ def _sliding_window(op: Depthwise | MaxPool, key: KernelKey, target: CudaTarget,
     return launch, ceil_div(op.window.pixels, pixels) * ceil_div(op.channels, channels)
 
 
-def _gemm(op: Linear | Convolution | Float8Linear, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
+def _gemm(
+    op: Linear | Convolution | Float8Linear | DequantizingLinear, key: KernelKey, target: CudaTarget, knobs: Knobs
+) -> GridLaunch:
     """Launches the largest tile that still occupies most multiprocessors, with as many stages as memory allows."""
     if isinstance(op, Convolution):
         groups, window = op.groups, None if op.window.is_pointwise else op.window
@@ -123,6 +128,7 @@ def _gemm(op: Linear | Convolution | Float8Linear, key: KernelKey, target: CudaT
         M, N, run = op.M, op.N, op.K
     key = replace(key, gemm_dtype="float8") if isinstance(op, Float8Linear) else key
     x, weights, *operands, out = (_ELEMENTS[dtype] for dtype in key.dtypes)
+    scales = [operands.pop(0)] if isinstance(op, DequantizingLinear) else []
     assumed_m, K, is_float32 = _assumed(M), run * (window.taps if window else 1), key.gemm_dtype == "float32"
     largest = _MAX_FLOAT32_TILE if is_float32 or not target.is_hopper else 128 * 256
     tiles = [(min(m, _block(assumed_m)), min(n, _block(N))) for m, n in _TILES if m * n <= largest]
@@ -139,7 +145,7 @@ def _gemm(op: Linear | Convolution | Float8Linear, key: KernelKey, target: CudaT
     block_k = knobs("step", block_ks[0], block_ks)
     stage_bytes = block_k * (block_m * key.dtypes[0].itemsize + block_n * weight_bytes)
     # Only on Hopper does a kernel start before its inputs are ready, with time to fetch its weights.
-    prefetches = knobs("prefetches", 0, [1] * target.is_hopper)
+    prefetches = knobs("prefetches", 0, [1] * (target.is_hopper and not scales))
     lines = min(_MAX_PREFETCH_LINES, _block(block_n * K * weight_bytes // 128))
 
     def cost(settings: Mapping[str, Setting]) -> float:
@@ -148,10 +154,10 @@ def _gemm(op: Linear | Convolution | Float8Linear, key: KernelKey, target: CudaT
         waves = ceil_div(programs(down, across), _BUSY_PROGRAMS)
         return waves * (down * across + 64 * (down + across)) * (1 + 4 / int(settings["step"]))
 
-    knobs.cost, panel = cost, 1 if isinstance(op, Float8Linear) else op.packing.width
+    knobs.cost, panel = cost, op.packing.width if isinstance(op, Linear | Convolution) else PANEL if scales else 1
     launch = Launch(
         "gemm",
-        {"x": x, "weights": weights, "operands": operands, "out": out},
+        {"x": x, "weights": weights, "scales": scales, "operands": operands, "out": out},
         _sizes(M=M, image=_image(window) if window else [], row_strides=_row_strides(op.epilogue)),
         {"GROUPS": groups, "N": N, "RUN": run, "WINDOW": _window(window) if window else []}
         | {"PANEL": panel, "EPILOGUE": _encoded(op.epilogue), "GEMM_DTYPE": key.gemm_dtype}
@@ -168,6 +174,7 @@ _LAUNCHERS: Mapping[type[FusedOp], Callable[[Any, KernelKey, CudaTarget, Knobs],
     Attention: _attention,
     Convolution: _gemm,
     Depthwise: _sliding_window,
+    DequantizingLinear: _gemm,
     Float8Linear: _gemm,
     Float8Rows: _float8_rows,
     LayerNorm: _layer_norm,

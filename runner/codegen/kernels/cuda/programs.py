@@ -17,17 +17,22 @@ GROUP_M = tl.constexpr(8)
 """This many M blocks go through the columns together, and so share their weights in L2."""
 SCALE_BYTES = tl.constexpr(32)
 """This many bytes follow each row of float8 values, and hold its scale. See `runner.graph.ops.float8`."""
+SCALE_BLOCK = tl.constexpr(64)
+"""This many 8-bit weights along K share a scale. See `runner.graph.ops.blocks`."""
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
 def gemm(
-    x, weights, operands, out, M, image, row_strides,
+    x, weights, scales, operands, out, M, image, row_strides,
     GROUPS: tl.constexpr, N: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr, PANEL: tl.constexpr,
     EPILOGUE: tl.constexpr, GEMM_DTYPE: tl.constexpr, SPAN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Computes a linear layer, or with a WINDOW a convolution that gathers the rows of A from the image as it goes."""
+    """Computes a linear layer, or with a WINDOW a convolution that gathers the rows of A from the image as it goes.
+
+    With `scales`, the weights are the 8-bit codes of `runner.graph.ops.blocks`.
+    """
     K: tl.constexpr = RUN * WINDOW[0] * WINDOW[1] if len(image) else RUN
     PADDED_N: tl.constexpr = (N + PANEL - 1) // PANEL * PANEL
     m_blocks, n_blocks = (M + BLOCK_M - 1) // BLOCK_M, (N + BLOCK_N - 1) // BLOCK_N
@@ -46,7 +51,9 @@ def gemm(
         first = within // group_m * BLOCK_N
         own = weights + (group * PADDED_N + first).to(tl.int64) * K
         prefetch(own, tl.minimum(BLOCK_N, PADDED_N - first) * K, PREFETCH)
-    weights += (group * PADDED_N + column // PANEL * PANEL).to(tl.int64) * K + column % PANEL
+    weights += (group * PADDED_N + column // PANEL * PANEL).to(tl.int64) * K + column % PANEL * (
+        4 if len(scales) else 1
+    )
     wait_for_inputs(PDL)
     acc, earlier = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, K, BLOCK_K):
@@ -65,7 +72,14 @@ def gemm(
             pixel, is_inside = under_tap(top, left, tap, image, WINDOW)
             offset, in_bounds = pixel * (GROUPS * RUN) + channel, in_bounds & is_inside
         a = rounded(tl.load(x + offset, in_bounds, 0.0), GEMM_DTYPE)
-        acc = multiply(a, tl.load(weights + (start + ks[:, None]) * PANEL, has_weight, 0.0), acc, GEMM_DTYPE)
+        if len(scales):
+            k = start + ks[:, None]
+            block = (column // PANEL * (K // SCALE_BLOCK) + k // SCALE_BLOCK) * PANEL + column % PANEL
+            codes = tl.load(weights + k // 4 * (4 * PANEL) + k % 4, has_weight, 0)
+            b = codes.to(tl.float32) * tl.load(scales[0] + block, has_weight, 0.0).to(tl.float32)
+        else:
+            b = tl.load(weights + (start + ks[:, None]) * PANEL, has_weight, 0.0)
+        acc = multiply(a, b, acc, GEMM_DTYPE)
         acc, earlier = flush(acc, earlier, start + BLOCK_K, SPAN)
     if SPAN:
         acc += earlier

@@ -11,6 +11,7 @@ from typing import Any
 from runner.codegen.kernels.vulkan import attention, gemm, normalization, window
 from runner.codegen.kernels.vulkan.shader import Shader
 from runner.graph.ops.attention import Attention
+from runner.graph.ops.blocks import DequantizingLinear
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.fused import FusedOp
@@ -22,6 +23,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Shader, Any], None]] = {
     Attention: attention.attention,
     Convolution: gemm.convolution,
     Depthwise: window.depthwise,
+    DequantizingLinear: gemm.linear,
     LayerNorm: normalization.layer_norm,
     Linear: gemm.linear,
     MaxPool: window.max_pool,

@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from runner.codegen.kernels.emitter import ELEMENTS, Condition, Offset, Vector, ceil_div, unravel
+from runner.codegen.kernels.integers import IntVector
 from runner.codegen.kernels.results import Results
 from runner.codegen.kernels.summation import summing_loop
 from runner.codegen.kernels.vulkan.shader import LANES, THREADS, Shader
 from runner.codegen.kernels.vulkan.window import pixel_under
 from runner.core.schedules import Knobs, Setting
+from runner.graph.ops.blocks import BLOCK, DequantizingLinear
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.panels import PANEL, panel_count
@@ -32,6 +34,8 @@ _MAX_SERIAL_K = 768
 
 Locate = Callable[[Offset, Offset], tuple[Offset, Condition | bool]]
 """Maps a row and a tap to the position of their run in the input, and to whether that is inside the image."""
+LoadWeights = Callable[[Offset, Offset, Offset, int], list[Vector]]
+"""Loads the weights of a group's four columns for some steps along K, given the first step and their number."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class ShaderSchedule:
     across: int
 
 
-def linear(k: Shader, op: Linear) -> None:
+def linear(k: Shader, op: Linear | DequantizingLinear) -> None:
     _multiply(k, op, ShaderGemm(1, op.M, op.N, 1, op.K, op.M, lambda row, tap: (row, True)))
 
 
@@ -87,10 +91,10 @@ def choose_schedule(shape: ShaderGemm, knobs: Knobs) -> ShaderSchedule:
     return ShaderSchedule(mr, split_k, THREADS // split_k // across, across)
 
 
-def _multiply(k: Shader, op: Linear | Convolution, shape: ShaderGemm) -> None:
-    schedule, K, channels = choose_schedule(shape, k.knobs), shape.taps * shape.run, shape.groups * shape.run
-    group_size, vectors = panel_count(shape.N) * PANEL * K, ceil_div(shape.N, LANES)
-    x, weights = k.bind(shape.positions * channels), k.bind(shape.groups * group_size, ELEMENTS[op.packing.storage])
+def _multiply(k: Shader, op: Linear | DequantizingLinear | Convolution, shape: ShaderGemm) -> None:
+    schedule, channels = choose_schedule(shape, k.knobs), shape.groups * shape.run
+    x, vectors = k.bind(shape.positions * channels), ceil_div(shape.N, LANES)
+    weights = _bind_codes(k, op) if isinstance(op, DequantizingLinear) else _bind_floats(k, op, shape)
     results = Results(k, op)
 
     grid = (shape.groups, ceil_div(shape.M, schedule.down * schedule.mr), ceil_div(vectors, schedule.across))
@@ -100,7 +104,6 @@ def _multiply(k: Shader, op: Linear | Convolution, shape: ShaderGemm) -> None:
     # A thread beyond an edge reads the last row or column, and stores nothing.
     rows = [k.min(first_row + i, shape.M - 1) for i in range(schedule.mr)]
     column = k.min(vector, vectors - 1) * LANES
-    panel = group * group_size + column // PANEL * (K * PANEL) + column % PANEL
 
     step = LANES if k.is_aligned and shape.run % LANES == 0 else 1
     stride = schedule.split_k * step
@@ -111,7 +114,7 @@ def _multiply(k: Shader, op: Linear | Convolution, shape: ShaderGemm) -> None:
         starts = [(position * channels + group * shape.run, is_inside) for position, is_inside in places]
         with summing_loop(k, 0, shape.run, stride * unroll, acc, _MAX_SERIAL_K // (step * unroll)) as base:
             for at in (base + k_slice * step + n * stride for n in range(unroll)):
-                b = [weights.load(panel + (tap * shape.run + at + n) * PANEL) for n in range(step)]
+                b = weights(group, column, tap * shape.run + at, step)
                 for i, (start, is_inside) in enumerate(starts):
                     a = k.choose(is_inside, x.load(start + at) if step > 1 else x.broadcast(start + at), 0.0)
                     for n in range(step):
@@ -126,6 +129,35 @@ def _multiply(k: Shader, op: Linear | Convolution, shape: ShaderGemm) -> None:
     for i in range(schedule.mr):
         at = group * shape.N + column
         k.branch(k.both(is_mine, k.less(first_row + i, shape.M)), partial(finish, i, at))
+
+
+def _bind_floats(k: Shader, op: Linear | Convolution, shape: ShaderGemm) -> LoadWeights:
+    panel_size = shape.taps * shape.run * PANEL
+    weights = k.bind(shape.groups * panel_count(shape.N) * panel_size, ELEMENTS[op.packing.storage])
+
+    def load(group: Offset, column: Offset, first: Offset, count: int) -> list[Vector]:
+        panel = (group * panel_count(shape.N) + column // PANEL) * panel_size + column % PANEL
+        return [weights.load(panel + (first + n) * PANEL) for n in range(count)]
+
+    return load
+
+
+def _bind_codes(k: Shader, op: DequantizingLinear) -> LoadWeights:
+    """Binds 8-bit codes and their scales. A word holds the codes of four steps, as many as are ever loaded together."""
+    columns = panel_count(op.N) * PANEL
+    words, scales = k.bind(columns * op.K // 4, "i32"), k.bind(columns * op.blocks, "bf16")
+
+    def load(group: Offset, column: Offset, first: Offset, count: int) -> list[Vector]:
+        panel, lane = column // PANEL, column % PANEL
+        codes = IntVector(k, words.stored((panel * (op.K // 4) + first // 4) * PANEL + lane))
+        scale = scales.load((panel * op.blocks + first // BLOCK) * PANEL + lane)
+        values = [codes.byte(n, is_signed=True).to_float() * scale for n in range(4)]
+        if count == 1:
+            for n in range(1, 4):
+                values[0] = k.choose(k.less(first % 4, n), values[0], values[n])
+        return values[:count]
+
+    return load
 
 
 def _reduce_split_k(k: Shader, schedule: ShaderSchedule, thread: Offset, acc: list[Vector]) -> Callable[[int], Vector]:

@@ -98,7 +98,11 @@ class Storage(Buffer):
         k = self.kernel
         if count is not None and count != LANES:
             return self.gather([offset + k.min(lane, count - 1) for lane in range(LANES)])
-        return k.widen(self.vectors._element(offset // LANES), self.element)
+        return k.widen(self.stored(offset), self.element)
+
+    def stored(self, offset: Offset) -> str:
+        """Loads a whole vector in the type that it is stored in."""
+        return self.vectors._element(offset // LANES)
 
     def gather(self, offsets: Sequence[Offset]) -> Vector:
         k, elements = self.kernel, ", ".join(map(self._element, offsets))
