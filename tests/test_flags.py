@@ -40,6 +40,12 @@ OBSERVERS = {
         "a_checkpoint_keeps_its_precision": "disable_bf16",
         "hopper_gets_float8": "disable_quant",
     },
+    "runner/api/generation/test_text.py": {
+        "the_command_streams": "chat max_new_tokens max_length",
+        "sampling_flags_reach": "tokenizer temperature top_k top_p repetition_penalty",
+        "a_sound_file": "audio language",
+        "bench_profile_and_the_tank": "task",
+    },
     "runner/api/dynamo/test_backend.py": {"frozen_weights": "frozen"},
     "runner/perf/bench/test_driver.py": {
         "a_benchmark_has_a_row": "onnx_bench",

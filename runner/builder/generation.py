@@ -230,7 +230,7 @@ def _for_one_token(prefill: Decomposed, signature: Signature) -> Decomposed:
     return replace(prefill, graph=graph, has_few_rows=True)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _InTorch:
     """Runs the functions' graphs in PyTorch, in place of a `Session`."""
 
@@ -239,7 +239,8 @@ class _InTorch:
     run: RunGraph
 
     def call(self, name: str, arrays: Sequence[Any], state: dict[str, Any]) -> list[Any]:
-        signature, graph = (own.get(name) or own[PREFILL] for own in (self.signature.functions, self.graphs))
+        signature = self.signature.functions[PREFILL if name == DECODE else name]
+        graph = self.graphs.get(name) or self.graphs[PREFILL]
         held = [to_numpy(state[spec.name]) for spec in signature.inputs[len(arrays) :]]
         results = dict(zip(signature.outputs, self.run(graph, [*arrays, *held]), strict=True))
         state |= {spec.name: self.upload(array) for spec, array in results.items() if spec.name in signature.state}

@@ -120,6 +120,8 @@ class GraphUnit:
         reference = replace(self.reference_for(self._decomposed(())), original=self.program.run_original)
         if self.program.reference:
             return replace(reference, is_foreign=True)
+        if self.program.signature.state:  # In float64, the original would change copies of its buffers.
+            return reference
         return replace(reference, original_in_float64=functools.partial(in_float64, self.program.run_original))
 
     def digests(self) -> tuple[str, str]:

@@ -18,6 +18,7 @@ from runner.core.interface.arrays import Array, Run, to_numpy, to_torch
 from runner.core.interface.signature import Signature, TensorSpec, by_name
 from runner.core.interface.tree import Constructors, Tree, flatten, literal, replace_tensors
 from runner.core.options.table import Options
+from runner.errors import UsageError
 from runner.frontend import examples, scripted, state
 from runner.frontend.arguments import Arguments
 from runner.frontend.batches import batched
@@ -68,6 +69,11 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
     positional = examples.positional_names(model)
     leaves: dict[str, Any] = {}
     named = by_name(positional, arguments.args, arguments.kwargs)
+    if cache := next((name for name, x in named.items() if type(x).__module__ == "transformers.cache_utils"), None):
+        raise UsageError(
+            f"`{cache}` is a key-value cache, which cannot be passed into a compiled model.\n"
+            'Compile the model with task="generate", or wrap it in a module that holds a StaticCache.'
+        )
     trees = {name: flatten(value, name, leaves, {}) for name, value in named.items()}
     inputs = tuple(TensorSpec.of(name, tensor) for name, tensor in leaves.items())
     if options.batch_size and not reference:
@@ -100,7 +106,7 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
         exported = tracer.trace(example, inputs)
         # Training is refused later. So is state in a model that may get several builds, which could not share it.
         may_keep_state = not arguments.accepts_any_example and not _is_training(tracer)
-        kept = state.changed_in(exported) if may_keep_state else {}
+        kept = state.changed_in(exported, tracer.notes.assigned) if may_keep_state else {}
         held = tuple(TensorSpec.of(state.PREFIX + name, tensor) for name, tensor in kept.items())
         if kept:
             example += [to_numpy(tensor).copy() for tensor in kept.values()]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,46 +15,105 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from runner.core.interface.arrays import Array
+from runner.frontend.watch import memory_of
 from runner.graph import nodes
 
 PREFIX = "state."
 """The name of an input or output that is state begins with this."""
 
+Kept = Mapping[str, torch.Tensor]
+Tensors = list[torch.Tensor]
+Slots = dict[int, tuple[Any, str]]
 
-def changed_in(exported: ExportedProgram) -> dict[str, torch.Tensor]:
-    """Returns the buffers and other kept tensors that the traced call writes to, by their paths in the model."""
+_IN_PLACE = re.compile(r"[a-z]\w*[^_]_|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__|__setitem__")
+
+
+def changed_in(exported: ExportedProgram, assigned: Container[str]) -> dict[str, torch.Tensor]:
+    """Returns the kept tensors that the traced call writes to, and the `assigned` buffers, by their paths."""
     written = {_base_of(node).name for call in exported.graph.nodes for node in _written_by(call)}
     stored: dict[str | None, Any] = {**exported.state_dict, **exported.constants}
     specs = (spec for spec in exported.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT)
-    return {str(spec.target).removeprefix("model."): stored[spec.target] for spec in specs if spec.arg.name in written}
+    paths = ((str(spec.target).removeprefix("model."), spec) for spec in specs)
+    return {path: stored[spec.target] for path, spec in paths if spec.arg.name in written or path in assigned}
 
 
 @contextlib.contextmanager
-def replaced(
-    model: torch.nn.Module | None, kept: Mapping[str, torch.Tensor], tensors: Sequence[torch.Tensor]
-) -> Iterator[list[torch.Tensor]]:
-    """Has the model use `tensors` in place of those that it keeps. The list that it gives ends up with their values.
+def watching(model: torch.nn.Module | None) -> Iterator[set[str]]:
+    """Undoes what a trace does to real tensors. The set ends up with the buffers that were assigned new values."""
+    before, assigned, undo = dict(model.named_buffers()) if model is not None else {}, set[str](), _UndoLog()
+    try:
+        with undo:
+            yield assigned
+    finally:
+        for memory, content in reversed(undo.saved):
+            memory[:] = content
+    for name, new in model.named_buffers() if model is not None else ():
+        if (old := before.get(name, new)) is not new and str((old.shape, old.dtype)) == str((new.shape, new.dtype)):
+            assigned.add(name)
+
+
+def call_with(
+    model: torch.nn.Module | None, kept: Kept, tensors: Sequence[torch.Tensor], call: Callable[[], Tensors]
+) -> tuple[Tensors, Tensors]:
+    """Makes the call with `tensors` in place of those that the model keeps. Returns its results, and their new values.
 
     A buffer is swapped, since the model may also assign a new tensor to it. The model can reach any other tensor in any
     way, as it does those of a transformers `StaticCache`, so that is replaced wherever an op is given it.
     """
-    values, stand_ins = list(tensors), {id(old): new for old, new in zip(kept.values(), tensors, strict=True)}
+    if not kept:
+        return call(), []
+    stand_ins = {id(old): new for old, new in zip(kept.values(), tensors, strict=True)}
+    with _slots_of(model, kept) as slots:
+        for n, (table, name) in slots.items():
+            stand_ins[id(table[name])] = tensors[n]
+            table[name] = tensors[n]
+        with _Substitution(stand_ins):
+            results = call()
+        return [stand_ins.get(id(x), x) for x in results], _current(slots, tensors)
+
+
+def call_unchanged(
+    model: torch.nn.Module | None, kept: Kept, tensors: Sequence[torch.Tensor], call: Callable[[], Tensors]
+) -> tuple[Tensors, Tensors]:
+    """Does what `call_with` does by copying the values into the model's own tensors, which are then restored.
+
+    Verification uses this. It shows if the model also reaches one of them through a view, which `call_with` misses.
+    """
+    if not (own := [*kept.values()]):
+        return call(), []
+    before = [x.clone() for x in own]
+    try:
+        with _slots_of(model, kept) as slots:
+            for x, value in zip(own, tensors, strict=True):
+                x.copy_(value)
+            results = [x.clone() for x in call()]
+            return results, [x.clone() for x in _current(slots, own)]
+    finally:
+        for x, value in zip(own, before, strict=True):
+            x.copy_(value)
+
+
+@contextlib.contextmanager
+def _slots_of(model: torch.nn.Module | None, kept: Kept) -> Iterator[Slots]:
+    """Gives the table and the name of each kept tensor that is a buffer or a parameter, and afterwards puts it back."""
     tables = {
         f"{path}.{name}".lstrip("."): (table, name)
         for path, part in (model.named_modules() if model is not None else ())
         for table in (part._buffers, part._parameters)
         for name in table
     }
-    slots: dict[int, Any] = {n: tables[path] for n, path in enumerate(kept) if path in tables}
-    originals = {n: table[name] for n, (table, name) in slots.items()}
+    slots: Slots = {n: tables[path] for n, path in enumerate(kept) if path in tables}
+    originals = [table[name] for table, name in slots.values()]
     try:
-        for n, (table, name) in slots.items():
-            table[name] = stand_ins[id(originals[n])] = tensors[n]
-        with _Substitution(stand_ins) if kept else contextlib.nullcontext():
-            yield values
+        yield slots
     finally:
-        for n, (table, name) in slots.items():
-            values[n], table[name] = table[name], originals[n]
+        for (table, name), original in zip(slots.values(), originals, strict=True):
+            table[name] = original
+
+
+def _current(slots: Slots, tensors: Sequence[torch.Tensor]) -> Tensors:
+    return [slots[n][0][slots[n][1]] if n in slots else x for n, x in enumerate(tensors)]
 
 
 class _Substitution(TorchFunctionMode):
@@ -61,9 +121,34 @@ class _Substitution(TorchFunctionMode):
         super().__init__()
         self._stand_ins = stand_ins
 
-    def __torch_function__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: self._stand_ins.get(id(x), x), (args, kwargs or {}))
-        return op(*args, **kwargs)
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        given, kwargs = tree_map_only(torch.Tensor, lambda x: self._stand_ins.get(id(x), x), (args, kwargs or {}))
+        result = func(*given, **kwargs)
+        return (
+            args[0] if args and result is given[0] else result
+        )  # After `x += 1`, the model must still hold its own x.
+
+
+class _UndoLog(TorchFunctionMode):
+    """Saves each real tensor that an op is about to change. Tracing runs an op for real if it has no traced operand."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.saved: list[tuple[Array, Array]] = []
+        self._alive: list[torch.Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if (
+            args
+            and type(x := args[0]) is torch.Tensor
+            and _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
+            and x.is_cpu
+        ):
+            with torch._C.DisableTorchFunction():
+                memory = memory_of(x)
+            self._alive.append(x)
+            self.saved.append((memory, memory.copy()))
+        return func(*args, **kwargs or {})
 
 
 def _written_by(node: Node) -> list[Node]:

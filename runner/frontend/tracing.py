@@ -66,10 +66,14 @@ class FlatModel(torch.nn.Module):
         return functools.partial(self.original, *args, **kwargs)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self._call(tensors, state.call_with)
+
+    def _call(self, tensors: Sequence[torch.Tensor], call: Callable[..., Any]) -> tuple[torch.Tensor, ...]:
         count = len(tensors) - len(self.kept.tensors)
         tensors = tuple(x.clone() if n in self.updates or n >= count else x for n, x in enumerate(tensors))
-        with state.replaced(self.model, self.kept.tensors, tensors[count:]) as new_state:
-            results = [*self.results(tensors[:count]).values()]
+        results, new_state = call(
+            self.model, self.kept.tensors, tensors[count:], lambda: [*self.results(tensors[:count]).values()]
+        )
         results = self.padding.apply(tensors, results) if self.padding else results
         return (*results, *(tensors[n] for n in self.updates), *new_state)
 
@@ -80,7 +84,8 @@ class FlatModel(torch.nn.Module):
         had_fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            return [to_numpy(output).copy() for output in self(*(to_torch(array.copy()) for array in inputs))]
+            outputs = self._call([to_torch(array.copy()) for array in inputs], state.call_unchanged)
+            return [to_numpy(output).copy() for output in outputs]
         except Exception as error:
             given = [TensorSpec.of(spec.name, array) for spec, array in zip(specs, inputs, strict=True)]
             raise rejected(error, given) from error
@@ -127,7 +132,8 @@ class Tracer(FlatModel):
         vars(get_proxy_mode())["tracer"]._record_forward_stack_traces_only = False
         self.axes.constrain(tensors)
         notes, versions = self.notes, [tensor._version for tensor in tensors]
-        notes.result, leaves = flatten_result(self.bind(tensors)(), notes.constructors)
+        with state.watching(self.model) as notes.assigned:
+            notes.result, leaves = flatten_result(self.bind(tensors)(), notes.constructors)
         notes.changed = tuple(n for n, tensor in enumerate(tensors) if tensor._version != versions[n])
         if not (leaves or notes.changed) or not all(isinstance(leaf, torch.Tensor) for leaf in leaves.values()):
             raise UsageError("The model must return torch tensors, alone or in tuples, lists, dicts and dataclasses.")
@@ -147,6 +153,7 @@ class _TraceNotes:
     result: Tree = field(default_factory=lambda: Tree("tensor"))
     outputs: tuple[TensorSpec, ...] = ()
     changed: tuple[int, ...] = ()
+    assigned: set[str] = field(default_factory=set)
     constructors: Constructors = field(default_factory=dict)
 
 

@@ -36,7 +36,7 @@ class WeightWatcher:
             for n in tables
             if not frozen and weights[n].is_cpu and weights[n].is_contiguous()
         }
-        memories = [_memory_of(weight) for n, weight in enumerate(weights) if weight.is_cpu and n not in self._tables]
+        memories = [memory_of(weight) for n, weight in enumerate(weights) if weight.is_cpu and n not in self._tables]
         self._regions = [sample for memory in memories for sample in _samples(memory)] if frozen else memories
         self._checksums = list(map(_checksum, self._regions))
         # PyTorch has no checksum that is both fast and strong on a GPU, so those weights are compared with a copy.
@@ -82,7 +82,7 @@ class _TableChecksums:
 
     def __init__(self, weight: torch.Tensor) -> None:
         row_bytes = max(1, weight.shape[1] * weight.element_size())
-        self._memory, self._rows_per_block = _memory_of(weight), max(1, _BLOCK_BYTES // row_bytes)
+        self._memory, self._rows_per_block = memory_of(weight), max(1, _BLOCK_BYTES // row_bytes)
         self._block_bytes = self._rows_per_block * row_bytes
         self._checksums = list(map(self._checksum, range(-(-len(self._memory) // self._block_bytes))))
 
@@ -106,7 +106,7 @@ def _samples(memory: Array) -> list[Array]:
     return [memory[start : start + _SAMPLE_BYTES] for start in starts]
 
 
-def _memory_of(weight: torch.Tensor) -> Array:
+def memory_of(weight: torch.Tensor) -> Array:
     """Returns the bytes of a CPU weight. The array does not own them, and is valid only while the weight is."""
     return np.frombuffer(memoryview((ctypes.c_char * _span(weight)).from_address(weight.data_ptr())), np.uint8)
 

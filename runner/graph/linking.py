@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Hashable, Mapping
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_arg
 
 from runner.graph.passes.constants import Constant
 
@@ -20,8 +21,8 @@ def formula_of(node: Node, weights: Mapping[str, torch.Tensor]) -> Hashable:
     """Returns a key that is equal for constants which are computed in the same way from the same weights."""
     if not callable(node.target):
         return identity_of(weights[node.name])
-    parts = map_aggregate((node.args, node.kwargs), lambda x: formula_of(x, weights) if isinstance(x, Node) else x)
-    return node.target, repr(parts)
+    parts = map_arg((node.args, node.kwargs), lambda source: repr(formula_of(source, weights)))
+    return hashlib.sha256(repr((node.target, parts)).encode()).hexdigest()
 
 
 def link(functions: Mapping[str, tuple[Graph, Mapping[str, Constant]]]) -> dict[str, Constant]:

@@ -11,8 +11,9 @@ from torch import nn
 import runner
 from runner.core.recipes import fallback_order
 from runner.frontend.tracing import flatten_result
+from tests import decoders
 from tests.architectures.catalogue import ARCHITECTURES
-from tests.support import Lambda, assert_close, each_gpu, mlp, tankrun
+from tests.support import Lambda, assert_close, each_gpu, mlp, tankrun, thorough
 
 X = torch.randn(5, 8)
 
@@ -26,6 +27,18 @@ def test_a_transformer_takes_ids_and_a_mask_at_any_length(device, tiny_bert):
     assert_close(compiled(ids, mask).last_hidden_state, model(ids, mask).last_hidden_state.detach())
     with pytest.raises(runner.RunnerError, match="holds the index 50"):
         compiled(torch.full_like(ids, 50), mask)
+
+
+@each_gpu
+@pytest.mark.parametrize("dtype", ["float32", *thorough("int8")])
+def test_generation_keeps_its_cache_on_the_device(device, dtype, monkeypatch):
+    monkeypatch.setattr("runner.builder.generation._SAMPLED", (2, 7))  # The emulator takes a second for each token.
+    model = decoders.make("llama", num_hidden_layers=1)
+    fast = runner.compile(model, task="generate", max_length=8, dtype=dtype, device=device)
+    assert (fast.recipe.name, device in fast.verification.device) == ("fused", True)
+    assert len(fast.signature.functions["decode"].in_place) == 2 and fast.verification.kl_divergence < 0.005
+    inputs = decoders.prompts(4, 2) | {"max_new_tokens": 4, "num_beams": 2}
+    assert dtype == "int8" or torch.equal(fast.generate(**inputs), model.generate(**inputs))
 
 
 @each_gpu

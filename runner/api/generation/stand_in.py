@@ -29,8 +29,8 @@ from runner.runtime.loaded import LoadedModel
 
 def shell_of(checkpoint: Checkpoint) -> Any:
     """Builds the checkpoint's class on the meta device."""
-    kind = getattr(transformers, checkpoint.class_name, None)
-    if not isinstance(kind, type) or not issubclass(kind, transformers.GenerationMixin) or not kind.config_class:
+    kind: Any = getattr(transformers, checkpoint.class_name, None)
+    if transformers.GenerationMixin not in getattr(kind, "__mro__", ())[1:]:
         raise UsageError(f"transformers has no model {checkpoint.class_name}, so it cannot run its own search on it.")
     with torch.device("meta"):
         shell = kind(kind.config_class.from_dict(json.loads(checkpoint.config)))
@@ -127,8 +127,8 @@ class _Steps:
             cache = _Cache(self._new_decoder(source), len(ids))
         if (length := cache.decoder.length + ids.shape[1]) > self._limit:
             raise settings.too_long(length, self._limit)
-        positions = [np.broadcast_to(array, ids.shape) for array in positions if array is not None]
-        logits = to_torch(cache.decoder.step(ids, mask, *positions, kept=min(int(kept), ids.shape[1]) or ids.shape[1]))
+        own_positions = next((np.broadcast_to(array, ids.shape) for array in positions if array is not None), None)
+        logits = to_torch(cache.decoder.step(ids, mask, own_positions, min(int(kept), ids.shape[1]) or ids.shape[1]))
         kind = modeling_outputs.Seq2SeqLMOutput if self._encoder else modeling_outputs.CausalLMOutputWithPast
         return kind(logits=logits, **{self._cache_name: cache} if keeps_cache is not False else {})
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import json
 from typing import Any
 
+import transformers
+
 from runner.core.options.table import Options
 from runner.errors import UsageError
-from runner.frontend.resolve import derives_from
 from runner.runtime.artifact import Checkpoint
 
 _USUAL_LENGTH = 2048
 
 
 def describe(model: Any, options: Options) -> Checkpoint:
-    if not derives_from(model, "transformers", "PreTrainedModel") or not model.can_generate():
+    if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
         raise UsageError(
             f"--task generate needs a transformers model that has `generate`, and this is a {type(model).__name__}.\n"
             "Load it with AutoModelForCausalLM or the like, or name such a class with --class-name."

@@ -52,7 +52,7 @@ class Original(torch.nn.Module):
             context, ids, mask = self._context(inputs[:-1]), inputs[-1], torch.ones_like(inputs[-1])
         else:
             context, (ids, mask) = {}, inputs
-        positions, parts, cache, start = to_torch(positions_of(to_numpy(mask))), [], None, 0
+        positions, parts, cache, start = to_torch(positions_of(to_numpy(mask))), list[torch.Tensor](), None, 0
         for stop in range(max(1, ids.shape[1] - VERIFIED_STEPS), ids.shape[1] + 1):
             logits, cache = self.step(ids[:, start:stop], mask[:, :stop], positions[:, start:stop], cache, **context)
             parts, start = [*parts, logits], stop

@@ -104,7 +104,7 @@ class Step(torch.nn.Module):
 
         def last_positions(x: torch.Tensor) -> torch.Tensor:
             is_whole = str(x.shape[1]) == str(length)  # Comparing the sizes themselves would restrict them.
-            return window(x, 1, torch.sym_max(0, length - count), count) if is_whole else x  # type: ignore[no-any-return]
+            return window(x, 1, torch.sym_max(0, length - count), count) if is_whole else x
 
         # Whatever follows the output layer treats each position alone, so the others are dropped just before it.
         head = self.model.get_output_embeddings() or torch.nn.Identity()

@@ -10,6 +10,7 @@ holds codes that are adjacent along K, and words are packed into panels as float
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -49,7 +50,7 @@ def rotation(like: torch.Tensor) -> torch.Tensor:
     matrix = like.new_ones(1, 1, dtype=like.dtype if like.is_floating_point() else torch.float32)
     while len(matrix) < BLOCK:
         matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    return matrix * matrix.new_tensor(SIGNS)[:, None] / BLOCK**0.5
+    return matrix * matrix.new_tensor(SIGNS)[:, None] / math.sqrt(BLOCK)
 
 
 def rotated(x: torch.Tensor) -> torch.Tensor:
@@ -67,7 +68,7 @@ def fake_quantize(x: torch.Tensor, rounds: bool = True) -> torch.Tensor:
 
 def dequantize(codes: torch.Tensor, scales: torch.Tensor, bits: int = 8) -> torch.Tensor:
     """Returns the rotated values. `bits` only tells the passes how tightly the codes can be packed."""
-    return (codes.unflatten(-1, (-1, BLOCK)) * scales[..., None]).flatten(-2)
+    return (codes.reshape(*scales.shape, BLOCK) * scales[..., None]).flatten(-2)
 
 
 def lookup(codes: torch.Tensor, scales: torch.Tensor, bits: int, ids: torch.Tensor, width: int) -> torch.Tensor:

@@ -16,9 +16,11 @@ from torch.fx import Graph, Node
 from runner.errors import UsageError
 from runner.graph.evaluate import ancestors, evaluate
 from runner.graph.nodes import ASSERTION, aten, is_constant, is_tensor, numel, operand, value
+from runner.graph.ops import blocks, panels
 
 # These ops are cheaper to run than their results are to store.
 _GENERATED = {aten.expand.default, aten.full.default, aten.scalar_tensor.default}
+_PACKS = (panels.pack, blocks.pack, blocks.pack_scales)
 
 
 @dataclass(frozen=True)
@@ -71,5 +73,10 @@ def _is_generated(node: Node) -> bool:
 
 
 def _is_second_view(node: Node) -> bool:
-    """Returns whether the node is a reshape of a constant that the program reads anyway."""
-    return node.target is aten.reshape.default and not all(map(is_constant, operand(node).users))
+    """Returns whether the node is a reshape of a constant that the program reads anyway.
+
+    A packed weight counts even if this graph reads it in no other way, since another function of the program may.
+    """
+    if node.target is not aten.reshape.default:
+        return False
+    return operand(node).target in _PACKS or not all(map(is_constant, operand(node).users))

@@ -6,7 +6,7 @@ safe, and its minimum and maximum become an extra result that is checked after t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -39,7 +39,8 @@ class IndexChecks:
     """There is one guard for each result that was appended to the model's own."""
 
 
-def guard(graph: Graph) -> IndexChecks:
+def guard(graph: Graph, state: Container[int | None] = ()) -> IndexChecks:
+    """The inputs at the positions in `state` stay on the device, so the program must check them itself."""
     inputs = [node for node in graph.find_nodes(op="placeholder") if not is_constant(node)]
     ranges: dict[int, IndexRange] = {}
     guards: dict[Node, Guard] = {}
@@ -50,7 +51,7 @@ def guard(graph: Graph) -> IndexChecks:
                 continue
             source = dense_source(index)
             valid = IndexRange(start, stop) if isinstance(start, int) and isinstance(stop, int) else None
-            if valid and source in inputs:
+            if valid and source in inputs and inputs.index(source) not in state:
                 ranges[inputs.index(source)] = valid.within(ranges.get(inputs.index(source), valid))
                 continue
             flat = reshape(cast(index, torch.int64), (numel(index),))

@@ -61,7 +61,7 @@ def rewrite(
     if own_dtype in precision.SIXTEEN_BIT:
         precision.widen(graph)
     views.canonicalize(graph)
-    asserted, checks = assertions.guard(graph), indices.guard(graph)
+    asserted, checks = assertions.guard(graph), indices.guard(graph, (links or {}).values())
     checks = replace(checks, guards=asserted + checks.guards)
     empties.remove(graph)
     underflow.fuse_logarithms(graph)

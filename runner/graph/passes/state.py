@@ -31,7 +31,7 @@ def writes_in_place(graph: Graph, links: Links) -> dict[int, list[Node]]:
     inputs, outputs = [node for node in graph.find_nodes(op="placeholder") if not is_constant(node)], outputs_of(graph)
     chains = {}
     for position, source in links.items():
-        chain, node = [], outputs[position]
+        chain, node = list[Node](), outputs[position]
         while (old := _destination(node)) and sole_user(old) and node.args.count(old) == 1:
             chain, node = [node, *chain], old
         # If the caller got this tensor too, or a view of it, later calls would change that result.

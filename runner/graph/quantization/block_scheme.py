@@ -47,9 +47,8 @@ class BlockScheme:
             weights = evaluate([*nodes.values()], source.weights)
             whole = quantize(torch.cat(weights), self._bits, None if x is None else x.flatten(0, -2))
             codes, scales = (part.split([*map(len, weights)]) for part in (whole.codes, whole.scales))
-            self.weights |= {
-                key: QuantizedWeight(*own, self._bits) for key, *own in zip(nodes, codes, scales, strict=True)
-            }
+            for key, own_codes, own_scales in zip(nodes, codes, scales, strict=True):
+                self.weights[key] = QuantizedWeight(own_codes, own_scales, self._bits)
 
         if samples is None:
             for layers in by_input.values():

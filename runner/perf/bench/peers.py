@@ -55,7 +55,7 @@ def eager_generation(work: Workload, meter: SetupMeter) -> PreparedEngine:
     meter.count_memory(already_held=weights_bytes)
     outputs, mode = (
         functools.partial(program.run_original, work.inputs),
-        functools.partial(matching_settings, work.threads, None),
+        functools.partial(matching_settings, work.threads, None, allows_tf32=False),
     )
     return PreparedEngine(call, outputs, weights_bytes, mode, "float32", is_on_cpu=True, stopwatch=watch)
 

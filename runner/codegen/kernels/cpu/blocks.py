@@ -38,7 +38,7 @@ _SCALES_AHEAD = 8
 
 
 def quantize(k: Kernel, op: QuantizeBlocks, unit: VectorUnit) -> None:
-    x, normalized = k.bind(op.rows * op.columns), op.norm and k.scratch(op.columns)
+    x, normalized = k.bind(op.rows * op.columns), k.scratch(op.columns) if op.norm else None
     results, words = op.norm and Results(k, op.norm, normalized), IntBuffer.bind(k, op.size)
 
     with k.loop(*share(k, op.rows, 2 * op.columns)) as row:
@@ -84,7 +84,8 @@ def _store_block(words: IntBuffer, at: Offset, values: Sequence[Vector]) -> None
     sums = reduce(add, map(IntVector.bits_of, shifted))
 
     def swapped(step: int) -> IntVector:
-        return IntVector.bits_of(k.shuffle(*[sums.view_as_float()] * 2, [n ^ step for n in range(k.lanes)]))
+        floats = sums.view_as_float()
+        return IntVector.bits_of(k.shuffle(floats, floats, [n ^ step for n in range(k.lanes)]))
 
     for step in (1 << level for level in range(k.lanes.bit_length() - 1) if level != 1):
         sums += swapped(step)

@@ -80,6 +80,7 @@ class Gemm(ABC, Generic[R]):
     """
 
     results: Results | QuantizedResults
+    group: Offset
     max_serial_k: int
     """An accumulator takes at most this many steps. A longer sum is taken in blocks."""
 

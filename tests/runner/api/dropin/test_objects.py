@@ -123,9 +123,7 @@ def test_an_image_pipeline_gets_dynamic_sides_once_they_vary():
 
 def test_what_cannot_be_compiled_is_refused_at_once():
     pipeline = transformers.pipeline("feature-extraction", saved("bert"), device="cpu")
-    writer = transformers.pipeline("text-generation", saved("lm", "BertLMHeadModel", is_decoder=True), device="cpu")
     calls = {
-        "generates its result step by step": lambda: runner.compile(writer),
         "already compiled": lambda: runner.compile(runner.compile(pipeline)),
         "Leave out --batch_size": lambda: runner.compile(pipeline, batch_size=2),
         "Leave out the example": lambda: runner.compile(SentenceTransformer("bert", device="cpu"), (["hi"],)),

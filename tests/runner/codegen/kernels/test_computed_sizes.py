@@ -44,6 +44,7 @@ def test_float_kernels(unit):
     kernels = {*rewritten(model, torch.randn(2, 3, 8, 10), dynamic_shapes=SHAPES).kernels}
     in_int8 = {"Quantize", "Dequantize", "IntegerProduct", "QuantizedDepthwise", "QuantizedMaxPool"}
     others = {*in_int8, "WinogradInput", "WinogradOutput", "ValidRows"}  # test_padding.py poisons the last.
+    others |= {"BlockLinear", "QuantizeBlocks", "CacheWrite"}  # test_blocks.py and the tests of generation have these.
     assert kernels | others == {op.__qualname__ for op in GENERATORS}
     with mock.patch.object(CpuTarget, "vector_unit", unit):
         compiled = build(model, (torch.randn(2, 3, 8, 10),), dynamic_shapes=SHAPES, threads=2)

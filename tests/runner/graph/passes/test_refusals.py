@@ -3,9 +3,7 @@ import torch
 from torch import nn
 
 import runner
-from tests.support import Lambda, stored_files
-
-KEPT = torch.zeros(3)
+from tests.support import stored_files
 
 
 @pytest.mark.parametrize("layer", [nn.BatchNorm1d(32), nn.Dropout(0.5)])
@@ -23,22 +21,14 @@ def test_training_mode_is_accepted_where_it_changes_nothing():
     assert runner.compile(model, (torch.randn(2, 4),)).verification.verified
 
 
-def counter():
-    model = Lambda(lambda m, x: x + m.calls.add_(1))
-    model.register_buffer("calls", torch.zeros(()))
-    return model
-
-
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
         (lambda x: x + torch.rand(3), "random numbers"),
-        (counter(), "changes `calls` in place"),
         (lambda x: x[x > 0], "depends on its data"),
         (lambda x: x + 1 if x.sum() > 0 else x, "cannot trace the model at .*test_refusals.py"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, lambda x: x[:2].cos(), (x,)).sum(), "shapes differ"),
         (lambda x: x @ torch.ones(5, 2), r"fails in PyTorch on the inputs \(x: float32\[3\]\)"),
-        (lambda x: x + KEPT.add_(1), "changes a tensor that it keeps"),
         (lambda x: torch.linalg.inv(x.diag()), "cannot compile linalg.inv"),
         (lambda x: torch.nn.functional.one_hot(x.long()), "num_classes"),
         (lambda x: 3, "must return torch tensors"),
