@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
 import subprocess
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import torch
 
 FORMATS = {"float32": "F32", "int8": "Q8_0", "int4": "Q4_0"}
 # Each of these flags of llama-bench is tried with each of its values, and the fastest combination is timed.
-_CHOICES = {"-fa": ("on", "off"), "-ctk": ("f16", "f32")}
+_CHOICES = {"--flash-attn": ("on", "off"), "--load-mode": ("mmap", "none")}
 
 
 def write(model: Any, path: Path) -> None:
@@ -38,6 +40,16 @@ def write(model: Any, path: Path) -> None:
     writer.close()
 
 
+def with_weights_of(model: Any, path: Path) -> Any:
+    """Returns a copy of the model whose weights are those of a quantized file, and whose arithmetic is float32."""
+    stored, rounded = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}, copy.deepcopy(model)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    for name, weight in rounded.named_parameters():
+        tensor = stored[str(names.get_name(name, [".weight"]))]
+        weight.data = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+    return rounded
+
+
 @dataclass(frozen=True)
 class Bench:
     tools: Path
@@ -53,13 +65,13 @@ class Bench:
             subprocess.run(command, check=True, capture_output=True)
         return cls(tools, file, threads)
 
-    def seconds(self, work: tuple[str, ...], settings: tuple[str, ...], repetitions: int) -> list[float]:
+    def seconds(self, work: tuple[str, ...], repetitions: int) -> list[float]:
         """Returns the time of each repetition of the work, after llama-bench's own warm-up."""
         command = [str(self.tools / "llama-bench"), "-m", str(self.file), "-t", str(self.threads), "-o", "json"]
-        output = subprocess.run([*command, "-r", str(repetitions), *work, *settings], check=True, capture_output=True)
+        output = subprocess.run([*command, "-r", str(repetitions), *work], check=True, capture_output=True)
         return [nanoseconds / 1e9 for nanoseconds in json.loads(output.stdout)[0]["samples_ns"]]
 
-    def best_settings(self, work: tuple[str, ...]) -> tuple[str, ...]:
+    def best_settings(self, work: tuple[str, ...], repetitions: int) -> tuple[str, ...]:
         combinations = (zip(_CHOICES, values, strict=True) for values in itertools.product(*_CHOICES.values()))
         candidates = [tuple(itertools.chain(*pairs)) for pairs in combinations]
-        return min(candidates, key=lambda settings: min(self.seconds(work, settings, 2)))
+        return min(candidates, key=lambda settings: min(self.seconds((*work, *settings), repetitions)))

@@ -77,6 +77,14 @@ def diffusion():
     assert tankrun("generate", "--ckpt", folder, "--prompt", "a cat")["verified"] and Path("output.png").exists()
 
 
+def speech():
+    import decoders
+    import soundfile
+
+    soundfile.write("sound.flac", [0.1, -0.1] * 4000, 44_100)
+    assert tankrun("generate", "--ckpt", decoders.saved("checkpoint", "whisper"), "--audio", "sound.flac")["verified"]
+
+
 def cluster():
     import distributed
 
@@ -99,4 +107,6 @@ def timm():
 if __name__ == "__main__":
     assert Path(runner.__file__).is_relative_to(sys.prefix)
     Path("net.py").write_text("import torch\ndef net():\n    return torch.nn.Linear(64, 48)\n")
-    {job.__name__: job for job in (none, runtime, hub, onnx, cuda, diffusion, cluster, peers, timm)}[sys.argv[1]]()
+    {job.__name__: job for job in (none, runtime, hub, onnx, cuda, diffusion, speech, cluster, peers, timm)}[
+        sys.argv[1]
+    ]()

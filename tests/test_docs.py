@@ -32,12 +32,12 @@ from runner.perf.bench.results import Engine
 from runner.perf.dispatches.results import Dispatch
 from runner.runtime.verify.results import Check, Diagnosis, Fault
 from tank import results
-from tests import text_models
+from tests import decoders, text_models
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-ONLY_PARSED = ("--device cuda", "ed25519:...")
+ONLY_PARSED = ("--device cuda", "ed25519:...", "--audio")
 
 NET = "import torch\nclass Net(torch.nn.Linear):\n    def __init__(self):\n        super().__init__(8, 1)\n"
 TEXT_NET = """import torch
@@ -69,6 +69,7 @@ FILES = {
     "bert.tankrun": lambda name: main(["compile", "gpt2", "--dynamic", "-o", name]),
     "./checkpoint": save_checkpoint,
     "sentence-transformers/all-MiniLM-L6-v2": text_models.saved,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": lambda name: decoders.saved(name, num_hidden_layers=1),
     CLASSIFIER: lambda name: text_models.saved(name, "BertForSequenceClassification"),
     **dict.fromkeys(("inputs.npz", "long.npz", "photos.npy"), save_inputs),
     **dict.fromkeys(("main.json", "branch.json"), lambda name: Path(name).symlink_to("run.json")),
@@ -157,7 +158,7 @@ def test_the_api_page_shows_the_real_signatures():
     assert shown == {name: signature_of(pkgutil.resolve_name(name)) for name in shown}
 
     exported = {f"{home.__name__}.{name}": getattr(home, name) for home in (runner, tank) for name in home.__all__}
-    for kind in ("runner.CompiledModel", "runner.Profiler", "tank.Tank"):
+    for kind in ("runner.CompiledModel", "runner.GeneratingModel", "runner.Profiler", "tank.Tank"):
         exported |= {f"{kind}.{name}": item for name, item in vars(exported[kind]).items() if name[0] != "_"}
     assert [name for name, item in exported.items() if inspect.isfunction(item) and name not in shown] == []
 

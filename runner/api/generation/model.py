@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +62,7 @@ class GeneratingModel(CompiledModel):
             raise UsageError(f"The argument `{self._main}` is given twice: by position and by keyword.")
         names = [self._main, checks.MASK, *["decoder_input_ids"] * bool(self._encoder)]
         tensors = {name: options.pop(name) for name in names if name in options}
-        if reason := self.why_transformers(tensors, options):
+        if reason := why_transformers(self._loaded, tensors, options):
             return self._with_transformers(reason, tensors, options | ({"streamer": streamer} if streamer else {}))
         arrays, chosen = checks.checked(self._loaded, tensors), settings.settings_for(self._checkpoint, options)
         if chosen.do_sample and chosen.seed is None and (torch := sys.modules.get("torch")):
@@ -78,24 +79,6 @@ class GeneratingModel(CompiledModel):
             if streamer is not None:
                 streamer.end()
 
-    def why_transformers(self, tensors: dict[str, Any], options: dict[str, Any]) -> str | None:
-        """Names what in this call only transformers can do, if anything."""
-        if names := settings.unhandled(self._checkpoint, options):
-            return f"The option `{names[0]}`" + ("" if names[0] in options else " of the checkpoint")
-        if isinstance(options.get("language"), list | tuple) or isinstance(options.get("temperature"), list | tuple):
-            return "A list of languages or temperatures"
-        chosen = settings.settings_for(self._checkpoint, options)
-        if not chosen.is_for_speech:
-            if chosen.language or chosen.task:
-                raise UsageError("`language` and `task` apply only to a speech model.\nLeave them out.")
-            return f"A {self._checkpoint.class_name}" if self._checkpoint.has_own_generate else None
-        if chosen.language and speech.language_token(chosen) is None:
-            return f"The language {chosen.language!r}, which is not a code of the model's such as 'en',"
-        frames = self.signature.inputs[0].shape[-1]
-        if getattr(tensors.get(self._main), "shape", [frames])[-1] != frames:
-            return f"Sound that has more or fewer than {frames} frames"
-        return "`decoder_input_ids`" if tensors.get("decoder_input_ids") is not None else None
-
     def _with_transformers(self, reason: str, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
         if not toolchain.version("transformers") or not toolchain.version("torch"):
             raise UsageError(f"{reason} needs transformers and torch.\nInstall them, or do without it.")
@@ -108,6 +91,26 @@ class GeneratingModel(CompiledModel):
         from runner.api.generation import stand_in
 
         return stand_in.around(self._loaded, stand_in.shell_of(self._checkpoint))
+
+
+def why_transformers(model: LoadedModel, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> str | None:
+    """Names what in this call of `generate` only transformers can do, if anything."""
+    checkpoint, main = model.description.checkpoint, model.signature.inputs[0]
+    assert checkpoint
+    if names := settings.unhandled(checkpoint, options):
+        return f"The option `{names[0]}`" + ("" if names[0] in options else " of the checkpoint")
+    if isinstance(options.get("language"), list | tuple) or isinstance(options.get("temperature"), list | tuple):
+        return "A list of languages or temperatures"
+    chosen = settings.settings_for(checkpoint, options)
+    if not chosen.is_for_speech:
+        if chosen.language or chosen.task:
+            raise UsageError("`language` and `task` apply only to a speech model.\nLeave them out.")
+        return f"A {checkpoint.class_name}" if checkpoint.has_own_generate else None
+    if chosen.language and speech.language_token(chosen) is None:
+        return f"The language {chosen.language!r}, which is not a code of the model's such as 'en',"
+    if getattr(tensors.get(main.name), "shape", main.shape)[-1] != main.shape[-1]:
+        return f"Sound that has more or fewer than {main.shape[-1]} frames"
+    return "`decoder_input_ids`" if tensors.get("decoder_input_ids") is not None else None
 
 
 def wrap(loaded: LoadedModel) -> CompiledModel:

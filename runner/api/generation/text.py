@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from runner.api.generation.model import GeneratingModel
+from runner.api.generation.model import GeneratingModel, why_transformers
 from runner.api.models import compile_or_load
 from runner.builder.prebuilt import Prebuilt
 from runner.core import spans, toolchain
@@ -89,7 +89,7 @@ def generate(options: Options, on_text: Callable[[str], None]) -> TextGeneration
             pieces.append(text)
             on_text(text)
 
-    streams = model.why_transformers(inputs, settings) is None
+    streams = why_transformers(loaded, inputs, settings) is None
     streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
     watch.start()
     with hub.quiet(transformers):

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import runner
+from runner.api.generation.model import why_transformers
 from runner.core.interface import tensorfile
 from runner.graph.ops import cache as cache_ops
 from runner.runtime.generation import decoder
@@ -61,7 +62,7 @@ def test_options_mean_what_they_do_in_transformers(built):
         {"max_new_tokens": 6, "begin_suppress_tokens": usual[:, 0].tolist()},
         {"max_new_tokens": 6, "do_sample": True, "top_k": 1},
     ]:
-        assert fast.why_transformers(inputs, options) is None
+        assert why_transformers(fast._loaded, inputs, options) is None
         assert_same(model, fast, inputs, **options)
     with pytest.warns(UserWarning, match="max_length"):
         assert_same(model, fast, {"input_ids": inputs["input_ids"]})
@@ -128,7 +129,7 @@ def test_speech_is_prompted_as_in_transformers(built):
     inputs = {"input_features": torch.randn(3, 8, 100) * 3}
     end = int(model.generate(**inputs, max_new_tokens=9)[0, 4])
     for options in [{}, {"language": "de"}, {"task": "translate"}, {"eos_token_id": end, "pad_token_id": end}]:
-        assert fast.why_transformers(inputs, options) is None
+        assert why_transformers(fast._loaded, inputs, options) is None
         assert_same(model, fast, inputs, max_new_tokens=9, **options)
     assert_same(model, fast, inputs, max_new_tokens=5, language="french", num_beams=2)
     assert fast.max_length == 48
