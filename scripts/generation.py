@@ -73,14 +73,16 @@ def against_llama_cpp(fast: Any, ids: torch.Tensor, bench: llama_cpp.Bench, dtyp
         (*prompt, *bench.best_settings(prompt, repetitions)),
         (*short[:-1], str(NEW), *bench.best_settings(short, repetitions)),
     )
-    ours, theirs, shares = collections.defaultdict(timer.Rounds), collections.defaultdict(timer.Rounds), list[float]()
+    ours, theirs = (collections.defaultdict[int, timer.Rounds](list) for _ in range(2))
+    shares = []
     our_seconds(fast, ids)
     for _ in range(5):
-        bandwidth = 1e9 * peaks.measure(fast._loaded.settings, "float32").bandwidth_gb_per_s
+        gb_per_s = peaks.measure(fast._loaded.settings, "float32").bandwidth_gb_per_s
+        assert gb_per_s
         for part, samples in enumerate(zip(*(our_seconds(fast, ids) for _ in range(repetitions)), strict=True)):
             ours[part].append([*samples])
             theirs[part].append(bench.seconds(works[part], repetitions))
-        shares.append(NEW * fast._loaded.description.step_bytes / statistics.median(ours[1][-1]) / bandwidth)
+        shares.append(NEW * fast._loaded.description.step_bytes / statistics.median(ours[1][-1]) / 1e9 / gb_per_s)
     speedups, share = [Speedup.of(ours[part], theirs[part]) for part in ours], statistics.median(shares)
     rows = [(dtype, OURS, f"llama.cpp {llama_cpp.FORMATS[dtype]}", "speed-up", "its flags")]
     for part, (title, count) in enumerate({"prompt tokens/s": PROMPT, "new tokens/s": NEW}.items()):
@@ -136,7 +138,7 @@ def transcription(fast: Any, folder: str, dtype: str) -> dict[str, Callable[[], 
     }
 
 
-def encoder_decoder(name: str, calls_of: Callable[..., timer.Engines], folder: Path) -> Iterator[bool]:
+def encoder_decoder(name: str, calls_of: Callable[..., dict[str, Callable[[], Any]]], folder: Path) -> Iterator[bool]:
     converted = ctranslate2.converters.TransformersConverter(name).convert(str(folder / "converted"))
     for dtype in ("float32", "int8"):
         calls = calls_of(runner.compile(name, task="generate", dtype=dtype), converted, dtype)

@@ -19,7 +19,7 @@ from runner.graph.dimensions import require_matching_lengths
 from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
 from runner.graph.nodes import ASSERTION, mark_constancy, value
 from runner.graph.ops import cache
-from runner.graph.passes import assertions, branches, decompositions, refusals
+from runner.graph.passes import assertions, branches, broadcasts, decompositions, refusals
 from runner.graph.rounding import RandomRounding
 from runner.graph.running_time import seconds_to_verify
 
@@ -98,6 +98,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
         if node.op == "placeholder":
             node.meta["constant"] = node.name in weights
     cache.expand(graph)
+    broadcasts.make_static(graph)
     return Decomposed(graph, weights)
 
 
