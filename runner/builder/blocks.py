@@ -29,8 +29,8 @@ from runner.runtime.verify.reference import Reference
 if TYPE_CHECKING:
     from runner.frontend.generation.capture import GenerationProgram
 
-# int4 is rounded to suit this many sequences of this many tokens, which the original samples.
-_CALIBRATION = (32, 64)
+# Weights are rounded to suit this many sequences of this many tokens, which the original samples.
+_CALIBRATION = {"int4": (32, 64), "int8": (32, 8)}
 
 
 class _InBlocks(GraphUnit):
@@ -98,9 +98,10 @@ class BlockGenerationUnit(GenerationUnit, _InBlocks):
         if self._scheme.weights:
             return
         graphs, samples = self._functions(()), None
-        if self.dtype == "int4" and not self.program.original.source_names:
+        if not self.program.original.source_names:
             with spans.step("Sampling text to calibrate on"):
-                batch, length = _CALIBRATION[0], min(_CALIBRATION[1], self.program.checkpoint.max_length)
+                batch, length = _CALIBRATION[self.dtype]
+                length = min(length, self.program.checkpoint.max_length)
                 samples = self.prefill_inputs(self.sampled(batch, length, self._options.seed + 1))
         with spans.step("Quantizing the weights"):
             for name, graph in graphs.items():

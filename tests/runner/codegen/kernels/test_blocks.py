@@ -131,3 +131,10 @@ def test_samples_make_int4_closer_on_inputs_like_them():
     weight, mixing = torch.randn(50, 192), torch.randn(192, 192) * torch.arange(1, 193)[:, None] ** -1.0
     samples, x = torch.randn(2, 1000, 192) @ mixing
     assert error_of(weight, x, 4, samples) < 0.6 * (rounded := error_of(weight, x, 4)) and rounded < 0.11
+
+
+def test_int8_is_rounded_to_suit_a_token_that_is_far_larger_than_the_rest():
+    weight, samples, first = torch.randn(500, 192), torch.randn(200, 192), torch.zeros(1, 192)
+    assert torch.equal(quantize(weight, 8, samples).codes, quantize(weight, 8).codes)
+    first[0, 70] = 5000
+    assert error_of(weight, first, 8, torch.cat([first, samples])) < error_of(weight, first, 8) / 3
