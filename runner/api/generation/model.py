@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 from collections.abc import Mapping
@@ -25,7 +26,10 @@ class GeneratingModel(CompiledModel):
 
     Attributes:
         max_length: A prompt and its continuation may have this many tokens together.
+        device: Tokens are chosen on the host, so this is "cpu" wherever the model runs.
     """
+
+    device = "cpu"
 
     def __init__(self, loaded: LoadedModel) -> None:
         super().__init__(loaded)
@@ -33,6 +37,11 @@ class GeneratingModel(CompiledModel):
         self._checkpoint, self._encoder = loaded.description.checkpoint, loaded.signature.functions.get(ENCODE)
         self._main = loaded.signature.inputs[0].name
         self.max_length: int = self._checkpoint.max_length
+
+    @property
+    def config(self) -> Any:
+        """Returns the checkpoint's configuration, which needs transformers. Changing it does not change the model."""
+        return copy.deepcopy(self._stand_in.config)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns an object whose `logits` are those of every position, as the original's `forward` does."""
@@ -62,6 +71,8 @@ class GeneratingModel(CompiledModel):
             raise UsageError(f"The argument `{self._main}` is given twice: by position and by keyword.")
         names = [self._main, checks.MASK, *["decoder_input_ids"] * bool(self._encoder)]
         tensors = {name: options.pop(name) for name in names if name in options}
+        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+            raise UsageError("A streamer must have the methods `put` and `end`, as transformers' TextStreamer does.")
         if reason := why_transformers(self._loaded, tensors, options):
             return self._with_transformers(reason, tensors, options | ({"streamer": streamer} if streamer else {}))
         arrays, chosen = checks.checked(self._loaded, tensors), settings.settings_for(self._checkpoint, options)
@@ -84,6 +95,10 @@ class GeneratingModel(CompiledModel):
             raise UsageError(f"{reason} needs transformers and torch.\nInstall them, or do without it.")
         from runner.api.generation import stand_in
 
+        if isinstance(count := options.get("max_new_tokens"), int):  # Else the error would come after all the work.
+            prompt = 1 if self._encoder else checks.as_array(self._main, tensors.get(self._main)).shape[1]
+            if prompt + count > self.max_length:
+                raise settings.too_long(prompt + count, self.max_length)
         return stand_in.generate(self._stand_in, tensors, options, wants_numpy=not any(map(is_torch, tensors.values())))
 
     @functools.cached_property

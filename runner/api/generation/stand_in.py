@@ -26,6 +26,9 @@ from runner.runtime.generation import settings
 from runner.runtime.generation.decoder import ENCODE, Decoder, encode
 from runner.runtime.loaded import LoadedModel
 
+# transformers hands these on to `forward`, where they mean nothing. A tokenizer comes with `stop_strings`.
+_IGNORED = ("return_dict", "tokenizer")
+
 
 def shell_of(checkpoint: Checkpoint) -> Any:
     """Builds the checkpoint's class on the meta device."""
@@ -146,7 +149,7 @@ def _array(name: str, value: Any) -> Any:
 
 
 def _refuse(rest: Mapping[str, Any]) -> None:
-    if names := [name for name, x in rest.items() if x is not None and x is not False and name != "return_dict"]:
+    if names := [name for name, x in rest.items() if x is not None and x is not False and name not in _IGNORED]:
         raise UsageError(f"A model that is compiled for generation cannot take `{names[0]}`.\nLeave it out.")
 
 

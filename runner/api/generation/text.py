@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import secrets
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.api.generation.model import GeneratingModel, why_transformers
 from runner.api.models import compile_or_load
 from runner.builder.prebuilt import Prebuilt
 from runner.core import spans, toolchain
-from runner.core.options.table import Options
+from runner.core.options.table import FLAGS, Options
 from runner.errors import RunnerError, UsageError, import_extra, summarize
 from runner.frontend import hub
 from runner.frontend.arguments import Arguments
@@ -63,14 +64,15 @@ def generate(options: Options, on_text: Callable[[str], None]) -> TextGeneration
     transformers = import_extra("transformers", "hub", "generate")
     is_built = bool(Prebuilt.find(options.ckpt, Arguments(), options))
     prepared = None if is_built else _prepare(transformers, options.ckpt, options)  # Bad input shows before the build.
-    loaded = compile_or_load(options.ckpt, Arguments(), options).model
+    # The seed is for sampling. As an option of the build, each new one would have the model verified again.
+    unseeded = replace(options, seed=FLAGS["seed"].default, given=options.given - {"seed"})
+    loaded = compile_or_load(options.ckpt, Arguments(), unseeded).model
     if not (checkpoint := loaded.description.checkpoint):
         raise UsageError(f"{options.ckpt} was not compiled for generation.\nCompile it again with --task generate.")
     tokenizer, inputs = prepared or _prepare(transformers, checkpoint.name, options)
     if (main := loaded.signature.inputs[0].name) not in inputs:
-        raise UsageError(
-            f"{options.ckpt} takes `{main}`.\nGive {'--prompt' if options.audio else '--audio'} if that makes it."
-        )
+        kind, remedy = ("sound", "--prompt TEXT") if options.audio else ("text", "--audio FILE for a speech model")
+        raise UsageError(f"{options.ckpt} does not take {kind}. Its input is `{main}`.\nGive {remedy}.")
 
     model, is_decoder_only = GeneratingModel(loaded), "decoder_input_ids" not in dict(loaded.signature.arguments)
     prompt_tokens = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
@@ -94,11 +96,11 @@ def generate(options: Options, on_text: Callable[[str], None]) -> TextGeneration
     watch.start()
     with hub.quiet(transformers):
         tokens = model.generate(**inputs, **settings, streamer=streamer)[0]
-    total_ms = watch.elapsed_ms()
-    if not streams:
-        tokens = tokens[prompt_tokens if is_decoder_only else 0 :]
-        pieces.append(tokenizer.decode(tokens, skip_special_tokens=True))
-        on_text(pieces[0])
+        total_ms = watch.elapsed_ms()
+        if not streams:
+            tokens = tokens[prompt_tokens if is_decoder_only else 0 :]
+            pieces.append(tokenizer.decode(tokens, skip_special_tokens=True))
+            on_text(pieces[0])
     bandwidth, step_bytes = _memory_gb_per_s(loaded), loaded.description.step_bytes
     return TextGeneration(
         model=options.ckpt,
@@ -125,7 +127,7 @@ def _sampling(options: Options) -> dict[str, Any]:
     settings = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     if settings.keys() & {"temperature", "top_k", "top_p"}:
         settings["do_sample"] = options.temperature != 0
-    return settings | {"seed": options.seed}
+    return settings | {"seed": options.seed if "seed" in options.given else secrets.randbits(63)}
 
 
 def _prepare(transformers: Any, model_name: str, options: Options) -> tuple[Any, dict[str, Any]]:
@@ -141,7 +143,7 @@ def _prepare(transformers: Any, model_name: str, options: Options) -> tuple[Any,
         with _reading(f"the feature extractor of {name!r}", "--audio needs a speech model."), hub.quiet(transformers):
             extractor = transformers.AutoFeatureExtractor.from_pretrained(name, **settings)
         return tokenizer, _features(extractor, options.audio)
-    with _reading("the prompt", "Check that it is valid text."):
+    with _reading("the prompt", "Check that it is valid UTF-8."), hub.quiet(transformers):
         if options.chat and tokenizer.chat_template:
             chat = [{"role": "user", "content": options.prompt}]
             encoded = tokenizer.apply_chat_template(
@@ -160,7 +162,10 @@ def _features(extractor: Any, path: str) -> dict[str, Any]:
         _reading(f"the sound file {path!r}", "Give a WAV, FLAC, Ogg or MP3 file."),
         open(os.path.expanduser(path), "rb") as file,
     ):
-        samples, rate = soundfile.read(file, dtype="float32", always_2d=True)
+        try:
+            samples, rate = soundfile.read(file, dtype="float32", always_2d=True)
+        except soundfile.LibsndfileError as error:  # Its message would show the file object.
+            raise ValueError(error.error_string) from error
     if not samples.size:
         raise UsageError(f"The file {path!r} holds no sound.")
     mono = soxr.resample(samples.mean(1), rate, extractor.sampling_rate)

@@ -42,7 +42,9 @@ class Options(TankOptions):
     batch_size: int | None = flag(
         None, integer(1, 2**20), "cut or repeat the inputs to this size along their first axis", MODEL, metavar="N",
         aliases=("batchsize", "batch_sizes"), words=r"[0-9, ]+")
-    seed: int = flag(42, integer(0, 2**63 - 1), "the seed of generated inputs and random weights", MODEL, metavar="N")
+    seed: int = flag(
+        42, integer(0, 2**63 - 1), "the seed of generated inputs and random weights, and if given of sampled text",
+        MODEL, metavar="N")
     dynamic: bool = flag(False, boolean, "compile once for every batch size and sequence length", MODEL, keyed=True)
     task: str = flag(
         "forward", parsers.task, "what to compile: one forward call, or generate for a transformers model's generate",

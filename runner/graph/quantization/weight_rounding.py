@@ -51,10 +51,10 @@ def _samples_to_suit(inputs: torch.Tensor, bits: int) -> torch.Tensor | None:
     """Returns the samples for GPTQ's method, or None if the weight is better rounded to the nearest codes."""
     if not inputs.isfinite().all():
         return None
-    norms = inputs.norm(dim=1, keepdim=True)
+    norms: torch.Tensor = inputs.norm(dim=1, keepdim=True)
     if bits == 8:
         return inputs if norms.max() > _LARGEST_SAMPLE * norms.median() else None
-    return inputs * (_LARGEST_SAMPLE * norms.median() / norms).nan_to_num(1).clamp_max(1)
+    return inputs * (norms.median() * _LARGEST_SAMPLE / norms).nan_to_num(1).clamp_max(1)
 
 
 def _rounded(weight: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:

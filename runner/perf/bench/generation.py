@@ -11,6 +11,7 @@ from typing import Any
 
 from runner.core.interface.arrays import Array
 from runner.core.options.table import Options
+from runner.errors import warn
 from runner.runtime.generation import loop, settings
 from runner.runtime.generation.decoder import ENCODE, Functions
 from runner.runtime.loaded import LoadedModel
@@ -57,6 +58,8 @@ def request(model: LoadedModel, inputs: Sequence[Array], options: Options) -> tu
     prompt = _DECODER_PROMPT if ENCODE in model.signature.functions else tensors["input_ids"].shape[1]
     tensors.pop("decoder_input_ids", None)
     count = options.max_new_tokens or max(1, min(_USUAL_NEW_TOKENS, model.description.checkpoint.max_length - prompt))
+    if not options.max_new_tokens and count < _USUAL_NEW_TOKENS:
+        warn(f"Only {count} new tokens are timed, because the model's max_length leaves no room for more.")
     return tensors, {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "num_beams": 1}
 
 

@@ -73,6 +73,10 @@ def test_transformers_own_search_runs_over_the_steps(built):
     inputs, processor = prompts(8), transformers.SequenceBiasLogitsProcessor([[[9], 4.0]])
     assert_same(model, fast, inputs, max_new_tokens=9, logits_processor=[processor])
     assert_same(model, fast, inputs, max_new_tokens=30, prompt_lookup_num_tokens=3)
+    tokenizer = decoders.tokenizer()
+    stop = tokenizer.decode(model.generate(**inputs, max_new_tokens=3)[0, -2:])
+    assert_same(model, fast, inputs, max_new_tokens=9, stop_strings=[stop], tokenizer=tokenizer)
+    assert fast.config.vocab_size == decoders.VOCABULARY and torch.device(fast.device) == model.device
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     ours, theirs = (own.generate(**inputs, **options) for own in (fast, model))
     assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
@@ -142,6 +146,8 @@ def test_what_cannot_be_done_is_an_error(built, monkeypatch):
         "would have 1005 tokens.*max_length of 1000": lambda: fast.generate(ids, max_new_tokens=1000),
         "would have 1001 tokens": lambda: fast(ids[:, :1].repeat(1, 1001)),
         "compiled with a max_length": lambda: fast.generate(ids.repeat(1, 200), max_new_tokens=3, num_beams=2),
+        "would have 2005 tokens": lambda: fast.generate(ids, max_new_tokens=2000, num_beams=2),
+        "`put` and `end`": lambda: fast.generate(ids, streamer=print),
         "holds the index 97": lambda: fast.generate(torch.full_like(ids, 97)),
         "must hold integers": lambda: fast.generate(ids.float()),
         "not be empty": lambda: fast.generate(ids[:, :0]),

@@ -34,7 +34,8 @@ def test_the_command_streams_the_answer_to_a_chat_and_reports_its_speed(capfd):
     out, err = capfd.readouterr()
     assert out == continuation(model, "uhi therea", max_new_tokens=12) + "\n"
     assert all(label in err for label in ("first token", "tokens a second", "memory limit"))
-    status, result, _ = tankrun(capfd, *words, "--no-chat")
+    status, result, err = tankrun(capfd, *words, "--no-chat", "--seed", 7)
+    assert "Verifying" not in err
     assert (status, result["cache"], result["prompt_tokens"], result["verified"]) == (0, "hit", 8, True)
     assert result["text"] == continuation(model, "hi there", max_new_tokens=12)
     assert result["first_token_ms"] > 0 and result["memory_limit_tokens_per_s"] > result["tokens_per_s"] > 0
@@ -54,7 +55,8 @@ def test_sampling_flags_reach_a_bundle(built, capfd):
 
     greedy, hot = continuation(model, "uhelloa", max_new_tokens=20), ("--temperature", 3)
     assert text() == text("--temperature", 0) == text(*hot, "--top-k", 1) == text(*hot, "--top-p", 0.001) == greedy
-    assert greedy != text(*hot) == text(*hot) != text(*hot, "--seed", 1)
+    assert greedy != text(*hot, "--seed", 1) == text(*hot, "--seed", 1) != text(*hot, "--seed", 2)
+    assert text(*hot) != text(*hot)
     penalized = continuation(model, "uhelloa", max_new_tokens=20, repetition_penalty=2.0)
     assert text("--repetition-penalty", 2) == penalized != greedy
     status, _, err = tankrun(capfd, "generate", "--ckpt", path, "--prompt", "hello", "--tokenizer", "nothing/../here")
@@ -75,7 +77,7 @@ def test_a_sound_file_is_transcribed(built, capfd):
         assert (status, result.get("text")) == (0, decoders.tokenizer().decode(expected, skip_special_tokens=True)), err
     Path("notes.wav").write_text("This is no sound.")
     for flags, message in {
-        ("--audio", "notes.wav"): "Cannot read the sound file",
+        ("--audio", "notes.wav"): "Cannot read the sound file 'notes.wav': ValueError: Format not recognised",
         ("--prompt", "hi"): "--audio",
     }.items():
         status, _, err = tankrun(capfd, *words, *flags)
