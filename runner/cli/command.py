@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,8 @@ class Command:
     """This returns the files that the command's own arguments make it write, keyed by flag."""
     also: tuple[str, ...] = ()
     """These flags apply too, although they belong to other groups."""
+    rare: Container[str] = ()
+    """Only --help-all lists these flags."""
     default_device: Callable[[], str] = lambda: "cpu"
     implied: Callable[[Mapping[str, Occurrences]], Mapping[str, Occurrences]] = lambda given: {}
     """This returns more flags that follow from those that were given, before any are checked against each other."""
@@ -49,7 +51,7 @@ class Command:
 
 
 def add_model(parser: argparse.ArgumentParser, count: str = "?") -> None:
-    meaning = "a catalogue's name, a hub id, a model's file or folder, a bundle, or a tank entry's name or id"
+    meaning = "a catalogue's name, a hub id, a model's file or folder, a bundle, or a tank entry"
     parser.add_argument("MODEL", nargs=count, help=meaning)
 
 

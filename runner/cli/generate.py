@@ -25,6 +25,8 @@ _FOR_TEXT = {"audio", "language", "chat", "tokenizer", "max_new_tokens", "max_le
 _FOR_TEXT |= {"temperature", "top_k", "top_p", "repetition_penalty"}
 _FOR_IMAGES = {"negative_prompt", "num_inference_steps", "height", "width", "guidance_scale", "output_file"}
 _FOR_IMAGES |= {"disable_bf16", "disable_quant", "num_iterations"}
+_RARE = {"tokenizer", "repetition_penalty", "negative_prompt", "guidance_scale", "disable_bf16", "disable_quant"}
+_RARE |= {"task", "ablate", "num_iterations"}
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,6 +117,7 @@ COMMAND = Command(
     run=_run,
     operands="--prompt TEXT",
     also=("task", "max_length", "seed", "trust_remote_code", "ablate", "num_iterations"),
+    rare=_RARE,
     implied=_implied,
     default_device=lambda: "cpu" if backends.why_no_device("cuda", None) else "cuda",
     writes=lambda args: {"--output-file": getattr(args, "output_file", [FLAGS["output_file"].default])[-1]},

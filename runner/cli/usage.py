@@ -51,4 +51,6 @@ def parser_for(name: str, command: Command, *, shows_all: bool) -> argparse.Argu
 
 def _is_everyday(flag: Flag, command: Command) -> bool:
     """Tells whether the short help lists a flag. It lists every flag of a command that has only one group."""
+    if flag.name in command.rare:
+        return False
     return flag.name in (*_EVERYDAY, *command.also) or flag.group in _EVERYDAY_GROUPS or command.groups == (flag.group,)

@@ -138,17 +138,17 @@ class _UndoLog(TorchFunctionMode):
         self._alive: list[torch.Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if (
-            args
-            and type(x := args[0]) is torch.Tensor
-            and _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
-            and x.is_cpu
-        ):
+        if args and _IN_PLACE.fullmatch(getattr(func, "__name__", "")) and _is_real(x := args[0]):
             with torch._C.DisableTorchFunction():
                 memory = memory_of(x)
             self._alive.append(x)
             self.saved.append((memory, memory.copy()))
         return func(*args, **kwargs or {})
+
+
+def _is_real(x: object) -> bool:
+    """Tells whether it is a plain tensor in the host's memory. Those inside `vmap` look plain, and have no memory."""
+    return type(x) is torch.Tensor and x.is_cpu and torch._C._has_storage(x)
 
 
 def _written_by(node: Node) -> list[Node]:

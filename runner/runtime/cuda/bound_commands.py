@@ -21,7 +21,7 @@ Address = tuple[int | None, int]
 
 
 @dataclass(frozen=True)
-class Function:
+class LoadedKernel:
     handle: Handle
     may_start_early: bool
 
@@ -51,7 +51,7 @@ class BoundCommands:
             self.results.append((self._blocks.index(result.place.buffer), start, start + numbers[result.size], shape))
 
     def bind(
-        self, functions: Sequence[Function], weights: Mapping[str, int], scratch: int, capture_stream: Handle
+        self, functions: Sequence[LoadedKernel], weights: Mapping[str, int], scratch: int, capture_stream: Handle
     ) -> None:
         """Resolves the addresses of weights and scratch. `capture_stream` must be free for capturing graphs later."""
 
@@ -92,7 +92,7 @@ class BoundCommands:
         extents = command.grid if isinstance(command, KernelLaunch) else [command.size]
         return not all(self._numbers[n] for n in extents)
 
-    def _step(self, command: Command, places: Sequence[Address], functions: Sequence[Function]) -> Step:
+    def _step(self, command: Command, places: Sequence[Address], functions: Sequence[LoadedKernel]) -> Step:
         if isinstance(command, KernelLaunch):
             return self._launch_step(command, places, functions[command.kernel])
         size = self._numbers[command.size]
@@ -102,7 +102,7 @@ class BoundCommands:
         pattern, bits = self._numbers[command.pattern] % (1 << command.bits), command.bits
         return lambda addresses, stream: driver.fill(_at(places[0], addresses), pattern, bits, size, stream)
 
-    def _launch_step(self, command: KernelLaunch, places: Sequence[Address], function: Function) -> Step:
+    def _launch_step(self, command: KernelLaunch, places: Sequence[Address], function: LoadedKernel) -> Step:
         kernel = self._commands.kernels[command.kernel]
         launch = driver.Launcher(
             function.handle,

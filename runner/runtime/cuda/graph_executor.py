@@ -16,7 +16,7 @@ from runner.core.interface.dtypes import name_of
 from runner.core.targets import cuda
 from runner.core.targets.gpu import NoDeviceError
 from runner.runtime.cuda import driver
-from runner.runtime.cuda.bound_commands import BoundCommands, Function
+from runner.runtime.cuda.bound_commands import BoundCommands, LoadedKernel
 from runner.runtime.cuda.commands import Commands
 from runner.runtime.cuda.driver import Arena, Handle, offsets_of
 
@@ -126,11 +126,11 @@ class CudaGraphExecutor:
             driver.call("cuEventSynchronize", self._done)
             arena.resize(size)
 
-    def _load(self, overlaps: bool) -> list[Function]:
+    def _load(self, overlaps: bool) -> list[LoadedKernel]:
         texts = self._commands.modules
         modules = [self._own(driver.create("cuModuleLoadData", ptx.encode()), "cuModuleUnload") for ptx in texts]
         return [
-            Function(
+            LoadedKernel(
                 driver.function_in(modules[kernel.module], kernel.name, kernel.shared_bytes),
                 may_start_early=overlaps and _WAITS_FOR_ITS_INPUTS in texts[kernel.module],
             )

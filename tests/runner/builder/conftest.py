@@ -11,11 +11,11 @@ def miscompile(monkeypatch):
     """Stands in for a fault in IREE: the ops that `is_hit` picks are lowered as negations."""
 
     def plant(is_hit):
-        def lower(graph, *arguments, **keywords):
-            graph = edit.copy(graph)
-            for node in filter(is_hit, graph.nodes):
+        def lower(graphs, *arguments, **keywords):
+            graphs = {name: edit.copy(graph) for name, graph in graphs.items()}
+            for node in (node for graph in graphs.values() for node in graph.nodes if is_hit(node)):
                 node.target, node.args, node.kwargs = aten.neg.default, node.args[:1], {}
-            return lowering.lower(graph, *arguments, **keywords)
+            return lowering.lower(graphs, *arguments, **keywords)
 
         monkeypatch.setattr(unit, "lower", lower)
 

@@ -224,4 +224,4 @@ def test_each_listing_makes_its_model_and_inputs_offline(name):
     with torch.device("meta"):
         model = source.load()
     assert type(model).__name__ == source.configuration["architectures"][0]
-    assert options.input_shape[0].name == model.main_input_name
+    assert model.can_generate() if options.generates else options.input_shape[0].name == model.main_input_name
