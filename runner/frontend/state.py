@@ -46,7 +46,7 @@ def watching(model: torch.nn.Module | None) -> Iterator[set[str]]:
         with undo:
             yield assigned
     finally:
-        for memory, content in reversed(undo.saved):
+        for _, memory, content in reversed(undo.saved.values()):
             memory[:] = content
     for name, new in model.named_buffers() if model is not None else ():
         if (old := before.get(name, new)) is not new and str((old.shape, old.dtype)) == str((new.shape, new.dtype)):
@@ -124,9 +124,8 @@ class _Substitution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         given, kwargs = tree_map_only(torch.Tensor, lambda x: self._stand_ins.get(id(x), x), (args, kwargs or {}))
         result = func(*given, **kwargs)
-        return (
-            args[0] if args and result is given[0] else result
-        )  # After `x += 1`, the model must still hold its own x.
+        # After `x += 1`, the model must still hold its own x.
+        return args[0] if args and result is given[0] else result
 
 
 class _UndoLog(TorchFunctionMode):
@@ -134,15 +133,15 @@ class _UndoLog(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.saved: list[tuple[Array, Array]] = []
-        self._alive: list[torch.Tensor] = []
+        self.saved: dict[tuple[int, int], tuple[torch.Tensor, Array, Array]] = {}
+        """Each address and length has the tensor that keeps that memory alive, the memory, and its first content."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if args and _IN_PLACE.fullmatch(getattr(func, "__name__", "")) and _is_real(x := args[0]):
             with torch._C.DisableTorchFunction():
                 memory = memory_of(x)
-            self._alive.append(x)
-            self.saved.append((memory, memory.copy()))
+            if (region := (memory.ctypes.data, len(memory))) not in self.saved:
+                self.saved[region] = x, memory, memory.copy()
         return func(*args, **kwargs or {})
 
 
