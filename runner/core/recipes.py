@@ -49,6 +49,7 @@ Optimization = Literal[
     "rotary",
     "batch_norm",
     "epilogues",
+    "elementwise",
     "winograd",
     "padding",
 ]
@@ -180,6 +181,7 @@ def _disabled(options: Options) -> tuple[Optimization, ...]:
         "rotary": is_unfused or options.backend != "cpu",
         "batch_norm": is_unfused,
         "epilogues": is_unfused,
+        "elementwise": is_unfused or options.backend != "cuda",
         "padding": options.skip_padding is False or options.backend != "cpu",
     }
     return tuple(name for name, is_off in switches.items() if is_off)

@@ -125,7 +125,8 @@ class SharedWithTorch(CopyTransfer):
 
 def dense(tensor: Any) -> Any:
     """Returns the torch tensor itself if IREE can use it in place, and otherwise a contiguous, aligned copy."""
-    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
     return tensor.clone(memory_format=sys.modules["torch"].contiguous_format)

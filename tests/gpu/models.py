@@ -89,6 +89,32 @@ def attentions():
     return model, inputs
 
 
+def between_kernels():
+    """Returns a model of views, concatenations, pads and arithmetic, which on cuda are elementwise kernels."""
+
+    def rotary(_, x, cos, sin):
+        real, imaginary = x.unflatten(-1, (-1, 2)).unbind(-1)
+        return x * cos + torch.stack([-imaginary, real], -1).flatten(-2) * sin
+
+    def gated(_, x):
+        gate, values = x.chunk(2, -1)
+        return F.silu(gate) * values
+
+    def shared(_, x):
+        y = x.tanh() + 1
+        return torch.cat([y.T * 2, y[1:, 2:].T.repeat(3, 1)[: y.shape[1]]], 1)
+
+    return side_by_side(
+        (Lambda(rotary), (2, 5, 3, 8), (5, 1, 8), (5, 1, 8)),
+        (Lambda(gated), (37, 2 * 70)),
+        (Lambda(shared), (6, 7)),
+        (Lambda(lambda _, x: F.pad(x.permute(0, 2, 3, 1), (0, 1, 2, -1, -1, 3), value=-2.5)), (2, 3, 9, 11)),
+        (Lambda(lambda _, x: F.pixel_shuffle(x, 2)[:, 1, ::3].reshape(6, 8, 1).clamp(-1, 0.5)), (2, 8, 4, 4)),
+        (Lambda(lambda _, x, y: torch.cat([x, y, x], 1)[:, 4].expand(3, 2, 5) / y[0, 0, 0]), (2, 3, 5), (2, 2, 5)),
+        (Lambda(lambda _, x: torch.cat([x[:, n : n + 2] * n for n in range(90)], 1)), (3, 91)),
+    )
+
+
 class Block(nn.Module):
     """Runs convolutions, and then a transformer layer over their pixels."""
 

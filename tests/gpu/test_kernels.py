@@ -42,6 +42,12 @@ def test_kernels(make, device):
             assert_close(ours, theirs.detach())
 
 
+@pytest.mark.cuda
+@pytest.mark.usefixtures("poisoned")
+def test_elementwise_kernels():
+    test_kernels(models.between_kernels, "cuda")
+
+
 @each_gpu
 @pytest.mark.thorough
 def test_one_build_serves_every_size(device):

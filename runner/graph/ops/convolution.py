@@ -45,6 +45,11 @@ def convolve(x: Node, weight: Node, window: Window, packing: Packing, *, pads_fi
     """Emits the convolution of a channels-last image with a weight in PyTorch's layout."""
     channels, (filters, group_channels, *_) = fixed(shape(x)[-1]), map(fixed, shape(weight))
     groups = channels // group_channels
+    if packing.width == 1 and groups == 1 and (extra := -channels % 4):
+        # Tensor cores are fed by asynchronous copies of several channels at once, which a pixel of 3 would misalign.
+        x = emit(aten.constant_pad_nd.default, x, [0, extra], 0.0)
+        weight = emit(aten.constant_pad_nd.default, weight, [0, 0, 0, 0, 0, extra], 0.0)
+        channels = group_channels = channels + extra
     if pads_first and any(window.padding):
         # Padding the image once keeps every bounds check out of the inner loop.
         vertical, horizontal = window.padding

@@ -79,7 +79,7 @@ class _EpilogueBuilder:
         if node.target is aten.reshape.default:
             self.names[node] = self.names[node.all_input_nodes[0]]
             return True
-        calls = _as_calls(node)
+        calls = as_calls(node)
         for function, *operands in calls:
             names = [self.epilogue.last if item is None else self._name(item, node) for item in operands]
             if None in names:
@@ -101,7 +101,7 @@ class _EpilogueBuilder:
         return name
 
 
-def _as_calls(node: Node) -> list[tuple[Any, ...]]:
+def as_calls(node: Node) -> list[tuple[Any, ...]]:
     """Returns an ATen op as calls of epilogue functions, or no calls. An argument of None means the previous call."""
     if node.target in _FUNCTIONS:
         return [(_FUNCTIONS[node.target], *node.args[:2])] if arguments(node).get("alpha", 1) == 1 else []

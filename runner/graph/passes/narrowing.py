@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -9,11 +10,14 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import cast, prune, replace, reshape
 from runner.graph.nodes import aten, is_constant, is_float32, operand, shape, value
+from runner.graph.ops.attention import Attention
 from runner.graph.ops.convolution import Convolution
+from runner.graph.ops.elementwise import Elementwise
 from runner.graph.ops.float8 import Float8Rows
 from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.linear import Linear
 from runner.graph.passes.views import before_reshapes
+from runner.graph.views import VIEW_OPS
 
 
 def between_kernels(graph: Graph, dtype: torch.dtype) -> None:
@@ -46,15 +50,28 @@ def _write_narrow(node: Node, dtype: torch.dtype) -> None:
     """Stores a result in 16 bits if only kernels read it or it is narrowed anyway, which halves its traffic."""
     views = [node]
     for view in views:
-        views += [user for user in view.users if user.target is aten.reshape.default]
+        views += [user for user in view.users if user.target in VIEW_OPS]
     readers = [user for view in views for user in view.users if user not in views]
     casts = [reader for reader in readers if _is_cast(reader) and value(reader).dtype == dtype]
-    if all(reader in casts or isinstance(reader.target, FusedOp) for reader in readers):
-        for view in views:
-            view.meta["val"] = value(view).to(dtype)
-            view.meta.pop("tensor_meta", None)
-        for needless in casts:
-            needless.replace_all_uses_with(operand(needless))
+    if not all(reader in casts or isinstance(reader.target, FusedOp) for reader in readers):
+        return
+    if isinstance(op := node.target, Elementwise):
+        # It may compute a mask or a table of angles, which need float32's range or precision.
+        is_exact = op.only_moves and all(value(source).dtype == dtype for source in node.all_input_nodes)
+        if not (is_exact or casts or any(source in views for reader in readers for source in _multiplied(reader))):
+            return
+    for view in views:
+        view.meta["val"] = value(view).to(dtype)
+        view.meta.pop("tensor_meta", None)
+    for needless in casts:
+        needless.replace_all_uses_with(operand(needless))
+
+
+def _multiplied(kernel: Node) -> Sequence[object]:
+    """Returns the operands that a kernel rounds to 16 bits or fewer for the tensor cores."""
+    if isinstance(kernel.target, Attention):
+        return kernel.args[:3]
+    return kernel.args[:1] if isinstance(kernel.target, Linear | Convolution | Float8Rows) else ()
 
 
 def _is_cast(node: Node) -> bool:

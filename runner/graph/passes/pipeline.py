@@ -18,6 +18,7 @@ from runner.graph.passes import (
     constants,
     convolutions,
     corrections,
+    elementwise,
     embeddings,
     empties,
     epilogues,
@@ -146,4 +147,6 @@ def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) ->
         views.simplify(graph)
         requantization.fuse(graph)
         blocks.fuse_norms(graph)
+    if recipe.has("elementwise"):
+        elementwise.fuse(graph)
     return algorithms

@@ -74,10 +74,10 @@ def run(call, heap):
             return scalar(size, np.int32, tl.int32)
         return argument
 
-    getattr(programs, launch.program)[tuple(call.grid)](*map(bound, launch.arguments().values()))
+    programs.BY_NAME[launch.program][tuple(call.grid)](*map(bound, launch.arguments().values()))
 
 
 mend_loops()
 mend_narrowing()
 patch_language_once()
-programs.gdc_wait = programs.gdc_launch_dependents = programs.prefetch = lambda *_: None
+programs.common.gdc_wait = programs.common.gdc_launch_dependents = programs.gemm.prefetch = lambda *_: None

@@ -12,8 +12,9 @@ import msgspec
 # fmt: off
 FUNCTIONS = (
     "add", "sub", "mul", "div", "at_least", "at_most", "leaky_relu", "erf", "tanh", "sigmoid", "gelu", "gelu_tanh",
+    "load", "where", "quotient", "remainder", "less", "not_less", "both",
 )
-"""An epilogue's steps name their functions by position in this list, since Triton's tuples cannot hold text."""
+"""Steps name their functions by position in this list, since Triton's tuples cannot hold text."""
 # fmt: on
 
 LAUNCH_COMMENT = "// tankrun: "

@@ -19,6 +19,7 @@ from runner.graph.ops.attention import FILL, Attention
 from runner.graph.ops.blocks import DequantizingLinear
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
+from runner.graph.ops.elementwise import COLUMN, INSIDE, ROW, Elementwise
 from runner.graph.ops.epilogue import RESULT, Epilogue
 from runner.graph.ops.float8 import Float8Linear, Float8Rows
 from runner.graph.ops.fused import FusedOp
@@ -89,16 +90,47 @@ def _attention(op: Attention, key: KernelKey, target: CudaTarget, knobs: Knobs) 
 def _layer_norm(op: LayerNorm, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
     x, *operands, out = (_ELEMENTS[dtype] for dtype in key.dtypes)
     block = min(_block(op.columns), 4096)
+    # Starting a thread block takes as long as it takes to normalise a short row.
+    height = knobs("tile_rows", max(1, min(1024 // block, _power_of_two(_assumed(op.rows)) // 256)), (1, 2, 4, 8))
     launch = Launch(
         "layer_norm",
         {"x": x, "operands": operands, "out": out},
-        _sizes(row_strides=_row_strides(op.epilogue)),
+        _sizes(rows=op.rows, row_strides=_row_strides(op.epilogue)),
         {"COLUMNS": op.columns, "EPSILON": op.epsilon, "CENTRED": op.is_centred}
-        | {"EPILOGUE": _encoded(op.epilogue), "BLOCK": block, "SPAN": block * _span(op.columns // block, 1, 32)},
+        | {"EPILOGUE": _encoded(op.epilogue), "HEIGHT": height, "BLOCK": block}
+        | {"SPAN": block * _span(op.columns // block, 1, 32)},
         key.is_aligned,
-        warps=knobs("warps", max(1, min(8, block // 256)), (1, 2, 4, 8)),
+        warps=knobs("warps", max(1, min(8, height * block // 256)), (1, 2, 4, 8)),
     )
-    return launch, op.rows
+    return launch, ceil_div(op.rows, height)
+
+
+def _elementwise(op: Elementwise, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
+    """Launches tiles that are long enough on both sides, since an operand may be contiguous along either."""
+    *operands, out = (_ELEMENTS[dtype] for dtype in key.dtypes)
+    rows, columns = (_power_of_two(_assumed(size)) for size in op.shape)
+    elements = min(2048, max(256, rows * columns // 512))
+    height = min(rows, elements // min(columns, 64))
+    width = min(columns, elements // height)
+    terms = [term for step in op.steps for term in step.arguments if not isinstance(term, str)]
+    literals = [*{repr(term): term for term in terms if isinstance(term, float)}.values()]
+    sizes = [*dict.fromkeys(term for term in terms if not isinstance(term, float))]
+    names = [ROW, COLUMN, INSIDE, *(f"operand{n}" for n in range(len(operands))), *map(repr, (*sizes, *literals))]
+    names += [f"step{n}" for n in range(len(op.steps))]
+    steps = [
+        [FUNCTIONS.index(step.function), *(names.index(str(term)) for term in (step.arguments * 3)[:3])]
+        for step in op.steps
+    ]
+    is_wide = not all(isinstance(size, int) and size < 2**30 for size in (op.size, *op.operand_sizes))
+    launch = Launch(
+        "elementwise",
+        {"operands": operands, "out": out},
+        _sizes(rows=op.rows, columns=op.columns, sizes=sizes),
+        {"LITERALS": literals, "STEPS": steps, "WIDE": is_wide, "HEIGHT": height, "WIDTH": width},
+        key.is_aligned,
+        warps=max(1, min(4, height * width // 256)),
+    )
+    return launch, ceil_div(op.rows, height) * ceil_div(op.columns, width)
 
 
 def _sliding_window(op: Depthwise | MaxPool, key: KernelKey, target: CudaTarget, knobs: Knobs) -> GridLaunch:
@@ -175,6 +207,7 @@ _LAUNCHERS: Mapping[type[FusedOp], Callable[[Any, KernelKey, CudaTarget, Knobs],
     Convolution: _gemm,
     Depthwise: _sliding_window,
     DequantizingLinear: _gemm,
+    Elementwise: _elementwise,
     Float8Linear: _gemm,
     Float8Rows: _float8_rows,
     LayerNorm: _layer_norm,
@@ -234,4 +267,8 @@ def _assumed(size: Size) -> int:
 
 def _block(size: int) -> int:
     """Returns the smallest power of two that holds the size and is large enough for `tl.dot`."""
-    return max(_SMALLEST_DOT, 1 << (size - 1).bit_length())
+    return max(_SMALLEST_DOT, _power_of_two(size))
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

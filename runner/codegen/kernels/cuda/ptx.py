@@ -65,7 +65,7 @@ def _source(launch: Launch) -> Any:
             attributes[path] = _DIVISIBLE_BY_16
         return "i32" if isinstance(value, Dynamic) else f"*{value.element}"
 
-    program, arguments = getattr(programs, launch.program), launch.arguments()
+    program, arguments = programs.BY_NAME[launch.program], launch.arguments()
     assert list(arguments) == program.arg_names
     signature = {name: declare((position,), value) for position, (name, value) in enumerate(arguments.items())}
     return ASTSource(program, signature, constants, attributes)
