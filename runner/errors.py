@@ -21,6 +21,10 @@ class UsageError(RunnerError):
     exit_status = 2
 
 
+class AssumptionError(UsageError):
+    """A call has a shape or a value that the build does not cover, although the original model may accept it."""
+
+
 class ModelError(RunnerError):
     """The model was found, but cannot be captured as a graph."""
 

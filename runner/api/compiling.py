@@ -7,9 +7,11 @@ from typing import Any
 
 from runner.api.generation.model import wrap
 from runner.api.models import compile_or_load
+from runner.api.variants import ModelWithVariants
 from runner.errors import UsageError
 from runner.frontend import resolve
 from runner.frontend.arguments import Arguments
+from runner.frontend.onnx.source import OnnxSource
 from runner.parser import options_from_keywords
 from runner.perf.bench import trace
 from runner.runtime.model import CompiledModel
@@ -49,5 +51,7 @@ def compile(
             from runner.api.dropin import objects
 
             return objects.compiled_copy(model, arguments, settings)
-        loaded = compile_or_load(model, arguments, settings).model
-        return model if isinstance(model, CompiledModel) else wrap(loaded)
+        result = compile_or_load(model, arguments, settings)
+        if result.job and isinstance(result.job.source, OnnxSource) and settings.dynamic and not dynamic_shapes:
+            return ModelWithVariants(result.model, result.job)
+        return model if isinstance(model, CompiledModel) else wrap(result.model)

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from runner.builder import keys
-from runner.builder.unit import GraphUnit, PackedWeights, RewrittenUnit
+from runner.builder.unit import GraphUnit, RewrittenUnit, linked
 from runner.core.interface.arrays import Array, Run, to_numpy
 from runner.core.interface.signature import Signature
 from runner.core.interface.sizes import Sizes, evaluate
@@ -100,17 +100,13 @@ class GenerationUnit(GraphUnit):
         parts = {
             name: self.rewrite_graph(graph, self._signature_of(name, graph), recipe) for name, graph in graphs.items()
         }
-        constants = linking.link({name: (part.graph, part.weights.tensors) for name, part in parts.items()})  # type: ignore[misc]
+        signature = replace(self.program.signature, functions={name: part.signature for name, part in parts.items()})
+        whole = linked(parts, signature)
         return replace(
-            parts[PREFILL],
-            identity="".join(part.identity for part in parts.values()),
-            signature=replace(self.program.signature, functions={name: part.signature for name, part in parts.items()}),
+            whole,
             work=UNKNOWN_WORK,
-            weights=PackedWeights(constants),
-            graph=None,
-            functions={name: part.graph for name, part in parts.items() if part.graph},
+            weights_digest=parts[PREFILL].weights_digest,
             step_bytes=_weight_bytes(parts[DECODE].nodes),
-            algorithms=[algorithm for part in parts.values() for algorithm in part.algorithms],
         )
 
     def run_graphs(self, recipe: Recipe, inputs: Sequence[Array]) -> list[Array]:

@@ -26,7 +26,7 @@ from runner.core.interface.arrays import Array
 from runner.core.interface.dtypes import DTYPES, numpy_dtype
 from runner.core.interface.signature import Signature
 from runner.core.targets import cuda
-from runner.errors import BuildError, DeviceBusyError, DeviceError, RunnerError, TrialError, UsageError
+from runner.errors import AssumptionError, BuildError, DeviceBusyError, DeviceError, RunnerError, TrialError, UsageError
 from runner.runtime import devices, transfers
 from runner.runtime.binding import iree
 from runner.runtime.devices import DeviceSettings
@@ -60,7 +60,10 @@ def run(
     folder: Path,
     traces: Path | None = None,
 ) -> list[list[Array]]:
-    """Returns the outputs for each test case. Any tensors that the program traces go into `traces` as ORDER_KEY.npy."""
+    """Returns the outputs for each test case. Any tensors that the program traces go into `traces` as ORDER_KEY.npy.
+
+    A case after the first has no outputs if its data gives sizes that the program refuses.
+    """
     files = [folder / f"case{number}.safetensors" for number in range(len(cases))]
     for file, (_, inputs) in zip(files, cases, strict=True):
         _save(file, inputs)
@@ -110,8 +113,14 @@ def _run_unprotected(request: _Request) -> str | None:
 def _run_all(request: _Request) -> None:
     on_trace = _trace_saver(Path(request.traces), request.settings) if request.traces else None
     session = Session(Path(request.program), Path(request.weights), request.signature, request.settings, on_trace)
-    for file in map(Path, request.files):
-        _save(file.with_suffix(_OUTPUTS), session.run(list(tensorfile.load(file).values())))
+    for number, file in enumerate(map(Path, request.files)):
+        try:
+            outputs = session.run(list(tensorfile.load(file).values()))
+        except AssumptionError:
+            if not (number and request.signature.host_code):
+                raise
+            outputs = []
+        _save(file.with_suffix(_OUTPUTS), outputs)
         file.unlink()
 
 

@@ -89,10 +89,11 @@ class Job:
 
     def source_key(self) -> Key | None:
         """Returns a key that needs no tracing, if the model's name or files settle what it is."""
-        is_named, store = self.arguments.is_empty and self.arguments.dynamic_shapes is None, self.lookup.store
+        store = self.lookup.store
         try:
-            identity = self.source.identity(store) if is_named else None
-            return keys.source_key(identity, self.options, store) if identity else None
+            if (call := keys.call_of(self.arguments)) is None or not (identity := self.source.identity(store)):
+                return None
+            return keys.source_key(identity | call, self.options, store)
         except OSError as error:
             raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
 

@@ -12,18 +12,22 @@ portable  a graph, a signature, weights and an example               MLIR for an
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from runner.codegen.iree_compile import is_dump
 from runner.core import fingerprints, toolchain
-from runner.core.interface.arrays import Array, as_bytes
-from runner.core.interface.signature import Signature
+from runner.core.interface.arrays import Array, as_bytes, is_tensor, to_numpy
+from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.options.table import FLAGS, Options
 from runner.core.recipes import Recipe
+from runner.frontend.arguments import Arguments
 from tank.documents import plain
 from tank.manifest import Key, digest_of_json
 from tank.store import Store
@@ -45,6 +49,22 @@ def source_key(identity: dict[str, Any], options: Options, store: Store) -> Key:
     }
     inputs |= {"ranges": store.hash(Path(options.quant_file)).sha256} if options.quant_file else {}
     return Key("source", {"model": identity, "inputs": inputs, "bounds": _bounds(options), **_request(options, store)})
+
+
+def call_of(arguments: Arguments) -> dict[str, Any] | None:
+    """Describes an example of plain tensors and its dynamic axes, for a source key. It returns None for any other."""
+    tensors = {**dict(enumerate(arguments.args)), **arguments.kwargs}
+    if not all(map(is_tensor, tensors.values())):
+        return None
+    try:
+        axes = json.dumps(arguments.dynamic_shapes)
+    except TypeError:  # It holds a `Dim`.
+        return None
+    if not tensors and arguments.dynamic_shapes is None:
+        return {}
+    specs = [str(TensorSpec.of(str(name), tensor)) for name, tensor in tensors.items()]
+    values = digest_of_arrays(np.ascontiguousarray(to_numpy(tensor)) for tensor in tensors.values())
+    return {"call": [*specs, axes, values]}
 
 
 def program_key(graph: str, signature: Signature, options: Options, store: Store) -> Key:

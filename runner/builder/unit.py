@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,14 +22,18 @@ from runner.core.targets.target import Target
 from runner.errors import BuildError, ModelError, summarize, warn
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.program import Program
+from runner.graph import linking
 from runner.graph.digest import graph_digest
 from runner.graph.dimensions import with_traced_sizes
 from runner.graph.float64 import in_float64
 from runner.graph.nodes import is_tensor, numel
+from runner.graph.ops import host
 from runner.graph.ops.fused import FusedOp
+from runner.graph.ops.recurrent import RECURRENCE
 from runner.graph.passes.constants import Constant
 from runner.graph.passes.convolutions import Algorithm
 from runner.graph.passes.decompose import Decomposed, decompose, weights_of
+from runner.graph.passes.decompositions.recurrent import is_recurrent
 from runner.graph.passes.pipeline import rewrite
 from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.devices import UNKNOWN_WORK
@@ -109,8 +114,9 @@ class CompilationUnit(Protocol):
 
 
 class GraphUnit:
-    def __init__(self, program: Program, dtype: str, *, is_tf32: bool = False) -> None:
-        self.program, self.dtype = program, dtype
+    def __init__(self, program: Program, dtype: str, *, is_tf32: bool = False, unrolls: bool = False) -> None:
+        """With `unrolls`, recurrent layers are written out step by step, which fixes their length."""
+        self.program, self.dtype, self._unrolls = program, dtype, unrolls
         # TF32 has as many mantissa bits as float16, and so is held to float16's error.
         self._precision = torch.float16 if is_tf32 and dtype == "float32" else getattr(torch, dtype)
         self._graphs: dict[tuple[str, ...], Decomposed] = {}
@@ -141,11 +147,21 @@ class GraphUnit:
 
     def rewrite(self, recipe: Recipe) -> RewrittenUnit:
         decomposed = self.decomposed(recipe)
-        return self.rewrite_graph(decomposed, with_traced_sizes(self.program.signature, decomposed.graph), recipe)
+        signature = with_traced_sizes(self.program.signature, decomposed.graph)
+        if not decomposed.stages:
+            return self.rewrite_graph(decomposed, signature, recipe)
+        code, stages = decomposed.stages
+        with host.small_sizes(True):
+            parts = {name: self.rewrite_graph(*stage, recipe) for name, stage in stages.items()}
+        ranges = {spec.name: spec.indexes for part in parts.values() for spec in part.signature.inputs if spec.indexes}
+        pairs = zip(signature.inputs, code.inputs.names, strict=True)
+        inputs = tuple(replace(spec, indexes=ranges.get(name)) for spec, name in pairs)
+        functions = {name: part.signature for name, part in parts.items()}
+        return linked(parts, replace(signature, inputs=inputs, stages=functions, host_code=code))
 
     def decomposed(self, recipe: Recipe) -> Decomposed:
         """Returns the graph that the recipe's passes start from."""
-        return self._decomposed(recipe.decomposed)
+        return self._decomposed(recipe.decomposed, unrolls=not (recipe.own_kernels and recipe.has("recurrence")))
 
     def run_graphs(self, recipe: Recipe, inputs: Sequence[Array]) -> list[Array]:
         """Runs in PyTorch what the recipe's passes start from."""
@@ -153,7 +169,17 @@ class GraphUnit:
 
     def graphs_run_by(self, recipe: Recipe, inputs: Sequence[Array]) -> list[tuple[Decomposed, Sequence[Array]]]:
         """Returns each graph that a call with these inputs runs, with the inputs that this graph gets."""
-        return [(self.decomposed(recipe), inputs)]
+        calls: dict[int, tuple[Decomposed, Sequence[Array]]] = {}
+
+        def note(graph: Decomposed, arrays: Sequence[Array]) -> list[Array]:
+            calls.setdefault(id(graph), (graph, arrays))
+            return graph.run(arrays)
+
+        if not (decomposed := self.decomposed(recipe)).stages:
+            return [(decomposed, inputs)]
+        with contextlib.suppress(RuntimeError, IndexError):
+            decomposed.in_stages(inputs, note)
+        return [*calls.values()]
 
     def reference_for(self, decomposed: Decomposed) -> Reference:
         """Returns the ways to run a graph, or a subgraph of it, in PyTorch."""
@@ -179,10 +205,27 @@ class GraphUnit:
     def rewrite_graph(self, decomposed: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
         return run_passes(decomposed, signature, recipe, self.program.dtype, getattr(torch, self.dtype))
 
-    def _decomposed(self, also: tuple[str, ...]) -> Decomposed:
+    def _decomposed(self, also: tuple[str, ...], *, unrolls: bool = False) -> Decomposed:
+        if (unrolls or self._unrolls) and is_recurrent(self.program.exported.graph):
+            also = (*also, str(RECURRENCE))
         if also not in self._graphs:
             self._graphs[also] = decompose(self.program.exported, is_training=self.program.is_training, also=also)
         return self._graphs[also]
+
+
+def linked(parts: Mapping[str, RewrittenUnit], signature: Signature) -> RewrittenUnit:
+    """Joins the parts into one program, which has a function for each and one copy of each weight."""
+    constants = linking.link({name: (part.graph, part.weights.tensors) for name, part in parts.items()})  # type: ignore[misc]
+    return replace(
+        next(iter(parts.values())),
+        identity="".join(part.identity for part in parts.values()),
+        signature=signature,
+        work=max(part.work for part in parts.values()),
+        weights=PackedWeights(constants),
+        graph=None,
+        functions={name: part.graph for name, part in parts.items() if part.graph},
+        algorithms=[algorithm for part in parts.values() for algorithm in part.algorithms],
+    )
 
 
 def run_passes(

@@ -13,17 +13,25 @@ from runner.core.options.table import EIGHT_BIT, Options
 from runner.errors import UsageError
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.program import Program
+from runner.graph.ops import host
 
 
 def unit_of(program: Program | MlirProgram, options: Options) -> CompilationUnit:
     if options.generates:
         return _generation_unit(program, options)
+    is_quantized = options.block_bits or options.dtype in EIGHT_BIT
+    if isinstance(program, Program) and is_quantized and host.is_staged(program.exported.graph):
+        raise UsageError(
+            f"A model whose sizes or control flow depend on its data cannot be built in {options.dtype}.\n"
+            "Use float16, or quantize its ONNX file with ONNX Runtime's tools."
+        )
     if isinstance(program, Program) and options.block_bits:
         return BlockUnit(program, options)
     if isinstance(program, Program) and options.dtype in EIGHT_BIT:
         return (Int8Unit if options.dtype == "int8" else Float8Unit)(program, options)
     if isinstance(program, Program):
-        return GraphUnit(program, options.dtype or name_of(program.dtype), is_tf32=options.enable_tf32)
+        dtype = options.dtype or name_of(program.dtype)
+        return GraphUnit(program, dtype, is_tf32=options.enable_tf32, unrolls=options.backend != "cpu")
     unit = MlirUnit(program)
     if options.dtype not in (None, unit.dtype):
         raise UsageError("The precision of an MLIR module cannot be changed.\nLeave out --dtype.")

@@ -92,9 +92,9 @@ class Verifier:
 
     def kl_divergence(self, outputs: Sequence[Sequence[Array]]) -> float | None:
         """Measures how far a language model's predictions are from the original's, given every test case's outputs."""
-        for comparator, (logits, *_) in zip(self._comparators, outputs, strict=True):
+        for comparator, own in zip(self._comparators, outputs, strict=True):
             if comparator.case == SAMPLED_TEXT:
-                return kl_divergence(comparator.expected[0], logits)
+                return kl_divergence(comparator.expected[0], own[0])
         return None
 
     def _random(self, signature: Signature) -> list[Comparator]:

@@ -19,6 +19,10 @@ _SCRIPT_LINE = re.compile(r"^\s*(\S.*)\n.*<--- HERE", re.MULTILINE)
 _THROUGH_DYNAMO = 'or use torch.compile(model, backend="tankrun"), which leaves such lines to Python.'
 
 
+def needs_values(error: Exception) -> bool:
+    return isinstance(error, _NEEDS_VALUES)
+
+
 def untraceable(error: Exception) -> ModelError:
     if lines := _SCRIPT_LINE.findall(str(error)):
         return _in_torchscript(lines[0], str(error).rpartition("<--- HERE")[2])

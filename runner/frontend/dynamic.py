@@ -36,6 +36,13 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class OpenAxis:
+    """Stands in `dynamic_shapes` for an axis that a file leaves open, though its graph may turn out to fix it."""
+
+    name: str | None
+
+
+@dataclass(frozen=True)
 class DynamicAxes:
     axes: tuple[Axis, ...]
 
@@ -45,17 +52,17 @@ class DynamicAxes:
             return cls(tuple(_automatic(signature.inputs, arguments.varying)) if automatic else ())
         return cls(tuple(_requested(arguments.dynamic_shapes, signature)))
 
-    def for_export(self, example: Sequence[Array]) -> tuple[list[Array], Any]:
-        """Returns the inputs to trace with, and torch.export's `dynamic_shapes` for them.
+    def for_export(self, example: Sequence[Array], *, keeps_ones: bool = False) -> tuple[list[Array], Any]:
+        """Returns the inputs to trace with, and the dynamic axes of each in the form that torch.export takes.
 
         Every axis is `Dim.AUTO`, so PyTorch records the model's constraints on it instead of raising on them.
         """
         shapes, hints = [list(array.shape) for array in example], [dict[int, Any]() for _ in example]
         for item in self.axes:
             hints[item.input][item.axis] = Dim.AUTO
-            if shapes[item.input][item.axis] < 2:
+            if shapes[item.input][item.axis] < 2 - keeps_ones:
                 shapes[item.input][item.axis] = min(_TRACED_IN_PLACE_OF_ONE, item.dimension.high or _UNBOUNDED)
-        return list(map(resized, example, shapes)), {"tensors": tuple(hints)} if self.axes else None
+        return list(map(resized, example, shapes)), tuple(hints)
 
     def constrain(self, tensors: Sequence[torch.Tensor]) -> None:
         """Tells the tracer each axis's bounds, and which sizes are equal or derived from others."""
@@ -146,8 +153,11 @@ def _leaves(tree: Tree, request: Any, path: str) -> Iterator[Any]:
 
 
 def _axis(position: int, axis: int, spec: TensorSpec, dim: Any) -> Axis:
+    if isinstance(dim, OpenAxis):
+        name = _identifier(dim.name) if dim.name else _name_for(spec, axis)
+        return Axis(position, axis, Dimension(name, min(1, int(spec.shape[axis]))), is_required=False)
     if isinstance(dim, str):
-        return Axis(position, axis, Dimension(_identifier(dim)))
+        return Axis(position, axis, Dimension(_identifier(dim), min(1, int(spec.shape[axis]))))
     if not isinstance(dim, Dim | type(Dim.AUTO)):
         raise UsageError(f"dynamic_shapes gives axis {axis} of `{spec.name}` as {dim!r}.\nUse a Dim, a name or None.")
     root = getattr(dim, "root", None)
@@ -155,7 +165,9 @@ def _axis(position: int, axis: int, spec: TensorSpec, dim: Any) -> Axis:
     high = int(dim.max) if dim.max is not None and dim.max < _UNBOUNDED else None
     is_required = getattr(dim, "type", None) != Dim.AUTO.type
     derivation = (_identifier(root.__name__), vars(dim)["fn"]) if root else None
-    return Axis(position, axis, Dimension(name, max(1, int(dim.min or 1)), high), is_required, derivation)
+    return Axis(
+        position, axis, Dimension(name, int(dim.min or min(1, spec.shape[axis])), high), is_required, derivation
+    )
 
 
 def _name_for(spec: TensorSpec, axis: int) -> str:

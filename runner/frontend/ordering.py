@@ -51,6 +51,7 @@ class _ReorderingTracer(Tracer):
 
     def __init__(self, tracer: Tracer, permutation: Permutation, *, moves_values: bool) -> None:
         super().__init__(tracer.original, tracer.arguments, tracer.axes, tracer.padding, tracer.kept.tensors)
+        self.found, self.takes_over_calls = tracer.found, tracer.takes_over_calls
         self.updates, self.permutation, self.moves_values = tracer.updates, permutation, moves_values
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:

@@ -23,6 +23,7 @@ from runner.frontend import examples, scripted, state
 from runner.frontend.arguments import Arguments
 from runner.frontend.batches import batched
 from runner.frontend.dynamic import DynamicAxes
+from runner.frontend.found_sizes import FoundSizes
 from runner.frontend.ordering import order_of
 from runner.frontend.padding import ZeroedPadding
 from runner.frontend.tracing import FlatModel, Tracer
@@ -60,8 +61,17 @@ class Program:
         return self.reference(inputs) if self.reference else self.flat.run(inputs, self.signature.inputs)
 
 
-def capture(model: Callable[..., Any], arguments: Arguments, options: Options, reference: Run | None = None) -> Program:
-    """Traces the model. If it is only a translation, `reference` runs the original and `arguments` are complete."""
+def capture(
+    model: Callable[..., Any],
+    arguments: Arguments,
+    options: Options,
+    reference: Run | None = None,
+    found: FoundSizes | None = None,
+) -> Program:
+    """Traces the model. If it is only a translation, `reference` runs the original and `arguments` are complete.
+
+    A translation also reports the sizes that depend on its data, in `found`.
+    """
     model = _on_cpu(scripted.as_traceable(model))
     if not reference and not arguments.give_inputs(options):
         arguments = replace(examples.arguments_for(model, options), dynamic_shapes=arguments.dynamic_shapes)
@@ -101,7 +111,7 @@ def capture(model: Callable[..., Any], arguments: Arguments, options: Options, r
         padding = ZeroedPadding.find(inputs, example, run)
         reference = reference and padding.around(reference)
 
-    tracer, start = Tracer(model, arguments, axes, padding), time.perf_counter()
+    tracer, start = Tracer(model, arguments, axes, padding, found=found), time.perf_counter()
     with spans.span("Tracing"):
         exported = tracer.trace(example, inputs)
         # Training is refused later. So is state in a model that may get several builds, which could not share it.

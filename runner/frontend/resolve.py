@@ -14,6 +14,7 @@ from runner.frontend import portable
 from runner.frontend.arguments import Arguments
 from runner.frontend.exported import ExportedSource
 from runner.frontend.hub import HUB_ID, HubSource
+from runner.frontend.onnx.source import from_hub
 from runner.frontend.python import PythonSource
 from runner.frontend.source import LiveSource, Source
 from tank import bundle
@@ -81,6 +82,8 @@ def resolve(model: Any, options: Options) -> Source:
     if options.pretrained:
         raise UsageError("The model is named twice: as MODEL, and by --pretrained.\nGive only one of them.")
     if (suffix := Path(name).suffix.lower()) in _FILE_SOURCES and not os.path.isdir(name):
+        if suffix == ".onnx" and _is_file_on_the_hub(name):
+            name = str(from_hub(name, offline=options.offline))
         if not os.path.isfile(name):
             raise UsageError(f"There is no file {name!r}.\nCheck the path.")
         _warn_of_building_flags(options)
@@ -90,6 +93,12 @@ def resolve(model: Any, options: Options) -> Source:
         source: Source = getattr(importlib.import_module(module), class_name)(Path(name))
         return source
     return _hub(name, options)
+
+
+def _is_file_on_the_hub(name: str) -> bool:
+    """Tells whether a name has the form OWNER/MODEL/FILE, and its first part is no local folder."""
+    parts = name.split("/")
+    return len(parts) > 2 and bool(HUB_ID.fullmatch("/".join(parts[:2]))) and not os.path.lexists(parts[0])
 
 
 def _live(model: Any, options: Options) -> Source:

@@ -14,17 +14,20 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from runner.core.interface.arrays import Array, to_numpy, to_torch
 from runner.core.interface.signature import TensorSpec
 from runner.core.interface.tree import Constructors, Tree, flatten, replace_tensors
-from runner.errors import ModelError, RunnerError, UsageError, summarize
+from runner.errors import RunnerError, UsageError, summarize
 from runner.frontend import advice, state, tf32
 from runner.frontend.arguments import Arguments
 from runner.frontend.dynamic import DynamicAxes
+from runner.frontend.found_sizes import FoundSizes
 from runner.frontend.padding import ZeroedPadding
-from runner.graph import nodes
+from runner.frontend.selecting import SelectingOnHost
+from runner.graph import dimensions, nodes
+from runner.graph.ops import host
+from runner.graph.passes import refusals
 
 
 @dataclass(frozen=True)
@@ -106,26 +109,73 @@ class Tracer(FlatModel):
         axes: DynamicAxes,
         padding: ZeroedPadding | None = None,
         kept: Mapping[str, torch.Tensor] | None = None,
+        found: FoundSizes | None = None,
     ) -> None:
+        """A model that is given `found` reports its own sizes there. Any other's are found through its calls."""
         super().__init__(model, arguments, padding=padding, kept=kept)
-        self.axes, self.notes = axes, _TraceNotes()
+        self.axes, self.notes, self.found = axes, _TraceNotes(), found or FoundSizes()
+        self.takes_over_calls, self._is_translation = False, found is not None
+        self._keeps_small_sizes = False
+        """Sizes of 0 and 1 are traced as larger ones, which serves more calls, unless the example is then ruled out."""
+
+    @property
+    def _is_exact(self) -> bool:
+        """Tells whether even a branch on a size of 1 becomes a condition. Otherwise verification must find it."""
+        return self._is_translation or bool(self.found.examples)
+
+    def forward(self, *tensors: torch.Tensor, found_sizes: Sequence[torch.Tensor] = ()) -> tuple[torch.Tensor, ...]:
+        with self.found.taken_from(found_sizes):
+            return super().forward(*tensors)
 
     def trace(self, example: Sequence[Array], inputs: Sequence[TensorSpec]) -> ExportedProgram:
-        arrays, dynamic_shapes = self.axes.for_export(example)
-        tensors = tuple(to_torch(array.copy()) for array in arrays)
+        """Traces the model, and does so again whenever a trace shows that it needs other inputs or outputs."""
+        known, flat = len(self.found.examples), FlatModel(self.original, self.arguments, kept=self.kept.tensors)
         try:
-            with quiet(), torch.no_grad(), tf32.in_cudnn(True):
-                exported = torch.export.export(self, tensors, dynamic_shapes=dynamic_shapes, strict=False)
+            exported = self._export(example)
         except RunnerError:
             raise
         except Exception as error:
-            raise _explain_failure(
-                error, FlatModel(self.original, self.arguments, kept=self.kept.tensors), example, inputs
-            ) from error
-        if (changed := {*self.notes.changed, *_updated_statistics(exported)}) and not self.updates:
+            if self._is_exact and not self._keeps_small_sizes and self._has_small_sizes(example):
+                self._keeps_small_sizes = True
+                return self.trace(example, inputs)
+            if advice.needs_values(error) and self._finds_sizes(flat, example, inputs):
+                return self.trace(example, inputs)
+            raise _explain_failure(error, flat, example, inputs) from error
+        if _has_unknown_sizes(exported):
+            if not self._finds_sizes(flat, example, inputs):
+                refusals.check_sizes(exported.graph)
+        elif (changed := {*self.notes.changed, *_updated_statistics(exported)}) and not self.updates:
             self.updates = tuple(sorted(changed))
-            return self.trace(example, inputs)
-        return exported
+        elif known == len(self.found.examples):
+            shapes = [x.shape for x in (*example, *self.found.extra_inputs(keeps_small_sizes=True))]
+            if self._keeps_small_sizes or not self._is_exact or dimensions.admits(exported.graph, shapes):
+                return exported
+            self._keeps_small_sizes = True
+        return self.trace(example, inputs)
+
+    def _has_small_sizes(self, example: Sequence[Array]) -> bool:
+        sizes = (example[item.input].shape[item.axis] for item in self.axes.axes)
+        return any(size < 2 for size in (*sizes, *self.found.examples.values()))
+
+    def _export(self, example: Sequence[Array]) -> ExportedProgram:
+        arrays, hints = self.axes.for_export(example, keeps_ones=self._keeps_small_sizes)
+        extra = self.found.extra_inputs(keeps_small_sizes=self._keeps_small_sizes)
+        tensors, keywords = tuple(to_torch(array.copy()) for array in arrays), {host.FOUND: extra} if extra else {}
+        dynamic_shapes = {"tensors": hints} | {name: ({0: torch.export.Dim.AUTO},) * len(extra) for name in keywords}
+        with quiet(), torch.no_grad(), tf32.in_cudnn(True), host.small_sizes(self._is_exact):
+            shapes = dynamic_shapes if self.axes.axes or extra else None
+            if shapes and not tensors:
+                del shapes["tensors"]
+            return torch.export.export(self, tensors, keywords, dynamic_shapes=shapes, strict=False)
+
+    def _finds_sizes(self, flat: FlatModel, example: Sequence[Array], inputs: Sequence[TensorSpec]) -> bool:
+        """Runs the model for the sizes that depend on its data, unless that was done. Tells whether it found any."""
+        if self.takes_over_calls or self.found.examples:
+            return False
+        self.takes_over_calls, bind = True, flat.bind
+        vars(flat)["bind"] = lambda tensors: functools.partial(_selecting_on_host, self.found, bind(tensors))
+        flat.run(example, inputs)
+        return bool(self.found.examples)
 
     def results(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         # By default a node's stack trace has only the functions named `forward`, and a helper's line is lost.
@@ -133,15 +183,12 @@ class Tracer(FlatModel):
         self.axes.constrain(tensors)
         notes, versions = self.notes, [tensor._version for tensor in tensors]
         with state.watching(self.model) as notes.assigned:
-            notes.result, leaves = flatten_result(self.bind(tensors)(), notes.constructors)
+            call = self.bind(tensors)
+            result = _selecting_on_host(self.found, call) if self.takes_over_calls else call()
+            notes.result, leaves = flatten_result(result, notes.constructors)
         notes.changed = tuple(n for n, tensor in enumerate(tensors) if tensor._version != versions[n])
         if not (leaves or notes.changed) or not all(isinstance(leaf, torch.Tensor) for leaf in leaves.values()):
             raise UsageError("The model must return torch tensors, alone or in tuples, lists, dicts and dataclasses.")
-        if has_free_unbacked_symbols(list(leaves.values())):
-            raise ModelError(
-                "The size of an output depends on its data, as after x[mask], nonzero or unique.\n"
-                "Return a tensor of a fixed size, such as the mask, and select from it outside the compiled model."
-            )
         notes.outputs = tuple(TensorSpec.of(name, leaf) for name, leaf in leaves.items())
         return leaves
 
@@ -155,6 +202,15 @@ class _TraceNotes:
     changed: tuple[int, ...] = ()
     assigned: set[str] = field(default_factory=set)
     constructors: Constructors = field(default_factory=dict)
+
+
+def _selecting_on_host(found: FoundSizes, call: Callable[[], Any]) -> Any:
+    with SelectingOnHost(found):
+        return call()
+
+
+def _has_unknown_sizes(exported: ExportedProgram) -> bool:
+    return any(nodes.is_tensor(node) and nodes.is_data_dependent(node) for node in exported.graph.nodes)
 
 
 def _updated_statistics(exported: ExportedProgram) -> Iterator[int]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -14,10 +15,12 @@ from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from runner.core.interface.signature import Signature, TensorSpec
-from runner.core.interface.sizes import Dimension, Sizes
+from runner.core.interface.sizes import Dimension, Sizes, names_in
+from runner.errors import UsageError
 from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import arguments, aten, shape, value
-from runner.graph.sizes import Formula, Size, formulas_in, size_of, text_of
+from runner.graph.ops.host import is_found_size
+from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted, text_of
 
 _UNBOUNDED = 2**31
 
@@ -27,7 +30,7 @@ def with_traced_sizes(signature: Signature, graph: Graph) -> Signature:
 
     Each time a graph is traced, more of its dimensions may turn out to be equal, or fixed.
     """
-    placeholders = graph.find_nodes(op="placeholder")
+    placeholders = [node for node in graph.find_nodes(op="placeholder") if not is_found_size(node)]
     inputs = list(zip(signature.inputs, placeholders[len(placeholders) - len(signature.inputs) :], strict=True))
     declared: list[tuple[str, Any]] = [
         (size, traced)
@@ -40,12 +43,54 @@ def with_traced_sizes(signature: Signature, graph: Graph) -> Signature:
         for symbol in sorted(traced.node.expr.free_symbols, key=str):
             symbols.setdefault(symbol, size if traced.node.expr.is_Symbol and size.isidentifier() else symbol.name)
     names = {symbol.name: name for symbol, name in symbols.items()}
-    outputs = zip(signature.outputs, outputs_of(graph)[-len(signature.outputs) :], strict=True)
+    outputs = [*zip(signature.outputs, outputs_of(graph)[-len(signature.outputs) :], strict=True)]
+    shapes = [_with_found_sizes(shape(node), graph, symbols) for _, node in outputs]
     return replace(
         signature,
         inputs=tuple(_with_shape(spec, shape(node), names) for spec, node in inputs),
-        outputs=tuple(_with_shape(spec, shape(node), names) for spec, node in outputs),
+        outputs=tuple(_with_shape(spec, own, names) for (spec, _), own in zip(outputs, shapes, strict=True)),
         sizes=_sizes(graph, declared[0][1].node.shape_env, symbols, signature.sizes) if declared else Sizes(),
+    )
+
+
+def symbols_in(graph: Graph) -> dict[str, Any]:
+    """Returns each of the graph's dimensions by the trace's name for it, as one of PyTorch's symbolic numbers."""
+    sizes = [size for node in graph.find_nodes(op="placeholder") for size in formulas_in(shape(node))]
+    return {
+        symbol.name: size.symbolic.node.shape_env.create_symintnode(symbol, hint=int(hints[symbol]))
+        for size in sizes
+        for hints in [size.symbolic.node.shape_env.backed_var_to_val]
+        for symbol in size.symbolic.node.expr.free_symbols
+    }
+
+
+def admits(graph: Graph, shapes: Sequence[Sequence[int]]) -> bool:
+    """Tells whether a trace holds for these shapes of its last inputs. A size of 0 is left for verification."""
+    placeholders = graph.find_nodes(op="placeholder")
+    stated = {node.name: substituted(shape(node), repr) for node in placeholders[len(placeholders) - len(shapes) :]}
+    if not (symbols := symbols_in(graph)):
+        return True
+    ranges = next(iter(symbols.values())).node.shape_env.var_to_range
+    try:
+        values = constraints(graph, symbols, symbols, symbols).bind(stated, shapes)  # type: ignore[arg-type]
+    except UsageError:
+        return False
+    return all(not size or size >= ranges[symbols[name].node.expr].lower for name, size in values.items())
+
+
+def constraints(graph: Graph, symbols: Mapping[str, Any], known: Collection[str], new: Collection[str]) -> Sizes:
+    """Returns the bounds of the `new` dimensions, and the conditions on them that involve only `known` ones."""
+    if not new:
+        return Sizes()
+    named = {symbols[name].node.expr: name for name in sorted(known)}
+    environment = symbols[min(new)].node.shape_env
+    sizes = _sizes(graph, environment, named, Sizes())
+    # Whether an input's dimension may be below 2 is for verification to say. A size that is found has its true bound.
+    found = {size.text for node in graph.nodes if is_found_size(node) for size in formulas_in(shape(node))}
+    lows = {name: int(environment.var_to_range[symbol].lower) if name in found else 0 for symbol, name in named.items()}
+    return Sizes(
+        tuple(replace(item, low=lows[item.name]) for item in sizes.dimensions if item.name in new),
+        tuple(item for item in sizes.conditions if not names_in(item).isdisjoint(new)),
     )
 
 
@@ -78,6 +123,15 @@ def tied(signature: Signature, ties: Mapping[str, str]) -> Signature:
     return replace(signature, inputs=inputs, outputs=outputs, sizes=sizes)
 
 
+def _with_found_sizes(sizes: Sequence[Size], graph: Graph, known: Collection[Any]) -> list[Size | str]:
+    """Calls the sizes that depend on data `found0`, `found1` and so on."""
+    lengths = (value(node).shape[0] for node in graph.find_nodes(op="placeholder") if is_found_size(node))
+    symbols = dict.fromkeys(length.node.expr for length in lengths if isinstance(length, torch.SymInt))
+    found = [symbol for symbol in symbols if symbol.is_Symbol and symbol not in known]
+    named = {symbol: sympy.Symbol(f"found{n}", integer=True) + 1 for n, symbol in enumerate(found)}
+    return [size if isinstance(size, int) else text_of(size.symbolic.node.expr.subs(named)) for size in sizes]
+
+
 def _with_shape(spec: TensorSpec, sizes: Sequence[Size | str], names: Mapping[str, str]) -> TensorSpec:
     return replace(spec, shape=tuple(size if isinstance(size, int) else _renamed(str(size), names) for size in sizes))
 
@@ -89,7 +143,7 @@ def _sizes(graph: Graph, environment: Any, symbols: Mapping[Any, str], before: S
     dimensions = tuple(
         Dimension(
             name,
-            low=int(ranges[symbol].lower) if ranges[symbol].lower > 2 else max(1, lows.get(name, 1)),
+            low=int(ranges[symbol].lower) if ranges[symbol].lower > 2 else lows.get(name, 1),
             high=int(ranges[symbol].upper) if ranges[symbol].upper < _UNBOUNDED else None,
         )
         for symbol, name in symbols.items()

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from runner.graph.nodes import ASSERTION, Shape, aten, mark_constancy, shape, value
+from runner.graph.ops.host import ON_HOST
 from runner.graph.sizes import SYMBOLIC, Size, as_symbolic, size_of
 
 Rule = Callable[[Node], Node | None]
@@ -98,9 +99,9 @@ def apply(graph: Graph, targets: Container[Any], rule: Rule) -> None:
 
 
 def prune(graph: Graph) -> None:
-    """Removes unused calls. Captured graphs are functional, so only assertions have side effects and must stay."""
+    """Removes unused calls. Captured graphs are functional, so only assertions and host steps must stay."""
     for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users and node.target is not ASSERTION:
+        if node.op == "call_function" and not node.users and node.target not in (ASSERTION, ON_HOST):
             graph.erase_node(node)
 
 

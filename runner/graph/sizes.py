@@ -28,6 +28,8 @@ Size: TypeAlias = "int | Formula"
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+_USUAL_SIDE = 320
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -105,6 +107,13 @@ def least(size: Size) -> int:
     if isinstance(size, int):
         return size
     return max(1, sizes.evaluate(size.text, dict.fromkeys(sizes.names_in(size.text), 1)))
+
+
+def typical(side: Size) -> int:
+    """Returns an image's side when every dimension has a usual size. It too may affect nothing but speed."""
+    if isinstance(side, int):
+        return side
+    return max(1, sizes.evaluate(side.text, dict.fromkeys(sizes.names_in(side.text), _USUAL_SIDE)))
 
 
 def is_never_negative(size: Size) -> bool:

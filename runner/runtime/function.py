@@ -11,7 +11,7 @@ import numpy as np
 from runner.core.interface.arrays import aligned, to_numpy
 from runner.core.interface.dtypes import name_of, numpy_dtype
 from runner.core.interface.signature import Signature, TensorSpec
-from runner.errors import UsageError
+from runner.errors import AssumptionError, UsageError
 from runner.runtime import transfers
 from runner.runtime.state import element_type
 
@@ -50,7 +50,7 @@ def _checked(array: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> Any:
             )
         array = array.astype(dtype) if is_array else array
     if spec.fixed and str(array.tolist()) != spec.fixed:
-        raise UsageError(
+        raise AssumptionError(
             f"`{spec.name}` was fixed at {spec.fixed} when the model was compiled, and is now {array.tolist()}.\n"
             "Compile the model again with that value."
         )

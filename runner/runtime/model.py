@@ -79,7 +79,10 @@ class CompiledModel:
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
         with self._turn:
-            return self._loaded.run(inputs, self._current_state())
+            return self._invoke(inputs, self._current_state())
+
+    def _invoke(self, inputs: Sequence[Any], state: State | None) -> list[Any]:
+        return self._loaded.run(inputs, state)
 
     def _current_state(self) -> State | None:
         if self._state is None and self.signature.state:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.core.interface.arrays import Array, is_torch, to_numpy
+from runner.core.interface.arrays import Array, is_torch, to_numpy, to_torch
 from runner.core.interface.signature import Signature
 from runner.core.targets.faults import device_error
 from runner.errors import BuildError, RunnerError, UsageError
@@ -44,9 +44,11 @@ class Session:
         self.settings, self.signature = settings, signature
         self._program = contents.read(program)
         self._weights = contents.mapped(weights) if maps_weights else contents.read(weights, settings.numa_node)
-        functions = signature.functions or {ENTRY_POINT: signature}
+        functions = signature.functions or signature.stages or {ENTRY_POINT: signature}
         self.functions = {name: Function(name, own) for name, own in functions.items()}
         load = functools.partial(_load, self._program, self._weights, [*self.functions.values()], on_trace)
+        if signature.host_code:
+            self.functions[ENTRY_POINT] = Function(ENTRY_POINT, signature)
         self._new_pool = functools.partial(ConcurrentPool if settings.index is None else SerialPool, settings, load)
         self._pool: ConcurrentPool | SerialPool | None = self._new_pool()
         _sessions.add(self)
@@ -72,6 +74,8 @@ class Session:
         held = [state[key] for key in function.state_inputs]
         function.check_shapes(shapes := tuple([tuple(array.shape) for array in (*arrays, *held)]))
         like = next(filter(is_torch, arrays), None) if self.settings.driver == "cuda" else None
+        if function.signature.host_code:
+            return self._call_stages(function, arrays, state, like)
         pool = self._pool = self._pool or self._new_pool()
         is_captured = like is not None and is_capturing(like, self.settings.index or 0)
         invoke = self._capturing(arrays) if is_captured else pool.invoke
@@ -87,7 +91,9 @@ class Session:
             state[key] = outputs.pop()
         on_gpu = () if like is None else tuple(map(is_torch, inputs))
         if (aliased := function.aliased.get(on_gpu)) is None:
-            aliased = function.aliased[on_gpu] = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
+            aliased = transfers.overlapping(outputs, [*inputs, self._program, self._weights])
+            if all(all(output.shape) for output in outputs):  # An empty result shows nothing of later ones.
+                function.aliased[on_gpu] = aliased
         for n in aliased:
             outputs[n] = outputs[n].copy() if like is None else outputs[n].clone()
         return outputs
@@ -95,6 +101,20 @@ class Session:
     def upload(self, array: Array) -> DeviceArray:
         """Makes an array ready to be state. The caller must not use it afterwards."""
         return DeviceArray.of(array, self.settings)
+
+    def _call_stages(self, function: Function, arrays: Sequence[Any], state: State, like: Any) -> list[Any]:
+        """Runs a model's host code. The tensors between its stages are on the host, whatever the device is."""
+        signature = function.signature
+        assert signature.host_code
+        if like is not None and is_capturing(like, self.settings.index or 0):
+            raise _not_capturable("its sizes or its control flow depend on its data")
+        inputs = function.checked([*map(to_numpy, arrays)]) + [state[key].numpy() for key in function.state_inputs]
+        outputs = signature.host_code.run(inputs, lambda name, own: self.call(name, own, {}))
+        for n in transfers.overlapping(outputs, inputs):
+            outputs[n] = outputs[n].copy()
+        for key in reversed(function.state_results.values()):
+            state[key] = self.upload(outputs.pop())
+        return outputs if like is None else [to_torch(output).to(like.device) for output in outputs]
 
     def _capturing(self, arrays: Sequence[Any]) -> Callable[[Function, Shapes, list[Any], Any], list[Any]]:
         """Raises if the call needs the host, because the user's CUDA graph repeats only the work on the stream."""
@@ -107,7 +127,11 @@ class Session:
             reason = "each call checks values, such as token ids, on the host"
         else:
             return pool.capture
-        raise UsageError(f"The model cannot be captured in a CUDA graph: {reason}.\nCall it outside the capture.")
+        raise _not_capturable(reason)
+
+
+def _not_capturable(reason: str) -> UsageError:
+    return UsageError(f"The model cannot be captured in a CUDA graph: {reason}.\nCall it outside the capture.")
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()

@@ -102,7 +102,7 @@ def _write_portable(job: Job, artifact: Artifact, folder: Path) -> dict[str, Pat
         from runner.graph.passes.pipeline import portable_form
 
         assert isinstance(unit, GraphUnit)
-        graph, constants = portable_form(unit.decomposed(description.recipe))
+        graph, constants = portable_form(unit.decomposed(replace(description.recipe, own_kernels=False)))
         text = portable.header(replace(description.signature, guards=())) + lower(graph, description.target)
         specs = [TensorSpec.of(name, constant.node.meta["val"]) for name, constant in constants.items()]
         tensorfile.write(files[names.WEIGHTS], specs, (to_numpy(constant.compute()) for constant in constants.values()))

@@ -157,6 +157,8 @@ class Bisector:
             sizes=Sizes(),
             state=(),
             functions={},
+            stages={},
+            host_code=None,
         )
         arrays, options = list(part.inputs.values()), self._options
         comparator = Comparator(unit.reference_for(part.decomposed), case, arrays, options.rtol, options.atol)

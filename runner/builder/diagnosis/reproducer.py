@@ -54,7 +54,15 @@ class Evidence:
         signature: Signature,
     ) -> Evidence:
         returned = [pair for pair in expected if pair[0].output not in signature.in_place]
-        return cls(files, flags, settings, inputs, returned, len(signature.guards), not signature.functions)
+        return cls(
+            files,
+            flags,
+            settings,
+            inputs,
+            returned,
+            len(signature.guards),
+            not (signature.functions or signature.stages),
+        )
 
 
 def write(fault: Fault, evidence: Evidence, options: Options) -> Path:

@@ -300,6 +300,11 @@ class Kernel:
         bits = ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value  # A value beyond float32 becomes an infinity.
         return Vector(self, self.constant(f"dense<0x{bits:08X}>", self.vector_type))
 
+    def to_float(self, number: Offset) -> Vector:
+        """Returns a vector with this integer in every lane."""
+        integer = self.op(f"arith.index_cast {self.index(number)} : index to i32")
+        return self.splat(self.op(f"arith.sitofp {integer} : i32 to f32"))
+
     def literal(self, values: Sequence[float]) -> Vector:
         """Returns a vector with one of these values in each lane."""
         return Vector(self, self.constant(f"dense<[{', '.join(f'{x:.9e}' for x in values)}]>", self.vector_type))

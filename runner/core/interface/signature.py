@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from runner.core.interface import dtypes
+from runner.core.interface.host_code import HostCode
 from runner.core.interface.sizes import Size, Sizes, evaluate, spelled
 from runner.core.interface.tree import Order, Tree, literal, out_of_order
 from runner.errors import UsageError
@@ -104,6 +105,9 @@ class Signature:
     """The program writes these state outputs into the inputs of the same names, and does not return them."""
     functions: dict[str, Signature] = field(default_factory=dict)
     """A model that generates is several functions, which the host calls in turn. See `runtime.generation.decoder`."""
+    stages: dict[str, Signature] = field(default_factory=dict)
+    """A model whose sizes or control flow depend on its data is several functions too, which `host_code` calls."""
+    host_code: HostCode | None = None
 
     @functools.cached_property
     def own_inputs(self) -> tuple[TensorSpec, ...]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from runner.errors import UsageError
+from runner.errors import AssumptionError, UsageError
 
 Size: TypeAlias = int | str
 """A size is a number, a dimension's name, or a formula of dimensions in Python's notation."""
@@ -59,15 +59,23 @@ class Sizes:
     conditions: tuple[str, ...] = ()
     """The model assumed these conditions when it was traced, such as `length % 4 == 0`."""
 
-    def bind(self, stated: Mapping[str, Sequence[Size]], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-        """Checks a call's shapes against the signature's (`stated`), and returns the value of each dimension."""
-        values: dict[str, int] = {}
-        origins: dict[str, str] = {}
+    def bind(
+        self,
+        stated: Mapping[str, Sequence[Size]],
+        shapes: Sequence[Sequence[int]],
+        known: Mapping[str, int] | None = None,
+    ) -> dict[str, int]:
+        """Checks a call's shapes against the signature's (`stated`), and returns the value of each dimension.
+
+        The dimensions in `known` have their values already.
+        """
+        values = dict(known or {})
+        origins = {name: f"{name} is {size}" for name, size in values.items()}
         axes = []
         for (name, sizes), shape in zip(stated.items(), shapes, strict=True):
             pairs = list(zip(sizes, shape, strict=False))
             if len(shape) != len(sizes) or any(isinstance(size, int) and size != actual for size, actual in pairs):
-                raise UsageError(
+                raise AssumptionError(
                     f"`{name}` has the shape {list(shape)}, and the model was compiled for {spelled(sizes)}.\n"
                     "Pad it to that shape, or compile the model again for this one."
                 )
@@ -83,16 +91,16 @@ class Sizes:
             if evaluate(formula, values) != actual:
                 others = " and ".join(sorted({origins[name] for name in names_in(formula)} - {origin}))
                 because = f"must be {formula}" if not others else f"must be {evaluate(formula, values)}, since {others}"
-                raise UsageError(f"The sizes do not agree: {origin}, and it {because}.")
+                raise AssumptionError(f"The sizes do not agree: {origin}, and it {because}.")
         for dimension in self.dimensions:
             if not dimension.allows(values[dimension.name]):
                 name, high = dimension.name, "up" if dimension.high is None else f"to {dimension.high}"
                 bounds = f"from {dimension.low} {high}"
-                raise UsageError(f"A size is out of bounds: {origins[name]}, and `{name}` may be {bounds}.")
+                raise AssumptionError(f"A size is out of bounds: {origins[name]}, and `{name}` may be {bounds}.")
         for condition in self.conditions:
             if not evaluate(condition, values):
                 given = " and ".join(origins[name] for name in sorted(names_in(condition)))
-                raise UsageError(
+                raise AssumptionError(
                     f"The model was compiled for sizes with {condition}, and {given}.\n"
                     "Pad the inputs, or compile it again with an example of these sizes."
                 )

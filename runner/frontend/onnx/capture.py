@@ -10,42 +10,68 @@ from typing import Any
 import torch
 
 from runner.core.interface.arrays import to_torch
+from runner.core.interface.signature import Signature
 from runner.core.options.table import Options
-from runner.errors import ModelError, UsageError, summarize, warn
+from runner.errors import ModelError, summarize, warn
 from runner.frontend import program
 from runner.frontend.arguments import Arguments
+from runner.frontend.dynamic import OpenAxis
 from runner.frontend.mlir_program import MlirProgram
-from runner.frontend.onnx import file
+from runner.frontend.onnx import file, noise
 from runner.frontend.onnx.module import OnnxModule
 from runner.frontend.onnx.reference import OnnxReference
 from runner.frontend.onnx.values import Untranslatable
-from runner.frontend.ports import UNNAMED, Example, Port, example_for
+from runner.frontend.ports import UNNAMED, Example, Port, example_for, signature_of
 
 
 def capture(path: Path, arguments: Arguments, options: Options) -> program.Program | MlirProgram:
     model = file.read(path)
-    ports = file.ports_of(model.graph)
+    ports, names = file.ports_of(model.graph), [item.name for item in model.graph.output]
     example = example_for(ports, arguments, options)
-    reference = OnnxReference(path, model, list(example.arrays))
+    arrays, is_random = dict(example.arrays), noise.is_drawn_by(model)
+    if is_random:
+        model, arrays[noise.KEY] = noise.seeded(model), noise.first_key(options.seed)
+    reference = OnnxReference(path, model, list(arrays), is_edited=is_random)
+    is_dynamic = options.dynamic or bool(arguments.dynamic_shapes)
+    free = {noise.KEY, *(port.name for port in ports if is_dynamic and _has_open_axes(port))}
     try:
-        module = OnnxModule(model, example.arrays)
-        # A first run finds the inputs that must be fixed, and any op that has no translation.
+        module = OnnxModule(model, arrays, is_dynamic=is_dynamic, free=free)
+        # A first run finds the inputs to fix, the sizes that depend on data, and any op that has no translation.
         with torch.no_grad():
-            module.forward(**{name: to_torch(array.copy()) for name, array in example.arrays.items()})
+            module.forward(**{name: to_torch(array.copy()) for name, array in arrays.items()})
     except Untranslatable as cause:
-        if options.dynamic or arguments.dynamic_shapes:
-            reference([*example.arrays.values()])
-            remedy = "Without it, shapes cannot be dynamic. Compile for fixed ones."
+        if is_dynamic or is_random:
+            reference([*arrays.values()])
+            remedy = (
+                "Export it without that op."
+                if is_random
+                else "Without it, shapes cannot be dynamic. Compile for fixed ones."
+            )
             raise ModelError(f"{_cannot_translate(cause)}\n{remedy}") from cause
         return _through_iree(ports, example, reference, cause)
     dynamic_shapes = arguments.dynamic_shapes
     if dynamic_shapes is None and options.dynamic:
+        if not any(map(_has_open_axes, ports)) and not module.site.found.examples:
+            warn("--dynamic has no effect, because the model's inputs have fixed shapes.")
         dynamic_shapes = _dynamic_axes(ports, module.fixed)
-    call = Arguments((), example.arrays, example.fills, frozenset(module.fixed), dynamic_shapes)
-    captured = program.capture(module.forward, call, options, reference)
+    call = Arguments((), arrays, example.fills, frozenset(module.fixed), dynamic_shapes)
+    captured = program.capture(module.forward, call, options, reference, module.site.found)
     signature = captured.signature
-    outputs = (replace(spec, name=item.name) for spec, item in zip(signature.outputs, model.graph.output, strict=True))
-    return replace(captured, signature=replace(signature, positional=tuple(example.arrays), outputs=tuple(outputs)))
+    outputs = (
+        replace(spec, name=name) for spec, name in zip(signature.outputs, names + [noise.KEY] * is_random, strict=True)
+    )
+    signature = replace(signature, positional=tuple(example.arrays), outputs=tuple(outputs))
+    return replace(captured, signature=_with_key_as_state(signature) if is_random else signature)
+
+
+def _with_key_as_state(signature: Signature) -> Signature:
+    """Hides the noise's key, which is the last input and the last output, from the caller."""
+    visible = signature_of(signature.inputs[:-1], signature.outputs[:-1], signature.fills)
+    return replace(signature, arguments=visible.arguments, result=visible.result, state=(noise.KEY,))
+
+
+def _has_open_axes(port: Port) -> bool:
+    return port.shape is None or any(isinstance(size, str) for size in port.shape)
 
 
 def _through_iree(
@@ -69,16 +95,13 @@ def _cannot_translate(cause: Untranslatable) -> str:
 
 
 def _dynamic_axes(ports: Sequence[Port], fixed: set[str]) -> dict[str, dict[int, Any]]:
-    """Returns the `dynamic_shapes` of the inputs. Axes of one name are one dimension, and unnamed ones are inferred."""
-    axes = {
+    """Returns the `dynamic_shapes` of the inputs. The graph decides which open axes are equal, and which are fixed."""
+    return {
         port.name: {
-            axis: torch.export.Dim.AUTO if size == UNNAMED else size
+            axis: OpenAxis(None if size == UNNAMED else size)
             for axis, size in enumerate(port.shape or ())
             if isinstance(size, str)
         }
         for port in ports
         if port.name not in fixed
     }
-    if not any(axes.values()):
-        raise UsageError("The model's inputs have fixed shapes.\nLeave out --dynamic, or export it with dynamic axes.")
-    return axes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +14,12 @@ from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, help
 
 from runner.core.interface.arrays import Array
 from runner.errors import ModelError, summarize
-from runner.frontend.onnx import functions
-from runner.frontend.onnx.folding import fold
+from runner.frontend.found_sizes import is_tracing
+from runner.frontend.onnx import folding, functions
 from runner.frontend.onnx.ops import TABLE
 from runner.frontend.onnx.schedule import ScheduledNode, schedule
-from runner.frontend.onnx.values import MAX_LITERAL, OnnxValue, Untranslatable
+from runner.frontend.onnx.sites import Site
+from runner.frontend.onnx.values import OnnxValue, Untranslatable
 from runner.graph.nodes import attributed_to
 
 
@@ -30,6 +31,7 @@ class NodeFailure(Untranslatable):
 class ValueScope:
     values: ChainMap[str, OnnxValue]
     opsets: Mapping[str, int]
+    site: Site
 
     def run(self, steps: Sequence[ScheduledNode], outputs: Sequence[str]) -> list[OnnxValue]:
         for step in steps:
@@ -42,6 +44,10 @@ class ValueScope:
             with attributed_to(node.name, node.input, node.output):
                 results = self._evaluate(node, [self.values[name] if name else None for name in node.input])
             self.values.update(zip(node.output, results, strict=False))
+            for name, value in () if is_tracing() else zip(node.output, results, strict=False):
+                if value.may_be_sizes:  # Only the trace can tell which of these it has to read.
+                    numbers = value.tensor if value.literal is None else value.literal
+                    self.site.within(name, "numbers").remember(numbers.reshape(-1).tolist())
         except (NodeFailure, ModelError):
             raise
         except Exception as error:
@@ -50,28 +56,64 @@ class ValueScope:
         for name in step.last_reads:
             self.values.maps[0].pop(name, None)
 
-    def call(self, graph: GraphProto, *inputs: OnnxValue) -> list[OnnxValue]:
+    def call(self, graph: GraphProto, site: Site, *inputs: OnnxValue) -> list[OnnxValue]:
         """Runs a subgraph, which can read the values of the enclosing scopes."""
         own = {item.name: OnnxValue.of_array(numpy_helper.to_array(item)) for item in graph.initializer}
-        own |= {item.name: value for item, value in zip(graph.input, inputs, strict=False)}
+        for item, value in zip(graph.input, inputs, strict=False):
+            read = functools.partial(read_sizes, value, site.within(item.name, "numbers"))
+            own[item.name] = (
+                replace(value, read=read) if value.may_be_sizes and not (value.is_knowable or value.read) else value
+            )
         outputs = [item.name for item in graph.output]
-        return ValueScope(self.values.new_child(own), self.opsets).run(schedule(graph.node, outputs), outputs)
+        return ValueScope(self.values.new_child(own), self.opsets, site).run(schedule(graph.node, outputs), outputs)
 
     def _evaluate(self, node: NodeProto, inputs: list[OnnxValue | None]) -> list[OnnxValue]:
-        op = TABLE.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
+        op, site = TABLE.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type), self._site_of(node)
         if op is None:
             return self._expand(node, inputs)
         given = [value for value in inputs if value]
         if op.folds and all(value.literal is not None for value in given):
-            folded = fold(node, inputs, self.opsets)
-            if folded and all(value.known.size <= MAX_LITERAL for value in folded):
+            folded = self._fold(node, inputs, lambda value: value.assumed)
+            if folded and all(value.is_plain_literal for value in folded):
                 return folded
-        attributes = {item.name: self._decode(item) for item in node.attribute}
-        results = op.call(inputs, attributes, opset=self.opsets.get("", 0), outputs=len(node.output))
-        if op.folds and all(value.is_knowable for value in given) and not _compares_floats(given, results):
-            resolve = functools.partial(_resolve, node, inputs, self.opsets)
-            return [replace(value, resolve=functools.partial(resolve, n)) for n, value in enumerate(results)]
+        attributes = {item.name: self._decode(item, site) for item in node.attribute}
+        results = op.call(inputs, attributes, opset=self.opsets.get("", 0), outputs=len(node.output), site=site)
+        is_knowable = op.folds and all(value.is_knowable for value in given) and not _compares_floats(given, results)
+        varies = any(value.varies for value in given)
+        for n, result in enumerate(results):
+            if result.literal is None and not (result.resolve or result.read):
+                read = functools.partial(self._read, node, inputs, n, result) if result.may_be_sizes else None
+                resolve = functools.partial(self._resolve, node, inputs, n, read) if is_knowable else None
+                results[n] = replace(result, resolve=resolve, read=read, varies=varies)
         return results
+
+    def _site_of(self, node: NodeProto) -> Site:
+        return self.site.within(next(filter(None, node.output)))
+
+    def _fold(
+        self, node: NodeProto, inputs: Sequence[OnnxValue | None], numbers: Callable[[OnnxValue], Array]
+    ) -> list[OnnxValue] | None:
+        first = inputs[node.op_type == "Where"] if inputs else None
+        arrays = [numbers(value) if value else None for value in inputs]
+        return folding.fold(node, arrays, first.dtype if first else torch.int64, self.opsets)
+
+    def _resolve(
+        self, node: NodeProto, inputs: Sequence[OnnxValue | None], position: int, read: Callable[[], Array] | None
+    ) -> Array:
+        """Folds a node. If no formula gives its result from dynamic sizes, it is read, or else they are fixed."""
+        results = self._fold(node, inputs, lambda value: value.assumed)
+        if results is None and read:
+            return read()
+        results = results or self._fold(node, inputs, lambda value: folding.at_the_example(value.assumed, value.dtype))
+        assert results
+        return results[position].assumed
+
+    def _read(self, node: NodeProto, inputs: Sequence[OnnxValue | None], position: int, result: OnnxValue) -> Array:
+        """Reads a node's integers from its inputs if it only moves or adds them, so that fewer sizes are unknown."""
+        are_sizes = all(value.may_be_sizes for value in inputs if value)
+        if are_sizes and folding.keeps_sizes(node) and (results := self._fold(node, inputs, lambda value: value.known)):
+            return results[position].assumed
+        return read_sizes(result, self.site.within(node.output[position], "numbers"))
 
     def _expand(self, node: NodeProto, inputs: list[OnnxValue | None]) -> list[OnnxValue]:
         function = functions.body_of(node, inputs, self.opsets)
@@ -81,14 +123,14 @@ class ValueScope:
         for inner in function.node:
             inner.input[:] = ["" if name in function.input and name not in own else name for name in inner.input]
         wanted = [inner for inner, outer in zip(function.output, node.output, strict=False) if outer]
-        scope = ValueScope(ChainMap(own), {**self.opsets, **opsets_of(function.opset_import)})
+        scope = ValueScope(ChainMap(own), {**self.opsets, **opsets_of(function.opset_import)}, self._site_of(node))
         try:
             results = iter(scope.run(schedule(function.node, wanted), wanted))
         except NodeFailure as failure:
             raise Untranslatable(f"its definition uses {failure}") from failure
         return [next(results) if name else OnnxValue.of_array(np.zeros(0)) for name in node.output]
 
-    def _decode(self, attribute: AttributeProto) -> Any:
+    def _decode(self, attribute: AttributeProto, site: Site) -> Any:
         value = helper.get_attribute_value(attribute)
         match attribute.type:
             case AttributeProto.STRING:
@@ -98,7 +140,7 @@ class ValueScope:
             case AttributeProto.TENSOR:
                 return numpy_helper.to_array(value)
             case AttributeProto.GRAPH:
-                return functools.partial(self.call, value)
+                return functools.partial(self.call, value, site.within(attribute.name))
         return value
 
 
@@ -116,7 +158,9 @@ def _compares_floats(inputs: Sequence[OnnxValue], results: Sequence[OnnxValue]) 
     return reads_floats and results[0].dtype == torch.bool
 
 
-def _resolve(node: NodeProto, inputs: Sequence[OnnxValue | None], opsets: Mapping[str, int], position: int) -> Array:
-    if (results := fold(node, inputs, opsets)) is None:
-        raise Untranslatable(f"it needs the result of {describe(node)} on a dynamic size")
-    return results[position].known
+def read_sizes(value: OnnxValue, site: Site) -> Array:
+    """Returns a tensor's few integers as sizes that depend on data."""
+    flat = value.tensor.reshape(-1)
+    examples = site.note or [0] * len(flat)
+    sizes = [site.within(n).number(flat[n], example) for n, example in enumerate(examples)]
+    return OnnxValue.of_items(sizes, value.shape, value.dtype).assumed

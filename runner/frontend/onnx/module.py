@@ -6,7 +6,8 @@ import functools
 import math
 import re
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 from torch import Tensor
 
 from runner.core.interface.arrays import Array, to_numpy, to_torch
-from runner.frontend.onnx.interpreter import ValueScope, opsets_of
+from runner.frontend.onnx.interpreter import ValueScope, opsets_of, read_sizes
 from runner.frontend.onnx.schedule import ScheduledNode, schedule
+from runner.frontend.onnx.sites import Site
 from runner.frontend.onnx.values import MAX_LITERAL, OnnxValue, named_dtype, torch_dtype
 
 _TAKE_WEIGHTS = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
@@ -35,9 +37,14 @@ class _NodeModule(torch.nn.Module):
 class OnnxModule(torch.nn.Module):
     """Runs the graph on inputs given by name. Weights are buffers, so that new weights trace to the same graph."""
 
-    def __init__(self, model: ModelProto, example: Mapping[str, Array]) -> None:
+    def __init__(
+        self, model: ModelProto, example: Mapping[str, Array], *, is_dynamic: bool = False, free: Container[str] = ()
+    ) -> None:
         super().__init__()
         self.training = False
+        self.site, self._is_dynamic = Site(), is_dynamic
+        self.free = free
+        """These inputs are data, however few elements they have in the example."""
         self.fixed: set[str] = set()
         """Names the inputs whose example values the calls so far have built into the translation."""
 
@@ -73,10 +80,14 @@ class OnnxModule(torch.nn.Module):
             resolve = array.copy if array.size <= MAX_LITERAL else None
             values[name] = OnnxValue.of_tensor(getattr(self, f"_weight{position}"), resolve)
         for name, array in self._example.items():
-            may_be_fixed = array.ndim <= 1 and array.size <= MAX_LITERAL
+            may_be_fixed = array.ndim <= 1 and array.size <= MAX_LITERAL and name not in self.free
             resolve_input = functools.partial(self._fix, name) if may_be_fixed else None
-            values[name] = OnnxValue.of_tensor(inputs[name], resolve_input)
-        scope = ValueScope(ChainMap(values), self._opsets)
+            value = OnnxValue.of_tensor(inputs[name], resolve_input)
+            read = (
+                functools.partial(read_sizes, value, self.site.within(name, "numbers")) if value.may_be_sizes else None
+            )
+            values[name] = replace(value, read=read, varies=self._is_dynamic and may_be_fixed)
+        scope = ValueScope(ChainMap(values), self._opsets, self.site)
         for node in self.children():
             node(scope)
         results = [values[name].tensor for name in self._outputs]

@@ -30,6 +30,8 @@ class OnnxReference:
     path: Path
     model: ModelProto
     names: Sequence[str]
+    is_edited: bool = False
+    """This is true if `model` does more than the file does, so that ONNX Runtime must not load the file."""
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         engine, feed = self._engine, dict(zip(self.names, inputs, strict=True))
@@ -68,7 +70,8 @@ class OnnxReference:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Its fallback would only try the same provider again, and say so on standard output.
-        return onnxruntime.InferenceSession(str(self.path), settings, ["CPUExecutionProvider"], enable_fallback=False)
+        source = self.model.SerializeToString() if self.is_edited else str(self.path)
+        return onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"], enable_fallback=False)
 
 
 def _cause(error: Exception) -> str:

@@ -7,6 +7,7 @@ program, a literal that is known while tracing, or a traced tensor whose numbers
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +19,12 @@ from torch import Tensor
 
 from runner.core.interface.arrays import Array
 from runner.core.interface.dtypes import name_of, numpy_dtype
+from runner.frontend.onnx.ratios import Ratio
 
 MAX_LITERAL = 64
 """A value with more elements than this is never kept as Python numbers."""
 
+_MAX_SIZES = 16
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
@@ -37,6 +40,10 @@ class OnnxValue:
     """Holds the numbers if they are known while tracing. Its dtype is `object` if some are symbolic sizes."""
     resolve: Callable[[], Array] | None = None
     """Computes a traced tensor's numbers, at the cost of fixing the weights and inputs that they come from."""
+    read: Callable[[], Array] | None = None
+    """Gives a few traced integers as sizes that depend on data, at the cost of a break between two stages."""
+    varies: bool = False
+    """If this is set, `resolve` would fix an input of a dynamic build, so sizes are rather read."""
 
     @classmethod
     def of_tensor(cls, tensor: Tensor, resolve: Callable[[], Array] | None = None) -> OnnxValue:
@@ -49,7 +56,7 @@ class OnnxValue:
     @classmethod
     def of_items(cls, items: Sequence[Any], shape: Sequence[int], dtype: torch.dtype = torch.int64) -> OnnxValue:
         array = np.fromiter(items, object)
-        is_symbolic = any(isinstance(item, torch.SymInt) for item in items)
+        is_symbolic = any(isinstance(item, torch.SymInt | Ratio) for item in items)
         return cls(dtype, literal=(array if is_symbolic else array.astype(name_of(dtype))).reshape(shape))
 
     @property
@@ -59,6 +66,18 @@ class OnnxValue:
     @property
     def is_knowable(self) -> bool:
         return self.literal is not None or self.resolve is not None
+
+    @property
+    def is_plain_literal(self) -> bool:
+        """Tells whether the literal is worth keeping as numbers. Floats that come from sizes are rather traced."""
+        array = self.assumed
+        return array.size <= MAX_LITERAL and not (array.dtype == object and self.dtype.is_floating_point)
+
+    @property
+    def may_be_sizes(self) -> bool:
+        """Tells whether the value is a few integers, as a shape or a count is."""
+        is_static = self.dtype in (torch.int32, torch.int64) and all(isinstance(size, int) for size in self.shape)
+        return is_static and 0 < math.prod(self.shape) <= _MAX_SIZES
 
     @functools.cached_property
     def tensor(self) -> Tensor:
@@ -71,12 +90,18 @@ class OnnxValue:
         return torch.stack(items).reshape(self.literal.shape)
 
     @functools.cached_property
-    def known(self) -> Array:
+    def assumed(self) -> Array:
+        """Returns the numbers that follow from the example's sizes and from its small inputs, which are then fixed."""
         if self.literal is not None:
             return self.literal
         if self.resolve is None:
-            raise Untranslatable("a shape, an axis or a condition that depends on the data")
+            raise Untranslatable("a setting that depends on the data")
         return self.resolve()
+
+    @functools.cached_property
+    def known(self) -> Array:
+        """Returns the numbers, which are symbolic where they are dynamic sizes or come from data."""
+        return self.read() if self.read and (self.varies or not self.is_knowable) else self.assumed
 
     def number(self, rank: int = 0) -> Any:
         """Returns a literal as a Python number if it broadcasts like one against that rank, or else None."""

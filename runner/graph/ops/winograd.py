@@ -7,7 +7,7 @@ are transformed into a block of results. The weights are transformed at build ti
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
@@ -20,7 +20,7 @@ from runner.graph.ops.epilogue import EpilogueOp
 from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.panels import Packing
 from runner.graph.ops.window import Window
-from runner.graph.sizes import Size, fixed, formulas_in, least
+from runner.graph.sizes import Size, fixed, least, typical
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -79,9 +79,9 @@ class Tiling:
         return self.block + 2
 
     @property
-    def grid(self) -> tuple[int, int]:
-        height, width = map(fixed, self.window.result)
-        return -(-height // self.block), -(-width // self.block)
+    def grid(self) -> tuple[Size, Size]:
+        height, width = ((side + (self.block - 1)) // self.block for side in self.window.result)
+        return height, width
 
     @property
     def tiles(self) -> Size:
@@ -139,7 +139,7 @@ class WinogradOutput(EpilogueOp):
 
 def applies(x: Node, weight: Node, window: Window) -> bool:
     is_plain_3x3 = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-    return is_plain_3x3 and shape(weight)[1] == shape(x)[-1] and not formulas_in(window.image)
+    return is_plain_3x3 and shape(weight)[1] == shape(x)[-1]
 
 
 def cheapest_block(weight: Node, window: Window, *, forced: bool) -> int | None:
@@ -148,6 +148,7 @@ def cheapest_block(weight: Node, window: Window, *, forced: bool) -> int | None:
     Larger blocks multiply less, but their weights are larger, and a small image cannot hide fetching them.
     """
     filters, channels, *_ = map(fixed, shape(weight))
+    window = replace(window, result=(typical(window.result[0]), typical(window.result[1])))
 
     def cost(block: int | None) -> int:
         if block is None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,14 +15,18 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Graph
 
 from runner.core.interface.arrays import Array, to_numpy, to_torch
+from runner.core.interface.host_code import HostCode
+from runner.core.interface.signature import Signature
+from runner.errors import UsageError
 from runner.graph import edit
-from runner.graph.dimensions import require_matching_lengths
+from runner.graph.dimensions import require_matching_lengths, symbols_in
 from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
 from runner.graph.nodes import ASSERTION, mark_constancy, value
-from runner.graph.ops import cache
+from runner.graph.ops import cache, host, opaque
 from runner.graph.passes import assertions, branches, broadcasts, decompositions, refusals
 from runner.graph.rounding import RandomRounding
 from runner.graph.running_time import seconds_to_verify
+from runner.graph.stages import split
 
 _MAX_NUDGED_ELEMENTS = 2**16
 
@@ -36,6 +41,23 @@ class Decomposed:
     packed_tables: frozenset[str] = frozenset()
     """Another function of the program has a linear layer with each of these embedding tables as its weight."""
 
+    @functools.cached_property
+    def stages(self) -> tuple[HostCode, dict[str, tuple[Decomposed, Signature]]] | None:
+        """Returns the host code and the stages of a graph whose sizes or control flow depend on its data."""
+        if not host.is_staged(self.graph):
+            return None
+        code, stages = split(self.graph)
+        return code, {name: (replace(self, graph=stage.graph), stage.signature) for name, stage in stages.items()}
+
+    def in_stages(self, inputs: Sequence[Array], run: Callable[[Decomposed, list[Array]], list[Array]]) -> list[Array]:
+        """Runs the host code in the given way for each stage. It raises what PyTorch would for invalid inputs."""
+        assert self.stages
+        code, stages = self.stages
+        try:
+            return code.run(inputs, lambda name, arrays: run(stages[name][0], arrays))
+        except UsageError as error:
+            raise RuntimeError(str(error)) from error
+
     def bind(self, inputs: Sequence[Array]) -> dict[str, torch.Tensor]:
         """Returns the value of every placeholder for a call with these inputs."""
         pairs = zip(self._inputs, inputs, strict=True)
@@ -46,6 +68,8 @@ class Decomposed:
 
         A `nudge` shrinks the inputs and the small weights by that fraction, so that every rounding error changes.
         """
+        if self.stages:
+            return self.in_stages(inputs, lambda stage, arrays: stage.run(arrays, precision, nudge))
         bound = self.bind(inputs)
         for name, tensor in bound.items():
             is_large_weight = name in self.weights and tensor.numel() > _MAX_NUDGED_ELEMENTS
@@ -54,15 +78,24 @@ class Decomposed:
         return self._arrays(evaluate(outputs_of(self.graph), bound, precision))
 
     def randomly_rounded(self, inputs: Sequence[Array], number: int, *, is_approximate: bool = False) -> list[Array]:
+        if self.stages:
+            return self.in_stages(
+                inputs, lambda stage, x: stage.randomly_rounded(x, number, is_approximate=is_approximate)
+            )
         rounding = RandomRounding(number, is_approximate=is_approximate)
         return self._arrays(evaluate(outputs_of(self.graph), self.bind(inputs), torch.float64, rounding))
 
     def seconds_to_verify(self, inputs: Sequence[Array]) -> float:
-        return seconds_to_verify(self.graph, dimensions_in(self.graph, dict(zip(self._inputs, inputs, strict=True))))
+        """Estimates the time. The sizes that depend on data are taken to grow with the inputs."""
+        given = dimensions_in(self.graph, dict(zip(self._inputs, inputs, strict=True)))
+        traced = {name: size.node.hint for name, size in symbols_in(self.graph).items()} if self.stages else {}
+        growth = max((size / max(1, traced[name]) for name, size in given.items() if name in traced), default=1)
+        return seconds_to_verify(self.graph, {name: round(size * growth) for name, size in traced.items()} | given)
 
     @property
     def _inputs(self) -> list[str]:
-        return [node.name for node in self.graph.find_nodes(op="placeholder") if node.name not in self.weights]
+        placeholders = self.graph.find_nodes(op="placeholder")
+        return [node.name for node in placeholders if node.name not in self.weights and not host.is_found_size(node)]
 
     def _arrays(self, results: Sequence[torch.Tensor]) -> list[Array]:
         pairs = zip(outputs_of(self.graph), results, strict=True)
@@ -72,7 +105,11 @@ class Decomposed:
 def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[str] = ()) -> Decomposed:
     """Decomposes the program, or raises if it cannot be compiled. `also` names more ops to decompose."""
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.no_grad(),
+            host.small_sizes(host.is_staged(exported.graph) or opaque.are_in(exported.graph)),
+        ):
             exported = exported.run_decompositions(decompositions.table(also))
             for submodule in exported.graph_module.modules():
                 for node in submodule.graph.nodes:
@@ -95,9 +132,12 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
         if node.target is ASSERTION:
             node.meta["val"] = None
         mark_constancy(node)
+        if node.target is host.ON_HOST:
+            node.args, node.meta["constant"] = (*node.args[:2], []), False
         if node.op == "placeholder":
             node.meta["constant"] = node.name in weights
     cache.expand(graph)
+    opaque.expand(graph)
     broadcasts.make_static(graph)
     return Decomposed(graph, weights)
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from runner.core.interface.dtypes import name_of
 from runner.core.recipes import Recipe
 from runner.graph import edit
-from runner.graph.ops import attention, blocks, cache, linear, normalization, pooling, quantized, rotary
+from runner.graph.ops import attention, blocks, cache, linear, normalization, pooling, quantized, recurrent, rotary
 from runner.graph.ops.panels import PANEL, Packing
 from runner.graph.passes import (
     assertions,
@@ -126,6 +126,8 @@ def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) ->
         embeddings.store_tables(graph, packing, source.packed_tables)
     if recipe.has("rotary"):
         rotary.fuse(graph)
+    if recipe.has("recurrence"):
+        recurrent.fuse(graph)
     if recipe.has("attention"):
         attention.fuse(graph)
     if recipe.has("normalization"):

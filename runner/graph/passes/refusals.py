@@ -34,7 +34,12 @@ def check(exported: ExportedProgram, *, is_training: bool) -> None:
             f"The model changes {what} in place, in a way that cannot be kept as state.\n"
             "Return the new value instead, or work on a clone."
         )
-    for node in exported.graph.nodes:
+    check_sizes(exported.graph)
+
+
+def check_sizes(graph: Graph) -> None:
+    """Raises if a size or the control flow depends on data in a way that host code cannot take over."""
+    for node in graph.nodes:
         _check_is_static(node)
 
 
@@ -85,5 +90,5 @@ def _check_is_static(node: Node) -> None:
     if is_data_dependent(node):
         raise ModelError(
             f"A size or a Python number in the model depends on its data ({describe(node)}).\n"
-            "Sizes may depend only on other sizes: use a mask in place of the selection, and keep numbers in tensors."
+            "Select with a mask, nonzero, repeat_interleave or unique, and keep floats in tensors."
         )

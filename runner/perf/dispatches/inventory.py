@@ -89,7 +89,7 @@ def take(artifact: Artifact, shapes: Shapes, timeout_s: float, entry: str = ENTR
 
         kernels: dict[str, DispatchKernel] = {}
         functions = [op for op in module.body.operations if op.operation.name == "util.func"]
-        for function in [symbols[entry]] if artifact.description.signature.functions else functions:
+        for function in functions if entry == ENTRY_POINT else [symbols[entry]]:
             for dispatch in operations.within(function.operation, "flow.dispatch"):
                 executable, name = ir.SymbolRefAttr(dispatch.attributes["entry_points"][0]).value
                 definition = symbols[executable].operation

@@ -129,8 +129,8 @@ class Comparator:
 def compare_all(
     comparators: Sequence[Comparator], names: Sequence[str], outputs: Sequence[Sequence[Array]]
 ) -> list[list[CheckedOutput]]:
-    """Checks the outputs of each test case. The first comparator must be the example's."""
+    """Checks the outputs of each test case. The first must be the example. One that was refused has no outputs."""
     first = comparators[0].compare(names, outputs[0])
     example = [check for check, _ in first]
     rest = zip(comparators[1:], outputs[1:], strict=True)
-    return [first, *(comparator.compare(names, actual, example) for comparator, actual in rest)]
+    return [first, *(comparator.compare(names, actual, example) for comparator, actual in rest if actual)]

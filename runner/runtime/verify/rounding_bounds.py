@@ -204,8 +204,14 @@ class RoundingBounds:
             self._random[key] = None
             with contextlib.suppress(RuntimeError, IndexError):  # Rounding the other way may give an invalid index.
                 if run := self._reference.randomly_rounded:
-                    self._random[key] = run(self._inputs, number, is_approximate=is_approximate)
+                    self._random[key] = self._comparable(run(self._inputs, number, is_approximate=is_approximate))
         return self._random[key]
+
+    def _comparable(self, outputs: list[Array]) -> list[Array]:
+        """Raises if rounding has changed a size that depends on data."""
+        if any(own.shape != original.shape for own, original in zip(outputs, self._original, strict=True)):
+            raise RuntimeError("the run's outputs have other shapes than the original's")
+        return outputs
 
     @functools.cached_property
     def _original_in_float64(self) -> list[Array] | None:
@@ -231,7 +237,8 @@ class RoundingBounds:
         if not self._reference.exact or not self._reference.rounded:
             return None
         try:
-            return self._reference.exact(self._inputs), self._reference.rounded(self._inputs)
+            exact, rounded = self._reference.exact(self._inputs), self._reference.rounded(self._inputs)
+            return self._comparable(exact), self._comparable(rounded)
         except (RuntimeError, IndexError):  # PyTorch lacks some ops in some precisions. The first verdict then stands.
             return None
 

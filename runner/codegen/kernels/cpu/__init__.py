@@ -13,6 +13,7 @@ from runner.codegen.kernels.cpu import (
     normalization,
     quantization,
     quantized_window,
+    recurrent,
     reductions,
     rotary,
     tokens,
@@ -32,6 +33,7 @@ from runner.graph.ops.linear import Linear
 from runner.graph.ops.normalization import LayerNorm, RmsNorm
 from runner.graph.ops.pooling import MaxPool
 from runner.graph.ops.quantized import Dequantize, Quantize, QuantizedDepthwise, QuantizedMaxPool
+from runner.graph.ops.recurrent import Recurrence
 from runner.graph.ops.reductions import BatchedProduct, RunningSum, Softmax, Sum
 from runner.graph.ops.rotary import Rotary
 from runner.graph.ops.tokens import ValidRows
@@ -53,6 +55,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     QuantizeBlocks: blocks.quantize,
     QuantizedDepthwise: quantized_window.depthwise,
     QuantizedMaxPool: quantized_window.max_pool,
+    Recurrence: recurrent.recurrence,
     RmsNorm: normalization.layer_norm,
     Rotary: rotary.rotary,
     RunningSum: reductions.cumsum,

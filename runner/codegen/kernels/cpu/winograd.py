@@ -10,12 +10,12 @@ from runner.codegen.kernels.emitter import Kernel, Offset, Vector, unravel
 from runner.codegen.kernels.results import Results
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.winograd import TRANSFORMS, Matrix, WinogradInput, WinogradOutput
-from runner.graph.sizes import fixed
+from runner.graph.sizes import Size
 
 
 def transform_input(k: Kernel, op: WinogradInput, unit: VectorUnit) -> None:
     tiling, window, channels = op.tiling, op.tiling.window, op.channels
-    (height, width), patch = map(fixed, window.image), tiling.patch
+    (height, width), patch = window.image, tiling.patch
     x, result = k.bind(window.batch * height * width * channels), k.bind(op.size)
 
     with k.loop(*share(k, tiling.tiles, patch * patch * channels)) as tile:
@@ -39,7 +39,7 @@ def transform_input(k: Kernel, op: WinogradInput, unit: VectorUnit) -> None:
 
 def transform_output(k: Kernel, op: WinogradOutput, unit: VectorUnit) -> None:
     tiling, window, filters = op.tiling, op.tiling.window, op.filters
-    (height, width), patch = map(fixed, window.result), tiling.patch
+    (height, width), patch = window.result, tiling.patch
     products, results = k.bind(tiling.tiles * patch * patch * filters), Results(k, op)
 
     with k.loop(*share(k, tiling.tiles, patch * patch * filters)) as tile:
@@ -55,14 +55,19 @@ def transform_output(k: Kernel, op: WinogradOutput, unit: VectorUnit) -> None:
                     y, x = tile_y * tiling.block + i, tile_x * tiling.block + j
                     finish = partial(results.finish, (image * height + y) * width + x, channel, vector, count)
                     # Only the last tile of a row or column can hang over the edge, and only by so much.
-                    is_low_enough = i < (height % tiling.block or tiling.block) or k.less(y, height)
-                    is_narrow_enough = j < (width % tiling.block or tiling.block) or k.less(x, width)
+                    is_low_enough = i < _in_last_tile(height, tiling.block) or k.less(y, height)
+                    is_narrow_enough = j < _in_last_tile(width, tiling.block) or k.less(x, width)
                     k.branch(is_low_enough, partial(k.branch, is_narrow_enough, finish))
 
         sweep(k, filters, k.lanes, transform)
 
 
-def _clamp(k: Kernel, position: Offset, size: int) -> tuple[Offset, str]:
+def _in_last_tile(side: Size, block: int) -> int:
+    """Returns how many results the last tile along a side is sure to have."""
+    return rest or block if isinstance(rest := side % block, int) else 1
+
+
+def _clamp(k: Kernel, position: Offset, size: Size) -> tuple[Offset, str]:
     """Returns the nearest position in the image, and a mask that is empty if the given position is padding."""
     lanes = k.pick(k.less(position, 0), 0, k.pick(k.less(position, size), k.lanes, 0))
     return k.min(k.max(position, 0), size - 1), k.first_lanes(lanes)

@@ -12,6 +12,7 @@ from runner.frontend.onnx.ops import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    selection,
     signals,
     windows,
 )

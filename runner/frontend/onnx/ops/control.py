@@ -1,38 +1,93 @@
-"""Translates the branches and loops whose conditions are known while tracing. Loops are unrolled."""
+"""Translates branches and loops.
+
+What is known while tracing is settled then: a branch is chosen, and a short loop is unrolled. Otherwise each body is
+traced once, and the host code runs it. See `runner.graph.ops.host`.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from runner.core.interface.host_code import IF, LOOP
+from runner.frontend.found_sizes import is_tracing, on_host
 from runner.frontend.onnx.ops.table import op
+from runner.frontend.onnx.sites import Site
 from runner.frontend.onnx.values import OnnxValue, Untranslatable
+from runner.graph.ops.host import ELSE, END
 
 Subgraph: TypeAlias = Callable[..., list[OnnxValue]]
+Shapes: TypeAlias = list[tuple[int, ...]]
 
-MAX_ITERATIONS = 256
+MAX_UNROLLED = 64
+
+
+@dataclass(frozen=True)
+class _BranchRun:
+    """Holds what a branch on data did in the run on real tensors."""
+
+    is_true: bool
+    shapes: Shapes
+    has_both: bool
+    """This is false if the other body fails on the example, or gives other ranks. Then it is not compiled."""
+
+
+@dataclass(frozen=True)
+class _LoopRun:
+    """Holds what a loop did in the run on real tensors."""
+
+    iterations: int
+    reads_data: bool
+    shapes: list[Shapes]
+    """These are the shapes of its values before the first iteration, and after each."""
 
 
 @op("If", folds=False)
-def branch(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> list[OnnxValue]:
-    return then_branch() if condition else else_branch()
+def branch(condition: OnnxValue, *, then_branch: Subgraph, else_branch: Subgraph, site: Site) -> Sequence[Any]:
+    bodies = {True: then_branch, False: else_branch}
+    if condition.is_knowable:
+        return bodies[bool(condition.assumed.item())]()
+    if not is_tracing():
+        results, others = bodies[is_true := bool(condition.tensor)](), None
+        with contextlib.suppress(Untranslatable):
+            others = None if site.note else bodies[not is_true]()
+        has_both = others is not None and [len(x.shape) for x in others] == [len(x.shape) for x in results]
+        site.remember(_BranchRun(is_true, [x.shape for x in results], has_both))
+        return results
+    run: _BranchRun = site.note
+    if not run.has_both:
+        site.found.assume(condition.tensor, run.is_true)
+        return bodies[run.is_true]()
+    on_host(IF, [condition.tensor])
+    on_host(ELSE, firsts := [x.tensor for x in then_branch()])
+    seconds = [x.tensor for x in else_branch()]
+    like = [
+        _like(
+            a,
+            site.within(n),
+            example,
+            [not statically_known_true(m == k) for m, k in zip(a.shape, b.shape, strict=True)],
+        )
+        for n, (a, b, example) in enumerate(zip(firsts, seconds, run.shapes, strict=True))
+    ]
+    return on_host(END, seconds, like)
 
 
 @op("Loop", folds=False)
-def loop(limit: int | None, condition: bool | None, *carried: OnnxValue, body: Subgraph) -> list[OnnxValue | Tensor]:
-    states = list(carried)
-    rows: list[list[OnnxValue]] = []
-    keep_going = OnnxValue.of_array(np.array(condition is None or condition))
-    while (limit is None or len(rows) < limit) and (condition is None or keep_going.known.item()):
-        _check_count(len(rows) + 1)
-        keep_going, *results = body(OnnxValue.of_array(np.array(len(rows))), keep_going, *states)
-        states = results[: len(carried)]
-        rows.append(results[len(carried) :])
-    return [*states, *(torch.stack(column) for column in _columns(rows))]
+def loop(limit: OnnxValue | None, condition: OnnxValue | None, *values: OnnxValue, body: Subgraph, site: Site) -> Any:
+    def unconditional(*inputs: OnnxValue) -> list[OnnxValue]:
+        return [_constant(True), *body(*inputs)[1:]]
+
+    limit = limit or _constant(np.iinfo(np.int64).max)
+    return _repeat(limit, condition or _constant(True), values, body if condition else unconditional, site)
 
 
 @op("Scan", folds=False)
@@ -45,33 +100,78 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
     opset: int,
-) -> list[OnnxValue | Tensor]:
+    site: Site,
+) -> list[Any]:
     if opset < 9:
         raise Untranslatable("its form before opset 9 has no translation")
-    states, rows = list(inputs[:-num_scan_inputs]), []
-    sequences = [
-        value.tensor.unbind(_at(scan_input_axes, n))[:: -1 if _at(scan_input_directions, n) else 1]
-        for n, value in enumerate(inputs[-num_scan_inputs:])
-    ]
-    _check_count(len(sequences[0]))
-    for items in zip(*sequences, strict=True):
-        results = body(*states, *map(OnnxValue.of_tensor, items))
-        rows.append(results[len(states) :])
-        states = results[: len(states)]
-    stacked = [
-        torch.stack(column[:: -1 if _at(scan_output_directions, n) else 1], _at(scan_output_axes, n))
-        for n, column in enumerate(_columns(rows))
-    ]
-    return [*states, *stacked]
+    states = inputs[:-num_scan_inputs]
+    sequences = [x.tensor.movedim(_at(scan_input_axes, n), 0) for n, x in enumerate(inputs[-num_scan_inputs:])]
+    sequences = [x.flip(0) if _at(scan_input_directions, n) else x for n, x in enumerate(sequences)]
+
+    def iteration(number: OnnxValue, condition: OnnxValue, *values: OnnxValue) -> list[OnnxValue]:
+        position = number.number()
+        items = (x.index_select(0, number.tensor[None])[0] if position is None else x[position] for x in sequences)
+        return [_constant(True), *body(*values, *map(OnnxValue.of_tensor, items))]
+
+    results = _repeat(OnnxValue.of_items([sequences[0].shape[0]], []), _constant(True), states, iteration, site)
+    stacked = (x.flip(0) if _at(scan_output_directions, n) else x for n, x in enumerate(results[len(states) :]))
+    return [*results[: len(states)], *(x.movedim(0, _at(scan_output_axes, n)) for n, x in enumerate(stacked))]
 
 
-def _check_count(iterations: int) -> None:
-    if iterations > MAX_ITERATIONS:
-        raise Untranslatable(f"it runs more than {MAX_ITERATIONS} times, too many to unroll")
+def _repeat(limit: OnnxValue, condition: OnnxValue, values: Sequence[OnnxValue], body: Subgraph, site: Site) -> Any:
+    """Returns a loop's last values, and then the stacked outputs of its iterations."""
+    run: _LoopRun | None = site.note
+    is_static = limit.is_knowable and not limit.varies and limit.known.dtype != object
+    if run and is_tracing() and (run.reads_data or not is_static or not 0 < run.iterations <= MAX_UNROLLED):
+        return _on_host(limit, condition, values, body, site)
+    rows, shapes, reads_data = list[list[OnnxValue]](), [[x.shape for x in values]], not is_static
+    count = limit.known.item() if is_static else int(limit.tensor)
+    for number in itertools.count():
+        reads_data |= not condition.is_knowable or condition.varies
+        if number >= count or not (condition.tensor if reads_data else condition.assumed).item():
+            break
+        condition, *results = body(_constant(number), _constant(True), *values)
+        values = results[: len(values)]
+        rows.append(results[len(values) :])
+        shapes.append([x.shape for x in values])
+    site.remember(_LoopRun(len(rows), reads_data, shapes))
+    columns = zip(*rows or [body(_constant(0), _constant(True), *values)[1 + len(values) :]], strict=True)
+    return [*values, *(torch.stack([x.tensor for x in column])[: len(rows)] for column in columns)]
 
 
-def _columns(rows: Sequence[Sequence[OnnxValue]]) -> list[list[Tensor]]:
-    return [[value.tensor for value in column] for column in zip(*rows, strict=True)]
+def _on_host(limit: OnnxValue, condition: OnnxValue, values: Sequence[OnnxValue], body: Subgraph, site: Site) -> Any:
+    """Traces the body once. An axis that changed in the run on real tensors gets a size of its own."""
+    run: _LoopRun = site.note
+    firsts, history = [x.tensor for x in values], list(zip(*run.shapes, strict=True))
+    if any(len({len(shape) for shape in own}) > 1 for own in history):
+        raise Untranslatable("the rank of one of its values changes")
+    changes = [[len(set(sizes)) > 1 for sizes in zip(*own, strict=True)] for own in history]
+
+    def like_values(when: str, position: int) -> list[Tensor]:
+        return [_like(x, site.within(when, n), history[n][position], changes[n]) for n, x in enumerate(firsts)]
+
+    inputs = [torch.empty((), dtype=torch.int64), *like_values("within", min(1, run.iterations))]
+    number, *current = map(OnnxValue.of_tensor, on_host(LOOP, [limit.tensor, condition.tensor, *firsts], inputs))
+    following, *results = body(number, _constant(True), *current)
+    rows = [x.tensor for x in results[len(firsts) :]]
+    never_stops = all(x.literal is not None and x.literal.item() for x in (condition, following))
+    if never_stops and limit.is_knowable and not limit.varies:
+        count = torch.sym_max(limit.known.item(), 0)
+    else:
+        count = site.within("count").size(run.iterations) if rows else 0
+    like = [*like_values("after", -1), *(x.new_empty((count, *x.shape)) for x in rows)]
+    return on_host(END, [x.tensor for x in (following, *results)], like)
+
+
+def _like(x: Tensor, site: Site, example: Sequence[int], is_found: Sequence[bool]) -> Tensor:
+    """Returns a tensor like `x`, but with a size from data along some axes."""
+    return x.new_empty(
+        [site.within(axis).size(example[axis]) if own else x.shape[axis] for axis, own in enumerate(is_found)]
+    )
+
+
+def _constant(number: int) -> OnnxValue:
+    return OnnxValue.of_array(np.array(number))
 
 
 def _at(settings: Sequence[int], position: int) -> int:

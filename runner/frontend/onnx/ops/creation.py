@@ -12,7 +12,9 @@ from torch import Tensor
 from runner.core.interface.arrays import Array
 from runner.errors import ModelError
 from runner.frontend.onnx.ops.table import op
+from runner.frontend.onnx.sites import Site
 from runner.frontend.onnx.values import OnnxValue, torch_dtype
+from runner.graph.ops.opaque import at_least
 
 
 @op("Constant", folds=False)
@@ -49,11 +51,23 @@ def constant_of_shape(shape: list[int], *, value: Array | None = None) -> Tensor
 
 
 @op("Range")
-def arange(start: OnnxValue, limit: OnnxValue, delta: OnnxValue, *, stash_type: int = 1) -> Tensor:
-    bounds: list[Any] = [value.known.item() for value in (start, limit, delta)]
-    if all(isinstance(bound, int | float) for bound in bounds) and (bounds[1] - bounds[0]) * bounds[2] <= 0:
-        return torch.zeros(0, dtype=start.dtype)
-    return torch.arange(*bounds, dtype=start.dtype)
+def arange(start: OnnxValue, limit: OnnxValue, delta: OnnxValue, *, stash_type: int = 1, site: Site) -> Tensor:
+    bounds = start, limit, delta
+    numbers: list[Any] = []
+    if all(value.is_knowable and not value.varies for value in bounds) or (start.may_be_sizes and delta.number()):
+        numbers = [value.known.item() for value in bounds]
+    if numbers and all(isinstance(number, int | float) for number in numbers):
+        is_empty = (numbers[1] - numbers[0]) * numbers[2] <= 0
+        return torch.zeros(0, dtype=start.dtype) if is_empty else torch.arange(*numbers, dtype=start.dtype)
+    whole = [int(x) if isinstance(x, float) and x.is_integer() else x for x in numbers]
+    if whole and all(isinstance(x, int | torch.SymInt) for x in whole) and isinstance(step := whole[2], int):
+        distance = (whole[1] - whole[0]) * (1 if step > 0 else -1)
+        positions = torch.arange(at_least((distance + abs(step) - 1) // abs(step), 0))
+        positions = positions if step == 1 else positions * step
+        return (positions if isinstance(whole[0], int) and not whole[0] else positions + whole[0]).to(start.dtype)
+    first, stop, stride = (value.tensor.reshape(()) for value in bounds)
+    count = site.number(((stop - first).double() / stride).ceil().clamp(min=0).long())
+    return first + torch.arange(count).to(start.dtype) * stride
 
 
 @op("EyeLike")
@@ -76,8 +90,10 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> T
 
 @op("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", folds=False)
 def refuse_random(*inputs: OnnxValue, **attributes: Any) -> NoReturn:
+    """Refuses the random ops that `frontend.onnx.noise` does not replace."""
     raise ModelError(
-        "The model draws random numbers, so it cannot be verified.\nExport it for inference, or pass them in."
+        "The model draws random numbers by Multinomial, by Dropout or within a Scan, so it cannot be verified.\n"
+        "Export it for inference, or pass them in."
     )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from runner.frontend.onnx.ops.movement import along
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.values import OnnxValue, Untranslatable
+from runner.graph.ops.opaque import expanded, narrowed, reshaped
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
@@ -32,9 +33,9 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @op("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     indexed = batch_dims + indices.shape[-1]
-    matrix = x.reshape(math.prod(x.shape[:indexed]), math.prod(x.shape[indexed:]))
+    matrix = reshaped(x, (math.prod(x.shape[:indexed]), math.prod(x.shape[indexed:])))
     result = matrix.index_select(0, _flat_indices(indices, x.shape[:indexed], batch_dims))
-    return result.reshape((*indices.shape[:-1], *x.shape[indexed:]))
+    return reshaped(result, (*indices.shape[:-1], *x.shape[indexed:]))
 
 
 @op("ScatterElements", "Scatter")
@@ -51,9 +52,10 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     rank = indices.shape[-1]
     rows = _flat_indices(indices, x.shape[:rank], 0)
-    matrix = x.reshape(-1, math.prod(x.shape[rank:]))
-    updates = updates.reshape(-1, matrix.shape[1])
-    return scatter_elements(matrix, rows.unsqueeze(1).expand_as(updates), updates, reduction=reduction).reshape(x.shape)
+    matrix = reshaped(x, (math.prod(x.shape[:rank]), math.prod(x.shape[rank:])))
+    updates = reshaped(updates, (rows.shape[0], matrix.shape[1]))
+    rows = expanded(reshaped(rows, (-1, 1)), updates.shape)
+    return reshaped(scatter_elements(matrix, rows, updates, reduction=reduction), x.shape)
 
 
 @op("ReverseSequence")
@@ -68,7 +70,8 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
 def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     """Uses a sort, which in PyTorch and IREE keeps ties in order as ONNX requires. `torch.topk` does not."""
     values, indices = torch.sort(x, dim=axis, descending=bool(largest))
-    return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
+    torch._check(k <= x.shape[axis])
+    return narrowed(values, axis, 0, k), narrowed(indices, axis, 0, k)
 
 
 def _wrapped(indices: Tensor, size: int) -> Tensor:
@@ -80,7 +83,9 @@ def _flat_indices(indices: Tensor, sizes: Sequence[int], batch_dims: int) -> Ten
     """Flattens each tuple of indices into one index, because IREE cannot take several if sizes are dynamic."""
     batches, count = math.prod(sizes[:batch_dims]), math.prod(indices.shape[batch_dims:-1])
     rows, is_valid = torch.arange(batches).unsqueeze(1), torch.ones((), dtype=torch.bool)
-    for index, size in zip(indices.reshape(batches, count, -1).unbind(2), sizes[batch_dims:], strict=True):
+    for index, size in zip(
+        reshaped(indices, (batches, count, indices.shape[-1])).unbind(2), sizes[batch_dims:], strict=True
+    ):
         rows, is_valid = rows * size + _wrapped(index, size), is_valid & (index >= -size) & (index < size)
     # An index beyond its own axis could still name a row. It must fail the range check instead.
-    return torch.where(is_valid, rows, math.prod(sizes)).flatten()
+    return reshaped(torch.where(is_valid, rows, math.prod(sizes)), [-1])

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from runner.frontend.onnx.ops.table import Operand, op
 from runner.frontend.onnx.values import OnnxValue
+from runner.graph.ops.opaque import at_least, at_most, expanded, narrowed, padded, permuted, reshaped, sliced
 
-# Exporters write "to the end" as the largest int32 or int64.
-_TO_THE_END = 2**31 - 1
+# Exporters write "to the end" as this number, or as the largest int32 or int64.
+_TO_THE_END = 10**9
+_LARGEST_INT32 = 2**31 - 1
 
 
 @op("Identity", folds=False)
@@ -24,37 +26,37 @@ def identity(x: OnnxValue) -> OnnxValue:
 @op("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
     keeps = [isinstance(size, int) and size == 0 and not allowzero for size in shape]
-    result = x.reshape([x.shape[axis] if keeps[axis] else size for axis, size in enumerate(shape)])
+    result = reshaped(x, [x.shape[axis] if keeps[axis] else size for axis, size in enumerate(shape)])
     is_empty = any(isinstance(size, int) and size == 0 for size in x.shape)
     return x.new_zeros(result.shape) if is_empty else result  # IREE crashes on reshaping an empty tensor.
 
 
 @op("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    return reshaped(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
 
 
 @op("Squeeze")
 def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
     dropped = [axis % x.dim() for axis in axes] if axes else [n for n, size in enumerate(x.shape) if size == 1]
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
+    return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @op("Unsqueeze")
 def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
     rank, sizes = x.dim() + len(axes), iter(x.shape)
     added = {axis % rank for axis in axes}
-    return x.reshape([1 if axis in added else next(sizes) for axis in range(rank)])
+    return reshaped(x, [1 if axis in added else next(sizes) for axis in range(rank)])
 
 
 @op("Transpose")
 def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
-    return x.permute(perm or list(reversed(range(x.dim()))))
+    return permuted(x, perm or list(reversed(range(x.dim()))))
 
 
 @op("Expand")
 def expand(x: Tensor, shape: list[int]) -> Tensor:
-    return x.expand(torch.broadcast_shapes(x.shape, shape))
+    return expanded(x, shape)
 
 
 @op("Tile")
@@ -74,7 +76,8 @@ def split_up(
     if not split:
         most = (x.shape[axis] + outputs - 1) // outputs
         split = [most] * (outputs - 1) + [x.shape[axis] - most * (outputs - 1)]
-    return torch.split(x, split, axis)
+    torch._check(sum(split) == x.shape[axis])
+    return [narrowed(x, axis, sum(split[:n]), size) for n, size in enumerate(split)]
 
 
 @op("Slice")
@@ -90,8 +93,11 @@ def slice_of(
 def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
     if step < 0:  # Take the same elements from the flipped axis, with a positive step.
         size = x.shape[axis]
-        return _sliced(x.flip(axis), axis, torch.sym_min(_mirrored(start, size), size - 1), _mirrored(end, size), -step)
-    return along(x, axis, slice(start, None if isinstance(end, int) and end >= _TO_THE_END else end, step))
+        return _sliced(x.flip(axis), axis, at_most(_mirrored(start, size), size - 1), _mirrored(end, size), -step)
+    if isinstance(end, int) and end >= _TO_THE_END:
+        torch._check(end >= _LARGEST_INT32 or x.shape[axis] <= end)
+        end = x.shape[axis]
+    return sliced(x, axis, 0 if isinstance(start, int) and start <= -_TO_THE_END else start, end, step)
 
 
 def along(x: Tensor, axis: int, index: slice | Tensor | int) -> Tensor:
@@ -100,8 +106,8 @@ def along(x: Tensor, axis: int, index: slice | Tensor | int) -> Tensor:
 
 def _mirrored(position: int, size: int) -> int:
     if position < 0:
-        return -1 - position
-    return 0 if isinstance(position, int) and position >= _TO_THE_END else torch.sym_max(size - 1 - position, 0)
+        return _TO_THE_END if isinstance(position, int) and position <= -_TO_THE_END else -1 - position
+    return 0 if isinstance(position, int) and position >= _TO_THE_END else at_least(size - 1 - position, 0)
 
 
 @op("Pad")
@@ -122,38 +128,45 @@ def pad(
     if mode == "constant":
         return padded(x, widths, value or 0)
     for axis, (before, after) in enumerate(widths):
-        if before or after:
-            x = along(x, axis, _source_positions(torch.arange(-before, x.shape[axis] + after), x.shape[axis], mode))
+        if not (statically_known_true(before == 0) and statically_known_true(after == 0)):
+            x = _extended(x, axis, before, after, mode)
     return x
 
 
-def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: Operand) -> Tensor:
-    """Pads the last axes, each by (before, after)."""
-    flat = [width for pair in reversed(widths) for width in pair]
-    return functional.pad(x, flat, value=fill) if any(flat) else x  # type: ignore[arg-type]
+def _extended(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    """Pads an axis with its own elements. Only the borders are gathered, and the rest is copied."""
+    size = x.shape[axis]
+    borders = (
+        _source_positions(torch.arange(count) + start, size, mode)
+        for start, count in ((-before, before), (size, after))
+    )
+    first, last = (along(x, axis, positions) for positions in borders)
+    return torch.cat([first, x, last], axis)
 
 
 def _source_positions(positions: Tensor, size: int, mode: str) -> Tensor:
-    if mode == "edge" or size == 1:
+    if mode == "edge" or statically_known_true(size == 1):
         return positions.clamp(0, size - 1)
     if mode == "wrap":
         return positions % size
-    return size - 1 - (positions % (2 * size - 2) - (size - 1)).abs()
+    if statically_known_true(size > positions.shape[0]):  # One reflection is enough.
+        return size - 1 - (size - 1 - positions.abs()).abs()
+    return size - 1 - (positions % at_least(2 * size - 2, 1) - (size - 1)).abs()
 
 
 @op("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (n, channels, h, w), b = x.shape, blocksize
     if mode == "DCR":
-        blocks = x.reshape(n, b, b, channels // b**2, h, w).permute(0, 3, 4, 1, 5, 2)
+        blocks = permuted(reshaped(x, (n, b, b, channels // b**2, h, w)), (0, 3, 4, 1, 5, 2))
     else:
-        blocks = x.reshape(n, channels // b**2, b, b, h, w).permute(0, 1, 4, 2, 5, 3)
-    return blocks.reshape(n, channels // b**2, h * b, w * b)
+        blocks = permuted(reshaped(x, (n, channels // b**2, b, b, h, w)), (0, 1, 4, 2, 5, 3))
+    return reshaped(blocks, (n, channels // b**2, h * b, w * b))
 
 
 @op("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (n, channels, h, w), b = x.shape, blocksize
-    blocks = x.reshape(n, channels, h // b, b, w // b, b)
+    blocks = reshaped(x, (n, channels, h // b, b, w // b, b))
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    return blocks.permute(order).reshape(n, channels * b**2, h // b, w // b)
+    return reshaped(permuted(blocks, order), (n, channels * b**2, h // b, w // b))

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.frontend.onnx.ops.movement import along, flatten, padded
+from runner.frontend.onnx.ops.movement import along, flatten
 from runner.frontend.onnx.ops.reductions import log_of_sum, widened
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.values import Untranslatable, torch_dtype
+from runner.graph.ops.opaque import padded
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

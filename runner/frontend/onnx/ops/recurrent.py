@@ -1,7 +1,8 @@
-"""Translates RNN, GRU and LSTM by unrolling them over time."""
+"""Translates RNN, GRU and LSTM. Their usual forms have a kernel, and the others are unrolled over time."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.values import Untranslatable
+from runner.graph.ops import recurrent
 
 _ACTIVATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu}
 
@@ -36,7 +38,8 @@ def rnn(*inputs: Tensor | None, **settings: Any) -> list[Tensor]:
     def cell(d: _Direction, projected: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
         return (d.activations[0](projected + d.recur(hidden)),)
 
-    return _unroll(cell, ["tanh"], 1, *inputs, **settings)
+    names = {name.lower() for name in settings.get("activations", ["tanh"])}
+    return _translate(cell, ["tanh"], "relu" if names == {"relu"} else "tanh", *inputs, **settings)
 
 
 @op("GRU", folds=False)
@@ -44,10 +47,12 @@ def gru(*inputs: Tensor | None, linear_before_reset: int = 0, **settings: Any) -
     def cell(d: _Direction, projected: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
         (gate, activation), gates, last = d.activations, slice(2 * hidden.shape[1]), slice(2 * hidden.shape[1], None)
         update, reset = gate(projected[:, gates] + d.recur(hidden, gates)).chunk(2, 1)
-        recurrent = reset * d.recur(hidden, last) if linear_before_reset else d.recur(reset * hidden, last)
-        return ((1 - update) * activation(projected[:, last] + recurrent) + update * hidden,)
+        product = reset * d.recur(hidden, last) if linear_before_reset else d.recur(reset * hidden, last)
+        return ((1 - update) * activation(projected[:, last] + product) + update * hidden,)
 
-    return _unroll(cell, ["sigmoid", "tanh"], 1, *inputs, **settings)
+    return _translate(
+        cell, ["sigmoid", "tanh"], "gru" if linear_before_reset else "gru_resetting_first", *inputs, **settings
+    )
 
 
 @op("LSTM", folds=False)
@@ -65,14 +70,16 @@ def lstm(*inputs: Tensor | None, input_forget: int = 0, **settings: Any) -> list
         memory = forget_gate * memory + input_gate * d.activations[1](candidate)
         return gate(o, 1, memory) * d.activations[2](memory), memory
 
-    return _unroll(cell, ["sigmoid", "tanh", "tanh"], 2, *inputs[:7], **settings)
+    is_plain = peepholes is None and not input_forget
+    return _translate(cell, ["sigmoid", "tanh", "tanh"], "lstm", *inputs[:7], is_plain=is_plain, **settings)
 
 
-def _unroll(
+def _translate(
     cell: Cell,
     defaults: list[str],
-    state_count: int,
+    kind: str,
     *inputs: Any,
+    is_plain: bool = True,
     activations: list[str] | None = None,
     direction: str = "forward",
     hidden_size: int = 0,
@@ -80,31 +87,23 @@ def _unroll(
     **others: Any,
 ) -> list[Tensor]:
     given: list[Any] = [*inputs, None, None, None, None]
-    x, weights, recurrences, biases, lengths, *initial = given[: 5 + state_count]
+    x, weights, recurrences, biases, lengths, *states = given[: 7 if kind == "lstm" else 6]
     names = [name.lower() for name in activations or defaults * len(weights)]
     if unknown := [*others, *(name for name in names if name not in _ACTIVATIONS)]:
         raise Untranslatable(f"`{unknown[0]}` has no translation")
-    if layout:
-        x, initial = x.transpose(0, 1), [None if state is None else state.transpose(0, 1) for state in initial]
-
-    sequences, finals = [], []
-    for n in range(len(weights)):
-        input_bias, bias = (None, None) if biases is None else biases[n].chunk(2)
-        own = names[n * len(defaults) : (n + 1) * len(defaults)]
-        d = _Direction(n, recurrences[n], bias, [_ACTIVATIONS[name] for name in own])
-        states = [x.new_zeros(x.shape[1], recurrences.shape[2]) if state is None else state[n] for state in initial]
-        projected, outputs = functional.linear(x, weights[n], input_bias), {}
-        for time in range(len(x))[:: -1 if n or direction == "reverse" else 1]:
-            following = cell(d, projected[time], *states)
-            if lengths is None:
-                outputs[time], states = following[0], list(following)
-            else:
-                is_live = (lengths > time).unsqueeze(1)
-                outputs[time] = torch.where(is_live, following[0], 0)
-                states = [torch.where(is_live, new, old) for new, old in zip(following, states, strict=True)]
-        sequences.append(torch.stack([outputs[time] for time in sorted(outputs)]))
-        finals.append(states if lengths is None else [torch.where(lengths.unsqueeze(1) > 0, s, 0) for s in states])
-
-    sequence = torch.stack(sequences, 1)
-    states = [torch.stack(state, layout) for state in zip(*finals, strict=True)]
-    return [sequence.permute(2, 0, 1, 3) if layout else sequence, *states]
+    x = x.transpose(0, layout)
+    empty = x.new_zeros(len(weights), x.shape[1], recurrences.shape[2])
+    initial = torch.stack([empty if state is None else state.transpose(0, layout) for state in states])
+    biases, reverses = None if biases is None else biases.chunk(2, 1), direction == "reverse"
+    if is_plain and (kind == "relu" or names[: len(defaults) * len(weights)] == defaults * len(weights)):
+        sequence, finals = recurrent.layer(x, (weights, recurrences), biases, initial, lengths, kind, reverses=reverses)
+    else:
+        runs = []
+        for n in range(len(weights)):
+            own = [_ACTIVATIONS[name] for name in names[n * len(defaults) : (n + 1) * len(defaults)]]
+            step = functools.partial(cell, _Direction(n, recurrences[n], biases and biases[1][n], own))
+            projected = functional.linear(x, weights[n], biases and biases[0][n])
+            runs.append(recurrent.over_time(step, projected, [*initial[:, n]], lengths, bool(n or reverses)))
+        sequence, finals = torch.stack(runs, 1).split([len(x), len(initial)])
+    finals = finals if lengths is None else torch.where(lengths[:, None] > 0, finals, 0)
+    return [sequence.permute(2, 0, 1, 3) if layout else sequence, *finals.transpose(1, 1 + layout)]

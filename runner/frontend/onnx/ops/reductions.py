@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.schedule import OWN_DOMAIN
+from runner.graph.ops.opaque import reshaped
 
 Reduction = Callable[[Tensor, list[int]], Tensor]
 """A reduction takes a tensor and axes, and keeps the reduced axes with size 1."""
@@ -39,7 +41,7 @@ def _product(x: Tensor, axes: list[int]) -> Tensor:
 def _extreme(x: Tensor, axes: list[int], largest: bool) -> Tensor:
     if x.dtype == torch.bool:
         return _extreme(x.int(), axes, largest) > 0
-    if any(x.shape[axis] == 0 for axis in axes):
+    if any(statically_known_true(x.shape[axis] == 0) for axis in axes):
         limits = None if x.is_floating_point() else torch.iinfo(x.dtype)
         low, high = (-math.inf, math.inf) if limits is None else (limits.min, limits.max)
         return x.new_full([1 if axis in axes else size for axis, size in enumerate(x.shape)], low if largest else high)
@@ -78,7 +80,7 @@ def _reducing(reduction: Reduction) -> Callable[..., Tensor]:
     ) -> Tensor:
         axes = [axis % x.dim() for axis in axes or ([] if noop_with_empty_axes else range(x.dim()))]
         result = reduction(widened(x), axes).to(x.dtype)
-        return result if keepdims else result.reshape([size for n, size in enumerate(x.shape) if n not in axes])
+        return result if keepdims else reshaped(result, [size for n, size in enumerate(x.shape) if n not in axes])
 
     return translation
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from runner.frontend.onnx.ops.movement import along
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.values import OnnxValue, Untranslatable
+from runner.graph.ops.opaque import expanded, moved, reshaped
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda at: (at - 0.5).ceil(),
@@ -21,6 +24,19 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "floor": torch.floor,
     "ceil": torch.ceil,
 }
+
+# With a whole scale, each of these pairs of a coordinate mode and a rounding repeats every pixel.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    *(
+        (mode, rounding)
+        for mode in ("half_pixel", "pytorch_half_pixel")
+        for rounding in ("round_prefer_floor", "round_prefer_ceil")
+    ),
+}
+_MAX_FACTOR = 32
+_MAX_DENOMINATOR = 4096
+_MAX_SIZE = 2**23
 
 
 @dataclass(frozen=True)
@@ -59,7 +75,7 @@ class _AxisResize:
             case "tf_half_pixel_for_nn":
                 return (at + 0.5) / self.scale
             case "align_corners":
-                return at * last / max(self.new - 1, 1)
+                return at * last / torch.sym_max(self.new - 1, 1)
             case "pytorch_half_pixel" if self.new == 1:
                 return at
             case "half_pixel" | "pytorch_half_pixel":
@@ -95,7 +111,13 @@ def resize(
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     region = roi.known.tolist() if roi and crops else None
     dtype, outside = x.dtype, []
-    for change in _axis_resizes(x.shape, axes or range(x.dim()), scales, sizes, region, keep_aspect_ratio_policy):
+    changes = _axis_resizes(x.shape, axes or range(x.dim()), scales, sizes, region, keep_aspect_ratio_policy)
+    repeats = (
+        mode == "nearest" and (coordinate_transformation_mode, nearest_mode if opset >= 11 else "floor") in _REPEATING
+    )
+    if repeats and all(isinstance(own.scale, int | float) and own.scale % 1 == 0 and own.axis > 1 for own in changes):
+        return _repeated(x, {change.axis: int(change.scale) for change in changes})
+    for change in changes:
         at = change.coordinates(coordinate_transformation_mode)
         column = (-1, *[1] * (x.dim() - 1 - change.axis))
         outside.append(((at < 0) | (at > change.old - 1)).reshape(column))
@@ -117,6 +139,21 @@ def resize(
     return x.to(dtype)
 
 
+def _repeated(x: Tensor, factors: Mapping[int, int]) -> Tensor:
+    """Repeats each pixel. It does so channels-last, as the convolutions before and after it keep the image."""
+    pairs = [(size, factors.get(axis, 1)) for axis, size in enumerate(x.shape) if axis != 1]
+    pixels = reshaped(moved(x, 1, -1), [*(n for size, _ in pairs for n in (size, 1)), x.shape[1]])
+    copies = expanded(pixels, [*(n for pair in pairs for n in pair), 1])
+    return moved(reshaped(copies, [*(size * factor for size, factor in pairs), x.shape[1]]), -1, 1)
+
+
+def _ratio(new: int, old: int) -> float:
+    """Returns the scale between two sizes, as a plain number if it is a whole one at every size."""
+    return (
+        next((float(n) for n in range(1, _MAX_FACTOR + 1) if statically_known_true(new == n * old)), None) or new / old
+    )
+
+
 def _axis_resizes(
     shape: Sequence[int],
     axes: Sequence[int],
@@ -128,7 +165,7 @@ def _axis_resizes(
     old = [shape[axis] for axis in axes]
     regions = list(zip(region, region[len(old) :], strict=False)) if region else [(0.0, 1.0)] * len(old)
     if sizes:
-        scales = [1.0 if new == size else new / size for new, size in zip(sizes, old, strict=True)]
+        scales = [*map(_ratio, sizes, old)]
         if policy != "stretch":
             scales = [min(scales) if policy == "not_larger" else max(scales)] * len(old)
             sizes = [int(scale * size + 0.5) for scale, size in zip(scales, old, strict=True)]
@@ -136,12 +173,18 @@ def _axis_resizes(
         assert scales
         sizes = [_scaled(size, scale) for size, scale in zip(old, scales, strict=True)]
     changes = map(_AxisResize, [axis % len(shape) for axis in axes], old, sizes, scales, regions)
-    return [change for change in changes if change.scale != 1 or change.region != (0, 1)]
+    return [change for change in changes if not statically_known_true(change.scale == 1) or change.region != (0, 1)]
 
 
 def _scaled(size: int, scale: float) -> int:
-    """Scales a size. A whole scale keeps it dynamic, and any other is applied in float32, where 10 * 0.7 is 7."""
-    return size * int(scale) if scale % 1 == 0 else int(np.float32(int(size)) * np.float32(scale))
+    """Scales a size in float32, where 10 * 0.7 is 7. A dynamic size gets a fraction, as far as that does the same."""
+    if isinstance(size, int):
+        return int(np.float32(size) * np.float32(scale))
+    top, bottom = Fraction(scale).limit_denominator(_MAX_DENOMINATOR).as_integer_ratio()
+    sizes = np.arange(_MAX_SIZE // max(1, math.ceil(scale)))
+    differs = (sizes.astype(np.float32) * np.float32(scale)).astype(np.int64) != sizes * top // bottom
+    limit = int(differs.argmax()) if differs.any() else len(sizes)
+    return size * top // bottom if scale % 1 == 0 or size < limit else _scaled(int(size), scale)
 
 
 @op("GridSample", folds=False)

@@ -10,6 +10,7 @@ from torch import Tensor
 from runner.frontend.onnx.ops.movement import along
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.values import Untranslatable
+from runner.graph.ops.opaque import convolved, moved, reshaped
 
 MAX_LENGTH = 4096
 """A transform's length is limited because its matrix grows with the square of the length."""
@@ -26,8 +27,16 @@ def dft(
 @op("STFT", folds=False)
 def stft(x: Tensor, step: int, window: Tensor | None = None, length: int = 0, *, onesided: int = 1) -> Tensor:
     length = length if window is None else window.shape[0]
+    x = x if x.dim() == 3 else x.unsqueeze(2)
+    if x.shape[2] == 1:  # The transform of each windowed impulse is a filter, and the frames need never be stored.
+        impulses = (torch.arange(length) == torch.arange(length)[:, None]).to(x.dtype) * (
+            1 if window is None else window
+        )
+        filters = _transform(impulses.unsqueeze(2), length, False, bool(onesided)).flatten(1).T
+        spectra = moved(convolved(moved(x, 2, 1), filters.unsqueeze(1), None, [step], [0], [1], 1), 1, 2)
+        return reshaped(spectra, [*spectra.shape[:2], -1, 2])
     starts = torch.arange((x.shape[1] - length) // step + 1) * step
-    frames = along(x if x.dim() == 3 else x.unsqueeze(2), 1, starts.unsqueeze(1) + torch.arange(length))
+    frames = along(x, 1, starts.unsqueeze(1) + torch.arange(length))
     return _transform(frames if window is None else frames * window.unsqueeze(1), length, False, bool(onesided))
 
 

@@ -8,7 +8,8 @@ later opset. A parameter's annotation says what an input arrives as:
     OnnxValue               the value itself, unconverted
     int, float, list[...]   numbers, which must be known while tracing
 
-A function that names `opset` or `outputs` is given the graph's opset, or the node's number of outputs.
+A function that names `opset`, `outputs` or `site` is given the graph's opset, the node's number of outputs, or its
+`Site`.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class Op:
     """If this is set, ONNX's own evaluator may stand in for the function when every input is known."""
 
     def call(
-        self, inputs: Sequence[OnnxValue | None], attributes: Mapping[str, Any], **context: int
+        self, inputs: Sequence[OnnxValue | None], attributes: Mapping[str, Any], **context: object
     ) -> list[OnnxValue]:
         parameters = self._parameters
         takes_any = any(item.kind == item.VAR_KEYWORD for item in parameters.values())

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.errors import ModelError
-from runner.frontend.onnx.ops.movement import along, padded
 from runner.frontend.onnx.ops.table import op
+from runner.graph.ops.opaque import at_least, at_most, convolved, narrowed, padded
+from runner.graph.passes.decompositions.convolution import transposed_convolution
 
 # A longer window is added up by `sum`, whose rounding error does not grow with its length.
 _MAX_SERIAL_TAPS = 64
@@ -31,12 +32,16 @@ class _WindowAxis:
     after: int
     count: int
     overhang: int
-    """The last window reaches this far beyond the padding, which `ceil_mode` allows."""
+    """The last window reaches at most this far beyond the padding, which `ceil_mode` allows."""
+
+    @property
+    def is_symmetric(self) -> bool:
+        return isinstance(self.before, int) and isinstance(self.after, int) and self.before == self.after
 
     def samples(self, x: Tensor, axis: int) -> Iterator[Tensor]:
         """Yields, for each tap, the elements of a padded tensor that it reads at all window positions."""
         for start in range(0, self.taps * self.dilation, self.dilation):
-            yield along(x, axis, slice(start, start + (self.count - 1) * self.stride + 1, self.stride))
+            yield narrowed(x, axis, start, self.count, self.stride)
 
 
 def _axes(
@@ -54,12 +59,14 @@ def _axes(
         reach = (taps - 1) * dilation + 1
         before, after = (pads[n], pads[n + rank]) if pads and auto_pad == "NOTSET" else (0, 0)
         if auto_pad.startswith("SAME"):
-            before, after = _halves(max(0, (size - 1) // stride * stride + reach - size), auto_pad)
+            before, after = _halves(at_least((size - 1) // stride * stride + reach - size, 0), auto_pad)
         room = before + size + after - reach
         count, overhang = room // stride + 1, 0
-        # A window that would start in the padding after the tensor is left out.
-        if ceil_mode and room % stride and count * stride < before + size:
-            count, overhang = count + 1, count * stride - room
+        torch._check(room >= (1 - stride if ceil_mode else 0), lambda: "the window does not fit")
+        if ceil_mode and stride > 1:  # A window that would start in the padding after the tensor is left out.
+            rounded_up = (room + stride - 1) // stride
+            count = 1 + (rounded_up if reach - after >= stride else at_most(rounded_up, (before + size - 1) // stride))
+            overhang = at_least((count - 1) * stride - room, 0) if isinstance(size, int) else stride - 1
         axes.append(_WindowAxis(taps, stride, dilation, before, after, count, overhang))
     return axes
 
@@ -90,10 +97,10 @@ def conv(
 ) -> Tensor:
     axes = _axes(x, weight.shape[2:], **geometry)
     padding = [axis.before for axis in axes]
-    if any(axis.before != axis.after for axis in axes):
+    if not all(axis.is_symmetric for axis in axes):
         x, padding = padded(x, _widths(axes), 0), [0] * len(axes)
     strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
-    return torch.convolution(x, weight, bias, strides, padding, dilations, False, [0] * len(axes), group)
+    return convolved(x, weight, bias, strides, padding, dilations, group)
 
 
 @op("ConvTranspose")
@@ -111,22 +118,20 @@ def conv_transpose(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    """Inserts zeros and convolves. That uses tankrun's kernel, and IREE's transposed convolution fails with groups."""
+    """Computes the whole result, and then cuts or extends its ends, which PyTorch can do only symmetrically."""
     rank = x.dim() - 2
-    for n, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
-        stride, margin = strides[n] if strides else 1, (taps - 1) * (dilations[n] if dilations else 1)
+    strides, dilations, sizes = strides or [1] * rank, dilations or [1] * rank, x.shape[2:]
+    x = transposed_convolution(x, weight, None, strides, [0] * rank, dilations, True, [0] * rank, group)
+    for n, size in enumerate(sizes):
         extra = output_padding[n] if output_padding else 0
-        full = (size - 1) * stride + 1 + margin + extra
+        full = x.shape[2 + n] + extra
         before, after = (pads[n], pads[n + rank]) if pads else (0, 0)
         if output_shape or auto_pad.startswith("SAME"):
-            wanted = output_shape[n - rank] if output_shape else size * stride
+            wanted = output_shape[n - rank] if output_shape else size * strides[n]
             before, after = _halves(full - wanted, auto_pad) if full >= wanted else (0, full - wanted)
-        later = [(0, 0)] * (rank - n - 1)
-        x = padded(x.unsqueeze(3 + n), [(0, stride - 1), *later], 0).flatten(2 + n, 3 + n)
-        x = padded(x, [(margin, max(0, margin + extra - after - stride + 1)), *later], 0)
-        x = along(x, 2 + n, slice(before, full - after + margin))
-    weight = weight.unflatten(0, (group, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, x.dim())))
-    return conv(x, weight, bias, group=group, dilations=dilations)
+        x = padded(x, [(0, at_least(extra - after, 0)), *[(0, 0)] * (rank - n - 1)], 0)
+        x = narrowed(x, 2 + n, before, full - after - before)
+    return x if bias is None else x + bias.reshape(-1, *[1] * rank)
 
 
 @op("MaxPool", folds=False)
@@ -135,13 +140,23 @@ def max_pool(x: Tensor, *, storage_order: int = 0, outputs: int, **geometry: Any
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     if outputs > 1:
         return _max_with_indices(x, axes, lowest, storage_order)
+    if len(axes) == 1 and x.is_floating_point():  # A sequence is an image of one row.
+        x, axes = x.unsqueeze(2), [_WindowAxis(1, 1, 1, 0, 0, 1, 0), *axes]
+        return [_max_of_image(x, axes).squeeze(2)]
     if len(axes) != 2 or not x.is_floating_point():
         return [_pool(padded(x, _widths(axes), lowest), axes, torch.maximum)]
+    return [_max_of_image(x, axes)]
+
+
+def _max_of_image(x: Tensor, axes: Sequence[_WindowAxis]) -> Tensor:
     padding = [axis.before for axis in axes]
-    if any(axis.overhang or axis.before != axis.after or axis.before > axis.taps // 2 for axis in axes):
-        x, padding = padded(x, _widths(axes), lowest), [0, 0]
+    if any(axis.overhang or not axis.is_symmetric or axis.before > axis.taps // 2 for axis in axes):
+        x, padding = padded(x, _widths(axes), -math.inf), [0, 0]
     taps, strides, dilations = zip(*((axis.taps, axis.stride, axis.dilation) for axis in axes), strict=True)
-    return [functional.max_pool2d(x, taps, strides, padding, dilations)]
+    result = functional.max_pool2d(x, taps, strides, padding, dilations)
+    for n, axis in enumerate(axes):
+        result = narrowed(result, 2 + n, 0, axis.count) if axis.overhang else result
+    return result
 
 
 def _max_with_indices(x: Tensor, axes: Sequence[_WindowAxis], lowest: float, column_major: int) -> list[Tensor]:

@@ -27,6 +27,7 @@ from runner.graph.passes.decompositions import (  # noqa: F401
     ordering,
     pooling,
     preconditions,
+    recurrent,
     reductions,
     sampling,
     scans,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.graph.nodes import aten
+from runner.graph.ops import opaque
 from runner.graph.passes.decompositions.registry import LATE, replaces
 
 
@@ -27,7 +30,7 @@ def _batch_norm(
 
 
 @replaces(aten.convolution.default)
-def _transposed_convolution(
+def transposed_convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -55,16 +58,21 @@ def _transposed_convolution(
         taps = functional.pad(taps[..., None], (0, spacing - 1)).flatten(-2)[..., :span]
         length = span + max(extra - margin, 0)
         weight = functional.pad(taps, (0, length + -length % step - span)).unflatten(-1, (-1, step)).flip(-2)
-        kept.append(slice(margin, (x.shape[2 + axis] - 1) * step + span + extra - margin))
+        kept.append((margin, (x.shape[2 + axis] - 1) * step + span + extra - margin))
 
-    # This turns [group, channel, filter, tap, phase, ...] into [(group, filter, phases), channel, taps].
-    weight = weight.permute(0, 2, *range(4, 4 + 2 * rank, 2), 1, *range(3, 3 + 2 * rank, 2)).flatten(0, 1 + rank)
+    # This turns [group, channel, filter, tap, phase, ...] into [(group, phases, filter), channel, taps].
+    weight = weight.permute(0, *range(4, 4 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)).flatten(0, 1 + rank)
     overlaps = [size - 1 for size in weight.shape[2:]]
-    phases = aten.convolution(x, weight, None, [1] * rank, overlaps, [1] * rank, False, [0] * rank, groups)
-    order = (axis for n in range(2, 2 + rank) for axis in (n + rank, n))
-    sizes = (size * step for size, step in zip(phases.shape[2:], geometry[0], strict=True))
-    result = phases.unflatten(1, (-1, *geometry[0])).permute(0, 1, *order).reshape(x.shape[0], -1, *sizes)[..., *kept]
-    return (result if bias is None else result + bias.view(-1, *[1] * rank)).contiguous()
+    phases = opaque.moved(opaque.convolved(x, weight, None, [1] * rank, overlaps, [1] * rank, groups), 1, -1)
+    # The kernels keep images channels-last. There, interleaving the phases of the last axis moves nothing.
+    (batch, *sides, channels), steps = phases.shape, geometry[0]
+    order = (axis for n in range(1, 1 + rank) for axis in (n, n + rank + 1))
+    result = opaque.permuted(opaque.reshaped(phases, (batch, *sides, groups, *steps, -1)), (0, *order, rank + 1, -1))
+    result = opaque.reshaped(result, (batch, *map(operator.mul, sides, steps), channels // math.prod(steps)))
+    for axis, (start, stop) in enumerate(kept, 1):
+        torch._check(stop > start)
+        result = opaque.narrowed(result, axis, start, stop - start)
+    return opaque.moved(result if bias is None else result + bias, -1, 1).contiguous()
 
 
 def is_one_short_window(size: int, taps: int, stride: int, dilation: int) -> bool:
