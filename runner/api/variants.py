@@ -28,7 +28,7 @@ class ModelWithVariants(CompiledModel):
 
     def __init__(self, loaded: LoadedModel, job: Job) -> None:
         super().__init__(loaded)
-        self._request = job.source, replace(job.options, inputs=None, input_shape=None, batch_size=None), job.lookup
+        self._request = job.source, replace(job.options, inputs=None, input_shape=(), batch_size=None), job.lookup
         self._identity = job.source.identity(job.lookup.store)
         self._variants, self._building = [loaded], threading.Lock()
 

@@ -53,7 +53,7 @@ def source_key(identity: dict[str, Any], options: Options, store: Store) -> Key:
 
 def call_of(arguments: Arguments) -> dict[str, Any] | None:
     """Describes an example of plain tensors and its dynamic axes, for a source key. It returns None for any other."""
-    tensors = {**dict(enumerate(arguments.args)), **arguments.kwargs}
+    tensors: dict[int | str, Any] = dict([*enumerate(arguments.args), *arguments.kwargs.items()])
     if not all(map(is_tensor, tensors.values())):
         return None
     try:

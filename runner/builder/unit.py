@@ -22,12 +22,11 @@ from runner.core.targets.target import Target
 from runner.errors import BuildError, ModelError, summarize, warn
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.program import Program
-from runner.graph import linking
+from runner.graph import host, linking
 from runner.graph.digest import graph_digest
 from runner.graph.dimensions import with_traced_sizes
 from runner.graph.float64 import in_float64
 from runner.graph.nodes import is_tensor, numel
-from runner.graph.ops import host
 from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.recurrent import RECURRENCE
 from runner.graph.passes.constants import Constant

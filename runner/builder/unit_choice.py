@@ -13,7 +13,7 @@ from runner.core.options.table import EIGHT_BIT, Options
 from runner.errors import UsageError
 from runner.frontend.mlir_program import MlirProgram
 from runner.frontend.program import Program
-from runner.graph.ops import host
+from runner.graph import host
 
 
 def unit_of(program: Program | MlirProgram, options: Options) -> CompilationUnit:

@@ -23,7 +23,7 @@ _PROBE_TIMEOUT_S = 60
 def compile_program(
     mlir: str, flags: Sequence[str], output: Path, timeout_s: float, changes: Sequence[tuple[str, str]] = ()
 ) -> None:
-    """Compiles a model, stopping midway to apply the tile overrides in `changes` and to extract cuda commands."""
+    """Compiles a model, stopping midway to apply the tile overrides in `changes` and to edit its host code."""
     start: list[str] = []
 
     def up_to(stage: str, *printing: str) -> str:
@@ -37,6 +37,10 @@ def compile_program(
         from runner.codegen.cuda_commands import with_commands
 
         mlir = with_commands(up_to("hal"))
+    elif cpu.DEVICE_FLAG in flags:
+        from runner.codegen import scratch
+
+        mlir = scratch.kept(up_to("hal"))
     compile_module(mlir, [*flags, *start], output, timeout_s)
 
 

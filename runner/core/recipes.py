@@ -183,7 +183,7 @@ def _disabled(options: Options) -> tuple[Optimization, ...]:
         "recurrence": options.backend != "cpu",
         "batch_norm": is_unfused,
         "epilogues": is_unfused,
-        "elementwise": is_unfused or options.backend != "cuda",
+        "elementwise": is_unfused or options.backend == "vulkan",
         "padding": options.skip_padding is False or options.backend != "cpu",
     }
     return tuple(name for name, is_off in switches.items() if is_off)

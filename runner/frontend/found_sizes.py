@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from runner.core.interface.arrays import to_numpy, to_torch
 from runner.core.interface.selections import SELECTIONS
-from runner.graph.ops import host
+from runner.graph import host
 
 # An example of 0 or 1 would lead many of PyTorch's ops down a special path, so these stand in for them at first.
 _STAND_INS = {0: 3, 1: 5}

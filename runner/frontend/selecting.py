@@ -68,7 +68,7 @@ class SelectingOnHost(TorchFunctionMode):
         return indices.unbind(1) if as_tuple else indices
 
     def _masked_select(self, input: Tensor, mask: Tensor) -> Tensor:
-        x, mask = torch.broadcast_tensors(input, mask)  # type: ignore[no-untyped-call]
+        x, mask = torch.broadcast_tensors(input, mask)
         result: Tensor = x.flatten().index_select(0, self._nonzero(mask.flatten())[:, 0])
         return result
 
@@ -99,7 +99,7 @@ class SelectingOnHost(TorchFunctionMode):
             return None
         for item in items:
             if isinstance(item, slice):
-                item = slice(*map(self._as_size, _ends(item)), item.step)  # noqa: PLW2901
+                item = slice(self._as_size(item.start), self._as_size(item.stop), item.step)  # noqa: PLW2901
             plain += self._nonzero(item, as_tuple=True) if _is_mask(item) else [item]
         return tuple(plain)
 

@@ -25,8 +25,7 @@ from runner.frontend.dynamic import DynamicAxes
 from runner.frontend.found_sizes import FoundSizes
 from runner.frontend.padding import ZeroedPadding
 from runner.frontend.selecting import SelectingOnHost
-from runner.graph import dimensions, nodes
-from runner.graph.ops import host
+from runner.graph import dimensions, host, nodes
 from runner.graph.passes import refusals
 
 
@@ -147,7 +146,7 @@ class Tracer(FlatModel):
         elif (changed := {*self.notes.changed, *_updated_statistics(exported)}) and not self.updates:
             self.updates = tuple(sorted(changed))
         elif known == len(self.found.examples):
-            shapes = [x.shape for x in (*example, *self.found.extra_inputs(keeps_small_sizes=True))]
+            shapes = [x.shape for x in [*example, *self.found.extra_inputs(keeps_small_sizes=True)]]
             if self._keeps_small_sizes or not self._is_exact or dimensions.admits(exported.graph, shapes):
                 return exported
             self._keeps_small_sizes = True

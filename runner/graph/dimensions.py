@@ -18,8 +18,8 @@ from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.interface.sizes import Dimension, Sizes, names_in
 from runner.errors import UsageError
 from runner.graph.evaluate import outputs_of
+from runner.graph.host import is_found_size
 from runner.graph.nodes import arguments, aten, shape, value
-from runner.graph.ops.host import is_found_size
 from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted, text_of
 
 _UNBOUNDED = 2**31
@@ -125,7 +125,7 @@ def tied(signature: Signature, ties: Mapping[str, str]) -> Signature:
 
 def _with_found_sizes(sizes: Sequence[Size], graph: Graph, known: Collection[Any]) -> list[Size | str]:
     """Calls the sizes that depend on data `found0`, `found1` and so on."""
-    lengths = (value(node).shape[0] for node in graph.find_nodes(op="placeholder") if is_found_size(node))
+    lengths: list[Any] = [value(node).shape[0] for node in graph.find_nodes(op="placeholder") if is_found_size(node)]
     symbols = dict.fromkeys(length.node.expr for length in lengths if isinstance(length, torch.SymInt))
     found = [symbol for symbol in symbols if symbol.is_Symbol and symbol not in known]
     named = {symbol: sympy.Symbol(f"found{n}", integer=True) + 1 for n, symbol in enumerate(found)}

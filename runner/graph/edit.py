@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map_only
 
+from runner.graph.host import ON_HOST
 from runner.graph.nodes import ASSERTION, Shape, aten, mark_constancy, shape, value
-from runner.graph.ops.host import ON_HOST
 from runner.graph.sizes import SYMBOLIC, Size, as_symbolic, size_of
 
 Rule = Callable[[Node], Node | None]
@@ -30,19 +32,32 @@ def emit(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
 def emit_beside(neighbour: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     """Adds a call at the insertion point of `neighbour`'s graph. The call need not have a node as an argument."""
     node = neighbour.graph.call_function(target, args, kwargs)
-    fake_args, fake_kwargs = map_arg(as_symbolic((args, kwargs)), lambda source: source.meta["val"])
     mode = detect_fake_mode(neighbour.meta["val"])
     assert mode and mode.shape_env
-    # Only the result's shape is needed, so PyTorch's guards on its strides must not restrict the model's sizes. Without
-    # the Python dispatcher, some ops would replace dynamic sizes by the example's.
-    with mode, mode.shape_env.suppress_guards(), enable_python_dispatcher():
-        if target is aten.reshape.default and -1 not in args[1]:
-            # PyTorch would work the shape out again, and may misplace an axis whose size is 1 in the example.
-            node.meta["val"] = fake_args[0].new_empty(fake_args[1])
-        else:
-            node.meta["val"] = target(*fake_args, **fake_kwargs)
+    # A result depends only on its operands' shapes and dtypes. Layers repeat those, and dynamic ones take SymPy long.
+    results: dict[object, Any] = vars(mode.shape_env).setdefault("tankrun_results", {})
+    key = target, repr(map_arg((args, kwargs), _type_of)), len(mode.shape_env.replacements)
+    if key not in results:
+        # PyTorch's guards on the result's strides must not restrict the model's sizes. Without the Python dispatcher,
+        # some ops would replace dynamic sizes by the example's.
+        with mode, mode.shape_env.suppress_guards(), enable_python_dispatcher():
+            results[key] = _result_of(target, *map_arg(as_symbolic((args, kwargs)), lambda source: source.meta["val"]))
+    node.meta["val"] = results[key]
     mark_constancy(node)
     return node
+
+
+def _type_of(node: Node) -> Any:
+    return tree_map_only(Tensor, lambda x: f"{x.dtype}{[*map(size_of, x.shape)]}", node.meta["val"])
+
+
+def _result_of(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if target is aten.reshape.default and -1 not in map(size_of, args[1]):
+        # PyTorch would work the shape out again, and may misplace an axis whose size is 1 in the example.
+        return args[0].new_empty(args[1])
+    if target is aten.permute.default:
+        return args[0].new_empty([args[0].shape[axis] for axis in args[1]])
+    return target(*args, **kwargs)
 
 
 def scalar(neighbour: Node, number: complex, dtype: Any) -> Node:

@@ -23,10 +23,9 @@ from runner.core.interface.host_code import CALL, IF, LOOP, Definitions, HostCod
 from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.interface.sizes import names_in
 from runner.core.interface.tree import Tree
-from runner.graph import dimensions
+from runner.graph import dimensions, host
 from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import ASSERTION, is_constant, module_of, operand, shape, value
-from runner.graph.ops import host
 from runner.graph.sizes import formulas_in, size_of
 
 
@@ -246,7 +245,7 @@ def _dimensions_in(node: Node) -> set[str]:
 
 
 def _dimensions_of(tensors: Iterable[torch.Tensor]) -> set[str]:
-    sizes = (size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt))
+    sizes: list[Any] = [size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)]
     return {symbol.name for size in sizes for symbol in size.node.expr.free_symbols}
 
 

@@ -161,13 +161,27 @@ class Buffer(Memory):
     def load(self, offset: Offset, count: Offset | None = None) -> Vector:
         """Loads a vector, in which the lanes past `count` are zero."""
         k = self.kernel
-        stored = f"vector<{k.lanes}x{self.element}>"
-        if count in (None, k.lanes):
-            name = k.op(f"vector.load {self._at(offset)} : {self.type}, {stored}")
-        else:
-            operands = f"{self._at(offset)}, {k.first_lanes(count)}, {k.constant('dense<0.0>', stored)}"
-            name = k.op(f"vector.maskedload {operands} : {self.type}, {k.mask_type}, {stored} into {stored}")
-        return k.widen(name, self.element)
+        if count is not None and count != k.lanes:
+            return self.masked_load(offset, k.first_lanes(count))
+        return k.widen(k.op(f"vector.load {self._at(offset)} : {self.type}, {self._stored}"), self.element)
+
+    def masked_load(self, offset: Offset, mask: str) -> Vector:
+        k, stored = self.kernel, self._stored
+        operands = f"{self._at(offset)}, {mask}, {k.constant('dense<0.0>', stored)}"
+        return k.widen(
+            k.op(f"vector.maskedload {operands} : {self.type}, {k.mask_type}, {stored} into {stored}"), self.element
+        )
+
+    def gather_lanes(self, offsets: str, offsets_type: str, mask: str) -> Vector:
+        """Loads each lane of the mask from its own offset."""
+        k, stored = self.kernel, self._stored
+        operands = f"{self._at(0)}[{offsets}], {mask}, {k.constant('dense<0.0>', stored)}"
+        types = f"{self.type}, {offsets_type}, {k.mask_type}, {stored} into {stored}"
+        return k.widen(k.op(f"vector.gather {operands} : {types}"), self.element)
+
+    @property
+    def _stored(self) -> str:
+        return f"vector<{self.kernel.lanes}x{self.element}>"
 
     def store(self, offset: Offset, vector: Vector, count: Offset | None = None) -> None:
         k = self.kernel

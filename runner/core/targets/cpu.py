@@ -13,6 +13,7 @@ from runner.core import toolchain
 from runner.core.targets import cpu_features
 from runner.core.targets.target import Target
 
+DEVICE_FLAG = "--iree-hal-target-device=local"
 HOST_ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
 
 
@@ -59,7 +60,7 @@ class CpuTarget(Target):
     @property
     def compiler_flags(self) -> tuple[str, ...]:
         return (
-            "--iree-hal-target-device=local",
+            DEVICE_FLAG,
             "--iree-hal-local-target-device-backends=llvm-cpu",
             f"--iree-llvmcpu-target-triple={self.architecture}-unknown-unknown-eabi-elf",
             f"--iree-llvmcpu-target-cpu={self.cpu}",

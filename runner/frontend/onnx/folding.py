@@ -54,7 +54,10 @@ def fold(
     """
     symbolic = [n for n, array in enumerate(arrays) if array is not None and array.dtype == object]
     if not symbolic:
-        return [OnnxValue.of_array(array) for array in _run(node, arrays, opsets)]
+        try:
+            return [OnnxValue.of_array(array) for array in _run(node, arrays, opsets)]
+        except (RuntimeError, TypeError, NotImplementedError):  # ONNX's evaluator lacks some forms of some ops.
+            return None
     moved = len(arrays) if node.op_type == "Concat" else 1
     if node.op_type in _MOVES and symbolic[-1] < moved:
         return _move(node, arrays, moved, dtype, opsets)

@@ -105,7 +105,8 @@ class ValueScope:
         if results is None and read:
             return read()
         results = results or self._fold(node, inputs, lambda value: folding.at_the_example(value.assumed, value.dtype))
-        assert results
+        if results is None:
+            raise Untranslatable(f"it needs the result of {describe(node)} while tracing")
         return results[position].assumed
 
     def _read(self, node: NodeProto, inputs: Sequence[OnnxValue | None], position: int, result: OnnxValue) -> Array:

@@ -81,5 +81,5 @@ class Elementwise(FusedOp):
         values |= {f"operand{n}": tensor for n, tensor in enumerate(operands)}
         for n, step in enumerate(self.steps):
             arguments = (values[term] if isinstance(term, str) else term for term in step.arguments)
-            values[f"step{n}"] = result = _FUNCTIONS[step.function](*arguments)
-        return result
+            values[f"step{n}"] = _FUNCTIONS[step.function](*arguments)
+        return values[f"step{len(self.steps) - 1}"]

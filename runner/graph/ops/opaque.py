@@ -79,7 +79,7 @@ def reshaped(x: Tensor, sizes: Sequence[Any]) -> Tensor:
 
 def expanded(x: Tensor, sizes: Sequence[Any]) -> Tensor:
     """Broadcasts a tensor and a shape against each other."""
-    result: Tensor = _expand(x, [*torch.broadcast_shapes(x.shape, sizes)])  # type: ignore[no-untyped-call]
+    result: Tensor = _expand(x, [*torch.broadcast_shapes(x.shape, sizes)])
     return result
 
 
@@ -134,7 +134,7 @@ def convolved(
     sizes = []
     for size, taps, step, margin, spacing in zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True):
         torch._check((room := size + 2 * margin - spacing * (taps - 1) - 1) >= 0, lambda: "the window does not fit")
-        sizes.append(room // step + 1)
+        sizes.append((room + step) // step)  # With no term outside the quotient, products of sizes stay short.
     result: Tensor = _convolve(x, weight, bias, stride, padding, dilation, groups, [x.shape[0], len(weight), *sizes])
     return result
 

@@ -18,11 +18,11 @@ from runner.core.interface.arrays import Array, to_numpy, to_torch
 from runner.core.interface.host_code import HostCode
 from runner.core.interface.signature import Signature
 from runner.errors import UsageError
-from runner.graph import edit
+from runner.graph import edit, host
 from runner.graph.dimensions import require_matching_lengths, symbols_in
 from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
 from runner.graph.nodes import ASSERTION, mark_constancy, value
-from runner.graph.ops import cache, host, opaque
+from runner.graph.ops import cache, opaque
 from runner.graph.passes import assertions, branches, broadcasts, decompositions, refusals
 from runner.graph.rounding import RandomRounding
 from runner.graph.running_time import seconds_to_verify

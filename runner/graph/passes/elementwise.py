@@ -1,12 +1,14 @@
 """Fuses the elementwise ops and the data movement between kernels into kernels of their own.
 
 On cuda, IREE gives such work a thread block for every 64 or 128 elements, so that its time goes into starting blocks.
-It also makes a separate copy of each strided slice and of each part of a concatenation.
+On the CPU, it seldom vectorises such work if a size is dynamic. It also makes a separate copy of each strided slice and
+of each part of a concatenation.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from functools import partial
 
 import torch
 from torch.fx import Graph, Node
@@ -27,6 +29,7 @@ _MAX_OPERANDS = 15
 _MAX_DYNAMIC_SIZES = 48
 _MAX_STEPS = 250
 _MAX_OPS = 64
+_MIN_COLUMNS = 8
 
 Place = tuple[Term, ...]
 """A place is an element's coordinate along each axis of a tensor."""
@@ -36,16 +39,16 @@ class _TooLargeError(Exception):
     pass
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, *, on_cpu: bool) -> None:
     # Going backwards, an op that a group leaves out then feeds a kernel, and so ends a group of its own.
     for node in reversed(list(graph.nodes)):
         if node.users and _can_fuse(node) and is_float32(node) and not _is_free(node) and _feeds_a_kernel(node):
-            replace(node, _fuse)
+            replace(node, partial(_fuse, on_cpu=on_cpu))
     prune(graph)
 
 
-def _fuse(root: Node) -> Node | None:
-    group = _group_of(root)
+def _fuse(root: Node, on_cpu: bool) -> Node | None:
+    group = _group_of(root, on_cpu) if not on_cpu or _gains_on_cpu(root) else []
     while group and not _is_fused_by_iree(group):
         try:
             return _ProgramBuilder(group).emit_for(root)
@@ -54,7 +57,14 @@ def _fuse(root: Node) -> Node | None:
     return None
 
 
-def _group_of(root: Node) -> list[Node]:
+def _gains_on_cpu(root: Node) -> bool:
+    """Tells whether the result is dynamic, where IREE's loops are poor, and its rows are long enough for vectors."""
+    columns = next((size for size in reversed(shape(root)) if size != 1), 1)
+    is_wide = not isinstance(columns, int) or columns >= _MIN_COLUMNS
+    return is_wide and bool(formulas_in(shape(root)))
+
+
+def _group_of(root: Node, on_cpu: bool) -> list[Node]:
     """Returns the root and the ops to compute with it, last first. Arithmetic that others need too is left out."""
     group, pending = {root: None}, set(root.all_input_nodes)
 
@@ -63,7 +73,8 @@ def _group_of(root: Node) -> list[Node]:
 
     while pending and len(group) < _MAX_OPS:
         pending.remove(node := max(pending))
-        if _can_fuse(node) and (_is_view(node) or is_private(node)):
+        is_readable = not on_cpu or all(map(is_float32, node.all_input_nodes)) if _can_fuse(node) else False
+        if is_readable and (_is_view(node) or is_private(node)):
             group[node] = None
             pending.update(node.all_input_nodes)
     return list(group)

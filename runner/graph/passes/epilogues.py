@@ -13,7 +13,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from runner.graph.edit import emit, prune, replace, reshape
-from runner.graph.nodes import arguments, aten, is_float32, is_tensor, numel, shape
+from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, numel, operand, shape
 from runner.graph.ops.epilogue import RESULT, Epilogue, EpilogueOp, Operand
 from runner.graph.sizes import Formula, product
 from runner.graph.views import View
@@ -108,6 +108,9 @@ def as_calls(node: Node) -> list[tuple[Any, ...]]:
     x = node.args[0]
     if node.target is aten.relu.default:
         return [("at_least", x, 0.0)]
+    if node.target in (aten.maximum.default, aten.minimum.default) and any(map(is_constant, node.all_input_nodes)):
+        x, bound = sorted((operand(node), operand(node, 1)), key=is_constant)
+        return [("at_least" if node.target is aten.maximum.default else "at_most", x, bound)]
     if node.target is aten.neg.default:
         return [("mul", x, -1.0)]
     if node.target is aten.gelu.default:

@@ -76,6 +76,8 @@ def rewrite(
     if recipe.long_sums != "serial":
         is_left_to_iree = recipe.long_sums == "kernels" and not recipe.has("normalization")
         sums.split(graph, "float64" if is_left_to_iree else recipe.long_sums)
+        if recipe.long_sums == "kernels" and recipe.has("elementwise"):
+            elementwise.fuse(graph, on_cpu=True)
     gathers.avoid_strided_slices(graph)
     in_place = _update_state(graph, links or {}, recipe)
     if gemm_dtype in ("float16", "bfloat16"):
@@ -150,5 +152,5 @@ def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) ->
         requantization.fuse(graph)
         blocks.fuse_norms(graph)
     if recipe.has("elementwise"):
-        elementwise.fuse(graph)
+        elementwise.fuse(graph, on_cpu=recipe.tensor_cores == "never")
     return algorithms

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 import os
@@ -53,7 +54,7 @@ class Replay:
         exported = self._run("iree-profile", "export", "--format=ireeperf-jsonl", _PROFILE)
         rows = (json.loads(line) for line in exported.splitlines() if '_event"' in line)
         events = [event for event in map(_event_of, rows) if event]
-        return by_call(events, warmup + calls)[warmup:]
+        return by_call(_without_scratch(events, warmup + calls), warmup + calls)[warmup:]
 
     def time(self, calls: int, *, is_profiled: bool) -> float:
         """Returns the mean milliseconds of a call, as IREE's tool measures them."""
@@ -105,6 +106,12 @@ def cause_of(outcome: process.ProcessResult) -> str:
     """Returns why an IREE tool failed. Among the benchmark library's lines, IREE's status is the one with a `;`."""
     lines = outcome.stderr.strip().splitlines() or [f"exit status {outcome.status}"]
     return next((line for line in lines if ";" in line), outcome.crash or lines[-1])[:400]
+
+
+def _without_scratch(events: Sequence[Event], calls: int) -> list[Event]:
+    """Drops the allocations that only the first call makes, of the scratch memory that a CPU program keeps."""
+    sizes = collections.Counter(event.bytes for event in events if event.kind == "alloca")
+    return [event for event in events if event.kind != "alloca" or sizes[event.bytes] >= calls]
 
 
 def _event_of(row: Mapping[str, Any]) -> Event | None:

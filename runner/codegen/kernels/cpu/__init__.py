@@ -8,6 +8,7 @@ from typing import Any
 from runner.codegen.kernels.cpu import (
     attention,
     blocks,
+    elementwise,
     gemm,
     integer,
     normalization,
@@ -27,6 +28,7 @@ from runner.graph.ops.blocks import BlockLinear, QuantizeBlocks
 from runner.graph.ops.cache import CacheWrite
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
+from runner.graph.ops.elementwise import Elementwise
 from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.integer import IntegerProduct
 from runner.graph.ops.linear import Linear
@@ -47,6 +49,7 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     Convolution: gemm.convolution,
     Depthwise: window.depthwise,
     Dequantize: quantization.dequantize,
+    Elementwise: elementwise.elementwise,
     IntegerProduct: integer.gemm,
     LayerNorm: normalization.layer_norm,
     Linear: gemm.linear,

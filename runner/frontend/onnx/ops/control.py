@@ -1,7 +1,7 @@
 """Translates branches and loops.
 
 What is known while tracing is settled then: a branch is chosen, and a short loop is unrolled. Otherwise each body is
-traced once, and the host code runs it. See `runner.graph.ops.host`.
+traced once, and the host code runs it. See `runner.graph.host`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from runner.frontend.found_sizes import is_tracing, on_host
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.sites import Site
 from runner.frontend.onnx.values import OnnxValue, Untranslatable
-from runner.graph.ops.host import ELSE, END
+from runner.graph.host import ELSE, END
 
 Subgraph: TypeAlias = Callable[..., list[OnnxValue]]
 Shapes: TypeAlias = list[tuple[int, ...]]

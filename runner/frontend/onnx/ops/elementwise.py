@@ -127,7 +127,7 @@ def mean(*tensors: Tensor) -> Tensor:
 
 
 @op("Mod")
-def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+def mod(a: Tensor, b: Operand, *, fmod: int = 0) -> Tensor:
     return torch.fmod(a, b) if fmod else torch.remainder(a, b)
 
 

@@ -122,11 +122,11 @@ def pad(
             wanted = before + x.shape[axis] + after
             x = along(x, axis, slice(max(-before, 0), after if after < 0 else None))
             widths[axis] = min(max(before, 0), wanted), min(max(after, 0), wanted)
-    if mode == "constant" and isinstance(value, Tensor):
+    if mode == "constant":
+        if not isinstance(value, Tensor):
+            return padded(x, widths, value or 0)
         inside = padded(torch.ones_like(x, dtype=torch.float32), widths, 0) > 0
         return torch.where(inside, padded(x, widths, 0), value.reshape(()))
-    if mode == "constant":
-        return padded(x, widths, value or 0)
     for axis, (before, after) in enumerate(widths):
         if not (statically_known_true(before == 0) and statically_known_true(after == 0)):
             x = _extended(x, axis, before, after, mode)
@@ -151,7 +151,8 @@ def _source_positions(positions: Tensor, size: int, mode: str) -> Tensor:
         return positions % size
     if statically_known_true(size > positions.shape[0]):  # One reflection is enough.
         return size - 1 - (size - 1 - positions.abs()).abs()
-    return size - 1 - (positions % at_least(2 * size - 2, 1) - (size - 1)).abs()
+    period: int = at_least(2 * size - 2, 1)
+    return size - 1 - (positions % period - (size - 1)).abs()
 
 
 @op("DepthToSpace")

@@ -75,7 +75,7 @@ class _AxisResize:
             case "tf_half_pixel_for_nn":
                 return (at + 0.5) / self.scale
             case "align_corners":
-                return at * last / torch.sym_max(self.new - 1, 1)
+                return torch.div(at * last, torch.sym_max(self.new - 1, 1))
             case "pytorch_half_pixel" if self.new == 1:
                 return at
             case "half_pixel" | "pytorch_half_pixel":

@@ -61,7 +61,7 @@ def _axes(
         if auto_pad.startswith("SAME"):
             before, after = _halves(at_least((size - 1) // stride * stride + reach - size, 0), auto_pad)
         room = before + size + after - reach
-        count, overhang = room // stride + 1, 0
+        count, overhang = (room + stride) // stride, 0
         torch._check(room >= (1 - stride if ceil_mode else 0), lambda: "the window does not fit")
         if ceil_mode and stride > 1:  # A window that would start in the padding after the tensor is left out.
             rounded_up = (room + stride - 1) // stride
