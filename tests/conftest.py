@@ -83,13 +83,14 @@ def fork_first_runs():
 
 @pytest.fixture
 def compiles(monkeypatch):
-    """The flags of every call of the compiler in this process."""
+    """The flags of every compile in this process. One that stops midway and resumes counts once."""
     from runner.codegen import iree_compile
 
     calls, original = [], iree_compile.compile_module
 
     def recording(mlir, flags, output, timeout_s):
-        calls.append(flags)
+        if not any(flag.startswith("--compile-from") for flag in flags):
+            calls.append(flags)
         original(mlir, flags, output, timeout_s)
 
     monkeypatch.setattr(iree_compile, "compile_module", recording)

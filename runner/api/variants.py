@@ -11,7 +11,7 @@ from typing import Any
 from runner.builder.driver import compile_model
 from runner.builder.job import Job
 from runner.core.interface.arrays import to_numpy
-from runner.errors import AssumptionError
+from runner.errors import AssumptionError, UsageError
 from runner.frontend.arguments import Arguments
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.model import CompiledModel
@@ -48,4 +48,7 @@ class ModelWithVariants(CompiledModel):
         if len(self._variants) == _MAX_VARIANTS or source.identity(lookup.store) != self._identity:
             raise refusal
         _log.info("Building %s again. %s", source.name, str(refusal).partition("\n")[0])
-        return compile_model(Job(source, Arguments(tuple(map(to_numpy, inputs))), options, lookup))
+        try:
+            return compile_model(Job(source, Arguments(tuple(map(to_numpy, inputs))), options, lookup))
+        except UsageError as error:  # The model itself rejects these inputs.
+            raise refusal from error

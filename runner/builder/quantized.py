@@ -25,6 +25,7 @@ from runner.frontend.program import Program
 from runner.graph.nodes import module_of
 from runner.graph.ops import float8
 from runner.graph.passes.decompose import Decomposed
+from runner.graph.passes.integer_layers import is_depthwise, layers_of
 from runner.graph.quantization import quant_file, scheme
 from runner.runtime.verify.reference import Reference
 
@@ -72,8 +73,8 @@ class Int8Unit(GraphUnit):
 
     def check(self) -> None:
         super().check()
-        layers = scheme.layers_of(scheme.prepared(self._decomposed(())).graph)
-        if all(scheme.name_of(layer) in self._scheme.float_layers or scheme.is_depthwise(layer) for layer in layers):
+        layers = layers_of(scheme.prepared(self._decomposed(())).graph)
+        if all(scheme.name_of(layer) in self._scheme.float_layers or is_depthwise(layer) for layer in layers):
             warn("--dtype int8 changes nothing: the model has no linear layer or convolution to quantize.")
         missing = [layer for layer in layers if scheme.name_of(layer) not in self._scheme.input_qparams]
         if missing and self._options.calibrates:

@@ -24,7 +24,8 @@ from runner.core.targets.target import Target
 from runner.errors import BuildError, summarize
 from runner.graph import edit
 from runner.graph.evaluate import outputs_of
-from runner.graph.nodes import ASSERTION, aten, describe, is_tensor, module_of, operand, shape, value
+from runner.graph.nodes import ASSERTION, arguments, aten, describe, is_tensor, module_of, operand, shape, value
+from runner.graph.ops.foreign import FOREIGN
 from runner.graph.ops.fused import FusedOp
 from runner.graph.passes.state import written_in_place
 from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted
@@ -175,6 +176,9 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
             written = self._as_builtin(operand(node))
             util.OptimizationBarrierOp([written.type], [written])
             return True
+        if node.target is FOREIGN:
+            self.bind_node_value(node, self._pasted(node))
+            return True
         if node.op == "get_attr":
             result = util.GlobalLoadOp(ir.Type.parse(_tensor_type(node)), f"weight.{node.target}").result
         elif isinstance(node.target, FusedOp):
@@ -188,6 +192,22 @@ class _Importer(GraphNodeImporter):  # type: ignore[misc]
         converted = ir.Operation.create("torch_c.from_builtin_tensor", [self._cc.node_val_to_type(node)], [result])
         self.bind_node_value(node, converted.result)
         return True
+
+    def _pasted(self, node: Node) -> Any:
+        """Moves the body of the node's own function to here, and returns the result that the node stands for."""
+
+        def cast(source: Any, kind: Any) -> Any:
+            return ir.Operation.create("torch.tensor_static_info_cast", [kind], [source]).result
+
+        named = arguments(node)
+        module = ir.Module.parse(named["mlir"])
+        (block,) = module.body.operations[0].regions[0].blocks
+        for parameter, source in zip(block.arguments, named["inputs"], strict=True):
+            parameter.replace_all_uses_with(cast(self.resolve_node_value(source), parameter.type))
+        *body, end = block.operations
+        for op in body:
+            self._b.append(op)
+        return cast(end.operands[named["position"]], self._cc.node_val_to_type(node))
 
     def _dispatch(self, node: Node, executable: Executable) -> Any:
         sources = [source for source in node.args if isinstance(source, Node)]

@@ -87,6 +87,10 @@ class Recipe:
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
 
+    @property
+    def has_integer_kernels(self) -> bool:
+        return self.long_sums == "kernels" and self.has("matmul") and self.has("convolution")
+
     def config_for(self, op: str) -> KernelConfig:
         return next((tuned.choice for tuned in self.tuning if tuned.site == site_of(op)), ())
 

@@ -17,7 +17,7 @@ from runner.frontend import program
 from runner.frontend.arguments import Arguments
 from runner.frontend.dynamic import OpenAxis
 from runner.frontend.mlir_program import MlirProgram
-from runner.frontend.onnx import file, noise
+from runner.frontend.onnx import file, noise, unrounding
 from runner.frontend.onnx.module import OnnxModule
 from runner.frontend.onnx.reference import OnnxReference
 from runner.frontend.onnx.values import Untranslatable
@@ -31,7 +31,7 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
     arrays, is_random = dict(example.arrays), noise.is_drawn_by(model)
     if is_random:
         model, arrays[noise.KEY] = noise.seeded(model), noise.first_key(options.seed)
-    reference = OnnxReference(path, model, list(arrays), is_edited=is_random)
+    reference = OnnxReference(path, model, list(arrays), is_edited=unrounding.apply(model.graph) or is_random)
     is_dynamic = options.dynamic or bool(arguments.dynamic_shapes)
     free = {noise.KEY, *(port.name for port in ports if is_dynamic and _has_open_axes(port))}
     try:

@@ -30,20 +30,23 @@ def imported(
     declared = [*model.graph.output]
     if guards := divisions.guard(model.graph):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    with ir.Context() as context:
-        context.enable_multithreading(False)  # Its thread pool would outlive the build in the user's process.
-        info = onnx_importer.ModelInfo(model)
-        module = info.create_module(context=context).operation
-        onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
-        module.verify()
-        text = module.get_asm()
     inputs = [
         replace(TensorSpec.of(port.name, array), indexes=IndexRange(-port.rows, port.rows) if port.rows else None)
         for port, array in zip(ports, example.arrays.values(), strict=True)
     ]
     outputs = [TensorSpec.of(item.name, array) for item, array in zip(declared, results, strict=True)]
     signature = replace(signature_of(inputs, outputs, example.fills), guards=guards)
-    return MlirProgram(text, signature, [*example.arrays.values()], reference)
+    return MlirProgram(mlir_of(model), signature, [*example.arrays.values()], reference)
+
+
+def mlir_of(model: ModelProto) -> str:
+    with ir.Context() as context:
+        context.enable_multithreading(False)  # Its thread pool would outlive the build in the user's process.
+        info = onnx_importer.ModelInfo(model)
+        module = info.create_module(context=context).operation
+        onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
+        module.verify()
+        return str(module.get_asm())
 
 
 def _with_types(original: ModelProto, example: Example, results: Sequence[Array]) -> ModelProto:

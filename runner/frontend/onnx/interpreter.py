@@ -13,11 +13,11 @@ import torch
 from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, helper, numpy_helper
 
 from runner.core.interface.arrays import Array
-from runner.errors import ModelError, summarize
+from runner.errors import ModelError, summarize, warn
 from runner.frontend.found_sizes import is_tracing
-from runner.frontend.onnx import folding, functions
+from runner.frontend.onnx import folding, functions, single_op, unsigned
 from runner.frontend.onnx.ops import TABLE
-from runner.frontend.onnx.schedule import ScheduledNode, schedule
+from runner.frontend.onnx.schedule import ScheduledNode, schedule, subgraphs
 from runner.frontend.onnx.sites import Site
 from runner.frontend.onnx.values import OnnxValue, Untranslatable
 from runner.graph.nodes import attributed_to
@@ -68,6 +68,24 @@ class ValueScope:
         return ValueScope(self.values.new_child(own), self.opsets, site).run(schedule(graph.node, outputs), outputs)
 
     def _evaluate(self, node: NodeProto, inputs: list[OnnxValue | None]) -> list[OnnxValue]:
+        """Translates a node, or else hands it to IREE's importer. Tracing goes the way that the first run went."""
+        route = self._site_of(node).within("imported")
+        if route.note:
+            return single_op.call(node, inputs, self.opsets)
+        try:
+            return self._translate(node, inputs)
+        except Untranslatable as cause:
+            if is_tracing() or any(subgraphs(node)):
+                raise
+            try:
+                results = single_op.call(node, inputs, self.opsets)
+            except (Untranslatable, RuntimeError):
+                raise cause from None
+            route.remember(True)
+            warn(f"tankrun cannot translate {describe(node)} ({cause}). That op alone goes through IREE's importer.")
+            return results
+
+    def _translate(self, node: NodeProto, inputs: list[OnnxValue | None]) -> list[OnnxValue]:
         op, site = TABLE.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type), self._site_of(node)
         if op is None:
             return self._expand(node, inputs)
@@ -77,7 +95,9 @@ class ValueScope:
             if folded and all(value.is_plain_literal for value in folded):
                 return folded
         attributes = {item.name: self._decode(item, site) for item in node.attribute}
-        results = op.call(inputs, attributes, opset=self.opsets.get("", 0), outputs=len(node.output), site=site)
+        context = {"opset": self.opsets.get("", 0), "outputs": len(node.output), "site": site}
+        translation = functools.partial(op.call, attributes=attributes, **context)
+        results = unsigned.call(translation, node, inputs, self.opsets.get(node.domain, 0))
         is_knowable = op.folds and all(value.is_knowable for value in given) and not _compares_floats(given, results)
         varies = any(value.varies for value in given)
         for n, result in enumerate(results):

@@ -10,6 +10,7 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 from torch import Tensor
@@ -18,7 +19,7 @@ from runner.core.interface.arrays import Array, to_numpy, to_torch
 from runner.frontend.onnx.interpreter import ValueScope, opsets_of, read_sizes
 from runner.frontend.onnx.schedule import ScheduledNode, schedule
 from runner.frontend.onnx.sites import Site
-from runner.frontend.onnx.values import MAX_LITERAL, OnnxValue, named_dtype, torch_dtype
+from runner.frontend.onnx.values import FOUR_BIT, MAX_LITERAL, OnnxValue, named_dtype, torch_dtype
 
 _TAKE_WEIGHTS = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
 
@@ -53,7 +54,7 @@ class OnnxModule(torch.nn.Module):
         self._example, self._opsets = example, opsets_of(model.opset_import)
         self._outputs = [item.name for item in model.graph.output]
         self._literals: dict[str, Array] = {}
-        self._weights: dict[str, Array] = {}
+        self._weights: dict[str, tuple[torch.dtype, Array]] = {}
         nodes, stored = _separate_stored(model.graph)
         steps = schedule(nodes, self._outputs)
         for step in steps:
@@ -70,15 +71,16 @@ class OnnxModule(torch.nn.Module):
                 if _is_literal(proto, name in learned):
                     self._literals[name] = array
                 else:
-                    weight = to_torch(array.copy())
+                    dtype = torch_dtype(proto.data_type)
+                    weight = to_torch(array.astype(np.int8) if dtype in FOUR_BIT else array.copy())
                     self.register_buffer(f"_weight{len(self._weights)}", weight)
-                    self._weights[name] = to_numpy(weight)
+                    self._weights[name] = dtype, to_numpy(weight)
 
     def forward(self, /, **inputs: Tensor) -> Any:
         values = {name: OnnxValue.of_array(array) for name, array in self._literals.items()}
-        for position, (name, array) in enumerate(self._weights.items()):
+        for position, (name, (dtype, array)) in enumerate(self._weights.items()):
             resolve = array.copy if array.size <= MAX_LITERAL else None
-            values[name] = OnnxValue.of_tensor(getattr(self, f"_weight{position}"), resolve)
+            values[name] = OnnxValue(dtype, getattr(self, f"_weight{position}"), resolve=resolve, stored=array)
         for name, array in self._example.items():
             may_be_fixed = array.ndim <= 1 and array.size <= MAX_LITERAL and name not in self.free
             resolve_input = functools.partial(self._fix, name) if may_be_fixed else None

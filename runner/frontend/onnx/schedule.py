@@ -6,11 +6,9 @@ import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto
 
-OWN_DOMAIN = "tankrun"
-
-_FUSED_PAIRS = {("MatMul", "Add"), ("ReduceSum", "Log")}
+from runner.frontend.onnx import fusions
 
 
 @dataclass(frozen=True)
@@ -21,9 +19,10 @@ class ScheduledNode:
 
 
 def schedule(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[ScheduledNode]:
-    """Returns the nodes that the outputs depend on, with some pairs fused and some unused optional outputs dropped."""
+    """Returns the nodes that the outputs depend on, with some runs fused and some unused optional outputs dropped."""
+    readers = collections.Counter([*outputs, *(name for node in nodes for name in names_read(node))])
     needed, steps = set(outputs), []
-    for node in reversed(_with_pairs_fused(nodes, outputs)):
+    for node in reversed(fusions.fused(nodes, {name for name, count in readers.items() if count == 1})):
         if needed.isdisjoint(node.output):
             continue
         reads = set(names_read(node))
@@ -58,22 +57,3 @@ def _without_dead_outputs(node: NodeProto, needed: set[str]) -> NodeProto:
     trimmed.CopyFrom(node)
     del trimmed.output[1:]
     return trimmed
-
-
-def _with_pairs_fused(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
-    """Fuses MatMul and Add, so that sibling linear layers can merge, and ReduceSum and Log, to keep their accuracy."""
-    readers = collections.Counter([*outputs, *(name for node in nodes for name in names_read(node))])
-    producers = {name: node for node in nodes for name in node.output if readers[name] == 1 and not node.domain}
-
-    def fuse(node: NodeProto) -> NodeProto:
-        for position, name in enumerate(node.input):
-            first = producers.get(name)
-            if first and not node.domain and not node.attribute and (first.op_type, node.op_type) in _FUSED_PAIRS:
-                inputs = [*first.input, *node.input[:position], *node.input[position + 1 :]]
-                op_type = first.op_type + node.op_type
-                fused = helper.make_node(op_type, inputs, node.output, first.name, domain=OWN_DOMAIN)
-                fused.attribute.extend(first.attribute)
-                return fused
-        return node
-
-    return [fuse(node) for node in nodes]

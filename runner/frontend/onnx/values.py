@@ -24,8 +24,12 @@ from runner.frontend.onnx.ratios import Ratio
 MAX_LITERAL = 64
 """A value with more elements than this is never kept as Python numbers."""
 
+FOUR_BIT = {torch.int4: (-8, 7), torch.uint4: (0, 15)}
+"""Each of these dtypes maps to its range. A value of such a dtype has a tensor of int8."""
+
 _MAX_SIZES = 16
-_DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+_INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (4, 8, 16, 32, 64)]
+_DTYPES = ("float32", "float64", "float16", "bfloat16", "bool", *_INTEGERS)
 
 
 class Untranslatable(Exception):
@@ -44,6 +48,8 @@ class OnnxValue:
     """Gives a few traced integers as sizes that depend on data, at the cost of a break between two stages."""
     varies: bool = False
     """If this is set, `resolve` would fix an input of a dynamic build, so sizes are rather read."""
+    stored: Array | None = None
+    """Holds a weight's numbers. They may choose between translations that are all right for them."""
 
     @classmethod
     def of_tensor(cls, tensor: Tensor, resolve: Callable[[], Array] | None = None) -> OnnxValue:
@@ -51,7 +57,8 @@ class OnnxValue:
 
     @classmethod
     def of_array(cls, array: Array) -> OnnxValue:
-        return cls(named_dtype(array.dtype.name), literal=array)
+        dtype = named_dtype(array.dtype.name)
+        return cls(dtype, literal=array.astype(np.int8) if dtype in FOUR_BIT else array)
 
     @classmethod
     def of_items(cls, items: Sequence[Any], shape: Sequence[int], dtype: torch.dtype = torch.int64) -> OnnxValue:
@@ -62,6 +69,11 @@ class OnnxValue:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.tensor.shape if self.literal is None else self.literal.shape)
+
+    @property
+    def numbers(self) -> Array | None:
+        """Returns the numbers of a weight or of a literal that holds no symbolic size."""
+        return self.stored if self.literal is None or self.literal.dtype == object else self.literal
 
     @property
     def is_knowable(self) -> bool:
@@ -85,7 +97,7 @@ class OnnxValue:
             assert self.traced is not None
             return self.traced
         if self.literal.dtype != object:
-            return constant(self.literal, self.dtype)
+            return constant(self.literal, carrier_of(self.dtype))
         items = [torch.full((), item, dtype=self.dtype) for item in self.literal.flat]
         return torch.stack(items).reshape(self.literal.shape)
 
@@ -109,6 +121,27 @@ class OnnxValue:
         if array is None or array.size != 1 or array.ndim > rank or array.dtype in (object, bool):
             return None
         return float(array.item()) if self.dtype.is_floating_point else array.item()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OnnxSequence(OnnxValue):
+    items: tuple[OnnxValue, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def may_be_sizes(self) -> bool:
+        return False
+
+    @functools.cached_property
+    def tensor(self) -> Tensor:
+        raise Untranslatable("a sequence that passes through a branch or a loop on data")
+
+
+def carrier_of(dtype: torch.dtype) -> torch.dtype:
+    return torch.int8 if dtype in FOUR_BIT else dtype
 
 
 def constant(array: Array, dtype: torch.dtype) -> Tensor:

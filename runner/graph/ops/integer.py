@@ -1,7 +1,7 @@
 """Defines linear layers and convolutions in 8-bit integers.
 
-Weights are symmetric, with codes from -127 to 127 and a scale for each output channel. Four codes that are adjacent
-along K make a 32-bit word, and words are packed into panels as float32 values would be.
+Weights are symmetric, with a code that is a signed byte and a scale for each output channel. Four codes that are
+adjacent along K make a 32-bit word, and words are packed into panels as float32 values would be.
 """
 
 from __future__ import annotations
@@ -22,14 +22,19 @@ from runner.graph.ops.window import CHANNELS_FIRST, Pair, Window
 from runner.graph.sizes import Size, fixed
 
 MAX_WEIGHT_CODE = 127
-MAX_K = 2**31 // (MAX_CODE * MAX_WEIGHT_CODE)
+MAX_K = 2**31 // (MAX_CODE * (MAX_WEIGHT_CODE + 1))
 """With a larger K, an int32 accumulator could overflow."""
 
 
 def fake_quantize_weight(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """Quantizes and dequantizes a weight, with a scale for each output channel."""
     scales = scales.reshape(-1, *[1] * (weight.dim() - 1))
-    return _weight_codes(weight, scales) * scales
+    return _weight_codes(weight, scales).clamp(-MAX_WEIGHT_CODE, MAX_WEIGHT_CODE) * scales
+
+
+def with_scales(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Marks a weight that is quantized already, with these scales. Its codes may include -128."""
+    return weight
 
 
 def weight_scales(weight: torch.Tensor) -> torch.Tensor:
@@ -37,7 +42,7 @@ def weight_scales(weight: torch.Tensor) -> torch.Tensor:
 
 
 def is_quantized(weight: Node) -> bool:
-    return any(node.target is fake_quantize_weight for node in ancestors([weight]))
+    return any(node.target in (fake_quantize_weight, with_scales) for node in ancestors([weight]))
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ def multiply(x: Node, weight: Node, taps: Node, window: Window, border: Pair = (
 
 def _scales_of(weight: Node) -> Node:
     """Returns a quantized weight's scales, through any concatenation or batch norm that was applied to it since."""
-    if weight.target is fake_quantize_weight:
+    if weight.target in (fake_quantize_weight, with_scales):
         return operand(weight, 1)
     if weight.target is aten.cat.default:
         return emit(aten.cat.default, [_scales_of(part) for part in weight.args[0]])  # type: ignore[union-attr, arg-type]
@@ -96,7 +101,7 @@ def _scales_of(weight: Node) -> Node:
 
 
 def _weight_codes(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return (weight / torch.where(scales == 0, 1, scales)).round().clamp(-MAX_WEIGHT_CODE, MAX_WEIGHT_CODE)
+    return (weight / torch.where(scales == 0, 1, scales)).round()
 
 
 def _pack(codes: torch.Tensor, groups: int) -> torch.Tensor:

@@ -28,6 +28,7 @@ from runner.graph.passes import (
     narrowing,
     padding,
     precision,
+    prequantized,
     projections,
     requantization,
     scatters,
@@ -62,6 +63,8 @@ def rewrite(
     if own_dtype in precision.SIXTEEN_BIT:
         precision.widen(graph)
     views.canonicalize(graph)
+    if not recipe.has_integer_kernels:
+        prequantized.remove_markers(graph)
     asserted, checks = assertions.guard(graph), indices.guard(graph, (links or {}).values())
     checks = replace(checks, guards=asserted + checks.guards)
     empties.remove(graph)
@@ -89,6 +92,7 @@ def portable_form(source: Decomposed) -> tuple[Graph, dict[str, constants.Consta
     """Returns the graph and its original weights, with nothing fused or folded, so that it suits any target."""
     graph = edit.copy(source.graph)
     views.canonicalize(graph)
+    prequantized.remove_markers(graph)
     for node in graph.nodes:
         node.meta["constant"] = node.name in source.weights
     return constants.split(graph, source.weights)
@@ -116,6 +120,7 @@ def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) ->
     blocks.expand(graph)
     linear.recognize(graph)
     views.simplify(graph)
+    prequantized.use_integer_kernels(graph)
     if recipe.has("attention"):
         written_attention.recognize(graph)
     if recipe.has("normalization"):

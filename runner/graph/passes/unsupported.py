@@ -11,6 +11,7 @@ from torch.fx import Graph
 
 from runner.errors import ModelError
 from runner.graph.nodes import aten, describe, is_constant, shape, value
+from runner.graph.ops.foreign import FOREIGN
 from runner.graph.passes import decompositions
 
 # IREE's torch dialect declares these ops, but cannot lower them.
@@ -21,6 +22,8 @@ def check(graph: Graph) -> None:
     """Raises on an unsupported op. Any op on weights alone is accepted, because PyTorch computes it at build time."""
     for node in graph.nodes:
         if not isinstance(op := node.target, torch._ops.OpOverload) or not node.users or is_constant(node):
+            continue
+        if op is FOREIGN:
             continue
         is_conv3d = op is aten.convolution.default and len(shape(node)) == 5
         is_integer_volume = is_conv3d and not value(node).is_floating_point()

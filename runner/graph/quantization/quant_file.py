@@ -15,7 +15,8 @@ from runner.errors import UsageError, warn
 from runner.graph.nodes import is_constant, module_of, modules_of, operand, shape, tensors_of
 from runner.graph.ops import codes, integer
 from runner.graph.passes.decompose import Decomposed
-from runner.graph.quantization.scheme import Scheme, layers_of, name_of, prepared
+from runner.graph.passes.integer_layers import layers_of
+from runner.graph.quantization.scheme import Scheme, name_of, prepared
 from runner.graph.sizes import fixed
 from runner.graph.views import VIEW_OPS
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -13,11 +12,12 @@ from runner.core.interface.arrays import Array
 from runner.graph import edit
 from runner.graph.edit import emit
 from runner.graph.evaluate import ancestors, evaluate
-from runner.graph.nodes import arguments, aten, operand, shape, value
-from runner.graph.ops import depthwise, float8, integer, linear
-from runner.graph.ops.codes import CODES_PER_WORD, fake_quantize, qparams_for_range
+from runner.graph.nodes import aten, operand, shape, value
+from runner.graph.ops import float8, integer, linear
+from runner.graph.ops.codes import fake_quantize, qparams_for_range
 from runner.graph.passes import convolutions, precision, views
 from runner.graph.passes.decompose import Decomposed
+from runner.graph.passes.integer_layers import is_depthwise, layers_of, qparam_axes
 from runner.graph.quantization import between_layers
 from runner.graph.sizes import fixed
 
@@ -41,26 +41,6 @@ def prepared(source: Decomposed) -> Decomposed:
     linear.recognize(graph)
     views.simplify(graph)
     return Decomposed(graph, source.weights)
-
-
-def layers_of(graph: Graph) -> list[Node]:
-    """Returns the layers that have int8 kernels."""
-
-    def is_layer(node: Node) -> bool:
-        if node.target is aten.linear.default:
-            return linear.is_supported(node)
-        if not convolutions.is_supported(node):
-            return False
-        # A group's channels must begin on a word, in the input and in the result.
-        groups, (filters, channels, *_) = arguments(node)["groups"], shape(operand(node, 1))
-        return groups == 1 or is_depthwise(node) or channels % CODES_PER_WORD == filters // groups % CODES_PER_WORD == 0
-
-    layers = filter(is_layer, graph.nodes)
-    return [node for node in layers if math.prod(map(fixed, shape(operand(node, 1))[1:])) <= integer.MAX_K]
-
-
-def is_depthwise(layer: Node) -> bool:
-    return layer.target is aten.convolution.default and depthwise.applies(shape(operand(layer))[1], operand(layer, 1))
 
 
 def name_of(layer: Node) -> str:
@@ -110,7 +90,7 @@ def marked(source: Decomposed, scheme: Scheme) -> Decomposed:
         x = operand(x) if sides else x
         if is_depthwise(layer) and (qparams is None or x not in convolved):
             return  # It does too little arithmetic to pay for a dispatch that quantizes its input.
-        x = rounded(x, _qparam_axes(layer, is_by_image=bool(sides) or qparams is not None), qparams)
+        x = rounded(x, qparam_axes(layer, is_by_image=bool(sides) or qparams is not None), qparams)
         layer.update_arg(0, emit(aten.constant_pad_nd.default, x, sides) if sides else x)
         if not is_depthwise(layer):
             given_scales = scheme.weight_scales.get(name)
@@ -140,16 +120,6 @@ def marked_for_float8(source: Decomposed) -> Decomposed:
         edit.replace(layer, mark)
     views.simplify(graph)
     return Decomposed(graph, source.weights)
-
-
-def _qparam_axes(layer: Node, *, is_by_image: bool) -> list[int]:
-    """Returns the axes that share qparams: a row, or an image. Without `is_by_image`, a 1x1 convolution has a pixel."""
-    rank = len(shape(operand(layer)))
-    if layer.target is aten.linear.default:
-        return [rank - 1]
-    named = arguments(layer)
-    is_pointwise = {*shape(named["weight"])[2:], *named["stride"]} == {1} and not any(named["padding"])
-    return [1] if is_pointwise and not is_by_image else list(range(1, rank))
 
 
 def _extremes(x: torch.Tensor) -> torch.Tensor:

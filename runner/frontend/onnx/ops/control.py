@@ -21,7 +21,7 @@ from runner.core.interface.host_code import IF, LOOP
 from runner.frontend.found_sizes import is_tracing, on_host
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.sites import Site
-from runner.frontend.onnx.values import OnnxValue, Untranslatable
+from runner.frontend.onnx.values import OnnxSequence, OnnxValue, Untranslatable
 from runner.graph.host import ELSE, END
 
 Subgraph: TypeAlias = Callable[..., list[OnnxValue]]
@@ -99,11 +99,17 @@ def scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
+    directions: Sequence[int] = (),
     opset: int,
     site: Site,
 ) -> list[Any]:
-    if opset < 9:
-        raise Untranslatable("its form before opset 9 has no translation")
+    if opset < 9:  # Every tensor then had a batch axis, and the first input held the sequences' lengths.
+        if inputs[0]:
+            raise Untranslatable("its lengths have no translation")
+        settings: Any = {"body": body, "num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
+        rows = zip(*(x.tensor.unbind() for x in inputs[1:]), strict=True)
+        runs = (scan(*map(OnnxValue.of_tensor, row), **settings, opset=9, site=site) for row in rows)
+        return [torch.stack([getattr(x, "tensor", x) for x in column]) for column in zip(*runs, strict=True)]
     states = inputs[:-num_scan_inputs]
     sequences = [x.tensor.movedim(_at(scan_input_axes, n), 0) for n, x in enumerate(inputs[-num_scan_inputs:])]
     sequences = [x.flip(0) if _at(scan_input_directions, n) else x for n, x in enumerate(sequences)]
@@ -122,12 +128,15 @@ def _repeat(limit: OnnxValue, condition: OnnxValue, values: Sequence[OnnxValue],
     """Returns a loop's last values, and then the stacked outputs of its iterations."""
     run: _LoopRun | None = site.note
     is_static = limit.is_knowable and not limit.varies and limit.known.dtype != object
-    if run and is_tracing() and (run.reads_data or not is_static or not 0 < run.iterations <= MAX_UNROLLED):
+    has_sequences = any(isinstance(x, OnnxSequence) for x in values)
+    is_unrolled = not run or has_sequences or (is_static and not run.reads_data and 0 < run.iterations <= MAX_UNROLLED)
+    if is_tracing() and not is_unrolled:
         return _on_host(limit, condition, values, body, site)
-    rows, shapes, reads_data = list[list[OnnxValue]](), [[x.shape for x in values]], not is_static
-    count = limit.known.item() if is_static else int(limit.tensor)
+    rows, shapes, reads_data = list[list[OnnxValue]](), [[x.shape for x in values]], not (is_static or has_sequences)
+    # A loop that builds a sequence is always unrolled, which fixes its number of iterations.
+    count = int(limit.assumed.item() if is_static or has_sequences else limit.tensor)
     for number in itertools.count():
-        reads_data |= not condition.is_knowable or condition.varies
+        reads_data |= not has_sequences and (not condition.is_knowable or condition.varies)
         if number >= count or not (condition.tensor if reads_data else condition.assumed).item():
             break
         condition, *results = body(_constant(number), _constant(True), *values)

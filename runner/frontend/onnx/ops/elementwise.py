@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from runner.frontend.onnx.ops.creation import refuse_random
 from runner.frontend.onnx.ops.table import Operand, op
-from runner.frontend.onnx.values import OnnxValue, torch_dtype
+from runner.frontend.onnx.values import FOUR_BIT, OnnxValue, Untranslatable, torch_dtype
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -131,6 +131,11 @@ def mod(a: Tensor, b: Operand, *, fmod: int = 0) -> Tensor:
     return torch.fmod(a, b) if fmod else torch.remainder(a, b)
 
 
+@op("BitShift")
+def shift(x: Tensor, counts: Tensor, *, direction: str) -> Tensor:
+    return x << counts if direction == "LEFT" else x >> counts
+
+
 @op("Where")
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(condition, a, b)
@@ -145,6 +150,8 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 @op("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """Ignores `saturate` and `round_mode`, which only concern float8. That type has no translation."""
+    if torch_dtype(to) in FOUR_BIT:
+        raise Untranslatable("a conversion to 4 bits has no translation")
     return x.to(torch_dtype(to))
 
 

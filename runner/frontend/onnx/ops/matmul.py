@@ -1,4 +1,4 @@
-"""Translates MatMul, Gemm and Einsum."""
+"""Translates MatMul, Gemm, Einsum and Det."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from runner.frontend.onnx.fusions import OWN_DOMAIN
 from runner.frontend.onnx.ops.table import op
-from runner.frontend.onnx.schedule import OWN_DOMAIN
 
 
 @op("MatMul")
@@ -42,6 +42,19 @@ def gemm(
 @op("Einsum")
 def einsum(*tensors: Tensor, equation: str) -> Tensor:
     return torch.einsum(equation.replace(" ", ""), *tensors).to(tensors[0].dtype)
+
+
+@op("Det", folds=False)
+def determinant(x: Tensor) -> Tensor:
+    """Eliminates one column after another, each with the row that has its largest element."""
+    result = x.new_ones(x.shape[:-2])
+    for size in range(x.shape[-1], 0, -1):
+        best = x[..., :1].abs().argmax(-2, keepdim=True)
+        row = x.gather(-2, best.expand(*best.shape[:-1], size))
+        pivot, rest = row[..., :1], torch.where(torch.arange(size)[:, None] == best, x[..., :1, :], x)[..., 1:, :]
+        result = result * torch.where(best == 0, pivot, -pivot)[..., 0, 0]
+        x = rest[..., 1:] - rest[..., :1] / torch.where(pivot == 0, 1, pivot) * row[..., 1:]
+    return result
 
 
 def _is_linear(a: Tensor, b: Tensor) -> bool:

@@ -37,7 +37,7 @@ def _over_an_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Te
     return translation
 
 
-op("Softmax", folds=False)(_over_an_axis(torch.softmax))
+softmax = op("Softmax", folds=False)(_over_an_axis(torch.softmax))
 op("LogSoftmax", folds=False)(_over_an_axis(_log_softmax))
 op("Hardmax", folds=False)(_over_an_axis(_hardmax))
 

@@ -1,50 +1,94 @@
-"""Translates 8-bit quantization and the integer matmuls and convolutions. The suffix `_zp` means zero point."""
+"""Translates quantization, and the integer matmuls and convolutions. The suffix `_zp` means zero point.
+
+A layer with a stored weight is traced in float32, on operands that are marked with the file's own scales. On the CPU,
+`graph.passes.prequantized` then gives it an integer kernel.
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from runner.frontend.onnx.fusions import OWN_DOMAIN
+from runner.frontend.onnx.ops.matmul import matmul, matmul_add
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.ops.windows import conv
-from runner.frontend.onnx.values import torch_dtype
+from runner.frontend.onnx.values import FOUR_BIT, OnnxValue, carrier_of, torch_dtype
+from runner.graph.ops import markers
+
+_MIDDLE = {torch.uint8: 128, torch.int8: 0, torch.uint4: 0, torch.int4: 0}
+"""A weight's codes fit a signed byte once this is subtracted."""
 
 
-@op("QuantizeLinear")
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Codes(OnnxValue):
+    """Holds a quantized tensor together with what it was quantized from."""
+
+    source: Tensor
+    scale: OnnxValue
+    zero_point: OnnxValue | None
+
+
+@op("QuantizeLinear", "com.microsoft.QuantizeLinear", folds=False)
 def quantize(
     x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
+    scale: OnnxValue,
+    zero_point: OnnxValue | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     saturate: int = 1,
-) -> Tensor:
-    if zero_point is None:
-        zero_point = torch.zeros((), dtype=torch_dtype(output_dtype) if output_dtype else torch.uint8)
-    return _saturated(x / _broadcast(scale, x, axis, block_size), _broadcast(zero_point, x, axis, block_size))
+    precision: int = 0,
+) -> OnnxValue:
+    dtype = zero_point.dtype if zero_point else torch_dtype(output_dtype) if output_dtype else torch.uint8
+    steps = (x / broadcast(scale.tensor, x, axis, block_size)).round().float()
+    codes = _saturated(steps + broadcast(zero_point.tensor, x, axis, block_size).int() if zero_point else steps, dtype)
+    return _Codes(dtype, traced=codes, source=x, scale=scale, zero_point=zero_point)
 
 
-@op("DequantizeLinear")
+@op("DynamicQuantizeLinear", folds=False)
+def quantize_by_range(x: Tensor) -> tuple[OnnxValue, OnnxValue, OnnxValue]:
+    rows = torch.atleast_2d(x)
+    low, high = rows.amin(-1).amin().clamp(max=0), rows.amax(-1).amax().clamp(min=0)
+    scale = OnnxValue.of_tensor(torch.where(high == low, 1, (high - low) / 255))
+    zero_point = OnnxValue.of_tensor(_saturated((-low / scale.tensor).round(), torch.uint8))
+    return quantize(x, scale, zero_point), scale, zero_point
+
+
+@op("DequantizeLinear", "com.microsoft.DequantizeLinear", folds=False)
 def dequantize(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
+    x: OnnxValue,
+    scale: OnnxValue,
+    zero_point: OnnxValue | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    result = _centred(x, zero_point, axis, block_size).to(scale.dtype) * _broadcast(scale, x, axis, block_size)
-    return result.to(torch_dtype(output_dtype)) if output_dtype else result
+    scales = broadcast(scale.tensor, x.tensor, axis, block_size)
+    result = centred(x.tensor, zero_point and zero_point.tensor, axis, block_size).to(scale.dtype) * scales
+    if output_dtype and torch_dtype(output_dtype) != scale.dtype:
+        return result.to(torch_dtype(output_dtype))
+    if block_size or scale.dtype != torch.float32 or x.dtype not in _MIDDLE or len(scale.shape) > 1:
+        return result
+    if x.numbers is not None:
+        return _as_weight(result, x, scale, zero_point, axis)
+    offsets = zero_point.tensor.float() if zero_point else scales.new_zeros(())
+    if scales.dim() or offsets.numel() > 1 or x.dtype in FOUR_BIT:
+        return result
+    is_undone = isinstance(x, _Codes) and _are_same(x.scale, scale) and _are_same(x.zero_point, zero_point)
+    source = x.source if isinstance(x, _Codes) and is_undone and x.source.dtype == torch.float32 else result
+    return markers.activation(result, source, torch.stack([scales, offsets.reshape(()) + 128 - _MIDDLE[x.dtype]]))
 
 
 @op("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zp: Tensor | None = None, b_zp: Tensor | None = None) -> Tensor:
-    return _centred(a, a_zp, -2) @ _centred(b, b_zp, -1)
+    return centred(a, a_zp, -2) @ centred(b, b_zp, -1)
 
 
 @op("ConvInteger")
@@ -52,37 +96,96 @@ def conv_integer(
     x: Tensor, weight: Tensor, x_zp: Tensor | None = None, weight_zp: Tensor | None = None, **geometry: Any
 ) -> Tensor:
     """Convolves in float64, which holds every such sum exactly. PyTorch convolves integers only in some geometries."""
-    return conv(_centred(x, x_zp, 1).double(), _centred(weight, weight_zp, 0).double(), **geometry).int()
+    return conv(centred(x, x_zp, 1).double(), centred(weight, weight_zp, 0).double(), **geometry).int()
 
 
-@op("QLinearMatMul")
-def quantized_matmul(
-    a: Tensor, a_scale: Tensor, a_zp: Tensor, b: Tensor, b_scale: Tensor, b_zp: Tensor, y_scale: Tensor, y_zp: Tensor
-) -> Tensor:
-    factor = _broadcast(a_scale, a, -2).float() * _broadcast(b_scale, b, -1).float() / y_scale.float()
-    return _saturated(matmul_integer(a, b, a_zp, b_zp).float() * factor, y_zp)
-
-
-@op("QLinearConv")
-def quantized_conv(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zp: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    weight_zp: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
+@op("com.microsoft.MatMulIntegerToFloat", folds=False)
+def matmul_of_codes(
+    a: OnnxValue,
+    b: OnnxValue,
+    a_scale: OnnxValue,
+    b_scale: OnnxValue,
+    a_zp: OnnxValue | None = None,
+    b_zp: OnnxValue | None = None,
     bias: Tensor | None = None,
+) -> Tensor:
+    if b.numbers is None:
+        sums = matmul_integer(a.tensor, b.tensor, a_zp and a_zp.tensor, b_zp and b_zp.tensor).float()
+        result = sums * (broadcast(a_scale.tensor, a.tensor, -2).float() * b_scale.tensor.float())
+        return result if bias is None else result + bias
+    x, weight = dequantize(a, a_scale, a_zp, axis=-2).float(), dequantize(b, b_scale, b_zp, axis=-1).float()
+    return matmul(x, weight) if bias is None else matmul_add(x, weight, bias)
+
+
+@op(f"{OWN_DOMAIN}.ScaledMatMulInteger", folds=False)
+def scaled_matmul_integer(
+    a: OnnxValue,
+    b: OnnxValue,
+    a_zp: OnnxValue | None,
+    b_zp: OnnxValue | None,
+    a_scale: OnnxValue,
+    b_scale: OnnxValue,
+    bias: Tensor | None = None,
+) -> Tensor:
+    if len(b.shape) == 2 and b_scale.shape in ((), (1,), b.shape[1:]):
+        return matmul_of_codes(a, b, a_scale, b_scale, a_zp, b_zp, bias)
+    sums = matmul_integer(a.tensor, b.tensor, a_zp and a_zp.tensor, b_zp and b_zp.tensor).float()
+    return sums * (a_scale.tensor * b_scale.tensor) + (0 if bias is None else bias)
+
+
+@op(f"{OWN_DOMAIN}.ScaledConvInteger", folds=False)
+def scaled_conv_integer(
+    x: OnnxValue,
+    weight: OnnxValue,
+    x_zp: OnnxValue | None,
+    weight_zp: OnnxValue | None,
+    x_scale: OnnxValue,
+    weight_scale: OnnxValue,
     **geometry: Any,
 ) -> Tensor:
-    accumulators = conv_integer(x, weight, x_zp, weight_zp, **geometry)
-    if bias is not None:
-        accumulators = accumulators + _broadcast(bias, accumulators, 1)
-    return _saturated(accumulators.float() * _broadcast(x_scale * weight_scale / scale, accumulators, 1), zero_point)
+    if weight.numbers is not None and weight_scale.shape in ((), (1,)):
+        return conv(dequantize(x, x_scale, x_zp), dequantize(weight, weight_scale, weight_zp, axis=0), **geometry)
+    sums = conv_integer(x.tensor, weight.tensor, x_zp and x_zp.tensor, weight_zp and weight_zp.tensor, **geometry)
+    return sums.float() * (x_scale.tensor * weight_scale.tensor)
 
 
-def _broadcast(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+@op("QLinearMatMul", folds=False)
+def quantized_matmul(
+    a: OnnxValue,
+    a_scale: OnnxValue,
+    a_zp: OnnxValue,
+    b: OnnxValue,
+    b_scale: OnnxValue,
+    b_zp: OnnxValue,
+    scale: OnnxValue,
+    zero_point: OnnxValue,
+) -> OnnxValue:
+    return quantize(matmul_of_codes(a, b, a_scale, b_scale, a_zp, b_zp), scale, zero_point, axis=-2)
+
+
+@op("QLinearConv", folds=False)
+def quantized_conv(
+    x: OnnxValue,
+    x_scale: OnnxValue,
+    x_zp: OnnxValue,
+    weight: OnnxValue,
+    weight_scale: OnnxValue,
+    weight_zp: OnnxValue,
+    scale: OnnxValue,
+    zero_point: OnnxValue,
+    bias: Tensor | None = None,
+    **geometry: Any,
+) -> OnnxValue:
+    steps = x_scale.tensor * weight_scale.tensor
+    if weight.numbers is not None:
+        operands = dequantize(x, x_scale, x_zp), dequantize(weight, weight_scale, weight_zp, axis=0)
+        return quantize(conv(*operands, None if bias is None else bias * steps, **geometry), scale, zero_point)
+    sums = conv_integer(x.tensor, weight.tensor, x_zp.tensor, weight_zp.tensor, **geometry)
+    sums = sums if bias is None else sums + broadcast(bias, sums, 1)
+    return quantize(sums.float() * broadcast(steps, sums, 1), scale, zero_point)
+
+
+def broadcast(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Reshapes a per-tensor, per-axis or per-block scale or zero point so that it broadcasts against x."""
     if parameter.numel() == 1:
         return parameter.reshape(())
@@ -91,10 +194,30 @@ def _broadcast(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> 
     return parameter.reshape(-1, *[1] * (x.dim() - 1 - axis % x.dim())) if parameter.dim() == 1 else parameter
 
 
-def _centred(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
-    return x.int() if zero_point is None else x.int() - _broadcast(zero_point, x, axis, block_size).int()
+def centred(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+    return x.int() if zero_point is None else x.int() - broadcast(zero_point.int(), x, axis, block_size)
 
 
-def _saturated(x: Tensor, zero_point: Tensor) -> Tensor:
-    limits = torch.iinfo(zero_point.dtype)
-    return (x.round() + zero_point.to(x.dtype)).clamp(limits.min, limits.max).int().to(zero_point.dtype)
+def _saturated(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    low, high = FOUR_BIT.get(dtype) or (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return codes.clamp(low, high).int().to(carrier_of(dtype))
+
+
+def _as_weight(weight: Tensor, codes: OnnxValue, scale: OnnxValue, zero_point: OnnxValue | None, axis: int) -> Tensor:
+    """Marks a weight with its scales. If its codes minus their zero points overflow a byte, it has offsets too."""
+    zeros = zero_point.numbers if zero_point else np.zeros(())
+    if zeros is None or codes.numbers is None or len(codes.shape) < 2 or not codes.numbers.size or zeros.ndim > 1:
+        return weight
+    axis, middle = axis % len(codes.shape), _MIDDLE[codes.dtype]
+    others = tuple(n for n in range(len(codes.shape)) if n != axis)
+    low, high = (extreme(codes.numbers, others).astype(int) - zeros.astype(int) for extreme in (np.min, np.max))
+    if low.min() >= -128 and high.max() <= 127:
+        return markers.weight(weight, scale.tensor, None, axis)
+    offsets = middle - zero_point.tensor.float() if zero_point else torch.full((), float(middle))
+    return markers.weight(weight, scale.tensor, offsets, axis)
+
+
+def _are_same(a: OnnxValue | None, b: OnnxValue | None) -> bool:
+    if a is b or not a or not b or a.numbers is None or b.numbers is None:
+        return a is b
+    return np.array_equal(a.numbers, b.numbers)

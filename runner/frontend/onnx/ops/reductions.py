@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from runner.frontend.onnx.fusions import OWN_DOMAIN
 from runner.frontend.onnx.ops.table import op
-from runner.frontend.onnx.schedule import OWN_DOMAIN
 from runner.graph.ops.opaque import reshaped
 
 Reduction = Callable[[Tensor, list[int]], Tensor]

@@ -191,11 +191,17 @@ def _scaled(size: int, scale: float) -> int:
 def grid_sample(
     x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Tensor:
-    sizes, mode = x.shape[2:], mode.removeprefix("bi")
-    per_axis = []
-    for size, unit in zip(sizes, reversed(grid.flatten(1, -2).unbind(-1)), strict=True):
-        low, high = (0.0, size - 1.0) if align_corners else (-0.5, size - 0.5)
-        at = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
+    units = zip(x.shape[2:], reversed(grid.flatten(1, -2).unbind(-1)), strict=True)
+    places = [(unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2 for size, unit in units]
+    result = sample(x, places, mode.removeprefix("bi"), padding_mode, margin=0 if align_corners else 0.5)
+    return result.reshape(*x.shape[:2], *grid.shape[1:-1])
+
+
+def sample(x: Tensor, places: Sequence[Tensor], mode: str, padding_mode: str = "zeros", margin: float = 0) -> Tensor:
+    """Samples [batch, channel, ...] at coordinates of [batch, sample]. A reflection is at `margin` past the edge."""
+    sizes, per_axis = x.shape[2:], []
+    for size, at in zip(sizes, places, strict=True):
+        low, high = -margin, size - 1 + margin
         taps = [(at.round(), torch.ones_like(at))] if mode == "nearest" else _Filter(mode).taps(at)
         if padding_mode == "zeros":
             taps = [(pixel, torch.where((pixel < 0) | (pixel >= size), 0, weight)) for pixel, weight in taps]
@@ -210,7 +216,7 @@ def grid_sample(
         weights = (weights.unsqueeze(-1) * factors.unsqueeze(-2)).flatten(-2)
     read = x.flatten(2).gather(2, positions.flatten(1).unsqueeze(1).expand(-1, x.shape[1], -1))
     result: Tensor = (read.unflatten(2, positions.shape[1:]) * weights.unsqueeze(1)).sum(-1)
-    return result.reshape(*x.shape[:2], *grid.shape[1:-1]).to(x.dtype)
+    return result.to(x.dtype)
 
 
 def _reflected(at: Tensor, low: float, high: float) -> Tensor:

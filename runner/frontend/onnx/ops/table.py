@@ -24,7 +24,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor
 
-from runner.frontend.onnx.values import OnnxValue, Untranslatable
+from runner.frontend.onnx.values import OnnxSequence, OnnxValue, Untranslatable
 
 Operand: TypeAlias = Tensor | float
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,11 +43,15 @@ class Op:
         takes_any = any(item.kind == item.VAR_KEYWORD for item in parameters.values())
         if not takes_any and (unknown := [name for name in attributes if name not in parameters]):
             raise Untranslatable(f"the attribute `{unknown[0]}` has no translation")
-        keywords = {**attributes, **{name: value for name, value in context.items() if name in parameters}}
+        keywords = {**{name: value for name, value in context.items() if name in parameters}, **attributes}
         positional = [item for item in parameters.values() if item.kind <= item.VAR_POSITIONAL]
         arguments = []
         for position, value in enumerate(inputs):
             parameter = positional[min(position, len(positional) - 1)]
+            if position >= len(positional) and parameter.kind != parameter.VAR_POSITIONAL:
+                if value is not None:
+                    raise Untranslatable(f"its input {position} has no translation")
+                continue
             if value is not None:
                 arguments.append(_convert(value, parameter.annotation))
             else:
@@ -74,7 +78,7 @@ def op(*names: str, folds: bool = True) -> Callable[[F], F]:
 
 def _convert(value: OnnxValue, annotation: Any) -> Any:
     kinds = typing.get_args(annotation) if typing.get_origin(annotation) in (UnionType, typing.Union) else (annotation,)
-    if OnnxValue in kinds:
+    if OnnxValue in kinds or OnnxSequence in kinds:
         return value
     if Tensor in kinds:
         number = value.number() if float in kinds else None

@@ -7,7 +7,8 @@ import onnxruntime
 
 
 def saved(text, opset=17, name="model.onnx", external=None, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "own": 1]>\n{text}')
+    imports = f'["": {opset}, "own": 1, "com.microsoft": 1]'
+    model = onnx.parser.parse_model(f"<ir_version: {9 if opset < 21 else 10}, opset_import: {imports}>\n{text}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, key) for key, array in weights.items())
     onnx.save(model, name, save_as_external_data=bool(external), location=external, size_threshold=0)
     return name

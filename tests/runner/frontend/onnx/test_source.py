@@ -11,6 +11,7 @@ from runner.core.options.table import Options
 from runner.errors import ModelError, RunnerWarning, UsageError
 from runner.frontend.arguments import Arguments
 from runner.frontend.onnx import external
+from runner.frontend.onnx.ops import table
 from runner.frontend.onnx.source import OnnxSource
 from tests.runner.frontend.onnx.graphs import assert_as_onnx_runtime, normal, saved
 from tests.support import python, rewritten, tankrun
@@ -115,12 +116,16 @@ def test_a_shape_given_as_an_input_is_fixed_and_checked():
         compiled(x, np.array([2, 3]))
 
 
-def test_an_unknown_op_goes_through_irees_importer_and_is_verified():
-    path = saved("g (float[2, 3] x) => (int64[2, n] y) { r = Relu(x) [finder] y = NonZero(r) }")
-    with pytest.warns(RunnerWarning, match="NonZero `finder`"):
-        compiled = runner.compile(path)
-    assert compiled.verification.verified
-    for x in (normal(2, 3), np.ones((2, 3), np.float32)):
+def test_only_the_op_that_has_no_translation_goes_through_irees_importer(monkeypatch):
+    monkeypatch.delitem(table.TABLE, "Softplus")
+    text = "g (float[n, 4] x) => (float[n, 3] y) { a = MatMul(x, v) [odd] b = Softplus(a) y = MatMul(b, w) }"
+    path = saved(text, v=normal(4, 5), w=normal(5, 3))
+    with pytest.warns(RunnerWarning, match="Softplus `odd`.*alone"):
+        compiled = runner.compile(path, dynamic=True)
+    with pytest.warns(RunnerWarning):
+        assert kernels(path) == ["Linear", "Linear"]
+    assert compiled.recipe.name == "fused" and compiled.verification.verified
+    for x in (normal(1, 4), normal(7, 4)):
         assert_as_onnx_runtime(compiled(x), path, x)
 
 
@@ -130,8 +135,7 @@ def test_a_branch_on_data_does_not_fix_the_input():
         y = If (c) <then_branch = t () => (float[1] p) { p = Exp(x) },
             else_branch = e () => (float[1] q) { q = Neg(x) }>
     }""")
-    with pytest.warns(RunnerWarning, match="depends on the data"):
-        compiled = runner.compile(path)
+    compiled = runner.compile(path)
     for x in np.array([[2], [-3]], np.float32):
         assert_as_onnx_runtime(compiled(x), path, x)
 
@@ -149,7 +153,6 @@ def test_messages_name_the_node():
         ("g (seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", ModelError, "`x` is an ONNX sequence"),
         ("g (map(int64, float) x) => (float y) { y = own.F(x) }", ModelError, "`x` is an ONNX map"),
         ("g (string[2] x) => (string[2] y) { y = Identity(x) }", ModelError, "tensor of strings"),
-        ("g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }", ModelError, "random numbers"),
         ("g (float[2] x) => (float[2] y) { y = own.Mystery(x) }", ModelError, "cannot load.*Mystery"),
         ("g (float[2] x) => (float[2] y) { y = Add(x, z) }", UsageError, "nothing in it produces `z`"),
         ("g (float[2] x) => (float[2] y) { y = Add(x, z) z = Neg(y) }", UsageError, "cycle"),
