@@ -19,7 +19,7 @@ from runner.core.interface.sizes import Dimension, Sizes, names_in
 from runner.errors import UsageError
 from runner.graph.evaluate import outputs_of
 from runner.graph.host import is_found_size
-from runner.graph.nodes import arguments, aten, shape, value
+from runner.graph.nodes import arguments, aten, is_tensor, shape, value
 from runner.graph.sizes import Formula, Size, formulas_in, size_of, substituted, text_of
 
 _UNBOUNDED = 2**31
@@ -62,6 +62,13 @@ def symbols_in(graph: Graph) -> dict[str, Any]:
         for hints in [size.symbolic.node.shape_env.backed_var_to_val]
         for symbol in size.symbolic.node.expr.free_symbols
     }
+
+
+def may_have_small_sizes(graph: Graph) -> bool:
+    """Tells whether the graph was traced without PyTorch's usual assumption that every dimension is at least 2."""
+    inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+    sizes = (size.symbolic.node for node in inputs for size in formulas_in(shape(node)))
+    return any(size.shape_env.var_to_range[symbol].lower < 2 for size in sizes for symbol in size.expr.free_symbols)
 
 
 def admits(graph: Graph, shapes: Sequence[Sequence[int]]) -> bool:

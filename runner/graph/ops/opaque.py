@@ -151,13 +151,9 @@ def at_least(size: Any, limit: Any) -> Any:
     return limit if statically_known_true(limit >= size) else torch.sym_max(size, limit)
 
 
-def are_in(graph: Graph) -> bool:
-    return any(node.target in _IN_ATEN for node in graph.nodes)
-
-
 def expand(graph: Graph) -> None:
     """Puts ATen's ops in. Their results are not dense as the traced ones were, so a later `view` may have to copy."""
-    for node in graph.nodes if are_in(graph) else ():
+    for node in graph.nodes if any(node.target in _IN_ATEN for node in graph.nodes) else ():
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
         elif node.target in _IN_ATEN:

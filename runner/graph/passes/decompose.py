@@ -19,7 +19,7 @@ from runner.core.interface.host_code import HostCode
 from runner.core.interface.signature import Signature
 from runner.errors import UsageError
 from runner.graph import edit, host
-from runner.graph.dimensions import require_matching_lengths, symbols_in
+from runner.graph.dimensions import may_have_small_sizes, require_matching_lengths, symbols_in
 from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
 from runner.graph.nodes import ASSERTION, mark_constancy, value
 from runner.graph.ops import cache, opaque
@@ -108,7 +108,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
         with (
             warnings.catch_warnings(action="ignore"),
             torch.no_grad(),
-            host.small_sizes(host.is_staged(exported.graph) or opaque.are_in(exported.graph)),
+            host.small_sizes(host.is_staged(exported.graph) or may_have_small_sizes(exported.graph)),
         ):
             exported = exported.run_decompositions(decompositions.table(also))
             for submodule in exported.graph_module.modules():

@@ -15,6 +15,7 @@ from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector, ceil_
 from runner.codegen.kernels.functions import VECTOR_FUNCTIONS
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.elementwise import COLUMN, INSIDE, ROW, Elementwise, Instruction
+from runner.graph.sizes import smaller
 
 # A row that is longer than this is shared between tasks.
 _COLUMN_BLOCK = 4096
@@ -41,9 +42,7 @@ def elementwise(k: Kernel, op: Elementwise, unit: VectorUnit) -> None:
     program = _Program(k, op)
     blocks = ceil_div(op.columns, _COLUMN_BLOCK)
     if blocks != 1:
-        with k.loop(
-            *share(k, op.rows * blocks, _COLUMN_BLOCK if isinstance(blocks, int) else op.columns // blocks)
-        ) as n:
+        with k.loop(*share(k, op.rows * blocks, smaller(op.columns, _COLUMN_BLOCK))) as n:
             start = n % blocks * _COLUMN_BLOCK
             program.row(n // blocks, start, k.min(start + _COLUMN_BLOCK, op.columns), {})
         return

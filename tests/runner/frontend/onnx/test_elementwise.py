@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import runner
-from runner.errors import ModelError
 from tests.runner.frontend.onnx.graphs import assert_as_onnx_runtime, saved
 
 CALLS = {
@@ -32,6 +31,6 @@ def test_edge_values_are_as_in_onnx_runtime(kind):
     assert_as_onnx_runtime(runner.compile(path, (np.full_like(a, 3), np.full_like(b, 2)))(a, b), path, a, b)
 
 
-def test_wide_unsigned_division_is_refused():
-    with pytest.raises(ModelError, match="divides unsigned integers wrongly"):
-        runner.compile(model("uint32", 2, ["Div(a, b)"]), (np.array([4, 6], np.uint32),) * 2)
+def test_the_top_bit_of_an_unsigned_integer_is_no_sign():
+    path, (a, b) = model("uint32", 2, ["Div(a, b)", "Max(a, b)"]), np.array([[2**32 - 2, 6], [3, 2**31]], np.uint32)
+    assert_as_onnx_runtime(runner.compile(path, (np.array([4, 6], np.uint32),) * 2)(a, b), path, a, b)

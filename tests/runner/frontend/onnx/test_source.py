@@ -117,10 +117,10 @@ def test_a_shape_given_as_an_input_is_fixed_and_checked():
 
 
 def test_only_the_op_that_has_no_translation_goes_through_irees_importer(monkeypatch):
-    monkeypatch.delitem(table.TABLE, "Softplus")
-    text = "g (float[n, 4] x) => (float[n, 3] y) { a = MatMul(x, v) [odd] b = Softplus(a) y = MatMul(b, w) }"
+    monkeypatch.delitem(table.TABLE, "Erf")
+    text = "g (float[n, 4] x) => (float[n, 3] y) { a = MatMul(x, v) [odd] b = Erf(a) y = MatMul(b, w) }"
     path = saved(text, v=normal(4, 5), w=normal(5, 3))
-    with pytest.warns(RunnerWarning, match="Softplus `odd`.*alone"):
+    with pytest.warns(RunnerWarning, match="Erf `odd`.*alone"):
         compiled = runner.compile(path, dynamic=True)
     with pytest.warns(RunnerWarning):
         assert kernels(path) == ["Linear", "Linear"]

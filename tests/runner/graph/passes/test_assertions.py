@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,8 @@ from runner.core.options.table import Options
 from runner.core.targets import cpu
 from runner.frontend.arguments import Arguments
 from runner.frontend.lifted import Lifted
+from runner.frontend.onnx.ops.table import TABLE
+from runner.frontend.onnx.values import Untranslatable
 from runner.frontend.program import capture
 from runner.graph.passes.decompose import decompose
 from runner.graph.passes.pipeline import portable_form
@@ -73,8 +77,10 @@ def test_checks_are_kept_in_other_precisions(own, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:.*IREE's importer")
-@pytest.mark.parametrize("other", ["Relu", "Det"])  # Det has no translation, and so IREE imports the model.
-def test_an_onnx_division_never_traps(other):
+@pytest.mark.parametrize("other", ["Relu", "Erf"])
+def test_an_onnx_division_never_traps(other, monkeypatch):
+    monkeypatch.delitem(TABLE, "Erf")  # With neither way to translate it, IREE imports the whole model.
+    monkeypatch.setattr("runner.frontend.onnx.single_op.call", mock.Mock(side_effect=Untranslatable("no")))
     path = saved(f"""g (int32[2] a, int32[2] b, int32[2] c, float[1, 1] x) => (int32[2] q, int32[2] r, float y) {{
         q = Div(a, b) r = Mod(a, c) t = {other}(x) y = ReduceSum<keepdims = 0>(t) }}""")
     good, zero, least, minus = np.array([[7, -2], [1, 0], [-(2**31), 5], [-1, -1]], np.int32)

@@ -40,7 +40,7 @@ def outcome_of(*functions):
 
 
 def test_each_way_to_fail_is_told_apart(monkeypatch):
-    assert outcome_of(torch.nonzero) == DATA_DEPENDENT
+    assert outcome_of(lambda x: x * x.sum().item()) == DATA_DEPENDENT
     assert outcome_of(torch.special.bessel_y0) == REFUSED
     assert outcome_of(lambda x: torch.linalg.qr(x.view(2, 2))) == CRASHED
     monkeypatch.setitem(LATE, aten.exp.default, lambda x: x.exp() * 1.01)

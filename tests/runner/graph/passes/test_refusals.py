@@ -25,7 +25,7 @@ def test_training_mode_is_accepted_where_it_changes_nothing():
     ("model", "cause"),
     [
         (lambda x: x + torch.rand(3), "random numbers"),
-        (lambda x: x[x > 0], "depends on its data"),
+        (lambda x: x * x.sum().item(), "depends on its data"),
         (lambda x: x + 1 if x.sum() > 0 else x, "cannot trace the model at .*test_refusals.py"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, lambda x: x[:2].cos(), (x,)).sum(), "shapes differ"),
         (lambda x: x @ torch.ones(5, 2), r"fails in PyTorch on the inputs \(x: float32\[3\]\)"),
