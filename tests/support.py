@@ -113,7 +113,7 @@ def build(model, inputs, recipe="fused", **settings):
     """On that recipe, and without verification's help."""
     with mock.patch(
         "runner.builder.fallback.fallback_order",
-        lambda options: [r for r in fallback_order(options) if r.name == recipe],
+        lambda *request: [r for r in fallback_order(*request) if r.name == recipe],
     ):
         compiled = runner.compile(model, inputs, verify=False, **settings)
     assert compiled.recipe.decomposed == ()

@@ -21,10 +21,11 @@ _log = logging.getLogger("tankrun")
 
 
 def diagnose(program: Program | MlirProgram, options: Options) -> Diagnosis:
-    unit, target = unit_of(program, options), iree_compile.target_for(options)
+    unit = unit_of(program, options)
+    target = iree_compile.target_for(options, unit.gemm_dtype)
     tensors.check_target(target, options)
     bisector = Bisector(unit, Verifier.of(unit, options), target, Store(options.local_tank_cache), options)
-    fastest = last = next(recipe for recipe in recipes_for(unit, options) if not recipe.why_unavailable())
+    fastest = last = next(recipe for recipe in recipes_for(unit, options, target) if not recipe.why_unavailable())
     chain, verification = FallbackChain([fastest], (), bisector, options), Verification(False)
     while recipe := chain.next():
         _log.info("Checking the recipe `%s` for %s", recipe.name, target.name)

@@ -11,6 +11,7 @@ from runner.builder.diagnosis.bisector import UNFAITHFUL, Bisector, Finding
 from runner.builder.unit import CompilationUnit, RewrittenUnit
 from runner.core.options.table import Options
 from runner.core.recipes import Recipe, Rejection, fallback_order
+from runner.core.targets.target import Target
 from runner.errors import BuildError, CompileTimeoutError, VerificationError, warn
 
 _log = logging.getLogger("tankrun")
@@ -21,9 +22,9 @@ _CAUSES_IN_CAPTURE = (
 )
 
 
-def recipes_for(unit: CompilationUnit, options: Options) -> list[Recipe]:
+def recipes_for(unit: CompilationUnit, options: Options, target: Target) -> list[Recipe]:
     """Returns the recipes that apply to the unit, with the fastest first."""
-    return list(filter(unit.takes, fallback_order(options)))
+    return list(filter(unit.takes, fallback_order(options, target)))
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,10 @@ class GenerationUnit(GraphUnit):
         self._functions = functools.cache(self._decompose)
 
     @property
+    def gemm_dtype(self) -> str:
+        return self.dtype
+
+    @property
     def reference(self) -> Reference:
         def exactly(graph: Decomposed, inputs: Sequence[Array]) -> list[Array]:
             return graph.run(inputs, torch.float64)

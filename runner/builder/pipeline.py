@@ -81,7 +81,7 @@ class _Build:
     def __init__(self, job: Job) -> None:
         self._job, self._options, self._store = job, job.options, job.lookup.store
         self._unit, self._keys = job.capture()
-        self.target = iree_compile.target_for(job.options)
+        self.target = iree_compile.target_for(job.options, self._unit.gemm_dtype)
         job.lookup.fetch_program(self._keys.program, self.target)
         self._start, self._has_made_files = time.perf_counter(), False
         self._verifier = Verifier.of(self._unit, job.options)
@@ -149,7 +149,8 @@ class _Build:
 
     def _remaining_recipes(self) -> tuple[Sequence[Recipe], Sequence[Rejection]]:
         """Skips the recipes that failed on this program before, and keeps the workarounds that the next one needed."""
-        recipes, manifests = recipes_for(self._unit, self._options), self._store.variants(self._keys.program)
+        recipes = recipes_for(self._unit, self._options, self.target)
+        manifests = self._store.variants(self._keys.program)
         variants = (msgspec.convert(manifest.variant, _Variant, dec_hook=backends.decode) for manifest in manifests)
         stored = sorted((variant.recipe for variant in variants), key=lambda recipe: -len(recipe.decomposed))
         for position, base in enumerate(recipes):

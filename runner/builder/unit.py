@@ -27,6 +27,7 @@ from runner.graph.digest import graph_digest
 from runner.graph.dimensions import with_traced_sizes
 from runner.graph.float64 import in_float64
 from runner.graph.nodes import is_tensor, numel
+from runner.graph.ops import markers
 from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.recurrent import RECURRENCE
 from runner.graph.passes.constants import Constant
@@ -98,6 +99,10 @@ class CompilationUnit(Protocol):
     def dtype(self) -> str: ...
 
     @property
+    def gemm_dtype(self) -> str:
+        """Returns the narrowest type that its layers may multiply in, which decides the instructions to build for."""
+
+    @property
     def reference(self) -> Reference | None: ...
 
     def digests(self) -> tuple[str, str]:
@@ -119,6 +124,11 @@ class GraphUnit:
         # TF32 has as many mantissa bits as float16, and so is held to float16's error.
         self._precision = torch.float16 if is_tf32 and dtype == "float32" else getattr(torch, dtype)
         self._graphs: dict[tuple[str, ...], Decomposed] = {}
+
+    @property
+    def gemm_dtype(self) -> str:
+        came_quantized = self.program.exported.graph.find_nodes(op="call_function", target=markers.WEIGHT)
+        return "int8" if came_quantized else self.dtype
 
     @property
     def reference(self) -> Reference:
@@ -258,6 +268,7 @@ def run_passes(
 @dataclass(frozen=True)
 class MlirUnit:
     program: MlirProgram
+    gemm_dtype = "float32"
 
     @property
     def dtype(self) -> str:

@@ -56,10 +56,9 @@ def compile_module(mlir: str, flags: Sequence[str], output: Path, timeout_s: flo
     spirv.correct_versions(output)
 
 
-def target_for(options: Options) -> Target:
+def target_for(options: Options, gemm_dtype: str | None = None) -> Target:
     if options.backend == "cpu":
-        for_int8 = options.dtype in ("int8", "int4")
-        return resolve_target(options.target, options.additional_compile_args, for_int8=for_int8)
+        return resolve_target(options.target, options.additional_compile_args, gemm_dtype)
     named = backends.gpu_target(options.target or "")
     target = named or backends.find_gpu(options.backend, options.device_index).target
     user_flags = options.additional_compile_args
@@ -68,9 +67,9 @@ def target_for(options: Options) -> Target:
     return target
 
 
-def resolve_target(name: str | None, user_flags: Sequence[str], *, for_int8: bool = False) -> cpu.CpuTarget:
+def resolve_target(name: str | None, user_flags: Sequence[str], gemm_dtype: str | None = None) -> cpu.CpuTarget:
     """Returns the CPU to build for. The compiler is asked about an LLVM CPU name, and about the user's flags."""
-    target = cpu.LEVELS.get(name) if name else cpu.host_level(for_int8=for_int8)
+    target = cpu.LEVELS.get(name) if name else cpu.host_level(gemm_dtype)
     if name is None and target is None:
         raise UsageError(
             f"tankrun has no kernels for this machine's {cpu.HOST_ARCHITECTURE}.\nUse --target to build for another."

@@ -9,6 +9,8 @@ from typing import Literal
 from runner.core import toolchain
 from runner.core.options.table import Options
 from runner.core.schedules import KernelConfig, SiteConfig, site_of
+from runner.core.targets.cpu import CpuTarget
+from runner.core.targets.target import Target
 
 _BASE_FLAGS = (
     "--iree-input-demote-f64-to-f32=false",  # IREE would otherwise compute a float64 model in float32.
@@ -83,6 +85,8 @@ class Recipe:
     """These tuned configs override tile sizes in IREE's own dispatches. See `codegen.tile_overrides`."""
     long_sums: Literal["serial", "blocks", "float64", "kernels"] = "serial"
     """This says how long sums outside the fused ops accumulate. "serial" is IREE's way. See `graph.passes.sums`."""
+    has_bfloat16_dot: bool = False
+    """If this is set, a build in bfloat16 for the CPU also multiplies in that type. Otherwise it only stores weights."""
 
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
@@ -97,6 +101,8 @@ class Recipe:
     def gemm_dtype(self, dtype: str) -> str:
         """Returns the dtype that our GEMMs round their operands to, in a build of the given precision."""
         if self.tensor_cores != "never" and dtype in ("float16", "bfloat16"):
+            return dtype
+        if self.has_bfloat16_dot and dtype == "bfloat16":
             return dtype
         return "tf32" if self.tensor_cores == "tf32" else "float32"
 
@@ -131,9 +137,11 @@ class Rejection:
     """If the recipe needs a package that was not installed, this is its name."""
 
 
-def fallback_order(options: Options) -> list[Recipe]:
+def fallback_order(options: Options, target: Target | None = None) -> list[Recipe]:
     """Returns the recipes to try, fastest first. A choice that the user forces applies to all of them."""
-    return [_with_accurate_sums(recipe, options.backend) for recipe in _recipes_for(options)]
+    recipes = [_with_accurate_sums(recipe, options.backend) for recipe in _recipes_for(options)]
+    has_bfloat16_dot = isinstance(target, CpuTarget) and target.vector_unit.has_bfloat16_dot
+    return [replace(recipe, has_bfloat16_dot=has_bfloat16_dot and recipe.own_kernels) for recipe in recipes]
 
 
 def _with_accurate_sums(recipe: Recipe, backend: str) -> Recipe:

@@ -148,6 +148,10 @@ class Memory:
         """Prefetches a line into L2, or with `is_near` into L1. The offset may lie outside the buffer."""
         self.kernel.line(f"memref.prefetch {self._at(offset)}, read, locality<{2 + is_near}>, data : {self.type}")
 
+    @property
+    def _stored(self) -> str:
+        return f"vector<{self.kernel.lanes}x{self.element}>"
+
     def _at(self, offset: Offset) -> str:
         return f"{self.name}[{self.kernel.index(offset)}]"
 
@@ -156,7 +160,7 @@ class Memory:
 
 
 class Buffer(Memory):
-    """Addresses floats. Loads give float32, whatever the `element` type."""
+    """Addresses floats. Loads give float32 and stores take it, whatever the `element` type."""
 
     def load(self, offset: Offset, count: Offset | None = None) -> Vector:
         """Loads a vector, in which the lanes past `count` are zero."""
@@ -179,31 +183,32 @@ class Buffer(Memory):
         types = f"{self.type}, {offsets_type}, {k.mask_type}, {stored} into {stored}"
         return k.widen(k.op(f"vector.gather {operands} : {types}"), self.element)
 
-    @property
-    def _stored(self) -> str:
-        return f"vector<{self.kernel.lanes}x{self.element}>"
-
     def store(self, offset: Offset, vector: Vector, count: Offset | None = None) -> None:
-        k = self.kernel
+        k, stored = self.kernel, self.kernel.narrow(vector, self.element)
         if count in (None, k.lanes):
-            k.line(f"vector.store {vector}, {self._at(offset)} : {self.type}, {k.vector_type}")
+            k.line(f"vector.store {stored}, {self._at(offset)} : {self.type}, {self._stored}")
         else:
-            operands = f"{self._at(offset)}, {k.first_lanes(count)}, {vector}"
-            k.line(f"vector.maskedstore {operands} : {self.type}, {k.mask_type}, {k.vector_type}")
+            operands = f"{self._at(offset)}, {k.first_lanes(count)}, {stored}"
+            k.line(f"vector.maskedstore {operands} : {self.type}, {k.mask_type}, {self._stored}")
 
     def broadcast(self, offset: Offset) -> Vector:
         """Loads one element into every lane."""
-        return self.kernel.splat(self._element(offset))
+        return self.kernel.splat(self._float(offset))
 
     def copy_element(self, offset: Offset, source: Buffer, source_offset: Offset) -> None:
-        self.kernel.line(f"memref.store {source._element(source_offset)}, {self._at(offset)} : {self.type}")
+        self.kernel.line(f"memref.store {source._float(source_offset)}, {self._at(offset)} : {self.type}")
+
+    def _float(self, offset: Offset) -> str:
+        element = self._element(offset)
+        return element if self.element == "f32" else self.kernel.op(f"arith.extf {element} : {self.element} to f32")
 
 
 class Kernel:
     """Builds one dispatch. Its buffers must be bound in the order of the op's operands, with the result last."""
 
-    def __init__(self, lanes: int, knobs: Knobs | None = None) -> None:
-        self.lanes, self.knobs = lanes, knobs or Knobs()
+    def __init__(self, lanes: int, knobs: Knobs | None = None, dtypes: Sequence[torch.dtype] = ()) -> None:
+        """`dtypes` are those of the buffers, in order. Without them, floats are float32."""
+        self.lanes, self.knobs, self.dtypes = lanes, knobs or Knobs(), dtypes
         self.vector_type = f"vector<{lanes}xf32>"
         self.mask_type = f"vector<{lanes}xi1>"
         self.grid: tuple[Size | str, Size | str] = (1, 1)
@@ -217,7 +222,8 @@ class Kernel:
 
     # Memory and tasks
 
-    def bind(self, size: Size, element: str = "f32") -> Buffer:
+    def bind(self, size: Size, element: str | None = None) -> Buffer:
+        element = element or (ELEMENTS[self.dtypes[self._bindings]] if self.dtypes else "f32")
         return Buffer(self, *self.next_binding(size, element), element)
 
     def next_binding(self, size: Size, element: str) -> tuple[str, str]:
@@ -348,7 +354,7 @@ class Kernel:
             vector = combine(vector, self.shuffle(vector, vector, [lane ^ (1 << level) for lane in range(self.lanes)]))
         return vector
 
-    def transpose(self, rows: Sequence[Vector]) -> Sequence[Vector]:
+    def transpose(self, rows: Sequence[R]) -> Sequence[R]:
         """Transposes a square of vectors, by repeatedly interleaving the first half of them with the second."""
         half = self.lanes // 2
         interleavings = [[start + n // 2 + n % 2 * self.lanes for n in range(self.lanes)] for start in (0, half)]
@@ -356,9 +362,9 @@ class Kernel:
             rows = [self.shuffle(rows[n], rows[half + n], lanes) for n in range(half) for lanes in interleavings]
         return rows
 
-    def shuffle(self, a: Vector, b: Vector, lanes: list[int]) -> Vector:
+    def shuffle(self, a: R, b: R, lanes: list[int]) -> R:
         """Returns the given lanes of two vectors. The lanes of `b` are numbered after those of `a`."""
-        return self.vector_op(f"vector.shuffle {a}, {b} {lanes}", f", {self.vector_type}")
+        return replace(a, name=self.op(f"vector.shuffle {a}, {b} {lanes} : {a.type}, {b.type}"))
 
     def splat(self, scalar: str) -> Vector:
         return Vector(self, self.op(f"vector.broadcast {scalar} : f32 to {self.vector_type}"))
@@ -367,6 +373,11 @@ class Kernel:
         if element == "f32":
             return Vector(self, name)
         return Vector(self, self.op(f"arith.extf {name} : vector<{self.lanes}x{element}> to {self.vector_type}"))
+
+    def narrow(self, vector: Vector, element: str) -> str:
+        if element == "f32":
+            return vector.name
+        return self.op(f"arith.truncf {vector} : {self.vector_type} to vector<{self.lanes}x{element}>")
 
     def shift_bits(self, vector: Vector, places: int) -> Vector:
         """Shifts each lane's bit pattern to the left."""
@@ -379,8 +390,22 @@ class Kernel:
         """Returns the hardware's own exponential, or None if it has none. See `functions.exp`."""
         return None
 
-    def vector_op(self, text: str, more_types: str = "") -> Vector:
-        return Vector(self, self.op(f"{text} : {self.vector_type}{more_types}"))
+    def vector_op(self, text: str) -> Vector:
+        return Vector(self, self.op(f"{text} : {self.vector_type}"))
+
+    # Registers of any type. `like` gives the result's type.
+
+    def bitcast(self, register: Register, like: R) -> R:
+        return replace(like, name=self.op(f"llvm.bitcast {register} : {register.type} to {like.type}"))
+
+    def intrinsic(self, name: str, like: R, *operands: Register) -> R:
+        call = f'llvm.call_intrinsic "llvm.{name}"({", ".join(map(str, operands))})'
+        return replace(like, name=self.op(f"{call} : ({self._types(operands)}) -> {like.type}"))
+
+    def pinned(self, register: R) -> R:
+        """Hides a value's origin from LLVM, which may reorder a tile's arithmetic until it needs too many registers."""
+        call = f'llvm.inline_asm has_side_effects "", "=v,0" {register}'
+        return replace(register, name=self.op(f"{call} : ({register.type}) -> {register.type}"))
 
     # Text
 

@@ -49,7 +49,7 @@ def outline(key: KernelKey, target: Target, knobs: Knobs) -> str:
 def _emit(key: KernelKey, name: str, target: Target, knobs: Knobs) -> Executable:
     """Returns a `stream.executable` that computes the op. It has one export, with the same name as itself."""
     if isinstance(target, CpuTarget):
-        kernel = Kernel(target.vector_unit.lanes, knobs)
+        kernel = Kernel(target.vector_unit.lanes, knobs, key.dtypes)
         cpu.GENERATORS[type(key.op)](kernel, key.op, target.vector_unit)
     else:
         kernel = Shader(knobs, is_aligned=key.is_aligned)

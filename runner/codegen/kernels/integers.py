@@ -74,9 +74,8 @@ class IntVector(Register):
 
 def intrinsic(name: str, *operands: IntVector, bits: int = 32) -> IntVector:
     """Calls an LLVM intrinsic that returns a register of integers of that width."""
-    k, types = operands[0].kernel, ", ".join(operand.type for operand in operands)
-    call = f'llvm.call_intrinsic "llvm.{name}"({", ".join(map(str, operands))})'
-    return IntVector(k, k.op(f"{call} : ({types}) -> {_type(k, bits)}"), bits)
+    k = operands[0].kernel
+    return k.intrinsic(name, IntVector(k, "", bits), *operands)
 
 
 class IntBuffer(Memory):
@@ -93,9 +92,11 @@ class IntBuffer(Memory):
         k = self.kernel
         return IntVector(k, k.op(f"vector.broadcast {self._element(offset)} : i32 to {_type(k, 32)}"))
 
-    def store(self, offset: Offset, vector: IntVector, count: Offset) -> None:
+    def store(self, offset: Offset, vector: IntVector, count: Offset | None = None) -> None:
         k = self.kernel
-        if count == 1:
+        if count is None:
+            k.line(f"vector.store {vector}, {self._at(offset)} : {self.type}, {vector.type}")
+        elif count == 1:
             word = k.op(f"vector.extract {vector}[0] : i32 from {vector.type}")
             k.line(f"memref.store {word}, {self._at(offset)} : {self.type}")
         else:

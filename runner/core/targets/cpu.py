@@ -25,6 +25,8 @@ class VectorUnit:
     """A GEMM's accumulators are this many rows (mr) by this many vectors. The other registers hold its operands."""
     int8_dot: Literal["vnni", "pmaddwd", "none"] = "none"
     """The int8 GEMM uses this x86 instruction for exact dot products. With none, it multiplies 32-bit integers."""
+    has_bfloat16_dot: bool = False
+    """If true, one instruction multiplies pairs of bfloat16 values and adds them to float32 sums."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class CpuTarget(Target):
         if self.architecture == "aarch64":
             return VectorUnit(4, (5, 4))
         if "avx512f" in self.features:
-            return VectorUnit(16, (12, 2), self._int8_dot("avx512vnni", "avx512bw"))
+            return VectorUnit(16, (12, 2), self._int8_dot("avx512vnni", "avx512bw"), "avx512bf16" in self.features)
         if "avx" in self.features:
             return VectorUnit(8, (6, 2) if "fma" in self.features else (5, 2), self._int8_dot("avxvnni", "avx2"))
         return VectorUnit(4, (5, 2), "pmaddwd")
@@ -87,11 +89,12 @@ LEVELS: Mapping[str, CpuTarget] = {
 }
 """A host gets the first of these targets that it can run. Many machines share a level, and so an artifact."""
 
-WITH_VNNI = (
+WITH_DOT_PRODUCTS = (
+    CpuTarget("x86_64", "cooperlake", (*_V4, "avx512vnni", "avx512bf16")),
     CpuTarget("x86_64", "cascadelake", (*_V4, "avx512vnni")),
     CpuTarget("x86_64", "alderlake", (*_V3, "avxvnni")),
 )
-"""An int8 build tries these targets before the levels."""
+"""A build that multiplies integers or bfloat16 values tries these targets before the levels."""
 
 
 @functools.cache
@@ -101,8 +104,9 @@ def host_features() -> Mapping[str, bool]:
     return {name: present == "1" for name, present in map(str.split, report.stdout.splitlines())}
 
 
-def host_level(*, for_int8: bool = False) -> CpuTarget | None:
-    levels = (*WITH_VNNI * for_int8, *LEVELS.values())
+def host_level(gemm_dtype: str | None = None) -> CpuTarget | None:
+    """Returns the best target that this processor runs, for a build whose layers are in the given dtype."""
+    levels = (*WITH_DOT_PRODUCTS * (gemm_dtype in ("bfloat16", "int8", "int4")), *LEVELS.values())
     return next((target for target in levels if not target.why_not_here()), None)
 
 

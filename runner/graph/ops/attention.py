@@ -66,6 +66,11 @@ class Attention(FusedOp):
         return written_out(q, k, v, mask, self.scale, self.fills or self.causal, self.is_guarded).transpose(1, 2)
 
 
+@dataclass(frozen=True)
+class Bfloat16Attention(Attention):
+    """Rounds the queries, the keys, the values and the softmax's weights to bfloat16 for its two products."""
+
+
 def written_out(
     q: torch.Tensor,
     k: torch.Tensor,

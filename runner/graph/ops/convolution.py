@@ -36,7 +36,7 @@ class Convolution(EpilogueOp):
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, packed, *extra = operands
-        weight = panels.unpack(packed, self.filters // self.groups).to(x.dtype)
+        weight = panels.unpack(packed, self.filters // self.groups, self.packing.depth).to(x.dtype)
         weight = weight.reshape(self.filters, *self.window.size, -1).permute(CHANNELS_FIRST)
         return self.epilogue.reference(self.window.convolve(x, weight, self.groups), extra)
 
@@ -45,8 +45,8 @@ def convolve(x: Node, weight: Node, window: Window, packing: Packing, *, pads_fi
     """Emits the convolution of a channels-last image with a weight in PyTorch's layout."""
     channels, (filters, group_channels, *_) = fixed(shape(x)[-1]), map(fixed, shape(weight))
     groups = channels // group_channels
-    if packing.width == 1 and groups == 1 and (extra := -channels % 4):
-        # Tensor cores are fed by asynchronous copies of several channels at once, which a pixel of 3 would misalign.
+    # Tensor cores are fed by asynchronous copies of several channels at once, which a pixel of 3 would misalign.
+    if groups == 1 and (extra := -channels % (4 if packing.width == 1 else packing.depth)):
         x = emit(aten.constant_pad_nd.default, x, [0, extra], 0.0)
         weight = emit(aten.constant_pad_nd.default, weight, [0, 0, 0, 0, 0, extra], 0.0)
         channels = group_channels = channels + extra
@@ -55,5 +55,6 @@ def convolve(x: Node, weight: Node, window: Window, packing: Packing, *, pads_fi
         vertical, horizontal = window.padding
         x = emit(aten.constant_pad_nd.default, x, [0, 0, horizontal, horizontal, vertical, vertical], 0.0)
         window = replace(window, image=(shape(x)[1], shape(x)[2]), padding=(0, 0))
+    packing = packing.for_runs_of(group_channels)
     matrices = reshape(channels_last(weight), (groups, filters // groups, window.taps * group_channels))
     return emit(Convolution(window, channels, filters, groups, packing), x, emit(panels.pack, matrices, packing))

@@ -41,7 +41,7 @@ class Linear(EpilogueOp):
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         x, packed, *extra = operands
-        weight = panels.unpack(packed, self.N)[0].to(x.dtype)
+        weight = panels.unpack(packed, self.N, self.packing.depth)[0].to(x.dtype)
         return self.epilogue.reference(x @ weight.T, extra[self.skips_padding :])
 
 
@@ -91,6 +91,7 @@ def _fuse(node: Node, packing: Packing, has_few_rows: bool) -> Node | None:
         return None
     x, weight, bias = arguments(node).values()
     N, K = map(fixed, shape(weight))
+    packing = packing.for_runs_of(K)
     op = Linear(product(shape(x)[:-1]), N, K, packing, has_few_rows=has_few_rows)
     if x.target is float8.fake_quantize:
         result = float8.multiply(x, weight)

@@ -3,11 +3,14 @@
 A weight of [N, K] is stored as [N / width][K][width], with the last panel padded by zeros, so that a kernel streams
 through it in order. Tensor cores read along K, and have a width of 1. Otherwise the width is PANEL for every
 instruction set and schedule, so neither changes the weights file. A panel's row of float32 is then one cache line.
+
+Where an instruction multiplies pairs of bfloat16 values, each element of that layout is two neighbours along K.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -26,6 +29,18 @@ class Packing:
     width: int = PANEL
     is_tf32: bool = False
     """If true, weights are rounded to TF32. Tensor cores would truncate them, which shrinks every layer's result."""
+    depth: ClassVar[int] = 1
+    """This many neighbours along K lie together."""
+
+    def for_runs_of(self, length: int) -> Packing:
+        """Returns the packing for a layer whose inputs come in runs of this length, which no pair may straddle."""
+        return Packing(self.storage) if length % self.depth else self
+
+
+@dataclass(frozen=True)
+class InPairs(Packing):
+    storage: torch.dtype = torch.bfloat16
+    depth = 2
 
 
 def panel_count(N: int) -> int:
@@ -33,15 +48,15 @@ def panel_count(N: int) -> int:
 
 
 def pack(weight: torch.Tensor, packing: Packing) -> torch.Tensor:
-    """Packs a weight of [groups, N, K] as [groups, panels, K, width]."""
+    """Packs a weight of [groups, N, K] as [groups, panels, K / depth, width * depth]."""
     groups, N, K = weight.shape
     if packing.is_tf32:
         rounded = (weight.view(torch.int32) + _UNUSED_IN_TF32 // 2) & -_UNUSED_IN_TF32
         weight = torch.where(weight.isfinite(), rounded.view(torch.float32), weight)
     if N % packing.width:
         weight = functional.pad(weight, (0, 0, 0, -N % packing.width))
-    panels = weight.reshape(groups, -1, packing.width, K).transpose(2, 3)
-    return narrowed(panels, packing.storage)
+    panels = weight.reshape(groups, -1, packing.width, K // packing.depth, packing.depth).transpose(2, 3)
+    return narrowed(panels, packing.storage).flatten(3)
 
 
 def narrowed(weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
@@ -58,6 +73,6 @@ def narrowed(weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
     return stored
 
 
-def unpack(packed: torch.Tensor, N: int) -> torch.Tensor:
-    groups, _, K, _ = packed.shape
-    return packed.transpose(2, 3).reshape(groups, -1, K)[:, :N]
+def unpack(packed: torch.Tensor, N: int, depth: int = 1) -> torch.Tensor:
+    groups, _, steps, _ = packed.shape
+    return packed.unflatten(3, (-1, depth)).transpose(2, 3).reshape(groups, -1, steps * depth)[:, :N]

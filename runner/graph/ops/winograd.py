@@ -142,7 +142,7 @@ def applies(x: Node, weight: Node, window: Window) -> bool:
     return is_plain_3x3 and shape(weight)[1] == shape(x)[-1]
 
 
-def cheapest_block(weight: Node, window: Window, *, forced: bool) -> int | None:
+def cheapest_block(weight: Node, window: Window, packing: Packing, *, forced: bool) -> int | None:
     """Returns the block size that should be fastest, or None if the direct convolution should be.
 
     Larger blocks multiply less, but their weights are larger, and a small image cannot hide fetching them.
@@ -150,12 +150,12 @@ def cheapest_block(weight: Node, window: Window, *, forced: bool) -> int | None:
     filters, channels, *_ = map(fixed, shape(weight))
     window = replace(window, result=(typical(window.result[0]), typical(window.result[1])))
 
-    def cost(block: int | None) -> int:
+    def cost(block: int | None) -> float:
         if block is None:
-            return window.taps * filters * channels * max(least(window.pixels), _WEIGHT_COST)
+            return window.taps * filters * channels * max(least(window.pixels), _WEIGHT_COST) / packing.depth
         tiling = Tiling(window, block)
         tiles = least(tiling.tiles)
-        products = filters * channels * (tiles + _WEIGHT_COST)
+        products = filters * channels * (tiles + _WEIGHT_COST) / _packing_for(block, packing).depth
         return tiling.patch**2 * (products + tiles * (filters + channels) * _TRANSFORM_COST)
 
     return min([*TRANSFORMS] if forced else [None, *TRANSFORMS], key=cost)
@@ -169,11 +169,16 @@ def transform_weight(weight: torch.Tensor, block: int) -> torch.Tensor:
 
 
 def convolve(x: Node, weight: Node, tiling: Tiling, packing: Packing) -> Node:
-    """Emits the three dispatches. Blocks of 4 keep float32 weights, as they would magnify 16-bit rounding tenfold."""
-    packing = packing if tiling.block == 2 else Packing()
+    """Emits the three dispatches."""
+    packing = _packing_for(tiling.block, packing)
     filters, channels, *_ = map(fixed, shape(weight))
     patches = emit(WinogradInput(tiling, channels), x)
     pointwise = Window(tiling.window.batch, image=tiling.grid, result=tiling.grid, size=(1, 1))
     transformed = emit(transform_weight, weight, tiling.block)
     products = convolution.convolve(patches, transformed, pointwise, packing, pads_first=False)
     return emit(WinogradOutput(tiling, filters), products)
+
+
+def _packing_for(block: int, packing: Packing) -> Packing:
+    """Keeps blocks of 4 in float32, since they would magnify 16-bit rounding tenfold."""
+    return packing if block == 2 else Packing()

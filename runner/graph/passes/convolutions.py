@@ -95,7 +95,8 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) 
 
     block, in_int8 = None, _in_int8(x, weight, window)
     if not in_int8 and recipe.winograd != "never" and recipe.has("winograd") and winograd.applies(x, weight, window):
-        block = recipe.winograd_block or winograd.cheapest_block(weight, window, forced=recipe.winograd == "always")
+        is_forced = recipe.winograd == "always"
+        block = recipe.winograd_block or winograd.cheapest_block(weight, window, packing, forced=is_forced)
         if recipe.winograd == "where_faster":
             text = f"algorithm(weight={shape(weight)}, window={window}, packing={packing})"
             knobs = Knobs(recipe.config_for(text))

@@ -12,6 +12,7 @@ from runner.graph.edit import apply, cast, emit, emit_beside, reshape
 from runner.graph.nodes import aten, is_constant, is_float32, numel, operand, shape
 from runner.graph.ops import panels
 from runner.graph.ops.panels import Packing
+from runner.graph.sizes import fixed
 
 
 def store_tables(graph: Graph, packing: Packing, tied: Container[str]) -> None:
@@ -24,8 +25,9 @@ def _stored(node: Node, packing: Packing, tied: Container[str]) -> Node | None:
     if not is_constant(table) or not is_float32(table) or is_constant(node) or packing.is_tf32:
         return None
     packs = (user for view in table.users for user in view.users if view.target is aten.reshape.default)
-    if table.name in tied or any(user.target is panels.pack and shape(user)[2] == shape(table)[1] for user in packs):
-        return cast(_from_panels(node, packing), torch.float32)
+    K = fixed(shape(table)[1])
+    if table.name in tied or any(user.target is panels.pack and shape(operand(user))[2] == K for user in packs):
+        return cast(_from_panels(node, packing.for_runs_of(K)), torch.float32)
     if packing.storage == torch.float32:
         return None
     stored = emit(panels.narrowed, table, packing.storage)
@@ -39,6 +41,10 @@ def _from_panels(node: Node, packing: Packing) -> Node:
         return emit(aten.embedding.default, reshape(packed, shape(table)), ids)
     ids, K = reshape(cast(ids, torch.int64), (numel(ids), 1)), shape(table)[1]
     panel = emit(aten.div.Tensor_mode, ids, width, rounding_mode="trunc")
-    starts = emit(aten.add.Tensor, ids, emit(aten.mul.Tensor, panel, (K - 1) * width))
-    addresses = emit(aten.add.Tensor, starts, emit_beside(node, aten.arange.start_step, 0, K * width, width))
+    depth, columns = packing.depth, emit_beside(node, aten.arange.start_step, 0, K)
+    starts = emit(aten.add.Tensor, emit(aten.mul.Tensor, ids, depth), emit(aten.mul.Tensor, panel, (K - depth) * width))
+    steps = emit(
+        aten.mul.Tensor, emit(aten.div.Tensor_mode, columns, depth, rounding_mode="trunc"), (width - 1) * depth
+    )
+    addresses = emit(aten.add.Tensor, starts, emit(aten.add.Tensor, columns, steps))
     return reshape(emit(aten.index.Tensor, reshape(packed, (numel(packed),)), [addresses]), shape(node))

@@ -12,9 +12,10 @@ from runner.core.interface.dtypes import name_of
 from runner.core.recipes import Recipe
 from runner.graph import edit
 from runner.graph.ops import attention, blocks, cache, linear, normalization, pooling, quantized, recurrent, rotary
-from runner.graph.ops.panels import PANEL, Packing
+from runner.graph.ops.panels import PANEL, InPairs, Packing
 from runner.graph.passes import (
     assertions,
+    bfloat16,
     constants,
     convolutions,
     corrections,
@@ -71,6 +72,8 @@ def rewrite(
     underflow.fuse_logarithms(graph)
     gemm_dtype, storage = recipe.gemm_dtype(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
     packing = Packing(storage, PANEL if gemm_dtype == "float32" else 1, is_tf32=gemm_dtype == "tf32")
+    if in_pairs := recipe.has_bfloat16_dot and gemm_dtype == "bfloat16":
+        packing = InPairs()
     algorithms = _fuse(graph, source, recipe, packing) if recipe.own_kernels else []
     if not recipe.own_kernels and recipe.winograd == "always":
         convolutions.separate_biases(graph)
@@ -83,7 +86,9 @@ def rewrite(
             elementwise.fuse(graph, on_cpu=True)
     gathers.avoid_strided_slices(graph)
     in_place = _update_state(graph, links or {}, recipe)
-    if gemm_dtype in ("float16", "bfloat16"):
+    if in_pairs:
+        bfloat16.between_kernels(graph)
+    elif gemm_dtype in ("float16", "bfloat16"):
         narrowing.between_kernels(graph, dtype)
     return Rewritten(*constants.split(graph, source.weights), checks, gemm_dtype, algorithms, in_place)
 

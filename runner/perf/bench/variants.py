@@ -55,7 +55,8 @@ def ablation(work: Workload) -> Iterator[tuple[str, Prepare]]:
     """Yields a step for each optimisation that changes this model. Each step includes those before it."""
     assert work.original
     own, low_precision = (unit_of(work.original, replace(work.options, dtype=dtype)) for dtype in (None, work.dtype))
-    full = replace(recipes.fallback_order(work.options)[0], decomposed=work.model.recipe.decomposed)
+    fastest = recipes.fallback_order(work.options, work.model.description.target)[0]
+    full = replace(fastest, decomposed=work.model.recipe.decomposed)
     order: tuple[Optimization, ...] = typing.get_args(Optimization)
     steps = [(name, own, replace(full, without=(*full.without, *order[n:]))) for n, name in enumerate((NONE, *order))]
     if low_precision.dtype != own.dtype:

@@ -23,7 +23,7 @@ from runner.codegen.kernels.cpu import (
 )
 from runner.codegen.kernels.emitter import Kernel
 from runner.core.targets.cpu import VectorUnit
-from runner.graph.ops.attention import Attention
+from runner.graph.ops.attention import Attention, Bfloat16Attention
 from runner.graph.ops.blocks import BlockLinear, QuantizeBlocks
 from runner.graph.ops.cache import CacheWrite
 from runner.graph.ops.convolution import Convolution
@@ -44,6 +44,7 @@ from runner.graph.ops.winograd import WinogradInput, WinogradOutput
 GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = {
     Attention: attention.attention,
     BatchedProduct: reductions.batched_gemm,
+    Bfloat16Attention: attention.attention,
     BlockLinear: blocks.gemm,
     CacheWrite: rotary.cache_write,
     Convolution: gemm.convolution,

@@ -33,7 +33,7 @@ _ASSUMED_M = 128
 class GemmShape:
     """Describes, for each group, a GEMM of the input A, which is [M, K], and the weights B, which are [K, N].
 
-    A row of A lies in memory as `runs` stretches of `run_length` adjacent elements. A linear layer has one run. A
+    K is counted in lanes. A row of A lies in memory as `runs` stretches of `run_length` adjacent elements. A linear layer has one run. A
     convolution has one for each row of its window, or for each tap.
     """
 
@@ -47,8 +47,10 @@ class GemmShape:
     """Neighbouring rows of A usually begin this many elements apart."""
     row_start: Callable[[Offset, Offset], Offset]
     run_start: Callable[[Offset], Offset]
-    element: str = "f32"
-    """The weights are stored in this MLIR type."""
+    widens_weights: bool = False
+    """If true, the weights are stored in 16 bits and multiplied in 32."""
+    holds_sums: bool = False
+    """If true, the result is float32, so that the sums over a K block can wait in its memory for the next block."""
     row_length: int = 0
     """If a row of A is longer than K, as where it has scales or wider codes than the weights, this is its length."""
 
@@ -56,14 +58,8 @@ class GemmShape:
     def K(self) -> int:
         return self.runs * self.run_length
 
-    @property
-    def widens_weights(self) -> bool:
-        return self.element in ("f16", "bf16")
-
     @classmethod
-    def of_convolution(
-        cls, window: Window, channels: int, filters: int, groups: int = 1, element: str = "f32", gap: int = 0
-    ) -> GemmShape:
+    def of_convolution(cls, window: Window, channels: int, filters: int, groups: int = 1, gap: int = 0) -> GemmShape:
         """Returns the implicit GEMM of a convolution over channels-last images, each followed by `gap` elements."""
         (height, width), (taps_down, taps_across) = window.image, window.size
         image_size, group_channels = height * width * channels + gap, channels // groups
@@ -91,7 +87,6 @@ class GemmShape:
             row_stride=channels + gap if window.image == (1, 1) else window.stride[1] * channels,
             row_start=row_start,
             run_start=run_start,
-            element=element,
         )
 
 
@@ -116,10 +111,8 @@ def choose_schedule(shape: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSch
     distinct = {_clipped(tile, shape, M, unit): tile for tile in tiles}
     mr, nr_vectors = schedules.tile(knobs, default, distinct.values())
 
-    # The sums over a K block wait in the result's memory, which has no room for them if it holds 8-bit codes.
-    is_integer = shape.element == "i32"
-    default_kc = shape.K if default[0] >= M or is_integer else min(shape.K, _DEFAULT_KC)
-    kc = knobs("depth_block", default_kc, () if is_integer else (min(shape.K, n) for n in (384, 1536, 4096)))
+    default_kc = min(shape.K, _DEFAULT_KC) if default[0] < M and shape.holds_sums else shape.K
+    kc = knobs("depth_block", default_kc, (min(shape.K, n) for n in (384, 1536, 4096) if shape.holds_sums))
     default_mc = ceil_div(M, ceil_div(M * (shape.row_length or default_kc), _A_BLOCK_FLOATS))
     if shape.groups * shape.N * shape.K <= _WEIGHTS_IN_CACHE:
         # With weights this small, short M blocks let inputs and results pass through memory in order.

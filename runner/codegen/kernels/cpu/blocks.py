@@ -84,8 +84,7 @@ def _store_block(words: IntBuffer, at: Offset, values: Sequence[Vector]) -> None
     sums = reduce(add, map(IntVector.bits_of, shifted))
 
     def swapped(step: int) -> IntVector:
-        floats = sums.view_as_float()
-        return IntVector.bits_of(k.shuffle(floats, floats, [n ^ step for n in range(k.lanes)]))
+        return k.shuffle(sums, sums, [n ^ step for n in range(k.lanes)])
 
     for step in (1 << level for level in range(k.lanes.bit_length() - 1) if level != 1):
         sums += swapped(step)
@@ -96,7 +95,7 @@ def gemm(k: Kernel, op: BlockLinear, unit: VectorUnit) -> None:
     _BlockGemm(k, op, unit).emit()
 
 
-class _BlockGemm(Gemm[IntVector]):
+class _BlockGemm(Gemm[IntVector, IntVector]):
     """Sums each block in integers, and adds that to a float32 total, times the input's and the weight's scales."""
 
     results: Results
@@ -104,7 +103,7 @@ class _BlockGemm(Gemm[IntVector]):
     def __init__(self, k: Kernel, op: BlockLinear, unit: VectorUnit) -> None:
         microkernel = microkernels.INT8[unit.int8_dot](k, unit)
         self.op, self.dot, self.block_words = op, for_microkernel(microkernel, op.bits), BLOCK * op.bits // 32
-        shape = GemmShape.of_convolution(Window(op.M, (1, 1), (1, 1), (1, 1)), op.blocks * INPUT_WORDS, op.N, 1, "i32")
+        shape = GemmShape.of_convolution(Window(op.M, (1, 1), (1, 1), (1, 1)), op.blocks * INPUT_WORDS, op.N)
         shape = replace(shape, run_length=op.blocks * self.block_words, row_length=op.blocks * INPUT_WORDS)
         super().__init__(microkernel, shape, has_few_rows=op.has_few_rows, tile=self.dot.tile)
         self.scales: Buffer = k.bind(panel_count(op.N) * PANEL * op.blocks, "bf16")

@@ -25,22 +25,26 @@ from functools import partial
 from operator import add
 from typing import Any, Generic
 
+import torch
+
 from runner.codegen.kernels.cpu.blocking import GemmShape, choose_schedule
-from runner.codegen.kernels.cpu.microkernels.contract import Microkernel
+from runner.codegen.kernels.cpu.microkernels.contract import FloatMicrokernel, Microkernel, Sums
+from runner.codegen.kernels.cpu.microkernels.dpbf16 import Dpbf16
 from runner.codegen.kernels.cpu.microkernels.fma import Fma
 from runner.codegen.kernels.cpu.quantized import QuantizedResults
 from runner.codegen.kernels.cpu.tiles import RowTiles, add_outer_product, lane_counts, portion, sweep
 from runner.codegen.kernels.cpu.tokens import Rows
-from runner.codegen.kernels.emitter import ELEMENTS, Kernel, Offset, R, Vector, ceil_div, unravel
+from runner.codegen.kernels.emitter import Kernel, Offset, R, Vector, ceil_div, unravel
 from runner.codegen.kernels.results import Results
 from runner.codegen.kernels.summation import summing_loop
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.linear import Linear
-from runner.graph.ops.panels import PANEL, panel_count
+from runner.graph.ops.panels import PANEL, InPairs, panel_count
 from runner.graph.ops.window import Window
 
 _UNROLL = 4
+_MAX_SERIAL_K = 768
 _FASTEST_DYNAMIC_PACE = 8
 _MULTIPLY_ADDS_PER_TASK = 200_000
 # With few rows, reading a weight takes about as long as this many multiply-adds.
@@ -56,24 +60,28 @@ Prefetch = Callable[[Offset, int], None]
 
 
 def linear(k: Kernel, op: Linear, unit: VectorUnit) -> None:
-    one_pixel_images = Window(op.M, image=(1, 1), result=(1, 1), size=(1, 1))
-    _multiply(k, op, GemmShape.of_convolution(one_pixel_images, op.K, op.N, 1, ELEMENTS[op.packing.storage]), unit)
+    _multiply(k, op, unit, Window(op.M, image=(1, 1), result=(1, 1), size=(1, 1)), op.K, op.N, 1)
 
 
 def convolution(k: Kernel, op: Convolution, unit: VectorUnit) -> None:
-    element = ELEMENTS[op.packing.storage]
-    _multiply(k, op, GemmShape.of_convolution(op.window, op.channels, op.filters, op.groups, element), unit)
+    _multiply(k, op, unit, op.window, op.channels, op.filters, op.groups)
+
+
+def _multiply(
+    k: Kernel, op: Linear | Convolution, unit: VectorUnit, window: Window, channels: int, filters: int, groups: int
+) -> None:
+    microkernel: FloatMicrokernel[Any] = (Dpbf16 if isinstance(op.packing, InPairs) else Fma)(k, unit)
+    shape = GemmShape.of_convolution(window, channels // microkernel.depth, filters, groups)
+    widens_weights = microkernel.depth * op.packing.storage.itemsize < 4
+    shape = replace(shape, widens_weights=widens_weights, holds_sums=k.dtypes[-1] == torch.float32)
+    _FloatGemm(microkernel, shape, op).emit()
 
 
 def _largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(max(1, min(number, limit)), 0, -1) if number % divisor == 0)
 
 
-def _multiply(k: Kernel, op: Linear | Convolution, shape: GemmShape, unit: VectorUnit) -> None:
-    _FloatGemm(Fma(k, unit), shape, op).emit()
-
-
-class Gemm(ABC, Generic[R]):
+class Gemm(ABC, Generic[R, Sums]):
     """Emits the loop nest. Creating one binds A and B as the kernel's next two buffers.
 
     A subclass binds the remaining buffers, and says what becomes of the accumulators.
@@ -86,7 +94,7 @@ class Gemm(ABC, Generic[R]):
 
     def __init__(
         self,
-        microkernel: Microkernel[R],
+        microkernel: Microkernel[R, Sums],
         shape: GemmShape,
         *,
         skips_padding: bool = False,
@@ -97,8 +105,8 @@ class Gemm(ABC, Generic[R]):
         schedule = choose_schedule(shape, replace(microkernel.unit, tile=tile or microkernel.tile), k.knobs)
         self.k, self.shape, self.schedule = k, shape, schedule
         self.group_size = panel_count(shape.N) * PANEL * shape.K
-        self.a = microkernel.bind(shape.input_size, "f32")
-        self.b = microkernel.bind(shape.groups * self.group_size, shape.element)
+        self.a = microkernel.bind(shape.input_size)
+        self.b = microkernel.bind(shape.groups * self.group_size)
         self.rows = Rows(k, shape.M, skips_padding=skips_padding)
 
         self.row_tiles = RowTiles(self.rows.count, schedule.mr)
@@ -263,16 +271,17 @@ class Gemm(ABC, Generic[R]):
         return [*map(self.microkernel.finish, acc)]
 
 
-class _FloatGemm(Gemm[Vector]):
+class _FloatGemm(Gemm[Any, Vector]):
     """Keeps the sums over earlier K blocks in the result's own memory."""
 
     results: Results
-    max_serial_k = 768
 
-    def __init__(self, microkernel: Microkernel[Vector], shape: GemmShape, op: Linear | Convolution) -> None:
+    def __init__(self, microkernel: FloatMicrokernel[Any], shape: GemmShape, op: Linear | Convolution) -> None:
         skips_padding, has_few_rows = (op.skips_padding, op.has_few_rows) if isinstance(op, Linear) else (False, False)
         super().__init__(microkernel, shape, skips_padding=skips_padding, has_few_rows=has_few_rows)
         self.results = Results(self.k, op)
+        # Operands in bfloat16 are far less accurate than any sum of them.
+        self.max_serial_k = _MAX_SERIAL_K if microkernel.depth == 1 else shape.K
 
     def store(self, k_block: Offset | None, places: list[Place], acc: list[Vector]) -> None:
         k, results = self.k, self.results

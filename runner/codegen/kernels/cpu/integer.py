@@ -20,7 +20,7 @@ def gemm(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
     _IntegerGemm(k, op, unit).emit()
 
 
-class _IntegerGemm(Gemm[IntVector]):
+class _IntegerGemm(Gemm[IntVector, IntVector]):
     """Sums over all of K at once, since integers add exactly."""
 
     max_serial_k = MAX_K
@@ -49,7 +49,7 @@ def _shape_of(op: IntegerProduct) -> GemmShape:
     """Returns the GEMM over the images with their borders, whose first window may begin some way into the border."""
     source, words = op.source, words_in(op.source.channels)
     window = replace(op.window, image=source.padded, padding=(0, 0))
-    shape = GemmShape.of_convolution(window, words, op.filters, op.groups, "i32", gap=QPARAM_WORDS)
+    shape = GemmShape.of_convolution(window, words, op.filters, op.groups, gap=QPARAM_WORDS)
     top, left = (border - padding for border, padding in zip(source.border, op.window.padding, strict=True))
     origin = (top * source.padded[1] + left) * words
     return replace(shape, run_start=lambda run: shape.run_start(run) + origin)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from runner.codegen.kernels.cpu.microkernels.contract import Sums
 from runner.codegen.kernels.emitter import WORKERS, Kernel, Offset, R, ceil_div
 from runner.codegen.kernels.summation import summing_loop
 from runner.core.targets.cpu import VectorUnit
@@ -127,7 +128,7 @@ def _run_of(first: Offset, count: int) -> list[Offset]:
 
 
 def add_outer_product(
-    acc: list[R], column: Sequence[Callable[[], R]], row: Sequence[R], multiply_add: Callable[[R, R, R], R]
+    acc: list[Sums], column: Sequence[Callable[[], R]], row: Sequence[R], multiply_add: Callable[[R, R, Sums], Sums]
 ) -> None:
     """Emits a GEMM's rank-1 update, acc[i][j] += column[i] * row[j], on accumulators that stay in registers.
 

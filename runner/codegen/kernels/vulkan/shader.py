@@ -21,7 +21,8 @@ class Shader(Kernel):
         super().__init__(LANES, knobs)
         self.is_aligned, self.threads = is_aligned, THREADS
 
-    def bind(self, size: Size, element: str = "f32") -> Storage:
+    def bind(self, size: Size, element: str | None = None) -> Storage:
+        element = element or "f32"
         # IREE can lower a binding only if its type has an offset exactly when the binding does, which it decides later.
         # An offset that it cannot fold away makes sure that the binding always has one.
         zero = self.op(f"util.optimization_barrier {self.index(0)} : index")

@@ -9,14 +9,14 @@ from torch import nn
 import runner
 from runner.builder.unit_choice import unit_of
 from runner.core.options.table import Options
-from runner.core.targets.cpu import LEVELS, WITH_VNNI, CpuTarget, host_level
+from runner.core.targets.cpu import LEVELS, WITH_DOT_PRODUCTS, CpuTarget, host_level
 from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
 from tests.gpu.models import side_by_side
 from tests.support import Lambda, assert_close, thorough, with_statistics
 
-BEST = host_level(for_int8=True)
-OTHERS = [target for target in (*WITH_VNNI, *LEVELS.values()) if target.name not in ("x86-64", BEST.name)]
+BEST = host_level("int8")
+OTHERS = [target for target in (*WITH_DOT_PRODUCTS, *LEVELS.values()) if target.name not in ("x86-64", BEST.name)]
 
 
 def layers():

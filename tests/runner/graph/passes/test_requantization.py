@@ -23,7 +23,7 @@ from runner.graph.quantization import scheme
 from tests.support import Lambda, thorough
 
 CALIBRATED = {"dtype": "int8", "activation_ranges": "calibrated"}
-UNITS = [host_level(for_int8=True), *thorough(LEVELS["aarch64"])]
+UNITS = [host_level("int8"), *thorough(LEVELS["aarch64"])]
 """aarch64's kernels name no instruction of its own, and so run on any host."""
 
 

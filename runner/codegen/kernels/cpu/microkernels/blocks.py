@@ -43,7 +43,7 @@ class Avx2Int8(BlockDot):
 
     def multiply_add(self, x: IntVector, weights: IntVector, acc: IntVector) -> IntVector:
         signed = intrinsic("x86.avx2.psign.b", x.view(8), weights, bits=8)
-        return _pinned(acc + _add_pairs(self.k, _multiply_pairs(abs(weights), signed)))
+        return self.k.pinned(acc + _add_pairs(self.k, _multiply_pairs(abs(weights), signed)))
 
 
 class Avx2Int4(BlockDot):
@@ -53,7 +53,7 @@ class Avx2Int4(BlockDot):
         return sums.view(16) * IntVector.filled(self.k, -8, 16)
 
     def multiply_add(self, x: IntVector, weights: IntVector, acc: IntVector) -> IntVector:
-        return _pinned(acc + _multiply_pairs(weights.view(8), x.view(8)))
+        return self.k.pinned(acc + _multiply_pairs(weights.view(8), x.view(8)))
 
     def finish(self, acc: IntVector) -> IntVector:
         return _add_pairs(self.k, acc)
@@ -70,11 +70,3 @@ def _multiply_pairs(unsigned: IntVector, signed: IntVector) -> IntVector:
 
 def _add_pairs(k: Kernel, halves: IntVector) -> IntVector:
     return intrinsic("x86.avx2.pmadd.wd", halves, IntVector.filled(k, 1, 16))
-
-
-def _pinned(acc: IntVector) -> IntVector:
-    """Hides a sum from LLVM, which would regroup the additions into a tree that needs more registers than there are."""
-    k = acc.kernel
-    return IntVector(
-        k, k.op(f'llvm.inline_asm has_side_effects "", "=x,0" {acc} : ({acc.type}) -> {acc.type}'), acc.bits
-    )

@@ -1,31 +1,42 @@
-"""Defines what the GEMM's loop nest needs from an instruction set.
+"""Defines what the loop nests of the GEMM and of attention need from an instruction set.
 
-The loop nest counts K in lanes. A lane holds one float, or four int8 codes that are adjacent along K. One step
-broadcasts a lane of the input, loads a vector of the packed weights, and multiplies them into an accumulator.
+A loop nest counts K in lanes. A lane holds one float, or two bfloat16 values or four int8 codes that are adjacent along
+K. One step broadcasts a lane of the input, loads a vector of the packed weights, and multiplies them into a vector of
+accumulators.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import ClassVar, Generic, Protocol, TypeVar
 
-from runner.codegen.kernels.emitter import Kernel, Offset, R, Register
+from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, R, Register, Vector
 from runner.codegen.kernels.integers import IntBuffer, IntVector
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.sizes import Size
 
-R_co = TypeVar("R_co", bound=Register, covariant=True)
+Sums = TypeVar("Sums", bound=Register)
 
 
-class Matrix(Protocol[R_co]):
-    def load(self, offset: Offset, /) -> R_co: ...
+class Matrix(Protocol[R]):
+    """Addresses an operand's lanes."""
 
-    def broadcast(self, offset: Offset, /) -> R_co: ...
+    def load(self, offset: Offset, /) -> R: ...
+
+    def broadcast(self, offset: Offset, /) -> R: ...
+
+    def store(self, offset: Offset, vector: R, /) -> None: ...
 
     def prefetch(self, offset: Offset, /, *, is_near: bool = False) -> None: ...
 
 
-class Microkernel(ABC, Generic[R]):
+class Microkernel(ABC, Generic[R, Sums]):
+    """Multiplies registers of the type `R` into accumulators of the type `Sums`."""
+
+    depth: ClassVar[int]
+    """A lane holds this many elements."""
+
     def __init__(self, k: Kernel, unit: VectorUnit) -> None:
         self.k, self.unit = k, unit
 
@@ -35,27 +46,48 @@ class Microkernel(ABC, Generic[R]):
         return self.unit.tile
 
     @abstractmethod
-    def bind(self, size: Size, element: str) -> Matrix[R]:
-        """Binds the kernel's next buffer as an operand that is stored in the given MLIR type."""
+    def bind(self, lanes: Size) -> Matrix[R]:
+        """Binds the kernel's next buffer as an operand."""
 
     @abstractmethod
-    def zero(self) -> R:
+    def zero(self) -> Sums:
         """Returns an empty accumulator."""
 
     @abstractmethod
-    def multiply_add(self, x: R, weights: R, acc: R) -> R:
-        """Adds the product of each lane of `x` and of `weights` to that lane of `acc`."""
+    def multiply_add(self, x: R, weights: R, acc: Sums) -> Sums:
+        """Adds the products within each lane of `x` and of `weights` to that lane of `acc`."""
 
-    def finish(self, acc: R) -> R:
+    def finish(self, acc: Sums) -> Sums:
         """Returns an accumulator's sums after its last step."""
         return acc
 
 
-class Int8Microkernel(Microkernel[IntVector]):
+class FloatMicrokernel(Microkernel[R, Vector]):
+    """Sums in float32, and can pack operands from floats while the kernel runs."""
+
+    def zero(self) -> Vector:
+        return self.k.vector(0.0)
+
+    @abstractmethod
+    def in_scratch(self, memory: Buffer) -> Matrix[R]:
+        """Returns scratch memory as an operand."""
+
+    @abstractmethod
+    def pack(self, rows: Sequence[Vector]) -> R:
+        """Makes each lane from that lane of `depth` vectors, which are neighbours along K."""
+
+    @abstractmethod
+    def pack_run(self, source: Buffer, offset: Offset, count: int) -> R:
+        """Makes a register from at most `depth` vectors' worth of neighbours along K. The other lanes are zero."""
+
+
+class Int8Microkernel(Microkernel[IntVector, IntVector]):
     """Multiplies unsigned codes by signed ones, and adds each lane's four products to an int32 without saturating."""
 
-    def bind(self, size: Size, element: str) -> IntBuffer:
-        return IntBuffer.bind(self.k, size)
+    depth = 4
+
+    def bind(self, lanes: Size) -> IntBuffer:
+        return IntBuffer.bind(self.k, lanes)
 
     def zero(self) -> IntVector:
         return IntVector.filled(self.k, 0)

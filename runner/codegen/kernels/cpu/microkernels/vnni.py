@@ -11,6 +11,4 @@ class Vnni(Int8Microkernel):
         return intrinsic(f"x86.avx512.vpdpbusd.{32 * self.k.lanes}", acc, x.view(8), weights.view(8))
 
     def finish(self, acc: IntVector) -> IntVector:
-        """Pins the sums to a register. With a short K, LLVM would mix the steps into the epilogue, and spill them."""
-        pinned = f'llvm.inline_asm has_side_effects "", "=v,0" {acc} : ({acc.type}) -> {acc.type}'
-        return IntVector(self.k, self.k.op(pinned))
+        return self.k.pinned(acc)
