@@ -27,9 +27,9 @@ from runner.graph.digest import graph_digest
 from runner.graph.dimensions import with_traced_sizes
 from runner.graph.float64 import in_float64
 from runner.graph.nodes import is_tensor, numel
-from runner.graph.ops import markers
 from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.recurrent import RECURRENCE
+from runner.graph.passes import prequantized
 from runner.graph.passes.constants import Constant
 from runner.graph.passes.convolutions import Algorithm
 from runner.graph.passes.decompose import Decomposed, decompose, weights_of
@@ -127,8 +127,7 @@ class GraphUnit:
 
     @property
     def gemm_dtype(self) -> str:
-        came_quantized = self.program.exported.graph.find_nodes(op="call_function", target=markers.WEIGHT)
-        return "int8" if came_quantized else self.dtype
+        return "int8" if prequantized.is_marked(self.program.exported.graph) else self.dtype
 
     @property
     def reference(self) -> Reference:

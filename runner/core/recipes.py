@@ -86,7 +86,7 @@ class Recipe:
     long_sums: Literal["serial", "blocks", "float64", "kernels"] = "serial"
     """This says how long sums outside the fused ops accumulate. "serial" is IREE's way. See `graph.passes.sums`."""
     has_bfloat16_dot: bool = False
-    """If this is set, a build in bfloat16 for the CPU also multiplies in that type. Otherwise it only stores weights."""
+    """If this is set, a CPU build in bfloat16 multiplies in that type. Otherwise only its weights have it."""
 
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without

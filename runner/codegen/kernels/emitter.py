@@ -377,7 +377,8 @@ class Kernel:
     def narrow(self, vector: Vector, element: str) -> str:
         if element == "f32":
             return vector.name
-        return self.op(f"arith.truncf {vector} : {self.vector_type} to vector<{self.lanes}x{element}>")
+        # IREE would expand `arith.truncf` into integer arithmetic, even where one instruction does it.
+        return self.op(f"llvm.fptrunc {vector} : {self.vector_type} to vector<{self.lanes}x{element}>")
 
     def shift_bits(self, vector: Vector, places: int) -> Vector:
         """Shifts each lane's bit pattern to the left."""

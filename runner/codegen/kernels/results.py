@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector
 from runner.codegen.kernels.functions import VECTOR_FUNCTIONS
-from runner.graph.ops.epilogue import EpilogueOp, Operand
+from runner.graph.ops.epilogue import Epilogue, EpilogueOp, Operand
+from runner.graph.ops.fused import FusedOp
 
 
 def load_operand(operand: Operand, buffer: Buffer, row: Offset, column: Offset, count: Offset) -> Vector:
@@ -17,10 +18,10 @@ def load_operand(operand: Operand, buffer: Buffer, row: Offset, column: Offset, 
 class Results:
     """Binds the epilogue's operands and the result, so a kernel must create it after binding its own operands."""
 
-    def __init__(self, k: Kernel, op: EpilogueOp, one_row: Buffer | None = None) -> None:
+    def __init__(self, k: Kernel, op: FusedOp, one_row: Buffer | None = None) -> None:
         """With `one_row`, no result is bound, and every row is stored in that scratch memory."""
-        self._epilogue = op.epilogue
-        self._operands = [(operand, k.bind(operand.size)) for operand in op.epilogue.operands]
+        self._epilogue = op.epilogue if isinstance(op, EpilogueOp) else Epilogue()
+        self._operands = [(operand, k.bind(operand.size)) for operand in self._epilogue.operands]
         self._buffer = one_row or k.bind(op.size)
         self._columns = 0 if one_row else op.shape[-1]
 

@@ -15,10 +15,12 @@ from runner.graph.ops.attention import Attention, Bfloat16Attention
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.elementwise import Elementwise
+from runner.graph.ops.integer import IntegerProduct
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.normalization import LayerNorm
 from runner.graph.ops.pooling import MaxPool
 from runner.graph.ops.winograd import WinogradInput, WinogradOutput
+from runner.graph.passes.views import before_reshapes
 from runner.graph.views import VIEW_OPS
 
 # These kernels take either type in any buffer of activations.
@@ -29,7 +31,7 @@ _MOVES = {*VIEW_OPS, aten.constant_pad_nd.default}
 
 
 def between_kernels(graph: Graph) -> None:
-    for node in list(graph.nodes):
+    for node in reversed(graph.nodes):
         if isinstance(op := node.target, Attention):
             node.target = Bfloat16Attention(**vars(op))
         if isinstance(op, _KERNELS) and is_float32(node):
@@ -39,13 +41,24 @@ def between_kernels(graph: Graph) -> None:
     prune(graph)
 
 
+def after_integer_layers(graph: Graph) -> None:
+    """Lets attention multiply in bfloat16 if int8 layers compute its operands, whose errors are then far larger."""
+    for node in graph.nodes:
+        if isinstance(op := node.target, Attention):
+            sources = {before_reshapes(operand(node, n)) for n in range(3)}
+            if all(isinstance(source.target, IntegerProduct) for source in sources):
+                node.target = Bfloat16Attention(**vars(op))
+                for source in filter(is_float32, sources):
+                    _write_narrow(source)
+
+
 def _multiplies_pairs(node: Node) -> bool:
     return isinstance(op := node.target, Linear | Convolution) and op.packing.depth == 2
 
 
 def _gains(reader: Node) -> tuple[object, ...]:
     """Returns the operands that a kernel rounds anyway, or whose memory traffic takes most of its time."""
-    if isinstance(reader.target, Attention):
+    if isinstance(reader.target, Bfloat16Attention):
         return reader.args[:3]
     is_bound_by_memory = isinstance(reader.target, Depthwise | MaxPool | WinogradInput)
     return reader.args[:1] if is_bound_by_memory or _multiplies_pairs(reader) else ()

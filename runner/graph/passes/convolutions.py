@@ -122,7 +122,7 @@ def _in_int8(x: Node, weight: Node, window: Window) -> Node | None:
     x, window, border = _before_padding(x, window)
     if not depthwise.applies(shape(x)[-1], weight):
         return integer.multiply(x, weight, channels_last(weight), window, border)
-    found = quantized.codes_behind(x, border)
+    found = quantized.codes_behind(x)
     if not found or (found[1].batch, found[1].image) != (window.batch, window.image):
         return None
     return emit(quantized.QuantizedDepthwise(found[1], window), found[0], depthwise.taps_of(weight))

@@ -88,6 +88,8 @@ def rewrite(
     in_place = _update_state(graph, links or {}, recipe)
     if in_pairs:
         bfloat16.between_kernels(graph)
+    elif recipe.has_bfloat16_dot and not prequantized.is_marked(source.graph):
+        bfloat16.after_integer_layers(graph)
     elif gemm_dtype in ("float16", "bfloat16"):
         narrowing.between_kernels(graph, dtype)
     return Rewritten(*constants.split(graph, source.weights), checks, gemm_dtype, algorithms, in_place)

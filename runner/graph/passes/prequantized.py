@@ -19,9 +19,13 @@ from runner.graph.passes.views import before_reshapes
 from runner.graph.sizes import fixed
 
 
+def is_marked(graph: Graph) -> bool:
+    return bool(graph.find_nodes(op="call_function", target=markers.WEIGHT))
+
+
 def use_integer_kernels(graph: Graph) -> None:
     rounded: dict[object, Node] = {}
-    for layer in layers_of(graph) if graph.find_nodes(op="call_function", target=markers.WEIGHT) else ():
+    for layer in layers_of(graph) if is_marked(graph) else ():
         edit.replace(layer, lambda node: _in_integers(node, rounded))
     remove_markers(graph)
 

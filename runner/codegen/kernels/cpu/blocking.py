@@ -33,8 +33,8 @@ _ASSUMED_M = 128
 class GemmShape:
     """Describes, for each group, a GEMM of the input A, which is [M, K], and the weights B, which are [K, N].
 
-    K is counted in lanes. A row of A lies in memory as `runs` stretches of `run_length` adjacent elements. A linear layer has one run. A
-    convolution has one for each row of its window, or for each tap.
+    K is counted in lanes. A row of A lies in memory as `runs` stretches of `run_length` adjacent lanes. A linear layer
+    has one run. A convolution has one for each row of its window, or for each tap.
     """
 
     groups: int
