@@ -21,8 +21,8 @@ def poison(monkeypatch):
     def into_nan(importer, node, executable):
         """The result is bound last, so a last operand that is tied to it takes the same binding."""
         plain = dispatch(importer, node, executable).owner.opview
-        filler = {torch.float32: "0x7FC00000 : f32", torch.int32: "-1 : i32"}.get(value(node).dtype, "-1 : i8")
-        number = ir.Attribute.parse(filler)
+        fillers = {torch.float32: "0x7FC00000 : f32", torch.bfloat16: "0x7FC0 : bf16", torch.int32: "-1 : i32"}
+        number = ir.Attribute.parse(fillers.get(value(node).dtype, "-1 : i8"))
         scalar = ir.Operation.create("arith.constant", [number.type], attributes={"value": number}).result
         sizes = [*plain.result_dims]
         filled = flow.TensorSplatOp(plain.result.type, scalar, sizes).result

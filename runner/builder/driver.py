@@ -12,6 +12,7 @@ from tank.config import Config
 
 _LARGE_ERROR, _LARGE_DIVERGENCE = 0.1, 0.25
 _REMEDIES = {
+    "int16": "Use float32.",
     "int8": "Try --activation-ranges dynamic, keep some layers in float32 with --quant-file, or use float16.",
     "int4": "Use int8.",
     "float8": "Use bfloat16, which --disable_quant gives a pipeline.",

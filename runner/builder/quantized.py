@@ -1,4 +1,4 @@
-"""Defines the compilation units for models that are built in 8 bits, as int8 or as float8."""
+"""Defines the compilation units for models that are built in int16, int8 or float8."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from runner.core.interface.arrays import to_numpy
 from runner.core.interface.dtypes import name_of
 from runner.core.interface.signature import Signature
 from runner.core.options.table import Options
-from runner.core.recipes import Recipe
+from runner.core.recipes import Recipe, fallback_order
 from runner.core.targets.cuda import CudaTarget
 from runner.errors import UsageError, import_extra, warn
 from runner.frontend.batches import for_calibration
@@ -58,6 +58,26 @@ class Float8Unit(GraphUnit):
         return run_passes(scheme.marked_for_float8(source), signature, recipe, torch.float32, self.program.dtype)
 
 
+class Int16Unit(GraphUnit):
+    """Builds a model's linear layers in 16-bit integers. Everything else computes in float32."""
+
+    def __init__(self, program: Program, options: Options) -> None:
+        super().__init__(program, name_of(program.dtype))
+        self.dtype = "int16"
+
+    def check(self) -> None:
+        super().check()
+        if not scheme.int16_layers_of(scheme.prepared(self._decomposed(())).graph):
+            warn("--dtype int16 changes nothing: the model has no linear layer to quantize.")
+
+    def reference_for(self, source: Decomposed) -> Reference:
+        simulation = functools.cache(lambda: scheme.marked_for_int16(source))
+        return replace(super().reference_for(source), simulated=lambda x: simulation().run(x), simulates=self.dtype)
+
+    def rewrite_graph(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
+        return run_passes(scheme.marked_for_int16(source), signature, recipe, torch.float32, torch.float32)
+
+
 class Int8Unit(GraphUnit):
     def __init__(self, program: Program, options: Options) -> None:
         super().__init__(program, name_of(program.dtype))
@@ -81,11 +101,13 @@ class Int8Unit(GraphUnit):
             warn(f"`{module_of(missing[0])}` is given NaN or an infinity, so its range is found in each call.")
 
     def reference_for(self, source: Decomposed) -> Reference:
-        simulation = functools.cache(lambda: scheme.marked(source, self._scheme))
+        (recipe,) = fallback_order(self._options, iree_compile.target_for(self._options, self.dtype))
+        simulation = functools.cache(lambda: scheme.marked(source, self._scheme, limits_pairs=recipe.limits_pairs))
         return replace(super().reference_for(source), simulated=lambda inputs: simulation().run(inputs))
 
     def rewrite_graph(self, source: Decomposed, signature: Signature, recipe: Recipe) -> RewrittenUnit:
-        return run_passes(scheme.marked(source, self._scheme), signature, recipe, torch.float32, torch.float32)
+        marked = scheme.marked(source, self._scheme, limits_pairs=recipe.limits_pairs)
+        return run_passes(marked, signature, recipe, torch.float32, torch.float32)
 
     @functools.cached_property
     def _scheme(self) -> scheme.Scheme:

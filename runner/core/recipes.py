@@ -87,6 +87,8 @@ class Recipe:
     """This says how long sums outside the fused ops accumulate. "serial" is IREE's way. See `graph.passes.sums`."""
     has_bfloat16_dot: bool = False
     """If this is set, a CPU build in bfloat16 multiplies in that type. Otherwise only its weights have it."""
+    limits_pairs: bool = False
+    """If this is set, int8 weights are rounded so that `pmaddubsw` cannot saturate. See `graph.ops.integer`."""
 
     def has(self, optimization: Optimization) -> bool:
         return optimization not in self.without
@@ -140,8 +142,16 @@ class Rejection:
 def fallback_order(options: Options, target: Target | None = None) -> list[Recipe]:
     """Returns the recipes to try, fastest first. A choice that the user forces applies to all of them."""
     recipes = [_with_accurate_sums(recipe, options.backend) for recipe in _recipes_for(options)]
-    has_bfloat16_dot = isinstance(target, CpuTarget) and target.vector_unit.has_bfloat16_dot
-    return [replace(recipe, has_bfloat16_dot=has_bfloat16_dot and recipe.own_kernels) for recipe in recipes]
+    if not isinstance(target, CpuTarget):
+        return recipes
+    unit = target.vector_unit
+    limits_pairs = options.dtype == "int8" and unit.integer_dot == "pmaddubsw"
+    return [
+        replace(recipe, has_bfloat16_dot=unit.has_bfloat16_dot, limits_pairs=limits_pairs)
+        if recipe.own_kernels
+        else recipe
+        for recipe in recipes
+    ]
 
 
 def _with_accurate_sums(recipe: Recipe, backend: str) -> Recipe:
@@ -161,7 +171,7 @@ def _recipes_for(options: Options) -> list[Recipe]:
     fused = replace(
         fused, compiler_flags=(*base_flags, *_preprocessing(*passes)) if fused.has("convolution") else plain
     )
-    if options.dtype in ("int8", "int4"):
+    if options.dtype in ("int16", "int8", "int4"):
         return [fused]
     if options.use_winograd or options.wg_level > 1:
         ours = [replace(fused, winograd="always", winograd_block={2: 2, 3: 4}.get(options.wg_level))]

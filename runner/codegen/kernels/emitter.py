@@ -148,6 +148,13 @@ class Memory:
         """Prefetches a line into L2, or with `is_near` into L1. The offset may lie outside the buffer."""
         self.kernel.line(f"memref.prefetch {self._at(offset)}, read, locality<{2 + is_near}>, data : {self.type}")
 
+    def address(self, offset: Offset) -> Offset:
+        """Returns where an element of 32 bits lies in the process's memory."""
+        k = self.kernel
+        return (
+            Index(k, k.op(f"memref.extract_aligned_pointer_as_index {self.name} : {self.type} -> index")) + offset * 4
+        )
+
     @property
     def _stored(self) -> str:
         return f"vector<{self.kernel.lanes}x{self.element}>"
@@ -407,6 +414,18 @@ class Kernel:
         """Hides a value's origin from LLVM, which may reorder a tile's arithmetic until it needs too many registers."""
         call = f'llvm.inline_asm has_side_effects "", "=v,0" {register}'
         return replace(register, name=self.op(f"{call} : ({register.type}) -> {register.type}"))
+
+    def in_place(self, instruction: str, acc: R, *operands: Register) -> R:
+        """Emits an x86 instruction that updates the register `$0`. The operands are `$2` and up."""
+        call = f'llvm.inline_asm "{instruction}", "=v,0{",v" * len(operands)}" {acc}, {", ".join(map(str, operands))}'
+        return replace(acc, name=self.op(f"{call} : ({self._types([acc, *operands])}) -> {acc.type}"))
+
+    def assembly(self, text: str, *numbers: Offset, clobbers: Sequence[str] = ()) -> None:
+        """Emits instructions that may read and write memory. They find the numbers in the registers `$0` and up."""
+        operands = [self.op(f"arith.index_cast {self.index(number)} : index to i64") for number in numbers]
+        constraints = ",".join([*"r" * len(operands), *(f"~{{{name}}}" for name in (*clobbers, "memory"))])
+        call = f'llvm.inline_asm has_side_effects "{text}", "{constraints}" {", ".join(operands)}'
+        self.line(f"{call} : ({', '.join(['i64'] * len(operands))}) -> ()")
 
     # Text
 

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from runner.codegen.kernels.emitter import Index, Kernel, Memory, Offset, Register, Vector
 from runner.graph.sizes import Size
 
+TOP_BITS = -0x7F7F7F80
+"""This word has the top bit of each byte set. Flipping those turns unsigned codes into signed ones, 128 lower."""
+
 
 @dataclass(frozen=True, eq=False)
 class IntVector(Register):
@@ -52,11 +55,16 @@ class IntVector(Register):
     def view(self, bits: int) -> IntVector:
         """Returns the same register, seen as integers of another width."""
         k = self.kernel
-        return IntVector(k, k.op(f"vector.bitcast {self} : {self.type} to {_type(k, bits)}"), bits)
+        return self if bits == self.bits else k.bitcast(self, IntVector(k, "", bits))
 
     def view_as_float(self) -> Vector:
         k = self.kernel
         return Vector(k, k.op(f"vector.bitcast {self} : {self.type} to {k.vector_type}"))
+
+    def joined(self, other: IntVector) -> IntVector:
+        """Returns words that hold the low 16 bits of each of these lanes, and then of each of the other's."""
+        k, order = self.kernel, [*range(0, 4 * self.kernel.lanes, 2)]
+        return k.shuffle(self.view(16), other.view(16), order).view(32)
 
     def to_float(self) -> Vector:
         """Converts signed 32-bit integers to the nearest floats."""

@@ -17,7 +17,7 @@ _DTYPE_SPELLINGS = {
     "fp8": "float8",
     "i32": "int32",
 }
-_PRECISIONS = ("float32", "float16", "bfloat16", "int8", "int4", "float8")
+_PRECISIONS = ("float32", "float16", "bfloat16", "int16", "int8", "int4", "float8")
 _TASKS = ("forward", "generate")
 _MODES = ("export_aoti", "compile", "disabled")
 
@@ -48,7 +48,7 @@ def index_of(device: str) -> int | None:
 
 def precision(value: Any) -> str:
     name, choices = _dtype_name(value), _listed(_PRECISIONS)
-    if name in ("int16", "int32", "int64"):
+    if name in ("int32", "int64"):
         raise ValueError(f"cannot be {name}: there is no {name} arithmetic to convert a model to. Use {choices}")
     if name not in _PRECISIONS:
         raise ValueError(f"must be {choices}, not {value!r}")

@@ -20,7 +20,7 @@ _RUNTIME_FLAGS = {"numa_node_id": ("cpu",), "device_id": ("cuda", "vulkan"), "de
 _RUNTIME_FLAGS |= dict.fromkeys(VULKAN_SWITCHES, ("vulkan",))
 _NOT_FOR_GENERATION = ["activation_ranges", "quant_file", "skip_padding", "tuning_level", "ablate"]
 _NOT_FOR_GENERATION += ["dispatch_benchmarks", "enable_tensor_debug", "profile_config"]
-_BACKEND_OF_DTYPE = {"int8": "cpu", "int4": "cpu", "float8": "cuda"}
+_BACKEND_OF_DTYPE = {"int16": "cpu", "int8": "cpu", "int4": "cpu", "float8": "cuda"}
 
 
 def settled(options: Options) -> Options:
@@ -45,7 +45,7 @@ def settled(options: Options) -> Options:
 
 def _refuse_with_generation(options: Options) -> None:
     given = [f"--{name}" for name in _NOT_FOR_GENERATION if getattr(options, name)]
-    given += ["--dtype float8"] * (options.dtype == "float8")
+    given += [f"--dtype {options.dtype}"] * (options.dtype in ("int16", "float8"))
     given += ["--enable_tf32 in int8"] * bool(options.enable_tf32 and options.block_bits and options.backend == "cuda")
     given += ["--compile_export_mode"] * (options.compile_export_mode != FLAGS["compile_export_mode"].default)
     if given:
@@ -115,7 +115,7 @@ def _with_processor(options: Options) -> Options:
 def _refuse_contradictions(options: Options) -> None:
     forces_winograd = options.use_winograd or options.wg_level > 1
     forces_channels_last = options.enable_conv_transform or forces_winograd
-    is_eight_bit, is_sync = options.dtype in QUANTIZED, options.device == "cpu-sync"
+    is_quantized, is_sync = options.dtype in QUANTIZED, options.device == "cpu-sync"
     named_index = parsers.index_of(options.device)
     contradictions = {
         **options.contradictions,
@@ -126,8 +126,8 @@ def _refuse_contradictions(options: Options) -> None:
         ("--dtype int8", "--disable_channels_last"): options.dtype == "int8" and options.disable_channels_last,
         ("--dtype int8", "forcing Winograd"): options.dtype == "int8" and forces_winograd,
         ("--disable_bf16", "--dtype bfloat16"): options.disable_bf16 and options.dtype == "bfloat16",
-        ("--disable_quant", f"--dtype {options.dtype}"): options.disable_quant and is_eight_bit,
-        ("--compile_export_mode disabled", "8 bits"): options.compile_export_mode == "disabled" and is_eight_bit,
+        ("--disable_quant", f"--dtype {options.dtype}"): options.disable_quant and is_quantized,
+        ("--compile_export_mode disabled", "8 bits"): options.compile_export_mode == "disabled" and is_quantized,
         ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and is_sync,
         ("--numa-node-id", "--mmap"): options.numa_node_id >= 0 and options.mmap,
         ("--quick-select", "--tuning-level 1"): options.quick_select and options.tuning_level,

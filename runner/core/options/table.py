@@ -12,8 +12,7 @@ from tank.options import TankOptions
 MODEL, BUILD, VERIFY, RUN, OUTPUT = "model", "build", "verification", "running", "output"
 TIMING, BENCH, TRACE, RECORDS, CLUSTER, GENERATE = "timing", "benchmark", "tracing", "tuning", "cluster", "generating"
 
-EIGHT_BIT = ("int8", "float8")
-QUANTIZED = (*EIGHT_BIT, "int4")
+QUANTIZED = ("int16", "int8", "int4", "float8")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +54,7 @@ class Options(TankOptions):
 
     dtype: str | None = flag(
         None, parsers.precision,
-        "the precision: float32, float16, bfloat16, int8, int4 or float8 (default: the model's own)",
+        "the precision: float32, float16, bfloat16, int16, int8, int4 or float8 (default: the model's own)",
         BUILD, metavar="DTYPE", aliases=("kernel_type",), keyed=True,
         synonyms=("precision", "quantize", "quantization", "half", "fp16", "bf16", "fp8", "int8", "int4"))
     activation_ranges: str | None = flag(

@@ -16,6 +16,8 @@ from runner.core.targets.target import Target
 DEVICE_FLAG = "--iree-hal-target-device=local"
 HOST_ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
 
+IntegerDot = Literal["vnni", "pmaddubsw", "pmaddwd", "sdot", "none"]
+
 
 @dataclass(frozen=True)
 class VectorUnit:
@@ -23,10 +25,12 @@ class VectorUnit:
     """One register holds this many float32 values."""
     tile: tuple[int, int]
     """A GEMM's accumulators are this many rows (mr) by this many vectors. The other registers hold its operands."""
-    int8_dot: Literal["vnni", "pmaddwd", "none"] = "none"
-    """The int8 GEMM uses this x86 instruction for exact dot products. With none, it multiplies 32-bit integers."""
+    integer_dot: IntegerDot = "none"
+    """This is the best instruction for dot products of integers. With none, they are multiplied in 32 bits."""
     has_bfloat16_dot: bool = False
     """If true, one instruction multiplies pairs of bfloat16 values and adds them to float32 sums."""
+    has_amx: bool = False
+    """If true, one instruction multiplies whole tiles of int8 codes or of bfloat16 values."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +52,16 @@ class CpuTarget(Target):
 
     @property
     def vector_unit(self) -> VectorUnit:
+        has = self.features.__contains__
         if self.architecture == "aarch64":
-            return VectorUnit(4, (5, 4))
-        if "avx512f" in self.features:
-            return VectorUnit(16, (12, 2), self._int8_dot("avx512vnni", "avx512bw"), "avx512bf16" in self.features)
-        if "avx" in self.features:
-            return VectorUnit(8, (6, 2) if "fma" in self.features else (5, 2), self._int8_dot("avxvnni", "avx2"))
-        return VectorUnit(4, (5, 2), "pmaddwd")
-
-    def _int8_dot(self, vnni_feature: str, pmaddwd_feature: str) -> Literal["vnni", "pmaddwd", "none"]:
-        return "vnni" if vnni_feature in self.features else "pmaddwd" if pmaddwd_feature in self.features else "none"
+            return VectorUnit(4, (5, 4), "sdot" if has("dotprod") else "none")
+        if has("avx512f"):
+            dot: IntegerDot = "vnni" if has("avx512vnni") else "pmaddubsw" if has("avx512bw") else "none"
+            return VectorUnit(16, (12, 2), dot, has("avx512bf16"), has("amx-int8") and has("amx-bf16"))
+        if has("avx"):
+            dot = "vnni" if has("avxvnni") else "pmaddubsw" if has("avx2") else "none"
+            return VectorUnit(8, (6, 2) if has("fma") else (5, 2), dot)
+        return VectorUnit(4, (5, 2), "pmaddubsw" if has("ssse3") else "pmaddwd")
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
@@ -90,9 +94,11 @@ LEVELS: Mapping[str, CpuTarget] = {
 """A host gets the first of these targets that it can run. Many machines share a level, and so an artifact."""
 
 WITH_DOT_PRODUCTS = (
+    CpuTarget("x86_64", "sapphirerapids", (*_V4, "avx512vnni", "avx512bf16", "avx512fp16", *cpu_features.AMX)),
     CpuTarget("x86_64", "cooperlake", (*_V4, "avx512vnni", "avx512bf16")),
     CpuTarget("x86_64", "cascadelake", (*_V4, "avx512vnni")),
     CpuTarget("x86_64", "alderlake", (*_V3, "avxvnni")),
+    CpuTarget("aarch64", "cortex-a76", ("dotprod", "fullfp16")),
 )
 """A build that multiplies integers or bfloat16 values tries these targets before the levels."""
 
@@ -106,7 +112,7 @@ def host_features() -> Mapping[str, bool]:
 
 def host_level(gemm_dtype: str | None = None) -> CpuTarget | None:
     """Returns the best target that this processor runs, for a build whose layers are in the given dtype."""
-    levels = (*WITH_DOT_PRODUCTS * (gemm_dtype in ("bfloat16", "int8", "int4")), *LEVELS.values())
+    levels = (*WITH_DOT_PRODUCTS * (gemm_dtype in ("bfloat16", "int16", "int8", "int4")), *LEVELS.values())
     return next((target for target in levels if not target.why_not_here()), None)
 
 

@@ -5,10 +5,16 @@ IREE detects only the features that its own kernels choose between, so Linux is 
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
+
+AMX = ("amx-tile", "amx-int8", "amx-bf16")
+ASK_FOR_AMX = (158, 0x1023, 18)
+"""Linux lets a process use AMX after this system call: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""
 
 # These hold system, security and cache instructions, which LLVM emits only for intrinsics that no program of ours
 # calls. Virtual machines hide many of them, so a processor need not have them to run code that is built for its name.
@@ -35,6 +41,8 @@ _LINUX_NAMES = {
 
 def is_missing(feature: str, detected: Mapping[str, bool]) -> bool:
     """Returns whether the processor lacks a feature. It does if neither IREE (`detected`) nor Linux reports it."""
+    if feature in AMX:
+        return not (detected.get(feature) and _may_use_amx())
     if feature in detected:
         return not detected[feature]
     return not _NEVER_EMITTED.fullmatch(feature) and _bare(_LINUX_NAMES.get(feature, feature)) not in _linux_flags()
@@ -46,6 +54,12 @@ def cpuinfo(field: str) -> str | None:
         return None
     with path.open() as lines:
         return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), None)
+
+
+@functools.cache
+def _may_use_amx() -> bool:
+    """Asks for AMX. An old kernel or a sandbox refuses, although the processor has it."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, ASK_FOR_AMX)) == 0
 
 
 @functools.cache

@@ -2,6 +2,9 @@
 
 Weights are symmetric, with a code that is a signed byte and a scale for each output channel. Four codes that are
 adjacent along K make a 32-bit word, and words are packed into panels as float32 values would be.
+
+Without VNNI, x86's fastest instruction adds two products in 16 bits. It cannot saturate if the two weights add up to at
+most 128 in magnitude, and `limited_scales` makes sure of that.
 """
 
 from __future__ import annotations
@@ -41,6 +44,12 @@ def weight_scales(weight: torch.Tensor) -> torch.Tensor:
     return weight.flatten(1).abs().amax(1) / MAX_WEIGHT_CODE
 
 
+def limited_scales(weight: torch.Tensor) -> torch.Tensor:
+    """Returns scales with which the sum of each even input channel's code and the next one's is within 128 too."""
+    pairs = weight[:, : weight.shape[1] // 2 * 2].unflatten(1, (-1, 2)).sum(2)
+    return torch.maximum(weight_scales(weight), weight_scales(pairs))
+
+
 def is_quantized(weight: Node) -> bool:
     return any(node.target in (fake_quantize_weight, with_scales) for node in ancestors([weight]))
 
@@ -71,6 +80,11 @@ class IntegerProduct(QuantizedWindowOp):
         return sums.float() * factors[0]
 
 
+@dataclass(frozen=True)
+class LimitedIntegerProduct(IntegerProduct):
+    """Has weights that were rounded with `limited_scales`."""
+
+
 def multiply(x: Node, weight: Node, taps: Node, window: Window, border: Pair = (0, 0)) -> Node | None:
     """Emits an int8 layer, or returns None unless both `x` and `weight` are fake-quantized.
 
@@ -84,7 +98,9 @@ def multiply(x: Node, weight: Node, taps: Node, window: Window, border: Pair = (
         window = Window(window.pixels, (1, 1), (1, 1), (1, 1))
     scales = _scales_of(weight)
     codes = emit(_weight_codes, reshape(taps, (filters, window.taps, group_channels)), reshape(scales, (filters, 1, 1)))
-    op = IntegerProduct(source, window, filters, groups)
+    marks = [node for node in ancestors([weight]) if node.target in (fake_quantize_weight, with_scales)]
+    is_limited = all(operand(mark, 1).target is limited_scales for mark in marks)
+    op = (LimitedIntegerProduct if is_limited else IntegerProduct)(source, window, filters, groups)
     return reshape(emit(op, words, emit(_pack, codes, groups), emit(_factors, codes, scales)), result)
 
 

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, emit, permute, reshape
 from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, operand, shape
-from runner.graph.ops import blocks, float8, integer, panels
+from runner.graph.ops import blocks, float8, int16, integer, panels
 from runner.graph.ops.epilogue import EpilogueOp
 from runner.graph.ops.panels import Packing
 from runner.graph.ops.window import Window
@@ -95,6 +95,8 @@ def _fuse(node: Node, packing: Packing, has_few_rows: bool) -> Node | None:
     op = Linear(product(shape(x)[:-1]), N, K, packing, has_few_rows=has_few_rows)
     if x.target is float8.fake_quantize:
         result = float8.multiply(x, weight)
+    elif x.target is int16.fake_quantize:
+        result = int16.multiply(x, weight)
     elif blocks.is_quantized(weight):
         result = blocks.multiply(x, weight, has_few_rows=has_few_rows)
     elif in_int8 := integer.multiply(x, weight, weight, Window(op.M, (1, 1), (1, 1), (1, 1))):

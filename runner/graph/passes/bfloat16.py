@@ -18,6 +18,7 @@ from runner.graph.ops.elementwise import Elementwise
 from runner.graph.ops.integer import IntegerProduct
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.normalization import LayerNorm
+from runner.graph.ops.planes import InterleavePlanes
 from runner.graph.ops.pooling import MaxPool
 from runner.graph.ops.winograd import WinogradInput, WinogradOutput
 from runner.graph.passes.views import before_reshapes
@@ -25,7 +26,16 @@ from runner.graph.views import VIEW_OPS
 
 # These kernels take either type in any buffer of activations.
 _KERNELS = (
-    Linear | Convolution | Attention | LayerNorm | Depthwise | MaxPool | Elementwise | WinogradInput | WinogradOutput
+    Linear
+    | Convolution
+    | Attention
+    | LayerNorm
+    | Depthwise
+    | MaxPool
+    | Elementwise
+    | WinogradInput
+    | WinogradOutput
+    | InterleavePlanes
 )
 _MOVES = {*VIEW_OPS, aten.constant_pad_nd.default}
 

@@ -11,7 +11,18 @@ from torch.fx import Graph, Node
 from runner.core.interface.dtypes import name_of
 from runner.core.recipes import Recipe
 from runner.graph import edit
-from runner.graph.ops import attention, blocks, cache, linear, normalization, pooling, quantized, recurrent, rotary
+from runner.graph.ops import (
+    attention,
+    blocks,
+    cache,
+    linear,
+    normalization,
+    planes,
+    pooling,
+    quantized,
+    recurrent,
+    rotary,
+)
 from runner.graph.ops.panels import PANEL, InPairs, Packing
 from runner.graph.passes import (
     assertions,
@@ -163,6 +174,8 @@ def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) ->
         views.simplify(graph)
         requantization.fuse(graph)
         blocks.fuse_norms(graph)
+    if recipe.has("elementwise") and recipe.pads_first:
+        planes.fuse(graph)
     if recipe.has("elementwise"):
         elementwise.fuse(graph, on_cpu=recipe.tensor_cores == "never")
     return algorithms

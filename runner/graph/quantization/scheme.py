@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,13 +13,16 @@ from runner.graph import edit
 from runner.graph.edit import emit
 from runner.graph.evaluate import ancestors, evaluate
 from runner.graph.nodes import aten, operand, shape, value
-from runner.graph.ops import float8, integer, linear
+from runner.graph.ops import float8, int16, integer, linear
 from runner.graph.ops.codes import fake_quantize, qparams_for_range
 from runner.graph.passes import convolutions, precision, views
 from runner.graph.passes.decompose import Decomposed
 from runner.graph.passes.integer_layers import is_depthwise, layers_of, qparam_axes
 from runner.graph.quantization import between_layers
 from runner.graph.sizes import fixed
+
+# A photograph's channels have similar weights, so limiting their sums would cost a whole bit, and save little time.
+_FEWEST_LIMITED_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def calibrated(source: Decomposed, batches: Iterable[Sequence[Array]]) -> dict[s
     return {name: qparams for name, qparams in by_layer.items() if qparams.isfinite().all()}
 
 
-def marked(source: Decomposed, scheme: Scheme) -> Decomposed:
+def marked(source: Decomposed, scheme: Scheme, *, limits_pairs: bool = False) -> Decomposed:
     graph, weights = prepared(source).graph, dict(source.weights)
     # Layers with the same input and the same qparams share one fake-quantize node, and so can still be merged.
     shared: dict[tuple[Node, str], Node] = {}
@@ -94,7 +97,9 @@ def marked(source: Decomposed, scheme: Scheme) -> Decomposed:
         layer.update_arg(0, emit(aten.constant_pad_nd.default, x, sides) if sides else x)
         if not is_depthwise(layer):
             given_scales = scheme.weight_scales.get(name)
-            scales = emit(integer.weight_scales, weight) if given_scales is None else as_weight(given_scales, x)
+            is_limited = limits_pairs and fixed(shape(weight)[1]) >= _FEWEST_LIMITED_CHANNELS
+            choose = integer.limited_scales if is_limited else integer.weight_scales
+            scales = emit(choose, weight) if given_scales is None else as_weight(given_scales, x)
             layer.update_arg(1, emit(integer.fake_quantize_weight, weight, scales))
 
     layers = [layer for layer in layers_of(graph) if name_of(layer) not in scheme.float_layers]
@@ -112,11 +117,25 @@ def float8_layers_of(graph: Graph) -> list[Node]:
 
 
 def marked_for_float8(source: Decomposed) -> Decomposed:
+    return _marked_by_rows(source, float8_layers_of, float8.fake_quantize)
+
+
+def int16_layers_of(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.target is aten.linear.default and linear.is_supported(node)]
+
+
+def marked_for_int16(source: Decomposed) -> Decomposed:
+    return _marked_by_rows(source, int16_layers_of, int16.fake_quantize)
+
+
+def _marked_by_rows(
+    source: Decomposed, layers_in: Callable[[Graph], list[Node]], rounding: Callable[[torch.Tensor], torch.Tensor]
+) -> Decomposed:
     def mark(layer: Node) -> None:
         for position in (0, 1):
-            layer.update_arg(position, emit(float8.fake_quantize, operand(layer, position)))
+            layer.update_arg(position, emit(rounding, operand(layer, position)))
 
-    for layer in float8_layers_of(graph := prepared(source).graph):
+    for layer in layers_in(graph := prepared(source).graph):
         edit.replace(layer, mark)
     views.simplify(graph)
     return Decomposed(graph, source.weights)

@@ -51,10 +51,10 @@ class Workload:
 
     @property
     def float_dtype(self) -> str:
-        """Returns the dtype for an engine that has no 8-bit arithmetic."""
+        """Returns the dtype for an engine that has no quantized arithmetic."""
         if self.dtype == "float8":
             return name_of(getattr(self.original, "dtype", np.dtype("float32")))
-        return "float32" if self.dtype in ("int8", "int4") else self.dtype
+        return "float32" if self.dtype in ("int16", "int8", "int4") else self.dtype
 
     @property
     def calibration(self) -> list[list[Array]]:

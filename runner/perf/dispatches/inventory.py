@@ -33,7 +33,7 @@ _CATEGORIES = {
     "reduction": "reduction|scan|argmax|arg_compare",
     "sort": "sort|topk",
     "indexing": "gather|scatter",
-    "copy": "transpose|pack|encod|memcpy|copy|pad",
+    "copy": "transpose|interleave|pack|encod|memcpy|copy|pad",
     "elementwise": "elementwise|generic|broadcast|fill",
 }
 

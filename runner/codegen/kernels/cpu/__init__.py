@@ -10,8 +10,10 @@ from runner.codegen.kernels.cpu import (
     blocks,
     elementwise,
     gemm,
+    int16,
     integer,
     normalization,
+    planes,
     quantization,
     recurrent,
     reductions,
@@ -29,9 +31,11 @@ from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.elementwise import Elementwise
 from runner.graph.ops.fused import FusedOp
-from runner.graph.ops.integer import IntegerProduct
+from runner.graph.ops.int16 import Int16Linear, Int16Rows
+from runner.graph.ops.integer import IntegerProduct, LimitedIntegerProduct
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.normalization import LayerNorm, RmsNorm
+from runner.graph.ops.planes import InterleavePlanes
 from runner.graph.ops.pooling import MaxPool
 from runner.graph.ops.quantized import Dequantize, Quantize, QuantizedDepthwise, QuantizedMaxPool
 from runner.graph.ops.recurrent import Recurrence
@@ -50,8 +54,12 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     Depthwise: window.on_floats,
     Dequantize: quantization.dequantize,
     Elementwise: elementwise.elementwise,
+    Int16Linear: int16.gemm,
+    Int16Rows: int16.quantize,
     IntegerProduct: integer.gemm,
+    InterleavePlanes: planes.interleave,
     LayerNorm: normalization.layer_norm,
+    LimitedIntegerProduct: integer.gemm,
     Linear: gemm.linear,
     MaxPool: window.on_floats,
     Quantize: quantization.quantize,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from runner.codegen.kernels.cpu.microkernels import amx
 from runner.codegen.kernels.cpu.tiles import tiles_of
 from runner.codegen.kernels.emitter import Offset, ceil_div, unravel
 from runner.core import schedules
@@ -124,6 +125,17 @@ def choose_schedule(shape: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSch
     prefetch_distance = knobs("steps_ahead", _PREFETCH_DISTANCE * needs_prefetch, (0, _PREFETCH_DISTANCE))
     knobs.cost, mc_tiles = partial(_cost, shape, M, unit), ceil_div(ceil_div(M, mr), m_blocks)
     return GemmSchedule(mr, nr_vectors, kc, mc_tiles, bool(prefetches), prefetch_distance)
+
+
+def suits_amx(shape: GemmShape) -> bool:
+    """Tells whether K is made of whole tiles, and there may be enough rows to fill one."""
+    return shape.run_length % amx.SIDE == 0 and not (isinstance(shape.M, int) and shape.M < amx.SIDE)
+
+
+def schedule_for_amx(shape: GemmShape, knobs: Knobs) -> GemmSchedule:
+    most = max(amx.ROWS, 2 * _A_BLOCK_FLOATS // shape.K)  # Processors with AMX have 2 MiB of L2 cache.
+    rows = knobs("band_rows", min(most, 256), (n for n in (64, 128, 512) if n <= most))
+    return GemmSchedule(amx.ROWS, amx.VECTORS, shape.K, rows // amx.ROWS, False, 0)
 
 
 def _default_tile(shape: GemmShape, M: int, unit: VectorUnit) -> tuple[int, int]:

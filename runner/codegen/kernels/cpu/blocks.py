@@ -101,7 +101,7 @@ class _BlockGemm(Gemm[IntVector, IntVector]):
     results: Results
 
     def __init__(self, k: Kernel, op: BlockLinear, unit: VectorUnit) -> None:
-        microkernel = microkernels.INT8[unit.int8_dot](k, unit)
+        microkernel = microkernels.INT8[unit.integer_dot](k, unit)
         self.op, self.dot, self.block_words = op, for_microkernel(microkernel, op.bits), BLOCK * op.bits // 32
         shape = GemmShape.of_convolution(Window(op.M, (1, 1), (1, 1), (1, 1)), op.blocks * INPUT_WORDS, op.N)
         shape = replace(shape, run_length=op.blocks * self.block_words, row_length=op.blocks * INPUT_WORDS)

@@ -27,7 +27,8 @@ from typing import Any, Generic
 
 import torch
 
-from runner.codegen.kernels.cpu.blocking import GemmShape, choose_schedule
+from runner.codegen.kernels.cpu.blocking import GemmShape, choose_schedule, schedule_for_amx, suits_amx
+from runner.codegen.kernels.cpu.microkernels import amx
 from runner.codegen.kernels.cpu.microkernels.contract import FloatMicrokernel, Microkernel, Sums
 from runner.codegen.kernels.cpu.microkernels.dpbf16 import Dpbf16
 from runner.codegen.kernels.cpu.microkernels.fma import Fma
@@ -102,12 +103,16 @@ class Gemm(ABC, Generic[R, Sums]):
         tile: tuple[int, int] | None = None,
     ) -> None:
         k, self.microkernel, self.has_few_rows = microkernel.k, microkernel, has_few_rows
-        schedule = choose_schedule(shape, replace(microkernel.unit, tile=tile or microkernel.tile), k.knobs)
+        if uses_amx := microkernel.unit.has_amx and microkernel.on_tiles and not tile and suits_amx(shape):
+            schedule = schedule_for_amx(shape, k.knobs)
+        else:
+            schedule = choose_schedule(shape, replace(microkernel.unit, tile=tile or microkernel.tile), k.knobs)
         self.k, self.shape, self.schedule = k, shape, schedule
         self.group_size = panel_count(shape.N) * PANEL * shape.K
         self.a = microkernel.bind(shape.input_size)
         self.b = microkernel.bind(shape.groups * self.group_size)
         self.rows = Rows(k, shape.M, skips_padding=skips_padding)
+        self.amx = amx.Amx(microkernel, self.a, self.b) if uses_amx else None
 
         self.row_tiles = RowTiles(self.rows.count, schedule.mr)
         self.nr = schedule.nr_vectors * k.lanes
@@ -196,8 +201,12 @@ class Gemm(ABC, Generic[R, Sums]):
             bottom = self.first_row_tile + k.min(stop - tile * height, height)
 
             def column_tile(columns: int) -> None:
-                body = partial(self.register_tile, k_block, tile * self.nr, lane_counts(columns, k.lanes), upcoming)
-                self.row_tiles.each(k, top, bottom, body)
+                where = tile * self.nr, lane_counts(columns, k.lanes), upcoming
+                if not self.amx:
+                    self.row_tiles.each(k, top, bottom, partial(self.register_tile, k_block, *where))
+                    return
+                with k.loop(top, bottom) as row_tile:
+                    self.amx_tile(self.amx, *where, row_tile)
 
             is_whole = k.less(tile, whole_tiles) if edge and whole_tiles else not edge
             k.branch(is_whole, partial(column_tile, self.nr), partial(column_tile, edge))
@@ -244,6 +253,31 @@ class Gemm(ABC, Generic[R, Sums]):
                 self.b.prefetch(b_start + p * PANEL + ((step + lead) * PANEL + panel), is_near=True)
 
         self.store(k_block, places, self.sums(k_block, rows, vectors, prefetch))
+
+    def amx_tile(
+        self, unit: amx.Amx[R, Sums], column: Offset, counts: list[int], upcoming: Offset, tile: Offset
+    ) -> None:
+        """Computes one tile over all of K. The last overlaps the one before it, which keeps its rows evenly spaced."""
+        k, shape, last = self.k, self.shape, self.rows.count - 1
+        first = k.max(0, k.min(tile * amx.ROWS, self.rows.count - amx.ROWS))
+        unit.start([shape.row_start(self.group, self.rows[k.min(first + n, last)]) for n in range(amx.ROWS)])
+        steps = _largest_divisor(shape.run_length // amx.SIDE, amx.MAX_STEPS // amx.SIDE) * amx.SIDE
+        panels = [j * shape.K * PANEL for j in range(len(counts))]
+        with k.loop(0, shape.K, steps) as p:
+
+            def prefetch(step: Offset) -> None:
+                """Fetches a quarter of the next column tile's weights, so that four row tiles fetch them all."""
+                for panel, line in itertools.product(panels, range(0, amx.SIDE, 4)):
+                    self.b.prefetch(upcoming + (p + step + line + tile % 4) * PANEL + panel)
+
+            run, within = unravel(p, (shape.runs, shape.run_length))
+            weights = [self.weights_at(0, column) + p * PANEL + panel for panel in panels]
+            unit.accumulate(shape.run_start(run) + within, weights, steps, prefetch)
+        sums = unit.finish()
+        with k.loop(tile * amx.ROWS, k.min((tile + 1) * amx.ROWS, self.rows.count)) as number:
+            row, start = self.rows[number], self.group * shape.N + column
+            places = [(row, start + j * k.lanes, count) for j, count in enumerate(counts)]
+            self.store(None, places, [sums(number - first, j) for j in range(len(counts))])
 
     def sums(self, k_block: Offset | None, rows: Sequence[Offset], vectors: Vectors, prefetch: Prefetch) -> list[Any]:
         """Returns the sums of each of the rows with each of the vectors, over one K block, or with None over all."""

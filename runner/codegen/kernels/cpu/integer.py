@@ -8,12 +8,13 @@ from dataclasses import replace
 from runner.codegen.kernels.cpu import microkernels
 from runner.codegen.kernels.cpu.blocking import GemmShape
 from runner.codegen.kernels.cpu.gemm import Gemm, Place
+from runner.codegen.kernels.cpu.microkernels.pmadd import Pmaddubsw
 from runner.codegen.kernels.cpu.quantized import Codes, QuantizedResults
 from runner.codegen.kernels.emitter import Kernel, Offset, Vector, unravel
 from runner.codegen.kernels.integers import IntBuffer, IntVector
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.codes import QPARAM_WORDS, words_in
-from runner.graph.ops.integer import MAX_K, IntegerProduct
+from runner.graph.ops.integer import MAX_K, IntegerProduct, LimitedIntegerProduct
 
 
 def gemm(k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
@@ -26,7 +27,10 @@ class _IntegerGemm(Gemm[IntVector, IntVector]):
     max_serial_k = MAX_K
 
     def __init__(self, k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
-        super().__init__(microkernels.INT8[unit.int8_dot](k, unit), _shape_of(op))
+        is_limited = isinstance(op, LimitedIntegerProduct) and unit.integer_dot == "pmaddubsw"
+        microkernel = (Pmaddubsw if is_limited else microkernels.INT8[unit.integer_dot])(k, unit)
+        super().__init__(microkernel, _shape_of(op))
+        self.input_offset = microkernel.input_offset
         assert isinstance(self.a, IntBuffer) and self.k_blocks == 1
         self.op, self.source, self.factors = op, Codes(k, op.source, self.a), k.bind(2 * op.filters)
         self.results = QuantizedResults(k, op, self.source)
@@ -41,7 +45,7 @@ class _IntegerGemm(Gemm[IntVector, IntVector]):
         for (row, column, count), total in zip(places, acc, strict=True):
             image, _ = unravel(row, (window.batch, window.result[0] * window.result[1]))
             minus_sums = self.factors.load(self.op.filters + column, count)
-            centred = self.k.fma(self.source.zero_point(image), minus_sums, total.to_float())
+            centred = self.k.fma(self.source.zero_point(image) - self.input_offset, minus_sums, total.to_float())
             self.results.finish(row, column, centred * multiplier(image, column, count), count)
 
 

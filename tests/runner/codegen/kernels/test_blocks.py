@@ -12,12 +12,12 @@ from runner.builder import unit as units
 from runner.builder.unit_choice import unit_of
 from runner.core.options.table import Options
 from runner.core.recipes import fallback_order
-from runner.core.targets.cpu import CpuTarget
 from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
 from runner.graph.evaluate import evaluate, outputs_of
 from runner.graph.ops import blocks
 from runner.graph.quantization.weight_rounding import quantize
+from tests.runner.codegen.kernels.emulation import running
 from tests.runner.codegen.kernels.test_integer import BEST, OTHERS
 from tests.support import Lambda, assert_close, thorough
 
@@ -67,11 +67,9 @@ def few_rows(monkeypatch):
 @pytest.mark.parametrize("dtype", ["int4", "int8"])
 @pytest.mark.parametrize("target", [BEST, *thorough(*OTHERS)], ids=lambda target: target.name)
 def test_each_instruction_set_gives_the_simulations_answer(target, dtype):
-    if target.architecture != "aarch64" and (reason := target.why_not_here()):
-        pytest.skip(reason)
     model = layers()
     with (
-        mock.patch.object(CpuTarget, "vector_unit", target.vector_unit),
+        running(target),
         mock.patch.object(Options, "block_bits", int(dtype[3])),
     ):
         fast = runner.compile(model, inputs_for(model, 3), dynamic_shapes=ROWS, dtype="int4", verify=False, threads=2)

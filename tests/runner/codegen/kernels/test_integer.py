@@ -1,7 +1,5 @@
 """Compares the 8-bit kernels with the simulation, on single layers, where the two cannot drift apart."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn
@@ -9,14 +7,15 @@ from torch import nn
 import runner
 from runner.builder.unit_choice import unit_of
 from runner.core.options.table import Options
-from runner.core.targets.cpu import LEVELS, WITH_DOT_PRODUCTS, CpuTarget, host_level
+from runner.core.targets.cpu import LEVELS, WITH_DOT_PRODUCTS, host_level
 from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
 from tests.gpu.models import side_by_side
+from tests.runner.codegen.kernels.emulation import running
 from tests.support import Lambda, assert_close, thorough, with_statistics
 
 BEST = host_level("int8")
-OTHERS = [target for target in (*WITH_DOT_PRODUCTS, *LEVELS.values()) if target.name not in ("x86-64", BEST.name)]
+OTHERS = [target for target in (*WITH_DOT_PRODUCTS, *LEVELS.values()) if target.name not in ("cooperlake", BEST.name)]
 
 
 def layers():
@@ -31,6 +30,8 @@ def layers():
         (nn.Conv1d(4, 4, 3, padding=1), (2, 4, 5)),
         (nn.Sequential(nn.ZeroPad2d((2, 0, 0, 1)), nn.Conv2d(24, 60, 3, groups=3)), (2, 24, 4, 3)),
         (nn.Conv2d(8, 8, 1, groups=2), (1, 8, 2, 3)),
+        (nn.Linear(1088, 40), (45, 1088)),
+        (nn.Conv2d(64, 17, 3, padding=1), (2, 64, 2, 19)),
     )
 
 
@@ -42,16 +43,16 @@ def simulated(model, inputs, **settings):
 
 @pytest.mark.parametrize("target", [BEST, *thorough(*OTHERS)], ids=lambda target: target.name)
 def test_each_instruction_set_gives_the_simulations_answer_at_the_extremes_too(target):
-    """aarch64's kernels name no instruction of its own, and so run on any host."""
-    if target.architecture != "aarch64" and (reason := target.why_not_here()):
-        pytest.skip(reason)
     model, inputs = layers()
     nn.init.constant_(model.parts[2].weight, 1.0)
     inputs[3][:2] = torch.tensor([[9.0], [0.0]])
+    # With few distinct values, none lies so near the middle of two codes that a processor without FMA rounds it apart.
+    inputs[-2].copy_(inputs[-2][:3].repeat(15, 1) * 2.0 ** (torch.arange(45)[:, None] // 3 % 5))
     inputs[1][0, 3, 5], inputs[5][1, 2, 3, 4] = torch.inf, torch.nan
-    with mock.patch.object(CpuTarget, "vector_unit", target.vector_unit):
+    with running(target):
         compiled = runner.compile(model, inputs, dtype="int8", verify=False, threads=2)
-    for ours, theirs in zip(results := compiled(*inputs), simulated(model, inputs), strict=True):
+        expected = simulated(model, inputs)
+    for ours, theirs in zip(results := compiled(*inputs), expected, strict=True):
         assert_close(ours, theirs)
     assert results[1].isnan().any(2).nonzero().tolist() == [[0, 3]]
     assert results[4].isnan().flatten(1).all(1).tolist() == [False, True, False]

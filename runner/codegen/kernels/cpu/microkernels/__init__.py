@@ -4,10 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from runner.codegen.kernels.cpu.microkernels.contract import Int8Microkernel
-from runner.codegen.kernels.cpu.microkernels.pmaddwd import Pmaddwd
-from runner.codegen.kernels.cpu.microkernels.portable import Portable
-from runner.codegen.kernels.cpu.microkernels.vnni import Vnni
+from runner.codegen.kernels.cpu.microkernels.contract import IntegerMicrokernel
+from runner.codegen.kernels.cpu.microkernels.pmadd import Pmaddwd, PmaddwdOfBytes
+from runner.codegen.kernels.cpu.microkernels.portable import Portable, PortableInt16
+from runner.codegen.kernels.cpu.microkernels.sdot import Sdot
+from runner.codegen.kernels.cpu.microkernels.vnni import Vpdpbusd, Vpdpwssd
+from runner.core.targets.cpu import IntegerDot
 
-INT8: Mapping[str, type[Int8Microkernel]] = {"vnni": Vnni, "pmaddwd": Pmaddwd, "none": Portable}
-"""The keys are the values of `VectorUnit.int8_dot`."""
+INT8: Mapping[IntegerDot, type[IntegerMicrokernel]] = {
+    "vnni": Vpdpbusd,
+    "pmaddubsw": PmaddwdOfBytes,
+    "pmaddwd": PmaddwdOfBytes,
+    "sdot": Sdot,
+    "none": Portable,
+}
+"""These are exact for any codes. `Pmaddubsw` is faster, for weights that were rounded for it."""
+
+INT16: Mapping[IntegerDot, type[IntegerMicrokernel]] = {
+    "vnni": Vpdpwssd,
+    "pmaddubsw": Pmaddwd,
+    "pmaddwd": Pmaddwd,
+    "sdot": PortableInt16,
+    "none": PortableInt16,
+}

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from runner.codegen.kernels.cpu.microkernels.contract import Int8Microkernel
-from runner.codegen.kernels.emitter import Kernel
-from runner.codegen.kernels.integers import IntVector, intrinsic
+from runner.codegen.kernels.cpu.microkernels.contract import IntegerMicrokernel
+from runner.codegen.kernels.cpu.microkernels.pmadd import added_in_pairs, pmaddubsw
+from runner.codegen.kernels.cpu.microkernels.sdot import sdot
+from runner.codegen.kernels.integers import TOP_BITS, IntVector, intrinsic
 
 
 class BlockDot:
     """Uses any int8 microkernel, with the weights as its unsigned operand. Their offset is taken out at the start."""
 
-    def __init__(self, microkernel: Int8Microkernel, bits: int) -> None:
+    def __init__(self, microkernel: IntegerMicrokernel, bits: int) -> None:
         self.k, self.bits, self._microkernel = microkernel.k, bits, microkernel
         # The float32 totals need registers too, if there are enough for them.
         rows, vectors = microkernel.tile
@@ -22,7 +23,7 @@ class BlockDot:
 
     def weights(self, words: IntVector, half: int) -> IntVector:
         """Returns the operand for one word of the input. With 4 bits, `half` chooses the low or the high nibbles."""
-        return words ^ -0x7F7F7F80 if self.bits == 8 else (words >> 4 if half else words) & 0x0F0F0F0F
+        return words ^ TOP_BITS if self.bits == 8 else (words >> 4 if half else words) & 0x0F0F0F0F
 
     def multiply_add(self, x: IntVector, weights: IntVector, acc: IntVector) -> IntVector:
         return self._microkernel.multiply_add(weights, x, acc)
@@ -43,7 +44,7 @@ class Avx2Int8(BlockDot):
 
     def multiply_add(self, x: IntVector, weights: IntVector, acc: IntVector) -> IntVector:
         signed = intrinsic("x86.avx2.psign.b", x.view(8), weights, bits=8)
-        return self.k.pinned(acc + _add_pairs(self.k, _multiply_pairs(abs(weights), signed)))
+        return self.k.pinned(acc + added_in_pairs(pmaddubsw(abs(weights), signed)))
 
 
 class Avx2Int4(BlockDot):
@@ -53,20 +54,30 @@ class Avx2Int4(BlockDot):
         return sums.view(16) * IntVector.filled(self.k, -8, 16)
 
     def multiply_add(self, x: IntVector, weights: IntVector, acc: IntVector) -> IntVector:
-        return self.k.pinned(acc + _multiply_pairs(weights.view(8), x.view(8)))
+        return self.k.pinned(acc + pmaddubsw(weights, x))
 
     def finish(self, acc: IntVector) -> IntVector:
-        return _add_pairs(self.k, acc)
+        return added_in_pairs(acc)
 
 
-def for_microkernel(microkernel: Int8Microkernel, bits: int) -> BlockDot:
-    is_avx2 = (microkernel.unit.lanes, microkernel.unit.int8_dot) == (8, "pmaddwd")
-    return ((Avx2Int8 if bits == 8 else Avx2Int4) if is_avx2 else BlockDot)(microkernel, bits)
+class Signed(BlockDot):
+    """Uses `sdot`, which needs no offset. A nibble is moved to the top of its byte, which keeps its sign."""
+
+    def start(self, sums: IntVector) -> IntVector:
+        return IntVector.filled(self.k, 0)
+
+    def weights(self, words: IntVector, half: int) -> IntVector:
+        return words if self.bits == 8 else (words if half else words << 4) & -0x0F0F0F10 ^ TOP_BITS
+
+    def multiply_add(self, x: IntVector, weights: IntVector, acc: IntVector) -> IntVector:
+        return sdot(x, weights, acc)
+
+    def finish(self, acc: IntVector) -> IntVector:
+        return acc >> 8 - self.bits
 
 
-def _multiply_pairs(unsigned: IntVector, signed: IntVector) -> IntVector:
-    return intrinsic("x86.avx2.pmadd.ub.sw", unsigned, signed, bits=16)
-
-
-def _add_pairs(k: Kernel, halves: IntVector) -> IntVector:
-    return intrinsic("x86.avx2.pmadd.wd", halves, IntVector.filled(k, 1, 16))
+def for_microkernel(microkernel: IntegerMicrokernel, bits: int) -> BlockDot:
+    unit = microkernel.unit
+    if (unit.lanes, unit.integer_dot) == (8, "pmaddubsw"):
+        return (Avx2Int8 if bits == 8 else Avx2Int4)(microkernel, bits)
+    return (Signed if unit.integer_dot == "sdot" else BlockDot)(microkernel, bits)

@@ -1,6 +1,6 @@
 """Defines what the loop nests of the GEMM and of attention need from an instruction set.
 
-A loop nest counts K in lanes. A lane holds one float, or two bfloat16 values or four int8 codes that are adjacent along
+A loop nest counts K in lanes. A lane holds one float, or two 16-bit values or four int8 codes that are adjacent along
 K. One step broadcasts a lane of the input, loads a vector of the packed weights, and multiplies them into a vector of
 accumulators.
 """
@@ -28,6 +28,8 @@ class Matrix(Protocol[R]):
 
     def store(self, offset: Offset, vector: R, /) -> None: ...
 
+    def address(self, offset: Offset, /) -> Offset: ...
+
     def prefetch(self, offset: Offset, /, *, is_near: bool = False) -> None: ...
 
 
@@ -36,6 +38,8 @@ class Microkernel(ABC, Generic[R, Sums]):
 
     depth: ClassVar[int]
     """A lane holds this many elements."""
+    on_tiles: ClassVar[str | None] = None
+    """This instruction of AMX does the same for whole tiles."""
 
     def __init__(self, k: Kernel, unit: VectorUnit) -> None:
         self.k, self.unit = k, unit
@@ -81,10 +85,11 @@ class FloatMicrokernel(Microkernel[R, Vector]):
         """Makes a register from at most `depth` vectors' worth of neighbours along K. The other lanes are zero."""
 
 
-class Int8Microkernel(Microkernel[IntVector, IntVector]):
-    """Multiplies unsigned codes by signed ones, and adds each lane's four products to an int32 without saturating."""
+class IntegerMicrokernel(Microkernel[IntVector, IntVector]):
+    """Adds each lane's products to an int32. The weights are signed. The input is unsigned if it has 8 bits."""
 
-    depth = 4
+    input_offset: ClassVar[int] = 0
+    """The sums are those of the input's codes minus this."""
 
     def bind(self, lanes: Size) -> IntBuffer:
         return IntBuffer.bind(self.k, lanes)

@@ -11,7 +11,7 @@ from runner.graph.sizes import Size
 
 
 class Dpbf16(FloatMicrokernel[Pairs]):
-    depth = 2
+    depth, on_tiles = 2, "tdpbf16ps"
 
     def bind(self, lanes: Size) -> PairBuffer:
         return PairBuffer(self.k, *self.k.next_binding(lanes, "i32"), "i32")
