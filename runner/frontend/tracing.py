@@ -146,7 +146,8 @@ class Tracer(FlatModel):
         elif (changed := {*self.notes.changed, *_updated_statistics(exported)}) and not self.updates:
             self.updates = tuple(sorted(changed))
         elif known == len(self.found.examples):
-            shapes = [x.shape for x in [*example, *self.found.extra_inputs(keeps_small_sizes=True)]]
+            extra = self.found.extra_inputs(keeps_small_sizes=True)
+            shapes: list[Sequence[int]] = [*(x.shape for x in example), *(x.shape for x in extra)]
             if self._keeps_small_sizes or not self._is_exact or dimensions.admits(exported.graph, shapes):
                 return exported
             self._keeps_small_sizes = True

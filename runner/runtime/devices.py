@@ -27,6 +27,8 @@ UNKNOWN_WORK = 2**40
 _INLINE_WORK = 100_000
 # Each worker gets this many bytes for a kernel's scratch. IREE's default is the L2 cache's size, if it can detect that.
 _WORKER_MEMORY = 2**20
+# On the CPU, only results of over 64 MiB pass through the cache, so it keeps few.
+_SMALL_CACHE = "caching:*=*;*;4"
 _LARGE_CACHE = "caching:device_local=*;*;65536,host_local=*;*;1024"
 
 
@@ -137,12 +139,13 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 def _create(settings: DeviceSettings) -> Any:
     """Creates a device. IREE's flags are global and are read at this point, so they are set first and reset after."""
     undo = [_default_of(flag) for flag in settings.flags]
+    allocators = [_SMALL_CACHE if (name, settings.index) == ("caching", None) else name for name in settings.allocators]
     try:
         context = cuda.current(settings.index or 0) if settings.driver == "cuda" else contextlib.nullcontext()
         with cores.unbound(), context:
             iree.parse_flags(*runtime_flags(settings))
             driver = iree.create_hal_driver(settings.driver)
-            native = driver.create_device_by_uri(settings.uri, allocators=list(settings.allocators))
+            native = driver.create_device_by_uri(settings.uri, allocators=allocators)
     except (RuntimeError, ValueError) as error:
         if fault := device_error(str(error), settings.uri):
             raise fault from error

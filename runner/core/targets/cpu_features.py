@@ -59,7 +59,7 @@ def cpuinfo(field: str) -> str | None:
 @functools.cache
 def _may_use_amx() -> bool:
     """Asks for AMX. An old kernel or a sandbox refuses, although the processor has it."""
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, ASK_FOR_AMX)) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, ASK_FOR_AMX))
 
 
 @functools.cache

@@ -95,7 +95,7 @@ class ValueScope:
             if folded and all(value.is_plain_literal for value in folded):
                 return folded
         attributes = {item.name: self._decode(item, site) for item in node.attribute}
-        context = {"opset": self.opsets.get("", 0), "outputs": len(node.output), "site": site}
+        context: dict[str, Any] = {"opset": self.opsets.get("", 0), "outputs": len(node.output), "site": site}
         translation = functools.partial(op.call, attributes=attributes, **context)
         results = unsigned.call(translation, node, inputs, self.opsets.get(node.domain, 0))
         is_knowable = op.folds and all(value.is_knowable for value in given) and not _compares_floats(given, results)

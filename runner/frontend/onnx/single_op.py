@@ -57,7 +57,8 @@ def call(node: NodeProto, inputs: Sequence[OnnxValue | None], opsets: Mapping[st
 def _run(inputs: Sequence[Tensor], shape: Any, dtype: torch.dtype, model: str, mlir: str, position: int) -> Tensor:
     declared = (torch_dtype(item.type.tensor_type.elem_type) for item in _reference(model).model.graph.input)
     arrays = [to_numpy(x.to(own)) for x, own in zip(inputs, declared, strict=True)]
-    return to_torch(_results(model, arrays)[position]).to(dtype)
+    result: Tensor = to_torch(_results(model, arrays)[position])
+    return result.to(dtype)
 
 
 def _model_of(

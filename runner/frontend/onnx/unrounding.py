@@ -43,7 +43,7 @@ def _as_lstm(node: NodeProto) -> list[NodeProto]:
     def constant(*sizes: int) -> str:
         return add("Constant", value=helper.make_tensor("", TensorProto.INT64, [len(sizes)], sizes))
 
-    for position, scale, zero_point in ((1, *node.input[8:10]), (2, *node.input[10:12])):
+    for position, scale, zero_point in zip((1, 2), node.input[8::2], node.input[9::2], strict=True):
         codes = add("Cast", add("Transpose", node.input[position], perm=[0, 2, 1]), to=TensorProto.FLOAT)
         scales, zeros = (
             add("Reshape", x, constant(0, -1, 1)) for x in (scale, add("Cast", zero_point, to=TensorProto.FLOAT))

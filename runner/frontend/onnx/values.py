@@ -24,7 +24,7 @@ from runner.frontend.onnx.ratios import Ratio
 MAX_LITERAL = 64
 """A value with more elements than this is never kept as Python numbers."""
 
-FOUR_BIT = {torch.int4: (-8, 7), torch.uint4: (0, 15)}
+FOUR_BIT = {torch.int4: (-8, 7), torch.uint4: (0, 15)}  # type: ignore[attr-defined]
 """Each of these dtypes maps to its range. A value of such a dtype has a tensor of int8."""
 
 _MAX_SIZES = 16

@@ -75,4 +75,4 @@ def narrowed(weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
 
 def unpack(packed: torch.Tensor, N: int, depth: int = 1) -> torch.Tensor:
     groups, _, steps, _ = packed.shape
-    return packed.unflatten(3, (-1, depth)).transpose(2, 3).reshape(groups, -1, steps * depth)[:, :N]
+    return torch.unflatten(packed, 3, (-1, depth)).transpose(2, 3).reshape(groups, -1, steps * depth)[:, :N]

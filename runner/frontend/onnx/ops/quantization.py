@@ -20,7 +20,7 @@ from runner.frontend.onnx.ops.windows import conv
 from runner.frontend.onnx.values import FOUR_BIT, OnnxValue, carrier_of, torch_dtype
 from runner.graph.ops import markers
 
-_MIDDLE = {torch.uint8: 128, torch.int8: 0, torch.uint4: 0, torch.int4: 0}
+_MIDDLE = {torch.uint8: 128, torch.int8: 0, **dict.fromkeys(FOUR_BIT, 0)}
 """A weight's codes fit a signed byte once this is subtracted."""
 
 
@@ -71,7 +71,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     scales = broadcast(scale.tensor, x.tensor, axis, block_size)
-    result = centred(x.tensor, zero_point and zero_point.tensor, axis, block_size).to(scale.dtype) * scales
+    result = centred(x.tensor, _optional(zero_point), axis, block_size).to(scale.dtype) * scales
     if output_dtype and torch_dtype(output_dtype) != scale.dtype:
         return result.to(torch_dtype(output_dtype))
     if block_size or scale.dtype != torch.float32 or x.dtype not in _MIDDLE or len(scale.shape) > 1:
@@ -83,7 +83,7 @@ def dequantize(
         return result
     is_undone = isinstance(x, _Codes) and _are_same(x.scale, scale) and _are_same(x.zero_point, zero_point)
     source = x.source if isinstance(x, _Codes) and is_undone and x.source.dtype == torch.float32 else result
-    return markers.activation(result, source, torch.stack([scales, offsets.reshape(()) + 128 - _MIDDLE[x.dtype]]))
+    return markers.mark_activation(result, source, torch.stack([scales, offsets.reshape(()) + 128 - _MIDDLE[x.dtype]]))
 
 
 @op("MatMulInteger")
@@ -110,7 +110,7 @@ def matmul_of_codes(
     bias: Tensor | None = None,
 ) -> Tensor:
     if b.numbers is None:
-        sums = matmul_integer(a.tensor, b.tensor, a_zp and a_zp.tensor, b_zp and b_zp.tensor).float()
+        sums = matmul_integer(a.tensor, b.tensor, _optional(a_zp), _optional(b_zp)).float()
         result = sums * (broadcast(a_scale.tensor, a.tensor, -2).float() * b_scale.tensor.float())
         return result if bias is None else result + bias
     x, weight = dequantize(a, a_scale, a_zp, axis=-2).float(), dequantize(b, b_scale, b_zp, axis=-1).float()
@@ -129,7 +129,7 @@ def scaled_matmul_integer(
 ) -> Tensor:
     if len(b.shape) == 2 and b_scale.shape in ((), (1,), b.shape[1:]):
         return matmul_of_codes(a, b, a_scale, b_scale, a_zp, b_zp, bias)
-    sums = matmul_integer(a.tensor, b.tensor, a_zp and a_zp.tensor, b_zp and b_zp.tensor).float()
+    sums = matmul_integer(a.tensor, b.tensor, _optional(a_zp), _optional(b_zp)).float()
     return sums * (a_scale.tensor * b_scale.tensor) + (0 if bias is None else bias)
 
 
@@ -145,7 +145,7 @@ def scaled_conv_integer(
 ) -> Tensor:
     if weight.numbers is not None and weight_scale.shape in ((), (1,)):
         return conv(dequantize(x, x_scale, x_zp), dequantize(weight, weight_scale, weight_zp, axis=0), **geometry)
-    sums = conv_integer(x.tensor, weight.tensor, x_zp and x_zp.tensor, weight_zp and weight_zp.tensor, **geometry)
+    sums = conv_integer(x.tensor, weight.tensor, _optional(x_zp), _optional(weight_zp), **geometry)
     return sums.float() * (x_scale.tensor * weight_scale.tensor)
 
 
@@ -198,6 +198,10 @@ def centred(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int = 0
     return x.int() if zero_point is None else x.int() - broadcast(zero_point.int(), x, axis, block_size)
 
 
+def _optional(value: OnnxValue | None) -> Tensor | None:
+    return value.tensor if value else None
+
+
 def _saturated(codes: Tensor, dtype: torch.dtype) -> Tensor:
     low, high = FOUR_BIT.get(dtype) or (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return codes.clamp(low, high).int().to(carrier_of(dtype))
@@ -212,9 +216,9 @@ def _as_weight(weight: Tensor, codes: OnnxValue, scale: OnnxValue, zero_point: O
     others = tuple(n for n in range(len(codes.shape)) if n != axis)
     low, high = (extreme(codes.numbers, others).astype(int) - zeros.astype(int) for extreme in (np.min, np.max))
     if low.min() >= -128 and high.max() <= 127:
-        return markers.weight(weight, scale.tensor, None, axis)
+        return markers.mark_weight(weight, scale.tensor, None, axis)
     offsets = middle - zero_point.tensor.float() if zero_point else torch.full((), float(middle))
-    return markers.weight(weight, scale.tensor, offsets, axis)
+    return markers.mark_weight(weight, scale.tensor, offsets, axis)
 
 
 def _are_same(a: OnnxValue | None, b: OnnxValue | None) -> bool:

@@ -107,7 +107,7 @@ def quantized_embed(ids: Tensor, segment_ids: Tensor | None, *inputs: OnnxValue 
     tables: Any = [
         x and dequantize(x, scale, zp) for x, scale, zp in zip(given[:5], given[6:11], given[11:], strict=True)
     ]
-    return embed(ids, segment_ids, *tables, given[5] and given[5].tensor, **settings)
+    return embed(ids, segment_ids, *tables, mask=given[5] and given[5].tensor, **settings)  # type: ignore[misc]
 
 
 @op("com.microsoft.MatMulNBits", folds=False)
