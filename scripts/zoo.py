@@ -27,6 +27,7 @@ from zoo_models import MODELS
 import runner
 from runner.api.models import compile_or_load
 from runner.core.targets import cpu
+from runner.errors import AssumptionError
 from runner.frontend.arguments import Arguments
 from runner.parser import options_from_keywords
 from runner.perf.bench import peers, timer
@@ -49,18 +50,17 @@ def build(name: str) -> Row:
     built = compile_or_load(str(model.fetch()), Arguments(tuple(calls[0])), options_from_keywords({"dynamic": True}))
     assert built.job
     row: Row = {"recipe": built.model.recipe.name, "build_s": built.job.build_s, "errors": []}
-    reference, names = built.job.capture()[0].reference, [spec.name for spec in built.model.signature.outputs]
+    names = [spec.name for spec in built.model.signature.outputs]
     for own in calls:
         inputs = [*own, *built.model.first_state.values()]
-        ours = built.model
-        if not ours.accepts(tuple(array.shape for array in inputs)):  # A call would build this variant by itself.
-            other = compile_or_load(str(model.fetch()), Arguments(tuple(own)), built.options)
-            assert other.job
-            ours, reference, row["variants"] = other.model, other.job.capture()[0].reference, True
+        try:
+            outputs = built.model.run(inputs)
+        except AssumptionError:  # A user's call would build this variant by itself.
+            built = compile_or_load(str(model.fetch()), Arguments(tuple(own)), built.options)
+            outputs = built.model.run(inputs)
+        reference = built.job and built.job.capture()[0].reference
         assert reference
-        checks = [
-            check for check, _ in Comparator(reference, EXAMPLE, inputs, None, None).compare(names, ours.run(inputs))
-        ]
+        checks = [check for check, _ in Comparator(reference, EXAMPLE, inputs, None, None).compare(names, outputs)]
         if failed := [check for check in checks if not check.passed]:
             raise runner.RunnerError(f"`{failed[0].output}` is wrong for {[array.shape for array in own]}")
         row["errors"].append(max(check.relative_error or 0 for check in checks))
@@ -158,8 +158,7 @@ def main() -> int:
         return 0
     with ThreadPoolExecutor(args.jobs) as pool:
         rows = dict(zip(args.models, pool.map(functools.partial(in_child, "build"), args.models), strict=True))
-    for name, row in rows.items():
-        row |= {} if "failure" in row else in_child("time", name)
+    rows = {name: row if "failure" in row else row | in_child("time", name) for name, row in rows.items()}
     head = ["model", "build, s", "error", "ms", *(f"over {peer}" for peer in _PEERS)]
     print(f"{cpu.host_name()}\n{table([head, *(cells(*item) for item in rows.items())])}")
     print(*(missed := misses(rows)), sep="\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import pydoc_data.topics
 import subprocess
@@ -61,7 +62,9 @@ def _exported(repository: str, class_name: str, part: str, example: Callable[[],
             import torch
             import transformers
 
-            model = getattr(transformers, class_name).from_pretrained(repository, attn_implementation="eager").eval()
+            settings = _without_timm(repository) if class_name.startswith("Detr") else {}
+            kind = getattr(transformers, class_name)
+            model = kind.from_pretrained(repository, attn_implementation="eager", **settings).eval()
             model = model.get_submodule(part)
             path.parent.mkdir(parents=True, exist_ok=True)
             dynamic = {"x": {axis: f"x_{axis}" for axis in axes}}
@@ -72,6 +75,25 @@ def _exported(repository: str, class_name: str, part: str, example: Callable[[],
         return path
 
     return fetch
+
+
+def _without_timm(repository: str) -> dict[str, Any]:
+    """Returns the settings that load DETR's weights into transformers' own ResNet-50, so that timm is not needed."""
+    import transformers
+
+    renames = {
+        r"model\.conv1\.": "model.embedder.embedder.convolution.",
+        r"model\.bn1\.": "model.embedder.embedder.normalization.",
+    }
+    for stage, (n, (old, new)) in itertools.product(
+        range(4), enumerate([("conv", "convolution"), ("bn", "normalization")])
+    ):
+        before, after = rf"model\.layer{stage + 1}\.(\d)\.", rf"model.encoder.stages.{stage}.layers.\1."
+        renames |= {rf"{before}{old}{layer + 1}\.": f"{after}layer.{layer}.{new}." for layer in range(3)}
+        renames[rf"{before}downsample\.{n}\."] = f"{after}shortcut.{new}."
+    config = transformers.DetrConfig.from_pretrained(repository)
+    config.backbone_config = transformers.ResNetConfig(out_features=["stage4"])
+    return {"config": config, "key_mapping": renames}
 
 
 def _images(name: str, batch: int, height: int, width: int, *, channels: int = 3) -> Array:

@@ -32,6 +32,8 @@ _SAME_FUNCTION = 0.01
 _LEAST_ALLOWANCE, _ALLOWANCE_PER_OP = 0.25, 0.003
 # The larger case may cost at most this many times the example, since a device may be far slower than estimated.
 _MOST_GROWTH = 100
+# A case takes this many times longer if runs in float64, with random rounding, must decide it.
+_COST_OF_FLOAT64 = 30
 
 
 class Verifier:
@@ -85,6 +87,8 @@ class Verifier:
             others = []
             with contextlib.suppress(UnknownAnswerError):
                 others = self._random(signature)
+                if self._reference.is_foreign and any(map(self._needs_float64, others)):
+                    self._allowance /= _COST_OF_FLOAT64
                 others += self._at_other_sizes(signature) if signature.sizes.dimensions else []
                 others += self._structured(signature)
             self._comparators = [self.example, *others]
@@ -106,6 +110,13 @@ class Verifier:
             warn("The original model rejects the second set of inputs drawn for it, so only the example is verified.")
             return []
 
+    def _needs_float64(self, comparator: Comparator) -> bool:
+        """Tells whether even PyTorch's run of the graph differs from the original by more than the usual tolerance."""
+        with contextlib.suppress(RuntimeError, IndexError):
+            outputs = self._reference.rounded(comparator.inputs) if self._reference.rounded else comparator.expected
+            return not all(compare("", *pair).passed for pair in zip(outputs, comparator.expected, strict=True))
+        return False
+
     def _structured(self, signature: Signature) -> Iterator[Comparator]:
         """Yields the cases with extreme or nearly constant values, as far as there is time for them.
 
@@ -123,7 +134,8 @@ class Verifier:
     def _at_other_sizes(self, signature: Signature) -> list[Comparator]:
         given, comparators = self._example_sizes(signature), []
         taken, rejection = [given], "no other sizes meet its conditions"
-        for wanted in (sizes.smaller(given), sizes.larger(given)):
+        is_costly = len(given) > 1 and self._seconds_at(signature, sizes.larger(given)) > self._allowance
+        for wanted in (sizes.smaller(given), *(sizes.each_larger(given) if is_costly else [sizes.larger(given)])):
             for attempt in range(_ATTEMPTS):
                 if (values := sizes.near(signature.sizes, given, wanted, attempt)) is None or values in taken:
                     continue
@@ -153,8 +165,12 @@ class Verifier:
         given, most = taken[0], min(self._allowance, _MOST_GROWTH * seconds(self.example.inputs))
         for values in filter(None, (sizes.near(signature.sizes, given, wanted) for wanted in sizes.much_larger(given))):
             is_further = any(size > max(other[name] for other in taken) for name, size in values.items())
-            if is_further and seconds([np.broadcast_to(0, spec.shape_at(values)) for spec in signature.inputs]) <= most:
+            if is_further and self._seconds_at(signature, values) <= most:
                 yield values
+
+    def _seconds_at(self, signature: Signature, values: Mapping[str, int]) -> float:
+        seconds = self._reference.seconds
+        return seconds([np.broadcast_to(0, spec.shape_at(values)) for spec in signature.inputs]) if seconds else 0
 
     def _find_ties(self, signature: Signature) -> dict[str, str]:
         """Finds the dimensions that the original needs equal, though no traced op says so.

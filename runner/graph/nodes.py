@@ -51,7 +51,7 @@ def is_constant(node: Node) -> bool:
 
 
 def mark_constancy(node: Node) -> None:
-    has_dynamic_size = bool(formulas_in((node.args, node.kwargs)))
+    has_dynamic_size = bool(formulas_in((node.target, node.args, node.kwargs)))
     node.meta["constant"] = not has_dynamic_size and all(is_constant(source) for source in node.all_input_nodes)
 
 

@@ -24,6 +24,7 @@ _BIAS = 32 * _ULP
 # A rounded value is scaled by 1 plus this, which is far too little to matter. The mark tells later ops that the value
 # is inexact, and keeps an op that only moves the value from rounding it again.
 _MARK = 2.0**-45
+_MOST_DRAWN = 65521  # A prime is no multiple of a row's length.
 
 _DISCONTINUOUS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.floor_divide, aten.remainder, aten.fmod}
 _COMPARISONS = {aten.lt, aten.le, aten.gt, aten.ge}
@@ -74,11 +75,13 @@ class RandomRounding:
 
     def _rounded(self, x: Tensor) -> Tensor:
         is_new = (x - x.float()).abs() > 2 * _MARK * x.abs()
-        moved = (x * (1 + _ULP * self._noise(x))).float().double() * (1 + _MARK)
+        moved = torch.addcmul(x, x, self._noise(x), value=_ULP).float().double().mul_(1 + _MARK)
         return torch.where(is_new, moved, x)
 
     def _noise(self, x: Tensor) -> Tensor:
-        return torch.empty(x.shape, dtype=x.dtype).uniform_(-1, 1, generator=self._generator)
+        """Returns numbers from -1 to 1. Drawing them takes longer than most ops, so a large tensor repeats them."""
+        drawn = torch.empty(min(x.numel(), _MOST_DRAWN), dtype=x.dtype).uniform_(-1, 1, generator=self._generator)
+        return drawn.repeat(x.numel() // _MOST_DRAWN + 1)[: x.numel()].view(x.shape)
 
 
 def _is_float(item: object) -> bool:

@@ -18,6 +18,7 @@ from runner.errors import AssumptionError, UsageError
 Size: TypeAlias = int | str
 """A size is a number, a dimension's name, or a formula of dimensions in Python's notation."""
 
+_FURTHEST_PADDING = 512
 _OPERATORS: Mapping[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -102,9 +103,19 @@ class Sizes:
                 given = " and ".join(origins[name] for name in sorted(names_in(condition)))
                 raise AssumptionError(
                     f"The model was compiled for sizes with {condition}, and {given}.\n"
-                    "Pad the inputs, or compile it again with an example of these sizes."
+                    f"Pad the inputs{self._next_allowed(condition, values)}, or compile it again with an example of "
+                    "these sizes."
                 )
         return values
+
+    def _next_allowed(self, broken: str, values: Mapping[str, int]) -> str:
+        """Names the next size that meets every condition on a dimension, if the broken one concerns only that."""
+        for name in names_in(broken) if len(names_in(broken)) == 1 else ():
+            own = [condition for condition in self.conditions if names_in(condition) == {name}]
+            for size in range(values[name], values[name] + _FURTHEST_PADDING):
+                if all(evaluate(condition, {name: size}) for condition in own):
+                    return f" until `{name}` is {size}"
+        return ""
 
     def allow(self, values: Mapping[str, int]) -> bool:
         is_in_bounds = all(dimension.allows(values[dimension.name]) for dimension in self.dimensions)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.functions import FloorDiv
 
 from runner.graph.nodes import aten
 
@@ -134,7 +135,7 @@ def convolved(
     sizes = []
     for size, taps, step, margin, spacing in zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True):
         torch._check((room := size + 2 * margin - spacing * (taps - 1) - 1) >= 0, lambda: "the window does not fit")
-        sizes.append((room + step) // step)  # With no term outside the quotient, products of sizes stay short.
+        sizes.append(_quotient(room + step, step))  # With no term outside the quotient, products of sizes stay short.
     result: Tensor = _convolve(x, weight, bias, stride, padding, dilation, groups, [x.shape[0], len(weight), *sizes])
     return result
 
@@ -159,6 +160,16 @@ def expand(graph: Graph) -> None:
         elif node.target in _IN_ATEN:
             node.target, arguments = _IN_ATEN[node.target]
             node.args = tuple(arguments(*node.args))
+
+
+def _quotient(size: Any, divisor: int) -> Any:
+    """Divides a size, and joins that with a division inside it. Chains of strides would nest ever deeper otherwise."""
+    if isinstance(size, torch.SymInt) and divisor > 1:
+        added, inner = size.node.expr.as_coeff_Add()
+        if isinstance(inner, FloorDiv) and inner.args[1].is_Integer and inner.args[1] > 0:
+            joined = FloorDiv(inner.args[0] + added * inner.args[1], inner.args[1] * divisor)
+            return size.node.shape_env.create_symintnode(joined, hint=(size // divisor).node.hint)
+    return size // divisor
 
 
 def _is(size: Any, other: Any) -> bool:

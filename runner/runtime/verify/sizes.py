@@ -27,6 +27,12 @@ def larger(example: Mapping[str, int]) -> Values:
     return {name: size + max(size // 4, 3) for name, size in example.items()}
 
 
+def each_larger(example: Mapping[str, int]) -> Iterator[Values]:
+    """Yields sizes at which one dimension is larger and the others are small, for a model that is slow to verify."""
+    small = {name: max(2, size // 4) for name, size in example.items()}
+    return (small | {name: size} for name, size in larger(example).items())
+
+
 def much_larger(example: Mapping[str, int]) -> Iterator[Values]:
     longest = max(example, key=example.__getitem__)
     for factor, minimum, is_alone in _GROWTHS:

@@ -14,7 +14,7 @@ from runner.core.schedules import Knobs, Setting
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.panels import PANEL
 from runner.graph.ops.window import Window
-from runner.graph.sizes import Size, least
+from runner.graph.sizes import Size, formulas_in, least
 
 # Rows this many floats apart all fall in one set of the L1 cache, so a tall tile of them evicts itself.
 _L1_PERIOD = 1024
@@ -52,6 +52,8 @@ class GemmShape:
     """If true, the weights are stored in 16 bits and multiplied in 32."""
     holds_sums: bool = False
     """If true, the result is float32, so that the sums over a K block can wait in its memory for the next block."""
+    has_many_rows: bool = False
+    """If true, M is a number of pixels, which is usually large."""
     row_length: int = 0
     """If a row of A is longer than K, as where it has scales or wider codes than the weights, this is its length."""
 
@@ -88,6 +90,7 @@ class GemmShape:
             row_stride=channels + gap if window.image == (1, 1) else window.stride[1] * channels,
             row_start=row_start,
             run_start=run_start,
+            has_many_rows=bool(formulas_in(window.result)) or least(window.pixels) >= _ASSUMED_M,
         )
 
 

@@ -114,7 +114,7 @@ class Gemm(ABC, Generic[R, Sums]):
         self.rows = Rows(k, shape.M, skips_padding=skips_padding)
         self.amx = amx.Amx(microkernel, self.a, self.b) if uses_amx else None
 
-        self.row_tiles = RowTiles(self.rows.count, schedule.mr)
+        self.row_tiles = RowTiles(self.rows.count, schedule.mr, shape.has_many_rows)
         self.nr = schedule.nr_vectors * k.lanes
         # K is walked in contiguous chunks. Both a K block and a run are a whole number of them.
         self.chunk = _largest_divisor(shape.run_length, schedule.kc)

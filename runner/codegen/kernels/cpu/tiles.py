@@ -84,9 +84,15 @@ class RowTiles:
 
     rows: Offset
     mr: int
+    are_many: bool = False
+    """If true, a dynamic number of rows is so large that the shorter tiles are not worth compiling."""
 
     def each(self, k: Kernel, first: Offset, stop: Offset, body: Callable[[Offset, list[Offset]], None]) -> None:
         """Runs body(tile, rows) for the tiles from `first` up to `stop`. The last row may be repeated in its tile."""
+        if not isinstance(self.rows, int) and self.are_many:
+            with k.loop(first, stop) as tile:
+                body(tile, [k.min(row, self.rows - 1) for row in _run_of(tile * self.mr, self.mr)])
+            return
         if not isinstance(self.rows, int):
             self._each_dynamic(k, first, stop, body)
             return
