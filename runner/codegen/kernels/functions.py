@@ -48,6 +48,10 @@ def maximum(a: Vector, b: Vector) -> Vector:
     return a.kernel.vector_op(f"arith.maximumf {a}, {b}")
 
 
+def minimum(a: Vector, b: Vector) -> Vector:
+    return a.kernel.vector_op(f"arith.minimumf {a}, {b}")
+
+
 def sqrt(x: Vector) -> Vector:
     return x.kernel.vector_op(f"math.sqrt {x}")
 

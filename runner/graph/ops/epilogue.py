@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 RESULT = "result"
 
+_SHORT = 5
+_POLYNOMIALS = ("erf", "tanh", "sigmoid", "gelu", "gelu_tanh")
+
 TORCH_FUNCTIONS: Mapping[str, Callable[..., torch.Tensor]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
@@ -68,6 +71,10 @@ class Epilogue:
     def last(self) -> str:
         """Returns the name of the value that the epilogue computes so far."""
         return f"step{len(self.steps) - 1}" if self.steps else RESULT
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.steps) > _SHORT or any(step.function in _POLYNOMIALS for step in self.steps)
 
     def with_step(self, function: str, *arguments: str | float) -> Epilogue:
         return Epilogue(self.operands, (*self.steps, EpilogueStep(function, arguments)))

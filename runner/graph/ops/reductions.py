@@ -1,4 +1,4 @@
-"""Defines long sums, softmaxes and GEMMs of two computed matrices, which the CPU's kernels add up in blocks."""
+"""Defines long reductions, softmaxes and GEMMs of two computed matrices. The CPU's kernels add up in blocks."""
 
 from __future__ import annotations
 
@@ -45,6 +45,18 @@ class RunningSum(Sum):
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
         return operands[0].cumsum(1)
+
+
+@dataclass(frozen=True)
+class Maximum(Sum):
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        return operands[0].amax(1)
+
+
+@dataclass(frozen=True)
+class Minimum(Sum):
+    def reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        return operands[0].amin(1)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from runner.graph.edit import emit, permute, prune, replace, reshape, with_rank
-from runner.graph.nodes import arguments, aten, is_constant, is_tensor, numel, shape, value
+from runner.graph.nodes import arguments, aten, is_constant, is_tensor, numel, operand, shape, value
 from runner.graph.views import VIEW_OPS, dense_source, view_sources
 
 
@@ -39,7 +39,7 @@ def _is_permuted(node: Node) -> bool:
         return False
     views = [view for _, view in view_sources(node)[1:]]
     is_written_so = node.target is aten.permute.default and node.args[1] == [0, rank - 1, *range(1, rank - 1)]
-    return is_written_so or any(
+    return (is_written_so and not _is_permuted(operand(node))) or any(
         not view.is_whole_buffer and view.permute(_to_last(rank)).is_whole_buffer for view in views
     )
 

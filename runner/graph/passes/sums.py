@@ -30,6 +30,13 @@ from runner.graph.sizes import product
 
 # A block at each level has at most this many terms. A dynamic length goes through all levels, and the rest is serial.
 _BLOCKS = (SHORT, SHORT, 4 * SHORT)
+_REDUCTIONS: dict[Any, type[reductions.Sum]] = {
+    aten.sum.default: reductions.Sum,
+    aten.sum.dim_IntList: reductions.Sum,
+    aten.cumsum.default: reductions.RunningSum,
+    aten.amax.default: reductions.Maximum,
+    aten.amin.default: reductions.Minimum,
+}
 
 
 def split(graph: Graph, method: Literal["blocks", "float64", "kernels"]) -> None:
@@ -44,7 +51,7 @@ def split(graph: Graph, method: Literal["blocks", "float64", "kernels"]) -> None
         decompose_with(graph, AS_SUMS)
         if method == "kernels":
             layout.sink_permutes(graph)
-            edit.apply(graph, {*rules, aten.mm.default, aten.bmm.default}, _as_kernel)
+            edit.apply(graph, {*_REDUCTIONS, aten.mm.default, aten.bmm.default}, _as_kernel)
         decompose_with(graph, {aten.mm.default: _split_k, aten.bmm.default: _split_k})
         decompose_with(graph, {op: partial(rule, has_float64) for op, rule in rules.items()})
 
@@ -70,7 +77,7 @@ def _as_kernel(node: Node) -> Node | None:
         axes = axes_of(value(x), [named["dim"]] if is_scan else named.get("dim"))
         if is_short(value(x), axes) or (not is_scan and _is_broadcast(x)):
             return None
-        result = reductions.along(reductions.RunningSum if is_scan else reductions.Sum, x, axes)
+        result = reductions.along(_REDUCTIONS[node.target], x, axes)
     return edit.reshape(result, shape(node))
 
 

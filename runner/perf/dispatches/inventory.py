@@ -30,7 +30,7 @@ _CATEGORIES = {
     "normalization": "norm",
     "softmax": "softmax",
     "pooling": "pool",
-    "reduction": "reduction|scan|argmax|arg_compare",
+    "reduction": "reduction|^(sum|maximum|minimum)|scan|argmax|arg_compare",
     "sort": "sort|topk",
     "indexing": "gather|scatter",
     "copy": "transpose|interleave|pack|encod|memcpy|copy|pad",

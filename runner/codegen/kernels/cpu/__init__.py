@@ -39,7 +39,7 @@ from runner.graph.ops.planes import InterleavePlanes
 from runner.graph.ops.pooling import MaxPool
 from runner.graph.ops.quantized import Dequantize, Quantize, QuantizedDepthwise, QuantizedMaxPool
 from runner.graph.ops.recurrent import Recurrence
-from runner.graph.ops.reductions import BatchedProduct, RunningSum, Softmax, Sum
+from runner.graph.ops.reductions import BatchedProduct, Maximum, Minimum, RunningSum, Softmax, Sum
 from runner.graph.ops.rotary import Rotary
 from runner.graph.ops.tokens import ValidRows
 from runner.graph.ops.winograd import WinogradInput, WinogradOutput
@@ -62,6 +62,8 @@ GENERATORS: Mapping[type[FusedOp], Callable[[Kernel, Any, VectorUnit], None]] = 
     LimitedIntegerProduct: integer.gemm,
     Linear: gemm.linear,
     MaxPool: window.on_floats,
+    Maximum: reductions.extreme,
+    Minimum: reductions.extreme,
     Quantize: quantization.quantize,
     QuantizeBlocks: blocks.quantize,
     QuantizedDepthwise: window.on_codes,

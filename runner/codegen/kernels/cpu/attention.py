@@ -34,6 +34,7 @@ from runner.graph.views import View
 
 _KEY_BLOCK = 240
 _UNROLL = 4
+_LINE = 16
 _MAX_PACKED_FEATURES = 128
 # With AVX-512, a tile of three or four vectors makes fewer loads than one of two, and takes this share of its time.
 _WIDE_TILE_COST = 0.89
@@ -161,7 +162,7 @@ class _AttentionTask(Generic[R]):
         def visit(start: Offset, length: Offset) -> list[Vector]:
             maxima, totals = running[:vectors], running[vectors:]
             visible = k.min(length, self.first + self.queries + self.op.past - start) if self.op.causal else length
-            new_maxima = self.score(key, mask, start, length, visible, maxima)
+            new_maxima = self.score(key, value, mask, start, length, visible, maxima)
             decays = [exp(old - new) for old, new in zip(maxima, new_maxima, strict=True)]
             added = self.weigh(visible, new_maxima)
             self.accumulate(value, start, visible, decays)
@@ -181,12 +182,22 @@ class _AttentionTask(Generic[R]):
             self.store_row(self.out, feature, [softmax.normalized(self.op, total, weight) for total, weight in pairs])
 
     def score(
-        self, key: Buffer, mask: Buffer | None, start: Offset, length: Offset, visible: Offset, maxima: list[Vector]
+        self,
+        key: Buffer,
+        value: Buffer,
+        mask: Buffer | None,
+        start: Offset,
+        length: Offset,
+        visible: Offset,
+        maxima: list[Vector],
     ) -> list[Vector]:
         """Stores the scores of a block's visible keys, and returns the running maxima updated with them."""
         k, keys = self.k, self.block_of_keys(key, start, visible)
 
         def tile(_: Offset, rows: list[Offset]) -> None:
+            for row in rows:
+                self.prefetch(key, self.op.key, start + row + len(rows))
+                self.prefetch(value, self.op.value, start + row)
             acc = self.multiply(keys, rows, self.q, self.features // self.depth)
             highest = self.load_row(self.maxima, 0)
             for row in rows:
@@ -202,6 +213,12 @@ class _AttentionTask(Generic[R]):
         else:
             RowTiles(visible, self.mr).each(k, 0, ceil_div(visible, self.mr), tile)
         return self.load_row(self.maxima, 0)
+
+    def prefetch(self, buffer: Buffer, view: View, position: Offset) -> None:
+        """Prefetches one position of this head. Positions lie too far apart for the processor to foresee them."""
+        features = min(fixed(view.shape[3]), _MAX_PACKED_FEATURES) if view.strides[3] == 1 else 0
+        for feature in range(0, features, _LINE):
+            buffer.prefetch(self.start(view) + position * view.strides[2] + feature)
 
     def weigh(self, visible: Offset, maxima: list[Vector]) -> list[Vector]:
         """Replaces the scores by their weights, packed for the microkernel, and returns the sums of those."""

@@ -122,7 +122,8 @@ def choose_schedule(shape: GemmShape, unit: VectorUnit, knobs: Knobs) -> GemmSch
         # With weights this small, short M blocks let inputs and results pass through memory in order.
         default_mc = min(default_mc, _SHORT_M_BLOCK_TILES * default[0])
     m_blocks = ceil_div(M, knobs("band_rows", default_mc, (min(M, n) for n in (48, 256))))
-    prefetches = knobs("fetches_results", int(shape.groups * M * shape.N > _RESULTS_IN_CACHE), (0, 1))
+    may_be_large = shape.groups * M * shape.N > _RESULTS_IN_CACHE or not isinstance(shape.M, int)
+    prefetches = knobs("fetches_results", int(may_be_large), (0, 1))
     # Skylake's own prefetcher does not keep up with four lines of weights a step. With two, prefetching is a loss.
     needs_prefetch = default[0] < M and default[1] * unit.lanes >= 4 * PANEL and not shape.widens_weights
     prefetch_distance = knobs("steps_ahead", _PREFETCH_DISTANCE * needs_prefetch, (0, _PREFETCH_DISTANCE))

@@ -105,7 +105,7 @@ class _BlockGemm(Gemm[IntVector, IntVector]):
         self.op, self.dot, self.block_words = op, for_microkernel(microkernel, op.bits), BLOCK * op.bits // 32
         shape = GemmShape.of_convolution(Window(op.M, (1, 1), (1, 1), (1, 1)), op.blocks * INPUT_WORDS, op.N)
         shape = replace(shape, run_length=op.blocks * self.block_words, row_length=op.blocks * INPUT_WORDS)
-        super().__init__(microkernel, shape, has_few_rows=op.has_few_rows, tile=self.dot.tile)
+        super().__init__(microkernel, shape, op.epilogue, has_few_rows=op.has_few_rows, tile=self.dot.tile)
         self.scales: Buffer = k.bind(panel_count(op.N) * PANEL * op.blocks, "bf16")
         self.results = Results(k, op)
 

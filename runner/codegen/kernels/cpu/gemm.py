@@ -40,6 +40,7 @@ from runner.codegen.kernels.results import Results
 from runner.codegen.kernels.summation import summing_loop
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.convolution import Convolution
+from runner.graph.ops.epilogue import Epilogue
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.panels import PANEL, InPairs, panel_count
 from runner.graph.ops.window import Window
@@ -51,6 +52,7 @@ _MULTIPLY_ADDS_PER_TASK = 200_000
 # With few rows, reading a weight takes about as long as this many multiply-adds.
 _COST_OF_A_READ = 32
 _STREAM_LEAD = 16
+_MOST_PREFETCHED = 128
 
 Place = tuple[Offset, Offset, int]
 """A vector of results has a row, a first column, and a number of lanes that exist."""
@@ -97,6 +99,7 @@ class Gemm(ABC, Generic[R, Sums]):
         self,
         microkernel: Microkernel[R, Sums],
         shape: GemmShape,
+        epilogue: Epilogue,
         *,
         skips_padding: bool = False,
         has_few_rows: bool = False,
@@ -116,6 +119,9 @@ class Gemm(ABC, Generic[R, Sums]):
 
         self.row_tiles = RowTiles(self.rows.count, schedule.mr, shape.has_many_rows)
         self.nr = schedule.nr_vectors * k.lanes
+        # A long epilogue takes the sums from memory, a row at a time. If it were unrolled for the whole tile, LLVM
+        # would make room for its constants by spilling accumulators in the innermost loop.
+        self.spilled = k.scratch(schedule.mr * self.nr) if epilogue.is_long and not uses_amx else None
         # K is walked in contiguous chunks. Both a K block and a run are a whole number of them.
         self.chunk = _largest_divisor(shape.run_length, schedule.kc)
         if self.chunk * 4 < min(shape.run_length, schedule.kc):
@@ -239,6 +245,8 @@ class Gemm(ABC, Generic[R, Sums]):
         vectors_per_panel = max(1, PANEL // k.lanes)
         for at_row, at_column, _ in places[::vectors_per_panel] if self.schedule.prefetches_results else ():
             self.results.prefetch(at_row, at_column)
+        for number in numbers if shape.groups > 1 and self.schedule.prefetches_results else ():
+            self.prefetch_row(number + len(numbers))
         vectors = [(column, j * k.lanes) for j in range(len(counts))]
         panels = [lane // PANEL * shape.K * PANEL for _, lane in vectors[::vectors_per_panel]]
         pace, fastest = self.pace, self.fastest_pace
@@ -252,7 +260,22 @@ class Gemm(ABC, Generic[R, Sums]):
             for step, panel in itertools.product(range(count), panels if lead else ()):
                 self.b.prefetch(b_start + p * PANEL + ((step + lead) * PANEL + panel), is_near=True)
 
-        self.store(k_block, places, self.sums(k_block, rows, vectors, prefetch))
+        acc = self.sums(k_block, rows, vectors, prefetch)
+        if not self.spilled:
+            self.store(k_block, places, acc)
+            return
+        spilled = self.spilled
+        for n, total in enumerate(acc):
+            spilled.store(n * k.lanes, k.bitcast(total, k.vector(0.0)))
+        with k.loop(0, k.min(len(rows), self.rows.count - numbers[0])) as i:
+            row, starts = self.rows[numbers[0] + i], [(i * len(counts) + j) * k.lanes for j in range(len(counts))]
+            totals = [k.bitcast(spilled.load(start), acc[0]) for start in starts]
+            self.store(k_block, [(row, *at_columns) for at_columns in columns], totals)
+
+    def prefetch_row(self, number: Offset) -> None:
+        """Prefetches one group's part of a row of A. Such parts are too short and far apart for the processor to."""
+        for lane in range(0, min(self.shape.run_length, _MOST_PREFETCHED), PANEL):
+            self.a.prefetch(self.shape.row_start(self.group, number) + lane)
 
     def amx_tile(
         self, unit: amx.Amx[R, Sums], column: Offset, counts: list[int], upcoming: Offset, tile: Offset
@@ -312,7 +335,7 @@ class _FloatGemm(Gemm[Any, Vector]):
 
     def __init__(self, microkernel: FloatMicrokernel[Any], shape: GemmShape, op: Linear | Convolution) -> None:
         skips_padding, has_few_rows = (op.skips_padding, op.has_few_rows) if isinstance(op, Linear) else (False, False)
-        super().__init__(microkernel, shape, skips_padding=skips_padding, has_few_rows=has_few_rows)
+        super().__init__(microkernel, shape, op.epilogue, skips_padding=skips_padding, has_few_rows=has_few_rows)
         self.results = Results(self.k, op)
         # Operands in bfloat16 are far less accurate than any sum of them.
         self.max_serial_k = _MAX_SERIAL_K if microkernel.depth == 1 else shape.K

@@ -66,7 +66,7 @@ class _Int16Gemm(Gemm[IntVector, IntVector]):
     def __init__(self, k: Kernel, op: Int16Linear, unit: VectorUnit) -> None:
         self.max_serial_k = words = words_in(op.K)
         shape = GemmShape.of_convolution(Window(op.M, (1, 1), (1, 1), (1, 1)), words + 1, op.N)
-        super().__init__(microkernels.INT16[unit.integer_dot](k, unit), replace(shape, run_length=words))
+        super().__init__(microkernels.INT16[unit.integer_dot](k, unit), replace(shape, run_length=words), op.epilogue)
         self.results = Results(k, op)
 
     def store(self, k_block: Offset | None, places: list[Place], acc: list[IntVector]) -> None:

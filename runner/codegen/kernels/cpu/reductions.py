@@ -1,4 +1,4 @@
-"""Generates sums, cumulative sums, softmaxes and batched GEMMs whose length may be dynamic or very large."""
+"""Generates sums, extremes, cumulative sums, softmaxes and batched GEMMs whose length may be dynamic or very large."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from operator import add
 
 from runner.codegen.kernels.cpu.tiles import RowTiles, add_outer_product, lane_counts, share
 from runner.codegen.kernels.emitter import Kernel, Offset, Vector, ceil_div, unravel
-from runner.codegen.kernels.functions import at_least, exp
+from runner.codegen.kernels.functions import at_least, exp, maximum, minimum
 from runner.codegen.kernels.summation import summing_loop
 from runner.core.targets.cpu import VectorUnit
-from runner.graph.ops.reductions import BatchedProduct, RunningSum, Softmax, Sum
+from runner.graph.ops.reductions import BatchedProduct, Maximum, Minimum, RunningSum, Softmax, Sum
 from runner.graph.sizes import Size, product
 
 # This many vectors are summed independently, to hide the latency of an addition.
@@ -35,6 +35,33 @@ def reduce_sum(k: Kernel, op: Sum, unit: VectorUnit) -> None:
         with summing_loop(k, 0, op.length, 1, acc) as n:
             start = (number * op.length + n) * op.inner
             acc[:] = map(add, acc, [x.load(start + column, count) for column, count in places])
+        for (column, count), own in zip(places, acc, strict=True):
+            result.store(number * op.inner + column, own, count)
+
+    _each_line(k, op, row, columns)
+
+
+def extreme(k: Kernel, op: Maximum | Minimum, unit: VectorUnit) -> None:
+    x, result = k.bind(op.outer * op.length * op.inner), k.bind(op.size)
+    identity, combine = (-math.inf, maximum) if isinstance(op, Maximum) else (math.inf, minimum)
+
+    def row(number: Offset) -> None:
+        acc = [k.vector(identity)] * _CHAINS
+
+        def take(chain: int, at: Offset, count: Offset) -> None:
+            values = x.load(number * op.length + at, count)
+            acc[chain] = combine(
+                acc[chain], values if count == k.lanes else k.where(k.first_lanes(count), values, identity)
+            )
+
+        _each_vector(k, op.length, take, acc)
+        result.store(number, k.fold_lanes(reduce(combine, acc), combine), 1)
+
+    def columns(number: Offset, places: Places) -> None:
+        acc = [k.vector(identity)] * len(places)
+        with k.loop(0, op.length, carry=acc) as n:
+            start = (number * op.length + n) * op.inner
+            acc[:] = map(combine, acc, [x.load(start + column, count) for column, count in places])
         for (column, count), own in zip(places, acc, strict=True):
             result.store(number * op.inner + column, own, count)
 
@@ -78,10 +105,10 @@ def softmax(k: Kernel, op: Softmax, unit: VectorUnit) -> None:
             maxima[chain] = at_least(maxima[chain], scores(at, count))
 
         _each_vector(k, op.length, update_maximum, maxima)
-        maximum = k.fold_lanes(reduce(at_least, maxima), at_least)
+        largest = k.fold_lanes(reduce(at_least, maxima), at_least)
 
         def weights(at: Offset, count: Offset) -> Vector:
-            own = exp(scores(at, count) - maximum)
+            own = exp(scores(at, count) - largest)
             if not op.is_logarithm:
                 result.store(start + at, own, count)
             return own
@@ -90,7 +117,7 @@ def softmax(k: Kernel, op: Softmax, unit: VectorUnit) -> None:
         scale = k.vector_op(f"math.log {weight}") if op.is_logarithm else 1.0 / weight
 
         def finish(_: int, at: Offset, count: Offset) -> None:
-            own = scores(at, count) - maximum - scale if op.is_logarithm else result.load(start + at, count) * scale
+            own = scores(at, count) - largest - scale if op.is_logarithm else result.load(start + at, count) * scale
             result.store(start + at, own, count)
 
         _each_vector(k, op.length, finish, [])

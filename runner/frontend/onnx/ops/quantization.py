@@ -29,6 +29,8 @@ class _Codes(OnnxValue):
     """Holds a quantized tensor together with what it was quantized from."""
 
     source: Tensor
+    steps: Tensor
+    """These are the codes as floats, before they saturate. Dequantizing them needs no tensor of integers."""
     scale: OnnxValue
     zero_point: OnnxValue | None
 
@@ -47,8 +49,8 @@ def quantize(
 ) -> OnnxValue:
     dtype = zero_point.dtype if zero_point else torch_dtype(output_dtype) if output_dtype else torch.uint8
     steps = (x / broadcast(scale.tensor, x, axis, block_size)).round().float()
-    codes = _saturated(steps + broadcast(zero_point.tensor, x, axis, block_size).int() if zero_point else steps, dtype)
-    return _Codes(dtype, traced=codes, source=x, scale=scale, zero_point=zero_point)
+    steps = steps + broadcast(zero_point.tensor, x, axis, block_size).int() if zero_point else steps
+    return _Codes(dtype, traced=_saturated(steps, dtype), source=x, steps=steps, scale=scale, zero_point=zero_point)
 
 
 @op("DynamicQuantizeLinear", folds=False)
@@ -71,7 +73,11 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     scales = broadcast(scale.tensor, x.tensor, axis, block_size)
-    result = centred(x.tensor, _optional(zero_point), axis, block_size).to(scale.dtype) * scales
+    if isinstance(x, _Codes) and x.dtype.itemsize < 4:
+        zeros = broadcast(zero_point.tensor, x.steps, axis, block_size).int() if zero_point else 0
+        result = (x.steps.clamp(*_range_of(x.dtype)) - zeros).to(scale.dtype) * scales
+    else:
+        result = centred(x.tensor, _optional(zero_point), axis, block_size).to(scale.dtype) * scales
     if output_dtype and torch_dtype(output_dtype) != scale.dtype:
         return result.to(torch_dtype(output_dtype))
     if block_size or scale.dtype != torch.float32 or x.dtype not in _MIDDLE or len(scale.shape) > 1:
@@ -203,8 +209,11 @@ def _optional(value: OnnxValue | None) -> Tensor | None:
 
 
 def _saturated(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    low, high = FOUR_BIT.get(dtype) or (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return codes.clamp(low, high).int().to(carrier_of(dtype))
+    return codes.clamp(*_range_of(dtype)).int().to(carrier_of(dtype))
+
+
+def _range_of(dtype: torch.dtype) -> tuple[int, int]:
+    return FOUR_BIT.get(dtype) or (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _as_weight(weight: Tensor, codes: OnnxValue, scale: OnnxValue, zero_point: OnnxValue | None, axis: int) -> Tensor:
@@ -222,6 +231,8 @@ def _as_weight(weight: Tensor, codes: OnnxValue, scale: OnnxValue, zero_point: O
 
 
 def _are_same(a: OnnxValue | None, b: OnnxValue | None) -> bool:
-    if a is b or not a or not b or a.numbers is None or b.numbers is None:
+    if not a or not b:
         return a is b
+    if a.numbers is None or b.numbers is None:
+        return a.traced is not None and a.traced is b.traced
     return np.array_equal(a.numbers, b.numbers)
