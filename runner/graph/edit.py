@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map_only
 
-from runner.graph.host import ON_HOST
+from runner.graph.host import ON_HOST, small_sizes
 from runner.graph.nodes import ASSERTION, Shape, aten, mark_constancy, shape, value
 from runner.graph.sizes import SYMBOLIC, Size, as_symbolic, size_of
 
@@ -39,8 +39,8 @@ def emit_beside(neighbour: Node, target: Callable[..., Any], *args: Any, **kwarg
     key = target, repr(map_arg((args, kwargs), _type_of)), len(mode.shape_env.replacements)
     if key not in results:
         # PyTorch's guards on the result's strides must not restrict the model's sizes. Without the Python dispatcher,
-        # some ops would replace dynamic sizes by the example's.
-        with mode, mode.shape_env.suppress_guards(), enable_python_dispatcher():
+        # some ops would replace dynamic sizes by the example's, and so would a broadcast where the example's is 1.
+        with mode, mode.shape_env.suppress_guards(), enable_python_dispatcher(), small_sizes(True):
             results[key] = _result_of(target, *map_arg(as_symbolic((args, kwargs)), lambda source: source.meta["val"]))
     node.meta["val"] = results[key]
     mark_constancy(node)

@@ -93,12 +93,7 @@ class _EpilogueBuilder:
             return None if isinstance(argument, Formula) else float(argument)
         if argument in self.names:
             return self.names[argument]
-        # Dynamic sizes may not show that they merge into the rows, but a bias needs no proof of that.
-        is_bias = shape(argument)[-1:] == shape(user)[-1:] == (numel(argument),) == self.matrix[1:]
-        own, wanted = (
-            ((numel(argument),), self.matrix) if is_bias or numel(argument) == 1 else map(shape, (argument, user))
-        )
-        view = View.dense(own).broadcast(wanted).reshape(self.matrix)
+        view = View.dense(shape(argument)).broadcast(shape(user)).reshape(self.matrix)
         if not is_float32(argument) or view is None or view.strides[1] not in (0, 1):
             return None
         self.epilogue, name = self.epilogue.with_operand(Operand(view.extent, view.strides[0], view.strides[1] == 1))

@@ -39,7 +39,9 @@ def _is_permuted(node: Node) -> bool:
         return False
     views = [view for _, view in view_sources(node)[1:]]
     is_written_so = node.target is aten.permute.default and node.args[1] == [0, rank - 1, *range(1, rank - 1)]
-    return (is_written_so and not _is_permuted(operand(node))) or any(
+    if is_written_so and rank == 3 and _is_permuted(operand(node)):
+        return False  # This permute undoes the other, as where a transformer follows a convolution.
+    return is_written_so or any(
         not view.is_whole_buffer and view.permute(_to_last(rank)).is_whole_buffer for view in views
     )
 

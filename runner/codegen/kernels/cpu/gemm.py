@@ -224,7 +224,9 @@ class Gemm(ABC, Generic[R, Sums]):
         """
         if isinstance(self.rows.count, int):
             return (pace := ceil_div(PANEL, self.schedule.mc_tiles)), pace
-        return self.k.min(_FASTEST_DYNAMIC_PACE, (row_tiles + (PANEL - 1)) // row_tiles), _FASTEST_DYNAMIC_PACE
+        # Every tile issues the instructions for the fastest pace. With four panels, that many would slow it by a tenth.
+        fastest = _FASTEST_DYNAMIC_PACE // (2 if self.nr >= 4 * PANEL and not self.has_few_rows else 1)
+        return self.k.min(fastest, (row_tiles + (PANEL - 1)) // row_tiles), fastest
 
     def weights_at(self, k_block: Offset, column: Offset, lane: int = 0) -> Offset:
         """Returns the offset of a K block's first weight for a tile that starts at `column`, `lane` columns into it."""
