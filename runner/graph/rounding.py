@@ -24,7 +24,7 @@ _BIAS = 32 * _ULP
 # A rounded value is scaled by 1 plus this, which is far too little to matter. The mark tells later ops that the value
 # is inexact, and keeps an op that only moves the value from rounding it again.
 _MARK = 2.0**-45
-_MOST_DRAWN = 65521  # A prime is no multiple of a row's length.
+_PIECE = 32749  # A prime is no multiple of a row's length.
 
 _DISCONTINUOUS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.floor_divide, aten.remainder, aten.fmod}
 _COMPARISONS = {aten.lt, aten.le, aten.gt, aten.ge}
@@ -74,14 +74,17 @@ class RandomRounding:
         return values, order[indices]
 
     def _rounded(self, x: Tensor) -> Tensor:
-        is_new = (x - x.float()).abs() > 2 * _MARK * x.abs()
-        moved = torch.addcmul(x, x, self._noise(x), value=_ULP).float().double().mul_(1 + _MARK)
-        return torch.where(is_new, moved, x)
+        """Rounds a tensor in pieces that stay in the cache, and that all use the same noise."""
+        flat, result = x.reshape(-1), x.new_empty(x.shape)
+        noise = self._noise(flat[:_PIECE])
+        for piece, own in zip(flat.split(_PIECE), result.view(-1).split(_PIECE), strict=True):
+            is_new = (piece - piece.float()).abs_() > 2 * _MARK * piece.abs()
+            moved = torch.addcmul(piece, piece, noise[: len(piece)], value=_ULP).float().double().mul_(1 + _MARK)
+            own.copy_(torch.where(is_new, moved, piece))
+        return result
 
     def _noise(self, x: Tensor) -> Tensor:
-        """Returns numbers from -1 to 1. Drawing them takes longer than most ops, so a large tensor repeats them."""
-        drawn = torch.empty(min(x.numel(), _MOST_DRAWN), dtype=x.dtype).uniform_(-1, 1, generator=self._generator)
-        return drawn.repeat(x.numel() // _MOST_DRAWN + 1)[: x.numel()].view(x.shape)
+        return torch.empty(x.shape, dtype=x.dtype).uniform_(-1, 1, generator=self._generator)
 
 
 def _is_float(item: object) -> bool:

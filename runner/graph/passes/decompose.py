@@ -19,7 +19,7 @@ from runner.core.interface.host_code import HostCode
 from runner.core.interface.signature import Signature
 from runner.errors import UsageError
 from runner.graph import edit, host
-from runner.graph.dimensions import may_have_small_sizes, require_matching_lengths, symbols_in
+from runner.graph.dimensions import fix_ones, may_have_small_sizes, require_matching_lengths, symbols_in
 from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
 from runner.graph.nodes import ASSERTION, mark_constancy, value
 from runner.graph.ops import cache, opaque
@@ -104,6 +104,8 @@ class Decomposed:
 
 def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[str] = ()) -> Decomposed:
     """Decomposes the program, or raises if it cannot be compiled. `also` names more ops to decompose."""
+    # PyTorch would trace its own check of the inputs' sizes, in which each `min` or `max` becomes a new condition.
+    exported._guards_code = []
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -124,6 +126,7 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
     refusals.check(exported, is_training=is_training)
     weights = weights_of(exported)
     graph = edit.copy(exported.graph)
+    fix_ones(graph)
     edit.inline_sizes(graph)
     for node in graph.nodes:
         if node.op == "get_attr":
