@@ -27,6 +27,7 @@ from runner.frontend.padding import ZeroedPadding
 from runner.frontend.selecting import SelectingOnHost
 from runner.graph import dimensions, host, nodes
 from runner.graph.passes import refusals
+from runner.graph.passes.decompositions import recurrent
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,8 @@ class Tracer(FlatModel):
         vars(get_proxy_mode())["tracer"]._record_forward_stack_traces_only = False
         self.axes.constrain(tensors)
         notes, versions = self.notes, [tensor._version for tensor in tensors]
-        with state.watching(self.model) as notes.assigned:
+        layers = recurrent.WhileTracing() if self.axes.axes and not self._is_translation else contextlib.nullcontext()
+        with state.watching(self.model) as notes.assigned, layers:
             call = self.bind(tensors)
             result = _selecting_on_host(self.found, call) if self.takes_over_calls else call()
             notes.result, leaves = flatten_result(result, notes.constructors)

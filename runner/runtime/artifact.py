@@ -104,6 +104,14 @@ class Artifact:
     def path(self, name: str) -> Path:
         return self.entry.paths[name]
 
+    def require_function(self, name: str) -> None:
+        """Raises if a tool wants the whole model as one function, and it is split into stages."""
+        if name == ENTRY_POINT and self.description.signature.host_code:
+            raise UsageError(
+                "A model whose sizes or control flow depend on its data runs in stages, which cannot be tuned, dumped "
+                "or replayed in a profile window.\nUse tankrun profile."
+            )
+
     def example(self) -> list[Array]:
         """Reads the inputs that the model was built with."""
         return list(tensorfile.load(self.path(INPUTS)).values())

@@ -76,6 +76,7 @@ def category_of(name: str) -> str:
 
 
 def take(artifact: Artifact, shapes: Shapes, timeout_s: float, entry: str = ENTRY_POINT) -> DispatchInventory:
+    artifact.require_function(entry)
     listing = TraceableMlir.of_text(artifact.path(MLIR).read_text("utf-8"))
     flags = [*iree_compile.with_absolute_paths(artifact.description.compiler_flags), "--compile-to=flow"]
     flags += ["--mlir-print-debuginfo", "--mlir-print-op-generic"]

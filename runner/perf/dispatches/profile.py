@@ -12,11 +12,9 @@ from runner.core.options.table import Options
 from runner.frontend.batches import batch_size_of
 from runner.perf.bench import engines, generation, machine, timer
 from runner.perf.bench.results import Timing
-from runner.perf.dispatches import inventory, peaks, ranking
+from runner.perf.dispatches import function_calls, peaks, ranking
 from runner.perf.dispatches.events import CallEvents
-from runner.perf.dispatches.replay import recorder
 from runner.perf.dispatches.results import Profile
-from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Verification
 
@@ -30,27 +28,28 @@ def run(
     name: str, model: LoadedModel, inputs: Sequence[Array], verification: Verification, options: Options
 ) -> Profile:
     """For a model that generates, this profiles the last call of a generation that has `inputs` as its prompt."""
-    function, arrays, described = ENTRY_POINT, inputs, model.signature.describe(inputs)
     if model.signature.functions:
         function, arrays, call = generation.last_call(model, inputs, options)
         own = model.signature.functions[function]
         described = tuple(f"{function} {text}" for text in own.describe(arrays)[: len(own.own_inputs)])
+        functions = [function_calls.FunctionCall(function, arrays)]
     else:
-        call = engines.public_call(model, inputs)
+        call, described = engines.public_call(model, inputs), model.signature.describe(inputs)
+        functions = function_calls.made_by(model, inputs)
     artifact, settings = model.artifact, model.settings
     plan = timer.TimingPlan.of(options, _BUDGET_S)
     iterations = timer.warm_up({"": call}, plan)
     with spans.step("Listing the dispatches"):
-        kernels = inventory.take(artifact, [array.shape for array in arrays], options.compile_timeout, function).kernels
+        kernels = function_calls.kernels_of(model, functions, options.compile_timeout)
     with spans.step("Measuring the device's peaks"):
         limits = peaks.measure(settings, artifact.description.gemm_dtype)
 
     count, warmup = min(_ROUNDS, iterations), min(plan.warmup, 2)
     rounds, calls = timer.Rounds(), list[CallEvents]()
-    with spans.step("Replaying the call under a profiler"), recorder(artifact, arrays, settings, function) as replayer:
+    with spans.step("Replaying the call under a profiler"), function_calls.recording(model, functions) as record:
         for size in timer.round_sizes(iterations, count):
             rounds.append([*itertools.chain(*timer.time_interleaved({"": call}, timer.TimingPlan(warmup, size))[""])])
-            calls += replayer.record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
+            calls += record(min(size, math.ceil(_MAX_CALLS / count)), warmup)
 
     timing = Timing.of(rounds)
     result = ranking.breakdown(kernels, calls, timing.median_ms, limits)

@@ -90,6 +90,7 @@ class Replay:
 def recorder(
     artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings, function: str = ENTRY_POINT
 ) -> Iterator[CuptiRecorder | Replay]:
+    artifact.require_function(function)
     if settings.driver == "cuda":
         yield CuptiRecorder(artifact, inputs, settings, function)
     else:

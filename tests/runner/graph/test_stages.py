@@ -41,6 +41,15 @@ def test_a_selection_may_have_any_size_and_its_bundle_needs_no_torch():
     assert python(code) == "(2, 4) False"
 
 
+def test_a_profile_covers_every_stage_and_tuning_is_refused():
+    model, x = detector(), with_positive_rows(3)
+    profile = runner.profile(model, x, num_iterations=1, num_warmup_iterations=0)
+    assert sum(row.calls for row in profile.dispatches if row.name.startswith("linear")) >= 2
+    assert {row.name.partition("_")[0] for row in profile.dispatches if row.author == "iree"} == {"stage0", "stage1"}
+    with pytest.raises(runner.RunnerError, match="runs in stages"):
+        runner.tune(model, x, budget=1)
+
+
 def test_each_way_of_selecting():
     def written(x):
         y = x.clone()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph
+from torch.overrides import TorchFunctionMode
 
 from runner.graph.nodes import aten
 from runner.graph.ops import recurrent
@@ -48,11 +49,21 @@ def _layers(
     return x.transpose(0, 1) if batch_first else x, *torch.cat(finals, 1)
 
 
+class WhileTracing(TorchFunctionMode):
+    """Rewrites the layers as the model calls them. To find their results' shapes, PyTorch would fix their length."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        cell = next((cell for cell in _OPS if func is _FUNCTIONS[cell]), None)
+        is_unpacked = cell and not kwargs and isinstance(args[3], bool)
+        return _layers(cell, *args) if cell and is_unpacked else func(*args, **(kwargs or {}))
+
+
 def is_recurrent(graph: Graph) -> bool:
     return any(node.target in (recurrent.RECURRENCE, *_OPS.values()) for node in graph.nodes)
 
 
 _OPS = {"lstm": aten.lstm.input, "gru": aten.gru.input, "tanh": aten.rnn_tanh.input, "relu": aten.rnn_relu.input}
+_FUNCTIONS = {"lstm": torch.lstm, "gru": torch.gru, "tanh": torch.rnn_tanh, "relu": torch.rnn_relu}
 for _cell, _op in _OPS.items():
     replaces(_op)(partial(_layers, _cell))
 replaces(recurrent.RECURRENCE, table=FALLBACKS)(recurrent.stepwise)

@@ -1,0 +1,109 @@
+"""Holds a small reduction of each fault that a published ONNX file has shown."""
+
+import numpy as np
+import pytest
+import torch
+
+import runner
+from runner.errors import UsageError
+from tests.runner.frontend.onnx.graphs import assert_as_onnx_runtime, normal, saved
+from tests.support import Lambda, python, rewritten
+
+
+def check(path, example, *others):
+    """Builds for the example, and compares every call with ONNX Runtime."""
+    compiled = runner.compile(path, example, dynamic=True, bisect_timeout=0)
+    assert (compiled.recipe.name, compiled.verification.verified) == ("fused", True)
+    for inputs in (example, *others):
+        assert_as_onnx_runtime(compiled(*inputs), path, *inputs)
+    return compiled
+
+
+def test_one_build_holds_for_sizes_computed_through_windows_resizing_and_an_empty_past(compiles):
+    text = """g (float[b, n] wave, float[b, m, 2] past, float[1, 2, length] x) => (float[] s, float[] c, float[] r)
+    <int64 hop = {5}, int64 window = {20}, int64[1] last = {2}, float[3] scales = {1, 1, 1.5}> {
+        signal = Unsqueeze(wave, last)   s = STFT(signal, hop, "", window)
+        row = ReduceMean <axes = [2], keepdims = 0> (s)   c = Concat <axis = 1> (past, row)
+        p = MaxPool <kernel_shape = [2], strides = [2], ceil_mode = 1> (x)
+        r = Resize <mode = "linear"> (p, "", scales)
+    }"""
+    example = normal(1, 400) / 20, normal(1, 0, 2), normal(1, 2, 16)
+    check(saved(text), example, (normal(3, 57) / 20, normal(3, 4, 2), normal(1, 2, 21)))
+    assert len(compiles) == 1
+
+
+def test_a_refusal_names_the_next_size_that_the_model_takes():
+    text = """g (float[1, 1, n] x) => (float[] y) <float[3] scales = {1, 1, 4}> {
+        half = Conv <strides = [2], pads = [1, 1]> (x, w)   quarter = Conv <strides = [2], pads = [1, 1]> (half, w)
+        up = Resize(quarter, "", scales)   y = Add(x, up)
+    }"""
+    compiled = check(saved(text, w=normal(1, 1, 3)), (normal(1, 1, 16),), (normal(1, 1, 28),))
+    assert any("(3 + n) // 4" in condition for condition in compiled.signature.sizes.conditions)
+    with pytest.raises(UsageError, match=r"axis 2 of `x` is 13.\nPad the inputs until `n` is 16"):
+        compiled(normal(1, 1, 13))
+
+
+def test_boxes_are_suppressed_by_a_threshold_and_the_cached_file_needs_no_torch():
+    text = """g (float[1, n, 4] boxes, float[1, 1, n] scores) => (int64[k, 3] kept, float[] best)
+    <int64[1] most = {9}, float[1] overlap = {0.3}, float[1] least = {0.2}, int64 two = {2}> {
+        kept = NonMaxSuppression(boxes, scores, most, overlap, least)
+        numbers = Gather <axis = 1> (kept, two)   best = Gather <axis = 1> (boxes, numbers)
+    }"""
+    example = normal(1, 12, 4), normal(1, 1, 12)
+    check(saved(text), example, (normal(1, 50, 4), normal(1, 1, 50)), (normal(1, 3, 4), -abs(normal(1, 1, 3))))
+    np.savez("example.npz", *example)
+    code = """
+        import sys, numpy, runner
+        example = tuple(numpy.load("example.npz").values())
+        print(runner.compile("model.onnx", example, dynamic=True, bisect_timeout=0).cache, "torch" in sys.modules)
+    """
+    assert python(code) == "hit False"
+
+
+def test_a_loop_runs_for_as_long_as_its_data_says_and_may_write_its_last_row():
+    text = """g (float[n, 4] x, int64 limit) =>
+    (float[n, 4] y, float[k, n, 4] rows, float[300] marks) <bool go = {1}> {
+        y, marks, rows = Loop(limit, go, x, zeros) <body = b (int64 i, bool c, float[n, 4] v, float[300] m) =>
+        (bool more, float[n, 4] next, float[300] marked, float[n, 4] row)
+        <float rate = {0.98}, float floor = {0.001}, int64 one = {1}, int64[2] column = {-1, 1}, float[1] mark = {1}> {
+            next = Mul(v, rate)   row = MatMul(next, w)   size = ReduceL2 <keepdims = 0> (next)
+            more = Greater(size, floor)
+            j = Add(i, one)   span = Range(i, j, one)   at = Reshape(span, column)   marked = ScatterND(m, at, mark)
+        }>
+    }"""
+    path, x = saved(text, w=normal(4, 4), zeros=np.zeros(300, np.float32)), normal(2, 4)
+    compiled = check(path, (x / 900, np.array(7)), (x, np.array(300)), (x / 100, np.array(300)))
+    assert len(compiled(x, np.array(300))[1]) == 300
+
+
+def test_a_call_that_breaks_an_assumption_gets_a_second_build(compiles):
+    text = """g (float[n, 4] x, int64[1] axes) => (float[] y) { y = ReduceSum(x, axes) }"""
+    calls = [(normal(rows, 4), np.array([axis])) for rows, axis in ((3, 0), (5, 1), (2, 0), (7, 1))]
+    check(saved(text), *calls)
+    assert len(compiles) == 2
+
+
+def test_noise_is_verified_differs_between_calls_and_follows_the_seed():
+    path = saved("g (float[n] x) => (float[n] y) { z = RandomNormalLike <mean = 3.0, scale = 2.0> (x) y = Add(x, z) }")
+    x = np.zeros(20_000, np.float32)
+    compiled = runner.compile(path, (x[:9],), dynamic=True)
+    first, second = compiled(x), compiled(x)
+    assert compiled.verification.verified and abs(np.corrcoef(first, second)[0, 1]) < 0.03
+    np.testing.assert_allclose([first.mean(), first.std()], [3, 2], atol=0.05)
+    compiled.reset()
+    assert np.array_equal(compiled(x), first)
+    assert not np.allclose(runner.compile(path, (x[:9],), dynamic=True, seed=1)(x), first)
+
+
+def test_a_transformer_keeps_its_layout_after_a_convolution():
+    model = torch.nn.ModuleList([torch.nn.Conv1d(3, 8, 1), torch.nn.Linear(8, 8)])
+
+    def forward(m, x):
+        x = m.layers[0](x).relu().permute(0, 2, 1) + 1
+        return x + m.layers[1](x)
+
+    assert rewritten(Lambda(forward, layers=model), torch.randn(2, 3, 5)).kernels == [
+        "InterleavePlanes",
+        "Convolution",
+        "Linear",
+    ]
