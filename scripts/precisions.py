@@ -42,7 +42,7 @@ _MODELS = ("BERT-base", "MiniLM-L6", "ViT-B/16", "ResNet-50", "MobileNetV2")
 _CONVOLUTIONAL = ("ResNet-50", "MobileNetV2")
 # Without the instructions, OpenVINO emulates bfloat16 and is many times slower, so it is no peer there.
 _HAS_BFLOAT16 = cpu.host_features().get("avx512bf16", False)
-_PEERS = {"int8": ("onnxruntime", "openvino"), "bfloat16": ("openvino",) * _HAS_BFLOAT16, "float16": ()}
+_PEERS = {"int8": ("onnxruntime", "openvino"), "bfloat16": ("openvino",) * _HAS_BFLOAT16, "float16": (), "int16": ()}
 _CALIBRATION, _HELD_OUT, _TOKENS, _PIXELS = 16, 8, 128, 224
 
 
@@ -154,7 +154,7 @@ def misses(rows: list[Row]) -> list[str]:
         missed.append("int8 is under 1.15x the best peer in the geometric mean")
     for row in rows:
         is_transformer = row.model not in _CONVOLUTIONAL
-        least_gain = (2.8 if has_vnni else 1.6) if row.dtype == "int8" and is_transformer else 1
+        least_gain = {"int8": 2.8 if has_vnni else 1.6, "int16": 1.25}.get(row.dtype, 1) if is_transformer else 1
         least_over_peer = {"int8": 1, "bfloat16": 1.1 * _HAS_BFLOAT16}.get(row.dtype)
         if row.gain.ratio < least_gain and not (least_gain == 1 and row.gain.is_even):
             missed.append(f"{row.model} in {row.dtype} is under {least_gain}x float32")
