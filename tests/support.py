@@ -24,6 +24,7 @@ from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
 from runner.graph.evaluate import evaluate, outputs_of
 from runner.graph.ops.fused import FusedOp
+from runner.graph.ops.planes import InterleavePlanes
 from runner.graph.passes.decompose import decompose
 from runner.graph.passes.pipeline import rewrite
 
@@ -77,7 +78,8 @@ class Rewrite:
 
     @property
     def kernels(self):
-        return [type(op).__name__ for op in self.fused]
+        """Leaves out the kernel that stands for an image's first transposition and padding."""
+        return [type(op).__name__ for op in self.fused if not isinstance(op, InterleavePlanes)]
 
 
 def rewritten(model, *inputs, dynamic_shapes=None, **settings):

@@ -127,7 +127,7 @@ def test_the_architecture_page_shows_the_real_graphs_and_mlir():
     exec(blocks("architecture.md", "python")[0], names := {})
     options = Options()
     unit, _ = job_for(names["model"], Arguments((torch.randn(8, 64),)), options).capture()
-    rewritten = unit.rewrite(recipes_for(unit, options)[0])
+    rewritten = unit.rewrite(recipes_for(unit, options, iree_compile.target_for(options))[0])
     assert blocks("architecture.md", "text") == [listing(unit.program.exported.graph), listing(rewritten.graph)]
     assert_is_excerpt(*blocks("architecture.md", "mlir"), rewritten.lower(iree_compile.target_for(options)))
 

@@ -30,7 +30,7 @@ from runner.graph.sizes import formulas_in, size_of
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageGraph:
     graph: Graph
     signature: Signature
 
@@ -45,7 +45,7 @@ class _Body:
 
 
 @dataclass(eq=False)
-class _Step:
+class _HostCall:
     op: str
     label: str
     inputs: list[Node]
@@ -53,10 +53,10 @@ class _Step:
     bodies: list[_Body] = field(default_factory=list)
 
 
-_Item: TypeAlias = Node | _Step
+_Item: TypeAlias = Node | _HostCall
 
 
-def split(graph: Graph) -> tuple[HostCode, dict[str, Stage]]:
+def split(graph: Graph) -> tuple[HostCode, dict[str, StageGraph]]:
     """Returns the host code, and the stages by the names that it calls them."""
     splitter = _Splitter(graph)
     return splitter.code_for(splitter.model, frozenset(), is_model=True), splitter.stages
@@ -64,7 +64,7 @@ def split(graph: Graph) -> tuple[HostCode, dict[str, Stage]]:
 
 class _Splitter:
     def __init__(self, graph: Graph) -> None:
-        self.stages: dict[str, Stage] = {}
+        self.stages: dict[str, StageGraph] = {}
         self._graph, placeholders = graph, graph.find_nodes(op="placeholder")
         inputs = [node for node in placeholders if not is_constant(node) and not host.is_found_size(node)]
         self._symbols = dimensions.symbols_in(graph)
@@ -88,7 +88,7 @@ class _Splitter:
             if op in (host.ELSE, host.END):
                 body.outputs = inputs
                 return node
-            step, marker = _Step(op, module_of(node) or op, inputs), node
+            step, marker = _HostCall(op, module_of(node) or op, inputs), node
             while op in (IF, LOOP) and _op_and_inputs(marker)[0] != host.END:
                 step.bodies.append(inner := _Body(_results_of(marker)))
                 marker = self._parse(nodes, inner) or marker
@@ -100,7 +100,7 @@ class _Splitter:
     def _hoisted(self, body: _Body) -> list[_Item]:
         """Removes the steps that read a size from outside the body, since ops after the body may use that size too."""
         own = {name for name, _ in body.inputs} | {name for item in body.items for name in _writes(item)}
-        sizes = [item for item in body.items if isinstance(item, _Step) and item.op == "size"]
+        sizes = [item for item in body.items if isinstance(item, _HostCall) and item.op == "size"]
         outer: list[_Item] = [
             item for item in sizes if item.inputs[0] in self._on_data and item.inputs[0].name not in own
         ]
@@ -111,10 +111,13 @@ class _Splitter:
         """Returns a body's host code. The dimensions in `known` have values when it starts."""
         inputs, known = self._definitions(body.inputs, known)
         stage_of, steps = self._schedule(body, known), list[HostStep]()
-        last = 1 + max((stage for item, stage in stage_of.items() if isinstance(item, _Step)), default=-1)
+        last = 1 + max((stage for item, stage in stage_of.items() if isinstance(item, _HostCall)), default=-1)
         for stage in range(last + 1):
             own = [item for item in body.items if stage_of[item] == stage]
-            nodes, after = [item for item in own if isinstance(item, Node)], [x for x in own if isinstance(x, _Step)]
+            nodes, after = (
+                [item for item in own if isinstance(item, Node)],
+                [x for x in own if isinstance(x, _HostCall)],
+            )
             later = [item for item in body.items if stage_of[item] > stage]
             read = {node for item in (*after, *later) for node in self._reads(item)} | set(body.outputs)
             direct = [node for step in after for node in step.inputs] + (body.outputs if stage == last else [])
@@ -135,10 +138,10 @@ class _Splitter:
         for item in body.items:
             needs = {node.name for node in self._reads(item)} | self._dimensions_used(item)
             stage = stage_of[item] = max((ready.get(name, 0) for name in needs), default=0)
-            found = _dimensions_of(x for _, x in item.outputs) if isinstance(item, _Step) else ()
+            found = _dimensions_of(x for _, x in item.outputs) if isinstance(item, _HostCall) else ()
             for name in (*_writes(item), *found):
-                ready.setdefault(name, stage + isinstance(item, _Step))
-        last = 1 + max((stage for item, stage in stage_of.items() if isinstance(item, _Step)), default=-1)
+                ready.setdefault(name, stage + isinstance(item, _HostCall))
+        last = 1 + max((stage for item, stage in stage_of.items() if isinstance(item, _HostCall)), default=-1)
         needed: dict[_Item, int] = {}
         for item in reversed(body.items):
             if isinstance(item, Node) and item.target is not ASSERTION:
@@ -216,7 +219,7 @@ class _Splitter:
                 placeholder(f"length_{name}", like.new_empty([self._symbols[name]], dtype=torch.int8))
         specs = tuple(_spec(name, value(node)) for name, node in inputs.items())
         results = tuple(_spec(node.name, value(node)) for node in outputs)
-        self.stages[name := f"stage{len(self.stages)}"] = Stage(
+        self.stages[name := f"stage{len(self.stages)}"] = StageGraph(
             graph, Signature((), (), specs, Tree("tensor"), results)
         )
         return HostStep(CALL, name, names, Definitions(tuple(node.name for node in outputs)), tuple(lengths))

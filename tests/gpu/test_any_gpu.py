@@ -79,7 +79,7 @@ def test_architectures_at_other_sizes(name, device):
 @each_gpu
 @pytest.mark.thorough
 def test_irees_own_code_serves_as_the_last_resort(device, monkeypatch):
-    monkeypatch.setattr("runner.builder.fallback.fallback_order", lambda options: fallback_order(options)[1:])
+    monkeypatch.setattr("runner.builder.fallback.fallback_order", lambda *request: fallback_order(*request)[1:])
     stem = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, 1, 1))
     model = Lambda(lambda m, x: nn.functional.scaled_dot_product_attention(*[m.stem(x)] * 3), stem=stem)
     assert runner.compile(model, torch.randn(1, 3, 32, 32), device=device).recipe.name == "iree-im2col"
@@ -87,7 +87,7 @@ def test_irees_own_code_serves_as_the_last_resort(device, monkeypatch):
 
 @pytest.mark.cuda
 def test_irees_strided_pointwise_convolution_is_right_in_the_last_recipe(monkeypatch):
-    monkeypatch.setattr("runner.builder.fallback.fallback_order", lambda options: fallback_order(options)[2:])
+    monkeypatch.setattr("runner.builder.fallback.fallback_order", lambda *request: fallback_order(*request)[2:])
     model = nn.Sequential(nn.Conv2d(8, 256, 1, bias=False), nn.ReLU(), nn.Conv2d(256, 64, 1, 2, bias=False))
     x = torch.randn(1, 8, 8, 8)
     assert_close(runner.compile(model, x, device="cuda", verify=False)(x), model(x).detach())

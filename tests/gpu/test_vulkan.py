@@ -50,7 +50,7 @@ def varied(has_narrow_types):
 def test_every_shader_is_valid_and_keeps_to_the_reported_subgroup_size(target, recipe, monkeypatch):
     monkeypatch.setattr(
         "runner.builder.fallback.fallback_order",
-        lambda options: [r for r in fallback_order(options) if r.name == recipe],
+        lambda *request: [r for r in fallback_order(*request) if r.name == recipe],
     )
     has_narrow_types = target not in ("adreno", vulkan.BASELINE)  # Those two cannot store a byte.
     runner.compile(*varied(has_narrow_types), target=target, verify=False).save("net.tankrun")

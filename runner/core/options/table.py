@@ -54,7 +54,7 @@ class Options(TankOptions):
 
     dtype: str | None = flag(
         None, parsers.precision,
-        "the precision: float32, float16, bfloat16, int16, int8, int4 or float8 (default: the model's own)",
+        "float32, float16, bfloat16, int16, int8, int4 or float8 (default: the model's own)",
         BUILD, metavar="DTYPE", aliases=("kernel_type",), keyed=True,
         synonyms=("precision", "quantize", "quantization", "half", "fp16", "bf16", "fp8", "int8", "int4"))
     activation_ranges: str | None = flag(

@@ -43,7 +43,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
 
 
 @dataclass(frozen=True)
-class Instruction:
+class ElementwiseStep:
     function: str
     arguments: tuple[Term, ...]
 
@@ -55,7 +55,7 @@ class Elementwise(FusedOp):
     rows: Size
     columns: Size
     operand_sizes: tuple[Size, ...]
-    steps: tuple[Instruction, ...]
+    steps: tuple[ElementwiseStep, ...]
     arithmetic: int
     """This many of the steps compute with the operands' values, and not with indices."""
 

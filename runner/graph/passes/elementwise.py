@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import emit, prune, replace, reshape
 from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, is_tensor, numel, operand, shape, value
-from runner.graph.ops.elementwise import COLUMN, INSIDE, ROW, Elementwise, Instruction, Term
+from runner.graph.ops.elementwise import COLUMN, INSIDE, ROW, Elementwise, ElementwiseStep, Term
 from runner.graph.ops.fused import FusedOp
 from runner.graph.passes.epilogues import as_calls
 from runner.graph.passes.precision import SIXTEEN_BIT
@@ -139,7 +139,7 @@ class _ProgramBuilder:
     def __init__(self, group: Container[Node]) -> None:
         self._group, self._arithmetic = group, 0
         self._operands: dict[Node, str] = {}
-        self._steps: list[Instruction] = []
+        self._steps: list[ElementwiseStep] = []
         self._names: dict[str, str] = {}
         self._elements: dict[tuple[Node, Place, Term], Term] = {}
 
@@ -265,7 +265,7 @@ class _ProgramBuilder:
         return a if a == 0 or factor == 1 else self._step("mul", a, factor)
 
     def _step(self, function: str, *terms: Term) -> str:
-        step = Instruction(function, terms)
+        step = ElementwiseStep(function, terms)
         if repr(step) not in self._names:  # As text, 0.0 differs from -0.0.
             if len(self._steps) == _MAX_STEPS:
                 raise _TooLargeError

@@ -19,7 +19,7 @@ X = torch.randn(5, 8)
 
 
 def test_a_wrong_kernel_is_refused_and_not_cached(wrong_linear_kernel, monkeypatch, cache):
-    monkeypatch.setattr(fallback, "fallback_order", lambda options: recipes_for(options)[:2])
+    monkeypatch.setattr(fallback, "fallback_order", lambda *request: recipes_for(*request)[:2])
     with pytest.raises(
         VerificationError, match=r"wrong in `output`.* is .*, and should be .*\nIt would pass with --rtol"
     ):
@@ -28,7 +28,7 @@ def test_a_wrong_kernel_is_refused_and_not_cached(wrong_linear_kernel, monkeypat
 
 
 def test_the_tolerance_that_a_failure_names_does_pass(wrong_linear_kernel, monkeypatch):
-    monkeypatch.setattr(fallback, "fallback_order", lambda options: recipes_for(options)[:1])
+    monkeypatch.setattr(fallback, "fallback_order", lambda *request: recipes_for(*request)[:1])
     model = mlp()
     with pytest.raises(VerificationError) as failure:
         runner.compile(model, (X,))
@@ -141,7 +141,7 @@ def test_a_failure_is_told_at_once_and_the_search_for_its_op_has_a_limit(wrong_l
     assert len(told) == 2 and told[1].startswith("The recipe `fused` failed: The compiled model is wrong in `output`")
     assert "op at fault" not in str(caught[0].message)
 
-    monkeypatch.setattr(fallback, "fallback_order", lambda options: recipes_for(options)[:1])
+    monkeypatch.setattr(fallback, "fallback_order", lambda *request: recipes_for(*request)[:1])
     with pytest.raises(VerificationError, match=r"too little time .*\. Raise --bisect-timeout") as failure:
         runner.compile(mlp(), (X,), bisect_timeout=0.001)
     assert "first wrong op" not in str(failure.value)
@@ -180,7 +180,7 @@ def test_a_recipe_that_ran_out_of_time_is_tried_again_with_more(monkeypatch):
     ["enable_conv_transform", "use_winograd", "enable_img2col_transform"],
 )
 def test_a_forced_convolution_holds_on_irees_own_recipe(flag, monkeypatch, tmp_path):
-    monkeypatch.setattr(fallback, "fallback_order", lambda options: recipes_for(options)[-1:])
+    monkeypatch.setattr(fallback, "fallback_order", lambda *request: recipes_for(*request)[-1:])
     layer, x = nn.Conv2d(4, 8, 3), torch.randn(1, 4, 14, 14)
     dumps = {}
     for is_forced in (False, True):

@@ -14,7 +14,7 @@ from runner.codegen.kernels.cpu.tiles import share
 from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector, ceil_div
 from runner.codegen.kernels.functions import VECTOR_FUNCTIONS
 from runner.core.targets.cpu import VectorUnit
-from runner.graph.ops.elementwise import COLUMN, INSIDE, ROW, Elementwise, Instruction
+from runner.graph.ops.elementwise import COLUMN, INSIDE, ROW, Elementwise, ElementwiseStep
 from runner.graph.sizes import smaller
 
 # A row that is longer than this is shared between tasks.
@@ -53,7 +53,7 @@ def elementwise(k: Kernel, op: Elementwise, unit: VectorUnit) -> None:
     )
     lines = first // k.max(length, 1), ceil_div(stop, k.max(length, 1))
     with k.loop(*lines) as line, k.loop(k.max(first - line * length, 0), k.min(stop - line * length, length)) as place:
-        known = {Instruction("quotient", (ROW, length)): line, Instruction("remainder", (ROW, length)): place}
+        known = {ElementwiseStep("quotient", (ROW, length)): line, ElementwiseStep("remainder", (ROW, length)): place}
         program.row(line * length + place, 0, op.columns, known)
 
 
@@ -63,7 +63,7 @@ class _Program:
         self.operands = {f"operand{n}": k.bind(size) for n, size in enumerate(op.operand_sizes)}
         self.result = k.bind(op.size)
 
-    def row(self, row: Offset, start: Offset, stop: Offset, known: dict[Instruction, Offset]) -> None:
+    def row(self, row: Offset, start: Offset, stop: Offset, known: dict[ElementwiseStep, Offset]) -> None:
         k, whole = self.k, start + (stop - start) // self.k.lanes * self.k.lanes
         with k.loop(start, whole, k.lanes) as column:
             self.result.store(row * self.op.columns + column, self.vector(row, column, None, known))
@@ -72,7 +72,7 @@ class _Program:
                 values = self.vector(row, column, k.first_lanes(stop - column), known)
                 self.result.store(row * self.op.columns + column, values, stop - column)
 
-    def vector(self, row: Offset, column: Offset, inside: str | None, known: dict[Instruction, Offset]) -> Vector:
+    def vector(self, row: Offset, column: Offset, inside: str | None, known: dict[ElementwiseStep, Offset]) -> Vector:
         """Runs the steps for one vector of results. A mask of None has every lane set."""
         values: dict[str, Any] = {ROW: _Ramp(row), COLUMN: _Ramp(column, 1), INSIDE: inside, **self.operands}
         for n, step in enumerate(self.op.steps):

@@ -25,14 +25,14 @@ Finish = Callable[[int, Offset, int, Sequence[Vector]], None]
 
 def recurrence(k: Kernel, op: Recurrence, unit: VectorUnit) -> None:
     most = min(op.batch, _MAX_ROWS) if isinstance(op.batch, int) else _MAX_ROWS
-    layer = _Layer(k, op, unit, most)
+    layer = _RecurrentLayer(k, op, unit, most)
     is_alone = (
         most > 1 and (not isinstance(op.batch, int) or op.batch % most == 1) and k.less(op.batch, layer.first + 2)
     )
     k.branch(is_alone, partial(layer.run, 1), partial(layer.run, most))
 
 
-class _Layer:
+class _RecurrentLayer:
     def __init__(self, k: Kernel, op: Recurrence, unit: VectorUnit, rows: int) -> None:
         self.k, self.op, self.gates, self.registers = k, op, GATES[op.cell], unit.tile[0] * unit.tile[1]
         self.padded = panel_count(op.units) * PANEL

@@ -25,7 +25,7 @@ _MIDDLE = {torch.uint8: 128, torch.int8: 0, **dict.fromkeys(FOUR_BIT, 0)}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Codes(OnnxValue):
+class _FreshCodes(OnnxValue):
     """Holds a quantized tensor together with what it was quantized from."""
 
     source: Tensor
@@ -50,7 +50,9 @@ def quantize(
     dtype = zero_point.dtype if zero_point else torch_dtype(output_dtype) if output_dtype else torch.uint8
     steps = (x / broadcast(scale.tensor, x, axis, block_size)).round().float()
     steps = steps + broadcast(zero_point.tensor, x, axis, block_size).int() if zero_point else steps
-    return _Codes(dtype, traced=_saturated(steps, dtype), source=x, steps=steps, scale=scale, zero_point=zero_point)
+    return _FreshCodes(
+        dtype, traced=_saturated(steps, dtype), source=x, steps=steps, scale=scale, zero_point=zero_point
+    )
 
 
 @op("DynamicQuantizeLinear", folds=False)
@@ -73,7 +75,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     scales = broadcast(scale.tensor, x.tensor, axis, block_size)
-    if isinstance(x, _Codes) and x.dtype.itemsize < 4:
+    if isinstance(x, _FreshCodes) and x.dtype.itemsize < 4:
         zeros = broadcast(zero_point.tensor, x.steps, axis, block_size).int() if zero_point else 0
         result = (x.steps.clamp(*_range_of(x.dtype)) - zeros).to(scale.dtype) * scales
     else:
@@ -87,8 +89,8 @@ def dequantize(
     offsets = zero_point.tensor.float() if zero_point else scales.new_zeros(())
     if scales.dim() or offsets.numel() > 1 or x.dtype in FOUR_BIT:
         return result
-    is_undone = isinstance(x, _Codes) and _are_same(x.scale, scale) and _are_same(x.zero_point, zero_point)
-    source = x.source if isinstance(x, _Codes) and is_undone and x.source.dtype == torch.float32 else result
+    is_undone = isinstance(x, _FreshCodes) and _are_same(x.scale, scale) and _are_same(x.zero_point, zero_point)
+    source = x.source if isinstance(x, _FreshCodes) and is_undone and x.source.dtype == torch.float32 else result
     return markers.mark_activation(result, source, torch.stack([scales, offsets.reshape(()) + 128 - _MIDDLE[x.dtype]]))
 
 

@@ -101,7 +101,8 @@ def test_the_fused_ops_references_read_the_packed_operands(dtype):
 
 @pytest.mark.usefixtures("few_rows")
 @pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16")])
-def test_one_row_of_floats(dtype):
+def test_one_row_of_floats(dtype, monkeypatch):
+    monkeypatch.setattr("runner.core.targets.cpu.WITH_DOT_PRODUCTS", ())  # The activations then stay in float32.
     model = layers().bfloat16().float()
     fast = runner.compile(model, inputs_for(model, 3), dynamic_shapes=ROWS, dtype=dtype, verify=False, threads=2)
     for inputs in (inputs_for(model, rows) for rows in (1, 2)):

@@ -24,7 +24,7 @@ class WithSums(Upsampler):
 
     def forward(self, image):
         x = self.up(image)
-        sums = torch.cat([x.sum(2), x.cumsum(2).flatten(2), x.sum(3), x.cumsum(3).flatten(2)], 2)
+        sums = torch.cat([x.sum(2), x.cumsum(2).flatten(2), x.sum(3), x.cumsum(3).flatten(2), x.amax(2), x.amin(3)], 2)
         return super().forward(image) | {"sums": sums, "softmax": x.flatten(2).softmax(2), "product": x @ x.mT}
 
 
@@ -45,6 +45,15 @@ def test_float_kernels(unit):
     in_int8 = {"Quantize", "Dequantize", "IntegerProduct", "QuantizedDepthwise", "QuantizedMaxPool"}
     others = {*in_int8, "WinogradInput", "WinogradOutput", "ValidRows"}  # test_padding.py poisons the last.
     others |= {"BlockLinear", "QuantizeBlocks", "CacheWrite"}  # test_blocks.py and the tests of generation have these.
+    # These have test files of their own.
+    others |= {
+        "Bfloat16Attention",
+        "Int16Rows",
+        "Int16Linear",
+        "LimitedIntegerProduct",
+        "Recurrence",
+        "InterleavePlanes",
+    }
     assert kernels | others == {op.__qualname__ for op in GENERATORS}
     with mock.patch.object(CpuTarget, "vector_unit", unit):
         compiled = build(model, (torch.randn(2, 3, 8, 10),), dynamic_shapes=SHAPES, threads=2)

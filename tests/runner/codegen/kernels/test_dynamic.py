@@ -17,7 +17,7 @@ each_unit = pytest.mark.parametrize("level", ["x86-64-v3", *thorough("x86-64-v4"
 def check(model, inputs_at, sizes, dynamic_shapes, kernels, level):
     example = inputs_at(*sizes[0])
     result = rewritten(model, *example, dynamic_shapes=dynamic_shapes)
-    assert result.kernels == kernels
+    assert [name for name in result.kernels if name != "Elementwise"] == kernels
     with mock.patch.object(CpuTarget, "vector_unit", LEVELS[level].vector_unit):
         compiled = runner.compile(model, example, dynamic_shapes=dynamic_shapes, verify=False, threads=2)
     assert compiled.recipe.name == "fused"

@@ -76,6 +76,6 @@ def test_convolution_of_a_sequence():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sixteen_bit_weights_are_widened_exactly(dtype):
-    layer, x = nn.Linear(70, 37), torch.randn(9, 70)
+    layer, x = nn.Linear(70, 37), torch.randn(9, 70).bfloat16().float()  # Some processors round the input too.
     expected = F.linear(x, layer.weight.to(dtype).float(), layer.bias)
     torch.testing.assert_close(runner.compile(layer, (x,), dtype=dtype)(x), expected)

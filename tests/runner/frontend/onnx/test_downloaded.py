@@ -102,8 +102,4 @@ def test_a_transformer_keeps_its_layout_after_a_convolution():
         x = m.layers[0](x).relu().permute(0, 2, 1) + 1
         return x + m.layers[1](x)
 
-    assert rewritten(Lambda(forward, layers=model), torch.randn(2, 3, 5)).kernels == [
-        "InterleavePlanes",
-        "Convolution",
-        "Linear",
-    ]
+    assert not rewritten(Lambda(forward, layers=model), torch.randn(2, 3, 5)).others

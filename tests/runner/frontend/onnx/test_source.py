@@ -50,7 +50,8 @@ def captured(path, *args, **settings):
 
 def kernels(path):
     program = captured(path)
-    return rewritten(program.flat, *map(torch.from_numpy, program.example)).kernels
+    names = rewritten(program.flat, *map(torch.from_numpy, program.example)).kernels
+    return [name for name in names if name != "Maximum"]  # That finds the padding in a mask.
 
 
 def test_external_weights_are_in_the_key_but_not_in_the_program(compiles, capfd):

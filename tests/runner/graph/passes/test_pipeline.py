@@ -69,7 +69,7 @@ def test_a_residual_network_stays_channels_last_with_batch_norm_folded():
         if isinstance(module, nn.BatchNorm2d):
             with_statistics(module)
     result = rewritten(model.eval(), torch.randn(2, 3, 32, 32))
-    assert result.others.count("permute") == 2  # The image in, and the features out.
+    assert result.others.count("permute") == 1  # That of the features. A kernel transposes the image.
     assert not {"relu", "add", "mul", "convolution"} & set(result.others)
     assert not any("mul" in steps(op) for op in result.fused if hasattr(op, "epilogue"))
 
@@ -81,7 +81,7 @@ def test_the_layout_survives_gates_pads_and_concatenation():
         return m.last(F.pad(torch.cat([y, y.abs()], 1), (0, 1, 2, 0))).mean((2, 3))
 
     model = Lambda(block, first=nn.Conv2d(3, 6, 1), gate=nn.Conv2d(6, 6, 1), last=nn.Conv2d(12, 5, 2))
-    assert rewritten(model, torch.randn(2, 3, 5, 7)).others.count("permute") == 1
+    assert "permute" not in rewritten(model, torch.randn(2, 3, 5, 7)).others
 
 
 @pytest.mark.parametrize(
