@@ -32,6 +32,15 @@ def test_one_build_holds_for_sizes_computed_through_windows_resizing_and_an_empt
     assert len(compiles) == 1
 
 
+def test_an_open_axis_that_the_graph_fixes_at_one_is_static():
+    text = """g (float[b, n] x) => (float[] y, float[] zeros) <int64[1] first = {0}, int64[1] one = {1}> {
+        row = Squeeze(x, first)   y = Relu(row)
+        sizes = Shape(x)   batch = Slice(sizes, first, one)   zeros = ConstantOfShape(batch)
+    }"""
+    compiled = check(saved(text), (normal(1, 5),), (normal(1, 40),))
+    assert compiled.signature.inputs[0].shape == (1, "n")
+
+
 def test_a_refusal_names_the_next_size_that_the_model_takes():
     text = """g (float[1, 1, n] x) => (float[] y) <float[3] scales = {1, 1, 4}> {
         half = Conv <strides = [2], pads = [1, 1]> (x, w)   quarter = Conv <strides = [2], pads = [1, 1]> (half, w)
