@@ -26,7 +26,7 @@ from runner.graph import host, linking
 from runner.graph.digest import graph_digest
 from runner.graph.dimensions import with_traced_sizes
 from runner.graph.float64 import in_float64
-from runner.graph.nodes import is_tensor, numel, shape, value
+from runner.graph.nodes import is_tensor, numel
 from runner.graph.ops.fused import FusedOp
 from runner.graph.ops.recurrent import RECURRENCE
 from runner.graph.passes import prequantized
@@ -35,7 +35,6 @@ from runner.graph.passes.convolutions import Algorithm
 from runner.graph.passes.decompose import Decomposed, decompose, weights_of
 from runner.graph.passes.decompositions.recurrent import is_recurrent
 from runner.graph.passes.pipeline import rewrite
-from runner.graph.sizes import fixed
 from runner.runtime.artifact import ENTRY_POINT
 from runner.runtime.devices import UNKNOWN_WORK
 from runner.runtime.verify.reference import Reference
@@ -49,13 +48,8 @@ class PackedWeights:
 
     @property
     def specs(self) -> list[TensorSpec]:
-        def spec_of(name: str, x: Constant | Array) -> TensorSpec:
-            if not isinstance(x, Constant):
-                return TensorSpec.of(name, x)
-            # A size that tracing came to fix is still symbolic in the node's value.
-            return replace(TensorSpec.of(name, value(x.node)), shape=tuple(map(fixed, shape(x.node))))
-
-        return [spec_of(name, x) for name, x in self.tensors.items()]
+        items = self.tensors.items()
+        return [TensorSpec.of(name, x.node.meta["val"] if isinstance(x, Constant) else x) for name, x in items]
 
     def __iter__(self) -> Iterator[Array]:
         return (to_numpy(x.compute()) if isinstance(x, Constant) else x for x in self.tensors.values())

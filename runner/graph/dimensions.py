@@ -71,21 +71,6 @@ def may_have_small_sizes(graph: Graph) -> bool:
     return any(size.shape_env.var_to_range[symbol].lower < 2 for size in sizes for symbol in size.expr.free_symbols)
 
 
-def fix_ones(graph: Graph) -> None:
-    """Makes static each dimension of an input that must be 1. PyTorch leaves that as a condition only.
-
-    It still takes the dimension for 1 in some shapes, and equal shapes would then look different to the passes.
-    """
-    inputs = (node for node in graph.find_nodes(op="placeholder") if is_tensor(node) and not is_found_size(node))
-    for size in [size.symbolic.node for node in inputs for size in formulas_in(shape(node))]:
-        symbol, environment = size.expr, size.shape_env
-        if symbol.is_Symbol and any(
-            environment.replace(item.expr) == sympy.Eq(symbol, 1) for item in environment.guards
-        ):
-            environment.size_like.discard(symbol)
-            environment._set_replacement(symbol, sympy.Integer(1), "it must be 1")
-
-
 def admits(graph: Graph, shapes: Sequence[Sequence[int]]) -> bool:
     """Tells whether a trace holds for these shapes of its last inputs. A size of 0 is left for verification."""
     placeholders = graph.find_nodes(op="placeholder")

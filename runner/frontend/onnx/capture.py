@@ -56,12 +56,30 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
         dynamic_shapes = _dynamic_axes(ports, module.fixed)
     call = Arguments((), arrays, example.fills, frozenset(module.fixed), dynamic_shapes)
     captured = program.capture(module.forward, call, options, reference, module.site.found)
+    if not arguments.dynamic_shapes and dynamic_shapes and (fewer := _without_ones(dynamic_shapes, captured.signature)):
+        call = replace(call, dynamic_shapes=fewer)
+        captured = program.capture(module.forward, call, options, reference, module.site.found)
     signature = captured.signature
     outputs = (
         replace(spec, name=name) for spec, name in zip(signature.outputs, names + [noise.KEY] * is_random, strict=True)
     )
     signature = replace(signature, positional=tuple(example.arrays), outputs=tuple(outputs))
     return replace(captured, signature=_with_key_as_state(signature) if is_random else signature)
+
+
+def _without_ones(axes: dict[str, dict[int, Any]], traced: Signature) -> dict[str, dict[int, Any]] | None:
+    """Returns the dynamic axes without those that the graph needs to be 1, or None if there is no such axis.
+
+    PyTorch keeps such an axis symbolic in some shapes and not in others, and equal shapes then look different.
+    """
+    ones = {
+        (spec.name, axis)
+        for spec in traced.inputs
+        for axis, size in enumerate(spec.shape)
+        if f"{size} == 1" in traced.sizes.conditions
+    }
+    kept = {name: {axis: own for axis, own in dims.items() if (name, axis) not in ones} for name, dims in axes.items()}
+    return kept if ones else None
 
 
 def _with_key_as_state(signature: Signature) -> Signature:

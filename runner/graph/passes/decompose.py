@@ -19,7 +19,7 @@ from runner.core.interface.host_code import HostCode
 from runner.core.interface.signature import Signature
 from runner.errors import UsageError
 from runner.graph import edit, host
-from runner.graph.dimensions import fix_ones, may_have_small_sizes, require_matching_lengths, symbols_in
+from runner.graph.dimensions import may_have_small_sizes, require_matching_lengths, symbols_in
 from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
 from runner.graph.nodes import ASSERTION, mark_constancy, value
 from runner.graph.ops import cache, opaque
@@ -126,7 +126,6 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
     refusals.check(exported, is_training=is_training)
     weights = weights_of(exported)
     graph = edit.copy(exported.graph)
-    fix_ones(graph)
     edit.inline_sizes(graph)
     for node in graph.nodes:
         if node.op == "get_attr":
