@@ -111,9 +111,12 @@ def marked(source: Decomposed, scheme: Scheme, *, limits_pairs: bool = False) ->
     return Decomposed(graph, weights)
 
 
+def _linear_layers_of(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.target is aten.linear.default and linear.is_supported(node)]
+
+
 def float8_layers_of(graph: Graph) -> list[Node]:
-    layers = (node for node in graph.nodes if node.target is aten.linear.default and linear.is_supported(node))
-    return [node for node in layers if fixed(shape(operand(node, 1))[1]) % float8.K_MULTIPLE == 0]
+    return [node for node in _linear_layers_of(graph) if fixed(shape(operand(node, 1))[1]) % float8.K_MULTIPLE == 0]
 
 
 def marked_for_float8(source: Decomposed) -> Decomposed:
@@ -121,7 +124,7 @@ def marked_for_float8(source: Decomposed) -> Decomposed:
 
 
 def int16_layers_of(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.target is aten.linear.default and linear.is_supported(node)]
+    return _linear_layers_of(graph)
 
 
 def marked_for_int16(source: Decomposed) -> Decomposed:
