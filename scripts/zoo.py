@@ -54,13 +54,13 @@ def build(name: str) -> Row:
     for own in calls:
         inputs = [*own, *built.model.first_state.values()]
         try:
-            outputs = built.model.run(inputs)
+            built.model.run(inputs)
         except AssumptionError:  # A user's call would build this variant by itself.
             built = compile_or_load(str(model.fetch()), Arguments(tuple(own)), built.options)
-            outputs = built.model.run(inputs)
         reference = built.job and built.job.capture()[0].reference
         assert reference
-        checks = [check for check, _ in Comparator(reference, EXAMPLE, inputs, None, None).compare(names, outputs)]
+        comparator = Comparator(reference, EXAMPLE, inputs, None, None)
+        checks = [check for check, _ in comparator.compare(names, built.model.run(comparator.inputs))]
         if failed := [check for check in checks if not check.passed]:
             raise runner.RunnerError(f"`{failed[0].output}` is wrong for {[array.shape for array in own]}")
         row["errors"].append(max(check.relative_error or 0 for check in checks))
@@ -111,8 +111,10 @@ STEPS = {"build": build, "time": time_beside_peers}
 def in_child(step: str, name: str) -> Row:
     """Runs a step in a process of its own, so that a crash in any engine costs only that row."""
     command = [sys.executable, __file__, name, "--step", step]
+    # The idle threads of one build would spin on the cores of another.
+    variables = os.environ | ({"OMP_WAIT_POLICY": "passive"} if step == "build" else {})
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S, env=variables, check=False)
         reason = next(
             (line for line in reversed(done.stderr.splitlines()) if "Error" in line), f"status {done.returncode}"
         )

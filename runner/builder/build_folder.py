@@ -12,7 +12,7 @@ from runner.builder.unit import RewrittenUnit
 from runner.codegen import iree_compile
 from runner.core.interface import tensorfile
 from runner.core.interface.arrays import Array
-from runner.core.interface.signature import Signature, TensorSpec
+from runner.core.interface.signature import Signature
 from runner.core.options.table import Options
 from runner.core.recipes import Recipe
 from runner.core.targets.target import Target
@@ -52,8 +52,8 @@ class BuildFolder:
         """Computes the packed weights and writes them, one tensor at a time."""
         tensorfile.write(self._add(WEIGHTS), rewritten.weights.specs, rewritten.weights)
 
-    def save(self, name: str, specs: Sequence[TensorSpec], arrays: Sequence[Array]) -> None:
-        tensorfile.save(self._add(name), {spec.name: array for spec, array in zip(specs, arrays, strict=True)})
+    def save(self, name: str, keys: Sequence[str], arrays: Sequence[Array]) -> None:
+        tensorfile.save(self._add(name), dict(zip(keys, arrays, strict=True)))
 
     def run(self, signature: Signature, settings: DeviceSettings, cases: Sequence[NamedInputs]) -> list[list[Array]]:
         """Runs the program in a child process, and returns its outputs for each test case."""

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+from collections.abc import Iterator
+
 from runner.builder.job import Job
 from runner.builder.lookup import Explanation
 from runner.errors import warn
@@ -52,7 +56,7 @@ def _find_or_build(job: Job) -> Artifact:
     from runner.graph.lock import compile_lock
 
     before = job.source_key()
-    with compile_lock:
+    with compile_lock, _fewer_collections():
         artifact = pipeline.find_or_build(job)
     # A hub model has no source key until it is downloaded, so compute the key again. If it changed during the build,
     # the files were edited, and the artifact must not be cached under it.
@@ -61,11 +65,27 @@ def _find_or_build(job: Job) -> Artifact:
     return artifact
 
 
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Runs Python's garbage collector less often. It would spend a tenth of a build on scanning the graphs."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def _warn_of_shortcomings(job: Job, description: Description) -> None:
     job.lookup.tuning.warn_of_ignored_records(description.target, description.work)
     for rejection in description.rejected:
         cause = f"`{rejection.recipe}` failed: {rejection.reason}"
         warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
+    if checkpoints := description.signature.checkpoints:
+        warn(
+            f"{job.name} magnifies rounding errors at `{checkpoints[0]}`, so its outputs differ between any two "
+            "runtimes.\nIt is verified in parts, each of which starts from the original's values."
+        )
     if (divergence := description.verification.kl_divergence) is not None:
         if divergence > _LARGE_DIVERGENCE:
             remedy = "Use int8." if description.dtype == "int4" else "Use float32."

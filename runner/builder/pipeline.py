@@ -25,7 +25,7 @@ from runner.core.recipes import Recipe, Rejection
 from runner.core.targets import backends
 from runner.core.targets.target import Target
 from runner.errors import BuildError
-from runner.runtime.artifact import GOLDENS, INPUTS, MLIR, PROGRAM, WEIGHTS, Artifact, Description
+from runner.runtime.artifact import CHECKPOINTS, GOLDENS, INPUTS, MLIR, PROGRAM, WEIGHTS, Artifact, Description
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.verify.comparator import compare_all
 from runner.runtime.verify.results import Verification
@@ -108,7 +108,7 @@ class _Build:
         """Runs the program on each test case, and adds the example and its expected outputs to the folder."""
         verifier = self._verifier
         signature = verifier.narrowed(rewritten.signature) if verifier else rewritten.signature
-        folder.save(INPUTS, signature.inputs, self._unit.program.example)
+        folder.save(INPUTS, [spec.name for spec in signature.inputs], self._unit.program.example)
         if not self._options.verify:
             return signature, Verification(None, "verification was turned off")
         if verifier is None:
@@ -126,7 +126,9 @@ class _Build:
             verification = Verification.of((check for case in results for check, _ in case), settings.name).or_raise()
             verification = replace(verification, kl_divergence=verifier.kl_divergence(outputs))
         if example:
-            folder.save(GOLDENS, signature.outputs, [golden for _, golden in example])
+            folder.save(GOLDENS, [*names, *signature.checkpoints], [golden for _, golden in example])
+        if signature.checkpoints:
+            folder.save(CHECKPOINTS, signature.checkpoints, verifier.example.inputs[len(signature.inputs) :])
         return signature, verification
 
     def store(self, folder: BuildFolder, tuned: TunedUnit, signature: Signature, verified: Verification) -> Artifact:

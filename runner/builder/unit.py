@@ -132,6 +132,8 @@ class GraphUnit:
     @property
     def reference(self) -> Reference:
         reference = replace(self.reference_for(self._decomposed(())), original=self.program.run_original)
+        if self.program.with_checkpoints and (stages := self._decomposed(()).stages):
+            reference = replace(reference, original=self.program.with_checkpoints, checkpoints=stages[0].checkpoints)
         if self.program.reference:
             return replace(reference, is_foreign=True)
         if self.program.signature.state:  # In float64, the original would change copies of its buffers.

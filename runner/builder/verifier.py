@@ -40,7 +40,7 @@ class Verifier:
     """Holds a comparator for each test case. The original runs once for each, however many recipes are tried."""
 
     def __init__(self, reference: Reference, example: Sequence[Array], options: Options) -> None:
-        self._reference, self._options = reference, options
+        self._reference, self._inputs, self._options = reference, example, options
         self._comparators: list[Comparator] = []
         self._at_sizes: dict[str, Comparator] = {}
         self._ties: dict[str, str] | None = None
@@ -103,7 +103,7 @@ class Verifier:
 
     def _random(self, signature: Signature) -> list[Comparator]:
         try:
-            return [self._comparator(RANDOM_CASE, self._randomized(signature, self.example.inputs))]
+            return [self._comparator(RANDOM_CASE, self._randomized(signature, self._inputs))]
         except UnknownAnswerError:
             raise
         except UsageError:
@@ -124,8 +124,9 @@ class Verifier:
         """
         if not self._reference.seconds or self._reference.simulated:
             return
-        left, each = self._allowance, self._reference.seconds(self.example.inputs)
-        for case, inputs in structured_cases(signature.inputs, self.example.inputs, self._options.seed):
+        left, each = self._allowance, self._reference.seconds(self._inputs)
+        seed, is_staged = self._options.seed, bool(signature.host_code)
+        for case, inputs in structured_cases(signature.inputs, self._inputs, seed, keeps_settings=is_staged):
             if (left := left - each) < 0:
                 return
             with contextlib.suppress(UsageError):
@@ -162,7 +163,7 @@ class Verifier:
         """Yields sizes beyond those already taken that the build has time to verify, with the costliest first."""
         if not (seconds := self._reference.seconds):
             return
-        given, most = taken[0], min(self._allowance, _MOST_GROWTH * seconds(self.example.inputs))
+        given, most = taken[0], min(self._allowance, _MOST_GROWTH * seconds(self._inputs))
         for values in filter(None, (sizes.near(signature.sizes, given, wanted) for wanted in sizes.much_larger(given))):
             is_further = any(size > max(other[name] for other in taken) for name, size in values.items())
             if is_further and self._seconds_at(signature, values) <= most:
@@ -210,22 +211,22 @@ class Verifier:
         """Tells whether the traced graph agrees with the original at these sizes, within what rounding explains."""
         if not self._reference.exact:
             return True
-        inputs = self._inputs_at(signature, values)
+        inputs, unquantized = self._inputs_at(signature, values), replace(self._reference, simulated=None)
         try:
-            traced, original = self._reference.exact(inputs), self._reference.original(inputs)
-            if all(compare("", *pair, _SAME_FUNCTION).passed for pair in zip(traced, original, strict=True)):
+            comparator = Comparator(unquantized, RANDOM_CASE, inputs, None, None)
+            traced = self._reference.exact(comparator.inputs)
+            if all(compare("", *pair, _SAME_FUNCTION).passed for pair in zip(traced, comparator.expected, strict=True)):
                 return True
-            comparator = Comparator(replace(self._reference, simulated=None), RANDOM_CASE, inputs, None, None)
-            return all(check.passed for check, _ in comparator.compare([""] * len(traced), traced))
+            return all(check.passed for check, _ in comparator.compare([""] * len(signature.outputs), traced))
         except (UsageError, RuntimeError, IndexError, ValueError):
             return False
 
     def _example_sizes(self, signature: Signature) -> dict[str, int]:
-        values = signature.dimensions_of([array.shape for array in self.example.inputs])
+        values = signature.dimensions_of([array.shape for array in self._inputs])
         return {dimension.name: values[dimension.name] for dimension in signature.sizes.dimensions}
 
     def _inputs_at(self, signature: Signature, values: Mapping[str, int]) -> list[Array]:
-        pairs = zip(signature.inputs, self.example.inputs, strict=True)
+        pairs = zip(signature.inputs, self._inputs, strict=True)
         return self._randomized(signature, [resized(array, spec.shape_at(values)) for spec, array in pairs])
 
     def _randomized(self, signature: Signature, inputs: Sequence[Array]) -> list[Array]:

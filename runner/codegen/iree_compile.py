@@ -26,8 +26,8 @@ def compile_program(
     """Compiles a model, stopping midway to apply the tile overrides in `changes` and to edit its host code."""
     start: list[str] = []
 
-    def up_to(stage: str, *printing: str) -> str:
-        compile_module(mlir, [*flags, *start, f"--compile-to={stage}", *printing], output, timeout_s)
+    def up_to(stage: str, *own_flags: str) -> str:
+        compile_module(mlir, [*flags, *start, f"--compile-to={stage}", *own_flags], output, timeout_s)
         start[:] = [f"--compile-from={stage}"]
         return output.read_text("utf-8")
 
@@ -40,7 +40,8 @@ def compile_program(
     elif cpu.DEVICE_FLAG in flags:
         from runner.codegen import scratch
 
-        mlir = scratch.kept(up_to("hal"))
+        # Checking the IR after every pass takes a third of the time. It is checked once, when the last stage reads it.
+        mlir = scratch.kept(up_to("hal", "--verify=false"))
     compile_module(mlir, [*flags, *start], output, timeout_s)
 
 

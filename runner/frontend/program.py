@@ -39,6 +39,8 @@ class Program:
     constructors: Constructors
     reference: Run | None = None
     tracing_s: float = 0.0
+    with_checkpoints: Run | None = None
+    """If the graph has checkpoints, this gives the original's outputs and then its values there."""
 
     @property
     def is_training(self) -> bool:

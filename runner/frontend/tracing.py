@@ -180,7 +180,9 @@ class Tracer(FlatModel):
 
     def results(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         # By default a node's stack trace has only the functions named `forward`, and a helper's line is lost.
-        vars(get_proxy_mode())["tracer"]._record_forward_stack_traces_only = False
+        # A translation's lines are our own, and recording them takes a sixth of its trace.
+        tracer = vars(get_proxy_mode())["tracer"]
+        tracer._record_forward_stack_traces_only, tracer.record_stack_traces = False, not self._is_translation
         self.axes.constrain(tensors)
         notes, versions = self.notes, [tensor._version for tensor in tensors]
         layers = recurrent.WhileTracing() if self.axes.axes and not self._is_translation else contextlib.nullcontext()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,8 +13,8 @@ from torch.fx.node import map_aggregate, map_arg
 
 from runner.core.interface.arrays import Array
 from runner.core.interface.sizes import Sizes
-from runner.graph.nodes import describe, is_tensor, shape
-from runner.graph.sizes import at, substituted
+from runner.graph.nodes import Shape, describe, is_tensor, shape
+from runner.graph.sizes import at, formulas_in, substituted
 
 Caller = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 """A function of this type calls an op, given the op, its arguments and its keyword arguments."""
@@ -34,46 +36,76 @@ def outputs_of(graph: Graph) -> list[Node]:
     return list(results)
 
 
-@torch.no_grad()
-def evaluate(
-    wanted: Sequence[Node],
-    placeholders: Mapping[str, torch.Tensor],
-    precision: torch.dtype | None = None,
-    call: Caller = lambda op, args, kwargs: op(*args, **kwargs),
-) -> list[torch.Tensor]:
-    """Computes the wanted nodes, freeing every other value after its last use.
+def evaluate(wanted: Sequence[Node], placeholders: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    return Evaluator(wanted)(placeholders)
 
-    With a `precision`, all floating-point arithmetic is done in that type. Weights are converted
-    as each op needs them, so that a float64 run never holds a second copy of the model.
-    """
 
-    def convert(argument: Any) -> Any:
-        if isinstance(argument, torch.Tensor) and argument.is_floating_point() and precision:
-            return argument.to(precision)
-        if isinstance(argument, torch.dtype) and argument.is_floating_point and precision:
-            return precision
-        if isinstance(argument, float) and precision and torch.finfo(precision).max < abs(argument) < float("inf"):
-            return torch.finfo(precision).max * (1 if argument > 0 else -1)  # Masks use the lowest float.
-        return argument
+@dataclass(frozen=True)
+class _Step:
+    node: Node
+    has_formulas: bool
+    shape: Shape | None
+    last_reads: list[Node]
 
-    order = ancestors(wanted)
-    is_constant = all(node.meta.get("constant") for node in wanted)
-    dimensions = {} if is_constant else dimensions_in(wanted[0].graph, placeholders)
-    last_user = {source: node for node in order for source in node.all_input_nodes}
-    values: dict[Node, Any] = {}
-    for node in order:
-        if callable(node.target):
-            args, kwargs = map_aggregate(map_arg(at(dimensions, (node.args, node.kwargs)), values.__getitem__), convert)
-            values[node] = call(at(dimensions, node.target), args, kwargs)
-            # Some ops, such as `squeeze`, treat a size of 1 specially, and the compiled program will not.
-            if dimensions and is_tensor(node) and values[node].shape != at(dimensions, shape(node)):
-                raise RuntimeError(f"at these sizes, {describe(node)} is not what was traced")
-        else:
-            values[node] = placeholders[node.name]
-        for source in node.all_input_nodes:
-            if last_user[source] is node and source not in wanted:
+
+class Evaluator:
+    """Computes the wanted nodes, and frees every other value after its last use. The body of a loop reuses one."""
+
+    def __init__(self, wanted: Sequence[Node]) -> None:
+        self._wanted, order = wanted, ancestors(wanted)
+        self._graph = None if all(node.meta.get("constant") for node in wanted) else wanted[0].graph
+        last_user = {source: node for node in order for source in node.all_input_nodes if source not in wanted}
+        self._steps = [
+            _Step(
+                node,
+                bool(formulas_in((node.target, node.args, node.kwargs))),
+                shape(node) if is_tensor(node) else None,
+                [source for source in node.all_input_nodes if last_user.get(source) is node],
+            )
+            for node in order
+        ]
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        placeholders: Mapping[str, torch.Tensor],
+        precision: torch.dtype | None = None,
+        call: Caller = lambda op, args, kwargs: op(*args, **kwargs),
+    ) -> list[torch.Tensor]:
+        """With a `precision`, all floating-point arithmetic is done in that type.
+
+        Weights are converted as each op needs them, so that a float64 run never holds a second copy of the model.
+        """
+        dimensions = dimensions_in(self._graph, placeholders) if self._graph else {}
+        shape_at = functools.cache(functools.partial(at, dimensions))
+        values: dict[Node, Any] = {}
+        for step in self._steps:
+            node = step.node
+            if callable(node.target):
+                parts = node.target, node.args, node.kwargs
+                op, *given = at(dimensions, parts) if step.has_formulas else parts
+                args, kwargs = map_arg(given, values.__getitem__)
+                if precision:
+                    args, kwargs = map_aggregate((args, kwargs), functools.partial(_converted, precision=precision))
+                values[node] = call(op, args, kwargs)
+                # Some ops, such as `squeeze`, treat a size of 1 specially, and the compiled program will not.
+                if dimensions and step.shape is not None and values[node].shape != shape_at(step.shape):
+                    raise RuntimeError(f"at these sizes, {describe(node)} is not what was traced")
+            else:
+                values[node] = placeholders[node.name]
+            for source in step.last_reads:
                 del values[source]
-    return [values[node] for node in wanted]
+        return [values[node] for node in self._wanted]
+
+
+def _converted(argument: Any, precision: torch.dtype) -> Any:
+    if isinstance(argument, torch.Tensor) and argument.is_floating_point():
+        return argument.to(precision)
+    if isinstance(argument, torch.dtype) and argument.is_floating_point:
+        return precision
+    if isinstance(argument, float) and torch.finfo(precision).max < abs(argument) < float("inf"):
+        return torch.finfo(precision).max * (1 if argument > 0 else -1)  # Masks use the lowest float.
+    return argument
 
 
 def dimensions_in(graph: Graph, placeholders: Mapping[str, torch.Tensor | Array]) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 A branch or a loop is traced once, in line, between markers: `if`, `else` and `end`, or `loop` and `end`. The inputs of
 `else` and `end` are the outputs of the body before them. The results of `loop` are the inputs of its body.
+An op's name may be followed by a colon and the step's label.
 """
 
 from __future__ import annotations

@@ -24,9 +24,11 @@ from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.interface.sizes import names_in
 from runner.core.interface.tree import Tree
 from runner.graph import dimensions, host
-from runner.graph.evaluate import outputs_of
-from runner.graph.nodes import ASSERTION, is_constant, module_of, operand, shape, value
+from runner.graph.evaluate import ancestors, outputs_of
+from runner.graph.nodes import ASSERTION, aten, is_constant, module_of, operand, shape, value
 from runner.graph.sizes import formulas_in, size_of
+
+_PRODUCTS = (aten.linear.default, aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,12 @@ class _Splitter:
             if op in (host.ELSE, host.END):
                 body.outputs = inputs
                 return node
-            step, marker = _HostCall(op, module_of(node) or op, inputs), node
+            op, _, label = op.partition(":")
+            step, marker = _HostCall(op, label or module_of(node) or op, inputs), node
             while op in (IF, LOOP) and _op_and_inputs(marker)[0] != host.END:
                 step.bodies.append(inner := _Body(_results_of(marker)))
                 marker = self._parse(nodes, inner) or marker
-                body.items += self._hoisted(inner)
+                body.items += self._hoisted(inner) + (self._invariant_products(inner) if op == LOOP else [])
             step.outputs = _results_of(marker)
             body.items.append(step)
         return None
@@ -106,6 +109,20 @@ class _Splitter:
         ]
         body.items = [item for item in body.items if item not in outer]
         return outer
+
+    def _invariant_products(self, body: _Body) -> list[_Item]:
+        """Removes the matrix products that every iteration of a loop repeats, with the views that they read."""
+        changing = {name for name, _ in body.inputs} | {name for item in body.items for name in _writes(item)}
+        invariant = set[Node]()
+        for node in (item for item in body.items if isinstance(item, Node)):
+            sources = [source for source in node.all_input_nodes if not is_constant(source)]
+            is_outside = all(x in invariant or (x in self._on_data and x.name not in changing) for x in sources)
+            is_safe = node.target in _PRODUCTS or getattr(node.target, "is_view", False)
+            if is_outside and is_safe and _dimensions_in(node) <= _dimensions_of(map(value, sources)):
+                invariant.add(node)
+        moved = invariant.intersection(ancestors(node for node in invariant if node.target in _PRODUCTS))
+        body.items = [item for item in body.items if item not in moved]
+        return [*sorted(moved)]
 
     def code_for(self, body: _Body, known: frozenset[str], *, is_model: bool = False) -> HostCode:
         """Returns a body's host code. The dimensions in `known` have values when it starts."""

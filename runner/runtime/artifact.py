@@ -26,6 +26,7 @@ MLIR = "model.mlir"
 WEIGHTS = "weights.safetensors"
 INPUTS = "inputs.safetensors"
 GOLDENS = "goldens.safetensors"
+CHECKPOINTS = "checkpoints.safetensors"
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,11 @@ class Artifact:
     def example(self) -> list[Array]:
         """Reads the inputs that the model was built with."""
         return list(tensorfile.load(self.path(INPUTS)).values())
+
+    def test_case(self) -> list[Array]:
+        """Reads what the goldens are the answer to: the example, and then the original's values at any checkpoints."""
+        at_checkpoints = tensorfile.load(self.path(CHECKPOINTS)) if CHECKPOINTS in self.entry.paths else {}
+        return [*self.example(), *at_checkpoints.values()]
 
     def goldens(self) -> list[Array] | None:
         """Reads the expected outputs for the example. A model that was built without verification has none."""

@@ -8,7 +8,7 @@ import os
 import re
 import subprocess
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from runner.core import toolchain
@@ -47,6 +47,8 @@ class DeviceSettings:
     """If true, `CudaGraphExecutor` replays a cuda program's commands, if it has them, in place of IREE's VM."""
     overlaps: bool = True
     """If true, `CudaGraphExecutor` lets a kernel start before the previous one has ended."""
+    may_inline: bool = field(default=False, compare=False)
+    """If true, a short call may run on its caller's thread. See `short_calls`."""
 
     @property
     def uri(self) -> str:
@@ -75,7 +77,9 @@ class DeviceSettings:
         is_automatic = options.device == "cpu" and threads is None and not flags
         if options.device == "cpu-sync" or (is_automatic and work < _INLINE_WORK):
             return cls("local-sync", 1, options.device_allocator, flags)
-        return cls("local-task", threads or cores.usable_cores(), options.device_allocator, flags)
+        return cls(
+            "local-task", threads or cores.usable_cores(), options.device_allocator, flags, may_inline=is_automatic
+        )
 
     @classmethod
     def _on_node(cls, options: Options, threads: int | None) -> DeviceSettings:

@@ -69,7 +69,7 @@ class LoadedModel:
             self._session = Session(*files, description.signature, self.settings, maps_weights=maps)
         is_new_here = self.verification.checks and self.verification.device != self.settings.name
         if options.verify and is_new_here and not is_verified:
-            self.verification = self.check(self.run(artifact.example())).or_raise()
+            self.verification = self.check(self.run(artifact.test_case())).or_raise()
 
     @property
     def session(self) -> Session:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from runner.runtime.cuda.graph_executor import CudaGraphExecutor
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.function import Function, Shapes
-from runner.runtime.scheduling import Slot, scheduler_for
+from runner.runtime.scheduling import Slot, scheduler_for, with_cores
+from runner.runtime.short_calls import ThreadChoice
 from runner.runtime.vm_executor import VmExecutor
 
 Executor: TypeAlias = VmExecutor | CudaGraphExecutor
@@ -40,6 +42,8 @@ class ConcurrentPool:
         self._load, self._scheduler = load, scheduler_for(settings)
         self._home: Slot = (settings, 0)
         self._idle = collections.defaultdict[Slot, list[Executor]](list, {self._home: [load(self._home)]})
+        self._inline: Slot = (with_cores(settings, 1), 0)
+        self._choices = collections.defaultdict[tuple[Function, int], ThreadChoice](ThreadChoice)
         # The scheduler is told how large a call is, from the size of its inputs and the speed of the last call.
         self._core_s_per_element = collections.defaultdict[Function, float](lambda: 1e-6)
 
@@ -47,6 +51,20 @@ class ConcurrentPool:
         if not self._scheduler:
             return self._invoke_on(self._home, function, shapes, inputs)
         elements = 1 + sum([array.size for array in inputs[: len(function.signature.own_inputs)]])
+        if not self._home[0].may_inline:
+            return self._on_workers(function, shapes, inputs, elements)
+        choice = self._choices[function, elements.bit_length()]
+        is_inline, start = choice.is_inline, time.perf_counter()
+        if is_inline:
+            outputs = self._invoke_on(self._inline, function, shapes, inputs)
+        else:
+            outputs = self._on_workers(function, shapes, inputs, elements)
+        if not choice.is_settled:
+            choice.record(is_inline, time.perf_counter() - start, elements)
+        return outputs
+
+    def _on_workers(self, function: Function, shapes: Shapes, inputs: list[Any], elements: int) -> list[Any]:
+        assert self._scheduler
         lease = self._scheduler.acquire(elements * self._core_s_per_element[function])
         try:
             return self._invoke_on(lease.slot, function, shapes, inputs)

@@ -74,7 +74,7 @@ class CoreScheduler:
         rivals = running + sum(size >= _NEGLIGIBLE * work for _, size in self._returning)
         if not rivals:
             return Lease((self._settings, 0), work, now, False)
-        settings, taken = _with_cores(self._settings, self._settings.threads // (1 + rivals)), self._taken()
+        settings, taken = with_cores(self._settings, self._settings.threads // (1 + rivals)), self._taken()
         numbers = itertools.count() if settings.driver == "local-task" else ()
         return Lease((settings, next((n for n in numbers if (settings, n) not in taken), 0)), work, now, running > 0)
 
@@ -93,7 +93,7 @@ def scheduler_for(settings: DeviceSettings) -> CoreScheduler | None:
 
 
 @functools.cache
-def _with_cores(settings: DeviceSettings, cores: int) -> DeviceSettings:
+def with_cores(settings: DeviceSettings, cores: int) -> DeviceSettings:
     return replace(settings, threads=cores) if cores > 1 else replace(settings, driver="local-sync", threads=1)
 
 

@@ -54,7 +54,12 @@ class Session:
         _sessions.add(self)
 
     def run(self, arrays: Sequence[Any], name: str = ENTRY_POINT) -> list[Any]:
-        """Maps all of a signature's inputs to all of its outputs. Any state is passed in and read back as copies."""
+        """Maps all of a signature's inputs to all of its outputs. Any state is passed in and read back as copies.
+
+        The inputs may be followed by values for the signature's checkpoints, as in `HostCode.run`.
+        """
+        if (code := self.signature.host_code) and len(arrays) > len(self.signature.inputs) and name == ENTRY_POINT:
+            return code.run(arrays, self._call_stage)
         if name not in self.functions:
             self.signature.dimensions_of([array.shape for array in arrays])
             return [decoder.score(self, arrays)]
@@ -109,12 +114,15 @@ class Session:
         if like is not None and is_capturing(like, self.settings.index or 0):
             raise _not_capturable("its sizes or its control flow depend on its data")
         inputs = function.checked([*map(to_numpy, arrays)]) + [state[key].numpy() for key in function.state_inputs]
-        outputs = signature.host_code.run(inputs, lambda name, own: self.call(name, own, {}))
+        outputs = signature.host_code.run(inputs, self._call_stage)
         for n in transfers.overlapping(outputs, inputs):
             outputs[n] = outputs[n].copy()
         for key in reversed(function.state_results.values()):
             state[key] = self.upload(outputs.pop())
         return outputs if like is None else [to_torch(output).to(like.device) for output in outputs]
+
+    def _call_stage(self, name: str, arrays: Sequence[Array]) -> list[Array]:
+        return self.call(name, arrays, {})
 
     def _capturing(self, arrays: Sequence[Any]) -> Callable[[Function, Shapes, list[Any], Any], list[Any]]:
         """Raises if the call needs the host, because the user's CUDA graph repeats only the work on the stream."""

@@ -110,7 +110,7 @@ class Harness:
 def _runs(compiled: CompileResult) -> Iterator[tuple[Sequence[Array], list[CheckedOutput]]]:
     """Checks the example against its goldens, and then a dynamic model's other test cases against the original."""
     loaded, signature = compiled.model, compiled.model.signature
-    example = loaded.artifact.example()
+    example = loaded.artifact.test_case()
     yield example, list(zip(loaded.check(loaded.run(example)).checks, loaded.artifact.goldens() or (), strict=True))
     if signature.sizes.dimensions and (verifier := compiled.verifier()):
         for comparator in verifier.comparators(signature)[1:]:

@@ -24,7 +24,7 @@ from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.interface.sizes import evaluate as compute
 from runner.core.interface.tree import Tree
 from runner.core.schedules import KernelConfig
-from runner.graph.evaluate import ancestors, dimensions_in, evaluate
+from runner.graph.evaluate import Evaluator, ancestors, dimensions_in
 from runner.graph.nodes import value
 from runner.graph.ops.tokens import ValidRows
 from runner.graph.sizes import fixed
@@ -90,7 +90,7 @@ class Microbenchmark:
         given = {name: array for name, array in stored.items() if name in needed}
         given |= {name: array.copy() for name, array in self._inputs.items()}
         precision = None if self._builder.default.rewritten.gemm_dtype == "float32" else torch.float32
-        values = evaluate(nodes, {name: to_torch(array) for name, array in given.items()}, precision, _without_padding)
+        values = Evaluator(nodes)({name: to_torch(array) for name, array in given.items()}, precision, _without_padding)
         return [tensor.to(value(node).dtype).contiguous() for node, tensor in zip(nodes, values, strict=True)]
 
     def _module(self, config: KernelConfig) -> str:

@@ -14,7 +14,7 @@ from runner.runtime.verify.results import Check, Diagnosis, Fault, Verification
 
 
 def check(artifact: Artifact, options: Options) -> Diagnosis:
-    description, example = artifact.description, artifact.example()
+    description, example = artifact.description, artifact.test_case()
     loaded = LoadedModel(artifact, replace(options, verify=False))  # It would raise what is to be reported.
     reason = loaded.why_not_here
     verification = Verification(None, reason) if reason else loaded.check(loaded.run(example))

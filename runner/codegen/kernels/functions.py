@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
+from runner.codegen.kernels.angles import cos, sin
 from runner.codegen.kernels.emitter import Vector
 
 # exp(r) for |r| <= ln(2) / 2, in rising powers of r.
@@ -99,7 +100,7 @@ VECTOR_FUNCTIONS: Mapping[str, Callable[..., Vector]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
-    **{f.__name__: f for f in (at_least, at_most, leaky_relu, erf, tanh, sigmoid, gelu, gelu_tanh)},
+    **{f.__name__: f for f in (at_least, at_most, leaky_relu, erf, tanh, sigmoid, gelu, gelu_tanh, sin, cos)},
 }
 """These are the emitter's versions of `runner.graph.ops.epilogue.TORCH_FUNCTIONS`."""
 

@@ -3,10 +3,11 @@
 A stage is a compiled function whose sizes all follow from its inputs' shapes. The host code is a list of steps, which
 name the tensors that they read and write:
 
-op         reads                                           writes
-call       a stage's inputs                                its outputs
-if         a condition                                     the outputs of its first body, or else of its second
-loop       a trip count, a condition and the first values  the last values, and then each iteration's other outputs
+op          reads                                           writes
+call        a stage's inputs                                its outputs
+if          a condition                                     the outputs of its first body, or else of its second
+loop        a trip count, a condition and the first values  the last values, and then each iteration's other outputs
+checkpoint  a tensor                                        the same tensor, or in verification the original's
 
 Any other op is one of `selections.SELECTIONS`. A loop's body takes the iteration's number and the values. It gives the
 condition, the next values and its other outputs.
@@ -15,7 +16,7 @@ condition, the next values and its other outputs.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,7 @@ from runner.core.interface.dtypes import numpy_dtype
 from runner.core.interface.sizes import Size, Sizes, evaluate
 from runner.errors import AssumptionError, UsageError
 
-CALL, IF, LOOP = "call", "if", "loop"
+CALL, IF, LOOP, CHECKPOINT = "call", "if", "loop", "checkpoint"
 
 CallStage = Callable[[str, list[Array]], Sequence[Array]]
 
@@ -72,15 +73,26 @@ class HostCode:
     steps: tuple[HostStep, ...]
     outputs: tuple[str, ...]
 
+    @functools.cached_property
+    def checkpoints(self) -> tuple[str, ...]:
+        return tuple(sorted(step.label for step in self.steps if step.op == CHECKPOINT))
+
     def run(self, inputs: Sequence[Array], call: CallStage) -> list[Array]:
-        return _Run(call).body(self, inputs, "the model")
+        """Runs the model. The inputs may be followed by the original's value at each checkpoint.
+
+        The run then goes on from those values, and its own values at the checkpoints follow its outputs.
+        """
+        count = len(self.inputs.names)
+        run = _Run(call, given := dict(zip(self.checkpoints, inputs[count:], strict=False)))
+        return [*run.body(self, inputs[:count], "the model"), *(run.at_checkpoints[label] for label in given)]
 
 
 class _Run:
     """Holds the tensors and the dimensions of one call of a model."""
 
-    def __init__(self, call: CallStage) -> None:
+    def __init__(self, call: CallStage, given: Mapping[str, Array]) -> None:
         self._call, self._tensors, self._dimensions = call, dict[str, Array](), dict[str, int]()
+        self._given, self.at_checkpoints = given, dict[str, Array]()
 
     def body(self, code: HostCode, inputs: Sequence[Array], label: str) -> list[Array]:
         self._define(code.inputs, inputs, label)
@@ -92,6 +104,9 @@ class _Run:
         if step.op == CALL:
             lengths = [selections.of_size(self._dimensions[name]) for name in step.dimensions]
             return self._call(step.label, inputs + lengths)
+        if step.op == CHECKPOINT:
+            self.at_checkpoints[step.label] = inputs[0]
+            return [self._given.get(step.label, inputs[0])]
         if step.op == IF:
             return self.body(step.bodies[0 if inputs[0].item() else 1], [], step.label)
         return self._loop(step, *inputs) if step.op == LOOP else selections.SELECTIONS[step.op](*inputs)

@@ -119,6 +119,11 @@ class Signature:
         """Returns the outputs that the program's function returns."""
         return tuple(spec for spec in self.outputs if spec.name not in self.in_place)
 
+    @property
+    def checkpoints(self) -> tuple[str, ...]:
+        """Names the tensors inside a model that magnifies rounding errors, between which it is verified in parts."""
+        return self.host_code.checkpoints if self.host_code else ()
+
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Checks a call's arguments, and returns its tensors in the order of `inputs`."""
         given = by_name(self.positional, args, kwargs)

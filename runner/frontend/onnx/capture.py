@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from runner.core.interface.arrays import to_torch
+from runner.core.interface.arrays import to_numpy, to_torch
 from runner.core.interface.signature import Signature
 from runner.core.options.table import Options
 from runner.errors import ModelError, summarize, warn
@@ -17,7 +17,7 @@ from runner.frontend import program
 from runner.frontend.arguments import Arguments
 from runner.frontend.dynamic import OpenAxis
 from runner.frontend.mlir_program import MlirProgram
-from runner.frontend.onnx import file, noise, unrounding
+from runner.frontend.onnx import checkpoints, file, noise, unrounding
 from runner.frontend.onnx.module import OnnxModule
 from runner.frontend.onnx.reference import OnnxReference
 from runner.frontend.onnx.values import Untranslatable
@@ -38,7 +38,7 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
         module = OnnxModule(model, arrays, is_dynamic=is_dynamic, free=free)
         # A first run finds the inputs to fix, the sizes that depend on data, and any op that has no translation.
         with torch.no_grad():
-            module.forward(**{name: to_torch(array.copy()) for name, array in arrays.items()})
+            results = module.forward(**{name: to_torch(array.copy()) for name, array in arrays.items()})
     except Untranslatable as cause:
         if is_dynamic or is_random:
             reference([*arrays.values()])
@@ -49,6 +49,10 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
             )
             raise ModelError(f"{_cannot_translate(cause)}\n{remedy}") from cause
         return _through_iree(ports, example, reference, cause)
+    if options.verify:
+        translated = [to_numpy(x) for x in (results if isinstance(results, tuple) else [results])]
+        if checkpoints.are_needed(translated, reference([*arrays.values()])):
+            module.checkpoints = checkpoints.find(module, reference, arrays)
     dynamic_shapes = arguments.dynamic_shapes
     if dynamic_shapes is None and options.dynamic:
         if not any(map(_has_open_axes, ports)) and not module.site.found.examples:
@@ -64,6 +68,9 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
         replace(spec, name=name) for spec, name in zip(signature.outputs, names + [noise.KEY] * is_random, strict=True)
     )
     signature = replace(signature, positional=tuple(example.arrays), outputs=tuple(outputs))
+    captured = replace(
+        captured, with_checkpoints=reference.exposing(module.checkpoints) if module.checkpoints else None
+    )
     return replace(captured, signature=_with_key_as_state(signature) if is_random else signature)
 
 

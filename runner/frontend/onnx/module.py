@@ -16,6 +16,8 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 from torch import Tensor
 
 from runner.core.interface.arrays import Array, to_numpy, to_torch
+from runner.core.interface.host_code import CHECKPOINT
+from runner.frontend.found_sizes import is_tracing, on_host
 from runner.frontend.onnx.interpreter import ValueScope, opsets_of, read_sizes
 from runner.frontend.onnx.schedule import ScheduledNode, schedule
 from runner.frontend.onnx.sites import Site
@@ -48,6 +50,8 @@ class OnnxModule(torch.nn.Module):
         """These inputs are data, however few elements they have in the example."""
         self.fixed: set[str] = set()
         """Names the inputs whose example values the calls so far have built into the translation."""
+        self.checkpoints: tuple[str, ...] = ()
+        """A trace has a checkpoint at each of these tensors. See `checkpoints`."""
 
         for array in example.values():
             named_dtype(array.dtype.name)  # This raises for a dtype that has no translation.
@@ -56,7 +60,7 @@ class OnnxModule(torch.nn.Module):
         self._literals: dict[str, Array] = {}
         self._weights: dict[str, tuple[torch.dtype, Array]] = {}
         nodes, stored = _separate_stored(model.graph)
-        steps = schedule(nodes, self._outputs)
+        self.steps = steps = schedule(nodes, self._outputs)
         for step in steps:
             name = re.sub(r"\W+", "_", step.node.name or f"{step.node.op_type}_{step.node.output[0]}").strip("_")
             while not name or hasattr(self, name):
@@ -77,6 +81,17 @@ class OnnxModule(torch.nn.Module):
                     self._weights[name] = dtype, to_numpy(weight)
 
     def forward(self, /, **inputs: Tensor) -> Any:
+        scope = self.scope_for(inputs)
+        for step, node in zip(self.steps, self.children(), strict=True):
+            node(scope)
+            for name in (name for name in step.node.output if name in self.checkpoints and is_tracing()):
+                tensors = [scope.values[name].tensor]
+                scope.values[name] = OnnxValue.of_tensor(*on_host(f"{CHECKPOINT}:{name}", tensors, tensors))
+        results = [scope.values[name].tensor for name in self._outputs]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def scope_for(self, inputs: Mapping[str, Tensor]) -> ValueScope:
+        """Returns the values that the first node starts from."""
         values = {name: OnnxValue.of_array(array) for name, array in self._literals.items()}
         for position, (name, (dtype, array)) in enumerate(self._weights.items()):
             resolve = array.copy if array.size <= MAX_LITERAL else None
@@ -89,11 +104,7 @@ class OnnxModule(torch.nn.Module):
                 functools.partial(read_sizes, value, self.site.within(name, "numbers")) if value.may_be_sizes else None
             )
             values[name] = replace(value, read=read, varies=self._is_dynamic and may_be_fixed)
-        scope = ValueScope(ChainMap(values), self._opsets, self.site)
-        for node in self.children():
-            node(scope)
-        results = [values[name].tensor for name in self._outputs]
-        return results[0] if len(results) == 1 else tuple(results)
+        return ValueScope(ChainMap(values), self._opsets, self.site)
 
     def _fix(self, name: str) -> Array:
         self.fixed.add(name)

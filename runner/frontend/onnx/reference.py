@@ -1,7 +1,8 @@
-"""Computes an ONNX model's expected outputs with ONNX Runtime or, if that cannot load it, the onnx library."""
+"""Computes an ONNX model's expected outputs with ONNX Runtime or, if that does not support it, the onnx library."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
 import re
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 from onnx.reference import ReferenceEvaluator
 
 from runner.core.interface.arrays import Array
@@ -23,6 +24,8 @@ from runner.errors import ModelError, UsageError, summarize
 _log = logging.getLogger("tankrun")
 
 _FATAL_ONLY = 4
+# ONNX Runtime finds out only in a call that it lacks some forms of an op.
+_UNSUPPORTED = re.compile("is not supported|Unsupported|is not defined for")
 
 
 @dataclass(frozen=True)
@@ -34,24 +37,37 @@ class OnnxReference:
     """This is true if `model` does more than the file does, so that ONNX Runtime must not load the file."""
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        engine, feed = self._engine, dict(zip(self.names, inputs, strict=True))
+        return self._run(self._engine, dict(zip(self.names, inputs, strict=True)))
+
+    def _run(self, engine: Any, feed: dict[str, Array]) -> list[Array]:
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 return [np.array(output, order="C") for output in engine.run(None, feed)]
         except Exception as error:
-            who = "ONNX's evaluator" if isinstance(engine, ReferenceEvaluator) else "ONNX Runtime"
+            is_runtime = not isinstance(engine, ReferenceEvaluator)
+            if is_runtime and _UNSUPPORTED.search(str(error)):
+                return self._run(self._evaluator(_cause(error)), feed)
+            who = "ONNX Runtime" if is_runtime else "ONNX's evaluator"
             given = ", ".join(str(TensorSpec.of(name, array)) for name, array in feed.items())
             raise UsageError(
                 f"The model fails in {who} on the inputs ({given}): {_cause(error)}\nCheck their shapes and values."
             ) from error
+
+    def exposing(self, names: Sequence[str]) -> OnnxReference:
+        """Returns a reference whose outputs are followed by these tensors from inside the model."""
+        model = copy.deepcopy(self.model)
+        model.graph.output.extend(ValueInfoProto(name=name) for name in names)
+        return OnnxReference(self.path, model, self.names, is_edited=True)
 
     @functools.cached_property
     def _engine(self) -> Any:
         try:
             return self._runtime()
         except Exception as refusal:  # noqa: BLE001  Its errors have no base but Exception.
-            cause = _cause(refusal)
-        _log.info("ONNX's own evaluator is the reference, since ONNX Runtime cannot load the model: %s", cause)
+            return self._evaluator(_cause(refusal))
+
+    def _evaluator(self, cause: str) -> ReferenceEvaluator:
+        _log.info("ONNX's own evaluator is the reference, since ONNX Runtime does not support the model: %s", cause)
         try:
             return ReferenceEvaluator(self.model)
         except Exception as error:

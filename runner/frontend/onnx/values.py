@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import TensorProto, helper
+from onnx import GraphProto, TensorProto, helper
 from torch import Tensor
 
 from runner.core.interface.arrays import Array
@@ -138,6 +138,17 @@ class OnnxSequence(OnnxValue):
     @functools.cached_property
     def tensor(self) -> Tensor:
         raise Untranslatable("a sequence that passes through a branch or a loop on data")
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """Holds the body of a branch or a loop. Calling it runs that graph in the scope of its node."""
+
+    graph: GraphProto
+    run: Callable[..., list[OnnxValue]]
+
+    def __call__(self, *inputs: OnnxValue) -> list[OnnxValue]:
+        return self.run(*inputs)
 
 
 def carrier_of(dtype: torch.dtype) -> torch.dtype:

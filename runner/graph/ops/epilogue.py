@@ -18,7 +18,7 @@ T = TypeVar("T")
 RESULT = "result"
 
 _SHORT = 5
-_POLYNOMIALS = ("erf", "tanh", "sigmoid", "gelu", "gelu_tanh")
+_POLYNOMIALS = ("erf", "tanh", "sigmoid", "gelu", "gelu_tanh", "sin", "cos")
 
 TORCH_FUNCTIONS: Mapping[str, Callable[..., torch.Tensor]] = {
     "add": lambda a, b: a + b,
@@ -33,8 +33,12 @@ TORCH_FUNCTIONS: Mapping[str, Callable[..., torch.Tensor]] = {
     "sigmoid": torch.sigmoid,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "sin": torch.sin,
+    "cos": torch.cos,
 }
-"""An epilogue's step may name any of these functions. Every back end implements the same ones."""
+"""An epilogue's step may name any of these functions. Every back end implements all but those in `CPU_ONLY`."""
+
+CPU_ONLY = ("sin", "cos")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ are transformed into a block of results. The weights are transformed at build ti
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -69,7 +70,10 @@ _TRANSFORM_COST = 20
 
 @dataclass(frozen=True)
 class Tiling:
-    """Splits a convolution's results into squares that are `block` pixels on a side."""
+    """Splits a convolution's results into squares that are `block` pixels on a side.
+
+    With dilation, a square's pixels lie as far apart as the taps do, and neighbouring squares interleave.
+    """
 
     window: Window
     block: int
@@ -80,12 +84,21 @@ class Tiling:
 
     @property
     def grid(self) -> tuple[Size, Size]:
-        height, width = ((side + (self.block - 1)) // self.block for side in self.window.result)
+        sides = zip(self.window.result, self.window.dilation, strict=True)
+        height, width = ((side + (self.block * step - 1)) // (self.block * step) * step for side, step in sides)
         return height, width
 
     @property
     def tiles(self) -> Size:
         return self.window.batch * self.grid[0] * self.grid[1]
+
+    def position(self, axis: int, tile: Any, within: Any) -> Any:
+        """Returns where a tile's pixel lies along an axis of the result, or of the image with its padding."""
+        step = self.window.dilation[axis]
+        return (tile // step * self.block + within) * step + tile % step
+
+    def positions(self, axis: int, count: int) -> torch.Tensor:
+        return self.position(axis, torch.arange(fixed(self.grid[axis]))[:, None], torch.arange(count))
 
 
 @dataclass(frozen=True)
@@ -104,12 +117,12 @@ class WinogradInput(FusedOp):
         return 4 * self.size * self.tiling.patch
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
-        (x,), block, patch = operands, self.tiling.block, self.tiling.patch
-        top, left = self.tiling.window.padding
-        padded = functional.pad(x, (0, 0, left, left + block - 1, top, top + block - 1))
-        patches = padded.unfold(1, patch, block).unfold(2, patch, block)
-        matrix = x.new_tensor(TRANSFORMS[block].image)
-        return torch.einsum("ai,nyxcij,bj->nyxabc", matrix, patches, matrix)
+        (x,), tiling = operands, self.tiling
+        (top, left), (rows, columns) = tiling.window.padding, (tiling.positions(axis, tiling.patch) for axis in (0, 1))
+        beyond = tiling.block * max(tiling.window.dilation)
+        patches = functional.pad(x, (0, 0, left, left + beyond, top, top + beyond))[:, rows][:, :, :, columns]
+        matrix = x.new_tensor(TRANSFORMS[tiling.block].image)
+        return torch.einsum("ai,nyixjc,bj->nyxabc", matrix, patches, matrix)
 
 
 @dataclass(frozen=True)
@@ -133,13 +146,13 @@ class WinogradOutput(EpilogueOp):
         matrix = products.new_tensor(TRANSFORMS[self.tiling.block].result)
         patches = products.unflatten(-1, (self.tiling.patch, self.tiling.patch, self.filters))
         image = torch.einsum("ai,nyxijc,bj->nyaxbc", matrix, patches, matrix).flatten(3, 4).flatten(1, 2)
-        height, width = map(fixed, self.tiling.window.result)
-        return self.epilogue.reference(image[:, :height, :width], extra)
+        sides = enumerate(map(fixed, self.tiling.window.result))
+        rows, columns = (self.tiling.positions(n, self.tiling.block).flatten().argsort()[:side] for n, side in sides)
+        return self.epilogue.reference(image[:, rows][:, :, columns], extra)
 
 
 def applies(x: Node, weight: Node, window: Window) -> bool:
-    is_plain_3x3 = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-    return is_plain_3x3 and shape(weight)[1] == shape(x)[-1]
+    return (window.size, window.stride) == ((3, 3), (1, 1)) and shape(weight)[1] == shape(x)[-1]
 
 
 def cheapest_block(weight: Node, window: Window, packing: Packing, *, forced: bool) -> int | None:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from iree.compiler.extras.fx_as_strided import rewrite_as_strided
@@ -20,7 +21,7 @@ from runner.core.interface.signature import Signature
 from runner.errors import UsageError
 from runner.graph import edit, host
 from runner.graph.dimensions import may_have_small_sizes, require_matching_lengths, symbols_in
-from runner.graph.evaluate import dimensions_in, evaluate, outputs_of
+from runner.graph.evaluate import Evaluator, dimensions_in, outputs_of
 from runner.graph.nodes import ASSERTION, mark_constancy, value
 from runner.graph.ops import cache, opaque
 from runner.graph.passes import assertions, branches, broadcasts, decompositions, refusals
@@ -71,11 +72,11 @@ class Decomposed:
         if self.stages:
             return self.in_stages(inputs, lambda stage, arrays: stage.run(arrays, precision, nudge))
         bound = self.bind(inputs)
-        for name, tensor in bound.items():
+        for name, tensor in bound.items() if nudge else ():
             is_large_weight = name in self.weights and tensor.numel() > _MAX_NUDGED_ELEMENTS
-            if nudge and tensor.is_floating_point() and not is_large_weight:
+            if tensor.is_floating_point() and not is_large_weight:
                 bound[name] = torch.where(tensor == tensor.round(), tensor, tensor * (1 - nudge))  # Masks stay exact.
-        return self._arrays(evaluate(outputs_of(self.graph), bound, precision))
+        return self._arrays(self._evaluator(bound, precision))
 
     def randomly_rounded(self, inputs: Sequence[Array], number: int, *, is_approximate: bool = False) -> list[Array]:
         if self.stages:
@@ -83,7 +84,7 @@ class Decomposed:
                 inputs, lambda stage, x: stage.randomly_rounded(x, number, is_approximate=is_approximate)
             )
         rounding = RandomRounding(number, is_approximate=is_approximate)
-        return self._arrays(evaluate(outputs_of(self.graph), self.bind(inputs), torch.float64, rounding))
+        return self._arrays(self._evaluator(self.bind(inputs), torch.float64, rounding))
 
     def seconds_to_verify(self, inputs: Sequence[Array]) -> float:
         """Estimates the time. The sizes that depend on data are taken to grow with the inputs."""
@@ -91,6 +92,10 @@ class Decomposed:
         traced = {name: size.node.hint for name, size in symbols_in(self.graph).items()} if self.stages else {}
         growth = max((size / max(1, traced[name]) for name, size in given.items() if name in traced), default=1)
         return seconds_to_verify(self.graph, {name: round(size * growth) for name, size in traced.items()} | given)
+
+    @functools.cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(outputs_of(self.graph))
 
     @property
     def _inputs(self) -> list[str]:
@@ -110,6 +115,8 @@ def decompose(exported: ExportedProgram, *, is_training: bool, also: Sequence[st
         with (
             warnings.catch_warnings(action="ignore"),
             torch.no_grad(),
+            # An op keeps the stack trace of the one that it comes from. Recording one for each sum of sizes is slow.
+            mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
             host.small_sizes(host.is_staged(exported.graph) or may_have_small_sizes(exported.graph)),
         ):
             exported = exported.run_decompositions(decompositions.table(also))

@@ -17,7 +17,7 @@ from runner.graph.edit import emit, prune, replace, reshape
 from runner.graph.nodes import Shape, arguments, aten, is_constant, is_float32, is_tensor, numel, operand, shape, value
 from runner.graph.ops.elementwise import COLUMN, INSIDE, ROW, Elementwise, ElementwiseStep, Term
 from runner.graph.ops.fused import FusedOp
-from runner.graph.passes.epilogues import as_calls
+from runner.graph.passes.epilogues import as_calls, runs_on_gpus
 from runner.graph.passes.precision import SIXTEEN_BIT
 from runner.graph.sizes import Size, formulas_in, product
 from runner.graph.views import VIEW_OPS, View, start_along
@@ -42,14 +42,14 @@ class _TooLargeError(Exception):
 def fuse(graph: Graph, *, on_cpu: bool) -> None:
     # Going backwards, an op that a group leaves out then feeds a kernel, and so ends a group of its own.
     for node in reversed(list(graph.nodes)):
-        if node.users and _can_fuse(node) and is_float32(node) and not _is_free(node) and _feeds_a_kernel(node):
+        if node.users and _can_fuse(node, on_cpu) and is_float32(node) and not _is_free(node) and _feeds_a_kernel(node):
             replace(node, partial(_fuse, on_cpu=on_cpu))
     prune(graph)
 
 
 def _fuse(root: Node, on_cpu: bool) -> Node | None:
     group = _group_of(root, on_cpu) if not on_cpu or _gains_on_cpu(root) else []
-    while group and not _is_fused_by_iree(group):
+    while group and not _is_fused_by_iree(group, on_cpu):
         try:
             return _ProgramBuilder(group).emit_for(root)
         except _TooLargeError:
@@ -73,15 +73,15 @@ def _group_of(root: Node, on_cpu: bool) -> list[Node]:
 
     while pending and len(group) < _MAX_OPS:
         pending.remove(node := max(pending))
-        is_readable = not on_cpu or all(map(is_float32, node.all_input_nodes)) if _can_fuse(node) else False
+        is_readable = not on_cpu or all(map(is_float32, node.all_input_nodes)) if _can_fuse(node, on_cpu) else False
         if is_readable and (_is_view(node) or is_private(node)):
             group[node] = None
             pending.update(node.all_input_nodes)
     return list(group)
 
 
-def _can_fuse(node: Node) -> bool:
-    if node.op != "call_function" or not is_tensor(node) or is_constant(node):
+def _can_fuse(node: Node, on_cpu: bool) -> bool:
+    if node.op != "call_function" or not is_tensor(node) or is_constant(node) or not (on_cpu or runs_on_gpus(node)):
         return False
     if node.target is aten._to_copy.default:
         return is_float32(node) and value(operand(node)).dtype in SIXTEEN_BIT
@@ -122,12 +122,12 @@ def _feeds_a_kernel(node: Node) -> bool:
     )
 
 
-def _is_fused_by_iree(group: Sequence[Node]) -> bool:
+def _is_fused_by_iree(group: Sequence[Node], on_cpu: bool) -> bool:
     """Tells whether IREE would do the group's work in the dispatch that computes one of its operands."""
     sources = {source for node in group for source in node.all_input_nodes} - set(group)
     return not any(node.target in _UNFUSED_BY_IREE for node in group) and any(
         source.op == "call_function"
-        and not (is_constant(source) or isinstance(source.target, FusedOp) or _can_fuse(source))
+        and not (is_constant(source) or isinstance(source.target, FusedOp) or _can_fuse(source, on_cpu))
         and numel(source) == numel(group[0])
         for source in sources
     )

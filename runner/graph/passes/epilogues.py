@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import emit, prune, replace, reshape
 from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, numel, operand, shape
-from runner.graph.ops.epilogue import RESULT, Epilogue, EpilogueOp, Operand
+from runner.graph.ops.epilogue import CPU_ONLY, RESULT, Epilogue, EpilogueOp, Operand
 from runner.graph.sizes import Formula, product
 from runner.graph.views import View
 
@@ -30,28 +30,30 @@ _FUNCTIONS = {
     aten.erf.default: "erf",
     aten.tanh.default: "tanh",
     aten.sigmoid.default: "sigmoid",
+    aten.sin.default: "sin",
+    aten.cos.default: "cos",
 }
 # Every step is copied for each vector of a register tile, and every operand takes a binding.
 _MAX_STEPS = 24
 _MAX_OPERANDS = 6
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, *, on_cpu: bool) -> None:
     # Kernels are visited last first, so that an op which adds two kernels' results is fused into the later one.
     for node in reversed(list(graph.nodes)):
         if isinstance(node.target, EpilogueOp):
-            _extend(node, node.target)
+            _extend(node, node.target, on_cpu)
     prune(graph)
 
 
-def _extend(kernel: Node, op: EpilogueOp) -> None:
+def _extend(kernel: Node, op: EpilogueOp, on_cpu: bool) -> None:
     builder, best = _EpilogueBuilder(kernel, op), None
     pending = sorted(kernel.users)
     while pending:
         node = heapq.heappop(pending)
         if node in builder.names:
             continue
-        if not builder.take(node):
+        if not (on_cpu or runs_on_gpus(node)) or not builder.take(node):
             break
         for user in node.users:
             heapq.heappush(pending, user)
@@ -99,6 +101,10 @@ class _EpilogueBuilder:
         self.epilogue, name = self.epilogue.with_operand(Operand(view.extent, view.strides[0], view.strides[1] == 1))
         self.operands.append(argument)
         return name
+
+
+def runs_on_gpus(node: Node) -> bool:
+    return _FUNCTIONS.get(node.target) not in CPU_ONLY  # type: ignore[call-overload]
 
 
 def as_calls(node: Node) -> list[tuple[Any, ...]]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from runner.core.interface.signature import Guard, IndexRange
 from runner.graph.edit import apply, cast, emit, permute, replace, reshape
@@ -18,7 +19,7 @@ from runner.graph.evaluate import outputs_of
 from runner.graph.nodes import arguments, aten, describe, is_constant, numel, operand, shape, value
 from runner.graph.ops import blocks
 from runner.graph.positions import iota_view
-from runner.graph.sizes import Size, formulas_in, product
+from runner.graph.sizes import Size, as_symbolic, formulas_in, product
 from runner.graph.views import dense_source
 
 _ALONG_ONE_AXIS = {
@@ -47,7 +48,7 @@ def guard(graph: Graph, state: Container[int | None] = ()) -> IndexChecks:
 
     def protect(node: Node) -> None:
         for index, start, stop in list(_indices_of(node)):
-            if is_constant(index) or not numel(index) or _is_arange(index, stop):
+            if is_constant(index) or not numel(index) or _is_arange(index, stop) or _is_clamped(index, stop):
                 continue
             source = dense_source(index)
             valid = IndexRange(start, stop) if isinstance(start, int) and isinstance(stop, int) else None
@@ -132,3 +133,10 @@ def _is_arange(index: Node, stop: Size) -> bool:
     if view is None or view.offset != 0:
         return False
     return [(size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if stride] == [(stop, 1)]
+
+
+def _is_clamped(index: Node, stop: Size) -> bool:
+    """Tells whether the model itself clamps the index to an axis that cannot be empty."""
+    source = dense_source(index)
+    is_clamped = source.target is aten.clamp.default and source.args[1:] == (0, stop - 1)
+    return is_clamped and statically_known_true(as_symbolic(stop) > 0)

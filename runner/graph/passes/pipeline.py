@@ -170,7 +170,7 @@ def _fuse(graph: Graph, source: Decomposed, recipe: Recipe, packing: Packing) ->
     if recipe.has("padding"):
         padding.skip(graph)
     if recipe.has("epilogues"):
-        epilogues.fuse(graph)
+        epilogues.fuse(graph, on_cpu=recipe.long_sums == "kernels")
         views.simplify(graph)
         requantization.fuse(graph)
         blocks.fuse_norms(graph)

@@ -7,6 +7,7 @@ the graph. Random inputs hide other faults, because their rounding errors cancel
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,6 +21,7 @@ _SCALES = {LARGE: 2.0**8, SMALL: 2.0**-10}
 # keeps the variance above zero, but is too faint to make the rounding errors of a long sum cancel.
 _BACKGROUND, _LINE, _LINE_EVERY, _NOISE = 0.7, 0.1, 50, 2.0**-10
 _PADDED_QUARTERS = (1, 2, 0, 3)
+_MOST_SETTINGS = 4
 
 
 def random_case(specs: Sequence[TensorSpec], example: Sequence[Array], seed: int) -> list[Array]:
@@ -28,11 +30,17 @@ def random_case(specs: Sequence[TensorSpec], example: Sequence[Array], seed: int
 
 
 def structured_cases(
-    specs: Sequence[TensorSpec], example: Sequence[Array], seed: int
+    specs: Sequence[TensorSpec], example: Sequence[Array], seed: int, *, keeps_settings: bool = False
 ) -> Iterator[tuple[str, list[Array]]]:
-    """Yields each structured test case that applies, with its name. Masks and other integers are the random case's."""
+    """Yields each structured test case that applies, with its name. Masks and other integers are the random case's.
+
+    With `keeps_settings`, so is an input of a few floats. It may set the speed of speech, and with it a tensor's size.
+    """
     noise, generator = random_case(specs, example, seed), np.random.default_rng([seed, 3])
-    pairs = list(zip(specs, noise, strict=True))
+    pairs = [
+        (replace(spec, fixed=str(array.tolist())) if keeps_settings and array.size <= _MOST_SETTINGS else spec, array)
+        for spec, array in zip(specs, noise, strict=True)
+    ]
     if any(spec.indexes or _is_free_float(spec, array) for spec, array in pairs):
         yield NEARLY_CONSTANT, [_nearly_constant(spec, array, generator).astype(array.dtype) for spec, array in pairs]
     for name, scale in _SCALES.items() if any(_is_free_float(*pair) for pair in pairs) else ():

@@ -9,7 +9,7 @@ from runner.codegen.kernels.cpu.tiles import share, sweep
 from runner.codegen.kernels.emitter import Kernel, Offset, Vector, unravel
 from runner.codegen.kernels.results import Results
 from runner.core.targets.cpu import VectorUnit
-from runner.graph.ops.winograd import TRANSFORMS, Matrix, WinogradInput, WinogradOutput
+from runner.graph.ops.winograd import TRANSFORMS, Matrix, Tiling, WinogradInput, WinogradOutput
 from runner.graph.sizes import Size
 
 
@@ -20,8 +20,8 @@ def transform_input(k: Kernel, op: WinogradInput, unit: VectorUnit) -> None:
 
     with k.loop(*share(k, tiling.tiles, patch * patch * channels)) as tile:
         image, tile_y, tile_x = unravel(tile, (window.batch, *tiling.grid))
-        rows = [_clamp(k, tile_y * tiling.block + (i - window.padding[0]), height) for i in range(patch)]
-        columns = [_clamp(k, tile_x * tiling.block + (j - window.padding[1]), width) for j in range(patch)]
+        rows = [_clamp(k, tiling.position(0, tile_y, i) - window.padding[0], height) for i in range(patch)]
+        columns = [_clamp(k, tiling.position(1, tile_x, j) - window.padding[1], width) for j in range(patch)]
 
         def transform(channel: Offset, count: int) -> None:
             def pixel(i: int, j: int) -> Vector:
@@ -52,19 +52,21 @@ def transform_output(k: Kernel, op: WinogradOutput, unit: VectorUnit) -> None:
             ]
             for i, row in enumerate(_transform_2d(TRANSFORMS[tiling.block].result, square)):
                 for j, vector in enumerate(row):
-                    y, x = tile_y * tiling.block + i, tile_x * tiling.block + j
+                    y, x = tiling.position(0, tile_y, i), tiling.position(1, tile_x, j)
                     finish = partial(results.finish, (image * height + y) * width + x, channel, vector, count)
                     # Only the last tile of a row or column can hang over the edge, and only by so much.
-                    is_low_enough = i < _in_last_tile(height, tiling.block) or k.less(y, height)
-                    is_narrow_enough = j < _in_last_tile(width, tiling.block) or k.less(x, width)
+                    is_low_enough = i < _in_last_tile(tiling, 0) or k.less(y, height)
+                    is_narrow_enough = j < _in_last_tile(tiling, 1) or k.less(x, width)
                     k.branch(is_low_enough, partial(k.branch, is_narrow_enough, finish))
 
         sweep(k, filters, k.lanes, transform)
 
 
-def _in_last_tile(side: Size, block: int) -> int:
-    """Returns how many results the last tile along a side is sure to have."""
-    return rest or block if isinstance(rest := side % block, int) else 1
+def _in_last_tile(tiling: Tiling, axis: int) -> int:
+    """Returns how many results the last tile along an axis is sure to have."""
+    step = tiling.window.dilation[axis]
+    rest = tiling.window.result[axis] % (span := tiling.block * step)
+    return ((rest or span) if isinstance(rest, int) else 1) // step
 
 
 def _clamp(k: Kernel, position: Offset, size: Size) -> tuple[Offset, str]:

@@ -21,10 +21,10 @@ from runner.core.interface.host_code import IF, LOOP
 from runner.frontend.found_sizes import is_tracing, on_host
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.sites import Site
-from runner.frontend.onnx.values import OnnxSequence, OnnxValue, Untranslatable
+from runner.frontend.onnx.values import OnnxSequence, OnnxValue, Subgraph, Untranslatable
 from runner.graph.host import ELSE, END
 
-Subgraph: TypeAlias = Callable[..., list[OnnxValue]]
+Body: TypeAlias = Callable[..., list[OnnxValue]]
 Shapes: TypeAlias = list[tuple[int, ...]]
 
 MAX_UNROLLED = 64
@@ -83,11 +83,24 @@ def branch(condition: OnnxValue, *, then_branch: Subgraph, else_branch: Subgraph
 
 @op("Loop", folds=False)
 def loop(limit: OnnxValue | None, condition: OnnxValue | None, *values: OnnxValue, body: Subgraph, site: Site) -> Any:
-    def unconditional(*inputs: OnnxValue) -> list[OnnxValue]:
-        return [_constant(True), *body(*inputs)[1:]]
+    """Keeps the values that the body only passes on out of the loop. Some exporters pass every weight that way."""
+    pairs = zip(body.graph.input[2:], body.graph.output[1:], strict=False)
+    copies = {node.output[0]: node.input[0] for node in body.graph.node if node.op_type == "Identity"}
+    kept = {n for n, (before, after) in enumerate(pairs) if copies.get(after.name, after.name) == before.name}
+
+    def without_kept(items: Sequence[Any]) -> list[Any]:
+        return [item for n, item in enumerate(items) if n not in kept]
+
+    def with_kept(items: Sequence[Any]) -> list[Any]:
+        rest = iter(items)
+        return [*(value if n in kept else next(rest) for n, value in enumerate(values)), *rest]
+
+    def iteration(number: OnnxValue, current: OnnxValue, *changing: OnnxValue) -> list[OnnxValue]:
+        following, *results = body(number, current, *with_kept(changing))
+        return [following if condition else _constant(True), *without_kept(results)]
 
     limit = limit or _constant(np.iinfo(np.int64).max)
-    return _repeat(limit, condition or _constant(True), values, body if condition else unconditional, site)
+    return with_kept(_repeat(limit, condition or _constant(True), without_kept(values), iteration, site))
 
 
 @op("Scan", folds=False)
@@ -124,7 +137,7 @@ def scan(
     return [*results[: len(states)], *(x.movedim(0, _at(scan_output_axes, n)) for n, x in enumerate(stacked))]
 
 
-def _repeat(limit: OnnxValue, condition: OnnxValue, values: Sequence[OnnxValue], body: Subgraph, site: Site) -> Any:
+def _repeat(limit: OnnxValue, condition: OnnxValue, values: Sequence[OnnxValue], body: Body, site: Site) -> Any:
     """Returns a loop's last values, and then the stacked outputs of its iterations."""
     run: _LoopRun | None = site.note
     is_static = limit.is_knowable and not limit.varies and limit.known.dtype != object
@@ -148,7 +161,7 @@ def _repeat(limit: OnnxValue, condition: OnnxValue, values: Sequence[OnnxValue],
     return [*values, *(torch.stack([x.tensor for x in column])[: len(rows)] for column in columns)]
 
 
-def _on_host(limit: OnnxValue, condition: OnnxValue, values: Sequence[OnnxValue], body: Subgraph, site: Site) -> Any:
+def _on_host(limit: OnnxValue, condition: OnnxValue, values: Sequence[OnnxValue], body: Body, site: Site) -> Any:
     """Traces the body once. An axis that changed in the run on real tensors gets a size of its own."""
     run: _LoopRun = site.note
     firsts, history = [x.tensor for x in values], list(zip(*run.shapes, strict=True))

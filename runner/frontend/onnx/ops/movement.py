@@ -135,9 +135,9 @@ def pad(
 
 def _extended(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
     """Pads an axis with its own elements. Only the borders are gathered, and the rest is copied."""
-    size = x.shape[axis]
-    borders = (
-        _source_positions(torch.arange(count) + start, size, mode)
+    torch._check((size := x.shape[axis]) > 0, lambda: "an empty axis has no elements to pad it with")
+    borders = (  # A clamped index needs no check of its range.
+        _source_positions(torch.arange(count) + start, size, mode).clamp(0, size - 1)
         for start, count in ((-before, before), (size, after))
     )
     first, last = (along(x, axis, positions) for positions in borders)
@@ -146,7 +146,7 @@ def _extended(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tenso
 
 def _source_positions(positions: Tensor, size: int, mode: str) -> Tensor:
     if mode == "edge" or statically_known_true(size == 1):
-        return positions.clamp(0, size - 1)
+        return positions
     if mode == "wrap":
         return positions % size
     if statically_known_true(size > positions.shape[0]):  # One reflection is enough.

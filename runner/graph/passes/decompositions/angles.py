@@ -19,7 +19,7 @@ from runner.graph.passes.decompositions.registry import LATE, replaces
 # These parts add up to 1 / (2 pi), the turns in a radian. All but the last have 29 bits, so that their products with a
 # float32 are exact in float64.
 _HEX_PARTS = ("0x1.45f306dp-3", "0x1.9391054p-32", "0x1.4fe13abp-61", "0x1.d1f534dp-90", "0x1.b81b6c52b3279p-119")
-_TURNS_PER_RADIAN = tuple(map(float.fromhex, _HEX_PARTS))
+TURNS_PER_RADIAN = tuple(map(float.fromhex, _HEX_PARTS))
 
 
 @replaces(aten.sin.default, table=LATE)
@@ -46,7 +46,7 @@ def _turns(angle: Tensor) -> Tensor:
     if angle.dtype == torch.float64:  # It is cut into three pieces that each fit a float32.
         rest = angle - pieces[0]
         pieces += [middle := rest.float().double(), rest - middle]
-    products = [piece * part for piece in pieces for part in _TURNS_PER_RADIAN]
+    products = [piece * part for piece in pieces for part in TURNS_PER_RADIAN]
     first, *others = (product - product.trunc() for product in products)
     return sum(others, first)
 

@@ -1,11 +1,14 @@
 """Holds a small reduction of each fault that a published ONNX file has shown."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 
 import runner
-from runner.errors import UsageError
+from runner.errors import RunnerWarning, UsageError
+from runner.frontend.onnx.reference import OnnxReference
 from tests.runner.frontend.onnx.graphs import assert_as_onnx_runtime, normal, saved
 from tests.support import Lambda, python, rewritten
 
@@ -112,3 +115,76 @@ def test_a_transformer_keeps_its_layout_after_a_convolution():
         return x + m.layers[1](x)
 
     assert not rewritten(Lambda(forward, layers=model), torch.randn(2, 3, 5)).others
+
+
+def test_a_loop_neither_carries_its_weights_nor_repeats_a_product_that_stays_the_same():
+    text = """g (float[n, 16] x, int64 limit) => (float[n, 16] y) <bool go = {1}> {
+        y, same, unused = Loop(limit, go, x, x, w) <body = b (int64 i, bool c, float[] h, float[] first, float[] m) =>
+        (bool c, float[] next, float[] first, float[] copy) {
+            copy = Identity(m)   a = MatMul(first, m)   b = MatMul(h, m)   s = Add(a, b)   next = Tanh(s)
+        }>
+    }"""
+    path = saved(text, w=normal(16, 16) / 8)
+    compiled = check(path, (normal(2, 16), np.array(3)), (normal(5, 16), np.array(9)), (normal(5, 16), np.array(0)))
+    before, loop, *_ = compiled.signature.host_code.steps
+    assert before.op == "call" and len(loop.inputs) == 3
+    assert set(before.outputs.names) & set(loop.bodies[0].steps[0].inputs)
+
+
+PHASES = """g (float[1, 8, n] x) => (float[] y) <float scale = {30000000}> {
+    mixed = Tanh(x)   phase = Mul(mixed, scale)   wave = Sin(phase)   y = Conv(wave, v)
+}"""
+
+
+def test_a_model_that_magnifies_rounding_is_verified_in_parts(tmp_path):
+    path, x = saved(PHASES, v=normal(4, 8, 1)), normal(1, 8, 40)
+    with pytest.warns(RunnerWarning, match="magnifies rounding errors at `phase`"):
+        compiled = runner.compile(path, (x,), dynamic=True)
+    checks = compiled.verification.checks
+    assert compiled.verification.verified and {check.output for check in checks} == {"y", "phase"}
+    assert max(check.relative_error or 0 for check in checks if check.draw == "example") < 1e-5
+    assert compiled(normal(1, 8, 17)).shape == (1, 4, 17)
+    compiled.save(tmp_path / "bundle")
+    assert runner.check(tmp_path / "bundle").verified
+
+
+def test_a_fault_after_a_checkpoint_is_found(monkeypatch):
+    from runner.codegen.kernels import functions
+
+    monkeypatch.setitem(functions.VECTOR_FUNCTIONS, "sin", functions.VECTOR_FUNCTIONS["cos"])
+    path = saved(PHASES, v=normal(4, 8, 1))
+    diagnosis = runner.check(path, (normal(1, 8, 40),), dynamic=True, bisect_timeout=0)
+    assert diagnosis.verified is False and {check.output for check in diagnosis.checks if not check.passed} == {"y"}
+
+
+def test_a_setting_that_decides_a_size_is_not_scaled_by_the_structured_cases(monkeypatch):
+    text = """g (float[n] x, float speed) => (float[] y) <float frames = {20}, float zero = {0}, float one = {1}> {
+        length = Div(frames, speed)   steps = Range(zero, length, one)   total = ReduceSum(x)   y = Mul(steps, total)
+    }"""
+    lengths, run = [], OnnxReference.__call__
+    monkeypatch.setattr(OnnxReference, "__call__", lambda *given: lengths.append(len((y := run(*given))[0])) or y)
+    compiled = check(saved(text), (normal(9), np.array(1, np.float32)))
+    assert any("small" in check.draw for check in compiled.verification.checks) and max(lengths) <= 40
+
+
+def test_the_evaluator_is_the_reference_for_a_form_that_onnx_runtime_refuses_only_in_a_call():
+    text = "g (uint8[1, 1, 3, 3] x) => (int32[] y) { y = ConvInteger(x, w, one, zeros) }"
+    weights = {"w": np.full((2, 1, 2, 2), 3, np.uint8), "one": np.array(1, np.uint8), "zeros": np.uint8([0, 1])}
+    compiled = runner.compile(saved(text, **weights), (x := np.full((1, 1, 3, 3), 2, np.uint8),))
+    assert compiled.verification.verified and compiled(x)[0, :, 0, 0].tolist() == [12, 8]
+
+
+def test_a_hub_id_names_a_file_and_brings_its_external_data(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    path = saved("g (float[2, 4] x) => (float[] y) { y = MatMul(x, w) }", external="weights.bin", w=normal(4, 3))
+    asked, snapshot = [], tmp_path / "snapshots" / "abc"
+
+    def download(repository, file, revision, local_files_only):
+        asked.append((repository, file, revision))
+        (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(file.rpartition("/")[2], snapshot / file)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert_as_onnx_runtime(runner.compile("owner/name/onnx/model.onnx")(normal(2, 4)), path, normal(2, 4))
+    assert asked == [("owner/name", "onnx/model.onnx", None), ("owner/name", "onnx/weights.bin", "abc")]
