@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from zoo_models import MODELS
 
 import runner
 from runner.core.targets import cpu
@@ -49,6 +50,16 @@ def dynamic() -> Iterator[Twins]:
     for shape in ((1, 128), (1, 19), (4, 77)):
         inputs, name = tokens(*shape), f"BERT-base, dynamic, at {shape[0]}x{shape[1]}"
         yield Twins(name, runner.compile(model, inputs), for_all, inputs, 1.15)
+    model = transformers.AutoModel.from_pretrained(RESNET).eval()
+    sides = ({0: "batch", 2: "height", 3: "width"},)
+    for_all = runner.compile(model, (torch.randn(2, 3, 160, 192),), dynamic_shapes=sides)
+    for height, width in ((224, 224), (330, 500)):
+        inputs, name = (torch.randn(1, 3, height, width),), f"ResNet-50, dynamic sides, at {height}x{width}"
+        yield Twins(name, runner.compile(model, inputs), for_all, inputs, 1.15)
+    detector = MODELS["ppocr-detector"]
+    path, inputs = detector.fetch(), tuple(map(torch.from_numpy, detector.inputs(*detector.sizes[0])))
+    for_all = runner.compile(path, inputs, dynamic=True)
+    yield Twins("ppocr-detector, dynamic sides, at 640x640", runner.compile(path, inputs), for_all, inputs, 1.15)
 
 
 def other_sources(folder: Path) -> Iterator[Twins]:

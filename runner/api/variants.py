@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 from collections.abc import Sequence
@@ -24,18 +25,26 @@ _MAX_VARIANTS = 16
 
 
 class ModelWithVariants(CompiledModel):
-    """Tries each build in turn. Its attributes describe the first, which is also the one that `save` writes."""
+    """Tries the build that served the last call, and then each in turn.
+
+    Its attributes describe the first build, which is also the one that `save` writes.
+    """
 
     def __init__(self, loaded: LoadedModel, job: Job) -> None:
         super().__init__(loaded)
         self._request = job.source, replace(job.options, inputs=None, input_shape=(), batch_size=None), job.lookup
         self._identity = job.source.identity(job.lookup.store)
         self._variants, self._building = [loaded], threading.Lock()
+        self._latest = loaded
 
     def _invoke(self, inputs: Sequence[Any], state: State | None) -> list[Any]:
+        if len(self._variants) > 1:
+            with contextlib.suppress(AssumptionError):
+                return self._latest.run(inputs, state)
         for variant in self._variants:  # The list may grow meanwhile, through another thread or through this one.
             try:
-                return variant.run(inputs, state)
+                outputs, self._latest = variant.run(inputs, state), variant
+                return outputs
             except AssumptionError as refusal:
                 with self._building:
                     if variant is self._variants[-1]:

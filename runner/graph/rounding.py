@@ -44,6 +44,8 @@ class RandomRounding:
         self._bias, self._is_approximate = _BIAS * (-1) ** number, is_approximate
 
     def __call__(self, op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if getattr(op, "is_view", False):
+            return op(*args, **kwargs)
         packet = getattr(op, "overloadpacket", None)
         if args and _is_float(args[0]):
             args = (self._perturbed_operand(op, args, kwargs), *args[1:])
