@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from runner.core.spans import annotate
     from runner.errors import RunnerError, RunnerWarning
     from runner.perf.bench.results import Benchmark
+    from runner.perf.bench.tradeoff import Tradeoff
     from runner.perf.dispatches.results import Profile
     from runner.perf.profiler.profiler import Profiler
     from runner.runtime.model import CompiledModel
@@ -30,6 +31,7 @@ __all__ = [
     "Profiler",
     "RunnerError",
     "RunnerWarning",
+    "Tradeoff",
     "Verification",
     "annotate",
     "as_module",
@@ -51,6 +53,7 @@ _HOMES = {
     "Profiler": "runner.perf.profiler.profiler",
     "RunnerError": "runner.errors",
     "RunnerWarning": "runner.errors",
+    "Tradeoff": "runner.perf.bench.tradeoff",
     "Verification": "runner.runtime.verify.results",
     "annotate": "runner.core.spans",
     "as_module": "runner.api.dropin.module",

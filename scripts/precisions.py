@@ -78,31 +78,34 @@ class FirstOutput(torch.nn.Module):
         return self.model(x)[0]
 
 
-def load(name: str) -> tuple[torch.nn.Module, np.ndarray]:
+def load(name: str, count: int = _CALIBRATION + _HELD_OUT) -> tuple[torch.nn.Module, np.ndarray]:
     """Returns a model and its samples. MobileNetV2 has random weights, with batch norms that fit the samples."""
     if name in _TEXT:
         source, kind = _TEXT[name]
-        return FirstOutput(kind.from_pretrained(source, use_cache=False)).eval(), passages(source)
+        return FirstOutput(kind.from_pretrained(source, use_cache=False)).eval(), passages(source, count)
     if name in _IMAGES:
         model = transformers.AutoModelForImageClassification.from_pretrained(_IMAGES[name])
     else:
         torch.manual_seed(0)
         model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1000))
         with torch.no_grad():
-            torch.optim.swa_utils.update_bn([torch.from_numpy(photographs())], model)
-    return FirstOutput(model).eval(), photographs()
+            torch.optim.swa_utils.update_bn([torch.from_numpy(photographs(count))], model)
+    return FirstOutput(model).eval(), photographs(count)
 
 
-def passages(source: str) -> np.ndarray:
-    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(source), pydoc_data.topics.topics.values()
-    long = [" ".join(text.split()) for text in texts if len(text.split()) > 2 * _TOKENS][: _CALIBRATION + _HELD_OUT]
-    return np.array(tokenizer(long, truncation=True, max_length=_TOKENS)["input_ids"])
+def passages(source: str, count: int) -> np.ndarray:
+    """Returns the beginning of each long topic, and then as many of their later parts as it takes."""
+    topics, size = [text.split() for text in pydoc_data.topics.topics.values()], 2 * _TOKENS
+    starts = range(0, max(map(len, topics)), _TOKENS)
+    texts = [" ".join(words[n : n + size]) for n in starts for words in topics if len(words) > n + size]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    return np.array(tokenizer([*dict.fromkeys(texts)][:count], truncation=True, max_length=_TOKENS)["input_ids"])
 
 
-def photographs() -> np.ndarray:
+def photographs(count: int) -> np.ndarray:
     names = ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "retina")
     images, generator, crops = [getattr(skimage.data, name)() for name in names], np.random.default_rng(0), []
-    for number in range(_CALIBRATION + _HELD_OUT):
+    for number in range(count):
         image = images[number % len(images)]
         side = int(min(image.shape[:2]) * generator.uniform(0.5, 1))
         top, left = (generator.integers(size - side + 1) for size in image.shape[:2])

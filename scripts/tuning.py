@@ -1,10 +1,14 @@
 """Measures how much the tuner gains, and how quickly its search converges. Each part starts with an empty tank.
 
-    .venv/bin/python scripts/tuning.py [gains] [search] [--budget SECONDS]
+    .venv/bin/python scripts/tuning.py [limits] [gains] [search] [--budget SECONDS] [--models NAMES] [--keep FOLDER]
 
-`gains` tunes five workloads that the heuristics were not written for, times each against its untuned build, and has a
-second tank pull the result. `search` times every config of each workload's hottest kernel, and then searches from the
-slowest with a quarter as many trials. The exit status is 1 if a figure misses its target.
+`limits` tunes four real models for a relative error of 0.02, and times each beside our float32, beside OpenVINO, and
+beside NNCF's int8. The part `nncf` runs NNCF's accuracy-aware search, which can take hours. With --keep, the results of
+both searches stay in a folder, and `limits` then times NNCF's too.
+
+`gains` tunes the kernels of five workloads that the heuristics were not written for, times each against its untuned
+build, and has a second tank pull the result. `search` times every config of each workload's hottest kernel, and then
+searches from the slowest with a quarter as many trials. The exit status is 1 if a figure misses its target.
 """
 
 from __future__ import annotations
@@ -19,6 +23,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
+import error_limits
 import torch
 import transformers
 from torch import nn
@@ -107,7 +112,7 @@ def on_a_second_machine(model: nn.Module, x: torch.Tensor, first: Path) -> tuple
     return pulled, compiles.call_count
 
 
-def search(folder: Path, budget_s: float) -> bool:
+def search(folder: Path) -> bool:
     rows, is_met = [["workload", "kernel", "share", "configs", "slowest", "best", "trials", "found"]], True
     for make in WORKLOADS:
         torch.manual_seed(0)
@@ -166,15 +171,22 @@ def measure(task: TuningTask, configs: Sequence[KernelConfig], seconds: float) -
 
 
 def main() -> int:
-    parts = {"gains": gains, "search": search}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--budget", type=float, default=300)
+    parser.add_argument("parts", nargs="*", default=["limits", "gains", "search"])
+    parser.add_argument("--budget", type=float, default=300, help="for each workload of `gains`")
+    parser.add_argument("--models", type=lambda text: text.split(","), default=error_limits.MODELS)
+    parser.add_argument("--keep", type=Path)
     args, outcomes = parser.parse_args(), []
+    parts = {
+        "limits": lambda folder: error_limits.limits(args.keep or folder, args.models),
+        "nncf": lambda folder: error_limits.accuracy_aware_models(args.keep or folder, args.models),
+        "gains": lambda folder: gains(folder, args.budget),
+        "search": search,
+    }
     print(cpu.host_name())
     for name in args.parts:
         with tempfile.TemporaryDirectory() as folder:
-            outcomes.append(parts[name](Path(folder), args.budget))
+            outcomes.append(parts[name](Path(folder)))
     return int(not all(outcomes))
 
 

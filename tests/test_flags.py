@@ -81,6 +81,7 @@ OBSERVERS = {
         "ceilings_and_architectures": "disable_avx512 disable_avx_fma3 use_x86 use_arm",
         "wg_level_chooses": "wg_level",
     },
+    "runner/tuning/precision/test_limits.py": {"the_commands_tune_and_check": "max_error metric export_quant_file"},
     "runner/tuning/test_cluster.py": {"a_killed_worker": "scheduler"},
     "runner/tuning/test_tuner.py": {
         "a_winner_serves": "model_config_path import_algo_file export_algo_file disable_inductor_tuning_flags",

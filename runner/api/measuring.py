@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.api.models import compile_or_load
 from runner.api.modes import AHEAD_OF_TIME, torch_program
+from runner.api.reports import write_report
 from runner.api.result import CompileResult
 from runner.core.interface import output_files
 from runner.core.options.table import Options
@@ -104,13 +105,6 @@ def profile_model(model: Any, arguments: Arguments, options: Options) -> Section
 
     _check_report(options)
     return Section(None, _profile_of(compile_or_load(model, arguments, options)))
-
-
-def write_report(sections: Sequence[Section], options: Options) -> None:
-    if options.report and sections:
-        from runner.perf.report import page
-
-        output_files.write(output_files.checked(options.report, "--report"), page.render(sections), "--report")
 
 
 def _profile_of(result: CompileResult) -> Profile:

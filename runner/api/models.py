@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from runner.api import autotuning
+from runner.api import tuning_level
 from runner.api.modes import refuse_other_modes
 from runner.api.result import CompileResult, read_profile_config
 from runner.builder import keys
@@ -12,7 +13,7 @@ from runner.builder.catalogue.resolve import job_for
 from runner.builder.driver import compile_model
 from runner.builder.prebuilt import Prebuilt
 from runner.core.options.table import FLAGS, RECORDS, Options
-from runner.errors import warn
+from runner.errors import UsageError, warn
 from runner.frontend.arguments import Arguments
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.model import CompiledModel, unwrap
@@ -31,10 +32,19 @@ def compile_or_load(model: Any, arguments: Arguments, options: Options) -> Compi
         _warn_of_building_flags(prebuilt, loaded, options)
         result = CompileResult.of_loaded(prebuilt.name, loaded, arguments, options)
     else:
-        loaded = compile_model(job := job_for(model, arguments, options))
+        job = job_for(model, arguments, options)
+        if options.max_error:
+            from runner.api import tuned_builds
+
+            job, record = tuned_builds.find(model, job)
+            tuned_builds.export(record, options)
+            options = replace(options, dtype=job.options.dtype, activation_ranges="dynamic")
+        elif options.metric or options.export_quant_file:
+            raise UsageError("--metric and --export-quant-file go with an error limit.\nAdd --max-error.")
+        loaded = compile_model(job)
         if options.tuning_level:
-            loaded = autotuning.tune_briefly(job, loaded)
-        autotuning.export_records(job, loaded)
+            loaded = tuning_level.tune_briefly(job, loaded)
+        tuning_level.export_records(job, loaded)
         result = CompileResult(job.name, loaded, job, arguments, options)
     result.run_requested_tools(profile_config)
     return result

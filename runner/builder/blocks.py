@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,7 +14,7 @@ from runner.builder import keys
 from runner.builder.generation import GenerationUnit, Graphs
 from runner.builder.unit import GraphUnit, RewrittenUnit, run_passes
 from runner.core import spans
-from runner.core.interface.arrays import Array, to_numpy
+from runner.core.interface.arrays import Array, Run, to_numpy
 from runner.core.interface.dtypes import name_of
 from runner.core.interface.signature import Signature
 from runner.core.options.table import Options
@@ -21,16 +22,20 @@ from runner.core.recipes import Recipe
 from runner.errors import warn
 from runner.frontend.program import Program
 from runner.graph.passes.decompose import Decomposed
-from runner.graph.quantization import scheme
-from runner.graph.quantization.block_scheme import BlockScheme, layers_of
+from runner.graph.quantization import quant_file, scheme
+from runner.graph.quantization.block_scheme import BlockScheme
 from runner.runtime.generation.decoder import PREFILL
 from runner.runtime.verify.reference import Reference
+from tank.manifest import digest_of_json
 
 if TYPE_CHECKING:
     from runner.frontend.generation.capture import GenerationProgram
 
 # Weights are rounded to suit this many sequences of this many tokens, which the original samples.
-_CALIBRATION = {"int4": (32, 64), "int8": (32, 8)}
+_CALIBRATION = {4: (32, 64), 8: (32, 8)}
+
+BITS: Mapping[str, int | None] = {"INT4": 4, "INT8": 8, "FLOAT32": None}
+"""A model that generates can have these precisions in a quantization file."""
 
 
 class _InBlocks(GraphUnit):
@@ -61,7 +66,7 @@ class BlockUnit(_InBlocks):
 
     def check(self) -> None:
         super().check()
-        if not layers_of(scheme.prepared(self._decomposed(())).graph):
+        if not scheme.linear_layers_of(scheme.prepared(self.captured).graph):
             warn(f"--dtype {self.dtype} changes nothing: the model has no linear layer to quantize.")
 
 
@@ -69,13 +74,14 @@ class BlockGenerationUnit(GenerationUnit, _InBlocks):
     def __init__(self, program: GenerationProgram, options: Options) -> None:
         super().__init__(program, "float32", options)
         self._use_blocks(options)
+        self._scheme.weights = program.quantized_weights
+        if options.quant_file:
+            types = quant_file.read_for_generation(Path(options.quant_file), self.functions.values())
+            self._scheme = self._scheme.for_layers({name: BITS[own] for name, own in types.items()})
 
     @property
     def reference(self) -> Reference:
-        @functools.cache
-        def marked(rounds: bool) -> Graphs:
-            self._quantize()
-            return {name: self._scheme.marked(own, rounds_inputs=rounds) for name, own in self._functions(()).items()}
+        marked = functools.cache(functools.partial(self.marked, self._scheme))
 
         def run(rounds: bool, inputs: Sequence[Array]) -> list[Array]:
             return self.scorer(marked(rounds))(inputs)
@@ -85,24 +91,47 @@ class BlockGenerationUnit(GenerationUnit, _InBlocks):
             super().reference, simulated=simulated, with_rounded_weights=with_rounded_weights, simulates=self.dtype
         )
 
+    def digests(self) -> tuple[str, str]:
+        graph, weights = super().digests()
+        by_layer = self._scheme.bits_by_layer
+        return graph if by_layer is None else digest_of_json([graph, by_layer]), weights
+
     def rewrite(self, recipe: Recipe) -> RewrittenUnit:
         """Adds a digest of the codes, because calibration on another machine would round some of them the other way."""
-        self._quantize()
-        rewritten = super().rewrite(recipe)
-        return replace(
-            rewritten, weights_digest=keys.digest_of_arrays(to_numpy(x.codes) for x in self._scheme.weights.values())
-        )
+        graphs = self.marked(self._scheme).values()
+        codes = (to_numpy(x) for graph in graphs for x in graph.weights.values() if x.dtype == torch.int8)
+        return replace(super().rewrite(recipe), weights_digest=keys.digest_of_arrays(codes))
 
-    def _quantize(self) -> None:
+    def simulation(self, bits_by_layer: Mapping[str, int | None]) -> Run:
+        """Returns a function that computes the logits in PyTorch, with these bits for these layers."""
+        return self.scorer(self.marked(self._scheme.for_layers(bits_by_layer)))
+
+    def marked(self, chosen: BlockScheme, rounds_inputs: bool = True) -> Graphs:
+        for bits in filter(None, {self._options.block_bits, *(chosen.bits_by_layer or {}).values()}):
+            self.quantize(bits)
+        return {name: chosen.marked(own, rounds_inputs=rounds_inputs) for name, own in self._prepared.items()}
+
+    @functools.cached_property
+    def _prepared(self) -> Graphs:
+        return {
+            name: replace(own, graph=scheme.prepared(own).graph, is_prepared=True)
+            for name, own in self.functions.items()
+        }
+
+    def quantize(self, bits: int) -> None:
         """Quantizes every layer, once. An encoder has no text of its own to be calibrated on, so it is only rounded."""
-        if self._scheme.weights:
+        if bits in self.program.quantized_bits:
             return
-        graphs, samples = self._functions(()), None
-        if not self.program.original.source_names:
+
+        def samples() -> Sequence[Array]:
             with spans.step("Sampling text to calibrate on"):
-                batch, length = _CALIBRATION[self.dtype]
+                batch, length = _CALIBRATION[bits]
                 length = min(length, self.program.checkpoint.max_length)
-                samples = self.prefill_inputs(self.sampled(batch, length, self._options.seed + 1))
+                return self.prefill_inputs(self.sampled(batch, length, self._options.seed + 1))
+
+        uniform = BlockScheme(bits, rounds_inputs=True)
+        uniform.weights, has_encoder = self._scheme.weights, bool(self.program.original.source_names)
         with spans.step("Quantizing the weights"):
-            for name, graph in graphs.items():
-                self._scheme.quantize_layers(graph, samples if name == PREFILL else None)
+            for name, graph in self.functions.items():
+                uniform.quantize_layers(graph, samples if name == PREFILL and not has_encoder else None)
+        self.program.quantized_bits.add(bits)

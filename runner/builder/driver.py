@@ -86,6 +86,8 @@ def _warn_of_shortcomings(job: Job, description: Description) -> None:
             f"{job.name} magnifies rounding errors at `{checkpoints[0]}`, so its outputs differ between any two "
             "runtimes.\nIt is verified in parts, each of which starts from the original's values."
         )
+    if job.is_derived:  # Its error is measured on real samples, which says more than its test cases do.
+        return
     if (divergence := description.verification.kl_divergence) is not None:
         if divergence > _LARGE_DIVERGENCE:
             remedy = "Use int8." if description.dtype == "int4" else "Use float32."

@@ -25,7 +25,7 @@ from runner.graph.digest import graph_digest
 from runner.graph.dimensions import with_traced_sizes
 from runner.graph.float64 import in_float64
 from runner.graph.nodes import aten, is_constant, operand, shape, value
-from runner.graph.passes.decompose import Decomposed, decompose, weights_of
+from runner.graph.passes.decompose import Decomposed, weights_of
 from runner.graph.sizes import Formula
 from runner.graph.specialization import specialized
 from runner.graph.views import VIEW_OPS
@@ -48,6 +48,7 @@ _SMALLEST = [
     for length, total in ((1, 1), (1, 2), (2, 2))
 ]
 _SAMPLED = (5, 37)
+_S_PER_WEIGHT, _S_PER_MULTIPLY_ADD = 3e-9, 4e-11
 # The original is too slow to be run past a sliding window that is longer than this.
 _LONGEST_VERIFIED_WINDOW = 256
 
@@ -65,6 +66,11 @@ class GenerationUnit(GraphUnit):
     @property
     def gemm_dtype(self) -> str:
         return self.dtype
+
+    @property
+    def functions(self) -> Graphs:
+        """Returns the graph of each traced function, before any recipe has changed it."""
+        return self._functions(())
 
     @property
     def reference(self) -> Reference:
@@ -95,6 +101,11 @@ class GenerationUnit(GraphUnit):
         checkpoint = np.frombuffer(repr(replace(self.program.checkpoint, name="")).encode(), np.uint8)
         weights_digest = keys.digest_of_arrays([*(to_numpy(x) for _, x in distinct.values()), checkpoint])
         return hashlib.sha256(repr((graphs, self.dtype)).encode()).hexdigest(), weights_digest
+
+    def seconds_to_verify(self, inputs: Sequence[Array]) -> float:
+        """Estimates the time from the weights, each of which takes a multiply-add for each token."""
+        weights = sum(x.numel() for x in self.functions[PREFILL].weights.values())
+        return weights * (_S_PER_WEIGHT + _S_PER_MULTIPLY_ADD * inputs[-1].size)
 
     def check(self) -> None:
         self._functions(())
@@ -160,8 +171,7 @@ class GenerationUnit(GraphUnit):
         return replace(traced, sizes=Sizes(tuple(replace(item, low=1) for item in traced.sizes.dimensions), conditions))
 
     def _decompose(self, also: tuple[str, ...]) -> Graphs:
-        programs, is_training = self.program.functions, self.program.is_training
-        graphs = {name: decompose(own.exported, is_training=is_training, also=also) for name, own in programs.items()}
+        graphs = {name: own.decomposed(also) for name, own in self.program.functions.items()}
         layers = {
             linking.identity_of(graph.weights[operand(node, 1).name])
             for graph in graphs.values()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runner.builder import keys
 from runner.builder.keys import BuildKeys
@@ -13,6 +13,7 @@ from runner.builder.lookup import Lookup
 from runner.builder.named_source import NamedSource
 from runner.builder.tuning_records import TuningDatabase
 from runner.core import spans
+from runner.core.interface.arrays import Array
 from runner.core.options.table import Options
 from runner.errors import UsageError
 from runner.frontend.arguments import Arguments
@@ -40,6 +41,7 @@ class Job:
     tags: tuple[str, ...] = ()
     compile_s: float | None = field(default=None, init=False)
     """This is how long the build took after tracing. It stays None if nothing was built."""
+    is_derived: bool = field(default=False, init=False)
     _program: Program | MlirProgram | None = field(default=None, init=False)
     _original: Program | MlirProgram | None = field(default=None, init=False)
     _captured: tuple[CompilationUnit, BuildKeys] | None = field(default=None, init=False)
@@ -90,12 +92,28 @@ class Job:
     def source_key(self) -> Key | None:
         """Returns a key that needs no tracing, if the model's name or files settle what it is."""
         store = self.lookup.store
+        if self.is_derived:
+            return None
         try:
             if (call := keys.call_of(self.arguments)) is None or not (identity := self.source.identity(store)):
                 return None
             return keys.source_key(identity | call, self.options, store)
         except OSError as error:
             raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    def derived(self, example: list[Array] | None = None, **changes: Any) -> Job:
+        """Returns the request with other options, and perhaps another example of the same shapes, for the same trace.
+
+        Its build is found and stored only by its own keys, and never by the model's name or files.
+        """
+        program, job = self.trace_original(), copy.copy(self)
+        job.options = replace(self.options, max_error=None, metric=None, export_quant_file=None, **changes)
+        # The samples that give an error limit are not for calibration. A quantization file has the ranges.
+        job.options = replace(job.options, inputs=None) if self.options.max_error else job.options
+        job._program, job._captured = program if example is None else replace(program, example=example), None
+        job.published, job.original_source, job._original, job.compile_s, job.is_derived = (), None, None, None, True
+        job.source = self.original_source or self.source
+        return job
 
     def without_tuning(self) -> Job:
         """Returns the same request with all tuning records ignored. The model is captured once for both."""

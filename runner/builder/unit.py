@@ -32,7 +32,7 @@ from runner.graph.ops.recurrent import RECURRENCE
 from runner.graph.passes import prequantized
 from runner.graph.passes.constants import Constant
 from runner.graph.passes.convolutions import Algorithm
-from runner.graph.passes.decompose import Decomposed, decompose, weights_of
+from runner.graph.passes.decompose import Decomposed, weights_of
 from runner.graph.passes.decompositions.recurrent import is_recurrent
 from runner.graph.passes.pipeline import rewrite
 from runner.runtime.artifact import ENTRY_POINT
@@ -123,7 +123,11 @@ class GraphUnit:
         self.program, self.dtype, self._unrolls = program, dtype, unrolls
         # TF32 has as many mantissa bits as float16, and so is held to float16's error.
         self._precision = torch.float16 if is_tf32 and dtype == "float32" else getattr(torch, dtype)
-        self._graphs: dict[tuple[str, ...], Decomposed] = {}
+
+    @property
+    def captured(self) -> Decomposed:
+        """Returns the decomposed graph, before any recipe has changed it."""
+        return self._decomposed(())
 
     @property
     def gemm_dtype(self) -> str:
@@ -131,8 +135,8 @@ class GraphUnit:
 
     @property
     def reference(self) -> Reference:
-        reference = replace(self.reference_for(self._decomposed(())), original=self.program.run_original)
-        if self.program.with_checkpoints and (stages := self._decomposed(()).stages):
+        reference = replace(self.reference_for(self.captured), original=self.program.run_original)
+        if self.program.with_checkpoints and (stages := self.captured.stages):
             reference = replace(reference, original=self.program.with_checkpoints, checkpoints=stages[0].checkpoints)
         if self.program.reference:
             return replace(reference, is_foreign=True)
@@ -146,7 +150,7 @@ class GraphUnit:
 
     def check(self) -> None:
         stated = self.program.signature
-        traced = with_traced_sizes(stated, self._decomposed(()).graph)
+        traced = with_traced_sizes(stated, self.captured.graph)
         for before, after in zip(stated.inputs, traced.inputs, strict=True):
             for axis, (wanted, size) in enumerate(zip(before.shape, after.shape, strict=True)):
                 if isinstance(wanted, str) and isinstance(size, int):
@@ -154,6 +158,9 @@ class GraphUnit:
 
     def takes(self, recipe: Recipe) -> bool:
         return True
+
+    def seconds_to_verify(self, inputs: Sequence[Array]) -> float:
+        return self.captured.seconds_to_verify(inputs)
 
     def rewrite(self, recipe: Recipe) -> RewrittenUnit:
         decomposed = self.decomposed(recipe)
@@ -218,9 +225,7 @@ class GraphUnit:
     def _decomposed(self, also: tuple[str, ...], *, unrolls: bool = False) -> Decomposed:
         if (unrolls or self._unrolls) and is_recurrent(self.program.exported.graph):
             also = (*also, str(RECURRENCE))
-        if also not in self._graphs:
-            self._graphs[also] = decompose(self.program.exported, is_training=self.program.is_training, also=also)
-        return self._graphs[also]
+        return self.program.decomposed(also)
 
 
 def linked(parts: Mapping[str, RewrittenUnit], signature: Signature) -> RewrittenUnit:

@@ -7,7 +7,8 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from runner.api.measuring import benchmark_model, write_report
+from runner.api.measuring import benchmark_model
+from runner.api.reports import write_report
 from runner.builder.prebuilt import Prebuilt
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model

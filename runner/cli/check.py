@@ -11,8 +11,13 @@ from runner.frontend.arguments import Arguments
 from runner.perf.report import text
 
 
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--original", metavar="MODEL", help="with --metric, the model that a bundle was built from")
+
+
 def _run(args: argparse.Namespace, options: Options) -> Report:
-    diagnosis = diagnose(args.MODEL, Arguments(), options)
+    diagnosis = diagnose(args.MODEL, Arguments(), options, original=args.original)
     return Report(text.diagnosis(diagnosis), diagnosis.to_json(), status=int(diagnosis.verified is False))
 
 
@@ -20,6 +25,6 @@ COMMAND = Command(
     summary="compare a model with the original, and locate the first wrong op",
     example="tankrun check --model net.py --input-shape 1,3,224,224 --reproducer-dir faults",
     groups=BUILDING,
-    add_arguments=add_model,
+    add_arguments=_add_arguments,
     run=_run,
 )

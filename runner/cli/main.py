@@ -40,7 +40,7 @@ COMMANDS = {
 }
 
 _INTERRUPTED = 130
-_OUTPUT_FLAGS = ("report", "trace_file", "export_algo_file")
+_OUTPUT_FLAGS = ("report", "trace_file", "export_algo_file", "export_quant_file")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

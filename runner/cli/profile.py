@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from runner.api.measuring import profile_model, write_report
+from runner.api.measuring import profile_model
+from runner.api.reports import write_report
 from runner.cli.command import BUILDING, Command, Report, add_model
 from runner.core.options.table import TIMING, Options
 from runner.errors import warn

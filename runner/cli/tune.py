@@ -1,4 +1,4 @@
-"""Implements `tankrun tune`, which searches for faster kernel configs."""
+"""Implements `tankrun tune`, which searches for faster kernel configs, or for precisions within an error limit."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import argparse
 import time
 from typing import TYPE_CHECKING, Any
 
-from runner.api.autotuning import budget_of, tune_model
+from runner.api.autotuning import budget_of, tune_model, tune_precisions
+from runner.api.reports import write_report
+from runner.api.requests import SampleRequest
 from runner.cli import console
 from runner.cli.command import BUILDING, Command, Report, add_model, describe
 from runner.core.options.table import CLUSTER, Options
 from runner.core.schedules import config_of, describe_config
-from runner.errors import RunnerError, exit_status_of
+from runner.errors import RunnerError, UsageError, exit_status_of
 from runner.frontend.arguments import Arguments
-from runner.perf.report.text import table
+from runner.perf.report import text
 from tank.errors import TankError
 
 if TYPE_CHECKING:
@@ -28,19 +30,29 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace, options: Options) -> Report:
     models, deadline = args.MODEL or [None], time.monotonic() + budget_of(args.budget)
-    shown, results, failures = [], [], list[dict[str, Any]]()
+    shown, results, tradeoffs, failures = [], [], [], list[dict[str, Any]]()
+    if options.max_error and (args.dry_run or (options.export_quant_file and len(models) > 1)):
+        flag = "--dry-run" if args.dry_run else "--export-quant-file with several models"
+        raise UsageError(f"--max-error and {flag} contradict each other.\nGive only one of them.")
     for done, name in enumerate(models):
         share = max(0, deadline - time.monotonic()) / (len(models) - done)
         try:
-            model, tuning = tune_model(name, Arguments(), options, share, is_dry_run=args.dry_run)
+            if options.max_error:
+                tuned = tune_precisions(name, Arguments(), options, SampleRequest(), share)
+                tradeoffs.append(tuned.tradeoff)
+                model, result, lines = tuned.model, tuned.tradeoff.to_json(), text.tradeoff(tuned.tradeoff)
+            else:
+                model, tuning = tune_model(name, Arguments(), options, share, is_dry_run=args.dry_run)
+                result, lines = tuning.to_json(), as_text(tuning)
         except (RunnerError, TankError) as error:
             if len(models) == 1:
                 raise
             console.say("error", f"{name}: {error}")
             failures.append({"model": name, "error": str(error), "exit_status": exit_status_of(error)})
         else:
-            shown.append(as_text(tuning))
-            results.append(describe(tuning.model, model, model.verification) | tuning.to_json())
+            shown.append(lines)
+            results.append(describe(result["model"], model, model.verification) | result)
+    write_report([], options, tradeoffs)
     data = results[0] if len(models) == 1 else {"models": results, "failures": failures}
     return Report("\n\n".join(shown), data, max((item["exit_status"] for item in failures), default=0))
 
@@ -53,7 +65,7 @@ def as_text(result: TuningResult) -> str:
         rows.append([site.name, f"{site.share:.1%}", str(site.schedules), str(site.tried_before), *outcome])
     if result.is_dry_run:
         rows = [row[:4] for row in rows]
-    sites = table(rows) if result.sites else "It has nothing to tune."
+    sites = text.table(rows) if result.sites else "It has nothing to tune."
     return f"{result.model} on {result.machine}\n{sites}\n{_conclusion(result)}"
 
 
@@ -72,10 +84,11 @@ def _conclusion(result: TuningResult) -> str:
 
 
 COMMAND = Command(
-    summary="search for faster kernel configs, and keep them in the tank",
+    summary="search for faster kernel configs, or with --max-error for faster precisions",
     example="tankrun tune minilm-l6 resnet-50 --budget 600",
     groups=(*BUILDING, CLUSTER),
     add_arguments=_add_arguments,
     run=_run,
     operands="[MODEL...]",
+    also=("report", "tokenizer", "chat"),
 )

@@ -26,6 +26,8 @@ class Arguments:
     """Later calls may leave out these keywords if they are constants, which then have the example's values."""
     varying: frozenset[tuple[str, int]] = frozenset()
     """These axes, each given with its tensor's name, are dynamic as well as the ones that --dynamic chooses."""
+    used_by: str = ""
+    """If an error limit applies to what another object makes of the results, this is that object's class."""
 
     @classmethod
     def of(cls, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Arguments:

@@ -7,7 +7,7 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from runner.frontend.ordering import order_of
 from runner.frontend.padding import ZeroedPadding
 from runner.frontend.tracing import FlatModel, Tracer
 from runner.graph.dimensions import with_traced_sizes
+from runner.graph.passes.decompose import Decomposed, decompose
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,17 @@ class Program:
     tracing_s: float = 0.0
     with_checkpoints: Run | None = None
     """If the graph has checkpoints, this gives the original's outputs and then its values there."""
+    _graphs: dict[tuple[str, ...], Decomposed] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def is_training(self) -> bool:
         return _is_training(self.flat)
+
+    def decomposed(self, also: tuple[str, ...] = ()) -> Decomposed:
+        """Decomposes the graph, once for all builds of this program. `also` names more ops to decompose."""
+        if also not in self._graphs:
+            self._graphs[also] = decompose(self.exported, is_training=self.is_training, also=also)
+        return self._graphs[also]
 
     @property
     def dtype(self) -> torch.dtype:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,14 +20,14 @@ Caller = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 """A function of this type calls an op, given the op, its arguments and its keyword arguments."""
 
 
-def ancestors(nodes: Iterable[Node]) -> list[Node]:
-    """Returns the nodes and all the nodes that they are computed from, in execution order."""
+def ancestors(nodes: Iterable[Node], known: Container[str] = ()) -> list[Node]:
+    """Returns the nodes and all that they are computed from, in execution order. It stops at the `known` names."""
     visited: set[Node] = set()
     pending = list(nodes)
     while pending:
         if (node := pending.pop()) not in visited:
             visited.add(node)
-            pending += node.all_input_nodes
+            pending += () if node.name in known else node.all_input_nodes
     return sorted(visited)
 
 
@@ -51,10 +51,12 @@ class _Step:
 class Evaluator:
     """Computes the wanted nodes, and frees every other value after its last use. The body of a loop reuses one."""
 
-    def __init__(self, wanted: Sequence[Node]) -> None:
-        self._wanted, order = wanted, ancestors(wanted)
+    def __init__(self, wanted: Sequence[Node], known: Container[str] = ()) -> None:
+        """Each call gives the values of the `known` nodes along with the placeholders, so they are not computed."""
+        self._wanted, self._known, order = wanted, known, ancestors(wanted, known)
         self._graph = None if all(node.meta.get("constant") for node in wanted) else wanted[0].graph
-        last_user = {source: node for node in order for source in node.all_input_nodes if source not in wanted}
+        computed = (node for node in order if node.name not in known)
+        last_user = {source: node for node in computed for source in node.all_input_nodes if source not in wanted}
         self._steps = [
             _Step(
                 node,
@@ -81,8 +83,8 @@ class Evaluator:
         values: dict[Node, Any] = {}
         for step in self._steps:
             node = step.node
-            if callable(node.target):
-                parts = node.target, node.args, node.kwargs
+            if callable(node.target) and node.name not in self._known:
+                parts: Any = node.target, node.args, node.kwargs
                 op, *given = at(dimensions, parts) if step.has_formulas else parts
                 args, kwargs = map_arg(given, values.__getitem__)
                 if precision:

@@ -36,7 +36,10 @@ class CompiledModel:
         recipe: It says which kernels and compiler settings the model was built with.
         verification: It holds the comparison with the original model, or the reason why there was none.
         cache: It is "hit" if the build was already here, "remote" if it was downloaded, and "miss" if it is new.
+        tradeoff: If `runner.tune` returned the model for an error limit, it says what that search found.
     """
+
+    tradeoff: Any = None
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.signature: Signature = loaded.signature

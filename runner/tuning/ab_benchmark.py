@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from runner.core.interface.signature import Signature
 from runner.errors import DeviceError, RunnerError
 from runner.perf.bench.results import Speedup
 from runner.runtime.devices import DeviceSettings
+from runner.runtime.generation import decoder
 from runner.runtime.session import Session
 from runner.runtime.verify.compare import compare
 from runner.tuning.results import TrialOutcome
@@ -34,6 +36,7 @@ INPUTS, EXPECTED = "inputs.safetensors", "expected.safetensors"
 _MIN_PAIRS = 8
 _EARLY_STOP_SPEEDUP = 0.93
 _ERROR_MARGIN = 2
+_PROFILED_CALLS, _DECODED_TOKENS = 9, 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class ABSettings:
     """Timing goes on for this long, unless the first pairs of calls show that the candidate is clearly slower."""
     flush_bytes: int = 0
     """This many bytes are read before each call, to evict from the caches what the rest of the model would evict."""
+    compares: bool = True
+    """A candidate at another precision is only timed. Its outputs are checked once it is built for real."""
+    profiles: bool = False
+    """If this is set, the outcome also has the time of each of the candidate's kernels."""
 
 
 def main() -> None:
@@ -57,13 +64,26 @@ def main() -> None:
 
 def run(settings: ABSettings, folder: Path) -> TrialOutcome:
     """Checks the candidate whose files are in the folder, and times it if its outputs are correct."""
-    inputs, goldens = ([*map(aligned, tensorfile.load(folder / name).values())] for name in (INPUTS, EXPECTED))
+    inputs = [*map(aligned, tensorfile.load(folder / INPUTS).values())]
     baseline = Session(folder / BASELINE_PROGRAM, folder / BASELINE_WEIGHTS, settings.signature, settings.device)
     candidate = Session(folder / CANDIDATE_PROGRAM, folder / CANDIDATE_WEIGHTS, settings.signature, settings.device)
-    for golden, baseline_output, actual in zip(goldens, baseline.run(inputs), candidate.run(inputs), strict=True):
-        if mismatch := _mismatch(actual, baseline_output, golden):
-            return TrialOutcome("wrong answer", None, mismatch)
-    return TrialOutcome("timed", _speedup(_call(baseline, inputs), _call(candidate, inputs), settings))
+    if settings.compares:
+        goldens = tensorfile.load(folder / EXPECTED).values()
+        for golden, baseline_output, actual in zip(goldens, baseline.run(inputs), candidate.run(inputs), strict=True):
+            if mismatch := _mismatch(actual, baseline_output, golden):
+                return TrialOutcome("wrong answer", None, mismatch)
+    gain = _speedup(timed_call(baseline, inputs), timed_call(candidate, inputs), settings)
+    return TrialOutcome("timed", gain, kernel_ms=_kernel_ms(folder, inputs, settings) if settings.profiles else {})
+
+
+def _kernel_ms(folder: Path, inputs: Sequence[Array], settings: ABSettings) -> dict[str, float]:
+    """Returns the median time that all calls of each kernel take in one call of the candidate."""
+    from runner.perf.dispatches import events, replay
+
+    files = folder / CANDIDATE_PROGRAM, folder / CANDIDATE_WEIGHTS
+    calls = replay.Replay.of_files(*files, inputs, settings.device, folder).record(_PROFILED_CALLS, warmup=2)
+    times = [events.milliseconds_by_name(events.dispatches(call)) for call in calls]
+    return {name: statistics.median(own[name] for own in times) for name in times[0]}
 
 
 def _mismatch(actual: Array, baseline: Array, golden: Array) -> str | None:
@@ -75,7 +95,10 @@ def _mismatch(actual: Array, baseline: Array, golden: Array) -> str | None:
     return compare("", actual, golden, *bounds).problem
 
 
-def _call(session: Session, inputs: Sequence[Array]) -> Callable[[], object]:
+def timed_call(session: Session, inputs: Sequence[Array]) -> Callable[[], object]:
+    """Returns the call to time. A model that generates decodes the last tokens of its input one at a time."""
+    if session.signature.functions:
+        return functools.partial(decoder.score, session, inputs, steps=_DECODED_TOKENS)
     if session.settings.driver != "cuda":
         return functools.partial(session.run, inputs)
     import torch  # noqa: F401  Once torch is imported, the inputs and the results stay on the GPU.

@@ -16,8 +16,15 @@ from runner.errors import RunnerError, UsageError
 from runner.runtime.artifact import Description
 from runner.runtime.devices import DeviceSettings
 from runner.tuning.results import TrialOutcome
-from runner.tuning.trials import Trial, TrialRunner
+from runner.tuning.trials import LocalRunner, Trial, TrialRunner
 from tank.holds import Hold
+
+
+def runner_for(
+    options: Options, description: Description, scope: TuningScope
+) -> contextlib.AbstractContextManager[TrialRunner]:
+    """Returns what runs the trials, which is the cluster of --scheduler if there is one, and else this machine."""
+    return connect(options, description, scope) if options.scheduler else contextlib.nullcontext(LocalRunner())
 
 
 @contextlib.contextmanager

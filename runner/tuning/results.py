@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from runner.core.schedules import Setting
@@ -15,6 +15,7 @@ class TrialOutcome:
     kind: Literal["timed", "duplicate", "compile error", "crash", "time-out", "wrong answer", "lost"]
     gain: Speedup | None = None
     detail: str | None = None
+    kernel_ms: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_win(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import time
 from collections.abc import Sequence
 
@@ -16,10 +15,10 @@ from runner.errors import UsageError, warn
 from runner.runtime.artifact import WEIGHTS
 from runner.runtime.loaded import LoadedModel
 from runner.tuning import tasks
+from runner.tuning.cluster import runner_for
 from runner.tuning.results import SiteResult, TrialOutcome, TuningResult
 from runner.tuning.scheduler import Scheduler, Winner
 from runner.tuning.trial_builder import TrialBuilder
-from runner.tuning.trials import LocalRunner, TrialRunner
 
 # These estimate the time of a build when the baseline came from the tank, so that no build was timed.
 _BUILD_S, _KERNEL_S, _BYTES_PER_S = 2.0, 0.15, 2e8
@@ -41,8 +40,9 @@ def tune(
         end_to_end, least_budget_s = None, None
         if not is_dry_run:
             to_search = [task for task in all_tasks if not (only_new_sites and task.site in records)]
-            with _trial_runner(builder) as runner:
-                scheduler = Scheduler(builder, to_search, runner, untuned.compile_s or _estimate_build_s(builder))
+            with runner_for(job.options, model.description, scope) as runner:
+                build_s = untuned.compile_s or estimate_build_s(model, len(builder.default.sites.kernels))
+                scheduler = Scheduler(builder, to_search, runner, build_s)
                 setup_s = time.monotonic() - start
                 winners = scheduler.search(deadline)
             if (next_trial_s := scheduler.next_trial_s) is not None:
@@ -105,17 +105,8 @@ def _check_options(options: Options) -> None:
         raise UsageError(f"Tuning and {flag} contradict each other.\nLeave that out.")
 
 
-def _trial_runner(builder: TrialBuilder) -> contextlib.AbstractContextManager[TrialRunner]:
-    if not builder.job.options.scheduler:
-        return contextlib.nullcontext(LocalRunner())
-    from runner.tuning import cluster
-
-    return cluster.connect(builder.job.options, builder.baseline.description, builder.scope)
-
-
-def _estimate_build_s(builder: TrialBuilder) -> float:
-    size = builder.baseline.artifact.path(WEIGHTS).stat().st_size
-    return _BUILD_S + _KERNEL_S * len(builder.default.sites.kernels) + size / _BYTES_PER_S
+def estimate_build_s(baseline: LoadedModel, kernels: int) -> float:
+    return _BUILD_S + _KERNEL_S * kernels + baseline.artifact.path(WEIGHTS).stat().st_size / _BYTES_PER_S
 
 
 def _site_result(task: tasks.TuningTask, tried_before: int, record: TuningRecord | None) -> SiteResult:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,11 +23,14 @@ from runner.runtime.model import CompiledModel, unwrap
 class LazyMethod:
     """Keeps a build for each kind of call. Usually there is one, whose batch size and length are dynamic.
 
-    With `hides_padding`, nothing that uses the results looks at their padded positions.
+    With `hides_padding`, nothing that uses the results looks at their padded positions. See `Arguments.used_by`.
     """
 
-    def __init__(self, module: torch.nn.Module, name: str, options: Options, hides_padding: bool) -> None:
+    def __init__(
+        self, module: torch.nn.Module, name: str, options: Options, hides_padding: bool, used_by: str = ""
+    ) -> None:
         self._module, self._name, self._options, self._hides_padding = module, name, options, hides_padding
+        self._used_by = used_by
         self._method = module if name == "forward" else getattr(module, name)
         self._positional = examples.positional_names(self._method)
         # A key-value cache is of use only for generation, and returning it would cost time.
@@ -40,10 +43,7 @@ class LazyMethod:
         return [build for builds in list(self._builds.values()) for build in builds]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # A pipeline passes its keywords in an order that differs from one process to the next, and so would the key.
-        given = self._settings | by_name(self._positional, args, kwargs)
-        named = {name: given.pop(name) for name in self._positional if name in given} | dict(sorted(given.items()))
-        leaves: dict[str, Any] = {}
+        named, leaves = self.named(args, kwargs), dict[str, Any]()
         trees = tuple((name, flatten(item, name, leaves, {})) for name, item in named.items())
         kind, shapes = (trees, *(x.dtype for x in leaves.values())), tuple([x.shape for x in leaves.values()])
         if self._watcher.has_changed() or not (build := self._find(kind, shapes)):
@@ -53,9 +53,24 @@ class LazyMethod:
                 build = self._find(kind, shapes) or self._compile(kind, named, leaves)
         return _on_device_of(leaves, build(**named))
 
+    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a call's arguments in a fixed order. A pipeline's differs between processes, and so would the key."""
+        given = self._settings | by_name(self._positional, args, kwargs)
+        return {name: given.pop(name) for name in self._positional if name in given} | dict(sorted(given.items()))
+
+    def request(self, named: Mapping[str, Any]) -> tuple[Any, Arguments, Options]:
+        """Returns the model, the example and the options that a call with these arguments is compiled with."""
+        options, mask = self._options, named.get(padding.MASK)
+        if mask is None or getattr(mask, "ndim", None) != 2:
+            options = replace(options, skip_padding=False if options.skip_padding is False else None)
+        elif self._hides_padding and options.skip_padding is None:
+            options = replace(options, skip_padding=True)
+        arguments = Arguments((), named, optional=frozenset(named), accepts_any_example=True, used_by=self._used_by)
+        return self._method, arguments, options
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the module and not the builds, which another process finds in the tank."""
-        return LazyMethod, (self._module, self._name, self._options, self._hides_padding)
+        return LazyMethod, (self._module, self._name, self._options, self._hides_padding, self._used_by)
 
     def _find(self, kind: object, shapes: Shapes) -> CompiledModel | None:
         return next((build for build in self._builds.get(kind, ()) if unwrap(build).accepts(shapes)), None)
@@ -69,14 +84,9 @@ class LazyMethod:
             for axis, (earlier, size) in enumerate(zip(spec.shape, leaves[spec.name].shape, strict=False))
             if earlier != size
         )
-        options, mask = self._options, leaves.get(padding.MASK)
-        if mask is None or mask.ndim != 2:
-            options = replace(options, skip_padding=False if options.skip_padding is False else None)
-        elif self._hides_padding and options.skip_padding is None:
-            options = replace(options, skip_padding=True)
-        arguments = Arguments((), named, optional=frozenset(named), varying=varying, accepts_any_example=True)
+        method, arguments, options = self.request(named)
         with torch.inference_mode(False):
-            build = CompiledModel(compile_or_load(self._method, arguments, options).model)
+            build = CompiledModel(compile_or_load(method, replace(arguments, varying=varying), options).model)
         self._builds.setdefault(kind, []).append(build)
         return build
 

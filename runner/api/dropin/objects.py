@@ -36,7 +36,7 @@ _IGNORE_PADDING = {
 def compiled_copy(holder: Any, example: Arguments, options: Options) -> Any:
     """Returns an object of the same class, which shares nothing with `holder` but the memory of its models' weights."""
     _check(holder, example, options)
-    if not (models := list(_models_in(holder))):
+    if not (models := list(models_in(holder))):
         raise UsageError(
             f"This {type(holder).__name__} holds no PyTorch model of transformers, so there is nothing to compile.\n"
             "If it was loaded with another back end, load it with the default one."
@@ -44,16 +44,22 @@ def compiled_copy(holder: Any, example: Arguments, options: Options) -> Any:
     replacements: dict[int, Any] = {}
     for owner, model in models:
         if generates_in_pipeline(holder):
-            replacements[id(model)] = _for_generation(model, _with_defaults(options, model))
+            replacements[id(model)] = _for_generation(model, with_defaults(options, model))
             continue
-        own, settings = sharing_weights(model).eval(), _with_defaults(options, model)
-        hides_padding = _class_of(_next_after(owner, holder)) in _IGNORE_PADDING
-        methods = {name: LazyMethod(own, name, settings, hides_padding=hides_padding) for name in _methods_of(owner)}
-        replacements[id(model)] = CompiledModule(methods, own)
+        own = sharing_weights(model).eval()
+        replacements[id(model)] = CompiledModule(lazy_methods(holder, owner, own, options), own)
     clone = copy.deepcopy(holder, replacements)
     if not example.is_empty:
         clone(*example.args, **example.kwargs)
     return clone
+
+
+def lazy_methods(holder: Any, owner: Any, model: torch.nn.Module, options: Options) -> dict[str, LazyMethod]:
+    """Returns the methods of a model that its owner calls. A model of text and images has one for each."""
+    names = {"forward", *(modality["method"] for modality in getattr(owner, "modality_config", {}).values())}
+    hides_padding = _class_of(_next_after(owner, holder)) in _IGNORE_PADDING
+    used_by = "SentenceTransformer" if derives_from(holder, "sentence_transformers", "SentenceTransformer") else ""
+    return {name: LazyMethod(model, name, with_defaults(options, model), hides_padding, used_by) for name in names}
 
 
 def _check(holder: Any, example: Arguments, options: Options) -> None:
@@ -77,7 +83,7 @@ def _for_generation(model: Any, options: Options) -> torch.nn.Module:
     return shell
 
 
-def _models_in(owner: Any) -> Iterator[tuple[Any, torch.nn.Module]]:
+def models_in(owner: Any) -> Iterator[tuple[Any, torch.nn.Module]]:
     """Yields the outermost models of transformers, each with the object that calls it."""
     for part in owner.children() if isinstance(owner, torch.nn.Module) else vars(owner).values():
         if isinstance(part, CompiledModule) or (isinstance(part, torch.nn.Module) and "builds" in vars(part)):
@@ -85,12 +91,7 @@ def _models_in(owner: Any) -> Iterator[tuple[Any, torch.nn.Module]]:
         if derives_from(part, "transformers", "PreTrainedModel") or derives_from(part, "peft", "PeftModel"):
             yield owner, part
         elif isinstance(part, torch.nn.Module):
-            yield from _models_in(part)
-
-
-def _methods_of(owner: Any) -> set[str]:
-    """Returns the names of the model's methods that its owner calls. A model of text and images has one for each."""
-    return {"forward", *(modality["method"] for modality in getattr(owner, "modality_config", {}).values())}
+            yield from models_in(part)
 
 
 def _next_after(owner: Any, holder: Any) -> Any:
@@ -104,7 +105,7 @@ def _class_of(value: Any) -> tuple[str, str]:
     return type(value).__module__.partition(".")[0], type(value).__name__
 
 
-def _with_defaults(options: Options, model: Any) -> Options:
+def with_defaults(options: Options, model: Any) -> Options:
     """Makes the build dynamic, and for the GPU that the model is on, unless the user has chosen otherwise."""
     is_on_gpu = model.device.type == "cuda" and options.given.isdisjoint({"device", "target"})
     device = str(model.device) if is_on_gpu else options.device

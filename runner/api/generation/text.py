@@ -132,28 +132,44 @@ def _sampling(options: Options) -> dict[str, Any]:
 
 def _prepare(transformers: Any, model_name: str, options: Options) -> tuple[Any, dict[str, Any]]:
     """Returns the tokenizer, and the model's inputs as NumPy arrays."""
+    tokenizer = tokenizer_of(transformers, model_name, options)
+    if not options.audio:
+        return tokenizer, encode(transformers, tokenizer, options.prompt or "", options)
+    name, settings = os.path.expanduser(options.tokenizer or model_name), _loading_settings(options)
+    with _reading(f"the feature extractor of {name!r}", "--audio needs a speech model."), hub.quiet(transformers):
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(name, **settings)
+    return tokenizer, _features(extractor, options.audio)
+
+
+def tokenizer_of(transformers: Any, model_name: str, options: Options) -> Any:
     name = os.path.expanduser(options.tokenizer or model_name)
-    settings = {"local_files_only": options.offline, "trust_remote_code": options.trust_remote_code}
     with (
         _reading(f"the tokenizer of {name!r}", "Name a hub id or a folder that has one with --tokenizer."),
         hub.quiet(transformers),
     ):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **settings)
-    if options.audio:
-        with _reading(f"the feature extractor of {name!r}", "--audio needs a speech model."), hub.quiet(transformers):
-            extractor = transformers.AutoFeatureExtractor.from_pretrained(name, **settings)
-        return tokenizer, _features(extractor, options.audio)
+        return transformers.AutoTokenizer.from_pretrained(name, **_loading_settings(options))
+
+
+def encode(transformers: Any, tokenizer: Any, prompt: str, options: Options) -> dict[str, Any]:
+    """Returns a prompt's tokens and their mask, within the model's chat template if it has one."""
     with _reading("the prompt", "Check that it is valid UTF-8."), hub.quiet(transformers):
         if options.chat and tokenizer.chat_template:
-            chat = [{"role": "user", "content": options.prompt}]
+            chat = [{"role": "user", "content": prompt}]
             encoded = tokenizer.apply_chat_template(
                 chat, add_generation_prompt=True, return_dict=True, return_tensors="np"
             )
         else:
-            encoded = tokenizer(options.prompt, return_attention_mask=True, return_tensors="np")
+            encoded = tokenizer(prompt, return_attention_mask=True, return_tensors="np")
     if not encoded["input_ids"].size:
-        raise UsageError(f"The tokenizer of {name!r} makes no tokens of the prompt.\nName another with --tokenizer.")
-    return tokenizer, {key: encoded[key] for key in ("input_ids", "attention_mask")}
+        raise UsageError(
+            f"The tokenizer of {tokenizer.name_or_path!r} makes no tokens of the prompt.\n"
+            "Name another with --tokenizer."
+        )
+    return {key: encoded[key] for key in ("input_ids", "attention_mask")}
+
+
+def _loading_settings(options: Options) -> dict[str, bool]:
+    return {"local_files_only": options.offline, "trust_remote_code": options.trust_remote_code}
 
 
 def _features(extractor: Any, path: str) -> dict[str, Any]:

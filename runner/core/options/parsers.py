@@ -18,6 +18,7 @@ _DTYPE_SPELLINGS = {
     "i32": "int32",
 }
 _PRECISIONS = ("float32", "float16", "bfloat16", "int16", "int8", "int4", "float8")
+_METRICS = ("l2", "cosine", "top1", "kl")
 _TASKS = ("forward", "generate")
 _MODES = ("export_aoti", "compile", "disabled")
 
@@ -70,6 +71,12 @@ def mode(value: Any) -> str:
 def ranges(value: Any) -> str:
     if (name := str(value).strip().lower()) not in ("dynamic", "calibrated"):
         raise ValueError(f"must be dynamic or calibrated, not {value!r}")
+    return name
+
+
+def metric(value: Any) -> str:
+    if (name := str(value).strip().lower()) not in _METRICS:
+        raise ValueError(f"must be {_listed(_METRICS)}, not {value!r}")
     return name
 
 

@@ -18,7 +18,7 @@ _BUILD_FLAGS = {"enable_tf32": ("cuda",)}
 _BUILD_FLAGS |= dict.fromkeys(("use_winograd", "wg_level", "disable_avx512", "disable_avx_fma3"), ("cpu",))
 _RUNTIME_FLAGS = {"numa_node_id": ("cpu",), "device_id": ("cuda", "vulkan"), "device_allocator": ("cpu", "cuda")}
 _RUNTIME_FLAGS |= dict.fromkeys(VULKAN_SWITCHES, ("vulkan",))
-_NOT_FOR_GENERATION = ["activation_ranges", "quant_file", "skip_padding", "tuning_level", "ablate"]
+_NOT_FOR_GENERATION = ["activation_ranges", "skip_padding", "tuning_level", "ablate"]
 _NOT_FOR_GENERATION += ["dispatch_benchmarks", "enable_tensor_debug", "profile_config"]
 _BACKEND_OF_DTYPE = {"int16": "cpu", "int8": "cpu", "int4": "cpu", "float8": "cuda"}
 
@@ -33,7 +33,7 @@ def settled(options: Options) -> Options:
             f"There are no {options.dtype} kernels for {options.backend}.\nUse --dtype float16, or --device {backend}."
         )
     for name in ("activation_ranges", "quant_file"):
-        if getattr(options, name) and options.dtype != "int8":
+        if getattr(options, name) and options.dtype != "int8" and not (options.generates and options.dtype == "int4"):
             raise UsageError(f"--{name} applies only to int8.\nAdd --dtype int8, or leave it out.")
     if options.generates:
         _refuse_with_generation(options)
@@ -116,6 +116,7 @@ def _refuse_contradictions(options: Options) -> None:
     forces_winograd = options.use_winograd or options.wg_level > 1
     forces_channels_last = options.enable_conv_transform or forces_winograd
     is_quantized, is_sync = options.dtype in QUANTIZED, options.device == "cpu-sync"
+    is_eager = options.compile_export_mode == "disabled"
     named_index = parsers.index_of(options.device)
     contradictions = {
         **options.contradictions,
@@ -127,7 +128,10 @@ def _refuse_contradictions(options: Options) -> None:
         ("--dtype int8", "forcing Winograd"): options.dtype == "int8" and forces_winograd,
         ("--disable_bf16", "--dtype bfloat16"): options.disable_bf16 and options.dtype == "bfloat16",
         ("--disable_quant", f"--dtype {options.dtype}"): options.disable_quant and is_quantized,
-        ("--compile_export_mode disabled", "8 bits"): options.compile_export_mode == "disabled" and is_quantized,
+        ("--compile_export_mode disabled", f"--dtype {options.dtype}"): is_eager and is_quantized,
+        ("--max-error", "--dtype"): options.max_error and options.dtype,
+        ("--max-error", "--no-verify"): options.max_error and not options.verify,
+        ("--max-error", "--compile_export_mode"): options.max_error and options.compile_export_mode != "export_aoti",
         ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and is_sync,
         ("--numa-node-id", "--mmap"): options.numa_node_id >= 0 and options.mmap,
         ("--quick-select", "--tuning-level 1"): options.quick_select and options.tuning_level,

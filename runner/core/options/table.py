@@ -61,7 +61,7 @@ class Options(TankOptions):
         None, parsers.ranges,
         "how int8 finds activation ranges: dynamic or calibrated (default: calibrated if there are --inputs)", BUILD,
         metavar="HOW", keyed=True)
-    quant_file: str | None = flag(None, text, "a JSON file of int8 ranges and precisions", BUILD, metavar="FILE")
+    quant_file: str | None = flag(None, text, "a JSON file of each layer's precision and ranges", BUILD, metavar="FILE")
     skip_padding: bool | None = flag(
         None, boolean, "return zeros at padded positions, to save their work (default: skip it only if it is unseen)",
         BUILD, keyed=True)
@@ -154,6 +154,15 @@ class Options(TankOptions):
         None, text, "add the model's tuned kernel configs to this tuning file", RECORDS, metavar="FILE")
     disable_inductor_tuning_flags: bool = flag(
         False, boolean, "ignore tuning records, and use default configs", RECORDS)
+    max_error: float | None = flag(
+        None, number(allow_zero=False), "choose each layer's precision, for the fastest build within this error",
+        RECORDS, metavar="X", variable="")
+    metric: str | None = flag(
+        None, parsers.metric, "how to measure the error on --inputs: l2 (the default), cosine, top1 or kl", RECORDS,
+        metavar="NAME", variable="")
+    export_quant_file: str | None = flag(
+        None, text, "write the precisions that --max-error gives, as a quantization file", RECORDS, metavar="FILE",
+        variable="")
     scheduler: str | None = flag(
         None, parsers.scheduler, "do the work on this Dask cluster", CLUSTER, metavar="tcp://HOST:PORT", variable="")
 

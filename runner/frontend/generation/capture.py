@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,10 @@ class GenerationProgram(Program):
     """The checkpoint holds its weights in this dtype. They are traced in float32, which holds them all exactly."""
     windows: frozenset[int]
     """Some layers attend to only this many of the latest tokens."""
+    quantized_weights: dict[Any, Any] = field(default_factory=dict)
+    """Rounding the weights takes long, so all builds of this program share them. See `BlockScheme.weights`."""
+    quantized_bits: set[int] = field(default_factory=set)
+    """Every layer has been rounded to each of these numbers of bits."""
 
 
 def capture_generation(model: Any, arguments: Arguments, options: Options) -> GenerationProgram:

@@ -86,7 +86,7 @@ class OnnxModule(torch.nn.Module):
             node(scope)
             for name in (name for name in step.node.output if name in self.checkpoints and is_tracing()):
                 tensors = [scope.values[name].tensor]
-                scope.values[name] = OnnxValue.of_tensor(*on_host(f"{CHECKPOINT}:{name}", tensors, tensors))
+                scope.values[name] = OnnxValue.of_tensor(on_host(f"{CHECKPOINT}:{name}", tensors, tensors)[0])
         results = [scope.values[name].tensor for name in self._outputs]
         return results[0] if len(results) == 1 else tuple(results)
 

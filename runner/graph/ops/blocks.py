@@ -10,31 +10,27 @@ holds codes that are adjacent along K, and words are packed into panels as float
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
-from torch.nn import functional
 
 from runner.graph.edit import apply, cast, emit, emit_beside, narrow, permute, reshape, scalar
 from runner.graph.nodes import Shape, aten, numel, operand, shape, sole_user
 from runner.graph.ops import panels
 from runner.graph.ops.epilogue import EpilogueOp
 from runner.graph.ops.fused import FusedOp
+from runner.graph.ops.hadamard import BLOCK, rotated, rotation
 from runner.graph.ops.normalization import LayerNorm
 from runner.graph.ops.panels import PANEL, Packing
 from runner.graph.sizes import Size, fixed, product
 
-BLOCK = 64
 MAX_CODE = 127
 CODE_WORDS = BLOCK // 4
 INPUT_WORDS = CODE_WORDS + 2
 """A block of an input has its codes, then its float32 scale, and then two 16-bit sums of its codes. The first sum is of
 the two low bytes of every word, and the second of the two high ones."""
-SIGNS = tuple(1.0 - 2 * (0x9E3779B97F4A7C15 >> n & 1) for n in range(BLOCK))
-"""A block is multiplied by these before the Hadamard matrix, which would otherwise gather its mean in one value."""
 SMALLEST_PEAK = 1e-30
 """A block's largest value counts as at least this, so that its scale has a finite inverse."""
 
@@ -43,20 +39,6 @@ _MAX_FUSED_NORM = 16384
 
 def block_count(K: int) -> int:
     return -(-K // BLOCK)
-
-
-def rotation(like: torch.Tensor) -> torch.Tensor:
-    """Returns the orthogonal matrix that each block is multiplied by."""
-    matrix = like.new_ones(1, 1, dtype=like.dtype if like.is_floating_point() else torch.float32)
-    while len(matrix) < BLOCK:
-        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    return matrix * matrix.new_tensor(SIGNS)[:, None] / math.sqrt(BLOCK)
-
-
-def rotated(x: torch.Tensor) -> torch.Tensor:
-    """Pads the last axis to whole blocks, and rotates each of them."""
-    padded = functional.pad(x, (0, -x.shape[-1] % BLOCK))
-    return (padded.reshape(-1, BLOCK) @ rotation(x)).reshape(padded.shape)
 
 
 def fake_quantize(x: torch.Tensor, rounds: bool = True) -> torch.Tensor:

@@ -8,9 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
 
 from runner.graph.nodes import Shape
+from runner.graph.ops.hadamard import rotated
 from runner.graph.ops.window import Pair
 from runner.graph.sizes import Size, fixed
 
@@ -24,6 +26,15 @@ def fake_quantize(x: torch.Tensor, axes: list[int], qparams: torch.Tensor | None
     """Quantizes and dequantizes an activation. Without `qparams`, they come from its range along the axes."""
     codes, scale, zero_point = _quantize(x, axes, qparams)
     return (codes - zero_point) * scale
+
+
+def smoothed(x: torch.Tensor, factors: torch.Tensor, offsets: torch.Tensor, rotates: bool = False) -> torch.Tensor:
+    """Scales and shifts each channel of a linear layer's input, so that no channel's outliers decide the range.
+
+    If it `rotates`, the outliers that are left are then spread over their blocks of channels.
+    """
+    scaled = torch.addcmul(offsets, x, factors)
+    return rotated(scaled) if rotates and not isinstance(x, FakeTensor) else scaled
 
 
 def qparams_for_range(low: torch.Tensor, high: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -43,6 +43,8 @@ class Int16Rows(FusedOp):
 
     M: Size
     K: int
+    skips_padding: bool = False
+    """See `Linear`."""
     dtype = torch.int32
 
     @property
@@ -65,6 +67,8 @@ class Int16Linear(EpilogueOp):
     M: Size
     N: int
     K: int
+    skips_padding: bool = False
+    """See `Linear`."""
     dtype = torch.float32
 
     @property
@@ -81,7 +85,7 @@ class Int16Linear(EpilogueOp):
             words.flatten().view(torch.int16).double() for words in (rows[:, :-1], panels.unpack(packed, self.N))
         )
         sums = x.reshape(len(rows), -1) @ weight.reshape(self.N, -1).T
-        return self.epilogue.reference(sums.float() * rows[:, -1:].view(torch.float32), extra)
+        return self.epilogue.reference(sums.float() * rows[:, -1:].view(torch.float32), extra[self.skips_padding :])
 
 
 def multiply(marker: Node, weight: Node) -> Node:

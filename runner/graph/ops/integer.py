@@ -51,7 +51,11 @@ def limited_scales(weight: torch.Tensor) -> torch.Tensor:
 
 
 def is_quantized(weight: Node) -> bool:
-    return any(node.target in (fake_quantize_weight, with_scales) for node in ancestors([weight]))
+    return bool(_marks_on(weight))
+
+
+def _marks_on(weight: Node) -> list[Node]:
+    return [node for node in ancestors([weight]) if node.target in (fake_quantize_weight, with_scales)]
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class IntegerProduct(QuantizedWindowOp):
 
     filters: int
     groups: int = 1
+    skips_padding: bool = False
+    """If true, a `ValidRows` table lies between those two operands, and the result's other rows are undefined."""
 
     @property
     def shape(self) -> Shape:
@@ -73,7 +79,7 @@ class IntegerProduct(QuantizedWindowOp):
         return 2 * self.size * self.window.taps * self.source.channels // self.groups
 
     def values(self, centred: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
-        packed, factors = weights
+        packed, *_, factors = weights
         codes = panels.unpack(packed, self.filters // self.groups).contiguous().flatten().view(torch.int8)
         taps = codes.reshape(self.filters, *self.window.size, -1)[..., : self.source.channels // self.groups]
         sums = self.window.convolve(centred.double(), taps.permute(CHANNELS_FIRST).double(), self.groups)
@@ -98,8 +104,7 @@ def multiply(x: Node, weight: Node, taps: Node, window: Window, border: Pair = (
         window = Window(window.pixels, (1, 1), (1, 1), (1, 1))
     scales = _scales_of(weight)
     codes = emit(_weight_codes, reshape(taps, (filters, window.taps, group_channels)), reshape(scales, (filters, 1, 1)))
-    marks = [node for node in ancestors([weight]) if node.target in (fake_quantize_weight, with_scales)]
-    is_limited = all(operand(mark, 1).target is limited_scales for mark in marks)
+    is_limited = all(operand(mark, 1).target is limited_scales for mark in _marks_on(weight))
     op = (LimitedIntegerProduct if is_limited else IntegerProduct)(source, window, filters, groups)
     return reshape(emit(op, words, emit(_pack, codes, groups), emit(_factors, codes, scales)), result)
 

@@ -91,7 +91,7 @@ def _fuse(node: Node, packing: Packing, has_few_rows: bool) -> Node | None:
         return None
     x, weight, bias = arguments(node).values()
     N, K = map(fixed, shape(weight))
-    packing = packing.for_runs_of(K)
+    packing = packing.for_weight(weight).for_runs_of(K)
     op = Linear(product(shape(x)[:-1]), N, K, packing, has_few_rows=has_few_rows)
     if x.target is float8.fake_quantize:
         result = float8.multiply(x, weight)

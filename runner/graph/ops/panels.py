@@ -9,14 +9,16 @@ Where an instruction multiplies pairs of bfloat16 values, each element of that l
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node
 from torch.nn import functional
 
 from runner.core.interface.dtypes import name_of
+from runner.graph.evaluate import ancestors
 
 PANEL = 16
 
@@ -29,8 +31,13 @@ class Packing:
     width: int = PANEL
     is_tf32: bool = False
     """If true, weights are rounded to TF32. Tensor cores would truncate them, which shrinks every layer's result."""
+    has_bfloat16_dot: bool = field(default=False, compare=False, repr=False)
     depth: ClassVar[int] = 1
     """This many neighbours along K lie together."""
+
+    def for_weight(self, weight: Node) -> Packing:
+        """Returns the packing for one layer, which may be in bfloat16 although the others are not."""
+        return (InPairs() if self.has_bfloat16_dot else Packing(torch.bfloat16)) if is_for_bfloat16(weight) else self
 
     def for_runs_of(self, length: int) -> Packing:
         """Returns the packing for a layer whose inputs come in runs of this length, which no pair may straddle."""
@@ -41,6 +48,19 @@ class Packing:
 class InPairs(Packing):
     storage: torch.dtype = torch.bfloat16
     depth = 2
+
+
+def for_bfloat16(weight: torch.Tensor) -> torch.Tensor:
+    """Marks the weight of a layer that is built in bfloat16. Packing rounds it, after any batch norm is folded in."""
+    return weight
+
+
+def is_for_bfloat16(weight: Node) -> bool:
+    return any(node.target is for_bfloat16 for node in ancestors([weight]))
+
+
+def fake_bfloat16(x: torch.Tensor) -> torch.Tensor:
+    return x.bfloat16().to(x.dtype)
 
 
 def panel_count(N: int) -> int:

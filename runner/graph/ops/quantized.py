@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from runner.graph.edit import apply, emit, permute, reshape
 from runner.graph.nodes import Shape, operand, shape
-from runner.graph.ops.codes import CodeLayout, fake_quantize
+from runner.graph.ops.codes import CodeLayout, fake_quantize, smoothed
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.epilogue import EpilogueOp
 from runner.graph.ops.fused import FusedOp
@@ -31,6 +31,11 @@ class Quantize(FusedOp):
     has_qparams: bool
     is_planar: bool = False
     """If this is set, the images are channels-first, and have at most a word of channels, as a photograph does."""
+    is_smoothed: bool = False
+    """If this is set, each image is one row, and the next two operands and `rotates` are those of `smoothed`."""
+    rotates: bool = False
+    skips_padding: bool = False
+    """If true, the last operand is a `ValidRows` table, and the result's other rows are undefined."""
 
     @property
     def shape(self) -> Shape:
@@ -41,8 +46,10 @@ class Quantize(FusedOp):
         return 4 * product(self.result.values_shape)
 
     def reference(self, *operands: torch.Tensor) -> torch.Tensor:
-        x, *qparams = operands
-        return self.result.quantize(x.permute(CHANNELS_LAST) if self.is_planar else x, *qparams)
+        x, *rest = operands
+        if self.is_smoothed:
+            x = smoothed(x, rest[self.has_qparams], rest[self.has_qparams + 1], self.rotates)
+        return self.result.quantize(x.permute(CHANNELS_LAST) if self.is_planar else x, *rest[: self.has_qparams])
 
 
 @dataclass(frozen=True)
@@ -138,11 +145,14 @@ def codes_behind(x: Node, border: Pair = (0, 0)) -> tuple[Node, CodeLayout] | No
 def _expand(marker: Node) -> Node:
     x, axes, *qparams = marker.args
     assert isinstance(x, Node) and isinstance(axes, list)
+    rotates = x.target is smoothed and bool(x.args[-1])
+    x, *smoothing = x.all_input_nodes if x.target is smoothed else [x]
     rank = len(shape(x))
     # The first of the axes that share qparams is that of the channels, which must come last.
     order = [*(axis for axis in range(rank) if axis != axes[0]), axes[0]]
     *outer, channels = shape(x := permute(x, order))
     batch, image = (product(outer), (1, 1)) if len(axes) == 1 else (outer[0], pair((1, *outer[1:])[-2:]))
     layout = CodeLayout(batch, image, fixed(channels))
-    codes = emit(Quantize(layout, bool(qparams)), reshape(x, layout.values_shape), *qparams)
+    op = Quantize(layout, bool(qparams), is_smoothed=bool(smoothing), rotates=rotates)
+    codes = emit(op, reshape(x, layout.values_shape), *qparams, *smoothing)
     return permute(reshape(emit(Dequantize(layout), codes), shape(x)), [*map(order.index, range(rank))])

@@ -97,7 +97,7 @@ class Tiling:
         step = self.window.dilation[axis]
         return (tile // step * self.block + within) * step + tile % step
 
-    def positions(self, axis: int, count: int) -> torch.Tensor:
+    def positions(self, axis: int, count: int) -> Any:
         return self.position(axis, torch.arange(fixed(self.grid[axis]))[:, None], torch.arange(count))
 
 

@@ -86,7 +86,7 @@ def _fuse(node: Node, recipe: Recipe, packing: Packing, sites: list[Algorithm]) 
     if not is_supported(node):
         return None
     x, weight, bias, stride, padding, dilation, *_ = arguments(node).values()
-    result_size = shape(node)[2:]
+    result_size, packing = shape(node)[2:], packing.for_weight(weight)
     if len(shape(x)) == 3:  # A sequence is an image of one row.
         x, weight = (reshape(item, (*shape(item)[:2], 1, shape(item)[2])) for item in (x, weight))
         result_size, stride, padding, dilation = (1, *result_size), (1, *stride), (0, *padding), (1, *dilation)

@@ -41,6 +41,8 @@ class Decomposed:
     """This says that a dynamic number of rows is usually small, as in a step of decoding. It affects only speed."""
     packed_tables: frozenset[str] = frozenset()
     """Another function of the program has a linear layer with each of these embedding tables as its weight."""
+    is_prepared: bool = False
+    """This is true of a graph that `quantization.scheme.prepared` has returned."""
 
     @functools.cached_property
     def stages(self) -> tuple[HostCode, dict[str, tuple[Decomposed, Signature]]] | None:

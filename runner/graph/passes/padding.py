@@ -16,6 +16,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 from torch.fx import Graph, Node
@@ -26,16 +27,21 @@ from runner.graph.evaluate import ancestors
 from runner.graph.nodes import arguments, aten, is_constant, is_tensor, operand, shape, value
 from runner.graph.ops.attention import FILL, Attention
 from runner.graph.ops.fused import FusedOp
+from runner.graph.ops.int16 import Int16Linear, Int16Rows
+from runner.graph.ops.integer import IntegerProduct
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.normalization import LayerNorm
+from runner.graph.ops.quantized import Quantize
 from runner.graph.ops.rotary import Rotary
 from runner.graph.ops.tokens import ValidRows
+from runner.graph.sizes import fixed
 from runner.graph.tokens import Axes, PaddedBatch, TokenLayout
 from runner.graph.views import VIEW_OPS, View
 
 # Each of these ops keeps its operands' axes in place, and mixes elements only along an axis whose size it changes.
 _ALONG_AN_AXIS = {aten.cat.default, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default}
 
+_RowKernel: TypeAlias = Linear | LayerNorm | Quantize | IntegerProduct | Int16Rows | Int16Linear
 _Reads = list[tuple[Node, TokenLayout | None]]
 """This pairs each operand of an op with the layout of the padding that the op ignores, or None if it reads all."""
 
@@ -85,7 +91,7 @@ class _Analysis:
             return self._pooling(node)
         if op is aten.reshape.default:
             return [(operand(node), layout)]
-        if isinstance(op, Linear | LayerNorm):
+        if isinstance(op, _RowKernel):
             return self._row_kernel(node, op, layout)
         if isinstance(op, Attention):
             return self._attention(node, op, layout)
@@ -108,8 +114,11 @@ class _Analysis:
             return None
         return self.tokens.layout((1,) * (len(result) - len(sizes)) + sizes, axes)
 
-    def _row_kernel(self, node: Node, op: Linear | LayerNorm, layout: TokenLayout) -> _Reads:
-        tokens, (K, N) = self.tokens, (op.K, op.N) if isinstance(op, Linear) else (op.columns, op.columns)
+    def _row_kernel(self, node: Node, op: _RowKernel, layout: TokenLayout) -> _Reads:
+        tokens, K, N = self.tokens, fixed(shape(operand(node))[-1]), fixed(op.shape[-1])
+        codes = op.result if isinstance(op, Quantize) else op.source if isinstance(op, IntegerProduct) else None
+        if codes and (codes.image != (1, 1) or codes.border != (0, 0) or getattr(op, "has_qparams", False)):
+            return []
         for is_batch_first in (True, False):
             is_by_token = layout == tokens.in_rows(N, is_batch_first=is_batch_first)
             if is_by_token and op.shape[0] == tokens.batch * tokens.length and not op.skips_padding:
@@ -181,15 +190,16 @@ def _rewrite(graph: Graph, found: _Analysis) -> None:
         tables = {order: emit(ValidRows(tokens.batch, tokens.length, order), lengths) for order in orders}
     operands = {node: tables[order] for node, order in found.row_kernels.items()}
     for node, extra in (operands | dict.fromkeys(found.attentions, lengths)).items():
-        assert isinstance(node.target, Linear | LayerNorm | Attention)
+        assert isinstance(node.target, _RowKernel | Attention)
         edit.replace(node, functools.partial(_skipping, op=node.target, extra=extra))
     for gate in found.gates:
         if gate.node.target is aten.mul.Tensor:
             edit.replace(gate.node, functools.partial(_selecting_first, mask=gate.mask))
 
 
-def _skipping(node: Node, op: Linear | LayerNorm | Attention, extra: Node) -> Node:
-    return emit(replace(op, skips_padding=True), *node.args, extra)
+def _skipping(node: Node, op: _RowKernel | Attention, extra: Node) -> Node:
+    at = 2 if isinstance(op, IntegerProduct) else len(node.args)
+    return emit(replace(op, skips_padding=True), *node.args[:at], extra, *node.args[at:])
 
 
 def _selecting_first(product: Node, mask: Node) -> Node:

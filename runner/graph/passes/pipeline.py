@@ -82,7 +82,7 @@ def rewrite(
     empties.remove(graph)
     underflow.fuse_logarithms(graph)
     gemm_dtype, storage = recipe.gemm_dtype(name_of(dtype)), dtype if dtype in precision.SIXTEEN_BIT else torch.float32
-    packing = Packing(storage, PANEL if gemm_dtype == "float32" else 1, is_tf32=gemm_dtype == "tf32")
+    packing = Packing(storage, PANEL if gemm_dtype == "float32" else 1, gemm_dtype == "tf32", recipe.has_bfloat16_dot)
     if in_pairs := recipe.has_bfloat16_dot and gemm_dtype == "bfloat16":
         packing = InPairs()
     algorithms = _fuse(graph, source, recipe, packing) if recipe.own_kernels else []
@@ -100,7 +100,7 @@ def rewrite(
     if in_pairs:
         bfloat16.between_kernels(graph)
     elif recipe.has_bfloat16_dot and not prequantized.is_marked(source.graph):
-        bfloat16.after_integer_layers(graph)
+        bfloat16.around_narrow_layers(graph)
     elif gemm_dtype in ("float16", "bfloat16"):
         narrowing.between_kernels(graph, dtype)
     return Rewritten(*constants.split(graph, source.weights), checks, gemm_dtype, algorithms, in_place)

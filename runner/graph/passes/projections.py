@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from runner.graph.edit import apply, emit, narrow, replace
 from runner.graph.evaluate import ancestors
 from runner.graph.nodes import arguments, aten, is_constant, operand, shape, shared_modules
-from runner.graph.ops import linear
+from runner.graph.ops import linear, panels
 from runner.graph.sizes import fixed
 
 
@@ -28,7 +28,9 @@ def _is_projection(node: Node) -> bool:
 
 
 def _merge_siblings(first: Node) -> Node | None:
-    siblings = sorted(user for user in operand(first).users if _is_projection(user))
+    projections = (user for user in operand(first).users if _is_projection(user))
+    is_narrow = panels.is_for_bfloat16(operand(first, 1))
+    siblings = sorted(user for user in projections if panels.is_for_bfloat16(operand(user, 1)) == is_narrow)
     if len(siblings) < 2 or siblings[0] is not first:
         return None
     weights = [operand(sibling, 1) for sibling in siblings]

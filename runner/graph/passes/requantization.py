@@ -91,7 +91,7 @@ def _move_into_producer(node: Node) -> Node | None:
     while sole_user(producer) and producer is not before_reshapes(producer):
         producer = operand(producer)
     op = producer.target
-    if not (quantize.has_qparams and isinstance(op, QuantizedOp) and sole_user(producer)):
+    if quantize.is_smoothed or not (quantize.has_qparams and isinstance(op, QuantizedOp) and sole_user(producer)):
         return None
     if op.shape[-1] != layout.channels or op.source.batch != layout.batch or not _carries_nan(producer):
         return None

@@ -32,7 +32,7 @@ def round_residuals_and_pools(graph: Graph, convolved: Collection[Node]) -> None
     for marker in [node for node in graph.nodes if node.target is fake_quantize and len(node.args) == 3]:
         x = operand(marker)
         others = [user for user in x.users if user is not marker]
-        if x not in convolved or any(user.target is not aten.add.Tensor for user in others):
+        if x not in convolved or any(user.target is not aten.add.Tensor or user not in convolved for user in others):
             continue
         x.append(marker)
         for addition in others:

@@ -1,8 +1,11 @@
-"""Reads --quant-file, which is ppl.nn's JSON of ranges for tensors and precisions for nodes."""
+"""Reads and writes --quant-file, which extends ppl.nn's JSON of ranges for tensors and precisions for nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import collections
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,11 +15,12 @@ from torch.fx import Node
 
 from runner.core.interface import textfiles
 from runner.errors import UsageError, warn
-from runner.graph.nodes import is_constant, module_of, modules_of, operand, shape, tensors_of
+from runner.graph.nodes import aten, is_constant, module_of, modules_of, operand, shape, tensors_of
 from runner.graph.ops import codes, integer
+from runner.graph.ops.hadamard import BLOCK
 from runner.graph.passes.decompose import Decomposed
 from runner.graph.passes.integer_layers import layers_of
-from runner.graph.quantization.scheme import Scheme, name_of, prepared
+from runner.graph.quantization.scheme import DataType, LayerScheme, Scheme, can_rotate, data_types_of, name_of, prepared
 from runner.graph.sizes import fixed
 from runner.graph.views import VIEW_OPS
 
@@ -38,49 +42,153 @@ class _Tensor(msgspec.Struct):
 
 
 class _Op(msgspec.Struct):
-    data_type: Literal["INT8", "FLOAT32"]
+    data_type: DataType
+    rotates: bool = False
+    input_scale: Scale | None = None
+    input_zero_point: Annotated[int, msgspec.Meta(ge=0, le=codes.MAX_CODE)] = 0
+
+
+class _Corrections(msgspec.Struct, forbid_unknown_fields=True):
+    input_factors: list[Scale] | None = None
+    input_means: list[Float] | None = None
+    bias_correction: list[Float] | None = None
 
 
 class _QuantFile(msgspec.Struct, forbid_unknown_fields=True):
     quant_info: dict[str, Any] = {}
     op_info: dict[str, Any] = {}
+    corrections: dict[str, Any] = {}
 
 
 def read(path: Path, source: Decomposed, input_names: list[str], base: Scheme) -> Scheme:
     """Returns `base` with the file's entries applied. Entries for tensors that no layer reads are ignored."""
+    tensors, ops, corrections = _sections(path)
+    graph = prepared(source).graph
+    placeholders = [node for node in graph.find_nodes(op="placeholder") if not is_constant(node)]
+    inputs, chosen, used = dict(zip(placeholders, input_names, strict=True)), dict(base), set[str]()
+    for layer in layers_of(graph):
+        given, weight = _first(_names_of_input(layer, inputs), tensors), _first(_names_of_weight(layer), tensors)
+        op, corrected = (_first(_names_of_layer(layer), entries) for entries in (ops, corrections))
+        own, channels = chosen[name_of(layer)], fixed(shape(operand(layer, 1))[0])
+        try:
+            if (name := corrected) is not None:  # A range that was calibrated without the corrections does not apply.
+                own = replace(own, input_qparams=None, **_corrections_for(layer, corrections[name]))
+            if (name := given) is not None:
+                own = replace(own, input_qparams=_qparams(tensors[name]))
+            if (name := weight) is not None:
+                own = replace(own, weight_scales=_scales(tensors[name], channels))
+            if (name := op) is not None:
+                own = _with_precision(own, ops[name], layer, is_exact=name in _names_of_layer(layer)[:2])
+        except ValueError as error:
+            raise UsageError(f"`{name}` in {path} {error}.") from error
+        chosen[name_of(layer)] = own
+        used |= {name for name in (given, weight, op, corrected) if name is not None}
+    _check_names(path, bool(used), [*ops, *corrections], [source])
+    return chosen
+
+
+def read_for_generation(path: Path, functions: Collection[Decomposed]) -> dict[str, DataType]:
+    """Returns the precisions that the file gives the layers of a model that generates."""
+    (tensors, ops, corrections), types = _sections(path), dict[str, DataType]()
+    if tensors or corrections or any(op.data_type in ("INT16", "BFLOAT16") or op.input_scale for op in ops.values()):
+        raise UsageError(
+            f"For a model that generates, {path} may give only the data types INT4, INT8 and FLOAT32.\n"
+            "Leave everything else out."
+        )
+    for layer in (layer for source in functions for layer in layers_of(prepared(source).graph)):
+        if (name := _first(_names_of_layer(layer), ops)) is not None:
+            types[name_of(layer)] = ops[name].data_type
+    _check_names(path, bool(types), [*ops], functions)
+    return types
+
+
+def labels_of(layers: Sequence[Node]) -> dict[str, str]:
+    """Returns the name by which a file calls each `name_of(layer)`. That is its module's path, if no other has it."""
+    modules, owners = collections.defaultdict[str, set[str]](set), collections.defaultdict[str, set[str]](set)
+    for layer in layers:
+        modules[name_of(layer)].add(module_of(layer))
+        owners[module_of(layer)].add(name_of(layer))
+    return {
+        name: module if len(own) == 1 and (module := min(own)) and len(owners[module]) == 1 else name
+        for name, own in modules.items()
+    }
+
+
+def text_of(layers: Mapping[str, LayerScheme]) -> str:
+    """Returns a file for the layers with these labels. Each one's precision has a line, and the arrays follow."""
+    ops, corrections = dict[str, dict[str, Any]](), dict[str, dict[str, Any]]()
+    for label, own in layers.items():
+        ops[label] = {"data_type": own.data_type, **({"rotates": True} if own.rotates else {})}
+        if own.input_qparams is not None:
+            scale, zero_point = _numbers(own.input_qparams)
+            ops[label] |= {"input_scale": scale, "input_zero_point": int(zero_point)}
+        arrays = {name: getattr(own, name) for name in _Corrections.__struct_fields__}
+        if any(array is not None for array in arrays.values()):
+            corrections[label] = {name: _numbers(array) for name, array in arrays.items() if array is not None}
+
+    def section(title: str, entries: Mapping[str, object]) -> str:
+        lines = ",".join(f"\n    {json.dumps(label)}: {json.dumps(entry)}" for label, entry in entries.items())
+        return f'  "{title}": {{{lines}\n  }}'
+
+    return f"{{\n{section('op_info', ops)},\n{section('corrections', corrections)}\n}}\n"
+
+
+def _numbers(tensor: torch.Tensor) -> list[float]:
+    """Returns the shortest decimals that read back as the same float32 values."""
+    return [float(str(number)) for number in tensor.numpy()]
+
+
+def _sections(path: Path) -> tuple[dict[str, _Tensor], dict[str, _Op], dict[str, _Corrections]]:
     try:
         parsed = textfiles.parse_json(textfiles.read(path, "quantization file", _MAX_BYTES))
         file = _checked(parsed, _QuantFile, path, "It")
     except ValueError as error:
         raise UsageError(f"The quantization file {path} is not JSON: {error}.") from error
-    tensors = {name: _checked(entry, _Tensor, path, f"`{name}`") for name, entry in file.quant_info.items()}
-    ops = {name: _checked(entry, _Op, path, f"`{name}`") for name, entry in file.op_info.items()}
-    graph = prepared(source).graph
-    placeholders = [node for node in graph.find_nodes(op="placeholder") if not is_constant(node)]
-    inputs = dict(zip(placeholders, input_names, strict=True))
-    input_qparams, weight_scales = dict(base.input_qparams), dict(base.weight_scales)
-    float_layers, used = set(base.float_layers), set[str]()
-    for layer in layers_of(graph):
-        given, weight = _first(_names_of_input(layer, inputs), tensors), _first(_names_of_weight(layer), tensors)
-        op, channels = _first(reversed(modules_of(layer)), ops), fixed(shape(operand(layer, 1))[0])
-        try:
-            if (name := given) is not None:
-                input_qparams[name_of(layer)] = _qparams(tensors[name])
-            if (name := weight) is not None:
-                weight_scales[name_of(layer)] = _scales(tensors[name], channels)
-        except ValueError as error:
-            raise UsageError(f"`{name}` in {path} {error}.") from error
-        if op is not None and ops[op].data_type == "FLOAT32":
-            float_layers.add(name_of(layer))
-        used |= {name for name in (given, weight, op) if name is not None}
-    if not used:
-        examples = ", ".join(f"`{module_of(layer)}`" for layer in layers_of(graph)[:_LISTED]) or "none"
+
+    def entries(section: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+        return {name: _checked(entry, kind, path, f"`{name}`") for name, entry in section.items()}
+
+    return entries(file.quant_info, _Tensor), entries(file.op_info, _Op), entries(file.corrections, _Corrections)
+
+
+def _check_names(path: Path, is_used: bool, names: Sequence[str], sources: Collection[Decomposed]) -> None:
+    layers = [layer for source in sources for layer in layers_of(prepared(source).graph)]
+    if not is_used:
+        examples = ", ".join(f"`{module_of(layer)}`" for layer in layers[:_LISTED]) or "none"
         raise UsageError(
             f"{path} names no layer of the model, nor any layer's input or weight.\nIts layers: {examples}."
         )
-    if unknown := sorted(ops.keys() - {name for node in source.graph.nodes for name in modules_of(node)}):
+    known = {name for source in sources for node in source.graph.nodes for name in modules_of(node)}
+    if unknown := sorted({*names} - known - {*map(name_of, layers)}):
         warn(f"The model has no `{'`, `'.join(unknown[:_LISTED])}`, which `op_info` in {path} names.")
-    return Scheme(input_qparams, weight_scales, frozenset(float_layers))
+
+
+def _with_precision(own: LayerScheme, op: _Op, layer: Node, *, is_exact: bool) -> LayerScheme:
+    """A layer stays in float32 if it lacks the precision that the file gives to a whole module around it."""
+    if op.data_type not in (possible := data_types_of(layer)) and is_exact:
+        raise ValueError(f"has no {op.data_type} kernel. It can be {', '.join(possible)}")
+    if op.rotates and is_exact and not can_rotate(layer):
+        raise ValueError(f"cannot rotate, since it is no linear layer with a multiple of {BLOCK} input features")
+    own = replace(own, data_type=op.data_type if op.data_type in possible else "FLOAT32")
+    if op.rotates and can_rotate(layer):  # Ranges that were found without the rotation do not apply.
+        own = replace(own, rotates=True, input_qparams=None, weight_scales=None)
+    return replace(own, input_qparams=torch.tensor([op.input_scale, op.input_zero_point])) if op.input_scale else own
+
+
+def _corrections_for(layer: Node, entry: _Corrections) -> dict[str, Any]:
+    filters, channels, *_ = map(fixed, shape(operand(layer, 1)))
+    given = {name: torch.tensor(own) for name, own in msgspec.structs.asdict(entry).items() if own is not None}
+    is_grouped = "input_factors" in given and channels != shape(operand(layer))[1]
+    if layer.target is aten.convolution.default and ("input_means" in given or is_grouped):
+        raise ValueError("is a convolution, which can have no input_means, and input_factors only without groups")
+    for name, array in given.items():
+        if len(array) != (count := filters if name == "bias_correction" else channels):
+            raise ValueError(f"has {len(array)} numbers in {name}, and the layer needs {count}")
+    return given
+
+
+def _names_of_layer(layer: Node) -> list[str]:
+    return [name_of(layer), *reversed(modules_of(layer))]
 
 
 def _checked(value: Any, kind: Any, path: Path, what: str) -> Any:

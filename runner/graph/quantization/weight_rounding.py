@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
-from runner.graph.ops.blocks import BLOCK, MAX_CODE, rotated
+from runner.graph.ops.blocks import MAX_CODE
+from runner.graph.ops.hadamard import BLOCK, rotated
 
 _RANGES = {4: (-8, 7), 8: (-MAX_CODE, MAX_CODE)}
 # A candidate scale maps a block's largest value to one of these codes. Those beyond the range clip it.

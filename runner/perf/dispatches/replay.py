@@ -39,9 +39,15 @@ class Replay:
 
     @classmethod
     def of(cls, artifact: Artifact, inputs: Sequence[Array], settings: DeviceSettings, folder: Path) -> Replay:
+        return cls.of_files(artifact.path(PROGRAM), artifact.path(WEIGHTS), inputs, settings, folder)
+
+    @classmethod
+    def of_files(
+        cls, program: Path, weights: Path, inputs: Sequence[Array], settings: DeviceSettings, folder: Path
+    ) -> Replay:
         """Prepares a replay in `folder`. The inputs must have passed the signature's checks, since IREE makes none."""
-        for name in (PROGRAM, WEIGHTS):  # IREE tells a file's format by its name.
-            (folder / name).symlink_to(artifact.path(name).absolute())
+        for name, path in ((PROGRAM, program), (WEIGHTS, weights)):  # IREE tells a file's format by its name.
+            (folder / name).symlink_to(path.absolute())
         flags = [f"--module={PROGRAM}", f"--parameters={WEIGHTS_SCOPE}={WEIGHTS}"]
         for position, array in enumerate(inputs):
             array.astype(array.dtype.newbyteorder("=")).tofile(folder / f"{position}.bin")

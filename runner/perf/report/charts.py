@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from runner.perf.bench.tradeoff import Candidate, Tradeoff
 from runner.perf.dispatches.events import lanes
 from runner.perf.dispatches.results import Breakdown, Dispatch, Slice
 
@@ -54,6 +55,15 @@ class Timeline:
     x_ticks: list[Tick]
     blocks: list[Block]
     bottom: float
+
+
+@dataclass(frozen=True)
+class SpeedAndError:
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    limit: float
+    """The line of the error limit is at this x."""
+    dots: list[tuple[float, float, Candidate]]
 
 
 @dataclass(frozen=True)
@@ -107,7 +117,21 @@ def timeline(result: Breakdown) -> Timeline | None:
         Block(LEFT + run.start_ms * scale, TOP + lane * LANE, run.duration_ms * scale, run, rows[run.name])
         for run, lane in zip(result.timeline, lanes(intervals), strict=True)
     ]
+    return Timeline(_linear_ticks(length, LEFT, RIGHT), blocks, max(block.y for block in blocks) + LANE)
+
+
+def speed_and_error(result: Tradeoff) -> SpeedAndError:
+    """Lays out each candidate's speed-up against its error. Both axes start at zero."""
+    error = 1.1 * max(result.max_error, *(own.error for own in result.candidates))
+    speedup = 1.1 * max(own.speedup for own in result.candidates)
+    x, y = (RIGHT - LEFT) / error, (TOP - BOTTOM) / speedup
+    dots = [(LEFT + own.error * x, BOTTOM + own.speedup * y, own) for own in result.candidates]
+    ticks = _linear_ticks(error, LEFT, RIGHT), _linear_ticks(speedup, BOTTOM, TOP)
+    return SpeedAndError(*ticks, LEFT + result.max_error * x, dots)
+
+
+def _linear_ticks(length: float, start: float, end: float) -> list[Tick]:
+    """Returns ticks at round numbers, for an axis that goes from 0 at `start` to `length` at `end`."""
     unit = 10.0 ** math.floor(math.log10(length / _MOST_TICKS))
     step = next(unit * factor for factor in (1, 2, 5, 10) if length / (unit * factor) <= _MOST_TICKS)
-    ticks = [Tick(LEFT + n * step * scale, f"{n * step:g}") for n in range(int(length / step) + 1)]
-    return Timeline(ticks, blocks, max(block.y for block in blocks) + LANE)
+    return [Tick(start + n * step * (end - start) / length, f"{n * step:g}") for n in range(int(length / step) + 1)]

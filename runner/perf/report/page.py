@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib import resources
 
 from runner.perf.bench.results import OURS, Benchmark
+from runner.perf.bench.tradeoff import Tradeoff
 from runner.perf.dispatches.results import Profile
 from runner.perf.report import charts, figures, text
 
@@ -26,7 +27,7 @@ class Section:
         return result
 
 
-def render(sections: Sequence[Section]) -> bytes:
+def render(sections: Sequence[Section], tradeoffs: Sequence[Tradeoff] = ()) -> bytes:
     import jinja2
 
     template, style, script = (
@@ -38,6 +39,9 @@ def render(sections: Sequence[Section]) -> bytes:
     environment.filters |= {"number": figures.number, "percent": figures.percent, "at": "{:.2f}".format}
     page = environment.from_string(template).render(
         sections=sections,
+        tradeoffs=tradeoffs,
+        candidate_columns=text.CANDIDATE_COLUMNS,
+        candidate_rows=text.candidate_rows,
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from runner.core.interface.signature import TensorSpec
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.results import Check, Diagnosis, Verification
 from tank.errors import printable
+
+if TYPE_CHECKING:
+    from runner.perf.bench.tradeoff import Tradeoff
 
 _PREVIEW = 6
 
@@ -53,12 +57,35 @@ def outputs(arrays: Mapping[str, Array]) -> str:
 
 def diagnosis(result: Diagnosis) -> str:
     verdict = "NO" if result.fault else verdict_of(result.verified, result.reason, result.relative_error)
+    if result.distance:
+        return table([("recipe", result.recipe), ("verified", verdict), ("error", str(result.distance))])
     parts = [table([("recipe", result.recipe), ("verified", verdict), *_quantization(result)])]
     if result.checks:
         columns = ("output", "inputs", "against", "relative error", "worst error", "verdict")
         parts.append(table([columns, *map(_check, result.checks)]))
     parts += [f"{fault}\nA build gets round this by decomposing {fault.decomposed}." for fault in result.avoided]
     return "\n\n".join([*parts, str(result.fault)] if result.fault else parts)
+
+
+CANDIDATE_COLUMNS = ("layers", "speed-up", "error", "outcome")
+
+
+def candidate_rows(result: Tradeoff) -> list[tuple[str, ...]]:
+    """Returns the cells for each candidate. A speed-up that is only a sum of the layers' times is marked."""
+    return [
+        (own.precisions, f"{'' if own.is_timed else 'about '}{own.speedup:.2f}x", f"{own.error:.2g}", own.outcome)
+        for own in result.candidates
+    ]
+
+
+def tradeoff(result: Tradeoff) -> str:
+    head = printable(f"{result.model} on {result.machine}, within {result.max_error:g} by {result.metric}")
+    parts = [f"{head}\n{table([CANDIDATE_COLUMNS, *candidate_rows(result)])}"]
+    if result.wide_layers:
+        parts.append(
+            table([("wider", "why", "layers"), *((x.data_type, x.reason, x.name) for x in result.wide_layers)])
+        )
+    return "\n\n".join([*parts, printable(result.conclusion)])
 
 
 def _check(check: Check) -> tuple[str, ...]:

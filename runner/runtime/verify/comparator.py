@@ -85,6 +85,7 @@ class Comparator:
         own, rtol, atol = compare(name, simulated, self._without_drift[position]), self._rtol, self._atol
         if own.relative_error is not None and own.worst_error is not None and own.rtol and own.atol and rtol is None:
             drift = _DRIFT_OF_ACTIVATIONS if self._reference.with_rounded_weights else _DRIFT
+            drift = MULTIPLE if self._reference.simulates_roughly else drift  # A bfloat16 build gets the same.
             rtol = min(max(own.rtol, drift * own.relative_error), _MAX_DRIFT)
             atol = max(own.atol, MULTIPLE * own.worst_error) if atol is None else atol
         check, error = compare(name, actual, simulated, rtol, atol), compare(name, actual, original).relative_error

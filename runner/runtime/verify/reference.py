@@ -32,6 +32,8 @@ class Reference:
     simulated: Run | None = None
     """This runs the graph with its layers' operands quantized to 8 bits. `rounded` then has the model's precision."""
     simulates: str = "int8"
+    simulates_roughly: bool = False
+    """This is true if some layers are in bfloat16. The kernels around them round values that `simulated` does not."""
     with_rounded_weights: Run | None = None
     """This is like `simulated`, but leaves the activations as they are."""
     cases: Callable[[], Mapping[str, Sequence[Array]]] | None = None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from runner.errors import VerificationError
+from runner.runtime.verify.metrics import Distance
 from tank.results import Result
 
 EXAMPLE = "example"
@@ -202,12 +203,14 @@ class Diagnosis(Verification):
         cache: It is "miss" if the model was compiled afresh, and "hit" if it came already compiled.
         fault: It explains the failure if `verified` is False, and is None otherwise.
         avoided: A build works around these faults by decomposing an op, so they do not affect `verified`.
+        distance: If a metric was given, this is the build's distance from the original on the samples.
     """
 
     recipe: str
     cache: str
     fault: Fault | None = None
     avoided: tuple[Fault, ...] = ()
+    distance: Distance | None = None
 
 
 def _rounded_up(value: float) -> str:

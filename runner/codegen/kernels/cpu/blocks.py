@@ -10,6 +10,7 @@ from operator import add
 from runner.codegen.kernels.cpu import microkernels
 from runner.codegen.kernels.cpu.blocking import GemmShape
 from runner.codegen.kernels.cpu.gemm import Gemm, Place, Prefetch, Vectors
+from runner.codegen.kernels.cpu.hadamard import rotated
 from runner.codegen.kernels.cpu.microkernels.blocks import for_microkernel
 from runner.codegen.kernels.cpu.normalization import normalize_row
 from runner.codegen.kernels.cpu.quantized import ROUND
@@ -20,16 +21,15 @@ from runner.codegen.kernels.integers import IntBuffer, IntVector
 from runner.codegen.kernels.results import Results
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.blocks import (
-    BLOCK,
     CODE_WORDS,
     INPUT_WORDS,
     MAX_CODE,
-    SIGNS,
     SMALLEST_PEAK,
     BlockLinear,
     QuantizeBlocks,
     block_count,
 )
+from runner.graph.ops.hadamard import BLOCK
 from runner.graph.ops.panels import PANEL, panel_count
 from runner.graph.ops.window import Window
 
@@ -51,24 +51,9 @@ def quantize(k: Kernel, op: QuantizeBlocks, unit: VectorUnit) -> None:
                 source.load(start + column + n * k.lanes, own) for n, own in enumerate(lane_counts(count, k.lanes))
             ]
             values += [k.vector(0.0)] * (BLOCK // k.lanes - len(values))
-            _store_block(words, (row * block_count(op.columns) + column // BLOCK) * INPUT_WORDS, _rotated(k, values))
+            _store_block(words, (row * block_count(op.columns) + column // BLOCK) * INPUT_WORDS, rotated(k, values))
 
         sweep(k, op.columns, BLOCK, block)
-
-
-def _rotated(k: Kernel, values: Sequence[Vector]) -> list[Vector]:
-    """Applies the fast Walsh-Hadamard transform to a block: first between its vectors, and then within each."""
-    signs = [sign / BLOCK**0.5 for sign in SIGNS]
-    values = [x * k.literal(signs[n * k.lanes :][: k.lanes]) for n, x in enumerate(values)]
-    for step in (1 << level for level in range(len(values).bit_length() - 1)):
-        values = [values[n - step] - x if n & step else x + values[n + step] for n, x in enumerate(values)]
-    for step in (1 << level for level in range(k.lanes.bit_length() - 1)):
-        own, partners = (
-            k.literal([-1.0 if n & step else 1.0 for n in range(k.lanes)]),
-            [n ^ step for n in range(k.lanes)],
-        )
-        values = [k.fma(x, own, k.shuffle(x, x, partners)) for x in values]
-    return values
 
 
 def _store_block(words: IntBuffer, at: Offset, values: Sequence[Vector]) -> None:

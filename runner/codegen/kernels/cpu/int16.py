@@ -12,6 +12,7 @@ from runner.codegen.kernels.cpu.blocking import GemmShape
 from runner.codegen.kernels.cpu.gemm import Gemm, Place
 from runner.codegen.kernels.cpu.quantized import ROUND
 from runner.codegen.kernels.cpu.tiles import lane_counts, share, sweep
+from runner.codegen.kernels.cpu.tokens import Rows
 from runner.codegen.kernels.emitter import Kernel, Offset, Vector
 from runner.codegen.kernels.functions import at_least, sqrt
 from runner.codegen.kernels.integers import IntBuffer, IntVector
@@ -26,8 +27,10 @@ Fold = Callable[[Vector, Vector], Vector]
 
 
 def quantize(k: Kernel, op: Int16Rows, unit: VectorUnit) -> None:
-    x, result, words = k.bind(op.M * op.K), IntBuffer.bind(k, op.size), words_in(op.K)
-    with k.loop(*share(k, op.M, 2 * op.K)) as row:
+    x, rows = k.bind(op.M * op.K), Rows(k, op.M, skips_padding=op.skips_padding)
+    result, words = IntBuffer.bind(k, op.size), words_in(op.K)
+    with k.loop(*share(k, op.M, 2 * op.K, rows.count)) as number:
+        row = rows[number]
 
         def vectors(column: Offset, count: int) -> list[Vector]:
             return [x.load(row * op.K + column + j * k.lanes, own) for j, own in enumerate(lane_counts(count, k.lanes))]
@@ -66,7 +69,8 @@ class _Int16Gemm(Gemm[IntVector, IntVector]):
     def __init__(self, k: Kernel, op: Int16Linear, unit: VectorUnit) -> None:
         self.max_serial_k = words = words_in(op.K)
         shape = GemmShape.of_convolution(Window(op.M, (1, 1), (1, 1), (1, 1)), words + 1, op.N)
-        super().__init__(microkernels.INT16[unit.integer_dot](k, unit), replace(shape, run_length=words), op.epilogue)
+        microkernel = microkernels.INT16[unit.integer_dot](k, unit)
+        super().__init__(microkernel, replace(shape, run_length=words), op.epilogue, skips_padding=op.skips_padding)
         self.results = Results(k, op)
 
     def store(self, k_block: Offset | None, places: list[Place], acc: list[IntVector]) -> None:

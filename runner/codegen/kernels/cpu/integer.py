@@ -29,7 +29,7 @@ class _IntegerGemm(Gemm[IntVector, IntVector]):
     def __init__(self, k: Kernel, op: IntegerProduct, unit: VectorUnit) -> None:
         is_limited = isinstance(op, LimitedIntegerProduct) and unit.integer_dot == "pmaddubsw"
         microkernel = (Pmaddubsw if is_limited else microkernels.INT8[unit.integer_dot])(k, unit)
-        super().__init__(microkernel, _shape_of(op), op.epilogue)
+        super().__init__(microkernel, _shape_of(op), op.epilogue, skips_padding=op.skips_padding)
         self.input_offset = microkernel.input_offset
         assert isinstance(self.a, IntBuffer) and self.k_blocks == 1
         self.op, self.source, self.factors = op, Codes(k, op.source, self.a), k.bind(2 * op.filters)

@@ -18,8 +18,9 @@ from runner.codegen.kernels.summation import summing_loop
 from runner.codegen.kernels.vulkan.shader import LANES, THREADS, Shader
 from runner.codegen.kernels.vulkan.window import pixel_under
 from runner.core.schedules import Knobs, Setting
-from runner.graph.ops.blocks import BLOCK, DequantizingLinear
+from runner.graph.ops.blocks import DequantizingLinear
 from runner.graph.ops.convolution import Convolution
+from runner.graph.ops.hadamard import BLOCK
 from runner.graph.ops.linear import Linear
 from runner.graph.ops.panels import PANEL, panel_count
 from runner.graph.sizes import Size, least

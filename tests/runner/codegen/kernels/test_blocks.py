@@ -15,7 +15,7 @@ from runner.core.recipes import fallback_order
 from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
 from runner.graph.evaluate import evaluate, outputs_of
-from runner.graph.ops import blocks
+from runner.graph.ops import blocks, hadamard
 from runner.graph.quantization.weight_rounding import quantize
 from tests.runner.codegen.kernels.emulation import running
 from tests.runner.codegen.kernels.test_integer import BEST, OTHERS
@@ -39,7 +39,7 @@ def layers():
     model = Lambda(forward, **parts, table=nn.Embedding(130, 70), head=nn.Linear(70, 130, bias=False))
     model.head.weight = model.table.weight
     # Rotated, these are constant, so that every code is as large as it can be.
-    model.other.weight.data[:2] = torch.tensor([[1.0], [-1.0]]) * blocks.rotation(torch.ones(1)).sum(1).repeat(13)
+    model.other.weight.data[:2] = torch.tensor([[1.0], [-1.0]]) * hadamard.rotation(torch.ones(1)).sum(1).repeat(13)
     return model
 
 
@@ -122,7 +122,7 @@ def test_an_outlier_in_the_input_leaves_its_neighbours_their_precision():
     blocked = x.view(-1, 64)
     scales = blocked.abs().amax(1, keepdim=True) / 127
     plain = ((blocked / scales).round() * scales).view(200, 128) @ weight.T
-    rotated = blocks.fake_quantize(x) @ blocks.rotated(weight).T
+    rotated = blocks.fake_quantize(x) @ hadamard.rotated(weight).T
     assert (rotated - x @ weight.T).norm() < (plain - x @ weight.T).norm() / 3
 
 

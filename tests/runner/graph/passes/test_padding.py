@@ -76,6 +76,18 @@ def test_any_mask_gives_eagers_answer(unit, is_finite):
 
 
 @pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_integer_layers_skip_the_padding_and_give_the_same_answer(dtype):
+    model, example = encoder(POOLINGS["mean"]), (torch.randn(3, 5, 16), mask_of([5, 2, 3], 5))
+    settings = {"dynamic_shapes": DYNAMIC, "threads": 2, "dtype": dtype}
+    skipping, whole = (build(model, example, **settings, **own) for own in ({}, {"skip_padding": False}))
+    assert "valid_rows" in skipping._loaded.artifact.path("model.mlir").read_text()
+    for mask in (mask_of([1], 1), mask_of([7], 40), mask_of([300, 1, 241, 17], 310), mask_of([9, 2, 5], 9).flip(1)):
+        x = torch.randn(*mask.shape, 16)
+        torch.testing.assert_close(skipping(x, mask), whole(x, mask), rtol=0, atol=2e-3)
+
+
+@pytest.mark.usefixtures("poisoned")
 def test_pytorchs_own_encoder_whose_rows_have_the_position_first():
     layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True)
     model = Lambda(lambda m, x, mask: m.layer(x, src_key_padding_mask=mask == 0)[:, 0], layer=layer)

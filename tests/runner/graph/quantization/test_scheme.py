@@ -93,6 +93,19 @@ def test_a_file_gives_a_layers_qparams_its_weight_scales_and_its_precision():
     assert [op.__name__ for op in kernels(built)] == ["linear", "quantize", "integer_product"]
 
 
+def test_each_layer_may_have_a_precision_of_its_own():
+    kinds = ["INT4", "INT8", "BFLOAT16", "INT16", "FLOAT32"]
+    model, x = nn.Sequential(*(nn.Linear(64, 64) for _ in kinds)).eval(), torch.randn(20, 64)
+    corrections = {"input_factors": (torch.rand(64) + 0.5).tolist(), "input_means": (torch.rand(64) / 4).tolist()}
+    quant = {"op_info": {str(n): {"data_type": own} for n, own in enumerate(kinds)}, "corrections": {"1": corrections}}
+    quant["op_info"]["1"]["rotates"] = True
+    names = {type(op).__name__ for op in kernels(int8_unit(model, x, quant=quant))}
+    assert names >= {"QuantizeBlocks", "Quantize", "Int16Rows", "Linear"}
+    compiled = runner.compile(model, x, dtype="int8", quant_file="quant.json")
+    assert compiled.recipe.name == "fused" and compiled.verification.verified
+    assert (compiled(x) - model(x)).norm() < 0.1 * model(x).norm()  # The layer in int4 decides this.
+
+
 def test_a_file_names_an_onnx_models_own_tensors(capfd):
     graph = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 18]>
         net (float[1, 2] x) => (float[1, 2] y) <float[2, 2] w = {1, 0, 0, 0.7}> { h = Relu(x) y = MatMul(h, w) }""")
@@ -115,7 +128,9 @@ def test_a_file_names_an_onnx_models_own_tensors(capfd):
         ({"quant_info": {"1": {"scale": [1, 2], "per_channel": True}}}, "not one for each channel"),
         ({"quant_info": {"input": {"tensor_min": 2, "tensor_max": 1}}}, "none below it"),
         ({"quant_info": {"0.weight": {"scale": [1, 2]}}}, "2 ranges, and the layer has 24"),
-        ({"op_info": {"0": {"data_type": "INT4"}}}, "INT4"),
+        ({"op_info": {"0": {"data_type": "INT3"}}}, "INT3"),
+        ({"op_info": {"0": {"data_type": "INT8", "rotates": True}}}, "multiple of 64 input features"),
+        ({"corrections": {"0": {"input_factors": [1, 2]}}}, "2 numbers in input_factors, and the layer needs 8"),
     ],
 )
 def test_a_bad_file_is_a_clear_error(quant, message):
