@@ -98,7 +98,7 @@ def openvino_models(case: Case) -> dict[str, Any]:
     """NNCF's search starts from its int8 model and restores layers, so that model is the fastest that it can give."""
     models = {"OpenVINO": case.for_openvino()}
     models["NNCF's int8"] = int8.for_openvino(case.for_openvino(), [[x] for x in case.given[:_NNCF_CALIBRATION]])
-    return models | {"NNCF's search": file for file in case.folder.glob(_SEARCHED)}
+    return models | ({"NNCF's search": file} if (file := case.folder / _SEARCHED).exists() else {})
 
 
 def limits(folder: Path, names: Sequence[str]) -> bool:

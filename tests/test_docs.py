@@ -71,6 +71,7 @@ FILES = {
     "sentence-transformers/all-MiniLM-L6-v2": text_models.saved,
     "HuggingFaceTB/SmolLM2-135M-Instruct": lambda name: decoders.saved(name, num_hidden_layers=1),
     CLASSIFIER: lambda name: text_models.saved(name, "BertForSequenceClassification"),
+    "samples.npz": lambda name: np.savez(name, np.random.default_rng(0).random((32, 8), "float32")),
     **dict.fromkeys(("inputs.npz", "long.npz", "photos.npy"), save_inputs),
     **dict.fromkeys(("main.json", "branch.json"), lambda name: Path(name).symlink_to("run.json")),
 }
@@ -164,7 +165,7 @@ def test_the_api_page_shows_the_real_signatures():
 
 
 def test_the_api_page_has_every_field_of_the_results():
-    kinds = [Diagnosis, Check, Fault, runner.Benchmark, Engine, runner.Profile, Dispatch]
+    kinds = [Diagnosis, Check, Fault, runner.Benchmark, Engine, runner.Profile, Dispatch, runner.Tradeoff]
     kinds += filter(dataclasses.is_dataclass, (kind for kind in vars(results).values() if kind is not results.Manifest))
     fields = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     assert fields - set(re.findall(r"`(\w+)`", PAGES["api.md"].read_text())) == set()

@@ -130,7 +130,7 @@ def _completed(ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]]) -> 
                 raise UsageError(
                     f"`{port.name}` has the shape {list(shape)}, and the model takes {spelled(port.shape)}."
                 )
-            sizes = {_key(size, axis): actual for axis, (size, actual) in enumerate(pairs)} | sizes
+            sizes = {_key(port, size, axis): actual for axis, (size, actual) in enumerate(pairs)} | sizes
     completed = dict(shapes)
     for port in ports:
         if port.name in shapes:
@@ -140,15 +140,21 @@ def _completed(ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]]) -> 
         completed[port.name] = tuple(
             size
             if isinstance(size, int)
-            else sizes.setdefault(_key(size, axis), _default_size(size, axis, len(port.shape)))
+            else sizes.setdefault(_key(port, size, axis), _default_size(size, _role(port, size, axis), len(port.shape)))
             for axis, size in enumerate(port.shape)
         )
     return completed
 
 
-def _key(size: Size, axis: int) -> Size:
+def _key(port: Port, size: Size, axis: int) -> Size:
     """Returns a size's key. Unnamed axes in the same position share one, as they are likely one batch or length."""
-    return f"{UNNAMED}{axis}" if size == UNNAMED else size
+    return f"{UNNAMED}{_role(port, size, axis)}" if size == UNNAMED else size
+
+
+def _role(port: Port, size: Size, axis: int) -> int:
+    """Returns the position that an axis usually has. A recurrent layer's state has its batch second, not first."""
+    is_state = len(port.shape or ()) == 3 and re.fullmatch(r"state|[hc]_?0?", port.name, re.IGNORECASE)
+    return 0 if is_state and (size, axis) == (UNNAMED, 1) else axis
 
 
 def _default_size(name: str, axis: int, rank: int) -> int:

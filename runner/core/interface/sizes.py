@@ -103,19 +103,18 @@ class Sizes:
                 given = " and ".join(origins[name] for name in sorted(names_in(condition)))
                 raise AssumptionError(
                     f"The model was compiled for sizes with {condition}, and {given}.\n"
-                    f"Pad the inputs{self._next_allowed(condition, values)}, or compile it again with an example of "
-                    "these sizes."
+                    f"{self._remedy(condition, values)}, or compile it again with an example of these sizes."
                 )
         return values
 
-    def _next_allowed(self, broken: str, values: Mapping[str, int]) -> str:
-        """Names the next size that meets every condition on a dimension, if the broken one concerns only that."""
+    def _remedy(self, broken: str, values: Mapping[str, int]) -> str:
+        """Names a near size that meets every condition on a dimension, if the broken one concerns only that."""
         for name in names_in(broken) if len(names_in(broken)) == 1 else ():
-            own = [condition for condition in self.conditions if names_in(condition) == {name}]
-            for size in range(values[name], values[name] + _FURTHEST_PADDING):
+            own, now = [condition for condition in self.conditions if names_in(condition) == {name}], values[name]
+            for size in (*range(now, now + _FURTHEST_PADDING), *range(now, max(0, now - _FURTHEST_PADDING), -1)):
                 if all(evaluate(condition, {name: size}) for condition in own):
-                    return f" until `{name}` is {size}"
-        return ""
+                    return f"{'Pad' if size > now else 'Cut'} the inputs until `{name}` is {size}"
+        return "Pad the inputs"
 
     def allow(self, values: Mapping[str, int]) -> bool:
         is_in_bounds = all(dimension.allows(values[dimension.name]) for dimension in self.dimensions)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from runner.core.interface.arrays import to_numpy, to_torch
+from runner.core.interface.arrays import Array, to_numpy, to_torch
 from runner.core.interface.signature import Signature
 from runner.core.options.table import Options
 from runner.errors import ModelError, summarize, warn
@@ -23,9 +23,18 @@ from runner.frontend.onnx.reference import OnnxReference
 from runner.frontend.onnx.values import Untranslatable
 from runner.frontend.ports import UNNAMED, Example, Port, example_for, signature_of
 
+_BLOCKED_LAYOUT = "com.microsoft.nchwc"
+
+_Axes = dict[str, dict[int, Any]]
+
 
 def capture(path: Path, arguments: Arguments, options: Options) -> program.Program | MlirProgram:
     model = file.read(path)
+    if any(node.domain == _BLOCKED_LAYOUT for node in model.graph.node):
+        raise ModelError(
+            f"ONNX Runtime has saved {path} for one processor, with ops of the domain {_BLOCKED_LAYOUT}.\n"
+            "Give the original file, or save it at the level ORT_ENABLE_EXTENDED."
+        )
     ports, names = file.ports_of(model.graph), [item.name for item in model.graph.output]
     example = example_for(ports, arguments, options)
     arrays, is_random = dict(example.arrays), noise.is_drawn_by(model)
@@ -58,11 +67,15 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
         if not any(map(_has_open_axes, ports)) and not module.site.found.examples:
             warn("--dynamic has no effect, because the model's inputs have fixed shapes.")
         dynamic_shapes = _dynamic_axes(ports, module.fixed)
-    call = Arguments((), arrays, example.fills, frozenset(module.fixed), dynamic_shapes)
-    captured = program.capture(module.forward, call, options, reference, module.site.found)
-    if not arguments.dynamic_shapes and dynamic_shapes and (fewer := _without_ones(dynamic_shapes, captured.signature)):
-        call = replace(call, dynamic_shapes=fewer)
-        captured = program.capture(module.forward, call, options, reference, module.site.found)
+    call = Arguments((), arrays, example.fills, frozenset(module.fixed))
+
+    def trace(axes: Any) -> program.Program:
+        return program.capture(
+            module.forward, replace(call, dynamic_shapes=axes), options, reference, module.site.found
+        )
+
+    is_automatic = dynamic_shapes and not arguments.dynamic_shapes
+    captured = _with_open_axes(trace, dynamic_shapes, arrays) if is_automatic else trace(dynamic_shapes)
     signature = captured.signature
     outputs = (
         replace(spec, name=name) for spec, name in zip(signature.outputs, names + [noise.KEY] * is_random, strict=True)
@@ -74,19 +87,27 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
     return replace(captured, signature=_with_key_as_state(signature) if is_random else signature)
 
 
-def _without_ones(axes: dict[str, dict[int, Any]], traced: Signature) -> dict[str, dict[int, Any]] | None:
-    """Returns the dynamic axes without those that the graph needs to be 1, or None if there is no such axis.
+def _with_open_axes(
+    trace: Callable[[_Axes], program.Program], axes: _Axes, example: Mapping[str, Array]
+) -> program.Program:
+    """Traces with these axes dynamic, except for those that the graph needs to be 1.
 
-    PyTorch keeps such an axis symbolic in some shapes and not in others, and equal shapes then look different.
+    An axis that is broadcast cannot be traced at any other size. Any other such axis can, but PyTorch keeps it symbolic
+    in some shapes and not in others, and equal shapes then look different.
     """
-    ones = {
-        (spec.name, axis)
-        for spec in traced.inputs
-        for axis, size in enumerate(spec.shape)
-        if f"{size} == 1" in traced.sizes.conditions
-    }
-    kept = {name: {axis: own for axis, own in dims.items() if (name, axis) not in ones} for name, dims in axes.items()}
-    return kept if ones else None
+
+    def without(ones: Collection[tuple[str, int]]) -> _Axes:
+        return {name: {n: own for n, own in dims.items() if (name, n) not in ones} for name, dims in axes.items()}
+
+    try:
+        signature = (traced := trace(axes)).signature
+    except ModelError:
+        if not (ones := {(name, n) for name, dims in axes.items() for n in dims if example[name].shape[n] == 1}):
+            raise
+        return trace(without(ones))
+    sizes = ((spec.name, n, size) for spec in signature.inputs for n, size in enumerate(spec.shape))
+    ones = {(name, n) for name, n, size in sizes if f"{size} == 1" in signature.sizes.conditions}
+    return trace(without(ones)) if ones else traced
 
 
 def _with_key_as_state(signature: Signature) -> Signature:
@@ -119,7 +140,7 @@ def _cannot_translate(cause: Untranslatable) -> str:
     return f"tankrun cannot translate {str(cause).removesuffix('.')}."
 
 
-def _dynamic_axes(ports: Sequence[Port], fixed: set[str]) -> dict[str, dict[int, Any]]:
+def _dynamic_axes(ports: Sequence[Port], fixed: set[str]) -> _Axes:
     """Returns the `dynamic_shapes` of the inputs. The graph decides which open axes are equal, and which are fixed."""
     return {
         port.name: {

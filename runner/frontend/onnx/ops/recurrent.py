@@ -92,6 +92,9 @@ def _translate(
     if unknown := [*others, *(name for name in names if name not in _ACTIVATIONS)]:
         raise Untranslatable(f"`{unknown[0]}` has no translation")
     x = x.transpose(0, layout)
+    if lengths is not None:
+        is_valid = ((lengths >= 0) & (lengths <= x.shape[0])).all()
+        torch._assert_async(is_valid, "each of sequence_lens must be from 0 to the number of steps")
     empty = x.new_zeros(len(weights), x.shape[1], recurrences.shape[2])
     initial = torch.stack([empty if state is None else state.transpose(0, layout) for state in states])
     biases, reverses = None if biases is None else biases.chunk(2, 1), direction == "reverse"

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -93,6 +94,31 @@ def test_a_call_that_breaks_an_assumption_gets_a_second_build(compiles):
     calls = [(normal(rows, 4), np.array([axis])) for rows, axis in ((3, 0), (5, 1), (2, 0), (7, 1))]
     check(saved(text), *calls)
     assert len(compiles) == 2
+
+
+def test_an_axis_that_was_equal_to_another_may_later_be_broadcast():
+    text = "g (float[?, 4] a, float[?, 4] b) => (float[?, 4] y) { y = Add(a, b) }"
+    check(saved(text), *((normal(n, 4), normal(m, 4)) for n, m in ((3, 3), (5, 1), (7, 1), (2, 2))))
+
+
+def test_a_recurrent_state_gets_the_batch_and_bad_lengths_are_refused():
+    text = """g (float[?, ?, 3] x, float[1, ?, 2] h0, int32[?] lengths) => (float[] y) {
+        w = Constant <value = float[1, 2, 3] {1, 2, 3, 4, 5, 6}> ()
+        r = Constant <value = float[1, 2, 2] {1, 0, 0, 1}> ()
+        steps = Transpose <perm = [1, 0, 2]> (x)
+        y = RNN <hidden_size = 2> (steps, w, r, "", lengths, h0) }"""
+    compiled = runner.compile(saved(text), input_shape=["x=2,4,3"])
+    assert compiled.signature.inputs[1].shape == (1, 2, 2)
+    with pytest.raises(UsageError, match="sequence_lens must be from 0"):
+        compiled(normal(2, 4, 3), normal(1, 2, 2), np.int32([9, 1]))
+
+
+def test_a_file_in_one_processors_layout_is_refused_with_the_remedy():
+    model = onnx.load(path := saved("g (float[4] x) => (float[4] y) { y = Relu(x) }"))
+    model.graph.node[0].domain = "com.microsoft.nchwc"
+    onnx.save(model, path)
+    with pytest.raises(runner.RunnerError, match="ORT_ENABLE_EXTENDED"):
+        runner.compile(path)
 
 
 def test_noise_is_verified_differs_between_calls_and_follows_the_seed():
