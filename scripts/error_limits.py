@@ -8,7 +8,7 @@ import logging
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class Case:
         self.folder.mkdir(parents=True, exist_ok=True)
         self._expected = functools.cache(self._run_original)
 
-    def error_of(self, run: Callable[[np.ndarray], Any], samples: Sequence[np.ndarray]) -> list[float]:
+    def error_of(self, run: Callable[[np.ndarray], Any], samples: Iterable[np.ndarray]) -> list[float]:
         return [precisions.relative_error(run(x), self._expected(x.tobytes())) for x in samples]
 
     @torch.no_grad()
@@ -54,7 +54,7 @@ class Case:
         return model
 
     @torch.no_grad()
-    def _run_original(self, sample: bytes) -> np.ndarray:
+    def _run_original(self, sample: bytes) -> Any:
         x = np.frombuffer(sample, self.given.dtype).reshape(self.given.shape[1:])
         return self.model(torch.from_numpy(x.copy())).numpy()
 
@@ -69,8 +69,8 @@ def search_with_nncf(case: Case) -> None:
     ov, plain, start = peers.import_openvino(), case.for_openvino(), time.monotonic()
     import nncf  # Its telemetry goes through OpenVINO's, which is now blocked.
 
-    def accuracy(compiled: Any, samples: Sequence[np.ndarray]) -> tuple[float, list[float]]:
-        scores = [1 - error for error in case.error_of(lambda x: compiled(x)[0], samples)]
+    def accuracy(compiled: Any, samples: Iterable[np.ndarray]) -> tuple[float, list[float]]:
+        scores = [1 - error for error in case.error_of(_first_output(compiled), samples)]
         return statistics.fmean(scores), scores
 
     nncf.set_log_level(logging.WARNING)
@@ -116,7 +116,8 @@ def limits(folder: Path, names: Sequence[str]) -> bool:
 def measure(case: Case) -> tuple[list[str], bool]:
     """Returns the model's row, and whether it meets the targets. OpenVINO chooses the precision of unquantized ops."""
     np.save(samples := case.folder / "samples.npy", case.given[:, 0])
-    settings, x = {"inputs": samples, "batch_size": 1, "cache_dir": case.folder / "cache"}, case.unseen[0]
+    settings: dict[str, Any] = {"inputs": samples, "batch_size": 1, "cache_dir": case.folder / "cache"}
+    x = case.unseen[0]
     fast = runner.tune(case.model, max_error=_LIMIT, budget=_BUDGET_S, **settings)
     print(tradeoff(found := fast.tradeoff), file=sys.stderr)
     models = {"ours": fast, "float32": runner.compile(case.model, **settings)}
@@ -124,7 +125,7 @@ def measure(case: Case) -> tuple[list[str], bool]:
     errors = {"ours": statistics.fmean(case.error_of(fast, case.unseen))}
     for name, model in openvino_models(case).items():
         compiled = peers.import_openvino().compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
-        errors[name] = statistics.fmean(case.error_of(lambda x, run=compiled: run(x)[0], case.unseen))
+        errors[name] = statistics.fmean(case.error_of(_first_output(compiled), case.unseen))
         request = compiled.create_infer_request()
         calls[name] = functools.partial(request.infer, [x.copy()], share_inputs=True, share_outputs=True)
     rounds = timer.time_interleaved(calls, timer.TimingPlan(5, 200, budget_s=12))
@@ -137,3 +138,7 @@ def measure(case: Case) -> tuple[list[str], bool]:
     least = 2.2 if any(map(cpu.host_features().get, ("avx512vnni", "avxvnni"))) else 1.4
     is_fast = gains["float32"].ratio >= least and [*gains.values()][-1].ratio >= 1.15
     return cells, is_fast and errors["ours"] <= _LIMIT and found.is_complete
+
+
+def _first_output(compiled: Any) -> Callable[[np.ndarray], Any]:
+    return lambda x: compiled(x)[0]

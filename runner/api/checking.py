@@ -94,6 +94,8 @@ def _measured(
         size = first[0] if first and isinstance(first[0], int) and options.inputs else None
         task = "generate" if built.signature.functions else options.task
         options = replace(options, batch_size=options.batch_size or size, task=task)
+    if options.dtype == "int8" and not options.generates:  # Ranges from the same samples would flatter the build.
+        options = replace(options, activation_ranges=options.activation_ranges or "dynamic")
     sampled = limits.Sampled.of(model if original is None else original, arguments, options, request)
     built = built or limits.build_for(model, sampled)
     distance, verification = limits.measure(sampled, built, request), built.verification

@@ -24,7 +24,7 @@ from runner.runtime.loaded import LoadedModel
 from runner.runtime.verify.metrics import Distance
 from runner.tuning.precision import samples, tuner
 from runner.tuning.precision.samples import SampleCall
-from runner.tuning.precision.scoring import Head, Original, Scorer
+from runner.tuning.precision.scoring import Head, ScoredModel, Scorer
 from runner.tuning.precision.tuner import Tuned
 
 
@@ -64,7 +64,7 @@ class Sampled:
         program = self.job.trace_original()
         if not isinstance(program, Program):
             raise UsageError("An MLIR module has no original to measure its error from.\nName its source instead.")
-        original = Original(
+        original = ScoredModel(
             program.run_original, program.signature, None if program.reference else program.constructors, head
         )
         return Scorer(request.metric or self.job.options.metric or "l2", original)
@@ -106,7 +106,7 @@ def build_for(model: Any, sampled: Sampled) -> LoadedModel:
     """Builds the model as its options say, with an example that is none of the samples."""
     job = sampled.job
     example = None if job.options.generates else samples.made_up_example(job.trace_original(), job.options.seed)
-    if not job.options.max_error:
+    if job.options.dtype or not job.options.max_error:
         return compile_model(job.derived(example))
     job, record = tuned_builds.find(model, job)
     tuned_builds.export(record, sampled.job.options)

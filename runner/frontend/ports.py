@@ -62,6 +62,8 @@ def example_for(ports: Sequence[Port], arguments: Arguments, options: Options) -
         arrays = {p.name: userfiles.conform(given[p.name], p.dtype, p.name) for p in ports if p.name in given}
     else:
         arrays = {}
+    if arrays:  # A file may hold many more rows than the model's fixed batch.
+        arrays = dict(zip(arrays, batched([*arrays.values()], options.batch_size), strict=True))
     missing = [port for port in ports if port.name not in arrays]
     if arrays and (needed := [port.name for port in missing if port.fill is None]):
         raise UsageError(f"The input `{needed[0]}` is missing. {_takes(ports)}")

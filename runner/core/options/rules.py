@@ -129,7 +129,6 @@ def _refuse_contradictions(options: Options) -> None:
         ("--disable_bf16", "--dtype bfloat16"): options.disable_bf16 and options.dtype == "bfloat16",
         ("--disable_quant", f"--dtype {options.dtype}"): options.disable_quant and is_quantized,
         ("--compile_export_mode disabled", f"--dtype {options.dtype}"): is_eager and is_quantized,
-        ("--max-error", "--dtype"): options.max_error and options.dtype,
         ("--max-error", "--no-verify"): options.max_error and not options.verify,
         ("--max-error", "--compile_export_mode"): options.max_error and options.compile_export_mode != "export_aoti",
         ("--numa-node-id", "--device cpu-sync"): options.numa_node_id >= 0 and is_sync,

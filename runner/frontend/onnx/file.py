@@ -162,5 +162,6 @@ def _load_external_data(model: ModelProto, path: Path) -> None:
 
 def _damaged(path: Path, cause: str) -> UsageError:
     return UsageError(
-        f"{path} is not a valid ONNX model: {cause.removesuffix('.')}.\nFetch or export it again. In a Git clone, run `git lfs pull`."
+        f"{path} is not a valid ONNX model: {cause.removesuffix('.')}.\n"
+        "Fetch or export it again. In a Git clone, run `git lfs pull`."
     )

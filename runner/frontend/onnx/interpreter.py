@@ -19,7 +19,7 @@ from runner.frontend.onnx import folding, functions, single_op, unsigned
 from runner.frontend.onnx.ops import TABLE
 from runner.frontend.onnx.schedule import ScheduledNode, schedule, subgraphs
 from runner.frontend.onnx.sites import Site
-from runner.frontend.onnx.values import OnnxValue, Subgraph, Untranslatable
+from runner.frontend.onnx.values import OnnxSubgraph, OnnxValue, Untranslatable
 from runner.graph.nodes import attributed_to
 
 
@@ -161,7 +161,7 @@ class ValueScope:
             case AttributeProto.TENSOR:
                 return numpy_helper.to_array(value)
             case AttributeProto.GRAPH:
-                return Subgraph(value, functools.partial(self.call, value, site.within(attribute.name)))
+                return OnnxSubgraph(value, functools.partial(self.call, value, site.within(attribute.name)))
         return value
 
 

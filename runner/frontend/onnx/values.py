@@ -141,7 +141,7 @@ class OnnxSequence(OnnxValue):
 
 
 @dataclass(frozen=True)
-class Subgraph:
+class OnnxSubgraph:
     """Holds the body of a branch or a loop. Calling it runs that graph in the scope of its node."""
 
     graph: GraphProto

@@ -79,6 +79,8 @@ class PrecisionRecords:
 
     def __init__(self, job: Job, metric: str) -> None:
         self._job, self._store, options = job, job.lookup.store, job.options
+        if options.dtype:
+            raise UsageError("--max-error and --dtype contradict each other.\nGive only one of them.")
         program = job.trace_original()
         if not isinstance(program, Program):
             raise UsageError("The precision of an MLIR module cannot be changed.\nLeave out --max-error.")

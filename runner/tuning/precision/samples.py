@@ -96,8 +96,8 @@ def split(calls: Sequence[SampleCall], seed: int) -> Split:
     distinct = sorted({call.digest: call for call in calls}.values(), key=lambda call: call.digest)
     if count(distinct) < FEWEST_SAMPLES or len(distinct) < FEWEST_CALLS:
         raise UsageError(
-            f"There are {count(distinct)} distinct samples in {len(distinct)} batches, and an error limit needs at "
-            f"least {FEWEST_SAMPLES} in {FEWEST_CALLS}.\nGive more samples: 64 is a good start."
+            f"There are {count(distinct)} distinct samples and {len(distinct)} distinct calls. An error limit needs "
+            f"at least {FEWEST_SAMPLES} and {FEWEST_CALLS}.\nGive more samples: 128 is a good number."
         )
     shuffled = [distinct[n] for n in np.random.default_rng(seed).permutation(len(distinct))]
     searched = 2

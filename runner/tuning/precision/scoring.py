@@ -28,7 +28,7 @@ _KEPT_BYTES = 2**30
 
 
 @dataclass(frozen=True)
-class Original:
+class ScoredModel:
     """Describes the model that the distances are measured from."""
 
     run: Run
@@ -41,7 +41,7 @@ class Original:
 class Scorer:
     """Keeps the original's outputs for as many calls as fit in a gigabyte, so that each is computed once."""
 
-    def __init__(self, metric: str | MetricFunction, original: Original) -> None:
+    def __init__(self, metric: str | MetricFunction, original: ScoredModel) -> None:
         self._metric, self._original, signature = metric, original, original.signature
         self.name = metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
         self.is_function = not isinstance(metric, str)
@@ -81,10 +81,20 @@ class Scorer:
     def expected(self, call: SampleCall) -> list[Array]:
         if (outputs := self._expected.get(call)) is None:
             outputs = self._original.run(call.inputs)
+            self._refuse_nan(call, outputs)
             self._bytes += sum(array.nbytes for array in outputs)
             if self._bytes < _KEPT_BYTES:
                 self._expected[call] = outputs
         return outputs
+
+    def _refuse_nan(self, call: SampleCall, outputs: Sequence[Array]) -> None:
+        """Every build gives NaN where the original does, so such a sample would only make the error look smaller."""
+        for name, array in zip(self._names, outputs, strict=False):
+            if is_float(array.dtype.name) and np.isnan(metrics.without_padding(array, self.mask_of(call))).any():
+                raise UsageError(
+                    f"The original gives NaN in `{name}` for some samples, and they have no distance.\n"
+                    "Leave out the samples that hold NaN or an infinity."
+                )
 
     def _compare(self, metric: str | MetricFunction, call: SampleCall, outputs: Sequence[Array]) -> Distances:
         mask, head, names = self.mask_of(call), self._original.head, self._names

@@ -2,7 +2,7 @@
 
 1. It fits each layer's int8 settings to some of the samples.
 2. It builds the whole model once at each precision, and so measures each layer's time.
-3. It runs the model in PyTorch with one layer quantized at a time, and so measures each layer's effect on the error.
+3. It simulates the fastest plan in PyTorch. If that is over the limit, it measures each layer's effect on the error.
 4. These give a frontier of plans. It simulates a few of them, to find the fastest one that should keep to the limit.
 5. It builds that plan, and checks it on the held-out samples. If it is over the limit there, it goes back to step 4.
 """
@@ -85,15 +85,20 @@ class LayerSearch:
         _log.info("Fitting each layer's rounding to the samples")
         self._deadline.each(self._layers.prepare())
         self._time_layers(runner, build_s)
-        self._choices = [self._options_of(position) for position in range(len(self._layers.groups))]
-        points, aim = frontier(self._choices), limit
+        points, aim = self._frontier(has_effects=False), limit
+        if self._expected_bound(points[0].plan) > limit:
+            points = self._frontier(has_effects=True)
         while len(self.built) < ATTEMPTS and (point := self._best_point(points, aim, limit)):
             self._deadline.check(build_s)
             _log.info("Building the model with %s", self._describe(point.plan))
             self.built[point.plan] = build = self._builder.check("int8", self._layers.quant_file(point.plan))
             if not build.is_within(limit):
                 aim = min(aim, self._expected_bound(point.plan)) * _AIM * limit / (build.error.bound or math.inf)
-                points = [other for other in points if other.loss < point.loss]
+                points = self._frontier(has_effects=True)
+                loss = min(
+                    Point.of(plan, self._choices).loss for plan, own in self.built.items() if not own.is_within(limit)
+                )
+                points = [other for other in points if other.loss < loss]
 
     def candidates(self, chosen: CheckedBuild | None, limit: float) -> list[Candidate]:
         rows = []
@@ -120,7 +125,7 @@ class LayerSearch:
                 1 / self._scorer.power
             ) - 1
             reason = f"{fastest.lower()} would save {saved:.1%} of the time, and add {growth:.0%} to the error"
-            yield WideLayer(group.name, own.lower(), reason if saved > 0 else f"{fastest.lower()} is no faster here")
+            yield WideLayer(group.name, own.lower(), reason if saved > 0 else "no narrower type is faster here")
 
     def _time_layers(
         self, runner: Callable[[], contextlib.AbstractContextManager[TrialRunner]], build_s: float
@@ -154,7 +159,12 @@ class LayerSearch:
             self._timings[data_type] = UniformTiming(None, failure=error.headline)
             return None
 
-    def _options_of(self, position: int) -> dict[DataType, Option]:
+    def _frontier(self, *, has_effects: bool) -> list[Point]:
+        """Without the layers' effects, which take long to measure, the frontier has only the fastest plan."""
+        self._choices = [self._options_of(position, has_effects) for position in range(len(self._layers.groups))]
+        return frontier(self._choices)
+
+    def _options_of(self, position: int, has_effects: bool) -> dict[DataType, Option]:
         groups = self._layers.groups
 
         def measure() -> Effects:
@@ -162,10 +172,10 @@ class LayerSearch:
             _log.info("Measuring the effect of layer %d of %d, %s", position + 1, len(groups), groups[position].name)
             return self._layers.effects(position)
 
-        effects = self._log.cached(("effects", position), Effects, measure)
+        effects = self._log.cached(("effects", position), Effects, measure) if has_effects else {}
         times = {own: timing.times[position] for own, timing in self._timings.items() if timing.times}
         times.setdefault("FLOAT32", 1 / len(groups))
-        return {own: Option(times[own], effects[own]) for own in groups[position].data_types if own in times}
+        return {own: Option(times[own], effects.get(own, 0)) for own in groups[position].data_types if own in times}
 
     def _best_point(self, points: Sequence[Point], aim: float, limit: float) -> Point | None:
         """Returns the fastest plan that should keep to the aim, if it should beat every build that has so far.

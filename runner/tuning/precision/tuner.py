@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from runner.builder.blocks import BlockGenerationUnit
 from runner.builder.driver import compile_model
 from runner.builder.fallback import recipes_for
@@ -72,6 +74,9 @@ def tune(job: Job, scorer: Scorer, calls: Sequence[SampleCall], digest: str, bud
         if known.is_for(program):
             return Tuned(compile_model(built := known.applied_to(job)), built, known.tradeoff, known)
     _require_enough(scorer, split, limit)
+    for call in calls:  # This refuses bad samples now, and not at the end of the search.
+        if not all(np.isfinite(array).all() for array in call.inputs):
+            scorer.expected(call)
     with job.lookup.store.staging() as folder:
         builder = Builder(job, scorer, split, folder)
         if reason := builder.baseline.why_not_here:

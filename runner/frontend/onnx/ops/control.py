@@ -21,7 +21,7 @@ from runner.core.interface.host_code import IF, LOOP
 from runner.frontend.found_sizes import is_tracing, on_host
 from runner.frontend.onnx.ops.table import op
 from runner.frontend.onnx.sites import Site
-from runner.frontend.onnx.values import OnnxSequence, OnnxValue, Subgraph, Untranslatable
+from runner.frontend.onnx.values import OnnxSequence, OnnxSubgraph, OnnxValue, Untranslatable
 from runner.graph.host import ELSE, END
 
 Body: TypeAlias = Callable[..., list[OnnxValue]]
@@ -51,7 +51,7 @@ class _LoopRun:
 
 
 @op("If", folds=False)
-def branch(condition: OnnxValue, *, then_branch: Subgraph, else_branch: Subgraph, site: Site) -> Sequence[Any]:
+def branch(condition: OnnxValue, *, then_branch: OnnxSubgraph, else_branch: OnnxSubgraph, site: Site) -> Sequence[Any]:
     bodies = {True: then_branch, False: else_branch}
     if condition.is_knowable:
         return bodies[bool(condition.assumed.item())]()
@@ -82,7 +82,9 @@ def branch(condition: OnnxValue, *, then_branch: Subgraph, else_branch: Subgraph
 
 
 @op("Loop", folds=False)
-def loop(limit: OnnxValue | None, condition: OnnxValue | None, *values: OnnxValue, body: Subgraph, site: Site) -> Any:
+def loop(
+    limit: OnnxValue | None, condition: OnnxValue | None, *values: OnnxValue, body: OnnxSubgraph, site: Site
+) -> Any:
     """Keeps the values that the body only passes on out of the loop. Some exporters pass every weight that way."""
     pairs = zip(body.graph.input[2:], body.graph.output[1:], strict=False)
     copies = {node.output[0]: node.input[0] for node in body.graph.node if node.op_type == "Identity"}
@@ -106,7 +108,7 @@ def loop(limit: OnnxValue | None, condition: OnnxValue | None, *values: OnnxValu
 @op("Scan", folds=False)
 def scan(
     *inputs: OnnxValue,
-    body: Subgraph,
+    body: OnnxSubgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),

@@ -84,6 +84,8 @@ def test_the_commands_tune_and_check_by_the_same_metric(net, capfd):
     status, checked, _ = tankrun(capfd, "check", *model, "--max-error", "1e-3")
     assert status == 0 and checked["distance"]["samples"] == 96
     assert checked["distance"]["mean"] == pytest.approx(tuned["error"]["mean"], rel=0.3)
+    by_file = tankrun(capfd, "check", *model, "--dtype", "int8", "--quant-file", "quant.json", "--max-error", "1e-3")
+    assert (by_file[0], by_file[1]["distance"]) == (0, checked["distance"])
     assert tankrun(capfd, "check", *model)[1]["distance"]["mean"] < 1e-10
 
     assert tankrun(capfd, "compile", *model, "--max-error", "1e-3", "-o", "bundle")[0] == 0
@@ -136,6 +138,14 @@ def test_trials_run_on_a_cluster_and_an_interrupted_search_goes_on(net, monkeypa
     assert (measured, trials) == ([0, 1, 1, 2], [])
 
 
+@pytest.mark.usefixtures("no_trials")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_an_onnx_file_with_a_fixed_batch_takes_a_file_of_samples(net):
+    torch.onnx.export(net, (torch.randn(4, 32),), "net.onnx", dynamo=False)
+    fast = runner.tune("net.onnx", max_error=0.03, **SAMPLES)
+    assert fast.tradeoff.dtype == "int8" and unseen_error(fast, net) <= 0.03
+
+
 def test_a_short_budget_gives_float32_and_stores_no_result(net):
     with pytest.warns(RunnerWarning, match="the budget ended the search"):
         assert not runner.tune(net, max_error=0.03, budget=0.01, **SAMPLES).tradeoff.is_complete
@@ -147,7 +157,8 @@ def test_a_short_budget_gives_float32_and_stores_no_result(net):
     ("settings", "message"),
     [
         ({"inputs": torch.randn(6, 32)}, "6 distinct samples"),
-        ({"inputs": [torch.ones(4, 32)] * 30}, "4 distinct samples in 1 batches"),
+        ({"inputs": [torch.ones(4, 32)] * 30}, "4 distinct samples and 1 distinct calls"),
+        ({"inputs": torch.cat([torch.randn(40, 32), torch.full((1, 32), torch.nan)])}, "The original gives NaN"),
         ({"inputs": []}, "no samples"),
         ({"inputs": "samples.npy", "metric": "top1"}, r"too few to show that top1.*\n.*at least \d+ samples"),
         ({"inputs": "samples.npy", "metric": lambda y: 0}, "must take the outputs and the original's"),
