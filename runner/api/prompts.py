@@ -45,7 +45,7 @@ def continued(job: Job, given: str | Sequence[Any] | None) -> tuple[list[SampleC
 
 def _read(path: Path) -> list[Any]:
     if path.suffix.lower() not in userfiles.SUFFIXES:
-        return [line for line in textfiles.read(path, "file of prompts", _MAX_BYTES).splitlines() if line.strip()]
+        return [*filter(None, map(str.strip, textfiles.read(path, "file of prompts", _MAX_BYTES).splitlines()))]
     unnamed, named = userfiles.read(path)
     return [unnamed[0] if unnamed else named]
 
