@@ -81,9 +81,9 @@ def _warn_of_shortcomings(job: Job, description: Description) -> None:
     for rejection in description.rejected:
         cause = f"`{rejection.recipe}` failed: {rejection.reason}"
         warn(f"Built with the recipe `{description.recipe.name}`, because {cause}.")
-    if checkpoints := description.signature.checkpoints:
+    if cut_points := description.signature.cut_points:
         warn(
-            f"{job.name} magnifies rounding errors at `{checkpoints[0]}`, so its outputs differ between any two "
+            f"{job.name} magnifies rounding errors at `{cut_points[0]}`, so its outputs differ between any two "
             "runtimes.\nIt is verified in parts, each of which starts from the original's values."
         )
     if job.is_derived:  # Its error is measured on real samples, which says more than its test cases do.

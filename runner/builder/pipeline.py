@@ -25,7 +25,7 @@ from runner.core.recipes import Recipe, Rejection
 from runner.core.targets import backends
 from runner.core.targets.target import Target
 from runner.errors import BuildError
-from runner.runtime.artifact import CHECKPOINTS, GOLDENS, INPUTS, MLIR, PROGRAM, WEIGHTS, Artifact, Description
+from runner.runtime.artifact import CUT_POINTS, GOLDENS, INPUTS, MLIR, PROGRAM, WEIGHTS, Artifact, Description
 from runner.runtime.devices import DeviceSettings
 from runner.runtime.verify.comparator import compare_all
 from runner.runtime.verify.results import Verification
@@ -126,9 +126,9 @@ class _Build:
             verification = Verification.of((check for case in results for check, _ in case), settings.name).or_raise()
             verification = replace(verification, kl_divergence=verifier.kl_divergence(outputs))
         if example:
-            folder.save(GOLDENS, [*names, *signature.checkpoints], [golden for _, golden in example])
-        if signature.checkpoints:
-            folder.save(CHECKPOINTS, signature.checkpoints, verifier.example.inputs[len(signature.inputs) :])
+            folder.save(GOLDENS, [*names, *signature.cut_points], [golden for _, golden in example])
+        if signature.cut_points:
+            folder.save(CUT_POINTS, signature.cut_points, verifier.example.inputs[len(signature.inputs) :])
         return signature, verification
 
     def store(self, folder: BuildFolder, tuned: TunedUnit, signature: Signature, verified: Verification) -> Artifact:

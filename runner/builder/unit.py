@@ -136,8 +136,8 @@ class GraphUnit:
     @property
     def reference(self) -> Reference:
         reference = replace(self.reference_for(self.captured), original=self.program.run_original)
-        if self.program.with_checkpoints and (stages := self.captured.stages):
-            reference = replace(reference, original=self.program.with_checkpoints, checkpoints=stages[0].checkpoints)
+        if self.program.with_cut_points and (stages := self.captured.stages):
+            reference = replace(reference, original=self.program.with_cut_points, cut_points=stages[0].cut_points)
         if self.program.reference:
             return replace(reference, is_foreign=True)
         if self.program.signature.state:  # In float64, the original would change copies of its buffers.

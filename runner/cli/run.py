@@ -34,7 +34,7 @@ def _compiled(name: str | None, options: Options) -> _RunResult:
     result = compile_or_load(name, Arguments(), options)
     model, own_inputs = result.model, result.own_inputs()
     outputs = model.run(own_inputs or model.artifact.example())
-    is_comparable = options.verify and not own_inputs and not model.signature.checkpoints
+    is_comparable = options.verify and not own_inputs and not model.signature.cut_points
     verification = model.check(outputs) if is_comparable else model.verification
     named = {spec.name: array for spec, array in zip(model.signature.outputs, outputs, strict=True)}
     return named, text.compiled(result.name, model, verification.or_raise()), describe(result.name, model, verification)

@@ -40,8 +40,8 @@ class Program:
     constructors: Constructors
     reference: Run | None = None
     tracing_s: float = 0.0
-    with_checkpoints: Run | None = None
-    """If the graph has checkpoints, this gives the original's outputs and then its values there."""
+    with_cut_points: Run | None = None
+    """If the graph has cut points, this gives the original's outputs and then its values there."""
     _graphs: dict[tuple[str, ...], Decomposed] = field(default_factory=dict, compare=False, repr=False)
 
     @property

@@ -26,7 +26,7 @@ MLIR = "model.mlir"
 WEIGHTS = "weights.safetensors"
 INPUTS = "inputs.safetensors"
 GOLDENS = "goldens.safetensors"
-CHECKPOINTS = "checkpoints.safetensors"
+CUT_POINTS = "cut_points.safetensors"
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,9 @@ class Artifact:
         return list(tensorfile.load(self.path(INPUTS)).values())
 
     def test_case(self) -> list[Array]:
-        """Reads what the goldens are the answer to: the example, and then the original's values at any checkpoints."""
-        at_checkpoints = tensorfile.load(self.path(CHECKPOINTS)) if CHECKPOINTS in self.entry.paths else {}
-        return [*self.example(), *at_checkpoints.values()]
+        """Reads what the goldens are the answer to: the example, and then the original's values at any cut points."""
+        at_cut_points = tensorfile.load(self.path(CUT_POINTS)) if CUT_POINTS in self.entry.paths else {}
+        return [*self.example(), *at_cut_points.values()]
 
     def goldens(self) -> list[Array] | None:
         """Reads the expected outputs for the example. A model that was built without verification has none."""

@@ -56,7 +56,7 @@ class Session:
     def run(self, arrays: Sequence[Any], name: str = ENTRY_POINT) -> list[Any]:
         """Maps all of a signature's inputs to all of its outputs. Any state is passed in and read back as copies.
 
-        The inputs may be followed by values for the signature's checkpoints, as in `HostCode.run`.
+        The inputs may be followed by values for the signature's cut points, as in `HostCode.run`.
         """
         if (code := self.signature.host_code) and len(arrays) > len(self.signature.inputs) and name == ENTRY_POINT:
             return code.run(arrays, self._call_stage)

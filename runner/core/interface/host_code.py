@@ -7,7 +7,7 @@ op          reads                                           writes
 call        a stage's inputs                                its outputs
 if          a condition                                     the outputs of its first body, or else of its second
 loop        a trip count, a condition and the first values  the last values, and then each iteration's other outputs
-checkpoint  a tensor                                        the same tensor, or in verification the original's
+cut_point   a tensor                                        the same tensor, or in verification the original's
 
 Any other op is one of `selections.SELECTIONS`. A loop's body takes the iteration's number and the values. It gives the
 condition, the next values and its other outputs.
@@ -27,7 +27,7 @@ from runner.core.interface.dtypes import numpy_dtype
 from runner.core.interface.sizes import Size, Sizes, evaluate
 from runner.errors import AssumptionError, UsageError
 
-CALL, IF, LOOP, CHECKPOINT = "call", "if", "loop", "checkpoint"
+CALL, IF, LOOP, CUT_POINT = "call", "if", "loop", "cut_point"
 
 CallStage = Callable[[str, list[Array]], Sequence[Array]]
 
@@ -74,17 +74,17 @@ class HostCode:
     outputs: tuple[str, ...]
 
     @functools.cached_property
-    def checkpoints(self) -> tuple[str, ...]:
-        return tuple(sorted(step.label for step in self.steps if step.op == CHECKPOINT))
+    def cut_points(self) -> tuple[str, ...]:
+        return tuple(sorted(step.label for step in self.steps if step.op == CUT_POINT))
 
     def run(self, inputs: Sequence[Array], call: CallStage) -> list[Array]:
-        """Runs the model. The inputs may be followed by the original's value at each checkpoint.
+        """Runs the model. The inputs may be followed by the original's value at each cut point.
 
-        The run then goes on from those values, and its own values at the checkpoints follow its outputs.
+        The run then goes on from those values, and its own values at the cut points follow its outputs.
         """
         count = len(self.inputs.names)
-        run = _Run(call, given := dict(zip(self.checkpoints, inputs[count:], strict=False)))
-        return [*run.body(self, inputs[:count], "the model"), *(run.at_checkpoints[label] for label in given)]
+        run = _Run(call, given := dict(zip(self.cut_points, inputs[count:], strict=False)))
+        return [*run.body(self, inputs[:count], "the model"), *(run.at_cut_points[label] for label in given)]
 
 
 class _Run:
@@ -92,7 +92,7 @@ class _Run:
 
     def __init__(self, call: CallStage, given: Mapping[str, Array]) -> None:
         self._call, self._tensors, self._dimensions = call, dict[str, Array](), dict[str, int]()
-        self._given, self.at_checkpoints = given, dict[str, Array]()
+        self._given, self.at_cut_points = given, dict[str, Array]()
 
     def body(self, code: HostCode, inputs: Sequence[Array], label: str) -> list[Array]:
         self._define(code.inputs, inputs, label)
@@ -104,8 +104,8 @@ class _Run:
         if step.op == CALL:
             lengths = [selections.of_size(self._dimensions[name]) for name in step.dimensions]
             return self._call(step.label, inputs + lengths)
-        if step.op == CHECKPOINT:
-            self.at_checkpoints[step.label] = inputs[0]
+        if step.op == CUT_POINT:
+            self.at_cut_points[step.label] = inputs[0]
             return [self._given.get(step.label, inputs[0])]
         if step.op == IF:
             return self.body(step.bodies[0 if inputs[0].item() else 1], [], step.label)

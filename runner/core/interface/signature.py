@@ -120,9 +120,9 @@ class Signature:
         return tuple(spec for spec in self.outputs if spec.name not in self.in_place)
 
     @property
-    def checkpoints(self) -> tuple[str, ...]:
+    def cut_points(self) -> tuple[str, ...]:
         """Names the tensors inside a model that magnifies rounding errors, between which it is verified in parts."""
-        return self.host_code.checkpoints if self.host_code else ()
+        return self.host_code.cut_points if self.host_code else ()
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Checks a call's arguments, and returns its tensors in the order of `inputs`."""

@@ -17,7 +17,7 @@ from runner.frontend import program
 from runner.frontend.arguments import Arguments
 from runner.frontend.dynamic import OpenAxis
 from runner.frontend.mlir_program import MlirProgram
-from runner.frontend.onnx import checkpoints, file, noise, unrounding
+from runner.frontend.onnx import cut_points, file, noise, unrounding
 from runner.frontend.onnx.module import OnnxModule
 from runner.frontend.onnx.reference import OnnxReference
 from runner.frontend.onnx.values import Untranslatable
@@ -60,8 +60,8 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
         return _through_iree(ports, example, reference, cause)
     if options.verify:
         translated = [to_numpy(x) for x in (results if isinstance(results, tuple) else [results])]
-        if checkpoints.are_needed(translated, reference([*arrays.values()])):
-            module.checkpoints = checkpoints.find(module, reference, arrays)
+        if cut_points.are_needed(translated, reference([*arrays.values()])):
+            module.cut_points = cut_points.find(module, reference, arrays)
     dynamic_shapes = arguments.dynamic_shapes
     if dynamic_shapes is None and options.dynamic:
         if not any(map(_has_open_axes, ports)) and not module.site.found.examples:
@@ -81,9 +81,7 @@ def capture(path: Path, arguments: Arguments, options: Options) -> program.Progr
         replace(spec, name=name) for spec, name in zip(signature.outputs, names + [noise.KEY] * is_random, strict=True)
     )
     signature = replace(signature, positional=tuple(example.arrays), outputs=tuple(outputs))
-    captured = replace(
-        captured, with_checkpoints=reference.exposing(module.checkpoints) if module.checkpoints else None
-    )
+    captured = replace(captured, with_cut_points=reference.exposing(module.cut_points) if module.cut_points else None)
     return replace(captured, signature=_with_key_as_state(signature) if is_random else signature)
 
 

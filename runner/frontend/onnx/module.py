@@ -16,7 +16,7 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 from torch import Tensor
 
 from runner.core.interface.arrays import Array, to_numpy, to_torch
-from runner.core.interface.host_code import CHECKPOINT
+from runner.core.interface.host_code import CUT_POINT
 from runner.frontend.found_sizes import is_tracing, on_host
 from runner.frontend.onnx.interpreter import ValueScope, opsets_of, read_sizes
 from runner.frontend.onnx.schedule import ScheduledNode, schedule
@@ -50,8 +50,8 @@ class OnnxModule(torch.nn.Module):
         """These inputs are data, however few elements they have in the example."""
         self.fixed: set[str] = set()
         """Names the inputs whose example values the calls so far have built into the translation."""
-        self.checkpoints: tuple[str, ...] = ()
-        """A trace has a checkpoint at each of these tensors. See `checkpoints`."""
+        self.cut_points: tuple[str, ...] = ()
+        """A trace has a cut point at each of these tensors. See `cut_points`."""
 
         for array in example.values():
             named_dtype(array.dtype.name)  # This raises for a dtype that has no translation.
@@ -84,9 +84,9 @@ class OnnxModule(torch.nn.Module):
         scope = self.scope_for(inputs)
         for step, node in zip(self.steps, self.children(), strict=True):
             node(scope)
-            for name in (name for name in step.node.output if name in self.checkpoints and is_tracing()):
+            for name in (name for name in step.node.output if name in self.cut_points and is_tracing()):
                 tensors = [scope.values[name].tensor]
-                scope.values[name] = OnnxValue.of_tensor(on_host(f"{CHECKPOINT}:{name}", tensors, tensors)[0])
+                scope.values[name] = OnnxValue.of_tensor(on_host(f"{CUT_POINT}:{name}", tensors, tensors)[0])
         results = [scope.values[name].tensor for name in self._outputs]
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -174,7 +174,7 @@ def _timed(row: Engine, rounds: Mapping[str, timer.Rounds], batch_size: int) -> 
 def _goldens(work: Workload) -> list[Array] | None:
     """Returns the artifact's stored outputs, if the timed inputs are its stored example."""
     artifact = work.model.artifact
-    if work.model.signature.checkpoints:  # No two engines agree on such a model's outputs.
+    if work.model.signature.cut_points:  # No two engines agree on such a model's outputs.
         return None
     pairs = zip(artifact.example(), work.inputs, strict=True)
     return artifact.goldens() if all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs) else None

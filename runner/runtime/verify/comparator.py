@@ -49,7 +49,7 @@ class Comparator:
         That saves the float64 run which a build at a lower precision would need for every test case.
         """
         self.expected = reference.original(inputs)
-        inputs = [*inputs, *self.expected[len(self.expected) - len(reference.checkpoints) :]]
+        inputs = [*inputs, *self.expected[len(self.expected) - len(reference.cut_points) :]]
         self.case, self.inputs, self.follows_example = case, inputs, follows_example
         self._is_structured = case in STRUCTURED
         # The user's absolute bound is meant for values of the example's size.
@@ -60,7 +60,7 @@ class Comparator:
         self, names: Sequence[str], outputs: Sequence[Array], example: Sequence[Check] = ()
     ) -> list[CheckedOutput]:
         """Checks each output. `example` has the checks of the same outputs on the example."""
-        names = [*names, *self._reference.checkpoints]
+        names = [*names, *self._reference.cut_points]
         if not self._reference.simulated:
             return self._against_original(names, outputs, example)
         # The simulation can stand in for the original only if the graph that it is made from agrees with the original.

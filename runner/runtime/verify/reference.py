@@ -46,7 +46,7 @@ class Reference:
     """This runs the original itself with all of its floats widened. Its results alone stay in float64."""
     is_foreign: bool = False
     """This is true if `original` runs in an engine other than PyTorch."""
-    checkpoints: Sequence[str] = ()
+    cut_points: Sequence[str] = ()
     """The model magnifies rounding errors at these tensors, so it is verified in parts. Every run returns them
     after its outputs, and every run but `original` takes the original's values for them after its inputs."""
     seconds: Callable[[Sequence[Array]], float] | None = None

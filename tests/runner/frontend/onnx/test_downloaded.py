@@ -174,7 +174,7 @@ def test_a_model_that_magnifies_rounding_is_verified_in_parts(tmp_path):
     assert runner.check(tmp_path / "bundle").verified
 
 
-def test_a_fault_after_a_checkpoint_is_found(monkeypatch):
+def test_a_fault_after_a_cut_point_is_found(monkeypatch):
     from runner.codegen.kernels import functions
 
     monkeypatch.setitem(functions.VECTOR_FUNCTIONS, "sin", functions.VECTOR_FUNCTIONS["cos"])

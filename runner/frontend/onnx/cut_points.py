@@ -1,7 +1,7 @@
 """Finds where a model magnifies rounding errors so much that no two runtimes give the same outputs.
 
 A vocoder may take the phase of a spectrum that holds only rounding noise, and feed that to a network. Such a model is
-verified in parts. It gets a checkpoint at each operand of an op that magnifies errors. There, the values so far are
+verified in parts. It gets a cut point at each operand of an op that magnifies errors. There, the values so far are
 compared with ONNX Runtime's, and the run then goes on from ONNX Runtime's values.
 """
 
@@ -22,7 +22,7 @@ from runner.runtime.verify.compare import compare
 # These ops have a pole or a jump, or lose the leading digits of a large operand.
 _SENSITIVE = {"Div", "Reciprocal", "Log", "Sin", "Cos", "Tan", "Mod", "Floor", "Ceil", "Round", "Sign"}
 _LARGE_ERROR, _NOTABLE_ERROR, _MAGNIFICATION = 1e-2, 1e-4, 100
-# Each checkpoint ends a stage. A model that needs more rounds its values on purpose, and has other tolerances.
+# Each cut point ends a stage. A model that needs more rounds its values on purpose, and has other tolerances.
 _MOST = 8
 
 
@@ -32,7 +32,7 @@ def are_needed(translated: Sequence[Array], original: Sequence[Array]) -> bool:
 
 @torch.no_grad()
 def find(module: OnnxModule, reference: OnnxReference, inputs: Mapping[str, Array]) -> tuple[str, ...]:
-    """Runs the translation beside ONNX Runtime, and returns the names of the tensors that need a checkpoint."""
+    """Runs the translation beside ONNX Runtime, and returns the names of the tensors that need a cut point."""
     nodes = [step.node for step in module.steps if step.node.op_type in _SENSITIVE]
     computed = {name for step in module.steps for name in step.node.output}
     names = sorted(computed & {name for node in nodes for name in (*node.input, *node.output)})
