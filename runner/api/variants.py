@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import Any
 from runner.builder.driver import compile_model
 from runner.builder.job import Job
 from runner.core.interface.arrays import to_numpy
-from runner.errors import AssumptionError, UsageError
+from runner.errors import AssumptionError, UsageError, warn
 from runner.frontend.arguments import Arguments
 from runner.runtime.loaded import LoadedModel
 from runner.runtime.model import CompiledModel
@@ -36,6 +37,14 @@ class ModelWithVariants(CompiledModel):
         self._identity = job.source.identity(job.lookup.store)
         self._variants, self._building = [loaded], threading.Lock()
         self._latest = loaded
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        super().save(path)
+        if len(self._variants) > 1:
+            warn(
+                "Some calls needed another build of this model. The bundle has only the first, and will refuse them.\n"
+                "To save a build for those calls, compile the model with one of them as the example."
+            )
 
     def _invoke(self, inputs: Sequence[Any], state: State | None) -> list[Any]:
         if len(self._variants) > 1:

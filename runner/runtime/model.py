@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import threading
 from collections.abc import Sequence
@@ -106,7 +107,8 @@ class CompiledModel:
         """Returns the model itself if nothing can change it, and else one with a copy of its state."""
         if not self.signature.state:
             return self
-        other = CompiledModel(self._loaded)
+        other = copy.copy(self)
+        other._turn = threading.Lock()
         other._state = dict(
             zip(self.signature.state, map(self._loaded.session.upload, self.state.values()), strict=True)
         )

@@ -9,7 +9,8 @@ import functools
 import math
 import operator
 
-from runner.codegen.kernels.emitter import Kernel, Register, Vector
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.values import Register, Vector
 from runner.graph.passes.decompositions.angles import TURNS_PER_RADIAN
 
 _TERMS = 6

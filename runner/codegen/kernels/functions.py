@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from runner.codegen.kernels.angles import cos, sin
-from runner.codegen.kernels.emitter import Vector
+from runner.codegen.kernels.values import Vector
 
 # exp(r) for |r| <= ln(2) / 2, in rising powers of r.
 _EXP = (1.0, 0.999999707, 0.499991483, 0.166676376, 0.0418980981, 0.00829028365)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from runner.codegen.kernels.emitter import Index, Kernel, Memory, Offset, Register, Vector
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.values import Index, Memory, Offset, Register, Vector
 from runner.graph.sizes import Size
 
 TOP_BITS = -0x7F7F7F80

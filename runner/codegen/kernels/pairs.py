@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from runner.codegen.kernels.emitter import Memory, Offset, Register, Vector
+from runner.codegen.kernels.values import Memory, Offset, Register, Vector
 
 
 class Halves(Register):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import VECTOR_FUNCTIONS
+from runner.codegen.kernels.values import Buffer, Offset, Vector
 from runner.graph.ops.epilogue import Epilogue, EpilogueOp, Operand
 from runner.graph.ops.fused import FusedOp
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from runner.codegen.kernels.emitter import Vector
 from runner.codegen.kernels.functions import at_least, at_most, exp
 from runner.codegen.kernels.summation import Accumulation
+from runner.codegen.kernels.values import Vector
 from runner.graph.ops.attention import FILL, Attention
 
 LOWEST = torch.finfo(torch.float32).min

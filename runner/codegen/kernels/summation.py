@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from runner.codegen.kernels.emitter import Kernel, Offset, Vector
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.values import Offset, Vector
 
 # A loop whose length is dynamic has the levels of blocks that this length would have.
 _ASSUMED_LENGTH = 2**21

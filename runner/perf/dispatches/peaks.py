@@ -10,7 +10,8 @@ from pathlib import Path
 
 from runner.codegen import iree_compile
 from runner.codegen.kernels.cpu.tiles import portion
-from runner.codegen.kernels.emitter import Kernel, Offset
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.values import Offset
 from runner.codegen.kernels.vulkan.shader import LANES, Shader
 from runner.core.targets import backends
 from runner.core.targets.target import Target

@@ -23,9 +23,10 @@ from runner.codegen.kernels.cpu.microkernels.contract import FloatMicrokernel, M
 from runner.codegen.kernels.cpu.microkernels.dpbf16 import Dpbf16
 from runner.codegen.kernels.cpu.microkernels.fma import Fma
 from runner.codegen.kernels.cpu.tiles import RowTiles, add_outer_product, portion, sweep, tiles_of
-from runner.codegen.kernels.emitter import SCRATCH_LIMIT, Buffer, Kernel, Offset, R, Vector, ceil_div, unravel
+from runner.codegen.kernels.emitter import SCRATCH_LIMIT, Kernel
 from runner.codegen.kernels.functions import at_least, exp
 from runner.codegen.kernels.integers import IntBuffer
+from runner.codegen.kernels.values import Buffer, Offset, R, Vector, ceil_div, unravel
 from runner.core import schedules
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.attention import Attention, Bfloat16Attention

@@ -8,7 +8,7 @@ from functools import partial
 
 from runner.codegen.kernels.cpu.microkernels import amx
 from runner.codegen.kernels.cpu.tiles import tiles_of
-from runner.codegen.kernels.emitter import Offset, ceil_div, unravel
+from runner.codegen.kernels.values import Offset, ceil_div, unravel
 from runner.core import schedules
 from runner.core.schedules import Knobs, Setting
 from runner.core.targets.cpu import VectorUnit

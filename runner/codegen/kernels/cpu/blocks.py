@@ -15,10 +15,11 @@ from runner.codegen.kernels.cpu.microkernels.blocks import for_microkernel
 from runner.codegen.kernels.cpu.normalization import normalize_row
 from runner.codegen.kernels.cpu.quantized import ROUND
 from runner.codegen.kernels.cpu.tiles import add_outer_product, lane_counts, share, sweep
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import at_least
 from runner.codegen.kernels.integers import IntBuffer, IntVector
 from runner.codegen.kernels.results import Results
+from runner.codegen.kernels.values import Buffer, Offset, Vector
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.blocks import (
     CODE_WORDS,

@@ -11,9 +11,10 @@ from operator import add
 
 from runner.codegen.kernels import softmax
 from runner.codegen.kernels.cpu.tiles import lane_counts, share, sweep
-from runner.codegen.kernels.emitter import Kernel, Offset, unravel
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import at_least, exp
 from runner.codegen.kernels.summation import summing_loop
+from runner.codegen.kernels.values import Offset, unravel
 from runner.graph.ops.attention import Attention
 from runner.graph.sizes import fixed
 from runner.graph.views import View

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.codegen.kernels.cpu.tiles import share
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector, ceil_div
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import VECTOR_FUNCTIONS
+from runner.codegen.kernels.values import Buffer, Offset, Vector, ceil_div
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.elementwise import COLUMN, INSIDE, ROW, Elementwise, ElementwiseStep
 from runner.graph.sizes import smaller

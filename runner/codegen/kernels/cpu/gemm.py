@@ -35,9 +35,10 @@ from runner.codegen.kernels.cpu.microkernels.fma import Fma
 from runner.codegen.kernels.cpu.quantized import QuantizedResults
 from runner.codegen.kernels.cpu.tiles import RowTiles, add_outer_product, lane_counts, portion, sweep
 from runner.codegen.kernels.cpu.tokens import Rows
-from runner.codegen.kernels.emitter import Kernel, Offset, R, Vector, ceil_div, unravel
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.results import Results
 from runner.codegen.kernels.summation import summing_loop
+from runner.codegen.kernels.values import Offset, R, Vector, ceil_div, unravel
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.convolution import Convolution
 from runner.graph.ops.epilogue import Epilogue

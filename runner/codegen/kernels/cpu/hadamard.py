@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from runner.codegen.kernels.emitter import Kernel, Vector
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.values import Vector
 from runner.graph.ops.hadamard import BLOCK, SIGNS
 
 

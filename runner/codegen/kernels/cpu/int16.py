@@ -13,10 +13,11 @@ from runner.codegen.kernels.cpu.gemm import Gemm, Place
 from runner.codegen.kernels.cpu.quantized import ROUND
 from runner.codegen.kernels.cpu.tiles import lane_counts, share, sweep
 from runner.codegen.kernels.cpu.tokens import Rows
-from runner.codegen.kernels.emitter import Kernel, Offset, Vector
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import at_least, sqrt
 from runner.codegen.kernels.integers import IntBuffer, IntVector
 from runner.codegen.kernels.results import Results
+from runner.codegen.kernels.values import Offset, Vector
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.int16 import MAX_CODE, SMALLEST_PEAK, Int16Linear, Int16Rows, max_norm, words_in
 from runner.graph.ops.window import Window

@@ -10,8 +10,9 @@ from runner.codegen.kernels.cpu.blocking import GemmShape
 from runner.codegen.kernels.cpu.gemm import Gemm, Place
 from runner.codegen.kernels.cpu.microkernels.pmadd import Pmaddubsw
 from runner.codegen.kernels.cpu.quantized import Codes, QuantizedResults
-from runner.codegen.kernels.emitter import Kernel, Offset, Vector, unravel
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.integers import IntBuffer, IntVector
+from runner.codegen.kernels.values import Offset, Vector, unravel
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.codes import QPARAM_WORDS, words_in
 from runner.graph.ops.integer import MAX_K, IntegerProduct, LimitedIntegerProduct

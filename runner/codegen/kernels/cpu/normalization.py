@@ -8,9 +8,10 @@ from operator import add
 
 from runner.codegen.kernels.cpu.tiles import lane_counts, share, sweep
 from runner.codegen.kernels.cpu.tokens import Rows
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import sqrt
 from runner.codegen.kernels.results import Results
+from runner.codegen.kernels.values import Buffer, Offset, Vector
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.normalization import LayerNorm
 

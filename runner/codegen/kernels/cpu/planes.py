@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from runner.codegen.kernels.cpu.tiles import share
-from runner.codegen.kernels.emitter import Kernel, Vector, unravel
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.values import Vector, unravel
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.planes import MAX_CHANNELS, InterleavePlanes
 from runner.graph.sizes import fixed, product

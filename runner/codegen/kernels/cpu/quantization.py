@@ -9,9 +9,10 @@ from runner.codegen.kernels.cpu.hadamard import rotated
 from runner.codegen.kernels.cpu.quantized import ROUND, Codes, QuantizedResults, Rounding
 from runner.codegen.kernels.cpu.tiles import share, sweep
 from runner.codegen.kernels.cpu.tokens import Rows
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import at_least, at_most
 from runner.codegen.kernels.integers import IntVector
+from runner.codegen.kernels.values import Buffer, Offset, Vector
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.codes import MAX_CODE, MIN_SCALE, QPARAM_WORDS
 from runner.graph.ops.hadamard import BLOCK

@@ -9,10 +9,11 @@ from functools import partial, reduce
 from operator import add
 
 from runner.codegen.kernels.cpu.tiles import sweep
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector, unravel
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import VECTOR_FUNCTIONS, at_least, at_most
 from runner.codegen.kernels.integers import IntBuffer, IntVector
 from runner.codegen.kernels.results import load_operand
+from runner.codegen.kernels.values import Buffer, Offset, Vector, unravel
 from runner.graph.ops.codes import CODES_PER_WORD, MAX_CODE, QPARAM_WORDS, CodeLayout, words_in
 from runner.graph.ops.epilogue import Epilogue
 from runner.graph.ops.quantized import QuantizedOp

@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from runner.codegen.kernels.cpu.tiles import add_outer_product, lane_counts, sweep
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector, ceil_div
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import at_least, sigmoid, tanh
+from runner.codegen.kernels.values import Buffer, Offset, Vector, ceil_div
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.panels import PANEL, panel_count
 from runner.graph.ops.recurrent import GATES, Recurrence

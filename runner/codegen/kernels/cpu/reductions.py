@@ -8,9 +8,10 @@ from functools import partial, reduce
 from operator import add
 
 from runner.codegen.kernels.cpu.tiles import RowTiles, add_outer_product, lane_counts, share
-from runner.codegen.kernels.emitter import Kernel, Offset, Vector, ceil_div, unravel
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import at_least, exp, maximum, minimum
 from runner.codegen.kernels.summation import summing_loop
+from runner.codegen.kernels.values import Offset, Vector, ceil_div, unravel
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.reductions import BatchedProduct, Maximum, Minimum, RunningSum, Softmax, Sum
 from runner.graph.sizes import Size, product

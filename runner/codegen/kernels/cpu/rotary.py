@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from runner.codegen.kernels.cpu.tiles import share, sweep
-from runner.codegen.kernels.emitter import Kernel, Offset, unravel
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.values import Offset, unravel
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.cache import CacheWrite
 from runner.graph.ops.rotary import Rotary

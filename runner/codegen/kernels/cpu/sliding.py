@@ -10,7 +10,8 @@ from collections.abc import Callable
 from functools import partial
 
 from runner.codegen.kernels.cpu.tiles import share, sweep
-from runner.codegen.kernels.emitter import Kernel, Offset, Vector, ceil_div, unravel
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.values import Offset, Vector, ceil_div, unravel
 from runner.graph.ops.window import Window
 
 _PIXELS = 8

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from runner.codegen.kernels.cpu.microkernels.contract import Sums
-from runner.codegen.kernels.emitter import WORKERS, Kernel, Offset, R, ceil_div
+from runner.codegen.kernels.emitter import WORKERS, Kernel
 from runner.codegen.kernels.summation import summing_loop
+from runner.codegen.kernels.values import Offset, R, ceil_div
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.sizes import Size, larger, smaller
 

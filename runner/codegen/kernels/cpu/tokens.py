@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from runner.codegen.kernels.emitter import Kernel, Offset
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.integers import IntBuffer
+from runner.codegen.kernels.values import Offset
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.tokens import ValidRows
 from runner.graph.sizes import Size

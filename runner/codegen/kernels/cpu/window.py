@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from runner.codegen.kernels.cpu.quantized import Codes, QuantizedResults
 from runner.codegen.kernels.cpu.sliding import SlidingWindow
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, Vector
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.functions import at_least, maximum
 from runner.codegen.kernels.results import Results
+from runner.codegen.kernels.values import Buffer, Offset, Vector
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.pooling import MaxPool

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from runner.codegen.kernels.cpu.tiles import share, sweep
-from runner.codegen.kernels.emitter import Kernel, Offset, Vector, unravel
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.results import Results
+from runner.codegen.kernels.values import Offset, Vector, unravel
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.ops.winograd import TRANSFORMS, Matrix, Tiling, WinogradInput, WinogradOutput
 from runner.graph.sizes import Size

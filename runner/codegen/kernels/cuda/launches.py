@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from runner.codegen.kernels.cuda.launch import FUNCTIONS, Dynamic, Launch
-from runner.codegen.kernels.emitter import ceil_div
 from runner.codegen.kernels.executable import KernelKey
+from runner.codegen.kernels.values import ceil_div
 from runner.core import schedules
 from runner.core.schedules import Knobs, Setting
 from runner.core.targets.cuda import CudaTarget

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 
 from runner.codegen.kernels import softmax
-from runner.codegen.kernels.emitter import Offset, ceil_div
 from runner.codegen.kernels.functions import at_least
 from runner.codegen.kernels.summation import summing_loop
+from runner.codegen.kernels.values import Offset, ceil_div
 from runner.codegen.kernels.vulkan.shader import LANES, Shader, reduce_group
 from runner.graph.ops.attention import Attention
 from runner.graph.views import View

@@ -11,10 +11,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from runner.codegen.kernels.emitter import ELEMENTS, Condition, Offset, Vector, ceil_div, unravel
+from runner.codegen.kernels.emitter import ELEMENTS
 from runner.codegen.kernels.integers import IntVector
 from runner.codegen.kernels.results import Results
 from runner.codegen.kernels.summation import summing_loop
+from runner.codegen.kernels.values import Condition, Offset, Vector, ceil_div, unravel
 from runner.codegen.kernels.vulkan.shader import LANES, THREADS, Shader
 from runner.codegen.kernels.vulkan.window import pixel_under
 from runner.core.schedules import Knobs, Setting

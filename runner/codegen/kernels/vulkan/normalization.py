@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from runner.codegen.kernels.emitter import Vector, ceil_div
 from runner.codegen.kernels.functions import sqrt
 from runner.codegen.kernels.results import Results
 from runner.codegen.kernels.summation import summing_loop
+from runner.codegen.kernels.values import Vector, ceil_div
 from runner.codegen.kernels.vulkan.shader import LANES, THREADS, Shader, reduce_group
 from runner.graph.ops.normalization import LayerNorm
 

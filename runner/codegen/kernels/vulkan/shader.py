@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from runner.codegen.kernels.emitter import Buffer, Condition, Index, Kernel, Offset, Vector, ceil_div, unravel
+from runner.codegen.kernels.emitter import Kernel
+from runner.codegen.kernels.values import Buffer, Condition, Index, Offset, Vector, ceil_div, unravel
 from runner.core.schedules import Knobs
 from runner.graph.sizes import Size, larger, product
 

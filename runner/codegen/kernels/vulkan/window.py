@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from runner.codegen.kernels.emitter import Condition, Offset, Vector, ceil_div, unravel
 from runner.codegen.kernels.functions import maximum
 from runner.codegen.kernels.results import Results
+from runner.codegen.kernels.values import Condition, Offset, Vector, ceil_div, unravel
 from runner.codegen.kernels.vulkan.shader import LANES, Shader, Storage
 from runner.graph.ops.depthwise import Depthwise
 from runner.graph.ops.pooling import MaxPool

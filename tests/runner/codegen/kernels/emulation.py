@@ -8,8 +8,9 @@ import re
 from dataclasses import replace
 from unittest import mock
 
-from runner.codegen.kernels.emitter import Kernel, Vector
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.integers import IntVector
+from runner.codegen.kernels.values import Vector
 from runner.core.targets.cpu import CpuTarget, VectorUnit
 
 # Each has its operands' element, whether the first is unsigned, and how many products make one result.

@@ -9,7 +9,7 @@ from torch import nn
 
 from runner.codegen.kernels.cpu import GENERATORS
 from runner.codegen.kernels.cpu.tiles import RowTiles
-from runner.codegen.kernels.emitter import Buffer
+from runner.codegen.kernels.values import Buffer
 from runner.core.targets.cpu import CpuTarget
 from runner.graph.ops import winograd
 from tests.gpu.models import Upsampler

@@ -1,5 +1,6 @@
 """Holds a small reduction of each fault that a published ONNX file has shown."""
 
+import copy
 import shutil
 
 import numpy as np
@@ -92,8 +93,17 @@ def test_a_loop_runs_for_as_long_as_its_data_says_and_may_write_its_last_row():
 def test_a_call_that_breaks_an_assumption_gets_a_second_build(compiles):
     text = """g (float[n, 4] x, int64[1] axes) => (float[] y) { y = ReduceSum(x, axes) }"""
     calls = [(normal(rows, 4), np.array([axis])) for rows, axis in ((3, 0), (5, 1), (2, 0), (7, 1))]
-    check(saved(text), *calls)
+    compiled = check(saved(text), *calls)
     assert len(compiles) == 2
+    with pytest.warns(RunnerWarning, match="The bundle has only the first"):
+        compiled.save("sums.tankrun")
+
+
+def test_a_copy_of_a_model_with_state_builds_variants_too():
+    text = """g (float[n, 4] x, int64[1] axes) => (float[] y) {
+        noise = RandomUniformLike(x)   noisy = Add(x, noise)   y = ReduceSum(noisy, axes) }"""
+    compiled, x = runner.compile(saved(text), (normal(3, 4), np.array([0])), dynamic=True), normal(5, 4)
+    np.testing.assert_array_equal(copy.deepcopy(compiled)(x, np.array([1])), compiled(x, np.array([1])))
 
 
 def test_an_axis_that_was_equal_to_another_may_later_be_broadcast():

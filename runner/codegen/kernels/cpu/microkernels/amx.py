@@ -13,7 +13,7 @@ from functools import partial, reduce
 from typing import Generic
 
 from runner.codegen.kernels.cpu.microkernels.contract import Matrix, Microkernel, Sums
-from runner.codegen.kernels.emitter import Offset, R, Vector
+from runner.codegen.kernels.values import Offset, R, Vector
 from runner.core.targets.cpu_features import ASK_FOR_AMX
 
 SIDE = 16

@@ -11,8 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, Generic, Protocol, TypeVar
 
-from runner.codegen.kernels.emitter import Buffer, Kernel, Offset, R, Register, Vector
+from runner.codegen.kernels.emitter import Kernel
 from runner.codegen.kernels.integers import IntBuffer, IntVector
+from runner.codegen.kernels.values import Buffer, Offset, R, Register, Vector
 from runner.core.targets.cpu import VectorUnit
 from runner.graph.sizes import Size
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from runner.codegen.kernels.cpu.microkernels.contract import FloatMicrokernel
-from runner.codegen.kernels.emitter import Buffer, Offset, Vector
 from runner.codegen.kernels.pairs import PairBuffer, Pairs
+from runner.codegen.kernels.values import Buffer, Offset, Vector
 from runner.graph.sizes import Size
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from runner.codegen.kernels.cpu.microkernels.contract import FloatMicrokernel
-from runner.codegen.kernels.emitter import Buffer, Offset, Vector
+from runner.codegen.kernels.values import Buffer, Offset, Vector
 from runner.graph.sizes import Size
 
 
