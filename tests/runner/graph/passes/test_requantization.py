@@ -139,13 +139,16 @@ def test_a_value_that_could_bring_its_own_nan_is_stored_in_float32_first(join):
     assert kernels(unit_for(exact(model), *inputs), *inputs) == ["quantize*", "integer_product"] * 2
 
 
-def test_a_residual_is_dequantized_where_no_int8_kernel_can_add_it():
+@pytest.mark.parametrize(
+    ("pool", "is_rounded"),
+    [([nn.MaxPool2d(3, 1, 1)], True), ([nn.AvgPool2d(2, 1, 1), nn.ZeroPad2d((0, -1) * 2)], False)],
+    ids=["max", "average"],
+)
+def test_a_residual_that_no_int8_kernel_can_add_is_dequantized_or_never_rounded(pool, is_rounded):
     first, second = nn.Conv2d(4, 6, 1), nn.Conv2d(6, 6, 3, 1, 1)
-    model = exact(
-        nn.Sequential(first, residual(nn.Sequential(second, nn.AvgPool2d(2, 1, 1), nn.ZeroPad2d((0, -1) * 2))))
-    )
+    model = exact(nn.Sequential(first, residual(nn.Sequential(second, *pool))))
     unit = unit_for(model, x := torch.randn(2, 4, 5, 3))
-    assert "dequantize" in kernels(unit, x)
+    assert ("dequantize" in kernels(unit, x)) == is_rounded
     assert_same(runner.compile(model, x, verify=False, **CALIBRATED)(x), simulated(unit, x))
 
 
