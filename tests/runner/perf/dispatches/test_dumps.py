@@ -14,7 +14,7 @@ from tests.support import Lambda, mlp
 
 
 def test_dumps_are_ranked_repeatable_and_spare_the_users_files(tmp_path):
-    model, x, folder = Lambda(lambda m, x: m.mlp(x).cos(), mlp=mlp()), torch.randn(5, 8), tmp_path / "my dumps"
+    model, x, folder = Lambda(lambda m, x: m.mlp(x).atan(), mlp=mlp()), torch.randn(5, 8), tmp_path / "my dumps"
     runner.compile(model, (x,), dispatch_benchmarks="All", dispatch_benchmarks_dir=folder)
     ranking = re.findall(r"^(\w+): ([\d.]+)ms$", (folder / "ordered-dispatches.txt").read_text(), re.MULTILINE)
     names = sorted(name for name, _ in ranking)
@@ -45,7 +45,7 @@ def test_dumps_are_ranked_repeatable_and_spare_the_users_files(tmp_path):
 
 def test_the_global_namespace_dumps_a_dynamic_model_at_its_examples_sizes():
     runner.parser.args.dispatch_benchmarks = "All"
-    runner.compile(Lambda(lambda m, x: m.linear(x).cos(), linear=nn.Linear(8, 4)), (torch.randn(5, 8),), dynamic=True)
+    runner.compile(Lambda(lambda m, x: m.linear(x).atan(), linear=nn.Linear(8, 4)), (torch.randn(5, 8),), dynamic=True)
     folder = Path("temp_dispatch_benchmarks")
     assert len((folder / "ordered-dispatches.txt").read_text().splitlines()) == 2
     assert not (folder / "skipped-dispatches.txt").exists()
