@@ -12,7 +12,8 @@ import torch
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
-from torch.utils._sympy.value_ranges import bound_sympy
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from runner.core.interface.signature import Signature, TensorSpec
 from runner.core.interface.sizes import Dimension, Sizes, names_in
@@ -158,7 +159,12 @@ def _sizes(graph: Graph, environment: Any, symbols: Mapping[Any, str], before: S
     asserted = (item for items in environment.deferred_runtime_asserts.values() for item in items)
     conditions = (environment.replace(item.expr) for item in (*environment.guards, *asserted))
     on_inputs = (item for item in conditions if item.free_symbols and item.free_symbols <= ranges.keys())
-    undecided = (text_of(item) for item in on_inputs if not bound_sympy(item, ranges).lower)
+    # Each call is checked against the signature's bounds, so a condition that follows from those is left out.
+    checked = {
+        symbol: ranges[symbol] & ValueRanges(item.low if item.name in lows else 0, int_oo)
+        for symbol, item in zip(symbols, dimensions, strict=True)
+    }
+    undecided = (text_of(item) for item in on_inputs if not bound_sympy(item, checked).lower)
     divisors = (f"{text_of(item)} != 0" for item in _divisors(graph) if item.free_symbols <= ranges.keys())
     names = {symbol.name: name for symbol, name in symbols.items()}
     return Sizes(dimensions, tuple(sorted({_renamed(text, names) for text in (*undecided, *divisors)})))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
+from torch._decomp.decompositions import should_fold
 from torch.nn import functional
 
 from runner.frontend.onnx.fusions import OWN_DOMAIN
@@ -12,13 +15,13 @@ from runner.frontend.onnx.ops.table import op
 
 @op("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return functional.linear(a, b.T) if _is_linear(a, b) else a @ b
+    return _linear(a, b) if _is_linear(a, b) else a @ b
 
 
 @op(f"{OWN_DOMAIN}.MatMulAdd", folds=False)
 def matmul_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     is_bias = _is_linear(a, b) and c.dim() == 1 and c.shape[0] == b.shape[1]
-    return functional.linear(a, b.T, c) if is_bias else matmul(a, b) + c
+    return _linear(a, b, c) if is_bias else matmul(a, b) + c
 
 
 @op("Gemm")
@@ -55,6 +58,14 @@ def determinant(x: Tensor) -> Tensor:
         result = result * torch.where(best == 0, pivot, -pivot)[..., 0, 0]
         x = rest[..., 1:] - rest[..., :1] / torch.where(pivot == 0, 1, pivot) * row[..., 1:]
     return result
+
+
+def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Where PyTorch cannot fold a batch into the rows, it repeats the matrix, and assumes that the batch is not 1."""
+    if x.dim() == 2 or isinstance(x.shape[0], int) or should_fold(x, matrix, False):
+        return functional.linear(x, matrix.T, bias)
+    rows = x.contiguous().reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return functional.linear(rows, matrix.T, bias).reshape(*x.shape[:-1], matrix.shape[1])
 
 
 def _is_linear(a: Tensor, b: Tensor) -> bool:

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import runner
-from runner.builder import unit as units
 from runner.builder.unit_choice import unit_of
 from runner.core.options.table import Options
 from runner.core.recipes import fallback_order
+from runner.frontend import program
 from runner.frontend.arguments import Arguments
 from runner.frontend.program import capture
 from runner.graph.evaluate import evaluate, outputs_of
@@ -57,9 +57,9 @@ def unit_for(model, inputs, dtype):
 
 @pytest.fixture
 def few_rows(monkeypatch):
-    decompose = units.decompose
+    decompose = program.decompose
     monkeypatch.setattr(
-        units, "decompose", lambda *args, **kwargs: replace(decompose(*args, **kwargs), has_few_rows=True)
+        program, "decompose", lambda *args, **kwargs: replace(decompose(*args, **kwargs), has_few_rows=True)
     )
 
 

@@ -37,6 +37,19 @@ def test_one_build_holds_for_sizes_computed_through_windows_resizing_and_an_empt
     assert len(compiles) == 1
 
 
+def test_attention_over_an_image_leaves_the_batch_open_and_states_no_needless_condition():
+    text = """g (float[b, 1, h, w] x) => (float[] y)
+    <float[2, 1, 3, 3] k = {1, 2, 3, 4, 5, 6, 7, 8, 9, 9, 8, 7, 6, 5, 4, 3, 2, 1}, float[2, 1] v = {0.1, -0.1},
+     int64[3] flat = {0, 2, -1}> {
+        c = Conv <strides = [2, 2], pads = [1, 1, 1, 1]> (x, k)   rows = Reshape(c, flat)
+        keys = Transpose <perm = [0, 2, 1]> (rows)   scores = MatMul(keys, v)   column = Softmax <axis = 1> (scores)
+        weights = Transpose <perm = [0, 2, 1]> (column)   y = MatMul(weights, keys)
+    }"""
+    sizes = check(saved(text), (normal(1, 1, 9, 12),), (normal(3, 1, 5, 8),)).signature.sizes
+    assert [(item.name, item.high) for item in sizes.dimensions] == [("b", None), ("h", None), ("w", None)]
+    assert not sizes.conditions
+
+
 def test_an_open_axis_that_the_graph_fixes_at_one_is_static():
     text = """g (float[b, n] x) => (float[] y, float[] zeros) <int64[1] first = {0}, int64[1] one = {1}> {
         row = Squeeze(x, first)   y = Relu(row)
