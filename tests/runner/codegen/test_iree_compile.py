@@ -13,7 +13,7 @@ X = torch.randn(5, 8)
 def test_compile_args_reach_the_compiler_last(compiles, tmp_path):
     flags = "--iree-hal-dump-executable-sources-to='my dumps' --iree-opt-level=O1"
     runner.compile(mlp(), (X,), additional_compile_args=flags)
-    assert compiles[0][-2:] == ["--iree-opt-level=O1", "--compile-to=hal"]
+    assert compiles[0][-3:] == ["--iree-opt-level=O1", "--compile-to=hal", "--verify=false"]
     assert (tmp_path / "my dumps" / "module_linear_0.mlir").exists()
 
 
