@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 # Weights are rounded to suit this many sequences of this many tokens, which the original samples.
 _CALIBRATION = {4: (32, 64), 8: (32, 8)}
+_ULP = torch.finfo(torch.float32).eps
 
 BITS: Mapping[str, int | None] = {"INT4": 4, "INT8": 8, "FLOAT32": None}
 """A model that generates can have these precisions in a quantization file."""
@@ -52,6 +53,7 @@ class _InBlocks(GraphUnit):
             super().reference_for(source),
             simulated=lambda inputs: marked(True).run(inputs),
             with_rounded_weights=lambda inputs: marked(False).run(inputs),
+            simulated_nearby=lambda inputs, steps: marked(True).run(inputs, nudge=steps * _ULP),
             simulates=self.dtype,
         )
 
@@ -86,9 +88,15 @@ class BlockGenerationUnit(GenerationUnit, _InBlocks):
         def run(rounds: bool, inputs: Sequence[Array]) -> list[Array]:
             return self.scorer(marked(rounds))(inputs)
 
-        simulated, with_rounded_weights = (functools.partial(run, rounds) for rounds in (True, False))
+        def nearby(inputs: Sequence[Array], steps: int) -> list[Array]:
+            return self.scorer(marked(True), functools.partial(Decomposed.run, nudge=steps * _ULP))(inputs)
+
         return replace(
-            super().reference, simulated=simulated, with_rounded_weights=with_rounded_weights, simulates=self.dtype
+            super().reference,
+            simulated=functools.partial(run, True),
+            with_rounded_weights=functools.partial(run, False),
+            simulated_nearby=nearby,
+            simulates=self.dtype,
         )
 
     def digests(self) -> tuple[str, str]:

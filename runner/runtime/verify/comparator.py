@@ -20,7 +20,7 @@ from runner.core.interface.dtypes import is_float
 from runner.runtime.verify.compare import compare
 from runner.runtime.verify.reference import Reference
 from runner.runtime.verify.results import INCONCLUSIVE, STRUCTURED, Check
-from runner.runtime.verify.rounding_bounds import MULTIPLE, RoundingBounds
+from runner.runtime.verify.rounding_bounds import MULTIPLE, NEARBY_RUNS, RoundingBounds
 
 _DRIFT, _MAX_DRIFT = 1.5, 0.5
 # Two runs that have drifted apart round their activations independently, and so differ by about 1.4 times the error of
@@ -82,15 +82,31 @@ class Comparator:
 
     def _against_simulation(self, position: int, name: str, actual: Array) -> CheckedOutput:
         original, simulated = self.expected[position], self._simulation[1][position]
-        own, rtol, atol = compare(name, simulated, self._without_drift[position]), self._rtol, self._atol
-        if own.relative_error is not None and own.worst_error is not None and own.rtol and own.atol and rtol is None:
+        check = self._within_drift(position, name, actual, [simulated])
+        if not check.passed and self._rtol is None and self._nearby_simulations:
+            nearby = (outputs[position] for outputs in self._nearby_simulations)
+            check = self._within_drift(position, name, actual, [simulated, *nearby])
+        error, against = compare(name, actual, original).relative_error, f"a simulation of {self._reference.simulates}"
+        return replace(check, draw=self.case, against=against, quantization_error=error), simulated
+
+    def _within_drift(self, position: int, name: str, actual: Array, simulations: Sequence[Array]) -> Check:
+        """Compares an output with the first simulation. The root mean square of all their errors sets the bounds."""
+        errors = [compare(name, simulated, self._without_drift[position]) for simulated in simulations]
+        pairs = [(own.relative_error, own.worst_error) for own in errors]
+        rtol, atol, first = self._rtol, self._atol, errors[0]
+        if first.rtol and first.atol and rtol is None and not any(None in pair for pair in pairs):
+            relative, worst = np.sqrt(np.square(np.array(pairs)).mean(0)).tolist()
             drift = _DRIFT_OF_ACTIVATIONS if self._reference.with_rounded_weights else _DRIFT
             drift = MULTIPLE if self._reference.simulates_roughly else drift  # A bfloat16 build gets the same.
-            rtol = min(max(own.rtol, drift * own.relative_error), _MAX_DRIFT)
-            atol = max(own.atol, MULTIPLE * own.worst_error) if atol is None else atol
-        check, error = compare(name, actual, simulated, rtol, atol), compare(name, actual, original).relative_error
-        against = f"a simulation of {self._reference.simulates}"
-        return replace(check, draw=self.case, against=against, quantization_error=error), simulated
+            rtol = min(max(first.rtol, drift * relative), _MAX_DRIFT)
+            atol = max(first.atol, MULTIPLE * worst) if atol is None else atol
+        return compare(name, actual, simulations[0], rtol, atol)
+
+    @functools.cached_property
+    def _nearby_simulations(self) -> list[list[Array]]:
+        """Returns more samples of the rounding's error, which over a few tokens varies fourfold by chance."""
+        run = self._reference.simulated_nearby
+        return [run(self.inputs, steps + 1) for steps in range(NEARBY_RUNS)] if run else []
 
     @functools.cached_property
     def _simulation(self) -> tuple[list[Array], list[Array]]:

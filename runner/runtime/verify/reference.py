@@ -36,6 +36,8 @@ class Reference:
     """This is true if some layers are in bfloat16. The kernels around them round values that `simulated` does not."""
     with_rounded_weights: Run | None = None
     """This is like `simulated`, but leaves the activations as they are."""
+    simulated_nearby: Callable[[Sequence[Array], int], list[Array]] | None = None
+    """This is like `simulated`, with the operands moved by about the given number of ULPs."""
     cases: Callable[[], Mapping[str, Sequence[Array]]] | None = None
     """A model that knows what realistic inputs are gives its own test cases, by name, in place of generated ones."""
     nearby: Callable[[Sequence[Array], int], tuple[list[Array], list[Array]]] | None = None

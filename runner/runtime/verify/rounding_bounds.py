@@ -31,7 +31,7 @@ _STRUCTURED_MULTIPLE = 30
 _RANDOM_MULTIPLE = 1.5
 # With a larger relative error, PyTorch's own result is too inaccurate to show that ours is right.
 _MAX_RTOL = 0.2
-_FEW_ELEMENTS, _NEARBY_RUNS, _RANDOM_RUNS = 16, 7, 4
+_FEW_ELEMENTS, NEARBY_RUNS, _RANDOM_RUNS = 16, 7, 4
 _FLOAT64 = "a float64 run"
 
 
@@ -229,7 +229,7 @@ class RoundingBounds:
     @functools.cached_property
     def _nearby_runs(self) -> list[tuple[list[Array], list[Array]]]:
         nearby = self._reference.nearby
-        return [nearby(self._inputs, steps + 1) for steps in range(_NEARBY_RUNS)] if nearby else []
+        return [nearby(self._inputs, steps + 1) for steps in range(NEARBY_RUNS)] if nearby else []
 
     @functools.cached_property
     def _runs(self) -> tuple[list[Array], list[Array]] | None:

@@ -48,3 +48,16 @@ def test_one_noisy_measurement_of_a_small_output_does_not_set_the_tolerance(size
 
     comparator = Comparator(Reference(exact, exact, exact, is_lowered=True, nearby=nearby), "example", [], None, None)
     assert comparator.compare(["y"], [off_by(1e-3)[:size]])[0][0].passed == passed
+
+
+@pytest.mark.parametrize(("nearby_error", "passed"), [(6e-3, True), (1e-3, False), (1e-4, False)])
+def test_a_simulation_that_is_accurate_by_chance_is_measured_again(nearby_error, passed):
+    reference = Reference(
+        original=lambda _: [EXACT],
+        rounded=lambda _: [EXACT],
+        simulated=lambda _: [off_by(1e-3)],
+        with_rounded_weights=lambda _: [EXACT],
+        simulated_nearby=lambda _, steps: [off_by(nearby_error)],
+    )
+    ((check, _),) = Comparator(reference, "example", [], None, None).compare(["y"], [off_by(-8e-3)])
+    assert check.passed == passed
