@@ -48,7 +48,7 @@ class Definitions:
         """Returns a function that checks the tensors' shapes, given the dimensions so far, and adds the new ones."""
         stated, new = dict(zip(self.names, self.shapes, strict=True)), {item.name for item in self.sizes.dimensions}
 
-        @functools.lru_cache(256)
+        @functools.lru_cache(1024)  # A loop may have other sizes in each iteration.
         def bind(known: tuple[tuple[str, int], ...], shapes: tuple[tuple[int, ...], ...]) -> dict[str, int]:
             return self.sizes.bind(stated, shapes, {name: size for name, size in known if name not in new})
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 from torch import Tensor
 
 from runner.core.interface.arrays import Array, to_numpy, to_torch
 from runner.core.interface.host_code import CUT_POINT
 from runner.frontend.found_sizes import is_tracing, on_host
 from runner.frontend.onnx.interpreter import ValueScope, opsets_of, read_sizes
-from runner.frontend.onnx.schedule import ScheduledNode, schedule
+from runner.frontend.onnx.schedule import ScheduledNode, schedule, separate_stored
 from runner.frontend.onnx.sites import Site
 from runner.frontend.onnx.values import FOUR_BIT, MAX_LITERAL, OnnxValue, named_dtype, torch_dtype
 
@@ -59,7 +59,7 @@ class OnnxModule(torch.nn.Module):
         self._outputs = [item.name for item in model.graph.output]
         self._literals: dict[str, Array] = {}
         self._weights: dict[str, tuple[torch.dtype, Array]] = {}
-        nodes, stored = _separate_stored(model.graph)
+        nodes, stored = separate_stored(model.graph)
         self.steps = steps = schedule(nodes, self._outputs)
         for step in steps:
             name = re.sub(r"\W+", "_", step.node.name or f"{step.node.op_type}_{step.node.output[0]}").strip("_")
@@ -109,17 +109,6 @@ class OnnxModule(torch.nn.Module):
     def _fix(self, name: str) -> Array:
         self.fixed.add(name)
         return self._example[name]
-
-
-def _separate_stored(graph: GraphProto) -> tuple[list[Any], dict[str, TensorProto]]:
-    """Returns the nodes that compute, and the stored tensors, which are the initializers and the Constant nodes."""
-    nodes, stored = [], {item.name: item for item in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant" and [item.name for item in node.attribute] == ["value"]:
-            stored[node.output[0]] = node.attribute[0].t
-        else:
-            nodes.append(node)
-    return nodes, stored
 
 
 def _is_literal(tensor: TensorProto, may_be_learned: bool) -> bool:

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, TensorProto
 
 from runner.frontend.onnx import fusions
 
@@ -29,6 +29,17 @@ def schedule(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Schedul
         steps.append(ScheduledNode(_without_dead_outputs(node, needed), frozenset(reads - needed)))
         needed |= reads
     return steps[::-1]
+
+
+def separate_stored(graph: GraphProto) -> tuple[list[NodeProto], dict[str, TensorProto]]:
+    """Returns the nodes that compute, and the stored tensors, which are the initializers and the Constant nodes."""
+    nodes, stored = [], {item.name: item for item in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and [item.name for item in node.attribute] == ["value"]:
+            stored[node.output[0]] = node.attribute[0].t
+        else:
+            nodes.append(node)
+    return nodes, stored
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

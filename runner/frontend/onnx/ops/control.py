@@ -14,12 +14,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from onnx import GraphProto, NodeProto, helper, numpy_helper
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from runner.core.interface.host_code import IF, LOOP
 from runner.frontend.found_sizes import is_tracing, on_host
 from runner.frontend.onnx.ops.table import op
+from runner.frontend.onnx.schedule import separate_stored
 from runner.frontend.onnx.sites import Site
 from runner.frontend.onnx.values import OnnxSequence, OnnxSubgraph, OnnxValue, Untranslatable
 from runner.graph.host import ELSE, END
@@ -87,7 +89,7 @@ def loop(
 ) -> Any:
     """Keeps the values that the body only passes on out of the loop. Some exporters pass every weight that way."""
     pairs = zip(body.graph.input[2:], body.graph.output[1:], strict=False)
-    copies = {node.output[0]: node.input[0] for node in body.graph.node if node.op_type == "Identity"}
+    copies = _copies_in(body.graph)
     kept = {n for n, (before, after) in enumerate(pairs) if copies.get(after.name, after.name) == before.name}
 
     def without_kept(items: Sequence[Any]) -> list[Any]:
@@ -103,6 +105,28 @@ def loop(
 
     limit = limit or _constant(np.iinfo(np.int64).max)
     return with_kept(_repeat(limit, condition or _constant(True), without_kept(values), iteration, site))
+
+
+def _copies_in(graph: GraphProto) -> dict[str, str]:
+    """Maps each tensor that only copies another to that one. Paddle writes a copy as Unsqueeze, Add 0 and Squeeze."""
+    producers, stored = {node.output[0]: node for node in graph.node}, separate_stored(graph)[1]
+
+    def numbers(name: str) -> Any:
+        return numpy_helper.to_array(stored[name]).tolist() if name in stored else name
+
+    def axes(node: NodeProto) -> list[Any]:
+        return [*map(numbers, node.input[1:]), *map(helper.get_attribute_value, node.attribute)]
+
+    def source(node: NodeProto | None, op_type: str) -> NodeProto | None:
+        return producers.get(node.input[0]) if node and node.op_type == op_type else None
+
+    copies = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Identity"}
+    for last in graph.node:
+        first = source(addition := source(last, "Squeeze"), "Add")
+        is_undone = first and first.op_type == "Unsqueeze" and axes(first) == axes(last)
+        if first and addition and is_undone and numbers(addition.input[1]) in (0, [0]):
+            copies[last.output[0]] = first.input[0]
+    return copies
 
 
 @op("Scan", folds=False)

@@ -166,18 +166,27 @@ def test_a_transformer_keeps_its_layout_after_a_convolution():
     assert not rewritten(Lambda(forward, layers=model), torch.randn(2, 3, 5)).others
 
 
-def test_a_loop_neither_carries_its_weights_nor_repeats_a_product_that_stays_the_same():
+AS_PADDLE_COPIES = """axis = Constant <value = int64[1] {{0}}> ()   term = Constant <value = float[1] {{{}}}> ()
+    wider = Unsqueeze(m, axis)   sum = Add(wider, term)   copy = Squeeze(sum, axis)"""
+
+
+@pytest.mark.parametrize(
+    ("copying", "is_kept"),
+    [("copy = Identity(m)", True), (AS_PADDLE_COPIES.format(0), True), (AS_PADDLE_COPIES.format(0.01), False)],
+    ids=["identity", "plus zero", "plus more"],
+)
+def test_a_loop_neither_carries_its_weights_nor_repeats_a_product_that_stays_the_same(copying, is_kept):
     text = """g (float[n, 16] x, int64 limit) => (float[n, 16] y) <bool go = {1}> {
         y, same, unused = Loop(limit, go, x, x, w) <body = b (int64 i, bool c, float[] h, float[] first, float[] m) =>
         (bool c, float[] next, float[] first, float[] copy) {
-            copy = Identity(m)   a = MatMul(first, m)   b = MatMul(h, m)   s = Add(a, b)   next = Tanh(s)
+            COPYING   a = MatMul(first, m)   b = MatMul(h, m)   s = Add(a, b)   next = Tanh(s)
         }>
     }"""
-    path = saved(text, w=normal(16, 16) / 8)
+    path = saved(text.replace("COPYING", copying), w=normal(16, 16) / 8)
     compiled = check(path, (normal(2, 16), np.array(3)), (normal(5, 16), np.array(9)), (normal(5, 16), np.array(0)))
     before, loop, *_ = compiled.signature.host_code.steps
-    assert before.op == "call" and len(loop.inputs) == 3
-    assert set(before.outputs.names) & set(loop.bodies[0].steps[0].inputs)
+    assert before.op == "call" and len(loop.inputs) == (3 if is_kept else 4)
+    assert not is_kept or set(before.outputs.names) & set(loop.bodies[0].steps[0].inputs)
 
 
 PHASES = """g (float[1, 8, n] x) => (float[] y) <float scale = {30000000}> {
