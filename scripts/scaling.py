@@ -11,6 +11,7 @@ import functools
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -95,20 +96,23 @@ def batches() -> Iterator[Figure]:
         yield Figure(f"{name}, time at batch 10 over batch 1", growth, 10, is_ceiling=True)
 
 
-def lengths() -> Iterator[Figure]:
+def attention_megabytes(length: int) -> float:
     def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return nn.functional.scaled_dot_product_attention(q, k, v)
 
-    def megabytes(length: int) -> float:
-        example, inputs = (tuple(torch.randn(3, 1, 4, size, 64)) for size in (32, length))
-        # The caching allocator is off, since it would serve the call from what earlier calls left.
-        model = runner.compile(attention, example, dynamic_shapes=[{2: "length"}] * 3, device_allocator=[])
-        before, peak = memory.resident_after_gc(), memory.Peak()
-        held = model(*inputs)
-        assert before and held.shape[2] == length
-        return ((peak.bytes() or 0) - before) / 1e6
+    example, inputs = (tuple(torch.randn(3, 1, 4, size, 64)) for size in (32, length))
+    # The caching allocator is off, since it would serve the call from what earlier calls left.
+    model = runner.compile(attention, example, dynamic_shapes=[{2: "length"}] * 3, device_allocator=[])
+    before, peak = memory.resident_after_gc(), memory.Peak()
+    held = model(*inputs)
+    assert before and held.shape[2] == length
+    return ((peak.bytes() or 0) - before) / 1e6
 
-    short, long = megabytes(4096), megabytes(16384)
+
+def lengths() -> Iterator[Figure]:
+    """Measures each length in a new process, which has no freed memory to reuse. The first call only builds."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        _, short, long = pool.map(attention_megabytes, (32, 4096, 16384))
     yield Figure(f"attention's memory at 16,384 tokens over 4,096 ({long:.1f} MB)", long / short, 4.4, is_ceiling=True)
 
 

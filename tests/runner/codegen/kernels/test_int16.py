@@ -1,5 +1,7 @@
 """Checks linear layers in 16-bit integers."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -34,3 +36,10 @@ def test_a_transformer_is_verified_at_any_size(tiny_bert):
     assert compiled.verification.verified and 0 < compiled.verification.quantization_error < 1e-3
     ids = torch.randint(50, (3, 11))
     torch.testing.assert_close(compiled(ids).last_hidden_state, model(ids).last_hidden_state, rtol=0, atol=5e-3)
+
+
+def test_convolutions_keep_winograds_algorithm():
+    layers = nn.Conv2d(64, 64, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 5)
+    compiled = runner.compile(nn.Sequential(*layers).eval(), torch.randn(1, 64, 28, 28), dtype="int16")
+    compiled.save("mixed.tankrun")
+    assert compiled.verification.verified and "winograd" in Path("mixed.tankrun/model.mlir").read_text()
