@@ -85,17 +85,14 @@ class BlockGenerationUnit(GenerationUnit, _InBlocks):
     def reference(self) -> Reference:
         marked = functools.cache(functools.partial(self.marked, self._scheme))
 
-        def run(rounds: bool, inputs: Sequence[Array]) -> list[Array]:
-            return self.scorer(marked(rounds))(inputs)
-
-        def nearby(inputs: Sequence[Array], steps: int) -> list[Array]:
-            return self.scorer(marked(True), functools.partial(Decomposed.run, nudge=steps * _ULP))(inputs)
+        def run(rounds: bool, inputs: Sequence[Array], steps: int = 0) -> list[Array]:
+            return self.scorer(marked(rounds), functools.partial(Decomposed.run, nudge=steps * _ULP))(inputs)
 
         return replace(
             super().reference,
             simulated=functools.partial(run, True),
             with_rounded_weights=functools.partial(run, False),
-            simulated_nearby=nearby,
+            simulated_nearby=functools.partial(run, True),
             simulates=self.dtype,
         )
 
