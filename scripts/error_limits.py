@@ -77,21 +77,39 @@ def search_with_nncf(case: Case) -> None:
     calibration, validation = np.split(case.given[: _NNCF_CALIBRATION + _NNCF_VALIDATION], [_NNCF_CALIBRATION])
     # The drop is counted from the unquantized model as OpenVINO runs it, which may be in bfloat16 and have an error.
     drop = _LIMIT - (1 - accuracy(ov.compile_model(plain, "CPU"), validation)[0])
+    is_transformer = case.name != "ResNet-50"
     with contextlib.redirect_stdout(sys.stderr):
         quantized = nncf.quantize_with_accuracy_control(
-            plain,
+            _smoothed(plain, calibration) if is_transformer else plain,
             nncf.Dataset([*calibration]),
             nncf.Dataset([*validation]),
             accuracy,
             max_drop=drop,
             subset_size=len(calibration),
-            model_type=None if case.name == "ResNet-50" else nncf.ModelType.TRANSFORMER,
+            model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+            advanced_quantization_parameters=nncf.AdvancedQuantizationParameters(
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1)
+            ),
             advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(
                 ranking_subset_size=_NNCF_RANKING
             ),
         )
     ov.save_model(quantized, case.folder / _SEARCHED, compress_to_fp16=False)
     print(f"NNCF took {time.monotonic() - start:.0f} s for {case.name}", file=sys.stderr)
+
+
+def _smoothed(model: Any, calibration: np.ndarray) -> Any:
+    """Applies NNCF's SmoothQuant with its default settings, which its search must then leave out.
+
+    NNCF 3.4 restores a layer with the weights of the model that the search was given, but keeps the factors that
+    SmoothQuant put on the layer's input. If the search smoothed the model itself, each restored layer would be wrong.
+    """
+    import nncf
+    from nncf.quantization.algorithms.pipeline import Pipeline
+    from nncf.quantization.algorithms.smooth_quant.algorithm import SmoothQuant
+
+    step = SmoothQuant(len(calibration), alpha_map=vars(nncf.AdvancedSmoothQuantParameters()))
+    return Pipeline([[step]]).run(model, nncf.Dataset([*calibration]))
 
 
 def openvino_models(case: Case) -> dict[str, Any]:
