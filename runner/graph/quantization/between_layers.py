@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch.fx import Graph, Node
@@ -27,6 +27,18 @@ def results_of_convolutions(graph: Graph, layers: Collection[Node]) -> set[Node]
     return found
 
 
+def scale_before_pools(scalings: Iterable[Node], convolved: Collection[Node]) -> None:
+    """Moves each multiplication by positive factors before the max pooling that it follows, which changes no value."""
+    for scaled in (node for node in scalings if node.users):
+        pooled = operand(scaled)
+        if pooled in convolved and sole_user(pooled) and (pool := _pool_behind(pooled)):
+            pool.prepend(factors := operand(scaled, 1))
+            scaled.replace_all_uses_with(pooled)
+            with pool.graph.inserting_before(pool):
+                pool.update_arg(0, with_origin(emit(aten.mul.Tensor, operand(pool), factors), pool))
+            pool.graph.erase_node(scaled)
+
+
 def round_residuals_and_pools(graph: Graph, convolved: Collection[Node]) -> None:
     """Extends each rounding with fixed qparams of a `convolved` tensor to the additions and the pooling next to it."""
     for marker in [node for node in graph.nodes if node.target is fake_quantize and len(node.args) == 3]:
@@ -37,13 +49,16 @@ def round_residuals_and_pools(graph: Graph, convolved: Collection[Node]) -> None
         x.append(marker)
         for addition in others:
             addition.replace_input_with(x, marker)
-        if x.target is operator.getitem and _is_plain_pool(pool := operand(x)):
+        if pool := _pool_behind(x):
             # Rounding keeps the order of values, so rounding them before the maximum too changes nothing.
             with graph.inserting_before(pool):
                 pool.update_arg(0, with_origin(emit(fake_quantize, operand(pool), *marker.args[1:]), pool))
     prune(graph)
 
 
-def _is_plain_pool(node: Node) -> bool:
-    is_pool = node.target is _MAX_POOL and set(arguments(node)["dilation"]) == {1}
-    return is_pool and bool(sole_user(node) and sole_user(operand(node)))
+def _pool_behind(x: Node) -> Node | None:
+    """Returns the max pooling that computes only `x`, if it has no dilation and is its input's only user."""
+    pool = operand(x) if x.target is operator.getitem else None
+    if pool is None or pool.target is not _MAX_POOL or set(arguments(pool)["dilation"]) != {1}:
+        return None
+    return pool if sole_user(pool) and sole_user(operand(pool)) else None

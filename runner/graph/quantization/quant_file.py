@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import json
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,9 +27,11 @@ from runner.graph.views import VIEW_OPS
 
 _MAX_BYTES = 2**26
 _LISTED = 3
+_MOST_COMPONENTS = 128
 
 Float = Annotated[float, msgspec.Meta(ge=-1e38, le=1e38)]
 Scale = Annotated[float, msgspec.Meta(ge=codes.MIN_SCALE, le=1e35)]
+Component = Annotated[float, msgspec.Meta(ge=-1e4, le=1e4)]
 
 
 class _Tensor(msgspec.Struct):
@@ -51,6 +54,9 @@ class _Op(msgspec.Struct):
 class _Corrections(msgspec.Struct, forbid_unknown_fields=True):
     input_factors: list[Scale] | None = None
     input_means: list[Float] | None = None
+    input_components: (
+        Annotated[list[list[Component]], msgspec.Meta(min_length=1, max_length=_MOST_COMPONENTS)] | None
+    ) = None
     bias_correction: list[Float] | None = None
 
 
@@ -133,9 +139,9 @@ def text_of(layers: Mapping[str, LayerScheme]) -> str:
     return f"{{\n{section('op_info', ops)},\n{section('corrections', corrections)}\n}}\n"
 
 
-def _numbers(tensor: torch.Tensor) -> list[float]:
+def _numbers(tensor: torch.Tensor) -> list[Any]:
     """Returns the shortest decimals that read back as the same float32 values."""
-    return [float(str(number)) for number in tensor.numpy()]
+    return [*map(_numbers, tensor)] if tensor.dim() > 1 else [float(str(number)) for number in tensor.numpy()]
 
 
 def _sections(path: Path) -> tuple[dict[str, _Tensor], dict[str, _Op], dict[str, _Corrections]]:
@@ -176,15 +182,17 @@ def _with_precision(own: LayerScheme, op: _Op, layer: Node, *, is_exact: bool) -
 
 
 def _corrections_for(layer: Node, entry: _Corrections) -> dict[str, Any]:
-    filters, channels, *_ = map(fixed, shape(operand(layer, 1)))
-    given = {name: torch.tensor(own) for name, own in msgspec.structs.asdict(entry).items() if own is not None}
+    filters, channels, *taps = map(fixed, shape(operand(layer, 1)))
+    given = {name: own for name, own in msgspec.structs.asdict(entry).items() if own is not None}
     is_grouped = "input_factors" in given and channels != shape(operand(layer))[1]
     if layer.target is aten.convolution.default and ("input_means" in given or is_grouped):
         raise ValueError("is a convolution, which can have no input_means, and input_factors only without groups")
-    for name, array in given.items():
-        if len(array) != (count := filters if name == "bias_correction" else channels):
-            raise ValueError(f"has {len(array)} numbers in {name}, and the layer needs {count}")
-    return given
+    lengths = {"bias_correction": filters, "input_components": channels * math.prod(taps)}
+    for name, arrays in given.items():
+        for array in arrays if name == "input_components" else [arrays]:
+            if len(array) != (count := lengths.get(name, channels)):
+                raise ValueError(f"has {len(array)} numbers in {name}, and the layer needs {count}")
+    return {name: torch.tensor(own) for name, own in given.items()}
 
 
 def _names_of_layer(layer: Node) -> list[str]:

@@ -19,7 +19,7 @@ from runner.graph.ops.codes import fake_quantize, qparams_for_range, smoothed
 from runner.graph.passes import convolutions, precision, views
 from runner.graph.passes.decompose import Decomposed
 from runner.graph.passes.integer_layers import is_depthwise, layers_of, qparam_axes
-from runner.graph.quantization import between_layers
+from runner.graph.quantization import between_layers, compensation
 from runner.graph.sizes import fixed
 
 DataType: TypeAlias = Literal["INT4", "INT8", "INT16", "BFLOAT16", "FLOAT32"]
@@ -42,6 +42,8 @@ class LayerScheme:
     """Each input channel is multiplied by its factor before it is rounded, and its weights are divided by that."""
     input_means: torch.Tensor | None = None
     """A linear layer subtracts these from its input's channels first, and adds their product to its bias."""
+    input_components: torch.Tensor | None = None
+    """The weights are rounded to suit an input with these principal components. See `compensation`."""
     bias_correction: torch.Tensor | None = None
     rotates: bool = False
     """If this is set, each block of a linear layer's input is rotated last, and so is each block of its weight."""
@@ -140,6 +142,7 @@ def marked(
     for layer in chosen:
         edit.replace(layer, mark)
     views.simplify(graph)
+    between_layers.scale_before_pools(marker.scalings, convolved)
     between_layers.round_residuals_and_pools(graph, convolved)
     return Decomposed(graph, marker.weights, is_prepared=True)
 
@@ -149,17 +152,18 @@ class _Marker:
 
     def __init__(self, graph: Graph, weights: dict[str, torch.Tensor], limits_pairs: bool) -> None:
         self.weights, self._graph, self._limits_pairs = weights, graph, limits_pairs
+        self.scalings: list[Node] = []
+        """These nodes multiply a convolution's input by its factors."""
         self._shared: dict[tuple[Node, bytes], Node] = {}
 
     def mark_int8(self, layer: Node, own: LayerScheme) -> None:
         # Zero has a code of its own, so padding can wait until after the rounding, where the kernels do it.
         x, sides = unpadded_input(layer)
         axes = qparam_axes(layer, is_by_image=bool(sides) or own.input_qparams is not None)
+        qparams = [] if own.input_qparams is None else [self._as_weight(own.input_qparams, x)]
         if own.input_factors is not None or own.input_means is not None or own.rotates:
             x = self._smoothed(layer, x, own)
-        x = emit(
-            fake_quantize, x, axes, *(() if own.input_qparams is None else [self._as_weight(own.input_qparams, x)])
-        )
+        x = emit(fake_quantize, x, axes, *qparams)
         layer.update_arg(0, emit(aten.constant_pad_nd.default, x, sides) if sides else x)
         if own.bias_correction is not None:
             _add_to_bias(layer, self._as_weight(own.bias_correction, layer))
@@ -167,6 +171,8 @@ class _Marker:
             weight = operand(layer, 1)
             choose = scales_for(fixed(shape(weight)[1]), limits_pairs=self._limits_pairs)
             scales = emit(choose, weight) if own.weight_scales is None else self._as_weight(own.weight_scales, layer)
+            if own.input_components is not None:
+                weight = emit(compensation.shifted, weight, scales, self._as_weight(own.input_components, x))
             layer.update_arg(1, emit(integer.fake_quantize_weight, weight, scales))
 
     def _smoothed(self, layer: Node, x: Node, own: LayerScheme) -> Node:
@@ -176,7 +182,8 @@ class _Marker:
         factors = self._as_weight(torch.ones(channels) if own.input_factors is None else own.input_factors, x)
         layer.update_arg(1, emit(aten.div.Tensor, weight, reshape(factors, (channels, *taps))))
         if layer.target is aten.convolution.default:  # The multiplication joins the epilogue of the layer before.
-            return emit(aten.mul.Tensor, x, reshape(factors, (channels, *taps)))
+            self.scalings.append(scaled := emit(aten.mul.Tensor, x, reshape(factors, (channels, *taps))))
+            return scaled
         means = self._as_weight(torch.zeros(channels) if own.input_means is None else own.input_means, x)
         _add_to_bias(layer, emit(aten.mv.default, weight, means))
         if own.rotates:

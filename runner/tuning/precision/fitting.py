@@ -3,11 +3,13 @@
 A linear layer finds each row's range in every call, and a few channels would decide it. So it subtracts each channel's
 mean, and moves part of each channel's size into the weights, as SmoothQuant does (Xiao et al., 2022). It then rotates
 blocks of channels by a Hadamard matrix, which spreads the outliers of the input and of the weights. A convolution has
-one fixed range, which may clip rare values, and a correction of its bias for the mean error of its rounding.
+one fixed range, which may clip rare values, and a correction of its bias for the mean error of its rounding. The
+weights of both kinds are then rounded with regard to the input's principal components.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,14 +20,18 @@ from torch.nn import functional
 
 from runner.graph.nodes import aten
 from runner.graph.ops import blocks, codes, hadamard, int16, integer, panels
-from runner.graph.quantization import scheme, weight_rounding
+from runner.graph.quantization import compensation, scheme, weight_rounding
 from runner.graph.quantization.scheme import DataType, LayerScheme
 
 # A channel's factor is its weights' size to the power of one minus this, over its own size to the power of this.
 _STRENGTHS = (0.5, 0.75)
 _MAX_FACTOR = 100
 _CLIPPINGS = (1, 0.8, 0.62, 0.48, 0.36, 0.27, 0.2)
-_FEWEST_FOR_A_MEAN = 256
+# A statistic of fewer rows than this would be noisy, and would tell too much about single samples.
+_FEWEST_ROWS = 256
+_COMPONENTS, _COMPONENT_ROWS = 16, 2048
+# The components make a quantization file long, so they must remove this share of a layer's squared error.
+_WORTHWHILE = 0.05
 _DIGITS = 4
 
 
@@ -42,6 +48,16 @@ class LayerWeights:
             return functional.linear(x, weight)
         result: Tensor = aten.convolution.default(x, weight, None, *self.geometry)
         return result
+
+    def rows_of(self, x: Tensor) -> Tensor:
+        """Returns the rows that the flattened weight multiplies. A convolution has one for each window and group."""
+        if self.geometry is None:
+            return x
+        stride, padding, dilation, *_ = self.geometry
+        size = self.weight.shape[2:]
+        if x.dim() == 3:
+            x, size, stride, padding, dilation = x[:, :, None], (1, *size), (1, *stride), (0, *padding), (1, *dilation)
+        return functional.unfold(x, size, dilation, padding, stride).mT.reshape(-1, self.weight[0].numel())
 
 
 class Fitter:
@@ -85,15 +101,22 @@ class Fitter:
 
         errors = {own: self._error(self._int8_errors(smoothing(others, own))) for own in (None, *_STRENGTHS)}
         best = min(errors, key=errors.__getitem__)
-        return [smoothing(rows, best)] * len(self._layers), errors[best]
+        chosen, error = [smoothing(rows, best)] * len(self._layers), errors[best]
+        trial = self._error(self._int8_errors(*self._with_components(smoothing(others, best), [others])))
+        if trial < (1 - _WORTHWHILE) * error:
+            return self._with_components(chosen[0], [rows]), trial
+        return chosen, error
 
     def _for_images(self, extremes: Tensor, may_scale: bool) -> tuple[list[LayerScheme], float]:
         factors = [None, self._factors(extremes.abs().amax(0), _STRENGTHS[0])][: 1 + may_scale]
         chosen, errors = min((self._clipped(extremes, own) for own in factors), key=lambda pair: self._error(pair[1]))
+        plain, compensated = [chosen] * len(self._layers), self._with_components(chosen, self._inputs)
+        trial = self._int8_errors(*compensated)
+        is_worthwhile = self._spread(trial) < (1 - _WORTHWHILE) * self._spread(errors)
         schemes, total = [], 0.0
-        for own in errors:
-            by_filter = torch.cat([error.transpose(0, 1).flatten(1) for error in own], 1)
-            has_mean = by_filter.shape[1] >= _FEWEST_FOR_A_MEAN
+        for chosen, own in zip(*((compensated, trial) if is_worthwhile else (plain, errors)), strict=True):
+            by_filter = _by_filter(own)
+            has_mean = by_filter.shape[1] >= _FEWEST_ROWS
             schemes.append(replace(chosen, bias_correction=_shortened(-by_filter.mean(1)) if has_mean else None))
             total += self._error([own])
         return schemes, total
@@ -118,22 +141,44 @@ class Fitter:
         factors = weights ** (1 - strength) / sizes**strength
         return _shortened((factors / factors.median()).clamp(1 / _MAX_FACTOR, _MAX_FACTOR))
 
-    def _int8_errors(self, own: LayerScheme) -> list[list[Tensor]]:
-        """Returns what rounding adds to each layer's output in each call, as `scheme.marked` would round."""
-        ones = [1] * (self._inputs[0].dim() - 2)
-        factors = torch.ones(()) if own.input_factors is None else own.input_factors.reshape(-1, *ones)
-        means = torch.zeros(()) if own.input_means is None else own.input_means
-        axes = [*range(1, 2 + len(ones))]
-        turned = hadamard.rotated if own.rotates else torch.as_tensor
-        inputs = [codes.fake_quantize(turned((x - means) * factors), axes, own.input_qparams) for x in self._inputs]
+    def _with_components(self, own: LayerScheme, inputs: Sequence[Tensor]) -> list[LayerScheme]:
+        """Returns the settings for each layer, with the principal components of the rows that it multiplies."""
 
-        def rounded(layer: LayerWeights) -> Tensor:
-            weight = turned(layer.weight / factors)
-            scales = scheme.scales_for(weight.shape[1], limits_pairs=self._limits_pairs)
-            return weight if layer.is_depthwise else integer.fake_quantize_weight(weight, scales(weight))
+        def components(layer: LayerWeights) -> Tensor | None:
+            parts = [layer.rows_of(_transformed(x, own)) for x in inputs]
+            if layer.is_depthwise or sum(map(len, parts)) < _FEWEST_ROWS:
+                return None
+            generator, each = torch.Generator().manual_seed(0), -(-_COMPONENT_ROWS // len(parts))
+            rows = torch.cat([part[torch.randperm(len(part), generator=generator)[:each]] for part in parts])
+            count = min(_COMPONENTS, rows.shape[1] // 4)
+            return compensation.principal_components(rows, count).round(decimals=2) if count else None
 
-        errors = self._errors(inputs, [*map(rounded, self._layers)])
-        if own.input_means is None:
+        return [replace(own, input_components=components(layer)) for layer in self._layers]
+
+    def _int8_errors(self, *schemes: LayerScheme) -> list[list[Tensor]]:
+        """Returns what rounding adds to each layer's output in each call, as `scheme.marked` would round.
+
+        The layers have one scheme, or each has its own, which then differ only in their components.
+        """
+        own, axes = schemes[0], [*range(1, self._inputs[0].dim())]
+        inputs = [codes.fake_quantize(_transformed(x, own), axes, own.input_qparams) for x in self._inputs]
+
+        def rounded(layer: LayerWeights, own: LayerScheme) -> Tensor:
+            weight = (
+                layer.weight
+                if own.input_factors is None
+                else layer.weight / _by_channel(own.input_factors, layer.weight)
+            )
+            weight = hadamard.rotated(weight) if own.rotates else weight
+            if layer.is_depthwise:
+                return weight
+            scales = scheme.scales_for(weight.shape[1], limits_pairs=self._limits_pairs)(weight)
+            if own.input_components is not None:
+                weight = compensation.shifted(weight, scales, own.input_components)
+            return integer.fake_quantize_weight(weight, scales)
+
+        errors = self._errors(inputs, [*map(rounded, self._layers, itertools.cycle(schemes))])
+        if (means := own.input_means) is None:
             return errors
         return [[error + layer(means) for error in own] for layer, own in zip(self._layers, errors, strict=True)]
 
@@ -145,6 +190,25 @@ class Fitter:
 
     def _error(self, errors: Sequence[Sequence[Tensor]]) -> float:
         return sum(float(torch.linalg.vector_norm(error)) ** 2 for own in errors for error in own)
+
+    def _spread(self, errors: Sequence[Sequence[Tensor]]) -> float:
+        """Returns the squared error of convolutions without each filter's mean, which their biases can make up for."""
+        return sum(float(_by_filter(own).var(1, correction=0).sum()) for own in errors)
+
+
+def _transformed(x: Tensor, own: LayerScheme) -> Tensor:
+    """Returns a layer's input as it is just before it is rounded."""
+    x = x if own.input_means is None else x - own.input_means
+    x = x if own.input_factors is None else x * _by_channel(own.input_factors, x)
+    return hadamard.rotated(x) if own.rotates else x
+
+
+def _by_channel(factors: Tensor, like: Tensor) -> Tensor:
+    return factors.reshape(-1, *[1] * (like.dim() - 2))
+
+
+def _by_filter(images: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.transpose(0, 1).flatten(1) for x in images], 1)
 
 
 def _shortened(numbers: Tensor) -> Tensor:

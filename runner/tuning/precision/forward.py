@@ -114,7 +114,9 @@ class ForwardLayers(Layers):
         low, high = torch.stack([own.extremes for own in seen]).unbind(1)
         schemes, error = fitter.fit(torch.stack([low.amin(0), high.amax(0)]), may_scale=_may_scale(group))
         for name, own in zip(names, schemes, strict=True):
-            self._int8[name] = own if names.count(name) == 1 else replace(own, bias_correction=None)
+            self._int8[name] = (
+                own if names.count(name) == 1 else replace(own, input_components=None, bias_correction=None)
+            )
         others: Effects = {own: fitter.error_in(own) for own in group.data_types if own not in ("INT8", "FLOAT32")}
         self._local_errors.append({"INT8": error, "FLOAT32": 0.0, **others})
 
