@@ -73,15 +73,15 @@ class Float8Unit(_QuantizedUnit):
 
 
 class Int16Unit(_QuantizedUnit):
-    """Builds a model's linear layers in 16-bit integers. Everything else computes in float32."""
+    """Builds a model's linear layers and 1x1 convolutions in 16-bit integers. Everything else computes in float32."""
 
     def check(self) -> None:
         super().check()
-        if not scheme.linear_layers_of(scheme.prepared(self.captured).graph):
-            warn("--dtype int16 changes nothing: the model has no linear layer to quantize.")
+        if not scheme.int16_layers_of(scheme.prepared(self.captured).graph):
+            warn("--dtype int16 changes nothing: the model has no linear layer or 1x1 convolution to quantize.")
 
     def marked(self, source: Decomposed, *, simulates: bool) -> Decomposed:
-        return scheme.marked_by_rows(source, scheme.linear_layers_of, int16.fake_quantize)
+        return scheme.marked_by_rows(source, scheme.int16_layers_of, int16.fake_quantize)
 
 
 class Int8Unit(_QuantizedUnit):
@@ -118,8 +118,7 @@ class Int8Unit(_QuantizedUnit):
 
     @functools.cached_property
     def _limits_pairs(self) -> bool:
-        (recipe,) = fallback_order(self._options, iree_compile.target_for(self._options, self.dtype))
-        return recipe.limits_pairs
+        return fallback_order(self._options, iree_compile.target_for(self._options, self.dtype))[0].limits_pairs
 
     @functools.cached_property
     def _layers(self) -> list[Node]:

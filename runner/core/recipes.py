@@ -171,15 +171,13 @@ def _recipes_for(options: Options) -> list[Recipe]:
     fused = replace(
         fused, compiler_flags=(*base_flags, *_preprocessing(*passes)) if fused.has("convolution") else plain
     )
-    if options.dtype == "int8":
-        return [fused]
     if options.use_winograd or options.wg_level > 1:
         ours = [replace(fused, winograd="always", winograd_block={2: 2, 3: 4}.get(options.wg_level))]
     elif options.enable_img2col_transform or not options.wg_level:
         ours = [fused]
     else:
         ours = [replace(fused, winograd="where_faster"), replace(fused, name="fused-direct")]
-    if options.dtype in ("int16", "int4"):  # These leave convolutions in float32, and IREE has no code for the rest.
+    if options.dtype in ("int16", "int8", "int4"):  # IREE has no code for these. Winograd serves the other layers.
         return ours
     stock = Recipe("iree", False, "always" if options.use_winograd else "never", compiler_flags=plain)
     return [*ours, replace(stock, name="iree-tiled", compiler_flags=(*plain, "--iree-opt-data-tiling")), stock]

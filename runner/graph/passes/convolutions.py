@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +11,7 @@ from torch.fx import Graph, Node
 
 from runner.core.recipes import Recipe
 from runner.core.schedules import Knobs
-from runner.graph.edit import apply, emit, reshape, with_origin, with_rank
+from runner.graph.edit import apply, emit, permute, reshape, with_origin, with_rank
 from runner.graph.nodes import arguments, aten, is_constant, is_float32, is_tensor, numel, operand, shape, sole_user
 from runner.graph.ops import convolution, depthwise, integer, quantized, winograd
 from runner.graph.ops.panels import Packing
@@ -60,6 +62,23 @@ def is_supported(node: Node) -> bool:
     if formulas_in(node.args):
         return False
     return is_float32(x, weight, node) and is_constant(weight) and not is_constant(x) and len(shape(x)) in (3, 4)
+
+
+def is_pointwise(node: Node) -> bool:
+    """Tells whether a convolution is a linear layer that is applied to each pixel, or to every few of them."""
+    if not is_supported(node) or (named := arguments(node))["groups"] != 1:
+        return False
+    return {*shape(named["weight"])[2:]} == {1} and not any(named["padding"])
+
+
+def as_linear(node: Node, multiply: Callable[[Node, Node, Node | None], Node]) -> Node:
+    """Emits a pointwise convolution as `multiply(rows, weight, bias)`, which has the arguments of a linear layer."""
+    x, weight, bias, stride, *_ = arguments(node).values()
+    rank = len(shape(x))
+    x = permute(x, (0, *range(2, rank), 1))
+    for axis, step in zip(range(1, rank - 1), itertools.cycle(stride)):
+        x = emit(aten.slice.Tensor, x, axis, 0, None, step) if step > 1 else x
+    return permute(multiply(x, reshape(weight, shape(weight)[:2]), bias), (0, rank - 1, *range(1, rank - 1)))
 
 
 def _fold(node: Node) -> Node | None:

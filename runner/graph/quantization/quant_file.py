@@ -25,7 +25,7 @@ from runner.graph.quantization.scheme import DataType, LayerScheme, Scheme, can_
 from runner.graph.sizes import fixed
 from runner.graph.views import VIEW_OPS
 
-_MAX_BYTES = 2**26
+_MAX_BYTES = 2**28
 _LISTED = 3
 _MOST_COMPONENTS = 128
 

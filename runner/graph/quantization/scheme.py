@@ -77,6 +77,8 @@ def data_types_of(layer: Node) -> tuple[DataType, ...]:
     """Returns the precisions that have kernels for the layer."""
     if layer.target is aten.linear.default:
         return "INT4", "INT8", "INT16", "BFLOAT16", "FLOAT32"
+    if _has_int16_kernel(layer):
+        return "INT8", "INT16", "BFLOAT16", "FLOAT32"
     return ("INT8", "FLOAT32") if is_depthwise(layer) else ("INT8", "BFLOAT16", "FLOAT32")
 
 
@@ -126,18 +128,19 @@ def marked(
     in_int8 = [layer for layer, own in chosen.items() if among_int8 or own.data_type == "INT8"]
     convolved = between_layers.results_of_convolutions(graph, in_int8)
 
-    def mark(layer: Node) -> None:
+    def mark(layer: Node) -> Node | None:
         own = chosen[layer]
         if own.data_type == "INT8":
             # A depthwise layer does too little arithmetic to pay for a dispatch that quantizes its input.
             if not is_depthwise(layer) or (own.input_qparams is not None and unpadded_input(layer)[0] in convolved):
                 marker.mark_int8(layer, own)
         elif own.data_type == "INT16":
-            _round_operands(layer, int16.fake_quantize)
+            return _rounded_by_rows(layer, int16.fake_quantize)
         elif own.data_type == "BFLOAT16" and simulates:
             _round_operands(layer, panels.fake_bfloat16)
         elif own.data_type == "BFLOAT16":
             layer.update_arg(1, emit(panels.for_bfloat16, operand(layer, 1)))
+        return None
 
     for layer in chosen:
         edit.replace(layer, mark)
@@ -209,6 +212,14 @@ def linear_layers_of(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.target is aten.linear.default and linear.is_supported(node)]
 
 
+def int16_layers_of(graph: Graph) -> list[Node]:
+    return [*linear_layers_of(graph), *(node for node in graph.nodes if _has_int16_kernel(node))]
+
+
+def _has_int16_kernel(convolution: Node) -> bool:
+    return convolutions.is_pointwise(convolution) and not is_depthwise(convolution)
+
+
 def float8_layers_of(graph: Graph) -> list[Node]:
     return [node for node in linear_layers_of(graph) if fixed(shape(operand(node, 1))[1]) % float8.K_MULTIPLE == 0]
 
@@ -216,11 +227,20 @@ def float8_layers_of(graph: Graph) -> list[Node]:
 def marked_by_rows(
     source: Decomposed, layers_in: Callable[[Graph], list[Node]], rounding: Callable[[torch.Tensor], torch.Tensor]
 ) -> Decomposed:
-    """Marks linear layers whose operands have a scale for each row, as they do in int16 and in float8."""
+    """Marks layers whose operands have a scale for each row, as they do in int16 and in float8."""
     for layer in layers_in(graph := prepared(source).graph):
-        edit.replace(layer, lambda node: _round_operands(node, rounding))
+        edit.replace(layer, lambda node: _rounded_by_rows(node, rounding))
     views.simplify(graph)
     return Decomposed(graph, source.weights)
+
+
+def _rounded_by_rows(layer: Node, rounding: Callable[[torch.Tensor], torch.Tensor]) -> Node | None:
+    if layer.target is aten.linear.default:
+        _round_operands(layer, rounding)
+        return None
+    return convolutions.as_linear(
+        layer, lambda x, weight, bias: emit(aten.linear.default, emit(rounding, x), emit(rounding, weight), bias)
+    )
 
 
 def _round_operands(layer: Node, rounding: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -10,6 +10,7 @@ weights of both kinds are then rounded with regard to the input's principal comp
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,7 +30,7 @@ _MAX_FACTOR = 100
 _CLIPPINGS = (1, 0.8, 0.62, 0.48, 0.36, 0.27, 0.2)
 # A statistic of fewer rows than this would be noisy, and would tell too much about single samples.
 _FEWEST_ROWS = 256
-_COMPONENTS, _COMPONENT_ROWS = 16, 2048
+_COMPONENTS, _ENOUGH_ROWS = 16, 2048
 # The components make a quantization file long, so they must remove this share of a layer's squared error.
 _WORTHWHILE = 0.05
 _DIGITS = 4
@@ -49,12 +50,13 @@ class LayerWeights:
         result: Tensor = aten.convolution.default(x, weight, None, *self.geometry)
         return result
 
-    def rows_of(self, x: Tensor) -> Tensor:
-        """Returns the rows that the flattened weight multiplies. A convolution has one for each window and group."""
+    def rows_of(self, x: Tensor, enough: int) -> Tensor:
+        """Returns rows that the flattened weight multiplies. A convolution's are its windows, evenly thinned out."""
         if self.geometry is None:
             return x
-        stride, padding, dilation, *_ = self.geometry
-        size = self.weight.shape[2:]
+        (stride, padding, dilation, *_), size = self.geometry, tuple(self.weight.shape[2:])
+        rows = x.numel() // self.weight.shape[1] // math.prod(stride)
+        stride = tuple(step * max(1, int((rows / enough) ** (1 / len(size)))) for step in stride)
         if x.dim() == 3:
             x, size, stride, padding, dilation = x[:, :, None], (1, *size), (1, *stride), (0, *padding), (1, *dilation)
         return functional.unfold(x, size, dilation, padding, stride).mT.reshape(-1, self.weight[0].numel())
@@ -82,7 +84,7 @@ class Fitter:
             parts = (weight_rounding.quantize(layer.weight, 4) for layer in self._layers)
             weights = [blocks.dequantize(own.codes, own.scales) for own in parts]
             return self._error(self._errors([*map(blocks.fake_quantize, self._inputs)], weights))
-        rounded = int16.fake_quantize if data_type == "INT16" else panels.fake_bfloat16
+        rounded = _in_int16 if data_type == "INT16" else panels.fake_bfloat16
         return self._error(self._errors([*map(rounded, self._inputs)], [rounded(own.weight) for own in self._layers]))
 
     def _for_rows(self) -> tuple[list[LayerScheme], float]:
@@ -108,18 +110,12 @@ class Fitter:
         return chosen, error
 
     def _for_images(self, extremes: Tensor, may_scale: bool) -> tuple[list[LayerScheme], float]:
-        factors = [None, self._factors(extremes.abs().amax(0), _STRENGTHS[0])][: 1 + may_scale]
+        factors = [None, self._factors(extremes.abs().amax(0), _STRENGTHS[0])] if may_scale else [None]
         chosen, errors = min((self._clipped(extremes, own) for own in factors), key=lambda pair: self._error(pair[1]))
-        plain, compensated = [chosen] * len(self._layers), self._with_components(chosen, self._inputs)
-        trial = self._int8_errors(*compensated)
-        is_worthwhile = self._spread(trial) < (1 - _WORTHWHILE) * self._spread(errors)
-        schemes, total = [], 0.0
-        for chosen, own in zip(*((compensated, trial) if is_worthwhile else (plain, errors)), strict=True):
-            by_filter = _by_filter(own)
-            has_mean = by_filter.shape[1] >= _FEWEST_ROWS
-            schemes.append(replace(chosen, bias_correction=_shortened(-by_filter.mean(1)) if has_mean else None))
-            total += self._error([own])
-        return schemes, total
+        schemes, compensated = [chosen] * len(self._layers), self._with_components(chosen, self._inputs)
+        if _spread(trial := self._int8_errors(*compensated)) < (1 - _WORTHWHILE) * _spread(errors):
+            schemes, errors = compensated, trial
+        return [*map(_with_corrected_bias, schemes, errors)], self._error(errors)
 
     def _clipped(self, extremes: Tensor, factors: Tensor | None) -> tuple[LayerScheme, list[list[Tensor]]]:
         """Narrows the range for as long as that lowers the error."""
@@ -145,13 +141,13 @@ class Fitter:
         """Returns the settings for each layer, with the principal components of the rows that it multiplies."""
 
         def components(layer: LayerWeights) -> Tensor | None:
-            parts = [layer.rows_of(_transformed(x, own)) for x in inputs]
-            if layer.is_depthwise or sum(map(len, parts)) < _FEWEST_ROWS:
+            count = min(_COMPONENTS, layer.weight[0].numel() // 4)
+            if layer.is_depthwise or not count:
                 return None
-            generator, each = torch.Generator().manual_seed(0), -(-_COMPONENT_ROWS // len(parts))
-            rows = torch.cat([part[torch.randperm(len(part), generator=generator)[:each]] for part in parts])
-            count = min(_COMPONENTS, rows.shape[1] // 4)
-            return compensation.principal_components(rows, count).round(decimals=2) if count else None
+            rows = torch.cat([layer.rows_of(_transformed(x, own), -(-_ENOUGH_ROWS // len(inputs))) for x in inputs])
+            return (
+                compensation.principal_components(rows, count).round(decimals=2) if len(rows) >= _FEWEST_ROWS else None
+            )
 
         return [replace(own, input_components=components(layer)) for layer in self._layers]
 
@@ -164,11 +160,8 @@ class Fitter:
         inputs = [codes.fake_quantize(_transformed(x, own), axes, own.input_qparams) for x in self._inputs]
 
         def rounded(layer: LayerWeights, own: LayerScheme) -> Tensor:
-            weight = (
-                layer.weight
-                if own.input_factors is None
-                else layer.weight / _by_channel(own.input_factors, layer.weight)
-            )
+            factors = torch.ones(()) if own.input_factors is None else own.input_factors
+            weight = layer.weight / _by_channel(factors, layer.weight)
             weight = hadamard.rotated(weight) if own.rotates else weight
             if layer.is_depthwise:
                 return weight
@@ -191,9 +184,20 @@ class Fitter:
     def _error(self, errors: Sequence[Sequence[Tensor]]) -> float:
         return sum(float(torch.linalg.vector_norm(error)) ** 2 for own in errors for error in own)
 
-    def _spread(self, errors: Sequence[Sequence[Tensor]]) -> float:
-        """Returns the squared error of convolutions without each filter's mean, which their biases can make up for."""
-        return sum(float(_by_filter(own).var(1, correction=0).sum()) for own in errors)
+
+def _spread(errors: Sequence[Sequence[Tensor]]) -> float:
+    """Returns the squared error of convolutions without each filter's mean, which their biases can make up for."""
+    return sum(float(_by_filter(own).var(1, correction=0).sum()) for own in errors)
+
+
+def _with_corrected_bias(own: LayerScheme, errors: Sequence[Tensor]) -> LayerScheme:
+    by_filter = _by_filter(errors)
+    return replace(own, bias_correction=_shortened(-by_filter.mean(1))) if by_filter.shape[1] >= _FEWEST_ROWS else own
+
+
+def _in_int16(x: Tensor) -> Tensor:
+    """Rounds an input or a weight, whose channels are along its second axis."""
+    return int16.fake_quantize(x.movedim(1, -1)).movedim(-1, 1)
 
 
 def _transformed(x: Tensor, own: LayerScheme) -> Tensor:

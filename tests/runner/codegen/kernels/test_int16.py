@@ -1,5 +1,6 @@
-"""Checks linear layers in 16-bit integers."""
+"""Checks linear layers and 1x1 convolutions in 16-bit integers."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -38,8 +39,21 @@ def test_a_transformer_is_verified_at_any_size(tiny_bert):
     torch.testing.assert_close(compiled(ids).last_hidden_state, model(ids).last_hidden_state, rtol=0, atol=5e-3)
 
 
-def test_convolutions_keep_winograds_algorithm():
+@pytest.mark.parametrize("dtype", ["int16", "int8"])
+def test_convolutions_in_float32_keep_winograds_algorithm(dtype):
     layers = nn.Conv2d(64, 64, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 5)
-    compiled = runner.compile(nn.Sequential(*layers).eval(), torch.randn(1, 64, 28, 28), dtype="int16")
+    Path("quant.json").write_text('{"op_info": {"0": {"data_type": "FLOAT32"}}}')
+    settings = {"dtype": dtype, "quant_file": "quant.json" if dtype == "int8" else None}
+    compiled = runner.compile(nn.Sequential(*layers).eval(), torch.randn(1, 64, 28, 28), **settings)
     compiled.save("mixed.tankrun")
     assert compiled.verification.verified and "winograd" in Path("mixed.tankrun/model.mlir").read_text()
+
+
+def test_pointwise_convolutions_are_linear_layers_at_any_size():
+    layers = nn.Conv2d(5, 9, 1), nn.BatchNorm2d(9), nn.ReLU(), nn.Conv2d(9, 7, 1, (2, 3), bias=False)
+    model = nn.Sequential(*layers, nn.Conv2d(7, 4, 1, padding=1), nn.Flatten(2), nn.Conv1d(4, 3, 1, 2)).eval()
+    compiled = runner.compile(model, torch.randn(2, 5, 12, 14), dtype="int16", dynamic_shapes=[["b", None, "h", "w"]])
+    compiled.save("images.tankrun")
+    assert len({*re.findall(r"@int16_linear_\d+", Path("images.tankrun/model.mlir").read_text())}) == 3
+    for x in torch.randn(1, 5, 7, 22), torch.randn(3, 5, 10, 6):
+        assert 1e-6 < (compiled(x) - model(x)).norm() / model(x).norm() < 1e-3

@@ -4,6 +4,8 @@ Every weight and scale here is a small multiple of a power of two. No sum is the
 with the simulation to the bit, however many layers follow each other.
 """
 
+import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -167,3 +169,16 @@ def test_a_depthwise_convolution_reads_codes_only_if_a_layer_can_write_them():
     assert kernels(unit_for(nn.Sequential(depthwise, nn.Conv2d(8, 4, 1)), x), x)[0] == "depthwise"
     model = nn.Sequential(nn.Conv2d(8, 8, 1), depthwise)
     assert kernels(unit_for(model, x, activation_ranges="dynamic"), x)[-1] == "depthwise"
+
+
+def test_an_input_with_factors_is_rounded_once_and_before_its_pooling():
+    block = residual(nn.Conv2d(8, 12, 3, 1, 1), nn.Conv2d(8, 12, 1))
+    model = exact(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), block))
+    x, names = torch.randn(2, 3, 13, 16), ("3.main", "3.shortcut")
+    ranges = {name: {"data_type": "INT8", "input_scale": 1 / 16} for name in names}
+    ranges["0"] = {"data_type": "INT8", "input_scale": 1 / 32, "input_zero_point": 128}
+    factors = {name: {"input_factors": [1, 2, 4, 1, 2, 1, 1, 2]} for name in names}
+    Path("quant.json").write_text(json.dumps({"op_info": ranges, "corrections": factors}))
+    unit = unit_for(model, x, quant_file="quant.json")
+    assert kernels(unit, x) == ["quantize*", "integer_product*", "quantized_max_pool*", *["integer_product"] * 2]
+    assert (simulated(unit, x) - model(x)).norm() < 0.03 * model(x).norm()

@@ -131,6 +131,7 @@ def test_a_file_names_an_onnx_models_own_tensors(capfd):
         ({"op_info": {"0": {"data_type": "INT3"}}}, "INT3"),
         ({"op_info": {"0": {"data_type": "INT8", "rotates": True}}}, "multiple of 64 input features"),
         ({"corrections": {"0": {"input_factors": [1, 2]}}}, "2 numbers in input_factors, and the layer needs 8"),
+        ({"corrections": {"0": {"input_components": [[1] * 8, [1]]}}}, "1 numbers in input_components"),
     ],
 )
 def test_a_bad_file_is_a_clear_error(quant, message):

@@ -66,3 +66,17 @@ def test_fitting_rotates_outliers_that_have_no_fixed_channel():
     fitter = Fitter([LayerWeights(torch.randn(16, 128))], [x], limits_pairs=False)
     (scheme,), error = fitter.fit(torch.stack([*x.aminmax(dim=0)]), may_scale=True)
     assert scheme.rotates and error < fitter._error(fitter._int8_errors(LayerScheme())) / 2
+
+
+@pytest.mark.parametrize("geometry", [None, ([2], [1], [1], False, [0], 2)], ids=["linear", "convolution"])
+def test_fitting_keeps_components_only_if_they_help_and_come_from_many_rows(geometry):
+    def components(x):
+        x = x.T[None] if geometry else x
+        layer = LayerWeights(torch.randn(16, 48, 3) if geometry else torch.randn(16, 96), geometry)
+        extremes = torch.stack([*x.transpose(0, 1).flatten(1).aminmax(dim=1)])
+        (scheme,), _ = Fitter([layer], [x], limits_pairs=True).fit(extremes, may_scale=False)
+        return scheme.input_components
+
+    correlated = torch.rand(2000, 1).round() * torch.rand(96) + 0.01 * torch.rand(2000, 96)
+    assert components(correlated).shape == (16, 144 if geometry else 96)
+    assert components(correlated[:200]) is None and components(torch.randn(2000, 96)) is None
