@@ -13,7 +13,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -34,6 +34,9 @@ _COMPONENTS, _ENOUGH_ROWS = 16, 2048
 # The components make a quantization file long, so they must remove this share of a layer's squared error.
 _WORTHWHILE = 0.05
 _DIGITS = 4
+
+Errors: TypeAlias = list[list[Tensor]]
+"""These hold what rounding adds to each layer's output in each call."""
 
 
 @dataclass(frozen=True)
@@ -110,14 +113,19 @@ class Fitter:
         return chosen, error
 
     def _for_images(self, extremes: Tensor, may_scale: bool) -> tuple[list[LayerScheme], float]:
-        factors = [None, self._factors(extremes.abs().amax(0), _STRENGTHS[0])] if may_scale else [None]
-        chosen, errors = min((self._clipped(extremes, own) for own in factors), key=lambda pair: self._error(pair[1]))
-        schemes, compensated = [chosen] * len(self._layers), self._with_components(chosen, self._inputs)
-        if _spread(trial := self._int8_errors(*compensated)) < (1 - _WORTHWHILE) * _spread(errors):
-            schemes, errors = compensated, trial
+        factors = [self._factors(extremes.abs().amax(0), own) for own in _STRENGTHS if may_scale]
+        trials = (self._compensated(*self._clipped(extremes, own)) for own in (None, *factors))
+        schemes, errors = min(trials, key=lambda pair: _spread(pair[1]))
         return [*map(_with_corrected_bias, schemes, errors)], self._error(errors)
 
-    def _clipped(self, extremes: Tensor, factors: Tensor | None) -> tuple[LayerScheme, list[list[Tensor]]]:
+    def _compensated(self, own: LayerScheme, errors: Errors) -> tuple[list[LayerScheme], Errors]:
+        """Adds each convolution's components to its settings, if that is worthwhile."""
+        trial = self._int8_errors(*(schemes := self._with_components(own, self._inputs)))
+        return (
+            (schemes, trial) if _spread(trial) < (1 - _WORTHWHILE) * _spread(errors) else ([own] * len(errors), errors)
+        )
+
+    def _clipped(self, extremes: Tensor, factors: Tensor | None) -> tuple[LayerScheme, Errors]:
         """Narrows the range for as long as that lowers the error."""
         low, high = (extremes if factors is None else extremes * factors).aminmax()
         peak, best = torch.maximum(-low, high), None
@@ -151,8 +159,8 @@ class Fitter:
 
         return [replace(own, input_components=components(layer)) for layer in self._layers]
 
-    def _int8_errors(self, *schemes: LayerScheme) -> list[list[Tensor]]:
-        """Returns what rounding adds to each layer's output in each call, as `scheme.marked` would round.
+    def _int8_errors(self, *schemes: LayerScheme) -> Errors:
+        """Rounds as `scheme.marked` would.
 
         The layers have one scheme, or each has its own, which then differ only in their components.
         """
@@ -175,17 +183,17 @@ class Fitter:
             return errors
         return [[error + layer(means) for error in own] for layer, own in zip(self._layers, errors, strict=True)]
 
-    def _errors(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[list[Tensor]]:
+    def _errors(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Errors:
         return [
             [layer(x, weight) - exact for x, exact in zip(inputs, own, strict=True)]
             for layer, weight, own in zip(self._layers, weights, self._exact, strict=True)
         ]
 
-    def _error(self, errors: Sequence[Sequence[Tensor]]) -> float:
+    def _error(self, errors: Errors) -> float:
         return sum(float(torch.linalg.vector_norm(error)) ** 2 for own in errors for error in own)
 
 
-def _spread(errors: Sequence[Sequence[Tensor]]) -> float:
+def _spread(errors: Errors) -> float:
     """Returns the squared error of convolutions without each filter's mean, which their biases can make up for."""
     return sum(float(_by_filter(own).var(1, correction=0).sum()) for own in errors)
 
