@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -30,7 +30,7 @@ _MAX_FACTOR = 100
 _CLIPPINGS = (1, 0.8, 0.62, 0.48, 0.36, 0.27, 0.2)
 # A statistic of fewer rows than this would be noisy, and would tell too much about single samples.
 _FEWEST_ROWS = 256
-_COMPONENTS, _ENOUGH_ROWS = 16, 2048
+_COMPONENTS, _ENOUGH_ROWS = 8, 2048
 # The components make a quantization file long, so they must remove this share of a layer's squared error.
 _WORTHWHILE = 0.05
 _DIGITS = 4
@@ -86,9 +86,9 @@ class Fitter:
         if data_type == "INT4":
             parts = (weight_rounding.quantize(layer.weight, 4) for layer in self._layers)
             weights = [blocks.dequantize(own.codes, own.scales) for own in parts]
-            return self._error(self._errors([*map(blocks.fake_quantize, self._inputs)], weights))
+            return _squared(self._errors([*map(blocks.fake_quantize, self._inputs)], weights))
         rounded = _in_int16 if data_type == "INT16" else panels.fake_bfloat16
-        return self._error(self._errors([*map(rounded, self._inputs)], [rounded(own.weight) for own in self._layers]))
+        return _squared(self._errors([*map(rounded, self._inputs)], [rounded(own.weight) for own in self._layers]))
 
     def _for_rows(self) -> tuple[list[LayerScheme], float]:
         (rows,), others = self._all, self._all[0][: max(1, len(self._all[0]) // 2)]
@@ -104,26 +104,24 @@ class Fitter:
             factors = self._factors(sizes, strength)
             return LayerScheme(input_factors=factors, input_means=_shortened(means), rotates=rotates)
 
-        errors = {own: self._error(self._int8_errors(smoothing(others, own))) for own in (None, *_STRENGTHS)}
-        best = min(errors, key=errors.__getitem__)
-        chosen, error = [smoothing(rows, best)] * len(self._layers), errors[best]
-        trial = self._error(self._int8_errors(*self._with_components(smoothing(others, best), [others])))
-        if trial < (1 - _WORTHWHILE) * error:
-            return self._with_components(chosen[0], [rows]), trial
-        return chosen, error
+        trials = {own: self._int8_errors(smoothing(others, own)) for own in (None, *_STRENGTHS)}
+        best = min(trials, key=lambda own: _squared(trials[own]))
+        schemes, errors = self._compensated(smoothing(others, best), trials[best], [others], _squared)
+        chosen, has_components = smoothing(rows, best), schemes[0].input_components is not None
+        return self._with_components(chosen, [rows]) if has_components else [chosen] * len(schemes), _squared(errors)
 
     def _for_images(self, extremes: Tensor, may_scale: bool) -> tuple[list[LayerScheme], float]:
         factors = [self._factors(extremes.abs().amax(0), own) for own in _STRENGTHS if may_scale]
-        trials = (self._compensated(*self._clipped(extremes, own)) for own in (None, *factors))
+        trials = (self._compensated(*self._clipped(extremes, own), self._inputs, _spread) for own in (None, *factors))
         schemes, errors = min(trials, key=lambda pair: _spread(pair[1]))
-        return [*map(_with_corrected_bias, schemes, errors)], self._error(errors)
+        return [*map(_with_corrected_bias, schemes, errors)], _squared(errors)
 
-    def _compensated(self, own: LayerScheme, errors: Errors) -> tuple[list[LayerScheme], Errors]:
-        """Adds each convolution's components to its settings, if that is worthwhile."""
-        trial = self._int8_errors(*(schemes := self._with_components(own, self._inputs)))
-        return (
-            (schemes, trial) if _spread(trial) < (1 - _WORTHWHILE) * _spread(errors) else ([own] * len(errors), errors)
-        )
+    def _compensated(
+        self, own: LayerScheme, errors: Errors, inputs: Sequence[Tensor], size: Callable[[Errors], float]
+    ) -> tuple[list[LayerScheme], Errors]:
+        """Adds the components of these inputs to the settings, if that lowers the size of their errors enough."""
+        trial = self._int8_errors(*(schemes := self._with_components(own, inputs)))
+        return (schemes, trial) if size(trial) < (1 - _WORTHWHILE) * size(errors) else ([own] * len(errors), errors)
 
     def _clipped(self, extremes: Tensor, factors: Tensor | None) -> tuple[LayerScheme, Errors]:
         """Narrows the range for as long as that lowers the error."""
@@ -133,7 +131,7 @@ class Fitter:
             qparams = torch.stack(codes.qparams_for_range(low.maximum(-share * peak), high.minimum(share * peak)))
             own = LayerScheme(input_qparams=qparams, input_factors=factors)
             errors = self._int8_errors(own)
-            if best and self._error(errors) >= self._error(best[1]):
+            if best and _squared(errors) >= _squared(best[1]):
                 break
             best = own, errors
         assert best
@@ -189,8 +187,9 @@ class Fitter:
             for layer, weight, own in zip(self._layers, weights, self._exact, strict=True)
         ]
 
-    def _error(self, errors: Errors) -> float:
-        return sum(float(torch.linalg.vector_norm(error)) ** 2 for own in errors for error in own)
+
+def _squared(errors: Errors) -> float:
+    return sum(float(torch.linalg.vector_norm(error)) ** 2 for own in errors for error in own)
 
 
 def _spread(errors: Errors) -> float:

@@ -8,7 +8,7 @@ from torch.nn import functional
 from runner.graph.quantization.scheme import LayerScheme
 from runner.runtime.verify import metrics
 from runner.tuning.precision import samples
-from runner.tuning.precision.fitting import Fitter, LayerWeights
+from runner.tuning.precision.fitting import Fitter, LayerWeights, _squared
 from runner.tuning.precision.frontier import Option, Point, frontier
 
 
@@ -58,14 +58,14 @@ def test_fitting_moves_an_outlying_channel_into_the_weights(geometry):
     layer = LayerWeights(weight.reshape(16, 32, *ones), geometry)
     fitter = Fitter([layer], [x.reshape(512, 32, *ones)], limits_pairs=False)
     (scheme,), error = fitter.fit(extremes, may_scale=True)
-    assert scheme.input_factors.argmin() == 3 and error < fitter._error(fitter._int8_errors(LayerScheme())) / 10
+    assert scheme.input_factors.argmin() == 3 and error < _squared(fitter._int8_errors(LayerScheme())) / 10
 
 
 def test_fitting_rotates_outliers_that_have_no_fixed_channel():
     x = torch.randn(512, 128) * (1 + 60 * (torch.rand(512, 128) < 0.01))
     fitter = Fitter([LayerWeights(torch.randn(16, 128))], [x], limits_pairs=False)
     (scheme,), error = fitter.fit(torch.stack([*x.aminmax(dim=0)]), may_scale=True)
-    assert scheme.rotates and error < fitter._error(fitter._int8_errors(LayerScheme())) / 2
+    assert scheme.rotates and error < _squared(fitter._int8_errors(LayerScheme())) / 2
 
 
 @pytest.mark.parametrize("geometry", [None, ([2], [1], [1], False, [0], 2)], ids=["linear", "convolution"])
@@ -78,5 +78,5 @@ def test_fitting_keeps_components_only_if_they_help_and_come_from_many_rows(geom
         return scheme.input_components
 
     correlated = torch.rand(2000, 1).round() * torch.rand(96) + 0.01 * torch.rand(2000, 96)
-    assert components(correlated).shape == (16, 144 if geometry else 96)
+    assert components(correlated).shape == (8, 144 if geometry else 96)
     assert components(correlated[:200]) is None and components(torch.randn(2000, 96)) is None
