@@ -57,6 +57,8 @@ class Sampled:
             largest = max(items, key=lambda item: sum(map(sum, _shapes_in(item))))
             arguments = replace(arguments, args=largest.args, kwargs=largest.kwargs)
         job = job_for(model, arguments, replace(options, dynamic=is_dynamic))
+        if is_dynamic and (varying := samples.fixed_axes_that_vary(job.trace_original().signature, items)):
+            job = job_for(model, replace(arguments, varying=varying), job.options)
         calls = samples.of_calls(job.trace_original().signature, job.trace_original().example, items)
         return cls(job, calls, samples.digest_of(calls))
 

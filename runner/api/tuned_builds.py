@@ -40,7 +40,7 @@ def export(record: PrecisionRecord | None, options: Options) -> None:
             output_files.checked(options.export_quant_file, flag), record.entry.paths[QUANT_FILE].read_bytes(), flag
         )
     else:
-        warn(f"{options.export_quant_file} is not written, because all layers of this build have the same precision.")
+        warn(f"{options.export_quant_file} is not written, because this build has no precisions for single layers.")
 
 
 def _for_stored_example(model: Any, job: Job, record: PrecisionRecord) -> Job:
@@ -48,10 +48,12 @@ def _for_stored_example(model: Any, job: Job, record: PrecisionRecord) -> Job:
     options, traced = job.options, job.trace_original()
     is_dynamic = options.dynamic or (record.is_dynamic and "dynamic" not in options.given)
     shapes = [(spec.name, array.shape) for spec, array in zip(traced.signature.inputs, traced.example, strict=True)]
-    if (shapes, options.dynamic) == ([(name, x.shape) for name, x in record.example.items()], is_dynamic):
+    stored = [(name, x.shape) for name, x in record.example.items()]
+    if (shapes, options.dynamic) == (stored, is_dynamic) and not record.varying:
         return job
     with job.lookup.store.staging() as folder:
         (path := folder / EXAMPLE).symlink_to(record.entry.paths[EXAMPLE])
         options = replace(options, inputs=os.fspath(path), input_shape=(), dynamic=is_dynamic)
-        (own := job_for(model, job.arguments, replace(options, given=options.given | {"inputs"}))).trace_original()
+        arguments = replace(job.arguments, varying=frozenset(record.varying))
+        (own := job_for(model, arguments, replace(options, given=options.given | {"inputs"}))).trace_original()
     return own

@@ -78,7 +78,9 @@ class Int16Unit(_QuantizedUnit):
     def check(self) -> None:
         super().check()
         if not scheme.int16_layers_of(scheme.prepared(self.captured).graph):
-            warn("--dtype int16 changes nothing: the model has no linear layer or 1x1 convolution to quantize.")
+            warn(
+                "--dtype int16 changes nothing: the model has no linear layer or 1x1 convolution that it can quantize."
+            )
 
     def marked(self, source: Decomposed, *, simulates: bool) -> Decomposed:
         return scheme.marked_by_rows(source, scheme.int16_layers_of, int16.fake_quantize)
@@ -100,7 +102,7 @@ class Int8Unit(_QuantizedUnit):
         super().check()
         layers = {layer: self._scheme[scheme.name_of(layer)] for layer in self._layers}
         if all(own.data_type == "FLOAT32" or is_depthwise(layer) for layer, own in layers.items()):
-            warn("--dtype int8 changes nothing: the model has no linear layer or convolution to quantize.")
+            warn("--dtype int8 changes nothing: the model has no linear layer or convolution that it can quantize.")
         missing = [layer for layer, own in layers.items() if own.input_qparams is None and not own.tensors]
         if missing and self._options.calibrates:
             warn(f"`{module_of(missing[0])}` is given NaN or an infinity, so its range is found in each call.")

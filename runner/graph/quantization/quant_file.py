@@ -54,9 +54,7 @@ class _Op(msgspec.Struct):
 class _Corrections(msgspec.Struct, forbid_unknown_fields=True):
     input_factors: list[Scale] | None = None
     input_means: list[Float] | None = None
-    input_components: (
-        Annotated[list[list[Component]], msgspec.Meta(min_length=1, max_length=_MOST_COMPONENTS)] | None
-    ) = None
+    input_components: list[list[Component]] | None = None
     bias_correction: list[Float] | None = None
 
 
@@ -89,6 +87,7 @@ def read(path: Path, source: Decomposed, input_names: list[str], base: Scheme) -
             raise UsageError(f"`{name}` in {path} {error}.") from error
         chosen[name_of(layer)] = own
         used |= {name for name in (given, weight, op, corrected) if name is not None}
+    _check_overruled(path, ops, layers_of(graph), chosen)
     _check_names(path, bool(used), [*ops, *corrections], [source])
     return chosen
 
@@ -161,12 +160,24 @@ def _check_names(path: Path, is_used: bool, names: Sequence[str], sources: Colle
     layers = [layer for source in sources for layer in layers_of(prepared(source).graph)]
     if not is_used:
         examples = ", ".join(f"`{module_of(layer)}`" for layer in layers[:_LISTED]) or "none"
+        examples += " and others" * (len(layers) > _LISTED)
         raise UsageError(
             f"{path} names no layer of the model, nor any layer's input or weight.\nIts layers: {examples}."
         )
     known = {name for source in sources for node in source.graph.nodes for name in modules_of(node)}
     if unknown := sorted({*names} - known - {*map(name_of, layers)}):
         warn(f"The model has no `{'`, `'.join(unknown[:_LISTED])}`, which `op_info` in {path} names.")
+
+
+def _check_overruled(path: Path, ops: Mapping[str, _Op], layers: Sequence[Node], chosen: Scheme) -> None:
+    """Warns of a layer's own entry that has lost to its weight's, or to that of a layer with the same weight."""
+    modules = collections.Counter(module for module, _ in {(module_of(layer), name_of(layer)) for layer in layers})
+    for module, name in dict.fromkeys((module_of(layer), name_of(layer)) for layer in layers):
+        if module in ops and modules[module] == 1 and (own := chosen[name].data_type) != ops[module].data_type:
+            warn(
+                f"`{module}` is {own}, and not {ops[module].data_type} as {path} says, because its weight is shared.\n"
+                f"Give the precision of all its users in one entry, `{name}`."
+            )
 
 
 def _with_precision(own: LayerScheme, op: _Op, layer: Node, *, is_exact: bool) -> LayerScheme:
@@ -187,6 +198,8 @@ def _corrections_for(layer: Node, entry: _Corrections) -> dict[str, Any]:
     is_grouped = "input_factors" in given and channels != shape(operand(layer))[1]
     if layer.target is aten.convolution.default and ("input_means" in given or is_grouped):
         raise ValueError("is a convolution, which can have no input_means, and input_factors only without groups")
+    if not 0 < len(given.get("input_components", [[]])) <= _MOST_COMPONENTS:
+        raise ValueError(f"must have from 1 to {_MOST_COMPONENTS} rows in input_components")
     lengths = {"bias_correction": filters, "input_components": channels * math.prod(taps)}
     for name, arrays in given.items():
         for array in arrays if name == "input_components" else [arrays]:

@@ -41,6 +41,7 @@ class _Notes:
     tradeoff: Tradeoff
     probe: list[list[float]]
     is_dynamic: bool
+    varying: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class PrecisionRecord:
     probe: list[list[float]]
     """These are evenly spaced values from each of the original's outputs for the stored example."""
     is_dynamic: bool
+    varying: tuple[tuple[str, int], ...]
+    """See `Arguments.varying`."""
 
     @property
     def example(self) -> dict[str, Array]:
@@ -107,7 +110,8 @@ class PrecisionRecords:
         """Stores a result, with a link to its build so that the two are pushed and pulled together."""
         program = built.trace()
         assert isinstance(program, Program)
-        notes = _Notes(tradeoff, _probe(program, program.example), built.options.dynamic)
+        varying = tuple(sorted(built.arguments.varying))
+        notes = _Notes(tradeoff, _probe(program, program.example), built.options.dynamic, varying)
         variant = {"target": self.target, "samples": tradeoff.samples_digest, "inputs": _inputs_of(program)}
         with self._store.staging() as folder, self._store.writing():
             names = (spec.name for spec in program.signature.inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -73,8 +74,19 @@ def of_calls(signature: Signature, example: Sequence[Array], calls: Iterable[Arg
             arrays = [*map(to_numpy, signature.tensors(call.args, call.kwargs)), *state]
             result.append(SampleCall(_checked(signature, arrays), batch_size_of(arrays)))
         except UsageError as error:
-            raise UsageError(f"Sample {number} is unlike the first. {error}") from error
+            raise UsageError(f"Sample {number} does not fit the others. {error}") from error
     return result
+
+
+def fixed_axes_that_vary(signature: Signature, calls: Iterable[Arguments]) -> frozenset[tuple[str, int]]:
+    """Returns the axes that a trace has fixed and the calls do not, such as an image's sides."""
+    axes = set[tuple[str, int]]()
+    for call in calls:
+        with contextlib.suppress(UsageError):  # `of_calls` reports it.
+            for spec, x in zip(signature.own_inputs, signature.tensors(call.args, call.kwargs), strict=True):
+                sizes = enumerate(zip(spec.shape, x.shape, strict=False))
+                axes |= {(spec.name, axis) for axis, (own, size) in sizes if isinstance(own, int) and own != size}
+    return frozenset(axes)
 
 
 def of_file(signature: Signature, example: Sequence[Array], path: Path, seed: int) -> list[SampleCall]:

@@ -117,15 +117,20 @@ class LayerSearch:
         point = Point.of(plan, self._choices) if plan else None
         for group, options, own in zip(self._layers.groups, self._choices, plan, strict=False):
             narrower = [kind for kind in options if group.data_types.index(kind) < group.data_types.index(own)]
-            if not narrower or not point:
+            if not (narrower and point and chosen):
                 continue
             fastest = min(narrower, key=lambda kind: options[kind].time)
             saved = (options[own].time - options[fastest].time) / point.time
-            growth = (1 + (options[fastest].loss - options[own].loss) / (point.loss or 1)) ** (
-                1 / self._scorer.power
-            ) - 1
-            reason = f"{fastest.lower()} would save {saved:.1%} of the time, and add {growth:.0%} to the error"
+            cost = self._cost_of(options[fastest].loss - options[own].loss, point, chosen.error.mean)
+            reason = f"{fastest.lower()} would save {saved:.1%} of the time, and {cost}"
             yield WideLayer(group.name, own.lower(), reason if saved > 0 else "no narrower type is faster here")
+
+    def _cost_of(self, added_loss: float, point: Point, error: float) -> str:
+        """Says what more loss would do to a build's error. The loss for top1 is not in that metric's own units."""
+        if self._scorer.name == "top1" and not self._scorer.is_function:
+            return f"add {added_loss / (point.loss or 1):.0%} to the KL divergence"
+        power = self._scorer.power
+        return f"raise the error to about {(error**power + max(added_loss, 0)) ** (1 / power):.3g}"
 
     def _time_layers(
         self, runner: Callable[[], contextlib.AbstractContextManager[TrialRunner]], build_s: float

@@ -144,3 +144,10 @@ def test_onnx_runtime_and_openvino_are_timed_in_int8_and_eager_says_that_it_is_n
     result = runner.benchmark(mlp(), X, dtype="int8", against="eager,onnxruntime,openvino", num_iterations=2)
     assert [row.label for row in result.engines] == ["tankrun", "eager (float32)", "onnxruntime", "openvino"]
     assert all(result.engine(name).relative_error > 1e-4 for name in ("onnxruntime", "openvino"))
+
+
+def test_an_entry_that_a_shared_weight_overrules_is_reported():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[1].weight = model[0].weight
+    with pytest.warns(RunnerWarning, match="`0` is INT8, and not FLOAT32"):
+        int8_unit(model, X, quant={"op_info": {"0": {"data_type": "FLOAT32"}, "1": {"data_type": "INT8"}}}).digests()

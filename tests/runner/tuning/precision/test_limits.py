@@ -47,7 +47,7 @@ def test_the_sensitive_layers_stay_wide_and_a_teammate_searches_nothing(net, cac
     assert chosen["0"] == "INT8" and "INT8" not in (chosen["2"], chosen["3"])
     assert fast.verification.verified and found.error.samples == 48 and found.error.mean < found.error.bound <= 0.03
     assert 0.001 < unseen_error(fast, net) <= 0.03
-    assert [own.name for own in found.wide_layers] == ["2", "3"] and "to the error" in found.wide_layers[0].reason
+    assert [own.name for own in found.wide_layers] == ["2", "3"] and "raise the error to" in found.wide_layers[0].reason
     assert found.wide_layers[0].reason in Path("report.html").read_text()
     x = torch.randn(4, 32)
     assert torch.equal(runner.compile(net, x, dtype="int8", quant_file="quant.json")(x), fast(x))
@@ -207,3 +207,10 @@ def test_generation_takes_prompts(capfd):
     assert {*precisions_in("quant.json").values()} >= {"INT8"}
     fast = runner.compile("llama", task="generate", metric="kl", max_error=0.02)
     assert fast.cache == "hit" and fast.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3).shape == (1, 6)
+
+
+@pytest.mark.usefixtures("no_trials")
+def test_images_of_several_sizes_give_a_build_for_any_size():
+    model = nn.Conv2d(3, 8, 3).eval()
+    fast = runner.tune(model, inputs=[torch.randn(1, 3, side, 20) for side in (16, 24) * 10], max_error=0.05)
+    assert fast.tradeoff.dtype == "int8" and unseen_error(fast, model, (1, 3, 31, 20)) < 0.05
