@@ -84,7 +84,8 @@ def capture(
     """
     model = _on_cpu(scripted.as_traceable(model))
     if not reference and not arguments.give_inputs(options):
-        arguments = replace(examples.arguments_for(model, options), dynamic_shapes=arguments.dynamic_shapes)
+        made = examples.arguments_for(model, options)
+        arguments = replace(made, dynamic_shapes=arguments.dynamic_shapes, varying=arguments.varying)
 
     positional = examples.positional_names(model)
     leaves: dict[str, Any] = {}

@@ -30,7 +30,7 @@ _MAX_FACTOR = 100
 _CLIPPINGS = (1, 0.8, 0.62, 0.48, 0.36, 0.27, 0.2)
 # A statistic of fewer rows than this would be noisy, and would tell too much about single samples.
 _FEWEST_ROWS = 256
-_COMPONENTS, _ENOUGH_ROWS = 8, 2048
+_ENOUGH_ROWS, _ROWS_PER_COMPONENT = 2048, 16
 # The components make a quantization file long, so they must remove this share of a layer's squared error.
 _WORTHWHILE = 0.05
 _DIGITS = 4
@@ -66,9 +66,15 @@ class LayerWeights:
 
 
 class Fitter:
-    """`inputs` are the rows of a linear layer's input, or a convolution's images, from each of several calls."""
+    """`inputs` are the rows of a linear layer's input, or a convolution's images, from each of several calls.
 
-    def __init__(self, layers: Sequence[LayerWeights], inputs: Sequence[Tensor], *, limits_pairs: bool) -> None:
+    A layer gets at most `components` principal components.
+    """
+
+    def __init__(
+        self, layers: Sequence[LayerWeights], inputs: Sequence[Tensor], *, limits_pairs: bool, components: int = 8
+    ) -> None:
+        self._components = components
         self._layers, self._limits_pairs, self._is_linear = layers, limits_pairs, layers[0].geometry is None
         self._all = [torch.cat([*inputs])] if self._is_linear else inputs
         # A row's settings are chosen on other rows than they are fitted to, since there may be few.
@@ -147,12 +153,14 @@ class Fitter:
         """Returns the settings for each layer, with the principal components of the rows that it multiplies."""
 
         def components(layer: LayerWeights) -> Tensor | None:
-            count = min(_COMPONENTS, layer.weight[0].numel() // 4)
+            count = min(self._components, layer.weight[0].numel() // 4)
             if layer.is_depthwise or not count:
                 return None
             rows = torch.cat([layer.rows_of(_transformed(x, own), -(-_ENOUGH_ROWS // len(inputs))) for x in inputs])
-            return (
-                compensation.principal_components(rows, count).round(decimals=2) if len(rows) >= _FEWEST_ROWS else None
+            if len(rows) < _FEWEST_ROWS:
+                return None
+            return compensation.principal_components(rows, min(count, len(rows) // _ROWS_PER_COMPONENT)).round(
+                decimals=2
             )
 
         return [replace(own, input_components=components(layer)) for layer in self._layers]

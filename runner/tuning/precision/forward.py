@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from runner.graph.passes.integer_layers import is_depthwise
 from runner.graph.quantization import scheme
 from runner.graph.quantization.block_scheme import mixed
 from runner.graph.quantization.scheme import DataType, LayerScheme
+from runner.graph.sizes import fixed
 from runner.tuning.precision.fitting import Fitter, LayerWeights
 from runner.tuning.precision.layers import Effects, LayerGroup, Layers, Plan
 from runner.tuning.precision.samples import SampleCall
@@ -28,6 +30,8 @@ from runner.tuning.precision.scoring import Scorer
 # The settings of a group are chosen on about this many rows, or this many elements of images.
 _ROWS, _ELEMENTS = 1024, 2**20
 _FEWEST_IMAGES = 4
+# More principal components lower the error. They should add about this many numbers to the quantization file.
+_COMPONENT_NUMBERS, _FEWEST_COMPONENTS, _MOST_COMPONENTS = 2**20, 8, 64
 
 
 class ForwardLayers(Layers):
@@ -91,6 +95,11 @@ class ForwardLayers(Layers):
         return [layer for group in self.groups for layer in group.layers]
 
     @functools.cached_property
+    def _components(self) -> int:
+        each = sum(math.prod(map(fixed, shape(operand(layer, 1))[1:])) for layer in self._layers)
+        return max(_FEWEST_COMPONENTS, min(_COMPONENT_NUMBERS // each, _MOST_COMPONENTS))
+
+    @functools.cached_property
     def _results(self) -> dict[SampleCall, dict[str, Tensor]]:
         """Keeps every layer's result in float32, so that a run can start at the layer that it changes."""
         evaluator, names = Evaluator(self._layers), [layer.name for layer in self._layers]
@@ -110,7 +119,7 @@ class ForwardLayers(Layers):
             self._int8 |= dict.fromkeys(names, LayerScheme())
             self._local_errors.append(dict.fromkeys(group.data_types, 1.0) | {"FLOAT32": 0.0})
             return
-        fitter = Fitter(layers, samples, limits_pairs=self._limits_pairs)
+        fitter = Fitter(layers, samples, limits_pairs=self._limits_pairs, components=self._components)
         low, high = torch.stack([own.extremes for own in seen]).unbind(1)
         schemes, error = fitter.fit(torch.stack([low.amin(0), high.amax(0)]), may_scale=_may_scale(group))
         for name, own in zip(names, schemes, strict=True):
