@@ -3,7 +3,7 @@
     .venv/bin/python scripts/tuning.py [limits] [gains] [search] [--budget SECONDS] [--models NAMES] [--keep FOLDER]
 
 `limits` tunes four real models for a relative error of 0.02, and times each beside our float32, beside OpenVINO, and
-beside NNCF's int8. The part `nncf` runs NNCF's accuracy-aware search, which can take hours. With --keep, the results of
+beside NNCF's int8. The part `nncf` runs NNCF's accuracy-aware search, which takes up to 20 minutes for a model. With --keep, the results of
 both searches stay in a folder, and `limits` then times NNCF's too.
 
 `gains` tunes the kernels of five workloads that the heuristics were not written for, times each against its untuned
