@@ -3,8 +3,8 @@
     .venv/bin/python scripts/tuning.py [limits] [gains] [search] [--budget SECONDS] [--models NAMES] [--keep FOLDER]
 
 `limits` tunes four real models for a relative error of 0.02, and times each beside our float32, beside OpenVINO, and
-beside NNCF's int8. The part `nncf` runs NNCF's accuracy-aware search, which takes up to 20 minutes for a model. With --keep, the results of
-both searches stay in a folder, and `limits` then times NNCF's too.
+beside NNCF's int8. The part `nncf` runs NNCF's accuracy-aware search, which is slow. With --keep, the results of both
+searches stay in a folder, and `limits` then times NNCF's too.
 
 `gains` tunes the kernels of five workloads that the heuristics were not written for, times each against its untuned
 build, and has a second tank pull the result. `search` times every config of each workload's hottest kernel, and then
