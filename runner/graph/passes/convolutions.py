@@ -65,14 +65,13 @@ def is_supported(node: Node) -> bool:
 
 
 def is_pointwise(node: Node) -> bool:
-    """Tells whether a convolution is a linear layer that is applied to each pixel, or to every few of them."""
-    if not is_supported(node) or (named := arguments(node))["groups"] != 1:
-        return False
+    """Tells whether each pixel of a convolution's result comes from one pixel of its input."""
+    named = arguments(node)
     return {*shape(named["weight"])[2:]} == {1} and not any(named["padding"])
 
 
 def as_linear(node: Node, multiply: Callable[[Node, Node, Node | None], Node]) -> Node:
-    """Emits a pointwise convolution as `multiply(rows, weight, bias)`, which has the arguments of a linear layer."""
+    """Emits a pointwise convolution without groups as `multiply`, which has the arguments of a linear layer."""
     x, weight, bias, stride, *_ = arguments(node).values()
     rank = len(shape(x))
     x = permute(x, (0, *range(2, rank), 1))

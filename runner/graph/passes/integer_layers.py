@@ -38,6 +38,5 @@ def qparam_axes(layer: Node, *, is_by_image: bool) -> list[int]:
     rank = len(shape(operand(layer)))
     if layer.target is aten.linear.default:
         return [rank - 1]
-    named = arguments(layer)
-    is_pointwise = {*shape(named["weight"])[2:], *named["stride"]} == {1} and not any(named["padding"])
-    return [1] if is_pointwise and not is_by_image else list(range(1, rank))
+    is_by_pixel = convolutions.is_pointwise(layer) and {*arguments(layer)["stride"]} == {1}
+    return [1] if is_by_pixel and not is_by_image else list(range(1, rank))

@@ -171,8 +171,9 @@ def _check_names(path: Path, is_used: bool, names: Sequence[str], sources: Colle
 
 def _check_overruled(path: Path, ops: Mapping[str, _Op], layers: Sequence[Node], chosen: Scheme) -> None:
     """Warns of a layer's own entry that has lost to its weight's, or to that of a layer with the same weight."""
-    modules = collections.Counter(module for module, _ in {(module_of(layer), name_of(layer)) for layer in layers})
-    for module, name in dict.fromkeys((module_of(layer), name_of(layer)) for layer in layers):
+    pairs = dict.fromkeys((module_of(layer), name_of(layer)) for layer in layers)
+    modules = collections.Counter(module for module, _ in pairs)
+    for module, name in pairs:
         if module in ops and modules[module] == 1 and (own := chosen[name].data_type) != ops[module].data_type:
             warn(
                 f"`{module}` is {own}, and not {ops[module].data_type} as {path} says, because its weight is shared.\n"

@@ -216,8 +216,9 @@ def int16_layers_of(graph: Graph) -> list[Node]:
     return [*linear_layers_of(graph), *(node for node in graph.nodes if _has_int16_kernel(node))]
 
 
-def _has_int16_kernel(convolution: Node) -> bool:
-    return convolutions.is_pointwise(convolution) and not is_depthwise(convolution)
+def _has_int16_kernel(node: Node) -> bool:
+    is_dense = convolutions.is_supported(node) and arguments(node)["groups"] == 1 and not is_depthwise(node)
+    return is_dense and convolutions.is_pointwise(node)
 
 
 def float8_layers_of(graph: Graph) -> list[Node]:

@@ -163,6 +163,8 @@ class Fitter:
                 decimals=2
             )
 
+        if self._is_linear:  # These layers all multiply the same rows.
+            return [replace(own, input_components=components(self._layers[0]))] * len(self._layers)
         return [replace(own, input_components=components(layer)) for layer in self._layers]
 
     def _int8_errors(self, *schemes: LayerScheme) -> Errors:
